@@ -1,0 +1,169 @@
+"""View arithmetic: reshaping, transposing, slicing and broadcasting without moving data."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from device_sdk._native import Layout
+from device_sdk.dtypes import HostArray, Shape
+from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+
+
+def describe(layout: Layout) -> str:
+    """`float32[8,128]`."""
+    return f"{layout.dtype}[{','.join(map(str, layout.shape))}]"
+
+
+def as_int(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    extents = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(as_int(extent, "an extent") for extent in extents)
+
+
+def normalise_axis(axis: int, rank: int) -> int:
+    axis = as_int(axis, "an axis")
+    if not -rank <= axis < rank:
+        raise OutOfRangeError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normalise_axes(axes: int | Sequence[int] | None, rank: int) -> Shape:
+    """Distinct non-negative axes in the order given; None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    listed = axes if isinstance(axes, tuple | list) else (axes,)
+    result = tuple(normalise_axis(axis, rank) for axis in listed)
+    if len(set(result)) != len(result):
+        raise InvalidArgumentError(f"axes {axes} name an axis twice")
+    return result
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent not in (1, result[axis]):
+                listed = " and ".join(map(str, shapes))
+                raise InvalidArgumentError(f"shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def broadcast_to(layout: Layout, shape: Shape) -> Layout:
+    if layout.shape == shape:
+        return layout
+    added = len(shape) - len(layout.shape)
+    if added < 0 or any(n not in (1, m) for n, m in zip(layout.shape, shape[added:], strict=True)):
+        raise InvalidArgumentError(f"shape {layout.shape} does not broadcast to {shape}")
+    kept = (0 if n == 1 else stride for n, stride in zip(layout.shape, layout.strides, strict=True))
+    return Layout(layout.dtype, shape, (0,) * added + tuple(kept))
+
+
+def permute(layout: Layout, axes: Sequence[int]) -> Layout:
+    order = normalise_axes(axes, len(layout.shape))
+    if len(order) != len(layout.shape):
+        raise InvalidArgumentError(f"{tuple(axes)} does not permute the axes of {describe(layout)}")
+    shape, strides = layout.shape, layout.strides
+    return Layout(layout.dtype, tuple(shape[a] for a in order), tuple(strides[a] for a in order))
+
+
+def resolve_shape(layout: Layout, shape: Shape) -> Shape:
+    """`shape` with its -1 worked out, checked to hold the layout's elements."""
+    resolved = shape
+    known = math.prod(extent for extent in shape if extent != -1)
+    if shape.count(-1) == 1 and known > 0:
+        resolved = tuple(layout.size // known if extent == -1 else extent for extent in shape)
+    if min(resolved, default=0) < 0 or math.prod(resolved) != layout.size:
+        raise InvalidArgumentError(f"cannot reshape {describe(layout)} to {shape}")
+    return resolved
+
+
+def reshape(layout: Layout, shape: Shape) -> Layout | None:
+    """The same elements under another shape, or None if that takes a copy."""
+    shape = resolve_shape(layout, shape)
+    if layout.contiguous:
+        return Layout(layout.dtype, shape)
+    # Merge axes that step evenly into runs; each new axis must then lie within one run.
+    runs: list[tuple[int, int]] = []
+    for extent, stride in zip(layout.shape, layout.strides, strict=True):
+        if extent > 1:
+            outer = runs.pop()[0] if runs and runs[-1][1] == extent * stride else 1
+            runs.append((outer * extent, stride))
+    strides = []
+    left, step = 1, 0
+    for extent in reversed(shape):
+        if left == 1 and extent > 1:
+            left, step = runs.pop()
+        if left % extent:
+            return None
+        strides.append(step)
+        left, step = left // extent, step * extent
+    return Layout(layout.dtype, shape, tuple(reversed(strides)))
+
+
+def index(layout: Layout, key: Any) -> tuple[Layout, int]:
+    """Applies integers, slices, None and an ellipsis. Returns the view and its byte offset."""
+    keys = key if isinstance(key, tuple) else (key,)
+    unnamed = len(layout.shape) - sum(k is not None and k is not ... for k in keys)
+    ellipses = sum(k is ... for k in keys)
+    if unnamed < 0 or ellipses > 1:
+        raise OutOfRangeError(f"too many indices for {describe(layout)}")
+    axes = list(zip(layout.shape, layout.strides, strict=True))[::-1]
+    result: list[tuple[int, int]] = []
+    offset = 0
+    for item in keys if ellipses else (*keys, ...):
+        if item is None:
+            result.append((1, 0))
+        elif item is ...:
+            result += [axes.pop() for _ in range(unnamed)]
+        elif isinstance(item, slice):
+            extent, stride = axes.pop()
+            taken = _slice_range(item, extent)
+            offset += taken.start * stride
+            result.append((len(taken), stride * taken.step if len(taken) > 1 else 0))
+        else:
+            extent, stride = axes.pop()
+            position = as_int(item, "an index")
+            if not -extent <= position < extent:
+                raise OutOfRangeError(f"index {position} is out of range for an axis of {extent}")
+            offset += position % extent * stride
+    view = Layout(layout.dtype, tuple(n for n, _ in result), tuple(s for _, s in result))
+    return view, offset * layout.dtype.itemsize if view.size else 0
+
+
+def _slice_range(item: slice, extent: int) -> range:
+    try:
+        return range(extent)[item]
+    except ValueError as error:
+        raise InvalidArgumentError(str(error)) from None
+    except TypeError as error:
+        raise DTypeError(str(error)) from None
+
+
+def may_overlap_itself(layout: Layout) -> bool:
+    """False only if no two elements share an address."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return layout.size > 0
+        reach += stride * (extent - 1)
+    return False
+
+
+def host_view(memory: HostArray, layout: Layout, offset: int) -> HostArray:
+    """A NumPy view with this layout, whose first element is `offset` bytes into `memory`."""
+    if layout.size == 0:
+        return np.empty(layout.shape, layout.dtype)
+    strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
+    raw = memory.reshape(-1).view(np.uint8)
+    return np.ndarray(layout.shape, layout.dtype, raw.data, offset, strides)

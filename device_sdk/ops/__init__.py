@@ -1,0 +1,12 @@
+"""The op catalogue."""
+
+from device_sdk.ops import elementwise, indexing, movement, normalisation, products, reductions
+from device_sdk.ops.definition import OpDef
+
+_FAMILIES = (movement, elementwise, reductions, indexing, products, normalisation)
+
+CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}
+
+#: The set of primitives is fixed: a plugin that has them all never needs another kernel.
+PRIMITIVES_VERSION = 1
+PRIMITIVES = tuple(name for name, op in CATALOGUE.items() if op.kind == "primitive")

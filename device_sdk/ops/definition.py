@@ -1,0 +1,138 @@
+"""What an entry of the op catalogue is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.errors import DTypeError, Error
+from device_sdk.ops.bounds import EXACT, Bound
+
+if TYPE_CHECKING:
+    from device_sdk.ops.sampling import Draw, Sample
+
+#: What a rule is told of an operand: a tensor's layout, the type of a Python scalar, or None.
+Operand: TypeAlias = Layout | type | None
+AttributeValue: TypeAlias = int | float | str | Shape
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    optional: bool = False
+    scalar: bool = False  # may be a host scalar
+    in_place: bool = False  # the output may be exactly this operand
+    indexes: bool = False  # holds positions along the attribute `axis` of the first input
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A call as a kernel sees it: promoted, broadcast, and with its attributes normalised.
+
+    Each input is a view of the caller's operand. An operand whose dtype differs from its view's,
+    or whose position is in `dense`, is first copied into a dense tensor of that dtype.
+    """
+
+    inputs: Sequence[Layout | None]
+    outputs: Sequence[Layout]
+    attributes: Mapping[str, AttributeValue] = field(default_factory=dict)
+    result_shape: Shape | None = None  # the caller's shape of the first output, where it differs
+    dense: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpDef:
+    """One op. Dispatch, fallback, conformance cases and the reference page derive from it.
+
+    `rule` takes the caller's operands and keywords. `reference`, `bound` and `decomposition`
+    take the operands and attributes of the resulting signature; the reference gets inexact
+    operands in double precision. A decomposition's first argument offers the ops by name.
+    """
+
+    name: str
+    kind: Literal["primitive", "composite", "host"]
+    doc: str
+    inputs: tuple[Input, ...]
+    dtypes: tuple[DType, ...]
+    rule: Callable[..., Signature]
+    reference: Callable[..., Any]
+    sample: Callable[["Draw", DType], "Sample"]
+    bound: Bound = EXACT
+    decomposition: Callable[..., Any] | None = None
+    attributes: Mapping[str, str] = field(default_factory=dict)  # name to ABI type, in order
+    outputs: tuple[str, ...] = ("out",)
+    version: int = 1
+
+    @property
+    def qualified_name(self) -> str:
+        return f"dsdk.{self.name}"
+
+    @property
+    def counted(self) -> bool:
+        """Whether the last output holds the true extent of the first."""
+        return self.outputs[-1] == "count"
+
+    def describe(self, operands: Sequence[Operand]) -> str:
+        """`add(float32[2,3], int)`."""
+        shown = (
+            views.describe(x) if isinstance(x, Layout) else x.__name__ for x in operands if x
+        )
+        return f"{self.name}({', '.join(shown)})"
+
+    def signature(self, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Signature:
+        """Checks a call. An error names the op and its operands."""
+        try:
+            if len(operands) > len(self.inputs):
+                raise DTypeError(f"it takes {len(self.inputs)} operands")
+            padded = [*operands, *[None] * (len(self.inputs) - len(operands))]
+            for spec, operand in zip(self.inputs, padded, strict=True):
+                if operand is None and not spec.optional:
+                    raise DTypeError(f"the operand {spec.name} is missing")
+                if isinstance(operand, type) and not spec.scalar:
+                    raise DTypeError(f"the operand {spec.name} must be a tensor")
+            return self.rule(*padded, **keywords)
+        except Error as error:
+            raise type(error)(f"{self.describe(operands)}: {error}") from None
+        except TypeError as error:
+            raise DTypeError(f"{self.describe(operands)}: {error}") from error
+
+    def compute(
+        self, inputs: Sequence[HostArray | None], attributes: Mapping[str, Any]
+    ) -> list[HostArray]:
+        """The reference's outputs for a kernel's operands, not yet rounded to their dtypes."""
+        with np.errstate(all="ignore"):
+            wide = (None if x is None else dtypes.widen(x) for x in inputs)
+            results = self.reference(*wide, **attributes)
+        return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
+
+    def lower(
+        self, operands: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Signature, list[HostArray | None]]:
+        """The signature of a call on NumPy arrays and scalars, and the kernel's operands."""
+        described: list[Operand] = [
+            Layout(x.dtype, x.shape) if isinstance(x, np.ndarray) else x if x is None else type(x)
+            for x in operands
+        ]
+        signature = self.signature(described, keywords)
+        inputs: list[HostArray | None] = [None] * len(self.inputs)
+        for position, (operand, view) in enumerate(zip(operands, signature.inputs, strict=False)):
+            if view is not None:
+                dense = np.ascontiguousarray(dtypes.convert(np.asarray(operand), view.dtype))
+                inputs[position] = views.host_view(dense, view, 0)
+        return signature, inputs
+
+    def evaluate(self, *operands: Any, **keywords: Any) -> list[HostArray]:
+        """What a call returns, computed on the host."""
+        signature, inputs = self.lower(operands, keywords)
+        wide = self.compute(inputs, signature.attributes)
+        results = [
+            dtypes.convert(x, out.dtype) for x, out in zip(wide, signature.outputs, strict=True)
+        ]
+        if signature.result_shape is not None:
+            results[0] = results[0].reshape(signature.result_shape)
+        return results

@@ -1,0 +1,209 @@
+"""Ops that take positions from a tensor, or produce them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+from device_sdk.ops import rules
+from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, Bound, Precision
+from device_sdk.ops.definition import Input, OpDef, Operand, Signature
+from device_sdk.ops.sampling import Draw, Sample
+
+
+def check_indices(indices: HostArray, extent: int) -> None:
+    """Raises unless every index lies in [-extent, extent)."""
+    bad = indices[(indices < -extent) | (indices >= extent)]
+    if bad.size:
+        raise OutOfRangeError(f"index {bad[0]} is out of range for an axis of {extent}")
+
+
+def _index_view(indices: Layout, shape: Shape, extent: int) -> Layout:
+    if indices.dtype not in dtypes.INTEGERS:
+        raise DTypeError("indices must be integers")
+    dtype = dtypes.int32 if indices.dtype == dtypes.int32 else dtypes.int64
+    result = rules.view(indices, dtype, shape)
+    if extent == 0 and result.size:
+        raise OutOfRangeError("every index is out of range for an axis of 0")
+    return result
+
+
+def _checked_axis(x: Layout, indices: Layout, axis: int) -> int:
+    if len(indices.shape) != len(x.shape):
+        raise InvalidArgumentError("x and indices must have the same rank")
+    return views.normalise_axis(axis, len(x.shape))
+
+
+def _gather_rule(x: Layout, indices: Layout, *, axis: int = -1) -> Signature:
+    axis = _checked_axis(x, indices, axis)
+    rest = views.broadcast_shapes(*(rules.with_extent(t.shape, axis, 1) for t in (x, indices)))
+    shape = rules.with_extent(rest, axis, indices.shape[axis])
+    source = views.broadcast_to(x, rules.with_extent(rest, axis, x.shape[axis]))
+    inputs = [source, _index_view(indices, shape, x.shape[axis])]
+    return Signature(inputs, [Layout(x.dtype, shape)], {"axis": axis})
+
+
+def _gather_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    axis = draw.axis(shape)
+    source = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    return Sample([draw.array(source, dtype), draw.indices(shape, source[axis])], {"axis": axis})
+
+
+def _scatter_rule(allowed: tuple[DType, ...]) -> Callable[..., Signature]:
+    def rule(x: Layout, indices: Layout, updates: Operand, *, axis: int = -1) -> Signature:
+        axis = _checked_axis(x, indices, axis)
+        dtype = rules.common_dtype([x], allowed)
+        shape = rules.with_extent(x.shape, axis, indices.shape[axis])
+        inputs = [x, _index_view(indices, shape, x.shape[axis]), rules.view(updates, dtype, shape)]
+        return Signature(inputs, [Layout(dtype, x.shape)], {"axis": axis})
+
+    return rule
+
+
+def _positions(indices: HostArray, axis: int) -> tuple[HostArray, ...]:
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = indices
+    return tuple(grid)
+
+
+def _scatter(x: HostArray, indices: HostArray, updates: HostArray, *, axis: int) -> HostArray:
+    out = x.copy()
+    out[_positions(indices, axis)] = updates
+    return out
+
+
+def _scatter_add(x: HostArray, indices: HostArray, updates: HostArray, *, axis: int) -> HostArray:
+    out = x.copy()
+    np.add.at(out, _positions(indices, axis), updates)
+    return out
+
+
+def _scatter_sample(draw: Draw, dtype: DType) -> Sample:
+    """Without duplicate indices, whose winner is unspecified."""
+    shape = draw.shape(1)
+    axis = draw.axis(shape)
+    target = rules.with_extent(shape, axis, shape[axis] + draw.choice((0, 1, 4)))
+    indices = draw.indices(shape, 1)  # 0 or -1: whether to count from the end
+    order = np.argsort(draw.rng.random(target), axis).take(range(shape[axis]), axis)
+    indices = (order + indices * target[axis]).astype(indices.dtype)
+    return Sample([draw.array(target, dtype), indices, draw.array(shape, dtype)], {"axis": axis})
+
+
+def _scatter_add_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    axis = draw.axis(shape)
+    target = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    x, updates = (draw.array(s, dtype, tame=True) for s in (target, shape))
+    return Sample([x, draw.indices(shape, target[axis]), updates], {"axis": axis})
+
+
+def _scatter_add_error(
+    p: Precision, result: HostArray, x: HostArray, indices: HostArray, updates: HostArray, axis: int
+) -> Any:
+    magnitude = _scatter_add(np.abs(x), indices, np.abs(updates), axis=axis)
+    return p.summing(indices.shape[axis] + 1) * magnitude
+
+
+def _take_rule(x: Layout, indices: Layout, *, axis: int = 0) -> Signature:
+    axis = views.normalise_axis(axis, len(x.shape))
+    shape = rules.with_extent(x.shape, axis, indices.size)
+    checked = _index_view(indices, indices.shape, x.shape[axis])
+    flat, dense = rules.flattened(checked, (indices.size,), 1)
+    result = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return Signature([x, flat], [Layout(x.dtype, shape)], {"axis": axis}, result, dense)
+
+
+def _take_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    axis = draw.axis(shape)
+    source = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    indices = draw.indices((shape[axis],), source[axis])
+    return Sample([draw.array(source, dtype), indices], {"axis": axis})
+
+
+def _take_parts(o: Any, x: Any, indices: Any, *, axis: int) -> Any:
+    shape = rules.with_extent((1,) * len(x.shape), axis, indices.shape[0])
+    return o.gather(x, indices.reshape(shape), axis=axis)
+
+
+def _nonzero_rule(x: Layout) -> Signature:
+    flat, dense = rules.flattened(rules.view(x, dtypes.bool_), (x.size,), 0)
+    outputs = [Layout(dtypes.int64, (x.size,)), Layout(dtypes.int64, ())]
+    return Signature([flat], outputs, dense=dense)
+
+
+def _nonzero(x: HostArray) -> tuple[HostArray, int]:
+    found = np.flatnonzero(x)
+    return np.pad(found, (0, x.size - found.size)), found.size
+
+
+def _nonzero_parts(o: Any, x: Any) -> Any:
+    (length,) = x.shape
+    ones = o.cast(x, dtype=dtypes.int64)
+    # The k-th true element goes to slot k, counted from 1, and every false one to slot 0.
+    slots = o.multiply(o.cumsum(ones, axis=0), ones)
+    empty = o.copy(0, shape=(length + 1,), dtype=dtypes.int64)
+    placed = o.scatter(empty, slots, o.iota(length=length, dtype=dtypes.int64), axis=0)
+    return placed[1:], o.sum(ones)
+
+
+def _sort_rule(*, positions: bool) -> Callable[..., Signature]:
+    def rule(x: Layout, *, axis: int = -1) -> Signature:
+        dtype = rules.common_dtype([x], dtypes.REAL)
+        out = Layout(dtypes.int64 if positions else dtype, x.shape)
+        return Signature([x], [out], {"axis": views.normalise_axis(axis, len(x.shape))})
+
+    return rule
+
+
+def _sort_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    return Sample([draw.array(shape, dtype)], {"axis": draw.axis(shape)})
+
+
+_INDICES = Input("indices", indexes=True)
+_SCATTERED = (Input("x", in_place=True), _INDICES, Input("updates", scalar=True))
+_AXIS = {"axis": "int"}
+_RANGE = " Indices are int32 or int64 in [-n, n), and count from the end if negative."
+
+# fmt: off
+OPS = (
+    OpDef("gather", "primitive",
+          "out[.., i, ..] = x[.., indices[.., i, ..], ..] along axis. indices has the output's "
+          "shape, and so has x but for the axis." + _RANGE,
+          (Input("x"), _INDICES), dtypes.ALL, _gather_rule, np.take_along_axis, _gather_sample,
+          attributes=_AXIS),
+    OpDef("scatter", "primitive",
+          "x, with out[.., indices[.., i, ..], ..] = updates[.., i, ..] along axis. indices and "
+          "updates have x's shape but for the axis. Of duplicates, any one wins." + _RANGE,
+          _SCATTERED, dtypes.ALL, _scatter_rule(dtypes.ALL), _scatter, _scatter_sample,
+          attributes=_AXIS),
+    OpDef("scatter_add", "primitive",
+          "As scatter, but adding, so that every duplicate counts. Half types accumulate in "
+          "float32.",
+          _SCATTERED, dtypes.NUMBERS, _scatter_rule(dtypes.NUMBERS), _scatter_add,
+          _scatter_add_sample, Bound(1, _scatter_add_error, "S(n) sum |terms|", signed_zeros=False),
+          attributes=_AXIS),
+    OpDef("take", "composite", "The slices of x along axis that the 1-d indices name." + _RANGE,
+          (Input("x"), _INDICES), dtypes.ALL, _take_rule, np.take, _take_sample,
+          decomposition=_take_parts, attributes=_AXIS),
+    OpDef("nonzero", "composite",
+          "The ascending int64 positions of the true elements of the 1-d x, and their number as "
+          "a 0-d int64. positions is as long as x, and unspecified past count.",
+          (Input("x"),), (dtypes.bool_,), _nonzero_rule, _nonzero,
+          lambda draw, dtype: Sample([draw.array(draw.extents(1), dtype)]),
+          decomposition=_nonzero_parts, outputs=("positions", "count")),
+    OpDef("sort", "host", "x in ascending order along axis, NaN last.", (Input("x"),),
+          dtypes.REAL, _sort_rule(positions=False), np.sort, _sort_sample, EXACT_BUT_FOR_ZEROS,
+          attributes=_AXIS),
+    OpDef("argsort", "host", "The int64 positions that sort x along axis, stably, NaN last.",
+          (Input("x"),), dtypes.REAL, _sort_rule(positions=True),
+          lambda x, axis: np.argsort(x, axis, kind="stable"), _sort_sample, attributes=_AXIS),
+)
+# fmt: on

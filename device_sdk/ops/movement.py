@@ -1,0 +1,107 @@
+"""Ops that create, convert and rearrange elements."""
+
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.errors import DTypeError
+from device_sdk.ops import rules
+from device_sdk.ops.bounds import Bound, Precision, ulp
+from device_sdk.ops.definition import Input, OpDef, Operand, Signature
+from device_sdk.ops.sampling import Draw, Sample
+
+
+def _copy_rule(x: Operand, *, shape: Shape | None = None, dtype: Any = None) -> Signature:
+    """`shape` broadcasts the source, and `dtype` types a scalar: together they make a fill."""
+    dtype = rules.common_dtype([x], dtypes.ALL) if dtype is None else dtypes.as_dtype(dtype)
+    source = rules.view(x, dtype, shape)
+    return Signature([source], [Layout(dtype, source.shape)])
+
+
+def _cast_rule(x: Layout, *, dtype: Any) -> Signature:
+    return Signature([x], [Layout(dtypes.as_dtype(dtype), x.shape)])
+
+
+def _cast_sample(draw: Draw, dtype: DType) -> Sample:
+    target = draw.in_turn([other for other in dtypes.ALL if other != dtype])
+    x = draw.array(draw.shape(), dtype)
+    if dtype in dtypes.INEXACT and target in dtypes.INTEGERS:
+        info, wide = np.iinfo(target), dtypes.widen(x).real
+        if draw.values == "stress" and dtype in dtypes.FLOATS:
+            x = dtypes.convert(np.asarray(draw.rng.uniform(info.min, info.max, x.shape)), dtype)
+            wide = dtypes.widen(x)
+        x = np.where((wide > info.min - 1.0) & (wide < info.max + 1.0), x, np.ones((), dtype))
+    return Sample([x], {"dtype": target})
+
+
+def _second_rounding(p: Precision, result: HostArray, *inputs: HostArray, **_: Any) -> Any:
+    """Hardware reaches a half type through float32, which rounds twice."""
+    if p.storage == p.compute:
+        return 0.0
+    twice = dtypes.convert(result, dtypes.float32) != result
+    half = dtypes.float16 if p.storage < 2.0**-8 else dtypes.bfloat16
+    return twice * (ulp(result, half) / 2 + ulp(result, dtypes.float32))
+
+
+def _iota_rule(*, length: int, dtype: Any) -> Signature:
+    dtype = dtypes.as_dtype(dtype)
+    if dtype not in dtypes.REAL_NUMBERS:
+        raise DTypeError(f"it is not defined for {dtype}")
+    length = views.as_int(length, "length")
+    return Signature([], [Layout(dtype, (length,))], {"length": length})
+
+
+def _random_rule(key: Operand, counter: Operand, *, length: int) -> Signature:
+    length = views.as_int(length, "length")
+    inputs = [rules.view(x, dtypes.uint64, ()) for x in (key, counter)]
+    return Signature(inputs, [Layout(dtypes.uint32, (length,))], {"length": length})
+
+
+def _philox(key: HostArray, counter: HostArray, *, length: int) -> HostArray:
+    """Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
+    low = 0xFFFFFFFF
+    blocks = counter + np.arange((length + 3) // 4, dtype=np.uint64)
+    a, b, c, d = blocks & low, blocks >> 32, blocks * 0, blocks * 0
+    key0, key1 = int(key) & low, int(key) >> 32
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (second >> 32) ^ b ^ key0, second & low, (first >> 32) ^ d ^ key1, first & low
+        key0, key1 = (key0 + 0x9E3779B9) & low, (key1 + 0xBB67AE85) & low
+    return np.stack([a, b, c, d], axis=1).reshape(-1)[:length]
+
+
+def _random_sample(draw: Draw, dtype: DType) -> Sample:
+    operands = [draw.array((), dtypes.uint64) for _ in range(2)]
+    return Sample(operands, {"length": draw.extents(1)[0]})
+
+
+_ROUNDS = Bound(0, _second_rounding, "correct rounding, or to a half type through float32")
+
+# fmt: off
+OPS = (
+    OpDef("copy", "primitive",
+          "x, element for element. With strides it transposes, slices and broadcasts; with a "
+          "scalar it fills. The host adapts other kernels' operands with it.",
+          (Input("x", scalar=True),), dtypes.ALL, _copy_rule, lambda x: x,
+          lambda draw, dtype: Sample([draw.array(draw.shape(), dtype)])),
+    OpDef("cast", "primitive",
+          "x in the output's dtype, which is another. To bool it is x != 0. Integers wrap. A "
+          "float becomes an integer by truncation; if it does not fit, the value is unspecified. "
+          "A complex number made real loses its imaginary part.",
+          (Input("x"),), dtypes.ALL, _cast_rule, lambda x: x, _cast_sample, _ROUNDS),
+    OpDef("iota", "primitive", "0, 1, ... length - 1, each cast from int64.",
+          (), dtypes.REAL_NUMBERS, _iota_rule, lambda length: np.arange(length),
+          lambda draw, dtype: Sample([], {"length": draw.extents(1)[0], "dtype": dtype}),
+          _ROUNDS, attributes={"length": "int"}),
+    OpDef("random_bits", "primitive",
+          "length uint32 values from two 0-d uint64 operands. Element i is word i % 4 of "
+          "Philox4x32-10 with the key (low, high word of key) and the counter (low, high word of "
+          "counter + i / 4, which wraps at 64 bits, then 0, 0).",
+          (Input("key", scalar=True), Input("counter", scalar=True)), (dtypes.uint32,),
+          _random_rule, _philox, _random_sample, attributes={"length": "int"}),
+)
+# fmt: on
