@@ -1,0 +1,241 @@
+#include "kernels/gemm.h"
+
+#include "runtime/host.h"
+
+/* A packed block of b fills half of a 512 KiB L2 cache. */
+#define BLOCK_DEPTH 512
+#define BLOCK_BYTES (256 << 10)
+#define STAGED_A_ROWS (8 * STRIP_ROWS)
+#define STAGED_OUT_ROWS (64 * STRIP_ROWS)
+#define SHORTEST_ROW_BLOCK (32 * STRIP_ROWS) /* each block of rows packs b again */
+
+#define SKINNY 16         /* the most rows that do not repay packing b */
+#define STREAMED_DEPTH 16 /* rows of b read side by side: few enough for the prefetcher */
+#define STREAMED_BYTES 4096
+#define SHORTEST_DOT 64
+#define DOT_BLOCK 48
+
+#define PRODUCTS_PER_COST 8
+#define TASKS_PER_THREAD 4
+
+/* ---- Planning ------------------------------------------------------------------------------ */
+
+static bool is_dense(const gemm_problem *problem, const loop *along, int operand) {
+  return !problem->type.widen &&
+         (along->extent == 1 || along->strides[operand] == problem->type.size);
+}
+
+static gemm_method choose_method(const gemm *self, const gemm_problem *problem) {
+  int64_t m = problem->rows.extent, n = problem->columns.extent, k = problem->depth.extent;
+  if (self->stages_a) return GEMM_PACKED;
+  if (self->routines->dots && is_dense(problem, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
+      (m <= SKINNY || n < self->panel_columns)) {
+    return GEMM_DOTS;
+  }
+  bool streams = m <= SKINNY && is_dense(problem, &problem->columns, GEMM_B);
+  return streams ? GEMM_STREAMED : GEMM_PACKED;
+}
+
+/* Cuts a loop into at most `pieces` even steps, each a multiple of `unit`. */
+static void cut(loop *along, int64_t pieces, int64_t unit) {
+  along->step = round_up(max64(divide_up(along->extent, max64(pieces, 1)), 1), unit);
+}
+
+/* Blocks are as large as the caches allow, and then shrink until every thread has its share. */
+static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, int64_t threads) {
+  int64_t m = rows->extent, n = columns->extent, k = self->depth.extent;
+  int64_t size = self->type.compute_size, widest, tallest = self->stages_out ? STAGED_OUT_ROWS : m;
+  if (self->method == GEMM_PACKED) {
+    cut(&self->depth, divide_up(k, BLOCK_DEPTH), 1);
+    widest = BLOCK_BYTES / (max64(self->depth.step, BLOCK_DEPTH / 4) * size);
+  } else if (self->method == GEMM_STREAMED) {
+    self->depth.step = STREAMED_DEPTH;
+    widest = STREAMED_BYTES / size;
+  } else {
+    self->depth.step = k;
+    widest = tallest = DOT_BLOCK;
+  }
+  int64_t across = divide_up(n, widest), down = divide_up(m, max64(tallest, 1));
+  if (threads > 1 && batch < threads * TASKS_PER_THREAD) {
+    int64_t wanted = divide_up(threads * TASKS_PER_THREAD, batch * across);
+    down = max64(down, min64(wanted, m / SHORTEST_ROW_BLOCK));
+    while (batch * down * across % threads != 0 && across * self->panel_columns < n) across++;
+  }
+  cut(columns, across, self->panel_columns);
+  cut(rows, down, STRIP_ROWS);
+}
+
+/* Returns the place of a buffer of `elements` in a thread's share of the workspace. */
+static int64_t reserve(gemm *self, int64_t elements) {
+  int64_t place = self->slot_bytes;
+  self->slot_bytes += round_up(elements * self->type.compute_size, CACHE_LINE);
+  return place;
+}
+
+void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *problem) {
+  const simd_path *simd = device->simd;
+  *self = (gemm){.type = problem->type,
+                 .routines = simd->products[problem->type.compute],
+                 .pack = simd->pack,
+                 .panel_bytes = simd->panel_bytes,
+                 .panel_columns = simd->panel_bytes / problem->type.compute_size,
+                 .has_bias = problem->has_bias,
+                 .activation = problem->activation,
+                 .depth = problem->depth,
+                 .stages_a = !is_dense(problem, &problem->depth, GEMM_A),
+                 .stages_out = !is_dense(problem, &problem->columns, OUT)};
+  self->method = choose_method(self, problem);
+
+  /* Even one row must read all of b, which costs as much as several rows' arithmetic. */
+  loop rows = problem->rows, columns = problem->columns;
+  int64_t batch = nest_iterations(&problem->batch);
+  int64_t column_cost =
+      divide_up((rows.extent + STRIP_ROWS) * max64(self->depth.extent, 1), PRODUCTS_PER_COST);
+  self->cost = batch * max64(columns.extent, self->panel_columns) * column_cost;
+  int64_t threads = min64(pool_threads(device->pool), divide_up(self->cost, SMALL_COST));
+  choose_blocks(self, &rows, &columns, batch, threads);
+
+  self->blocks = (loop_nest){.depth = 2 + problem->batch.depth, .loops = {columns, rows}};
+  memcpy(&self->blocks.loops[2], problem->batch.loops, problem->batch.depth * sizeof(loop));
+  int64_t tasks = nest_iterations(&self->blocks);
+  self->work = split_work(tasks, self->cost / max64(tasks, 1));
+
+  int64_t packed_columns = self->method == GEMM_PACKED ? columns.step : self->panel_columns;
+  self->b_at = reserve(self, self->method == GEMM_DOTS ? 0 : self->depth.step * packed_columns);
+  self->a_at = reserve(self, self->stages_a ? STAGED_A_ROWS * self->depth.step : 0);
+  self->out_at = reserve(self, self->stages_out ? rows.step * columns.step : 0);
+  self->bias_at = reserve(self, columns.step);
+  self->workspace_bytes = self->slot_bytes * pool_slots(device->pool, self->work);
+}
+
+/* ---- Running ------------------------------------------------------------------------------- */
+
+/* One task. `out` has the compute type and dense rows, and so has `bias` unless it is NULL. */
+typedef struct {
+  int64_t rows, columns;
+  tile a, b, out;
+  const char *bias;
+  char *scratch;
+} block;
+
+static void activate(const gemm *self, const product *done) {
+  if (!self->activation) return;
+  for (int64_t row = 0; row < done->rows; row++) {
+    char *values = done->c + row * done->c_pitch;
+    convert(self->activation, values, values, done->columns);
+  }
+}
+
+static void pack_b(const gemm *self, tile b, int64_t depth, int64_t columns, char *packed) {
+  int64_t width = self->panel_columns, panel_pitch = depth * self->panel_bytes, panel = 0;
+  if (!self->type.widen && b.column_stride == self->type.size) {
+    panel = columns / width;
+    self->pack(packed, b.data, b.row_stride, depth, panel);
+  }
+  for (; panel * width < columns; panel++) {
+    char *to = packed + panel * panel_pitch;
+    int64_t filled = min64(width, columns - panel * width);
+    if (filled < width) memset(to, 0, (size_t)panel_pitch);
+    tile_load(&self->type, tile_from(b, 0, panel * width), depth, filled, to, self->panel_bytes);
+  }
+}
+
+/* Adds the terms from `k` on to the columns from `column` on, in every row of the block. `part`
+ * says how many there are of each, and where b is. */
+static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_t column,
+                          product part) {
+  char *staged = task->scratch + self->a_at;
+  int64_t size = self->type.compute_size;
+  part.a_pitch = self->stages_a ? part.depth * size : task->a.row_stride;
+  part.c_pitch = task->out.row_stride;
+  for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
+    tile a = tile_from(task->a, row, k);
+    if (self->stages_a && row % STAGED_A_ROWS == 0) {
+      int64_t rows = min64(STAGED_A_ROWS, task->rows - row);
+      tile_load(&self->type, a, rows, part.depth, staged, part.a_pitch);
+    }
+    part.a = self->stages_a ? staged + row % STAGED_A_ROWS * part.a_pitch : a.data;
+    part.rows = min64(STRIP_ROWS, task->rows - row);
+    part.c = tile_from(task->out, row, column).data;
+    part.addend = k > 0 ? part.c : task->bias ? task->bias + column * size : NULL;
+    part.addend_pitch = k > 0 ? part.c_pitch : 0;
+    self->routines->strip(&part);
+    if (k + part.depth == self->depth.extent) activate(self, &part);
+  }
+}
+
+static void multiply_by_strips(const gemm *self, const block *task) {
+  /* A last panel that is not full is always packed, so that nothing is read past b's edge. */
+  int64_t full_panels = task->columns - task->columns % self->panel_columns;
+  int64_t streamed = self->method == GEMM_STREAMED ? full_panels : 0;
+  char *packed = task->scratch + self->b_at;
+  int64_t k = 0;
+  do { /* once even if there are no terms, to write the zeros */
+    int64_t depth = min64(self->depth.step, self->depth.extent - k);
+    if (streamed > 0) {
+      product part = {.columns = streamed,
+                      .depth = depth,
+                      .b = tile_from(task->b, k, 0).data,
+                      .b_pitch = task->b.row_stride,
+                      .panel_pitch = self->panel_bytes};
+      multiply_rows(self, task, k, 0, part);
+    }
+    if (streamed < task->columns) {
+      product part = {.columns = task->columns - streamed,
+                      .depth = depth,
+                      .b = packed,
+                      .b_pitch = self->panel_bytes,
+                      .panel_pitch = depth * self->panel_bytes};
+      pack_b(self, tile_from(task->b, k, streamed), depth, part.columns, packed);
+      multiply_rows(self, task, k, streamed, part);
+    }
+    k += depth;
+  } while (k < self->depth.extent);
+}
+
+static void multiply_by_dots(const gemm *self, const block *task) {
+  product whole = {.rows = task->rows,
+                   .columns = task->columns,
+                   .depth = self->depth.extent,
+                   .a = task->a.data,
+                   .a_pitch = task->a.row_stride,
+                   .b = task->b.data,
+                   .b_pitch = task->b.column_stride,
+                   .c = task->out.data,
+                   .c_pitch = task->out.row_stride,
+                   .addend = task->bias};
+  self->routines->dots(&whole);
+  activate(self, &whole);
+}
+
+static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot) {
+  const kernel_job *job = context;
+  const gemm *self = job->plan;
+  const loop *columns = &self->blocks.loops[0], *rows = &self->blocks.loops[1];
+  char *const *data = job->at->data;
+  int64_t size = self->type.compute_size;
+  cursor at;
+  cursor_seek(&at, &self->blocks, begin);
+  for (int64_t i = begin; i < end; i++, cursor_next(&at, &self->blocks)) {
+    tile out = tile_of(data[OUT] + at.offsets[OUT], rows, columns, OUT);
+    block task = {.rows = cursor_span(&at, &self->blocks, 1),
+                  .columns = cursor_span(&at, &self->blocks, 0),
+                  .a = tile_of(data[GEMM_A] + at.offsets[GEMM_A], rows, &self->depth, GEMM_A),
+                  .b = tile_of(data[GEMM_B] + at.offsets[GEMM_B], &self->depth, columns, GEMM_B),
+                  .out = out,
+                  .scratch = job->at->workspace + slot * self->slot_bytes};
+    if (self->stages_out) {
+      task.out = (tile){task.scratch + self->out_at, task.columns * size, size};
+    }
+    if (self->has_bias) {
+      tile bias = tile_of(data[GEMM_BIAS] + at.offsets[GEMM_BIAS], rows, columns, GEMM_BIAS);
+      task.bias = tile_read(&self->type, bias, 1, task.columns, task.scratch + self->bias_at);
+    }
+    (self->method == GEMM_DOTS ? multiply_by_dots : multiply_by_strips)(self, &task);
+    tile_write(&self->type, out, task.rows, task.columns, task.out.data);
+  }
+}
+
+void gemm_run(const gemm *self, thread_pool *pool, const operands *at) {
+  pool_run(pool, self->work, multiply_blocks, &(kernel_job){self, at});
+}

@@ -1,0 +1,49 @@
+/* Batches of matrix products: out = activation(a @ b + bias).
+ *
+ * The output is cut into blocks, and each is one task that shares nothing with the others, so
+ * threads never wait for each other. */
+#ifndef KERNELS_GEMM_H
+#define KERNELS_GEMM_H
+
+#include "kernels/kernel.h"
+#include "kernels/tile.h"
+
+enum { GEMM_A = 1, GEMM_B, GEMM_BIAS }; /* the operands after OUT */
+
+typedef struct {
+  format type;
+  loop_nest batch;
+  loop rows, columns, depth; /* m, n and k, with every operand's strides */
+  bool has_bias;
+  map_routine *activation; /* or NULL */
+} gemm_problem;
+
+typedef enum {
+  GEMM_PACKED,   /* b is copied into panels that stay in the L2 cache while the rows of a pass */
+  GEMM_STREAMED, /* too few rows to repay a copy: b's dense rows are read where they are */
+  GEMM_DOTS,     /* the same, for a b whose columns are dense */
+} gemm_method;
+
+typedef struct {
+  format type;
+  const product_routines *routines;
+  pack_routine *pack;
+  int64_t panel_bytes, panel_columns;
+  bool has_bias;
+  map_routine *activation;
+
+  gemm_method method;
+  loop_nest blocks; /* columns, rows, and then the batch */
+  loop depth;
+  bool stages_a, stages_out;
+  /* Where each buffer lies in a thread's share of the workspace. */
+  int64_t b_at, a_at, out_at, bias_at, slot_bytes;
+
+  work_split work;
+  int64_t cost, workspace_bytes;
+} gemm;
+
+void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *problem);
+void gemm_run(const gemm *self, thread_pool *pool, const operands *at);
+
+#endif

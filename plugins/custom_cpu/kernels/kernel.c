@@ -1,0 +1,61 @@
+#include "kernels/kernel.h"
+
+#include "runtime/host.h"
+#include "runtime/memory.h"
+#include "runtime/stream.h"
+
+/* All that a queued launch needs. The addresses are found when it runs, as the struct moves. */
+typedef struct {
+  const dsdk_executable *plan;
+  operands at;
+  _Alignas(16) char scalars[MAX_OPERANDS][16];
+} launch;
+
+static const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position) {
+  return position == OUT ? call->outputs[0] : call->inputs[position - 1];
+}
+
+dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsdk_executable *plan,
+                           size_t plan_bytes, int64_t workspace_bytes, dsdk_prepared *prepared,
+                           dsdk_sink *sink) {
+  dsdk_executable *copy = host_allocate(device->host, plan_bytes);
+  if (!copy) return out_of_host_memory(sink);
+  memcpy(copy, plan, plan_bytes);
+  copy->pool = device->pool;
+  copy->has_workspace = workspace_bytes > 0;
+  for (uint32_t i = 0; i <= call->input_count; i++) {
+    const dsdk_tensor *tensor = operand_of(call, i);
+    copy->in_memory[i] = tensor && !(tensor->flags & DSDK_TENSOR_SCALAR) && !is_empty(tensor);
+  }
+  prepared->executable = copy;
+  prepared->workspace_bytes = (uint64_t)workspace_bytes;
+  return DSDK_OK;
+}
+
+static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
+  launch *self = arguments;
+  for (int i = 0; i < MAX_OPERANDS; i++) {
+    if (!self->plan->in_memory[i]) self->at.data[i] = self->scalars[i];
+  }
+  return self->plan->run(self->plan, &self->at, sink);
+}
+
+dsdk_status kernel_launch(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink) {
+  (void)device;
+  const dsdk_executable *plan = call->executable;
+  launch self;
+  self.plan = plan;
+  self.at.workspace =
+      plan->has_workspace ? memory_address(call->workspace, call->workspace_offset) : NULL;
+  for (uint32_t i = 0; i <= call->input_count; i++) {
+    const dsdk_tensor *tensor = operand_of(call, i);
+    if (plan->in_memory[i]) {
+      self.at.data[i] = memory_address(tensor->memory, tensor->offset);
+    } else if (tensor && tensor->flags & DSDK_TENSOR_SCALAR) {
+      memcpy(self.scalars[i], tensor->scalar, element_size(tensor));
+    }
+  }
+  return stream_submit(call->stream, run_launch, &self, sizeof self, plan->cost, sink);
+}
+
+void kernel_release(dsdk_device *device, dsdk_executable *plan) { host_free(device->host, plan); }

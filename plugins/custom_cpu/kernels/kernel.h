@@ -1,0 +1,55 @@
+/* What all kernels share. A kernel's prepare makes a plan that starts with a dsdk_executable, and
+ * one launch function and one release function serve every op. */
+#ifndef KERNELS_KERNEL_H
+#define KERNELS_KERNEL_H
+
+#include "kernels/nest.h"
+#include "runtime/plugin.h"
+
+/* The addresses of one launch: the output at OUT, and then the inputs. An operand that is absent
+ * or empty has an address all the same, at which nothing may be accessed. */
+typedef struct {
+  char *data[MAX_OPERANDS];
+  char *workspace;
+} operands;
+#define OUT 0
+
+/* Does the work of one launch. Several may run at once, so a plan never changes. */
+typedef dsdk_status run_function(const dsdk_executable *plan, const operands *at, dsdk_sink *sink);
+
+struct dsdk_executable {
+  run_function *run;
+  thread_pool *pool;
+  int64_t cost; /* see SMALL_COST */
+  bool has_workspace;
+  bool in_memory[MAX_OPERANDS]; /* not absent, empty or a host scalar */
+};
+
+/* The usual context of a range_function. */
+typedef struct {
+  const void *plan;
+  const operands *at;
+} kernel_job;
+
+/* Ends a prepare: hands the host a copy of the `plan_bytes` at `plan`. The caller has set the
+ * plan's `run` and `cost`. */
+dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsdk_executable *plan,
+                           size_t plan_bytes, int64_t workspace_bytes, dsdk_prepared *prepared,
+                           dsdk_sink *sink);
+dsdk_status kernel_launch(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink);
+void kernel_release(dsdk_device *device, dsdk_executable *plan);
+
+/* An entry of a family's table. The last argument reaches `prepare` as call->kernel_data. */
+#define KERNEL(name, prepare_function, ...)                                                 \
+  {.size = sizeof(dsdk_kernel),                                                             \
+   .op_version = 1,                                                                         \
+   .op = "dsdk." name,                                                                      \
+   .accepts = DSDK_ACCEPTS_STRIDES | DSDK_ACCEPTS_NEGATIVE_STRIDES | DSDK_ACCEPTS_OFFSETS | \
+              DSDK_ACCEPTS_ALIASING | DSDK_ACCEPTS_EMPTY | DSDK_ACCEPTS_SCALARS |           \
+              DSDK_ACCEPTS_BAD_INDICES,                                                     \
+   .data = __VA_ARGS__,                                                                     \
+   .prepare = prepare_function,                                                             \
+   .launch = kernel_launch,                                                                 \
+   .release = kernel_release}
+
+#endif

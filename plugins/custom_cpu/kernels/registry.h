@@ -1,0 +1,15 @@
+/* The kernel extension's table, gathered from the families. */
+#ifndef KERNELS_REGISTRY_H
+#define KERNELS_REGISTRY_H
+
+#include "device_sdk.h"
+
+/* Each family is defined beside its kernels, and ends with an entry of zeros. */
+extern const dsdk_kernel elementwise_kernels[], generator_kernels[], indexing_kernels[],
+    matmul_kernels[], movement_kernels[], normalisation_kernels[], reduction_kernels[],
+    scan_kernels[];
+
+/* One allocation of host memory, which the caller frees; or NULL. */
+dsdk_kernel_table *kernel_table_create(const dsdk_host *host);
+
+#endif

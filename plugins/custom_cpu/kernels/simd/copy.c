@@ -1,0 +1,118 @@
+/* Strided copies. */
+#include <string.h>
+
+#include "kernels/simd/internal.h"
+
+#define SHORT_ROW 256 /* bytes; a call of memcpy pays only for longer rows */
+
+/* `size` is a constant wherever these are inlined, so each memcpy is one move. */
+ALWAYS_INLINE void copy_elements(tile dst, tile src, int64_t rows, int64_t columns, int size) {
+  for (int64_t row = 0; row < rows; row++) {
+    char *to = dst.data + row * dst.row_stride;
+    const char *from = src.data + row * src.row_stride;
+    for (int64_t i = 0; i < columns; i++) {
+      memcpy(to + i * dst.column_stride, from + i * src.column_stride, size);
+    }
+  }
+}
+
+/* Rows are dense, and at least one vector long. The last vector overlaps its neighbour. */
+ALWAYS_INLINE void fill_rows(tile dst, tile src, int64_t rows, int64_t bytes, int size) {
+  for (int64_t row = 0; row < rows; row++) {
+    char *to = dst.data + row * dst.row_stride;
+    char repeated[VECTOR_BYTES];
+    for (int i = 0; i < VECTOR_BYTES; i += size) {
+      memcpy(repeated + i, src.data + row * src.row_stride, size);
+    }
+    floats pattern = load(repeated);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) store(to + i, pattern);
+    store(to + bytes - VECTOR_BYTES, pattern);
+  }
+}
+
+static void copy_rows(tile dst, tile src, int64_t rows, int64_t bytes) {
+  for (int64_t row = 0; row < rows; row++) {
+    char *to = dst.data + row * dst.row_stride;
+    const char *from = src.data + row * src.row_stride;
+    if (bytes > SHORT_ROW) {
+      memcpy(to, from, (size_t)bytes);
+      continue;
+    }
+    for (int64_t i = 0; i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) store(to + i, load(from + i));
+    store(to + bytes - VECTOR_BYTES, load(from + bytes - VECTOR_BYTES));
+  }
+}
+
+/* Four rows by LANES columns of 4-byte elements. */
+ALWAYS_INLINE void transpose_block(char *to, int64_t to_pitch, const char *from, int64_t pitch) {
+  floats a = load_quads(from, pitch), b = load_quads(from + pitch, pitch);
+  floats c = load_quads(from + 2 * pitch, pitch), d = load_quads(from + 3 * pitch, pitch);
+  floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
+  floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
+  store(to, zip_low(ac_low, bd_low));
+  store(to + to_pitch, zip_high(ac_low, bd_low));
+  store(to + 2 * to_pitch, zip_low(ac_high, bd_high));
+  store(to + 3 * to_pitch, zip_high(ac_high, bd_high));
+}
+
+/* From dense columns to dense rows, at least one block of them. Blocks overlap at the edges. */
+static void transpose(tile dst, tile src, int64_t rows, int64_t columns) {
+  for (int64_t j = 0; j < columns; j += LANES) {
+    int64_t column = j < columns - LANES ? j : columns - LANES;
+    char *to = dst.data + column * 4;
+    const char *from = src.data + column * src.column_stride;
+    for (int64_t i = 0; i < rows; i += 4) {
+      int64_t row = i < rows - 4 ? i : rows - 4;
+      transpose_block(to + row * dst.row_stride, dst.row_stride, from + row * 4, src.column_stride);
+    }
+  }
+}
+
+ALWAYS_INLINE void copy_sized(tile dst, tile src, int64_t rows, int64_t columns, int size) {
+  int64_t bytes = columns * size;
+  bool whole_vectors = dst.column_stride == size && bytes >= VECTOR_BYTES;
+  if (whole_vectors && src.column_stride == size) {
+    copy_rows(dst, src, rows, bytes);
+  } else if (whole_vectors && src.column_stride == 0) {
+    fill_rows(dst, src, rows, bytes, size);
+  } else if (whole_vectors && size == 4 && src.row_stride == 4 && rows >= 4) {
+    transpose(dst, src, rows, columns);
+  } else {
+    copy_elements(dst, src, rows, columns, size);
+  }
+}
+
+void SIMD(copy)(const tile *dst, const tile *src, int64_t rows, int64_t columns, int size) {
+  tile to = *dst, from = *src;
+  if (rows > 1 && (columns == 1 || (to.row_stride == size && to.column_stride != size))) {
+    to = (tile){to.data, .row_stride = to.column_stride, .column_stride = to.row_stride};
+    from = (tile){from.data, .row_stride = from.column_stride, .column_stride = from.row_stride};
+    int64_t former_rows = rows;
+    rows = columns;
+    columns = former_rows;
+  }
+  switch (size) {
+    case 1: copy_sized(to, from, rows, columns, 1); break;
+    case 2: copy_sized(to, from, rows, columns, 2); break;
+    case 4: copy_sized(to, from, rows, columns, 4); break;
+    case 8: copy_sized(to, from, rows, columns, 8); break;
+    default: copy_sized(to, from, rows, columns, 16); break;
+  }
+}
+
+void SIMD(pack)(char *packed, const char *b, int64_t pitch, int64_t depth, int64_t panels) {
+  /* Several rows at once keep several streams of loads in flight. */
+  const int64_t group = 8;
+  for (int64_t first = 0; first < depth; first += group) {
+    int64_t rows = depth - first < group ? depth - first : group;
+    for (int64_t panel = 0; panel < panels; panel++) {
+      char *to = packed + (panel * depth + first) * PANEL_BYTES;
+      const char *from = b + first * pitch + panel * PANEL_BYTES;
+      for (int64_t row = 0; row < rows; row++) {
+        store(to + row * PANEL_BYTES, load(from + row * pitch));
+        store(to + row * PANEL_BYTES + VECTOR_BYTES, load(from + row * pitch + VECTOR_BYTES));
+      }
+    }
+  }
+}

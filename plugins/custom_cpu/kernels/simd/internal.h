@@ -1,0 +1,54 @@
+/* What the files of one path share. */
+#ifndef KERNELS_SIMD_INTERNAL_H
+#define KERNELS_SIMD_INTERNAL_H
+
+#include "kernels/simd/path.h"
+#include "kernels/simd/vector.h"
+
+#define PASTE(a, b) a##_##b
+#define JOIN(a, b) PASTE(a, b)
+
+/* An external name, which must differ between paths. */
+#define SIMD(name) JOIN(SIMD_PATH, name)
+/* A name in a template, which must differ between types; see each_type.h. */
+#define TYPED(name) JOIN(name, T_NAME)
+/* The initialisers of a table that has one instance of `name` for each compute type. */
+#define BY_TYPE(name)                                                                    \
+  [TYPE_UINT8] = name##_uint8, [TYPE_INT32] = name##_int32, [TYPE_INT64] = name##_int64, \
+  [TYPE_UINT64] = name##_uint64, [TYPE_FLOAT32] = name##_float32, [TYPE_FLOAT64] = name##_float64
+
+/* Stands before a loop whose output is apart from each input, or exactly that input. */
+#if defined(__clang__)
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+/* Defines a map_routine from an expression in x. */
+#define UNARY_MAP(name, In, Out, expression)                           \
+  static void name(void *out, const void *const in[], int64_t count) { \
+    const In *xs = in[0];                                              \
+    INDEPENDENT for (int64_t i = 0; i < count; i++) {                  \
+      In x = xs[i];                                                    \
+      ((Out *)out)[i] = (Out)(expression);                             \
+    }                                                                  \
+  }
+
+/* NaN in either operand propagates. */
+#define LARGER(a, b) (((a) > (b)) | IS_NAN(a) ? (a) : (b))
+#define SMALLER(a, b) (((a) < (b)) | IS_NAN(a) ? (a) : (b))
+#define IS_NAN(x) ((x) != (x))
+
+#define PANEL_BYTES (2 * VECTOR_BYTES)
+
+copy_routine SIMD(copy);
+pack_routine SIMD(pack);
+extern map_routine *const SIMD(conversions)[TYPE_COUNT][TYPE_COUNT];
+extern map_routine *const *const SIMD(maps)[COMPUTE_TYPE_COUNT];
+extern map_routine *const SIMD(selects)[17];
+extern fold_routine *const *const SIMD(folds)[COMPUTE_TYPE_COUNT];
+extern scan_routine *const *const SIMD(scans)[COMPUTE_TYPE_COUNT];
+extern norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT];
+extern const product_routines *const SIMD(products)[COMPUTE_TYPE_COUNT];
+
+#endif

@@ -1,0 +1,18 @@
+#include "kernels/simd/internal.h"
+
+#define QUOTE(text) #text
+#define NAME_OF(path) QUOTE(path)
+
+const simd_path SIMD(path) = {
+    .name = NAME_OF(SIMD_PATH),
+    .copy = SIMD(copy),
+    .conversions = SIMD(conversions),
+    .maps = SIMD(maps),
+    .selects = SIMD(selects),
+    .folds = SIMD(folds),
+    .scans = SIMD(scans),
+    .norms = SIMD(norms),
+    .products = SIMD(products),
+    .pack = SIMD(pack),
+    .panel_bytes = PANEL_BYTES,
+};

@@ -1,0 +1,182 @@
+/* The inner loops, as the kernels see them.
+ *
+ * The files in this folder are compiled once for each instruction set, and each compilation is a
+ * path. Its routines know nothing of tensors or threads, and most take only dense arrays. */
+#ifndef KERNELS_SIMD_PATH_H
+#define KERNELS_SIMD_PATH_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Arithmetic exists in the first six types. The others are widened to one of them. */
+typedef enum {
+  TYPE_UINT8,
+  TYPE_INT32,
+  TYPE_INT64,
+  TYPE_UINT64,
+  TYPE_FLOAT32,
+  TYPE_FLOAT64,
+  TYPE_BOOL,
+  TYPE_INT8,
+  TYPE_INT16,
+  TYPE_UINT16,
+  TYPE_UINT32,
+  TYPE_FLOAT16,
+  TYPE_BFLOAT16,
+  TYPE_COUNT
+} element_type;
+#define COMPUTE_TYPE_COUNT (TYPE_FLOAT64 + 1)
+
+/* The largest element that is moved: a complex128. */
+typedef struct {
+  uint64_t halves[2];
+} bits128;
+
+/* ---- Copies -------------------------------------------------------------------------------- */
+
+/* A matrix in memory. Its extents travel apart, and its strides are in bytes. */
+typedef struct {
+  char *data;
+  int64_t row_stride;
+  int64_t column_stride;
+} tile;
+
+/* Copies elements of 1, 2, 4, 8 or 16 bytes between tiles that do not overlap. */
+typedef void copy_routine(const tile *dst, const tile *src, int64_t rows, int64_t columns,
+                          int size);
+
+/* ---- Maps ---------------------------------------------------------------------------------- */
+
+/* out[i] = f(in[0][i], in[1][i], ...). `out` may be exactly an input of its own element size. */
+typedef void map_routine(void *out, const void *const in[], int64_t count);
+
+typedef enum {
+  MAP_ABS,
+  MAP_ADD,
+  MAP_AND,
+  MAP_CEIL,
+  MAP_CLIP,
+  MAP_COS,
+  MAP_DIVIDE,
+  MAP_EQUAL,
+  MAP_ERF,
+  MAP_EXP,
+  MAP_EXPM1,
+  MAP_FLOOR,
+  MAP_FLOOR_DIVIDE,
+  MAP_GELU,
+  MAP_GELU_TANH,
+  MAP_GREATER,
+  MAP_GREATER_EQUAL,
+  MAP_INVERT,
+  MAP_IS_NAN,
+  MAP_IS_NONZERO,
+  MAP_IS_ZERO,
+  MAP_LEFT_SHIFT,
+  MAP_LESS,
+  MAP_LESS_EQUAL,
+  MAP_LOG,
+  MAP_LOG1P,
+  MAP_MAXIMUM,
+  MAP_MINIMUM,
+  MAP_MULTIPLY,
+  MAP_NEGATIVE,
+  MAP_NOT_EQUAL,
+  MAP_OR,
+  MAP_POW,
+  MAP_RELU,
+  MAP_REMAINDER,
+  MAP_RIGHT_SHIFT,
+  MAP_ROUND,
+  MAP_RSQRT,
+  MAP_SIGMOID,
+  MAP_SIGN,
+  MAP_SIN,
+  MAP_SQRT,
+  MAP_SUBTRACT,
+  MAP_TANH,
+  MAP_TRUNC,
+  MAP_XOR,
+  MAP_COUNT
+} map_op;
+
+/* ---- Folds and scans ----------------------------------------------------------------------- */
+
+/* Combines the elements of each row of `in` into out[row]. `columns` is at least 1. */
+typedef void fold_routine(void *out, const void *in, int64_t rows, int64_t columns);
+
+typedef enum { FOLD_SUM, FOLD_PRODUCT, FOLD_MAX, FOLD_MIN, FOLD_COUNT } fold_op;
+
+/* Goes on along each row, of which `start` elements came in earlier calls. `state` is the
+ * routine's own between those calls, and has 8 bytes for each row. SCAN_SUM writes an element for
+ * each that it reads. The others keep one int64 position for each row in `out`. */
+typedef void scan_routine(void *out, const void *in, int64_t rows, int64_t columns, int64_t start,
+                          void *state);
+
+typedef enum { SCAN_SUM, SCAN_ARGMAX, SCAN_ARGMIN, SCAN_COUNT } scan_op;
+
+/* ---- Normalisation ------------------------------------------------------------------------- */
+
+typedef struct {
+  const void *weight, *bias; /* as long as a row, or NULL */
+  double epsilon;
+} norm_parameters;
+
+/* Normalises one row. `out` may be exactly `in`. */
+typedef void norm_routine(void *out, const void *in, int64_t count,
+                          const norm_parameters *parameters);
+
+typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_COUNT } norm_op;
+
+/* ---- Matrix products ----------------------------------------------------------------------- */
+
+#define STRIP_ROWS 6
+
+/* c = a @ b + addend. The rows of a, c and addend are dense. Pitches are in bytes. */
+typedef struct {
+  int64_t rows, columns, depth;
+  const char *a;
+  int64_t a_pitch;
+  const char *b;
+  int64_t b_pitch;     /* from one row of b to the next; for `dots`, from one column */
+  int64_t panel_pitch; /* from one panel of b to the next */
+  char *c;
+  int64_t c_pitch;
+  const char *addend; /* NULL, a bias with a pitch of 0, or c itself */
+  int64_t addend_pitch;
+} product;
+
+typedef struct {
+  /* For at most STRIP_ROWS rows. b is a sequence of panels whose rows are `panel_bytes` wide.
+   * The last panel is read in full, even if it has fewer columns. */
+  void (*strip)(const product *operands);
+  /* For a b whose columns are dense. NULL for integers. */
+  void (*dots)(const product *operands);
+} product_routines;
+
+/* Copies `depth` dense rows, `pitch` bytes apart, into `panels` consecutive dense panels. */
+typedef void pack_routine(char *packed, const char *b, int64_t pitch, int64_t depth,
+                          int64_t panels);
+
+/* ---- A path -------------------------------------------------------------------------------- */
+
+/* Tables are indexed by compute type and then by op, and hold NULL where an op has no meaning. */
+typedef struct simd_path {
+  const char *name;
+  copy_routine *copy;
+  /* [from][to]: among the compute types, and between each other type and its compute type. */
+  map_routine *const (*conversions)[TYPE_COUNT];
+  map_routine *const *const *maps;
+  map_routine *const *selects; /* `where`, by element size */
+  fold_routine *const *const *folds;
+  scan_routine *const *const *scans;
+  norm_routine *const (*norms)[NORM_COUNT];
+  const product_routines *const *products;
+  pack_routine *pack;
+  int panel_bytes;
+} simd_path;
+
+extern const simd_path portable_path, avx2_path;
+
+#endif

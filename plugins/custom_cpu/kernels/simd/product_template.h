@@ -1,0 +1,126 @@
+/* The matrix products of one compute type; see each_type.h. */
+
+typedef E V __attribute__((vector_size(VECTOR_BYTES), aligned(1)));
+
+/* Writes `count` sums, with their addends, to c from [row, column] on. */
+__attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t row, int64_t column,
+                                                    const E *sums, int64_t count) {
+  E *c = (E *)(p->c + row * p->c_pitch) + column;
+  const E *addend = p->addend ? (const E *)(p->addend + row * p->addend_pitch) + column : NULL;
+  for (int64_t i = 0; i < count; i++) c[i] = addend ? sums[i] + addend[i] : sums[i];
+}
+
+/* Twelve sums, two vectors of b and one element of a fit in sixteen registers. */
+ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
+  const product p = *operands; /* a copy, which stores to c cannot change */
+  const char *panel = p.b;
+  for (int64_t column = 0; column < p.columns; column += 2 * V_LANES, panel += p.panel_pitch) {
+    V sums[STRIP_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) {
+      sums[row][0] = sums[row][1] = (V){0};
+      __builtin_prefetch((E *)(p.c + row * p.c_pitch) + column);
+    }
+#if T_IS_FLOAT
+#pragma GCC unroll 2
+#endif
+    for (int64_t k = 0; k < p.depth; k++) {
+      const V *b = (const V *)(panel + k * p.b_pitch);
+      V left = b[0], right = b[1];
+      UNROLLED for (int row = 0; row < rows; row++) {
+        E a = ((const E *)(p.a + row * p.a_pitch))[k];
+        sums[row][0] += a * left;
+        sums[row][1] += a * right;
+      }
+    }
+    if (p.columns - column < 2 * V_LANES) {
+      V edge[STRIP_ROWS][2];
+      UNROLLED for (int row = 0; row < rows; row++) {
+        edge[row][0] = sums[row][0];
+        edge[row][1] = sums[row][1];
+      }
+      for (int row = 0; row < rows; row++) {
+        TYPED(finish)(operands, row, column, (const E *)edge[row], p.columns - column);
+      }
+      return;
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      if (p.addend) {
+        const V *addend = (const V *)((const E *)(p.addend + row * p.addend_pitch) + column);
+        sums[row][0] += addend[0];
+        sums[row][1] += addend[1];
+      }
+      V *c = (V *)((E *)(p.c + row * p.c_pitch) + column);
+      c[0] = sums[row][0];
+      c[1] = sums[row][1];
+    }
+  }
+}
+
+static void TYPED(strip)(const product *p) {
+  switch (p->rows) {
+    case 1: TYPED(strip_of)(1, p); break;
+    case 2: TYPED(strip_of)(2, p); break;
+    case 3: TYPED(strip_of)(3, p); break;
+    case 4: TYPED(strip_of)(4, p); break;
+    case 5: TYPED(strip_of)(5, p); break;
+    default: TYPED(strip_of)(STRIP_ROWS, p); break;
+  }
+}
+
+#if T_IS_FLOAT
+
+ALWAYS_INLINE E TYPED(total)(V x) {
+  if (sizeof(E) == sizeof(float)) return sum_of_lanes((floats)x);
+  E total = x[0];
+  for (int lane = 1; lane < V_LANES; lane++) total += x[lane];
+  return total;
+}
+
+/* The dot products of `rows` rows of a with up to DOT_COLUMNS columns of b. */
+ALWAYS_INLINE void TYPED(dots_of)(const int rows, const product *p, int64_t row, int64_t column) {
+  int64_t columns = p->columns - column < DOT_COLUMNS ? p->columns - column : DOT_COLUMNS;
+  const E *a[DOT_ROWS], *b[DOT_COLUMNS];
+  V sums[DOT_ROWS][DOT_COLUMNS];
+  UNROLLED for (int i = 0; i < rows; i++) {
+    a[i] = (const E *)(p->a + (row + i) * p->a_pitch);
+    UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) sums[i][j] = (V){0};
+  }
+  /* At the edge a column is repeated, and its results are dropped. */
+  UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
+    b[j] = (const E *)(p->b + (column + (j < columns ? j : 0)) * p->b_pitch);
+  }
+  int64_t k = 0;
+  for (; k + V_LANES <= p->depth; k += V_LANES) {
+    UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
+      V y = *(const V *)(b[j] + k);
+      UNROLLED for (int i = 0; i < rows; i++) sums[i][j] += *(const V *)(a[i] + k) * y;
+    }
+  }
+  E totals[DOT_ROWS][DOT_COLUMNS];
+  UNROLLED for (int i = 0; i < rows; i++) {
+    UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) totals[i][j] = TYPED(total)(sums[i][j]);
+  }
+  for (int i = 0; i < rows; i++) {
+    for (int64_t rest = k; rest < p->depth; rest++) {
+      for (int j = 0; j < DOT_COLUMNS; j++) totals[i][j] += a[i][rest] * b[j][rest];
+    }
+    TYPED(finish)(p, row + i, column, totals[i], columns);
+  }
+}
+
+static void TYPED(dots)(const product *p) {
+  for (int64_t column = 0; column < p->columns; column += DOT_COLUMNS) {
+    for (int64_t row = 0; row < p->rows; row += DOT_ROWS) {
+      switch (p->rows - row) {
+        case 1: TYPED(dots_of)(1, p, row, column); break;
+        case 2: TYPED(dots_of)(2, p, row, column); break;
+        default: TYPED(dots_of)(DOT_ROWS, p, row, column); break;
+      }
+    }
+  }
+}
+
+static const product_routines TYPED(products) = {.strip = TYPED(strip), .dots = TYPED(dots)};
+#else
+static const product_routines TYPED(products) = {.strip = TYPED(strip)};
+#endif

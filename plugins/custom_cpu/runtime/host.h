@@ -1,0 +1,23 @@
+/* Host memory for the plugin's own objects. The host counts it, so leaks are seen. */
+#ifndef RUNTIME_HOST_H
+#define RUNTIME_HOST_H
+
+#include "device_sdk.h"
+
+#define CACHE_LINE 64
+
+/* Zeroed memory, or NULL. */
+static inline void *host_allocate(const dsdk_host *host, size_t bytes) {
+  void *pointer = host->allocate(host->context, bytes, _Alignof(max_align_t));
+  return pointer ? memset(pointer, 0, bytes) : NULL;
+}
+
+static inline void host_free(const dsdk_host *host, void *pointer) {
+  if (pointer) host->deallocate(host->context, pointer);
+}
+
+static inline dsdk_status out_of_host_memory(dsdk_sink *sink) {
+  return dsdk_fail(sink, DSDK_OUT_OF_MEMORY, "the host is out of memory");
+}
+
+#endif

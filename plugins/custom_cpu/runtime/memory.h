@@ -1,0 +1,33 @@
+/* Device memory, which here is ordinary memory. */
+#ifndef RUNTIME_MEMORY_H
+#define RUNTIME_MEMORY_H
+
+#include <stdbool.h>
+
+#include "device_sdk.h"
+
+/* What a dsdk_memory handle points to. */
+typedef struct {
+  char *data;
+  uint64_t bytes;
+  void (*release)(void *owner); /* with `owner`, for imported memory */
+  void *owner;
+  bool imported;
+} allocation;
+
+static inline char *memory_address(dsdk_memory memory, uint64_t offset) {
+  return ((const allocation *)(uintptr_t)memory)->data + offset;
+}
+
+extern const dsdk_memory_table memory_table;
+
+/* The core table's share. */
+dsdk_status memory_allocate(dsdk_device *device, uint64_t bytes, dsdk_memory *memory,
+                            dsdk_sink *sink);
+void memory_deallocate(dsdk_device *device, dsdk_memory memory);
+dsdk_status memory_upload(dsdk_device *device, dsdk_stream *stream, dsdk_memory dst,
+                          uint64_t dst_offset, const void *src, uint64_t bytes, dsdk_sink *sink);
+dsdk_status memory_download(dsdk_device *device, dsdk_stream *stream, void *dst, dsdk_memory src,
+                            uint64_t src_offset, uint64_t bytes, dsdk_sink *sink);
+
+#endif

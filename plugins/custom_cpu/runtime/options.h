@@ -1,0 +1,20 @@
+/* The options that a user can set, and their checks. */
+#ifndef RUNTIME_OPTIONS_H
+#define RUNTIME_OPTIONS_H
+
+#include "runtime/plugin.h"
+
+#define OPTION_COUNT 4
+extern const dsdk_option_spec *const option_specs[OPTION_COUNT];
+
+typedef struct {
+  uint64_t devices;
+  uint64_t threads;
+  const simd_path *simd;
+  uint64_t memory_limit;
+} options;
+
+/* Fills in every field, with its default where `config` has no value. */
+dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink *sink);
+
+#endif

@@ -1,0 +1,17 @@
+/* Streams and events. Each stream is a queue with a thread of its own. */
+#ifndef RUNTIME_STREAM_H
+#define RUNTIME_STREAM_H
+
+#include "device_sdk.h"
+
+extern const dsdk_stream_table stream_table;
+
+/* A failure that it returns sticks to the stream. */
+typedef dsdk_status task_function(void *arguments, dsdk_sink *sink);
+
+/* Queues `run` with a copy of the `size` bytes at `arguments`. If the stream is idle and `cost`
+ * is at most SMALL_COST, runs it at once instead; a failure is still left for the next wait. */
+dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *arguments, size_t size,
+                          int64_t cost, dsdk_sink *sink);
+
+#endif

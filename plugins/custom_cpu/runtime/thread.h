@@ -1,0 +1,42 @@
+/* What streams and the pool need from the operating system. */
+#ifndef RUNTIME_THREAD_H
+#define RUNTIME_THREAD_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "device_sdk.h"
+
+/* The number of CPUs in the calling thread's affinity mask. */
+int available_cpus(void);
+
+/* Starts a thread that inherits the caller's affinity and takes no signal that is meant for the
+ * application. `name` has at most 15 characters. */
+dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                         dsdk_sink *sink);
+
+/* Polls for about as long as sleeping and being woken would take. Returns whether `*word` has
+ * changed from `value`. */
+bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value);
+
+/* A time on the monotonic clock, in nanoseconds. */
+typedef uint64_t deadline;
+#define NEVER UINT64_MAX
+deadline deadline_after(uint64_t timeout_ns);
+
+/* A lock with a condition variable. */
+typedef struct {
+  pthread_mutex_t mutex;
+  pthread_cond_t changed;
+} monitor;
+
+void monitor_init(monitor *self);
+void monitor_destroy(monitor *self);
+void monitor_lock(monitor *self);
+void monitor_unlock(monitor *self);
+void monitor_wake_all(monitor *self);
+/* Sleeps with the lock released, and may wake for no reason. False once `limit` has passed. */
+bool monitor_wait(monitor *self, deadline limit);
+
+#endif
