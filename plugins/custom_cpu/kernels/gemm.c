@@ -8,9 +8,12 @@
 #define STAGED_A_ROWS (8 * STRIP_ROWS)
 #define STAGED_OUT_ROWS (64 * STRIP_ROWS)
 #define SHORTEST_ROW_BLOCK (32 * STRIP_ROWS) /* each block of rows packs b again */
+#define PREFETCHED_BYTES 256
 
-#define SKINNY 16         /* the most rows that do not repay packing b */
-#define STREAMED_DEPTH 16 /* rows of b read side by side: few enough for the prefetcher */
+/* Up to these numbers of rows, packing b costs more than it saves. */
+#define MOST_STREAMED_ROWS (2 * STRIP_ROWS)
+#define MOST_DOT_ROWS 16
+
 #define STREAMED_BYTES 4096
 #define SHORTEST_DOT 64
 #define DOT_BLOCK 48
@@ -29,10 +32,10 @@ static gemm_method choose_method(const gemm *self, const gemm_problem *problem) 
   int64_t m = problem->rows.extent, n = problem->columns.extent, k = problem->depth.extent;
   if (self->stages_a) return GEMM_PACKED;
   if (self->routines->dots && is_dense(problem, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
-      (m <= SKINNY || n < self->panel_columns)) {
+      (m <= MOST_DOT_ROWS || n < self->panel_columns)) {
     return GEMM_DOTS;
   }
-  bool streams = m <= SKINNY && is_dense(problem, &problem->columns, GEMM_B);
+  bool streams = m <= MOST_STREAMED_ROWS && is_dense(problem, &problem->columns, GEMM_B);
   return streams ? GEMM_STREAMED : GEMM_PACKED;
 }
 
@@ -49,7 +52,8 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
     cut(&self->depth, divide_up(k, BLOCK_DEPTH), 1);
     widest = BLOCK_BYTES / (max64(self->depth.step, BLOCK_DEPTH / 4) * size);
   } else if (self->method == GEMM_STREAMED) {
-    self->depth.step = STREAMED_DEPTH;
+    /* The prefetcher follows few rows of b at once, but each pass reloads the sums. */
+    self->depth.step = m <= 2 ? 8 : 32;
     widest = STREAMED_BYTES / size;
   } else {
     self->depth.step = k;
@@ -140,6 +144,15 @@ static void pack_b(const gemm *self, tile b, int64_t depth, int64_t columns, cha
   }
 }
 
+/* Starts the loads of the next strip. The hardware follows a long row once it has begun. */
+static void prefetch_rows(tile a, int64_t rows, int64_t bytes) {
+  for (int64_t row = 0; row < min64(rows, STRIP_ROWS); row++) {
+    for (int64_t i = 0; i < min64(bytes, PREFETCHED_BYTES); i += CACHE_LINE) {
+      __builtin_prefetch(a.data + row * a.row_stride + i);
+    }
+  }
+}
+
 /* Adds the terms from `k` on to the columns from `column` on, in every row of the block. `part`
  * says how many there are of each, and where b is. */
 static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_t column,
@@ -159,6 +172,10 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     part.c = tile_from(task->out, row, column).data;
     part.addend = k > 0 ? part.c : task->bias ? task->bias + column * size : NULL;
     part.addend_pitch = k > 0 ? part.c_pitch : 0;
+    int64_t next = row + STRIP_ROWS;
+    if (!self->stages_a && next < task->rows) {
+      prefetch_rows(tile_from(task->a, next, k), task->rows - next, part.depth * size);
+    }
     self->routines->strip(&part);
     if (k + part.depth == self->depth.extent) activate(self, &part);
   }

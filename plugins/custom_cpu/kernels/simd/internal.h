@@ -35,8 +35,8 @@
   }
 
 /* NaN in either operand propagates. */
-#define LARGER(a, b) (((a) > (b)) | IS_NAN(a) ? (a) : (b))
-#define SMALLER(a, b) (((a) < (b)) | IS_NAN(a) ? (a) : (b))
+#define LARGER(a, b) ((a) > (b) || IS_NAN(a) ? (a) : (b))
+#define SMALLER(a, b) ((a) < (b) || IS_NAN(a) ? (a) : (b))
 #define IS_NAN(x) ((x) != (x))
 
 #define PANEL_BYTES (2 * VECTOR_BYTES)
