@@ -1,0 +1,122 @@
+"""Python functions as the slots of a C table, with exceptions as statuses."""
+
+import _thread
+import itertools
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+from device_sdk import errors
+from device_sdk.abi import C, ffi
+from device_sdk.plugin._streams import QueuedError
+
+T = TypeVar("T")
+
+_STATUSES: tuple[tuple[type[BaseException], int], ...] = (
+    (KeyboardInterrupt, C.DSDK_CANCELLED),
+    (MemoryError, C.DSDK_OUT_OF_MEMORY),
+    (errors.UnsupportedError, C.DSDK_UNSUPPORTED),
+    (errors.InvalidArgumentError, C.DSDK_INVALID_ARGUMENT),
+    (errors.OutOfRangeError, C.DSDK_INDEX_ERROR),
+    (errors.DeviceLostError, C.DSDK_DEVICE_LOST),
+    (errors.PluginLoadError, C.DSDK_UNAVAILABLE),
+)
+_ELISION = b"\n[...]\n"
+_numbers = itertools.count(1)
+
+
+class Handles(dict[Any, T], Generic[T]):
+    """Python objects by the opaque value that stands for them in C. No value is used twice."""
+
+    def __init__(self, ctype: str) -> None:
+        self._ctype = ffi.typeof(ctype)
+
+    def add(self, item: T) -> Any:
+        number = next(_numbers)
+        handle = ffi.cast(self._ctype, number) if self._ctype.kind == "pointer" else number
+        self[handle] = item
+        return handle
+
+
+class Arena:
+    """Keeps C objects alive, which a pointer stored in another C object does not."""
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+
+    def new(self, ctype: str, value: Any) -> Any:
+        self._kept.append(ffi.new(ctype, value))
+        return self._kept[-1]
+
+    def string(self, text: str) -> Any:
+        return self.new("char[]", text.encode())
+
+    def struct(self, ctype: str, /, **fields: Any) -> Any:
+        """A struct that starts with its size. A Python function becomes a callback."""
+        for key, field in ffi.typeof(ctype).fields:
+            if field.type.kind == "function" and key in fields:
+                fields[key] = _callback(field.type, fields[key])
+                self._kept.append(fields[key])
+        return self.new(f"{ctype} *", {"size": ffi.sizeof(ctype), **fields})
+
+
+def text_of(pointer: Any) -> str:
+    return str(ffi.string(pointer).decode(errors="surrogateescape"))
+
+
+def fit(text: str, capacity: int) -> bytes:
+    """The start of `text` as UTF-8, short enough to leave room for a NUL."""
+    return text.encode(errors="replace")[: capacity - 1].decode(errors="ignore").encode()
+
+
+def _callback(ctype: Any, function: Callable[..., Any]) -> Any:
+    """A fallible function must name its sink `sink`.
+
+    An interrupt can arrive before a `try` block is entered, so cffi's own handler does the
+    catching. Should the handler be interrupted in turn, the status is still a failure.
+    """
+    if ctype.result is ffi.typeof("dsdk_status"):
+        return ffi.callback(ctype, function, error=C.DSDK_FAILED, onerror=_fail)
+    return ffi.callback(ctype, function, onerror=_warn)
+
+
+def _fail(kind: type, error: BaseException, trace: TracebackType) -> int:
+    sink = trace.tb_frame.f_locals["sink"]
+    if isinstance(error, QueuedError):
+        sink.correlation_id = error.correlation_id
+        error = error.error
+    else:
+        error = error.with_traceback(trace.tb_next or trace)
+    message = _explain(error, sink.capacity) + b"\0"
+    ffi.memmove(sink.text, message, len(message))
+    return next((status for known, status in _STATUSES if isinstance(error, known)), C.DSDK_FAILED)
+
+
+def _explain(error: BaseException, capacity: int) -> bytes:
+    """The SDK's own errors are answers, and speak for themselves. Others bring a traceback."""
+    if isinstance(error, errors.Error):
+        return fit(str(error) or type(error).__name__, capacity)
+    summary = traceback.format_exception_only(error)[0].strip()
+    whole = f"{summary}\n{''.join(traceback.format_exception(error)).rstrip()}"
+    encoded = whole.encode(errors="replace")
+    if len(encoded) < capacity or capacity < 8 * len(_ELISION):
+        return fit(whole, capacity)
+    # The innermost frames, which matter most, come last.
+    head = fit(whole, capacity // 4) + _ELISION
+    return head + encoded[len(head) + 1 - capacity :].decode(errors="ignore").encode()
+
+
+def _warn(kind: type, error: BaseException, trace: TracebackType) -> None:
+    """Handles an exception in a call that has no status to carry it."""
+    if isinstance(error, KeyboardInterrupt):
+        # Raised again at once, it would land in this handler and be lost.
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    else:
+        logging.getLogger("device_sdk").warning(
+            "a plugin raised an exception in %s, which cannot fail",
+            trace.tb_frame.f_code.co_name,
+            exc_info=error.with_traceback(trace),
+        )

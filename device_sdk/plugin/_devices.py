@@ -1,0 +1,112 @@
+"""A device and its memory."""
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import Generic, Self, TypeVar
+from uuid import UUID
+
+from device_sdk.abi import C
+from device_sdk.errors import InvalidArgumentError, UnsupportedError
+from device_sdk.plugin._streams import Stream, Submission
+
+Memory = TypeVar("Memory")
+
+
+class DeviceType(enum.IntEnum):
+    ACCELERATOR = C.DSDK_DEVICE_ACCELERATOR
+    CPU = C.DSDK_DEVICE_CPU
+    GPU = C.DSDK_DEVICE_GPU
+    SIMULATED = C.DSDK_DEVICE_SIMULATED
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a device states about itself before it is opened."""
+
+    name: str
+    _: KW_ONLY
+    type: DeviceType = DeviceType.ACCELERATOR
+    driver_version: str = "unknown"
+    uuid: UUID | None = None  # by default derived from the plugin's name, this name and the index
+    alignment: int = 16  # of every allocation, in bytes
+    max_allocation: int = 0  # in bytes; 0 for no limit
+    caching: bool = True  # whether the host may keep freed memory for reuse
+    flushes_subnormals: bool = False
+    matmul_fraction_bits: int = 0  # that products keep of a float32: 10 for TF32, 0 for all
+    index_bits: int = 64  # with 32, kernels get no operand that spans 2^31 elements or more
+
+    def __post_init__(self) -> None:
+        if self.alignment < 1 or self.alignment.bit_count() != 1:
+            raise InvalidArgumentError(f"alignment must be a power of two, not {self.alignment}")
+        if self.index_bits not in (32, 64):
+            raise InvalidArgumentError(f"index_bits must be 32 or 64, not {self.index_bits}")
+
+
+class Device(ABC, Generic[Memory]):
+    """An open device. `Memory` is whatever object stands for one of its allocations.
+
+    Three methods are mandatory. The host is offered each of the others only if a subclass
+    overrides it. Offsets and sizes count bytes, and a size is never 0.
+
+    Without streams, a copy is done on return. With them it is queued on `on.stream`, and the host
+    memory stays valid until the stream has passed it. Do not use a memoryview after that.
+    """
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """Memory with undefined contents. The host caches, so this may be slow."""
+
+    @abstractmethod
+    def upload(self, dst: Memory, offset: int, src: memoryview, on: Submission) -> None:
+        """Copies all of `src` into `dst`, starting at `offset`."""
+
+    @abstractmethod
+    def download(self, dst: memoryview, src: Memory, offset: int, on: Submission) -> None:
+        """Fills `dst` from `src`, starting at `offset`."""
+
+    def deallocate(self, memory: Memory) -> None:
+        """No queued work uses `memory`. The SDK drops its reference afterwards."""
+
+    def close(self) -> None:
+        """The last call. All work has finished, and all that was created here is destroyed."""
+
+    def create_stream(self) -> Stream:
+        """Override this to make the device asynchronous."""
+        raise UnsupportedError("the device has no streams")
+
+    def copy(
+        self, dst: Memory, dst_offset: int, src: Memory, src_offset: int, size: int, on: Submission
+    ) -> None:
+        """Copies between two ranges of this device, which do not overlap."""
+        raise UnsupportedError("the device cannot copy")
+
+    def copy_peer(
+        self, dst: Memory, dst_offset: int, peer: Self, src: Memory, src_offset: int, size: int,
+        on: Submission,
+    ) -> None:  # fmt: skip
+        """Copies from another device of this plugin. The work that wrote `src` has finished."""
+        raise UnsupportedError("the device cannot copy from a peer")
+
+    def fill(self, dst: Memory, offset: int, value: int, size: int, on: Submission) -> None:
+        """Sets `size` bytes to `value`."""
+        raise UnsupportedError("the device cannot fill")
+
+    def allocate_pinned(self, size: int) -> memoryview:
+        """Writable host memory that the device transfers quickly. The host stages copies there."""
+        raise UnsupportedError("the device has no pinned memory")
+
+    def deallocate_pinned(self, memory: memoryview) -> None:
+        """Gets the very object that `allocate_pinned` returned."""
+
+    def map(self, memory: Memory) -> memoryview:
+        """The allocation's own bytes, writable, and coherent whenever no queued work uses them."""
+        raise UnsupportedError("the device's memory cannot be mapped")
+
+    def import_memory(self, host: memoryview) -> Memory:
+        """Wraps host memory without a copy. It stays valid until `deallocate` returns."""
+        raise UnsupportedError("the device cannot use host memory")
+
+    def statistics(self) -> tuple[int, int]:
+        """The free and the total bytes of the device."""
+        raise UnsupportedError("the device does not know its capacity")

@@ -1,0 +1,42 @@
+"""The objects that Python plugins have handed to the host, by their handles."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from device_sdk.abi import C
+from device_sdk.plugin._callbacks import Handles
+from device_sdk.plugin._devices import Device
+from device_sdk.plugin._streams import Event, Stream, Submission
+
+T = TypeVar("T")
+
+OK: int = C.DSDK_OK
+
+devices = Handles[Device[Any]]("dsdk_device *")
+streams = Handles[Stream]("dsdk_stream *")
+events = Handles[Event]("dsdk_event *")
+allocations = Handles[Any]("dsdk_memory")
+
+#: For each allocation that wraps host memory, what gives that memory back.
+releases: dict[int, Callable[[], None]] = {}
+
+
+def submission(stream: Any, sink: Any) -> Submission:
+    return Submission(streams.get(stream), sink.correlation_id)
+
+
+def overrides(device_class: type[Device[Any]], method: str) -> bool:
+    return getattr(device_class, method) is not getattr(Device, method)
+
+
+def checked(value: T, expected: type, source: str) -> T:
+    """Catches a forgotten `return` where it was forgotten, and not in some later call."""
+    if not isinstance(value, expected):
+        raise TypeError(f"{source} must return {expected.__name__}, not {type(value).__name__}")
+    return value
+
+
+def add_allocation(memory: object, source: str) -> int:
+    if memory is None:
+        raise TypeError(f"{source} must return an object that stands for the memory, not None")
+    return int(allocations.add(memory))
