@@ -1,0 +1,14 @@
+"""The kernels. Each module prepares the calls of the OpenCL C files that it names."""
+
+from device_sdk_opencl_gpu.kernels import (
+    elementwise,
+    indexing,
+    movement,
+    normalisation,
+    products,
+    reductions,
+)
+
+_FAMILIES = (movement, elementwise, reductions, indexing, products, normalisation)
+
+KERNELS = tuple(kernel for family in _FAMILIES for kernel in family.KERNELS)

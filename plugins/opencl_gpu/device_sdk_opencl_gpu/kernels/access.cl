@@ -1,0 +1,99 @@
+/* How kernels find and move elements. Shapes and strides arrive as data, in each kernel's `plan`,
+ * so that a new shape needs no new program. */
+
+/* An operand is a buffer and a byte offset. For a host scalar the buffer is null, and the offset
+ * holds the value's bits. An absent operand therefore reads as zero. */
+#define OPERAND(name) global uchar *name##_buffer, ulong name##_offset
+#define PASS(name) name##_buffer, name##_offset
+#define ELEMENTS(type, name) ((global type *)(name##_buffer + name##_offset))
+
+/* Up to four operands that are walked together, innermost axis first. Each row is cut into runs
+ * of `width` elements, which is WIDTH or 1; its last run may be shorter. See space.py. */
+typedef struct {
+  index_t runs;
+  index_t width;
+  index_t row_length;
+  index_t rank;
+  index_t extents[MAX_AXES]; /* the first counts runs */
+  index_t strides[MAX_AXES * 4];
+} Space;
+
+/* `count` elements of each operand: the first at `at`, the others `step` apart. */
+typedef struct {
+  index4 at;
+  index4 step;
+  int count;
+} Run;
+
+INLINE Run find_run(constant Space *space, index_t number) {
+  Run run;
+  run.at = 0;
+  index_t column = number;
+  if (space->rank > 1) {
+    index_t rest = number / space->extents[0];
+    column -= rest * space->extents[0];
+    int axis = 1;
+    for (; axis < space->rank - 1; axis++) {
+      index_t outer = rest / space->extents[axis];
+      run.at += (rest - outer * space->extents[axis]) * vload4(axis, space->strides);
+      rest = outer;
+    }
+    run.at += rest * vload4(axis, space->strides);
+  }
+  column *= space->width;
+  run.step = vload4(0, space->strides);
+  run.at += column * run.step;
+  index_t left = space->row_length - column;
+  run.count = left < space->width ? left : space->width;
+  return run;
+}
+
+/* A GPU keeps a private array in registers only if every index into it is a constant. */
+#if WIDTH == 4
+#define FOR_EACH(i, count) _Pragma("unroll") for (int i = 0; i < WIDTH; i++) if (i < count)
+#else
+#define FOR_EACH(i, count) _Pragma("unroll 1") for (int i = 0; i < count; i++)
+#endif
+
+/* A load gives unspecified values past `count`. Neither function touches memory there. */
+#define DEFINE_ACCESS(type)                                                                        \
+  INLINE VECTOR(type) load_##type(OPERAND(x), index_t at, index_t step, int count) {               \
+    if (!x_buffer) return (VECTOR(type))((type)x_offset);                                          \
+    global const type *first = ELEMENTS(type, x) + at;                                             \
+    if (step == 1 && count == WIDTH) return VECTOR(vload)(0, first);                               \
+    if (step == 0 || count == 1) return (VECTOR(type))(*first);                                    \
+    type parts[WIDTH] = {0};                                                                       \
+    FOR_EACH(i, count) parts[i] = first[i * step];                                                 \
+    return VECTOR(vload)(0, parts);                                                                \
+  }                                                                                                \
+  INLINE void store_##type(OPERAND(x), index_t at, index_t step, int count, VECTOR(type) vector) { \
+    global type *first = ELEMENTS(type, x) + at;                                                   \
+    if (step == 1 && count == WIDTH) {                                                             \
+      VECTOR(vstore)(vector, 0, first);                                                            \
+    } else {                                                                                       \
+      type parts[WIDTH];                                                                           \
+      VECTOR(vstore)(vector, 0, parts);                                                            \
+      FOR_EACH(i, count) first[i * step] = parts[i];                                               \
+    }                                                                                              \
+  }
+
+DEFINE_ACCESS(uchar)
+DEFINE_ACCESS(ushort)
+DEFINE_ACCESS(uint)
+DEFINE_ACCESS(ulong)
+
+/* `slot` is the operand's place in the run: s0, s1, s2 or s3. */
+#define LOAD_BITS(type, name, run, slot) \
+  JOIN(load_, type)(PASS(name), run.at.slot, run.step.slot, run.count)
+#define STORE_BITS(type, name, run, slot, vector) \
+  JOIN(store_, type)(PASS(name), run.at.slot, run.step.slot, run.count, vector)
+#define LOAD(name, run, slot) widen(LOAD_BITS(STORED, name, run, slot))
+#define STORE(name, run, slot, vector) STORE_BITS(STORED, name, run, slot, narrow(vector))
+
+/* For operands that cannot be host scalars. */
+#define LOAD_ONE(name, at) widen_one(ELEMENTS(STORED, name)[at])
+
+/* The first `count` elements of `x`, and then `padding`. */
+INLINE value_v padded(value_v x, int count, value_v padding) {
+  return count == WIDTH ? x : (POSITIONS < (mask_v)((MASK)count) ? x : padding);
+}

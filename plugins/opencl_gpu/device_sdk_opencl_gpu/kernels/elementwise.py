@@ -1,0 +1,37 @@
+"""Elementwise ops: map.cl, with arithmetic.cl or functions.cl."""
+
+from device_sdk.plugin import Call, Executable
+from device_sdk_opencl_gpu.kernels import sources, steps
+from device_sdk_opencl_gpu.kernels.space import Space, axes_of, simplify
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+
+# fmt: off
+_CHEAP = (
+    "add", "subtract", "multiply", "divide", "negative", "abs", "sign", "sqrt", "rsqrt",
+    "maximum", "minimum", "clip", "relu", "floor", "ceil", "trunc", "round",
+    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_right_shift",
+)
+_COSTLY_FOR_FLOATS = (
+    "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh",
+    "pow", "floor_divide", "remainder",
+)
+# fmt: on
+_OPS = _CHEAP + _COSTLY_FOR_FLOATS
+_ARITHMETIC = sources.Source(("arithmetic.cl", "map.cl"), sources.numbered("OP", _OPS))
+_FUNCTIONS = sources.Source(("activations.cl", "functions.cl", "map.cl"), _ARITHMETIC.constants)
+
+
+def _prepare(device: OpenCLDevice, call: Call) -> Executable:
+    op, inputs, out = steps.op_name(call), steps.required(call, 3), call.outputs[0]
+    dtype = inputs[0].dtype
+    costly = op in _COSTLY_FOR_FLOATS and sources.is_float(dtype)
+    program = sources.program(device, _FUNCTIONS if costly else _ARITHMETIC, dtype, call)
+    space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
+    operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
+    plan = [*space.fields(), _OPS.index(op), out.dtype != dtype]
+    return steps.executable([steps.step(device, program, "map", space.runs, operands, plan)])
+
+
+KERNELS = steps.kernels(_OPS, _prepare)

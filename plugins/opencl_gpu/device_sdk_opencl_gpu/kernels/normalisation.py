@@ -1,0 +1,38 @@
+"""Softmax and layer norm: normalisation.cl."""
+
+import numpy as np
+
+from device_sdk.plugin import Call, Executable
+from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk_opencl_gpu.kernels.space import axes_of, broadcast
+from device_sdk_opencl_gpu.kernels.steps import OUT
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+
+_SOURCE = sources.Source(("teams.cl", "normalisation.cl"), teams.CONSTANTS, cooperating=True)
+
+
+def _softmax(device: OpenCLDevice, call: Call) -> Executable:
+    (x,) = steps.required(call, 1)
+    program = sources.program(device, _SOURCE, x.dtype, call)
+    walk = axes_of(x.shape, x, call.outputs[0])
+    rows = teams.form(device, program, walk, [call.attributes["axis"]], width=program.width)
+    plan = [*rows.fields(), steps.op_name(call) == "log_softmax"]
+    return steps.executable([steps.step(device, program, "softmax", rows.items, (0, OUT), plan)])
+
+
+def _layer_norm(device: OpenCLDevice, call: Call) -> Executable:
+    (x,) = steps.required(call, 1)
+    program = sources.program(device, _SOURCE, x.dtype, call)
+    affine = (t and broadcast(t, x.shape) for t in call.inputs[1:])
+    walk = axes_of(x.shape, x, call.outputs[0], *affine)
+    rows = teams.form(device, program, walk, [len(x.shape) - 1], width=program.width)
+    epsilon = np.array([call.attributes["epsilon"], 0], sources.computed(x.dtype))
+    plan = [*rows.fields(), *epsilon.view(np.int32)[:2]]
+    step = steps.step(device, program, "layer_norm", rows.items, (0, OUT, 1, 2), plan)
+    return steps.executable([step])
+
+
+KERNELS = [
+    *steps.kernels(["softmax", "log_softmax"], _softmax),
+    *steps.kernels(["layer_norm"], _layer_norm),
+]

@@ -1,0 +1,53 @@
+"""Reductions and the running sum: reductions.cl."""
+
+import math
+
+from device_sdk.plugin import Call, Executable
+from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk_opencl_gpu.kernels.space import axes_of
+from device_sdk_opencl_gpu.kernels.steps import OUT, WORKSPACE
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+
+_SOURCE = sources.Source(("teams.cl", "reductions.cl"), teams.CONSTANTS, cooperating=True)
+_FOLDS = {"mean": "sum", "any": "max", "all": "min"} | {fold: fold for fold in teams.FOLDS}
+
+
+def _reduce(device: OpenCLDevice, call: Call) -> Executable:
+    op, (x,), axes = steps.op_name(call), steps.required(call, 1), call.attributes["axes"]
+    program = sources.program(device, _SOURCE, x.dtype, call)
+    walk = axes_of(x.shape, x, call.outputs[0])
+    formed = teams.form(device, program, walk, axes, width=program.width)
+    plan = [teams.FOLDS.index(_FOLDS[op]), op == "mean", math.prod(x.shape[a] for a in axes)]
+    return teams.reduction(device, program, "reduce", formed, (0, OUT), plan)
+
+
+def _along_axis(device: OpenCLDevice, call: Call) -> tuple[Program, teams.Teams]:
+    (x,) = steps.required(call, 1)
+    program = sources.program(device, _SOURCE, x.dtype, call)
+    walk = axes_of(x.shape, x, call.outputs[0])
+    return program, teams.form(device, program, walk, [call.attributes["axis"]], width=1)
+
+
+def _find_extreme(device: OpenCLDevice, call: Call) -> Executable:
+    program, formed = _along_axis(device, call)
+    plan = [steps.op_name(call) == "argmax"]
+    return teams.reduction(device, program, "find_extreme", formed, (0, OUT), plan)
+
+
+def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
+    program, formed = _along_axis(device, call)
+    formed = teams.split(device, formed)
+    passes = [
+        steps.step(
+            device, program, "cumsum", formed.items, (0, OUT, WORKSPACE), [*formed.fields(), totals]
+        )
+        for totals in ((True, False) if formed.shares > 1 else (False,))
+    ]
+    return steps.executable(passes, teams.workspace_size(formed, program))
+
+
+KERNELS = [
+    *steps.kernels(_FOLDS, _reduce),
+    *steps.kernels(["argmax", "argmin"], _find_extreme),
+    *steps.kernels(["cumsum"], _cumsum),
+]

@@ -1,0 +1,139 @@
+"""Puts a program together from OpenCL C files, for one dtype and one device."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+import pyopencl as cl
+
+from device_sdk import UnsupportedError
+from device_sdk.plugin import Call, Tensor
+from device_sdk_opencl_gpu.kernels.space import MAX_AXES
+from device_sdk_opencl_gpu.runtime import programs
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.profile import Profile
+
+DType: TypeAlias = np.dtype[Any]
+
+_SIGNED_TYPES = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOAT_TYPES = {4: "float", 8: "double"}
+
+# Past this many elements a kernel indexes with 64 bits. It leaves 32-bit sums room to round up.
+_LARGE = 2**30
+
+
+@dataclass(frozen=True)
+class Source:
+    files: tuple[str, ...]  # after types.cl and access.cl
+    constants: Mapping[str, int] = field(default_factory=dict)
+    cooperating: bool = False  # whether the items of a work-group work together
+    group: int | None = None  # instead of the device's usual work-group size
+
+
+def numbered(prefix: str, names: Iterable[str]) -> dict[str, int]:
+    """Constants that tell a kernel which of `names` is meant: its position."""
+    return {f"{prefix}_{name.upper()}": number for number, name in enumerate(names)}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind not in "biuc"  # bfloat16 has no kind of its own
+
+
+def computed(dtype: DType) -> DType:
+    """The dtype of a kernel's arithmetic."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def wrapping(dtype: DType) -> DType:
+    """Sums and products of signed integers have the bits of unsigned ones, and share a program."""
+    return unsigned(dtype) if dtype.kind == "i" else dtype
+
+
+def require_real(profile: Profile, dtype: DType) -> None:
+    if dtype.kind == "c":
+        raise UnsupportedError("complex numbers are only stored and moved")
+    if dtype == np.float64 and not profile.has_float64:
+        raise UnsupportedError("the device has no float64 (cl_khr_fp64)")
+
+
+def program(device: OpenCLDevice, source: Source, dtype: DType, call: Call) -> Program:
+    """Built on first use. Of `call`, it depends only on whether an operand is large."""
+    require_real(device.profile, dtype)
+    operands = (x for x in (*call.inputs, *call.outputs) if x is not None)
+    wide = device.profile.always_index_64 or any(map(_is_large, operands))
+    key = (source.files, source.group, *source.constants.values(), dtype, wide)
+    if key not in device.programs:
+        with device.build_lock:
+            if key not in device.programs:
+                device.programs[key] = _build(device, source, dtype, wide)
+    return device.programs[key]
+
+
+def _is_large(tensor: Tensor) -> bool:
+    span = sum(abs(s) * (n - 1) for n, s in zip(tensor.shape, tensor.strides, strict=True))
+    return max(tensor.size, span) * (2 if tensor.dtype.kind == "c" else 1) >= _LARGE
+
+
+def _build(device: OpenCLDevice, source: Source, dtype: DType, wide: bool) -> Program:
+    """A kernel that needs many registers may allow a smaller work-group than its device does."""
+    profile = device.profile
+    group = source.group or profile.group(cooperating=source.cooperating)
+    width = profile.width(computed(dtype).itemsize)
+    while True:
+        definitions = {
+            **_type_definitions(dtype),
+            **source.constants,
+            "HAS_FLOAT64": int(profile.has_float64),
+            "INDEX": "long" if wide else "int",
+            "MAX_AXES": MAX_AXES,
+            "WIDTH": width,
+            "GROUP": group,
+        }
+        lines = [f"#define {name} {value}" for name, value in definitions.items()]
+        lines += map(text, ("types.cl", "access.cl", *source.files))
+        kernels = programs.build(device.context, "\n".join(lines), device.cache)
+        if group == 1 or all(group <= _largest_group(device, k) for k in kernels.values()):
+            return Program(kernels, group, width, np.int64 if wide else np.int32)
+        group //= 2
+
+
+def _largest_group(device: OpenCLDevice, kernel: cl.Kernel) -> int:
+    query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+    return cast(int, kernel.get_work_group_info(query, device.found.device))
+
+
+@functools.cache
+def text(file: str) -> str:
+    """With a directive that makes the compiler's log name the file."""
+    return f'#line 1 "{file}"\n{resources.files(__package__).joinpath(file).read_text("utf-8")}'
+
+
+def _type_definitions(dtype: DType) -> dict[str, object]:
+    size = computed(dtype).itemsize
+    mask = _SIGNED_TYPES[size]
+    if is_float(dtype):
+        value, lowest, highest = _FLOAT_TYPES[size], "(-INFINITY)", "INFINITY"
+    elif dtype.kind == "i":
+        largest = np.iinfo(dtype).max
+        value, lowest, highest = mask, f"(-{largest} - 1)", str(largest)
+    else:
+        value, lowest, highest = f"u{mask}", "0", "1" if dtype.kind == "b" else f"((u{mask})-1)"
+    names = ("float16", "bfloat16", "float64", "int64")
+    return {
+        "STORED": f"u{_SIGNED_TYPES[dtype.itemsize]}",
+        "VALUE": value,
+        "BITS": f"u{mask}",
+        "MASK": mask,
+        "LOWEST": lowest,
+        "HIGHEST": highest,
+        "IS_FLOAT": int(is_float(dtype)),
+        "IS_SIGNED": int(dtype.kind == "i"),
+        **{f"IS_{name.upper()}": int(dtype.name == name) for name in names},
+    }

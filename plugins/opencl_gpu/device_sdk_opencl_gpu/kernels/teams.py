@@ -1,0 +1,96 @@
+"""Divides a reduction among work-items: the Python side of `TeamPlan` in teams.cl."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from device_sdk.plugin import Executable
+from device_sdk_opencl_gpu.kernels import sources, steps
+from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, distance, simplify
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+
+FOLDS = ("sum", "prod", "max", "min")
+CONSTANTS = sources.numbered("FOLD", FOLDS)
+
+_NEIGHBOURS = 32  # work-items whose reads a GPU merges
+_MOST_SHARES = 256
+_LONGEST_CHAIN = 4096  # turns of one item, past which rounding errors call for more shares
+_SHORTEST_CHAIN = {"gpu": 8, "cpu": 2048}  # turns of one item that are worth a second launch
+
+
+@dataclass(frozen=True)
+class Teams:
+    outputs: Space
+    terms: Space
+    across: bool
+    members: int
+    turns: int
+    shares: int = 1
+    reads_partials: bool = False
+
+    @property
+    def items(self) -> int:
+        return self.outputs.runs * self.shares * self.members
+
+    def fields(self) -> list[int]:
+        share = ceil_div(self.turns, self.shares)
+        own = [self.across, self.members, self.turns, share, self.shares, self.reads_partials]
+        return self.outputs.fields() + self.terms.fields() + own
+
+
+def form(
+    device: OpenCLDevice, program: Program, axes: Sequence[Axis], reduced: Collection[int], *,
+    width: int, lead: int = 0,
+) -> Teams:  # fmt: skip
+    """Teams that each have all the terms of their outputs. They read the slot `lead` in order."""
+    kept = simplify((a for i, a in enumerate(axes) if i not in reduced), lead)
+    folded = simplify((axes[i] for i in sorted(reduced)), lead)
+    if min(kept[0].extent, folded[0].extent) < 4:  # too short to fill a vector
+        across = kept[0].extent > folded[0].extent
+    else:
+        across = distance(kept[0], lead) < distance(folded[0], lead)
+    outputs, terms = Space(kept, width if across else 1), Space(folded, 1 if across else width)
+    members = _power_of_two(terms.runs)
+    if across:
+        wanted = _power_of_two(device.profile.parallelism // outputs.runs)
+        room = program.group // min(_power_of_two(outputs.runs), _NEIGHBOURS, program.group)
+        members = min(members, wanted, room)
+    return Teams(outputs, terms, across, min(members, program.group), terms.runs)
+
+
+def split(device: OpenCLDevice, teams: Teams) -> Teams:
+    """With the terms in several shares, where that pays."""
+    chain = teams.turns // teams.members
+    wanted = max(device.profile.parallelism // teams.items, chain // _LONGEST_CHAIN)
+    shares = min(wanted, chain // _SHORTEST_CHAIN[device.profile.variant], _MOST_SHARES)
+    if shares < 2:
+        return teams
+    # Counted again, so that no share is empty.
+    return dataclasses.replace(teams, shares=ceil_div(teams.turns, ceil_div(teams.turns, shares)))
+
+
+def workspace_size(teams: Teams, program: Program) -> int:
+    """Room for a vector of the widest type as each partial result."""
+    return 0 if teams.shares == 1 else teams.shares * teams.outputs.runs * program.width * 8
+
+
+def reduction(
+    device: OpenCLDevice, program: Program, name: str, teams: Teams, operands: Sequence[int],
+    plan: Sequence[int],
+) -> Executable:  # fmt: skip
+    """One launch or two. The workspace follows `operands`, and `plan` follows the TeamPlan."""
+    launches = [first := split(device, teams)]
+    if first.shares > 1:
+        members = min(teams.members, _power_of_two(first.shares))
+        launches.append(
+            dataclasses.replace(teams, members=members, turns=first.shares, reads_partials=True)
+        )
+    operands = (*operands, steps.WORKSPACE)
+    made = [
+        steps.step(device, program, name, t.items, operands, [*t.fields(), *plan]) for t in launches
+    ]
+    return steps.executable(made, workspace_size(first, program))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

@@ -1,0 +1,120 @@
+"""Searches for the matrix product's best tiles, and keeps them."""
+
+import contextlib
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import pyopencl as cl
+
+from device_sdk import DeviceError
+from device_sdk.plugin import Call, Launch, Operand, Tensor
+from device_sdk_opencl_gpu.kernels import products, sources
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+from device_sdk_opencl_gpu.runtime.profile import Tiles
+
+#: The search tries each row's settings in turn, on the best tiles so far.
+_CHOICES: dict[str, list[tuple[tuple[str, ...], list[tuple[int, ...]]]]] = {
+    "gpu": [
+        (("rows", "vectors"), [(2, 1), (8, 1), (4, 2), (8, 2)]),
+        (("group", "span"), [(64, 8), (128, 8), (128, 16), (256, 32)]),
+        (("depth",), [(8,), (32,)]),
+    ],
+    "cpu": [
+        (("rows", "vectors"), [(2, 1), (4, 1), (5, 1), (8, 1), (12, 1), (6, 2), (12, 2)]),
+        (("depth",), [(64,), (256,), (512,)]),
+        (("span",), [(11,), (22,), (88,)]),
+    ],
+}
+_SIZES = (64, 128, 256, 512, 1024, 2048)
+_LONG_ENOUGH = 0.01  # seconds for one product, at which the search stops growing its matrices
+_MARGIN = 1.03  # by which tiles must win, so that noise does not choose
+
+
+def choose_tiles(device: OpenCLDevice, tune: str) -> None:
+    """Sets `device.tuned_tiles`. `tune` is the option's value."""
+    variant = device.profile.variant
+    key = "".join(map(sources.text, products.files(variant)))
+    kept = device.cache.read("tiles", key)
+    if tune == "again" or (tune == "on" and kept is None):
+        device.tuned_tiles = _search(device)
+        device.cache.write("tiles", key, json.dumps(device.tuned_tiles._asdict()).encode())
+    elif kept is not None:
+        device.tuned_tiles = Tiles(**json.loads(kept))
+
+
+def _search(device: OpenCLDevice) -> Tiles:
+    choices = _CHOICES[device.profile.variant]
+    best = products.fitted(device.profile, products.DEFAULT_TILES[device.profile.variant], 4)
+    for size in _SIZES:
+        trial = _Trial(device, size)
+        shortest = trial.seconds(best)
+        if shortest >= _LONG_ENOUGH:
+            break
+
+    done, total = 0, sum(len(settings) for _, settings in choices)
+    _show(f"{device.found.name}, {size}x{size} float32, from {trial.describe(best, shortest)}")
+    for fields, settings in choices:
+        for tiles in list(_varied(device, best, fields, settings)):
+            seconds = math.inf
+            with contextlib.suppress(DeviceError, cl.Error):  # too much for the device
+                seconds = trial.seconds(tiles)
+            done += 1
+            _show(f"{done}/{total} {trial.describe(tiles, seconds)}")
+            if seconds * _MARGIN < shortest:
+                best, shortest = tiles, seconds
+    _show(f"keeping {trial.describe(best, shortest)}")
+    return best
+
+
+def _varied(
+    device: OpenCLDevice, tiles: Tiles, fields: tuple[str, ...], settings: list[tuple[int, ...]]
+) -> Iterator[Tiles]:
+    for values in settings:
+        changed = tiles._replace(**dict(zip(fields, values, strict=True)))
+        yield products.fitted(device.profile, changed, 4)
+
+
+def _show(progress: str) -> None:
+    print(f"opencl_gpu: tuning matmul: {progress}", file=sys.stderr, flush=True)
+
+
+class _Trial:
+    """A square product of small integers, which float32 computes exactly in any order."""
+
+    def __init__(self, device: OpenCLDevice, size: int) -> None:
+        self._device, self._size = device, size
+        self._a, self._b = np.random.default_rng(0).integers(-2, 3, (2, size, size)).astype("f4")
+        a, b, self._out = (
+            cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=matrix)
+            for matrix in (self._a, self._b, self._a)
+        )
+        matrix = Tensor(self._a.dtype, (size, size), (size, 1), 4)
+        self._call = Call("dsdk.matmul", (matrix, matrix), (matrix,), {})
+        self._stream = device.create_stream()
+        *inputs, out, workspace = (Operand(memory, 0, None) for memory in (a, b, self._out, None))
+        self._launch = Launch(self._stream, 0, inputs, [out], workspace)
+
+    def seconds(self, tiles: Tiles) -> float:
+        """The best of a few runs. Infinite if the result is wrong."""
+        executable, queue = products.prepare(self._device, self._call, tiles), self._stream.queue
+        self._stream.fill(self._out, 0, 0, self._out.size)
+        times = []
+        for _ in range(6):
+            start = time.perf_counter()
+            executable.launch(self._launch)
+            queue.finish()
+            times.append(time.perf_counter() - start)
+        result = np.empty_like(self._a)
+        cl.enqueue_copy(queue, result, self._out)
+        weights = np.arange(1.0, self._size + 1)
+        is_right = np.array_equal(result @ weights, self._a @ (self._b @ weights))
+        return min(times) if is_right else math.inf
+
+    def describe(self, tiles: Tiles, seconds: float) -> str:
+        settings = " ".join(f"{name}={value}" for name, value in tiles._asdict().items())
+        rate = 2 * self._size**3 / seconds / 1e9
+        return f"{settings}: " + (f"{rate:.1f} GFLOP/s" if rate else "failed")

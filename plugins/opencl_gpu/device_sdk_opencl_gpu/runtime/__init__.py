@@ -1,0 +1,1 @@
+"""Devices, memory, streams and programs, on pyopencl."""

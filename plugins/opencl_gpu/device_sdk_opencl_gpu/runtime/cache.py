@@ -1,0 +1,54 @@
+"""Entries on disk, which processes share."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from device_sdk.plugin import Host
+
+
+class Cache:
+    """An entry starts with a digest of its key and contents, so that damage reads as absence.
+
+    That matters: drivers trust a program binary, and crash on a damaged one.
+    """
+
+    def __init__(self, folder: Path, identity: str, host: Host) -> None:
+        self._folder = folder
+        self._identity = identity
+        self._host = host
+
+    def read(self, kind: str, key: str) -> bytes | None:
+        path = self._path(kind, key)
+        try:
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        contents = entry[hashlib.sha256().digest_size :]
+        return contents if entry == _seal(path, contents) else None
+
+    def write(self, kind: str, key: str, contents: bytes) -> None:
+        """A folder that cannot be written costs time, and is no error."""
+        path = self._path(kind, key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(_seal(path, contents))
+                Path(name).replace(path)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    Path(name).unlink()
+        except OSError as error:
+            self._host.log(logging.INFO, f"cannot write to the cache: {error}")
+
+    def _path(self, kind: str, key: str) -> Path:
+        return self._folder / kind / hashlib.sha256(f"{self._identity}\0{key}".encode()).hexdigest()
+
+
+def _seal(path: Path, contents: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + contents).digest() + contents

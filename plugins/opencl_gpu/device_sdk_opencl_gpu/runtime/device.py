@@ -1,0 +1,129 @@
+"""An open device: a context, its memory and its programs."""
+
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from device_sdk import OutOfMemoryError
+from device_sdk.plugin import Device, Host, Submission
+from device_sdk_opencl_gpu.runtime import health
+from device_sdk_opencl_gpu.runtime.cache import Cache
+from device_sdk_opencl_gpu.runtime.discovery import Found
+from device_sdk_opencl_gpu.runtime.options import Settings
+from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
+from device_sdk_opencl_gpu.runtime.streams import OpenCLStream, Shared
+
+_BYTE = np.dtype(np.uint8)
+_EXHAUSTED = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+
+
+class Program(NamedTuple):
+    kernels: dict[str, cl.Kernel]
+    group: int  # the work-group size that it was built for
+    width: int  # the elements in its vectors
+    index_dtype: type[np.int32 | np.int64]
+
+
+class OpenCLDevice(Device[cl.Buffer]):
+    def __init__(self, found: Found, settings: Settings, cache_dir: Path, host: Host) -> None:
+        self.cache = Cache(cache_dir, found.identity, host)
+        health.require_working(found, self.cache)
+        self.found = found
+        self.profile = Profile.of(found.device, settings)
+        self.context = cl.Context([found.device])
+        self.programs: dict[Hashable, Program] = {}
+        self.build_lock = threading.Lock()
+        self.tuned_tiles: Tiles | None = None
+
+        self._shared = Shared(self.context)
+        self._housekeeping = cl.CommandQueue(self.context)
+        self._in_host_memory = bool(found.device.type == cl.device_type.CPU)
+        self._allocated = 0
+        self._pinned: dict[int, Any] = {}
+
+    def close(self) -> None:
+        self.programs.clear()
+
+    def create_stream(self) -> OpenCLStream:
+        return OpenCLStream(self._shared)
+
+    def allocate(self, size: int) -> cl.Buffer:
+        with self._shared.lock:
+            free, total = self.statistics()
+            limit = self.found.device.max_mem_alloc_size
+            if size > min(free, limit):
+                raise OutOfMemoryError(
+                    f"{free} of {total} bytes are free, and a buffer holds at most {limit}"
+                )
+            self._allocated += size
+        try:
+            return self._buffer(cl.mem_flags.READ_WRITE, size)
+        except BaseException:
+            self._count(-size)
+            raise
+
+    def deallocate(self, memory: cl.Buffer) -> None:
+        self._count(-memory.size)
+        memory.release()
+
+    def statistics(self) -> tuple[int, int]:
+        """OpenCL does not tell what other processes hold."""
+        total = self.found.device.global_mem_size
+        return total - self._allocated, total
+
+    def allocate_pinned(self, size: int) -> memoryview:
+        if self.profile.variant == "cpu" and self._in_host_memory:
+            # There is nothing to pin, and a mapping would wait for a free worker thread.
+            return np.empty(size, np.uint8).data
+        if size > self.found.device.max_mem_alloc_size:
+            raise OutOfMemoryError("that is more than a buffer holds")
+        buffer = self._buffer(cl.mem_flags.ALLOC_HOST_PTR, size)
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        array, *_ = cl.enqueue_map_buffer(self._housekeeping, buffer, access, 0, (size,), _BYTE)
+        self._pinned[id(array)] = array.base
+        return memoryview(array.data)
+
+    def deallocate_pinned(self, memory: memoryview) -> None:
+        if mapping := self._pinned.pop(id(memory.obj), None):
+            mapping.release()
+            self._housekeeping.flush()
+
+    def upload(self, dst: cl.Buffer, offset: int, src: memoryview, on: Submission) -> None:
+        on.stream.copy(dst, src, dst_offset=offset)
+
+    def download(self, dst: memoryview, src: cl.Buffer, offset: int, on: Submission) -> None:
+        on.stream.copy(dst, src, src_offset=offset)
+
+    def copy(
+        self, dst: cl.Buffer, dst_offset: int, src: cl.Buffer, src_offset: int, size: int,
+        on: Submission,
+    ) -> None:  # fmt: skip
+        on.stream.copy(dst, src, dst_offset=dst_offset, src_offset=src_offset, byte_count=size)
+
+    def fill(self, dst: cl.Buffer, offset: int, value: int, size: int, on: Submission) -> None:
+        on.stream.fill(dst, offset, value, size)
+
+    def _count(self, size: int) -> None:
+        with self._shared.lock:
+            self._allocated += size
+
+    def _buffer(self, flags: int, size: int) -> cl.Buffer:
+        try:
+            buffer = cl.Buffer(self.context, flags, size)
+            if not self._in_host_memory and not flags & cl.mem_flags.ALLOC_HOST_PTR:
+                # Drivers allocate at first use, which is too late for the host to free its cache.
+                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+                cl.enqueue_migrate_mem_objects(self._housekeeping, [buffer], undefined).wait()
+        except cl.Error as error:
+            if error.code in _EXHAUSTED:
+                raise OutOfMemoryError(str(error)) from None
+            raise
+        return buffer

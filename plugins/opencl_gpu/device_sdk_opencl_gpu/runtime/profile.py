@@ -1,0 +1,61 @@
+"""What the kernels need to know about a device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from device_sdk_opencl_gpu.runtime.options import Settings
+
+
+class Tiles(NamedTuple):
+    """The shape of the matrix product's work; see matmul_gpu.cl and matmul_cpu.cl."""
+
+    group: int
+    span: int
+    rows: int
+    vectors: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    variant: str  # "gpu": many narrow work-items that cooperate. "cpu": few wide ones, each alone.
+    compute_units: int
+    max_group: int  # a power of two
+    local_memory: int
+    has_float64: bool
+    always_index_64: bool
+
+    @classmethod
+    def of(cls, device: cl.Device, settings: Settings) -> "Profile":
+        variant = settings.variant
+        if variant == "auto":
+            is_cpu = device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU
+            variant = "cpu" if is_cpu else "gpu"
+        max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        return cls(
+            variant,
+            device.max_compute_units,
+            1 << max_group.bit_length() - 1,
+            device.local_mem_size,
+            "cl_khr_fp64" in device.extensions.split(),
+            settings.index_bits == "64",
+        )
+
+    @property
+    def parallelism(self) -> int:
+        """The number of work-items that keeps the device busy."""
+        return self.compute_units * (4 if self.variant == "cpu" else 2048)
+
+    def width(self, itemsize: int) -> int:
+        """The elements in a work-item's vector."""
+        return min(16, 64 // itemsize) if self.variant == "cpu" else 4
+
+    def group(self, *, cooperating: bool) -> int:
+        """The work-group size to try first."""
+        if self.variant == "cpu":
+            return 1 if cooperating else min(64, self.max_group)
+        # A cooperating item takes up to 32 bytes of local memory, and the driver needs some too.
+        fitting = 1 << (self.local_memory // 64).bit_length() - 1
+        return min(256, self.max_group, fitting)
