@@ -59,7 +59,7 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
     self->depth.step = k;
     widest = tallest = DOT_BLOCK;
   }
-  int64_t across = divide_up(n, widest), down = divide_up(m, max64(tallest, 1));
+  int64_t across = divide_up(max64(n, 1), widest), down = divide_up(m, max64(tallest, 1));
   if (threads > 1 && batch < threads * TASKS_PER_THREAD) {
     int64_t wanted = divide_up(threads * TASKS_PER_THREAD, batch * across);
     down = max64(down, min64(wanted, m / SHORTEST_ROW_BLOCK));
@@ -140,7 +140,8 @@ static void pack_b(const gemm *self, tile b, int64_t depth, int64_t columns, cha
     char *to = packed + panel * panel_pitch;
     int64_t filled = min64(width, columns - panel * width);
     if (filled < width) memset(to, 0, (size_t)panel_pitch);
-    tile_load(&self->type, tile_from(b, 0, panel * width), depth, filled, to, self->panel_bytes);
+    tile from = tile_from(b, 0, panel * width);
+    tile_load(&self->type, &from, depth, filled, to, self->panel_bytes);
   }
 }
 
@@ -165,7 +166,7 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     tile a = tile_from(task->a, row, k);
     if (self->stages_a && row % STAGED_A_ROWS == 0) {
       int64_t rows = min64(STAGED_A_ROWS, task->rows - row);
-      tile_load(&self->type, a, rows, part.depth, staged, part.a_pitch);
+      tile_load(&self->type, &a, rows, part.depth, staged, part.a_pitch);
     }
     part.a = self->stages_a ? staged + row % STAGED_A_ROWS * part.a_pitch : a.data;
     part.rows = min64(STRIP_ROWS, task->rows - row);

@@ -59,8 +59,9 @@ static inline void cursor_move(cursor *at, const loop_nest *nest, int level, int
 
 static inline void cursor_seek(cursor *at, const loop_nest *nest, int64_t iteration) {
   memset(at->offsets, 0, sizeof at->offsets);
-  memset(at->indices, 0, sizeof at->indices);
-  for (int level = 0; iteration > 0; level++) {
+  for (int level = 0; level < nest->depth; level++) {
+    at->indices[level] = 0;
+    if (iteration == 0) continue; /* spares a small op the divisions */
     const loop *current = &nest->loops[level];
     int64_t trips = divide_up(current->extent, current->step);
     cursor_move(at, nest, level, iteration % trips * current->step);

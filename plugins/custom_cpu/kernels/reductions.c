@@ -142,12 +142,18 @@ static dsdk_status run_reduction(const dsdk_executable *base, const operands *at
   return DSDK_OK;
 }
 
-/* Where the outputs' elements lie side by side in memory, a step takes one term of each. */
-static void choose_steps(loop *kept, loop *reduced) {
-  if (is_transposed(kept, reduced, X) && kept->extent >= min64(reduced->extent, 16)) {
+static void choose_steps(const format *type, loop *kept, loop *reduced) {
+  bool transposed = is_transposed(kept, reduced, X);
+  if (transposed && kept->extent >= min64(reduced->extent, 16)) {
+    /* The outputs' terms lie side by side in memory, so a step takes one term of each. */
     kept->step = min64(kept->extent, TILE_ELEMENTS);
-  } else {
-    choose_tile(kept, reduced, TILE_ELEMENTS, is_transposed(kept, reduced, X));
+    return;
+  }
+  choose_tile(kept, reduced, TILE_ELEMENTS, transposed);
+  bool whole_rows = kept->extent > 1 && reduced->step == reduced->extent;
+  if (whole_rows && is_direct(type, tile_of(NULL, kept, reduced, X), 2, reduced->extent)) {
+    /* Nothing is staged, so only the results must fit a buffer. */
+    kept->step = min64(min64(kept->extent, TILE_ELEMENTS), SMALL_COST / 2 / reduced->step);
   }
 }
 
@@ -169,7 +175,7 @@ static dsdk_status prepare_reduction(dsdk_device *device, const dsdk_call *call,
   }
   plan.kept = nest_over(tensors, 2, X, ~axes);
   plan.reduced = nest_over(tensors, 2, X, axes);
-  choose_steps(&plan.kept.loops[0], &plan.reduced.loops[0]);
+  choose_steps(&plan.type, &plan.kept.loops[0], &plan.reduced.loops[0]);
   plan.groups = nest_iterations(&plan.kept);
   plan.steps = nest_iterations(&plan.reduced);
 

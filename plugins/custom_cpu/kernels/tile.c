@@ -52,26 +52,26 @@ static void convert_strided(const format *type, tile stored, tile wide, int64_t 
   }
 }
 
-void tile_load(const format *type, tile from, int64_t rows, int64_t columns, char *to,
+void tile_load(const format *type, const tile *from, int64_t rows, int64_t columns, char *to,
                int64_t pitch) {
   tile wide = dense_rows(to, pitch, type->compute_size);
   if (!type->widen) {
-    type->copy(&wide, &from, rows, columns, type->size);
-  } else if (from.column_stride == type->size) {
-    convert_rows(type->widen, wide, from, rows, columns);
+    type->copy(&wide, from, rows, columns, type->size);
+  } else if (from->column_stride == type->size) {
+    convert_rows(type->widen, wide, *from, rows, columns);
   } else {
-    convert_strided(type, from, wide, rows, columns, true);
+    convert_strided(type, *from, wide, rows, columns, true);
   }
 }
 
-void tile_store(const format *type, tile to, int64_t rows, int64_t columns, const char *from,
+void tile_store(const format *type, const tile *to, int64_t rows, int64_t columns, const char *from,
                 int64_t pitch) {
   tile wide = dense_rows(from, pitch, type->compute_size);
   if (!type->narrow) {
-    type->copy(&to, &wide, rows, columns, type->size);
-  } else if (to.column_stride == type->size) {
-    convert_rows(type->narrow, to, wide, rows, columns);
+    type->copy(to, &wide, rows, columns, type->size);
+  } else if (to->column_stride == type->size) {
+    convert_rows(type->narrow, *to, wide, rows, columns);
   } else {
-    convert_strided(type, to, wide, rows, columns, false);
+    convert_strided(type, *to, wide, rows, columns, false);
   }
 }

@@ -37,9 +37,9 @@ void choose_tile(loop *rows, loop *columns, int64_t elements, bool transposed);
 
 /* Copy between a tile and a matrix of the compute type whose dense rows are `pitch` bytes apart.
  * The extents are not limited. */
-void tile_load(const format *type, tile from, int64_t rows, int64_t columns, char *to,
+void tile_load(const format *type, const tile *from, int64_t rows, int64_t columns, char *to,
                int64_t pitch);
-void tile_store(const format *type, tile to, int64_t rows, int64_t columns, const char *from,
+void tile_store(const format *type, const tile *to, int64_t rows, int64_t columns, const char *from,
                 int64_t pitch);
 
 /* Whether an inner loop can use the tile where it is. */
@@ -52,7 +52,7 @@ static inline bool is_direct(const format *type, tile piece, int64_t rows, int64
 static inline const char *tile_read(const format *type, tile from, int64_t rows, int64_t columns,
                                     char *buffer) {
   if (is_direct(type, from, rows, columns)) return from.data;
-  tile_load(type, from, rows, columns, buffer, columns * type->compute_size);
+  tile_load(type, &from, rows, columns, buffer, columns * type->compute_size);
   return buffer;
 }
 
@@ -64,7 +64,7 @@ static inline char *tile_target(const format *type, tile to, int64_t rows, int64
 
 static inline void tile_write(const format *type, tile to, int64_t rows, int64_t columns,
                               const char *values) {
-  if (values != to.data) tile_store(type, to, rows, columns, values, columns * type->compute_size);
+  if (values != to.data) tile_store(type, &to, rows, columns, values, columns * type->compute_size);
 }
 
 #endif

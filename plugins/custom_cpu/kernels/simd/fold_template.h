@@ -1,7 +1,7 @@
 /* The folds and scans of one compute type; see each_type.h. */
 
-ALWAYS_INLINE T TYPED(plus)(T a, T b) { return (T)((T_WRAPPING)a + (T_WRAPPING)b); }
-ALWAYS_INLINE T TYPED(times)(T a, T b) { return (T)((T_WRAPPING)a * (T_WRAPPING)b); }
+ALWAYS_INLINE T TYPED(plus)(T a, T b) { return (T)(WRAPPING(a) + WRAPPING(b)); }
+ALWAYS_INLINE T TYPED(times)(T a, T b) { return (T)(WRAPPING(a) * WRAPPING(b)); }
 ALWAYS_INLINE T TYPED(larger)(T a, T b) { return LARGER(a, b); }
 ALWAYS_INLINE T TYPED(smaller)(T a, T b) { return SMALLER(a, b); }
 

@@ -12,6 +12,7 @@
 #define SIMD(name) JOIN(SIMD_PATH, name)
 /* A name in a template, which must differ between types; see each_type.h. */
 #define TYPED(name) JOIN(name, T_NAME)
+#define WRAPPING(x) ((T_WRAPPING)(x))
 /* The initialisers of a table that has one instance of `name` for each compute type. */
 #define BY_TYPE(name)                                                                    \
   [TYPE_UINT8] = name##_uint8, [TYPE_INT32] = name##_int32, [TYPE_INT64] = name##_int64, \

@@ -1,8 +1,8 @@
 /* The maps of one compute type; see each_type.h. */
 
-BINARY(add, T, (T_WRAPPING)a + (T_WRAPPING)b)
-BINARY(subtract, T, (T_WRAPPING)a - (T_WRAPPING)b)
-BINARY(multiply, T, (T_WRAPPING)a *(T_WRAPPING)b)
+BINARY(add, T, WRAPPING(a) + WRAPPING(b))
+BINARY(subtract, T, WRAPPING(a) - WRAPPING(b))
+BINARY(multiply, T, WRAPPING(a) * WRAPPING(b))
 BINARY(maximum, T, LARGER(a, b))
 BINARY(minimum, T, SMALLER(a, b))
 BINARY(equal, uint8_t, a == b)
@@ -10,7 +10,7 @@ BINARY(not_equal, uint8_t, a != b)
 BINARY(less, uint8_t, a < b)
 BINARY(less_equal, uint8_t, a <= b)
 UNARY(is_nonzero, uint8_t, x != 0)
-UNARY(negative, T, -(T_WRAPPING)x)
+UNARY(negative, T, -WRAPPING(x))
 UNARY(relu, T, x <= 0 ? 0 : x)
 UNARY(sign, T, x > 0 ? 1 : x == 0 || IS_NAN(x) ? x : (T)-1)
 
@@ -76,32 +76,32 @@ static void TYPED(pow)(void *out, const void *const in[], int64_t count) {
 /* Dividing the lowest value by -1 traps, so -1 is never a divisor. */
 static T TYPED(quotient_of)(T a, T b) {
   if (b == 0) return 0;
-  if (IS_NEGATIVE(b) && b == (T)-1) return (T)(0 - (T_WRAPPING)a);
+  if (IS_NEGATIVE(b) && b == (T)-1) return (T)(0 - WRAPPING(a));
   return (T)(a / b - (a % b != 0 && IS_NEGATIVE(a) != IS_NEGATIVE(b)));
 }
 
 static T TYPED(remainder_of)(T a, T b) {
   if (b == 0) return 0;
-  return (T)((T_WRAPPING)a - (T_WRAPPING)TYPED(quotient_of)(a, b) * (T_WRAPPING)b);
+  return (T)(WRAPPING(a) - WRAPPING(TYPED(quotient_of)(a, b)) * WRAPPING(b));
 }
 
 static T TYPED(power_of)(T a, T b) {
   if (IS_NEGATIVE(b)) return a == 1 || a == (T)-1 ? (b & 1 ? a : 1) : 0;
-  T_WRAPPING result = 1, factor = (T_WRAPPING)a;
+  T_WRAPPING result = 1, factor = WRAPPING(a);
   for (; b != 0; b >>= 1, factor *= factor) {
     if (b & 1) result *= factor;
   }
   return (T)result;
 }
 
-UNARY(abs, T, IS_NEGATIVE(x) ? (T)(0 - (T_WRAPPING)x) : x)
+UNARY(abs, T, IS_NEGATIVE(x) ? (T)(0 - WRAPPING(x)) : x)
 UNARY(invert, T, ~x)
 UNARY(is_zero, uint8_t, x == 0)
 BINARY(bitwise_and, T, (a) & (b))
 BINARY(bitwise_or, T, a | b)
 BINARY(bitwise_xor, T, a ^ b)
-BINARY(left_shift, T, (T_WRAPPING)b < WIDTH ? (T_WRAPPING)a << b : 0)
-BINARY(right_shift, T, (T_WRAPPING)b < WIDTH ? a >> b : a >> (WIDTH - 1) >> 1)
+BINARY(left_shift, T, WRAPPING(b) < WIDTH ? WRAPPING(a) << b : 0)
+BINARY(right_shift, T, WRAPPING(b) < WIDTH ? a >> b : a >> (WIDTH - 1) >> 1)
 BINARY(floor_divide, T, TYPED(quotient_of)(a, b))
 BINARY(remainder, T, TYPED(remainder_of)(a, b))
 BINARY(pow, T, TYPED(power_of)(a, b))
