@@ -1,0 +1,42 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from device_sdk_custom_cpu import library_path
+
+ROOT = Path(__file__).parents[3]
+
+
+def run(*command, **environment):
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def symbols(library, which):
+    return run("nm", "--dynamic", "--format=just-symbols", which, library).split()
+
+
+def test_the_library_exports_one_symbol_and_imports_none_from_the_host():
+    assert symbols(library_path(), "--defined-only") == ["dsdk_plugin_entry"]
+    imported = symbols(library_path(), "--undefined-only")
+    assert not [name for name in imported if name.startswith(("dsdk", "Py", "_Py"))]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, compiler):
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    source, build = tmp_path / "source", tmp_path / "build"
+    shutil.copytree(ROOT / "plugins/custom_cpu", source, ignore=shutil.ignore_patterns("build"))
+    shutil.copy(ROOT / "device_sdk/include/device_sdk.h", tmp_path)
+    settings = f"-DDSDK_INCLUDE_DIR={tmp_path}", "-DDSDK_WERROR=ON"
+    run("cmake", "-S", source, "-B", build, *settings, CC=compiler)
+    run("cmake", "--build", build, "--parallel", "2")
+    library = build / "libcustom_cpu.so"
+    assert symbols(library, "--defined-only") == ["dsdk_plugin_entry"]
+    run(Path(sys.executable).with_name("device-sdk"), "check", library, "--quick")
