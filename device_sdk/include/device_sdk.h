@@ -176,7 +176,8 @@ typedef struct dsdk_core_table {
   /* The device's work has finished, and all that was created on it is destroyed. */
   void (*close_device)(dsdk_device *device);
 
-  /* `bytes` is never 0. The contents are undefined. The host caches, so this may be slow. */
+  /* `bytes` is never 0. The contents are undefined. The host caches, so this may be slow.
+   * More than can be had is DSDK_OUT_OF_MEMORY. */
   dsdk_status (*allocate)(dsdk_device *device, uint64_t bytes, dsdk_memory *memory,
                           dsdk_sink *sink);
   /* No queued work uses `memory`. */
@@ -250,7 +251,8 @@ typedef struct dsdk_memory_table {
  * is queued behind it may or may not run.
  *
  * A wait returns DSDK_TIMEOUT if the work has not finished after about `timeout_ns`; with 0 it
- * is a query. Every function is mandatory. */
+ * is a query. After any other status that work no longer touches memory.
+ * Every function is mandatory. */
 typedef struct dsdk_stream_table {
   uint32_t size;
   uint32_t reserved;

@@ -1,0 +1,276 @@
+/* The host: plugins, devices, the caching allocator, streams, copies and programs.
+ *
+ * Nothing here needs Python, and any thread may call. Locking has two rules:
+ *  - A device's lock is never held across a call into a plugin.
+ *  - host_drop takes no lock and calls no plugin, so it is safe in a destructor: inside a Python
+ *    plugin's callback, under the GIL, or in a forked child.
+ * Plugin, device and stream structs are never freed, so pointers to them stay valid. */
+#ifndef HOST_H
+#define HOST_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "device_sdk.h"
+
+enum {
+  HOST_MAX_DEVICES = 1024, /* of one plugin */
+  HOST_MAX_STREAMS = 64,   /* of one device: a resource has one bit for each */
+  HOST_MAX_OPERANDS = 32,  /* of one call */
+  HOST_BINS = 8 * 64,      /* size classes: eight for each power of two */
+  HOST_TEXT = 4096,
+  HOST_INTERRUPTED = -1, /* a status: the caller's `interrupted` or a callback step said stop */
+};
+
+/* The low 16 bits of a correlation id say what was queued. Ops are numbered from HOST_LABELS. */
+enum { HOST_LABEL_NONE, HOST_LABEL_UPLOAD, HOST_LABEL_DOWNLOAD, HOST_LABEL_COPY, HOST_LABELS };
+
+/* Accompanies one operation, and describes its failure. */
+typedef struct host_error {
+  bool (*interrupted)(struct host_error *error); /* optional; asked now and then during waits */
+  void *caller;
+  uint16_t label;
+  bool queued; /* the failure is that of earlier work, and a wait reported it */
+  char text[HOST_TEXT];
+} host_error;
+
+static inline void host_error_init(host_error *error) {
+  error->interrupted = NULL;
+  error->label = HOST_LABEL_NONE;
+  error->queued = false;
+  error->text[0] = '\0';
+}
+
+DSDK_PRINTF(3, 4)
+dsdk_status host_fail(host_error *error, dsdk_status status, const char *format, ...);
+
+#define HOST_TRY(call)                      \
+  do {                                      \
+    dsdk_status status_ = (call);           \
+    if (status_ != DSDK_OK) return status_; \
+  } while (0)
+
+typedef struct host_device host_device;
+typedef struct host_request host_request;
+
+/* ---- Plugins (plugin.c, gate.c) ------------------------------------------------------------ */
+
+typedef struct host_gate {
+  pthread_mutex_t turn; /* held for the length of a call, unless the plugin is concurrent */
+  pthread_mutex_t mailbox;
+  pthread_cond_t changed;
+  host_request *request; /* for the dedicated thread */
+  pthread_t thread;
+  bool stop;
+} host_gate;
+
+typedef struct host_plugin {
+  /* Copies of the plugin's tables at the host's size, in which absent fields are zero. */
+  dsdk_core_table core;
+  dsdk_memory_table memory;
+  dsdk_stream_table streams;
+  dsdk_kernel *kernels;
+  uint32_t kernel_count;
+
+  dsdk_host services;
+  dsdk_plugin *handle;
+  uint32_t device_count;
+  _Atomic(host_device *) *devices; /* NULL until opened */
+  host_gate gate;
+  unsigned fork_generation;
+  bool created;
+  atomic_bool closing;
+  atomic_int users;             /* threads between host_enter and host_leave */
+  atomic_long host_allocations; /* made through `services` and not yet returned */
+  struct host_plugin *older;    /* every plugin of the process */
+} host_plugin;
+
+dsdk_status host_open_library(const char *path, const dsdk_core_table **table, host_error *error);
+/* Checks the table, and calls nothing. */
+dsdk_status host_plugin_new(const dsdk_core_table *table, host_plugin **plugin, host_error *error);
+dsdk_status host_plugin_create(host_plugin *plugin, const dsdk_config *config, host_error *error);
+/* Waits for all work, then destroys everything. Reports a failure that no wait has reported. */
+dsdk_status host_plugin_close(host_plugin *plugin, host_error *error);
+dsdk_status host_describe(host_plugin *plugin, uint32_t index, dsdk_device_info *info,
+                          host_error *error);
+
+/* Every operation on a plugin or its devices runs between these two. Entering fails in a forked
+ * child and after host_plugin_close. */
+dsdk_status host_enter(host_plugin *plugin, host_error *error);
+static inline void host_leave(host_plugin *plugin) { atomic_fetch_sub(&plugin->users, 1); }
+
+/* ---- Resources (resource.c) ---------------------------------------------------------------- */
+
+typedef enum { HOST_BLOCK, HOST_STAGING, HOST_EXECUTABLE, HOST_EVENT } host_kind;
+
+/* Something of the plugin's that queued work may use. When its last reference is dropped it waits
+ * until each stream that used it has passed, and is then cached or destroyed. */
+typedef struct host_resource {
+  host_kind kind;
+  atomic_int references;
+  _Atomic uint64_t streams; /* a bit for each stream that has used it */
+  host_device *device;
+  struct host_resource *next;          /* in a bin, or one of the device's queues */
+  struct host_resource *older, *newer; /* every resource of the device */
+  uint64_t epoch;                      /* of its retirement */
+
+  dsdk_memory memory;       /* of a block */
+  void *pointer;            /* staging memory, or the plugin's event or executable */
+  uint64_t bytes, capacity; /* asked for, and reserved */
+  int bin;                  /* its size class, or -1 if it is not to be cached */
+  bool constant, imported, mapped, pinned;
+  const dsdk_kernel *kernel; /* of an executable */
+} host_resource;
+
+static inline host_resource *host_retain(host_resource *resource) {
+  if (resource) atomic_fetch_add_explicit(&resource->references, 1, memory_order_relaxed);
+  return resource;
+}
+void host_drop(host_resource *resource); /* NULL is allowed */
+
+/* ---- Devices (device.c) -------------------------------------------------------------------- */
+
+typedef struct host_stream {
+  host_device *device;
+  dsdk_stream *handle;
+  uint64_t bit; /* 0 on a synchronous plugin, whose work is never outstanding */
+  uint32_t index;
+  atomic_int owners;
+  _Atomic uint64_t queued; /* calls so far */
+  _Atomic(host_resource *) throttle;
+
+  /* Under the device's lock. */
+  uint64_t passed; /* what was retired up to this epoch is no longer in use here */
+  host_resource *fence;
+  uint64_t fence_epoch;
+  host_resource *bins[HOST_BINS]; /* free blocks that only this stream may still be using */
+} host_stream;
+
+typedef struct host_statistics {
+  uint64_t allocated, peak_allocated; /* in live tensors */
+  uint64_t reserved;                  /* taken from the plugin */
+  uint64_t allocations, cache_hits, retries;
+} host_statistics;
+
+struct host_device {
+  host_plugin *plugin;
+  dsdk_device *handle;
+  uint32_t index;
+  dsdk_device_info info;
+  atomic_bool lost;
+  _Atomic(host_resource *) dropped; /* pushed to without a lock */
+  host_stream *streams[HOST_MAX_STREAMS];
+  atomic_uint stream_count;
+
+  pthread_mutex_t lock;
+  uint64_t epoch;
+  host_resource *retired, *doomed, *newest;
+  host_resource *idle[HOST_BINS]; /* free blocks that no stream is using */
+  host_resource *staging[HOST_BINS];
+  uint64_t cached, staging_retired; /* bytes */
+  host_statistics statistics;
+  char loss[256];
+};
+
+dsdk_status host_device_open(host_plugin *plugin, uint32_t index, const dsdk_config *config,
+                             host_device **device, host_error *error);
+dsdk_status host_device_synchronize(host_device *device, host_error *error);
+
+/* ---- Memory (allocator.c, transfer.c) ------------------------------------------------------ */
+
+/* The block is ready for work on `stream`. Zero bytes give NULL. */
+dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **block,
+                          host_error *error);
+dsdk_status host_empty_cache(host_device *device, host_error *error);
+host_statistics host_memory_statistics(host_device *device);
+dsdk_status host_memory_capacity(host_device *device, uint64_t *free_bytes, uint64_t *total_bytes,
+                                 host_error *error);
+dsdk_status host_map(host_resource *block, void **pointer, host_error *error);
+/* `release(owner)` is called once, even if this fails. */
+dsdk_status host_import(host_device *device, void *pointer, uint64_t bytes, void (*release)(void *),
+                        void *owner, host_resource **block, host_error *error);
+
+/* `src` is read before this returns. */
+dsdk_status host_upload(host_stream *stream, host_resource *dst, uint64_t offset, const void *src,
+                        uint64_t bytes, host_error *error);
+/* Waits, and so reports the stream's failure. */
+dsdk_status host_download(host_stream *stream, void *dst, host_resource *src, uint64_t offset,
+                          uint64_t bytes, host_error *error);
+/* Copies within a device or from a peer, or answers DSDK_UNSUPPORTED. Each stream belongs to its
+ * block's device. */
+dsdk_status host_copy(host_stream *stream, host_resource *dst, uint64_t dst_offset,
+                      host_stream *src_stream, host_resource *src, uint64_t src_offset,
+                      uint64_t bytes, host_error *error);
+dsdk_status host_fill(host_stream *stream, host_resource *dst, uint64_t offset, uint8_t value,
+                      uint64_t bytes, host_error *error);
+
+/* ---- Streams and events (stream.c) --------------------------------------------------------- */
+
+#define HOST_FOR_EVER UINT64_MAX
+
+/* Streams are pooled. Past HOST_MAX_STREAMS, owners share one, which only adds ordering. */
+dsdk_status host_stream_acquire(host_device *device, host_stream **stream, host_error *error);
+static inline void host_stream_release(host_stream *stream) {
+  atomic_fetch_sub(&stream->owners, 1);
+}
+dsdk_status host_stream_wait(host_stream *stream, uint64_t timeout_ns, host_error *error);
+/* On a synchronous plugin the event is NULL, which counts as complete. */
+dsdk_status host_event_record(host_stream *stream, host_resource **event, host_error *error);
+dsdk_status host_event_wait(host_resource *event, uint64_t timeout_ns, host_error *error);
+dsdk_status host_order_after(host_stream *stream, host_resource *event, host_error *error);
+
+/* The calling thread's stream for each device. */
+host_stream *host_current_stream(host_device *device);
+bool host_push_stream(host_stream *stream);
+void host_pop_stream(host_stream *stream);
+
+/* ---- Programs (program.c) ------------------------------------------------------------------ */
+
+/* Where an operand of a step is: in a slot, in a scalar cell, or (neither) absent. */
+typedef struct host_place {
+  int32_t slot, cell;
+  int64_t offset; /* from the slot's first element */
+} host_place;
+
+typedef struct host_slot {
+  host_resource *block;
+  uint64_t offset;
+} host_slot;
+
+typedef struct host_cell {
+  _Alignas(16) unsigned char bytes[16];
+} host_cell;
+
+/* A prepared call. Its owner fills in `call` and keeps what that points to alive. */
+typedef struct host_executable {
+  dsdk_call call;
+  const dsdk_kernel *kernel;
+  host_resource *resource; /* NULL if the plugin keeps no state for it */
+  uint64_t workspace_bytes;
+  uint16_t label;
+} host_executable;
+
+typedef struct host_step {
+  const host_executable *executable; /* or NULL, and the program's callback runs the step */
+  uint32_t place_count;
+  const host_place *places; /* inputs, then outputs */
+} host_step;
+
+/* A straight line of steps. The first slots are the caller's. The others are allocated at their
+ * first use and dropped after `last_step`; those that outlive every step are the results. */
+typedef struct host_program {
+  uint32_t step_count, slot_count, argument_count;
+  const host_step *steps;
+  const uint64_t *slot_bytes;
+  const uint32_t *last_step;
+  dsdk_status (*callback)(const struct host_program *program, uint32_t step, const host_slot *slots,
+                          const host_cell *cells, host_error *error);
+} host_program;
+
+dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error);
+/* Whatever the status, the caller drops the blocks left in slots past its own. */
+dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
+                     const host_cell *cells, host_error *error);
+
+#endif

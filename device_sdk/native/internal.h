@@ -1,0 +1,127 @@
+/* What the host's source files share with one another. */
+#ifndef HOST_INTERNAL_H
+#define HOST_INTERNAL_H
+
+#include "host.h"
+
+/* ---- gate.c: every call into a plugin, under its threading rule ---------------------------- */
+
+typedef enum {
+  CALL_CREATE_PLUGIN,
+  CALL_GET_EXTENSION,
+  CALL_DESCRIBE_DEVICE,
+  CALL_OPEN_DEVICE,
+  CALL_ALLOCATE,
+  CALL_UPLOAD,
+  CALL_DOWNLOAD,
+  CALL_COPY,
+  CALL_COPY_PEER,
+  CALL_FILL,
+  CALL_ALLOCATE_PINNED,
+  CALL_MAP,
+  CALL_IMPORT,
+  CALL_STATISTICS,
+  CALL_CREATE_STREAM,
+  CALL_WAIT_STREAM,
+  CALL_RECORD_EVENT,
+  CALL_WAIT_EVENT,
+  CALL_ORDER_AFTER,
+  CALL_PREPARE,
+  CALL_LAUNCH,
+  /* From here on, calls are made on a lost device too. */
+  CALL_DEALLOCATE,
+  CALL_DEALLOCATE_PINNED,
+  CALL_DESTROY_EVENT,
+  CALL_RELEASE,
+  CALL_DRAIN_STREAM,
+  CALL_DESTROY_STREAM,
+  CALL_CLOSE_DEVICE,
+  CALL_DESTROY_PLUGIN,
+} host_slot_name;
+
+/* The arguments of any one call; gate.c shows which call reads which. */
+struct host_request {
+  host_slot_name name;
+  dsdk_status status;
+  host_device *device;
+  dsdk_stream *stream;
+  dsdk_memory memory, source;
+  uint64_t offset, source_offset, amount;
+  const void *in;
+  void *out;
+  union {
+    const dsdk_kernel *kernel;
+    host_device *peer;
+    void (*release)(void *owner);
+  };
+  dsdk_sink sink;
+};
+
+dsdk_status gate_open(host_plugin *plugin, host_error *error);
+void gate_close(host_plugin *plugin);
+/* `error` may be NULL where the text is of no use. */
+dsdk_status gate_call(host_plugin *plugin, host_request *request, host_error *error);
+
+static inline dsdk_status device_call(host_device *device, host_request *request,
+                                      host_error *error) {
+  request->device = device;
+  return gate_call(device->plugin, request, error);
+}
+
+/* ---- device.c ------------------------------------------------------------------------------ */
+
+void device_mark_lost(host_device *device, const char *cause);
+dsdk_status device_check(host_device *device, host_error *error);
+/* Its work has finished, and no other thread is using it. */
+void device_close(host_device *device);
+
+/* ---- resource.c ---------------------------------------------------------------------------- */
+
+/* Gives `fields` one reference and a place in the device's books. If that fails, what it stands
+ * for is destroyed. */
+dsdk_status resource_adopt(host_device *device, host_resource fields, host_resource **resource,
+                           host_error *error);
+void resource_destroy(host_resource *resource);
+/* With the lock held: sorts what was dropped into bins and queues. */
+void resources_collect(host_device *device);
+void resource_retire(host_resource *resource);
+/* Records that `stream` has finished all that was queued before `epoch` was read. */
+void resources_passed(host_stream *stream, uint64_t epoch);
+uint64_t resources_epoch(host_device *device);
+/* Destroys what is ready for it. */
+void resources_sweep(host_device *device);
+/* Finds out, without waiting, which retired resources are no longer in use; then sweeps. */
+void resources_poll(host_device *device);
+
+static inline void resource_used(host_resource *resource, const host_stream *stream) {
+  if (resource && ~atomic_load_explicit(&resource->streams, memory_order_relaxed) & stream->bit) {
+    atomic_fetch_or(&resource->streams, stream->bit);
+  }
+}
+
+/* ---- allocator.c --------------------------------------------------------------------------- */
+
+dsdk_status allocate_staging(host_device *device, uint64_t bytes, host_resource **staging,
+                             host_error *error);
+/* Makes a call that needs device memory: if there is none, releases the cache and tries again. */
+dsdk_status call_with_retry(host_device *device, host_request *request, host_error *error);
+
+/* ---- stream.c ------------------------------------------------------------------------------ */
+
+/* Whether a wait that gave this status has seen the work end, well or badly. */
+static inline bool has_finished(dsdk_status status) {
+  return status != DSDK_TIMEOUT && status != HOST_INTERRUPTED && status != DSDK_CANCELLED &&
+         status != DSDK_DEVICE_LOST;
+}
+
+dsdk_status stream_create(host_device *device, host_stream **stream, host_error *error);
+/* Queues work, after waiting if the stream is too far behind. */
+dsdk_status stream_submit(host_stream *stream, host_request *request, uint16_t label,
+                          host_error *error);
+/* Waits for the stream, but leaves its failure for the user's own wait. */
+dsdk_status stream_settle(host_stream *stream, host_error *error);
+/* Repeats a wait call in slices, so that it can be interrupted and others get their turn. */
+dsdk_status wait_in_slices(host_device *device, host_request *request, uint64_t timeout_ns,
+                           host_error *error);
+
+#endif

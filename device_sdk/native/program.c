@@ -1,0 +1,81 @@
+/* Preparing kernels, and running the programs that plans are made of. */
+#include "internal.h"
+
+dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error) {
+  const dsdk_kernel *kernel = executable->kernel;
+  executable->call.kernel_data = kernel->data;
+  dsdk_prepared prepared = {.size = sizeof prepared};
+  host_request request = {.name = CALL_PREPARE,
+                          .kernel = kernel,
+                          .in = &executable->call,
+                          .out = &prepared,
+                          .sink.correlation_id = executable->label};
+  HOST_TRY(call_with_retry(device, &request, error));
+  executable->call.executable = prepared.executable;
+  executable->workspace_bytes = prepared.workspace_bytes;
+  if (!prepared.executable || !kernel->release) return DSDK_OK;
+  host_resource fields = {
+      .kind = HOST_EXECUTABLE, .pointer = prepared.executable, .kernel = kernel, .bin = -1};
+  return resource_adopt(device, fields, &executable->resource, error);
+}
+
+static dsdk_status launch(const host_step *step, host_stream *stream, const host_slot *slots,
+                          const host_cell *cells, host_error *error) {
+  const host_executable *executable = step->executable;
+  dsdk_call call = executable->call;
+  dsdk_tensor tensors[HOST_MAX_OPERANDS];
+  const dsdk_tensor *operands[HOST_MAX_OPERANDS];
+  for (uint32_t i = 0; i < step->place_count; i++) {
+    const host_place *place = &step->places[i];
+    const dsdk_tensor *seen =
+        i < call.input_count ? call.inputs[i] : call.outputs[i - call.input_count];
+    operands[i] = seen ? &tensors[i] : NULL;
+    if (!seen) continue;
+    tensors[i] = *seen;
+    if (place->cell >= 0) {
+      tensors[i].scalar = cells[place->cell].bytes;
+    } else if (slots[place->slot].block) {
+      const host_slot *slot = &slots[place->slot];
+      tensors[i].memory = slot->block->memory;
+      tensors[i].offset = slot->offset + (uint64_t)place->offset;
+      resource_used(slot->block, stream);
+    }
+  }
+  call.inputs = operands;
+  call.outputs = operands + call.input_count;
+  call.stream = stream->handle;
+
+  host_resource *workspace = NULL;
+  if (executable->workspace_bytes) {
+    HOST_TRY(host_allocate(stream, executable->workspace_bytes, &workspace, error));
+    call.workspace = workspace->memory;
+    resource_used(workspace, stream);
+  }
+  resource_used(executable->resource, stream);
+  host_request request = {.name = CALL_LAUNCH, .kernel = executable->kernel, .in = &call};
+  dsdk_status status = stream_submit(stream, &request, executable->label, error);
+  host_drop(workspace);
+  return status;
+}
+
+dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
+                     const host_cell *cells, host_error *error) {
+  HOST_TRY(device_check(stream->device, error));
+  for (uint32_t index = 0; index < program->step_count; index++) {
+    const host_step *step = &program->steps[index];
+    for (uint32_t i = 0; i < step->place_count; i++) {
+      int32_t slot = step->places[i].slot;
+      if (slot < (int32_t)program->argument_count || slots[slot].block) continue;
+      HOST_TRY(host_allocate(stream, program->slot_bytes[slot], &slots[slot].block, error));
+    }
+    HOST_TRY(step->executable ? launch(step, stream, slots, cells, error)
+                              : program->callback(program, index, slots, cells, error));
+    for (uint32_t i = 0; i < step->place_count; i++) {
+      int32_t slot = step->places[i].slot;
+      if (slot < (int32_t)program->argument_count || program->last_step[slot] != index) continue;
+      host_drop(slots[slot].block);
+      slots[slot].block = NULL;
+    }
+  }
+  return DSDK_OK;
+}

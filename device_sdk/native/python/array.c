@@ -1,0 +1,243 @@
+/* Array: a view of device memory. It can be subclassed, and a framework's tensor does. */
+#include "binding.h"
+
+PyObject *array_new(PyTypeObject *type, Device *device, Layout *layout, host_resource *block,
+                    long long offset) {
+  Array *self = (Array *)type->tp_alloc(type, 0);
+  if (!self || layout->size == 0) {
+    host_drop(block);
+    block = NULL;
+  }
+  if (!self) return NULL;
+  self->device = (Device *)Py_NewRef(device);
+  self->layout = (Layout *)Py_NewRef(layout);
+  self->block = block;
+  self->offset = block ? offset : 0;
+  return (PyObject *)self;
+}
+
+static void array_dealloc(Array *self) {
+  host_drop(self->block);
+  Py_DECREF(self->layout);
+  Py_DECREF(self->device);
+  Py_TYPE(self)->tp_free(self);
+}
+
+int array_relation(const Array *a, const Array *b) {
+  if (!a->block || a->block != b->block) return DISJOINT;
+  if (a->offset == b->offset && layout_equal(a->layout, b->layout)) return IDENTICAL;
+  bool apart = a->offset + a->layout->high <= b->offset + b->layout->low ||
+               b->offset + b->layout->high <= a->offset + a->layout->low;
+  return apart ? DISJOINT : OVERLAPPING;
+}
+
+uint64_t array_alignment(const Array *array) {
+  uint64_t lowest = (uint64_t)(array->offset & -array->offset);
+  return lowest < array->device->alignment_cap ? lowest : array->device->alignment_cap;
+}
+
+static host_stream *stream_of(const Array *array) {
+  return host_current_stream(array->device->host);
+}
+
+/* The bytes from the view's lowest address to its highest. */
+static uint64_t span_start(const Array *a) { return (uint64_t)(a->offset + a->layout->low); }
+static uint64_t span_bytes(const Array *a) { return (uint64_t)(a->layout->high - a->layout->low); }
+
+static bool check_span(const Array *self, uint64_t bytes) {
+  if (bytes == span_bytes(self)) return true;
+  return raise_error("InvalidArgumentError", "%llu bytes were given for a view that spans %llu",
+                     (unsigned long long)bytes, (unsigned long long)span_bytes(self));
+}
+
+static PyObject *array_allocate(PyTypeObject *type, PyObject *args) {
+  Device *device;
+  Layout *layout;
+  if (!PyArg_ParseTuple(args, "O!O!", &DeviceType, &device, &LayoutType, &layout)) return NULL;
+  host_resource *block;
+  uint64_t bytes = (uint64_t)(layout->high - layout->low);
+  CALL_DEVICE(device, host_allocate(host_current_stream(device->host), bytes, &block, &error));
+  return array_new(type, device, layout, block, -layout->low);
+}
+
+static PyObject *array_view(Array *self, PyObject *args) {
+  Layout *layout;
+  long long shift = 0;
+  if (!PyArg_ParseTuple(args, "O!|L", &LayoutType, &layout, &shift)) return NULL;
+  long long bytes = self->block ? (long long)self->block->bytes : 0;
+  bool inside = shift >= -bytes && shift <= bytes;
+  long long offset = inside ? self->offset + shift : 0;
+  inside &= offset + layout->low >= 0 && offset + layout->high <= bytes;
+  if (layout->size && (!inside || offset % (layout->code.bits / 8))) {
+    return raise_error("InvalidArgumentError", "%R is misaligned or outside its %lld bytes", layout,
+                       bytes);
+  }
+  return array_new(Py_TYPE(self), self->device, layout, host_retain(self->block), offset);
+}
+
+static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
+  uint64_t bytes = (uint64_t)host->len, start = span_start(self);
+  if (!check_span(self, bytes)) return NULL;
+  host_stream *stream = stream_of(self);
+  CALL_DEVICE(self->device,
+              upload ? host_upload(stream, self->block, start, host->buf, bytes, &error)
+                     : host_download(stream, host->buf, self->block, start, bytes, &error));
+  Py_RETURN_NONE;
+}
+
+static PyObject *with_buffer(Array *self, PyObject *object, bool upload) {
+  Py_buffer host;
+  if (PyObject_GetBuffer(object, &host, upload ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0) return NULL;
+  PyObject *result = transfer(self, &host, upload);
+  PyBuffer_Release(&host);
+  return result;
+}
+
+static PyObject *array_upload(Array *self, PyObject *src) { return with_buffer(self, src, true); }
+static PyObject *array_download(Array *self, PyObject *dst) {
+  return with_buffer(self, dst, false);
+}
+
+static PyObject *array_copy_from(Array *self, PyObject *args) {
+  Array *src;
+  if (!PyArg_ParseTuple(args, "O!", &ArrayType, &src) || !check_span(self, span_bytes(src))) {
+    return NULL;
+  }
+  if (!self->block) Py_RETURN_TRUE;
+  if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
+  CALL_HOST(self->device->host->plugin,
+            host_copy(stream_of(self), self->block, span_start(self), stream_of(src), src->block,
+                      span_start(src), span_bytes(src), &error))
+  if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
+    return PyBool_FromLong(status == DSDK_OK);
+  }
+  return raise_status(status, &error, self->device);
+}
+
+static PyObject *array_fill(Array *self, PyObject *args) {
+  unsigned char value;
+  if (!PyArg_ParseTuple(args, "b", &value)) return NULL;
+  if (!self->block) Py_RETURN_TRUE;
+  CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
+                                                  value, span_bytes(self), &error))
+  if (status == DSDK_OK || status == DSDK_UNSUPPORTED) return PyBool_FromLong(status == DSDK_OK);
+  return raise_status(status, &error, self->device);
+}
+
+static PyObject *array_map(Array *self, PyObject *unused) {
+  void *pointer = NULL;
+  if (self->block) CALL_DEVICE(self->device, host_map(self->block, &pointer, &error));
+  return PyLong_FromUnsignedLongLong((uintptr_t)pointer + (uint64_t)self->offset);
+}
+
+/* A plugin may let go of imported memory on any thread, and must not wait for the GIL there. */
+typedef struct loan {
+  Py_buffer buffer;
+  struct loan *next;
+} loan;
+static _Atomic(loan *) returned_loans;
+
+static int close_loans(void *unused) {
+  for (loan *next, *l = atomic_exchange(&returned_loans, NULL); l; l = next) {
+    next = l->next;
+    PyBuffer_Release(&l->buffer);
+    free(l);
+  }
+  return 0;
+}
+
+static void return_loan(void *owner) {
+  loan *l = owner, *head = returned_loans;
+  do {
+    l->next = head;
+  } while (!atomic_compare_exchange_weak(&returned_loans, &head, l));
+  if (!head) Py_AddPendingCall(close_loans, NULL);
+}
+
+static PyObject *array_import(PyTypeObject *type, PyObject *args) {
+  Device *device;
+  close_loans(NULL); /* in case the queue of pending calls was ever full */
+  loan *l = malloc(sizeof *l);
+  if (!l) return PyErr_NoMemory();
+  Layout *bytes;
+  if (!PyArg_ParseTuple(args, "O!O!w*", &DeviceType, &device, &LayoutType, &bytes, &l->buffer)) {
+    free(l);
+    return NULL;
+  }
+  if (bytes->high - bytes->low != l->buffer.len) {
+    return_loan(l);
+    return raise_error("InvalidArgumentError", "%R does not span the buffer", bytes);
+  }
+  host_resource *block = NULL;
+  bool lent = false;
+  CALL_HOST(device->host->plugin,
+            (lent = true, host_import(device->host, l->buffer.buf, (uint64_t)l->buffer.len,
+                                      return_loan, l, &block, &error)))
+  if (!lent) return_loan(l);
+  if (status != DSDK_OK) return raise_status(status, &error, device);
+  return array_new(type, device, bytes, block, -bytes->low);
+}
+
+static PyObject *array_freeze(Array *self, PyObject *unused) {
+  if (self->block) self->block->constant = true;
+  Py_RETURN_NONE;
+}
+
+static PyObject *array_relate(Array *self, PyObject *args) {
+  Array *other;
+  if (!PyArg_ParseTuple(args, "O!", &ArrayType, &other)) return NULL;
+  return PyLong_FromLong(array_relation(self, other));
+}
+
+static PyObject *get_shape(Array *self, void *closure) { return Py_NewRef(self->layout->shape); }
+static PyObject *get_dtype(Array *self, void *closure) { return Py_NewRef(self->layout->dtype); }
+static PyObject *get_ndim(Array *self, void *closure) {
+  return PyLong_FromLong(self->layout->rank);
+}
+static PyObject *get_size(Array *self, void *closure) {
+  return PyLong_FromLongLong(self->layout->size);
+}
+static PyObject *get_alignment(Array *self, void *closure) {
+  return PyLong_FromUnsignedLongLong(array_alignment(self));
+}
+static PyObject *get_constant(Array *self, void *closure) {
+  return PyBool_FromLong(self->block && self->block->constant);
+}
+
+PyTypeObject ArrayType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "device_sdk._native.Array",
+    .tp_basicsize = sizeof(Array),
+    .tp_flags = Py_TPFLAGS_BASETYPE,
+    .tp_dealloc = (destructor)array_dealloc,
+    .tp_members =
+        (PyMemberDef[]){
+            {"device", T_OBJECT_EX, offsetof(Array, device), READONLY, NULL},
+            {"_layout", T_OBJECT_EX, offsetof(Array, layout), READONLY, NULL},
+            {"_offset", T_LONGLONG, offsetof(Array, offset), READONLY, NULL},
+            {0},
+        },
+    .tp_getset =
+        (PyGetSetDef[]){
+            {"shape", (getter)get_shape, NULL, NULL, NULL},
+            {"dtype", (getter)get_dtype, NULL, NULL, NULL},
+            {"ndim", (getter)get_ndim, NULL, NULL, NULL},
+            {"size", (getter)get_size, NULL, NULL, NULL},
+            {"_alignment", (getter)get_alignment, NULL, NULL, NULL},
+            {"_constant", (getter)get_constant, NULL, NULL, NULL},
+            {0},
+        },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"_allocate", METHOD(array_allocate), METH_VARARGS | METH_CLASS, NULL},
+            {"_import", METHOD(array_import), METH_VARARGS | METH_CLASS, NULL},
+            {"_view", METHOD(array_view), METH_VARARGS, NULL},
+            {"_upload", METHOD(array_upload), METH_O, NULL},
+            {"_download", METHOD(array_download), METH_O, NULL},
+            {"_copy_from", METHOD(array_copy_from), METH_VARARGS, NULL},
+            {"_fill", METHOD(array_fill), METH_VARARGS, NULL},
+            {"_map", METHOD(array_map), METH_NOARGS, NULL},
+            {"_freeze", METHOD(array_freeze), METH_NOARGS, NULL},
+            {"_relation", METHOD(array_relate), METH_VARARGS, NULL},
+            {0},
+        },
+};

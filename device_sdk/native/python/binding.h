@@ -1,0 +1,116 @@
+/* The Python types of device_sdk._native; _native.pyi describes them from the outside. */
+#ifndef BINDING_H
+#define BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include "../host.h"
+
+typedef struct {
+  PyObject_VAR_HEAD PyObject *dtype, *shape;
+  dsdk_dtype code;
+  int rank;
+  char contiguous;
+  long long size, low, high; /* elements; and the bytes spanned, relative to the first element */
+  int64_t words[]; /* the dtype and rank, the shape, the strides: all that identifies it */
+} Layout;
+
+typedef struct {
+  PyObject_HEAD
+  host_plugin *host;
+} Plugin;
+
+typedef struct {
+  PyObject_HEAD
+  host_device *host;
+  uint64_t alignment_cap; /* no kernel tells greater alignments apart */
+} Device;
+
+typedef struct {
+  PyObject_HEAD
+  Device *device;
+  Layout *layout;
+  host_resource *block; /* NULL if there are no bytes */
+  long long offset;
+} Array;
+
+typedef struct {
+  PyObject_HEAD
+  host_executable host;
+  PyObject *owned; /* the layouts and strings that `host` points into */
+  void *storage;
+  PyObject *weak_references;
+} Executable;
+
+typedef struct Program Program;
+
+extern PyTypeObject LayoutType, PluginType, DeviceType, StreamType, EventType, ArrayType,
+    ExecutableType, ProgramType, OpType;
+
+static inline const int64_t *layout_shape(const Layout *l) { return l->words + 1; }
+static inline const int64_t *layout_strides(const Layout *l) { return l->words + 1 + l->rank; }
+static inline size_t layout_bytes(const Layout *l) { return (size_t)Py_SIZE(l) * sizeof(int64_t); }
+static inline bool layout_equal(const Layout *a, const Layout *b) {
+  return a == b || (a->rank == b->rank && memcmp(a->words, b->words, layout_bytes(a)) == 0);
+}
+
+/* module.c */
+extern PyObject *dtype_codes;
+bool dtype_from_object(PyObject *dtype, dsdk_dtype *code);
+/* Raises the class of that name in device_sdk.errors. Returns NULL. */
+PyObject *raise_error(const char *name, const char *format, ...);
+/* Raises what `status` stands for, as a failure of `where`. Returns NULL. */
+PyObject *raise_status(dsdk_status status, const host_error *error, void *where);
+bool check_signals(host_error *error);
+
+/* Declares `error` and `status`, and makes a call into the host without the GIL. */
+#define CALL_HOST(plugin, call)                      \
+  host_error error;                                  \
+  host_error_init(&error);                           \
+  dsdk_status status = host_enter((plugin), &error); \
+  if (status == DSDK_OK) {                           \
+    error.interrupted = check_signals;               \
+    error.caller = PyEval_SaveThread();              \
+    status = (call);                                 \
+    host_leave(plugin);                              \
+    PyEval_RestoreThread(error.caller);              \
+  }
+
+/* The same for a device, returning NULL from the caller on failure. */
+#define CALL_DEVICE(device, call)                                       \
+  do {                                                                  \
+    CALL_HOST((device)->host->plugin, call)                             \
+    if (status != DSDK_OK) return raise_status(status, &error, device); \
+  } while (0)
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* plugin.c */
+typedef struct {
+  dsdk_config config;
+  void *storage; /* for PyMem_Free */
+} Config;
+bool config_init(Config *config, PyObject *options, const char *cache_dir);
+PyObject *open_library(PyObject *module, PyObject *path);
+
+/* array.c */
+/* Takes over the reference to `block`, even on failure. */
+PyObject *array_new(PyTypeObject *type, Device *device, Layout *layout, host_resource *block,
+                    long long offset);
+enum { DISJOINT, IDENTICAL, OVERLAPPING };
+int array_relation(const Array *a, const Array *b);
+/* 0 at offset 0, else the largest power of two that divides the offset, up to the device's cap. */
+uint64_t array_alignment(const Array *array);
+
+/* scalar.c */
+bool scalar_store(PyObject *value, dsdk_dtype dtype, host_cell *cell);
+
+/* program.c */
+/* `arguments` are the operands and then the outputs given, if any. Returns the result, or a
+ * tuple of several, or None if outputs were given. */
+PyObject *program_run(Program *program, Device *device, PyObject *const *arguments,
+                      PyTypeObject *result_type);
+
+#endif

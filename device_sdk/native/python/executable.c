@@ -1,0 +1,116 @@
+/* Executable: a kernel's answer to one call, and the descriptors that it was shown. */
+#include "binding.h"
+
+static const int64_t no_strides[DSDK_MAX_RANK];
+
+static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
+  Layout *layout;
+  unsigned long long alignment;
+  if (!PyArg_ParseTuple(item, "O!KI", &LayoutType, &layout, &alignment, &tensor->flags)) {
+    return false;
+  }
+  tensor->size = sizeof *tensor;
+  tensor->dtype = layout->code;
+  tensor->rank = (uint32_t)layout->rank;
+  tensor->shape = layout_shape(layout);
+  tensor->strides = tensor->flags & DSDK_TENSOR_SCALAR ? no_strides : layout_strides(layout);
+  tensor->alignment = alignment;
+  return true;
+}
+
+static bool read_attribute(PyObject *item, dsdk_attribute *attribute) {
+  PyObject *value;
+  if (!PyArg_ParseTuple(item, "sIO", &attribute->name, &attribute->type, &value)) return false;
+  attribute->size = sizeof *attribute;
+  switch (attribute->type) {
+    case DSDK_ATTRIBUTE_INT: attribute->int_value = PyLong_AsLongLong(value); break;
+    case DSDK_ATTRIBUTE_FLOAT: attribute->float_value = PyFloat_AsDouble(value); break;
+    case DSDK_ATTRIBUTE_STRING: attribute->string_value = PyUnicode_AsUTF8(value); break;
+    default: /* packed int64 values; the data of a bytes object is aligned for them */
+      attribute->ints = (const void *)PyBytes_AsString(value);
+      if (attribute->ints) attribute->int_count = (uint64_t)PyBytes_GET_SIZE(value) / 8;
+  }
+  return !PyErr_Occurred();
+}
+
+static bool describe(Executable *self, PyObject *operands, PyObject *attributes) {
+  size_t operand_count = (size_t)PyTuple_GET_SIZE(operands);
+  size_t attribute_count = (size_t)PyTuple_GET_SIZE(attributes);
+  self->storage = PyMem_Calloc(1, operand_count * (sizeof(dsdk_tensor) + sizeof(void *)) +
+                                      attribute_count * (sizeof(dsdk_attribute) + sizeof(void *)));
+  if (!self->storage) return PyErr_NoMemory();
+  dsdk_tensor *tensors = self->storage;
+  dsdk_attribute *values = (dsdk_attribute *)(tensors + operand_count);
+  const dsdk_tensor **tensor_list = (const dsdk_tensor **)(values + attribute_count);
+  const dsdk_attribute **value_list = (const dsdk_attribute **)(tensor_list + operand_count);
+  for (size_t i = 0; i < operand_count; i++) {
+    PyObject *item = PyTuple_GET_ITEM(operands, i);
+    if (item != Py_None && !read_tensor(item, &tensors[i])) return false;
+    tensor_list[i] = item == Py_None ? NULL : &tensors[i];
+  }
+  for (size_t i = 0; i < attribute_count; i++) {
+    if (!read_attribute(PyTuple_GET_ITEM(attributes, i), &values[i])) return false;
+    value_list[i] = &values[i];
+  }
+  dsdk_call *call = &self->host.call;
+  call->size = sizeof *call;
+  call->output_count = (uint32_t)operand_count - call->input_count;
+  call->attribute_count = (uint32_t)attribute_count;
+  call->inputs = tensor_list;
+  call->outputs = tensor_list + call->input_count;
+  call->attributes = value_list;
+  return true;
+}
+
+/* Returns the executable, or the reason why the kernel declined. */
+static PyObject *prepare(Executable *self, Device *device) {
+  CALL_HOST(device->host->plugin, host_prepare(device->host, &self->host, &error))
+  if (status == DSDK_OK) return Py_NewRef(self);
+  if (status != DSDK_UNSUPPORTED) return raise_status(status, &error, device);
+  return PyUnicode_DecodeUTF8(error.text, (Py_ssize_t)strlen(error.text), "replace");
+}
+
+static PyObject *executable_prepare(PyTypeObject *type, PyObject *args) {
+  Device *device;
+  unsigned kernel, input_count;
+  unsigned short label;
+  PyObject *operands, *attributes;
+  if (!PyArg_ParseTuple(args, "O!IHIO!O!", &DeviceType, &device, &kernel, &label, &input_count,
+                        &PyTuple_Type, &operands, &PyTuple_Type, &attributes)) {
+    return NULL;
+  }
+  Py_ssize_t count = PyTuple_GET_SIZE(operands);
+  if (kernel >= device->host->plugin->kernel_count || input_count > count ||
+      count > HOST_MAX_OPERANDS) {
+    return raise_error("UnsupportedError", "a call has at most %d operands", HOST_MAX_OPERANDS);
+  }
+  Executable *self = (Executable *)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->owned = Py_NewRef(args);
+  self->host.kernel = &device->host->plugin->kernels[kernel];
+  self->host.label = label;
+  self->host.call.input_count = input_count;
+  PyObject *result = describe(self, operands, attributes) ? prepare(self, device) : NULL;
+  Py_DECREF(self);
+  return result;
+}
+
+static void executable_dealloc(Executable *self) {
+  if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
+  host_drop(self->host.resource);
+  PyMem_Free(self->storage);
+  Py_DECREF(self->owned);
+  Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject ExecutableType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "device_sdk._native.Executable",
+    .tp_basicsize = sizeof(Executable),
+    .tp_dealloc = (destructor)executable_dealloc,
+    .tp_weaklistoffset = offsetof(Executable, weak_references),
+    .tp_methods =
+        (PyMethodDef[]){
+            {"prepare", METHOD(executable_prepare), METH_VARARGS | METH_CLASS, NULL},
+            {0},
+        },
+};

@@ -1,0 +1,69 @@
+/* The module itself, and how failures become exceptions. */
+#include "binding.h"
+
+PyObject *dtype_codes;
+static PyObject *errors, *status_exception;
+
+bool dtype_from_object(PyObject *dtype, dsdk_dtype *code) {
+  PyObject *packed = PyDict_GetItemWithError(dtype_codes, dtype);
+  if (!packed) {
+    if (!PyErr_Occurred()) raise_error("DTypeError", "%R is not a supported dtype", dtype);
+    return false;
+  }
+  long value = PyLong_AsLong(packed);
+  *code = (dsdk_dtype){.code = (uint8_t)(value >> 8), .bits = (uint8_t)value, .lanes = 1};
+  return true;
+}
+
+PyObject *raise_error(const char *name, const char *format, ...) {
+  PyObject *type = PyObject_GetAttrString(errors, name);
+  if (!type) return NULL;
+  va_list arguments;
+  va_start(arguments, format);
+  PyErr_FormatV(type, format, arguments);
+  va_end(arguments);
+  Py_DECREF(type);
+  return NULL;
+}
+
+PyObject *raise_status(dsdk_status status, const host_error *error, void *where) {
+  if (PyErr_Occurred()) return NULL; /* from a signal handler or a callback step */
+  PyObject *text = PyUnicode_DecodeUTF8(error->text, (Py_ssize_t)strlen(error->text), "replace");
+  PyObject *exception = PyObject_CallFunction(status_exception, "iNOii", status, text,
+                                              where ? where : Py_None, error->label, error->queued);
+  if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+  Py_XDECREF(exception);
+  return NULL;
+}
+
+bool check_signals(host_error *error) {
+  PyEval_RestoreThread(error->caller);
+  bool raised = PyErr_CheckSignals() < 0;
+  PyEval_SaveThread();
+  return raised;
+}
+
+static PyObject *import_name(const char *module_name, const char *name) {
+  PyObject *module = PyImport_ImportModule(module_name);
+  PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
+  Py_XDECREF(module);
+  return value;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+  static PyMethodDef functions[] = {{"open_library", open_library, METH_O, NULL}, {0}};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "device_sdk._native",
+                                   .m_size = -1, .m_methods = functions};
+  PyTypeObject *types[] = {&LayoutType, &PluginType,     &DeviceType,  &StreamType, &EventType,
+                           &ArrayType,  &ExecutableType, &ProgramType, &OpType};
+  if (!(errors = PyImport_ImportModule("device_sdk.errors")) ||
+      !(status_exception = import_name("device_sdk.status", "exception")) ||
+      !(dtype_codes = import_name("device_sdk.dtypes", "PACKED_CODES"))) {
+    return NULL;
+  }
+  PyObject *module = PyModule_Create(&definition);
+  for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
+    if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
+  }
+  return module;
+}
