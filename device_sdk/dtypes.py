@@ -39,6 +39,7 @@ CODES: dict[DType, int] = {
     dtype: 4 if dtype == bfloat16 else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind]
     for dtype in ALL
 }
+PACKED_CODES = {dtype: code << 8 | dtype.itemsize * 8 for dtype, code in CODES.items()}
 
 
 def as_dtype(value: Any) -> DType:

@@ -51,6 +51,7 @@ class Bound:
     conditioning: Callable[..., Any] | None = None
     formula: str = ""
     signed_zeros: bool = True  # whether a zero must have the reference's sign
+    arithmetic: bool = True  # False where elements only move, so that no subnormal is flushed
 
     def __str__(self) -> str:
         parts = [f"{self.ulps:g} ULP"] * bool(self.ulps) + [self.formula] * bool(self.formula)
@@ -94,4 +95,5 @@ def underflow(precision: Precision) -> float:
 
 
 EXACT = Bound()
+MOVED = Bound(arithmetic=False)
 EXACT_BUT_FOR_ZEROS = Bound(signed_zeros=False)

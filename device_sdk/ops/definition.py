@@ -44,6 +44,14 @@ class Signature:
     result_shape: Shape | None = None  # the caller's shape of the first output, where it differs
     dense: tuple[int, ...] = ()
 
+    @property
+    def indexed_extent(self) -> int:
+        """The length of the axis that an index operand points into."""
+        source, axis = self.inputs[0], self.attributes["axis"]
+        assert source is not None
+        assert isinstance(axis, int)
+        return source.shape[axis]
+
 
 @dataclass(frozen=True)
 class OpDef:
@@ -79,9 +87,7 @@ class OpDef:
 
     def describe(self, operands: Sequence[Operand]) -> str:
         """`add(float32[2,3], int)`."""
-        shown = (
-            views.describe(x) if isinstance(x, Layout) else x.__name__ for x in operands if x
-        )
+        shown = (views.describe(x) if isinstance(x, Layout) else x.__name__ for x in operands if x)
         return f"{self.name}({', '.join(shown)})"
 
     def signature(self, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Signature:

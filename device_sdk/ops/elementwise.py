@@ -9,11 +9,20 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.dtypes import BITS, FLOATS, INEXACT, INTEGERS, NUMBERS, REAL, REAL_NUMBERS
-from device_sdk.dtypes import DType, HostArray
+from device_sdk.dtypes import (
+    BITS,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REAL,
+    REAL_NUMBERS,
+    DType,
+    HostArray,
+)
 from device_sdk.errors import DTypeError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import EXACT, EXACT_BUT_FOR_ZEROS, Bound, Precision, underflow
+from device_sdk.ops.bounds import EXACT, EXACT_BUT_FOR_ZEROS, MOVED, Bound, Precision, underflow
 from device_sdk.ops.definition import Input, OpDef, Operand, Signature
 from device_sdk.ops.sampling import Draw, Sample
 
@@ -39,6 +48,8 @@ def _op(
 
     def rule(*given: Operand) -> Signature:
         dtype = rules.common_dtype(given, allowed)
+        if name == "divide" and rules.common_dtype(given, dtypes.ALL) in BITS:
+            dtype = dtypes.float64  # as in NumPy, however narrow the integers
         shape = views.broadcast_shapes(*map(rules.shape_of, given))
         inputs = [rules.view(x, dtype, shape) for x in given]
         return Signature(inputs, [Layout(result(dtype), shape)])
@@ -177,7 +188,7 @@ OPS = (
     _op("less_equal", "a b", REAL, np.less_equal, "a <= b, as bool. False for NaN.", result=_truth),
     OpDef("where", "primitive", "a where the bool condition holds, else b.",
           (Input("condition"), *(Input(name, scalar=True, in_place=True) for name in "ab")),
-          dtypes.ALL, _where_rule, np.where, _where_sample),
+          dtypes.ALL, _where_rule, np.where, _where_sample, MOVED),
 
     _op("not_equal", "a b", dtypes.ALL, np.not_equal, "a != b, as bool. True for NaN.", EXACT,
         lambda o, a, b: o.bitwise_xor(o.equal(a, b), True), result=_truth),

@@ -11,7 +11,7 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, Bound, Precision
+from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, MOVED, Bound, Precision
 from device_sdk.ops.definition import Input, OpDef, Operand, Signature
 from device_sdk.ops.sampling import Draw, Sample
 
@@ -178,12 +178,12 @@ OPS = (
           "out[.., i, ..] = x[.., indices[.., i, ..], ..] along axis. indices has the output's "
           "shape, and so has x but for the axis." + _RANGE,
           (Input("x"), _INDICES), dtypes.ALL, _gather_rule, np.take_along_axis, _gather_sample,
-          attributes=_AXIS),
+          MOVED, attributes=_AXIS),
     OpDef("scatter", "primitive",
           "x, with out[.., indices[.., i, ..], ..] = updates[.., i, ..] along axis. indices and "
           "updates have x's shape but for the axis. Of duplicates, any one wins." + _RANGE,
           _SCATTERED, dtypes.ALL, _scatter_rule(dtypes.ALL), _scatter, _scatter_sample,
-          attributes=_AXIS),
+          MOVED, attributes=_AXIS),
     OpDef("scatter_add", "primitive",
           "As scatter, but adding, so that every duplicate counts. Half types accumulate in "
           "float32.",
@@ -191,7 +191,7 @@ OPS = (
           _scatter_add_sample, Bound(1, _scatter_add_error, "S(n) sum |terms|", signed_zeros=False),
           attributes=_AXIS),
     OpDef("take", "composite", "The slices of x along axis that the 1-d indices name." + _RANGE,
-          (Input("x"), _INDICES), dtypes.ALL, _take_rule, np.take, _take_sample,
+          (Input("x"), _INDICES), dtypes.ALL, _take_rule, np.take, _take_sample, MOVED,
           decomposition=_take_parts, attributes=_AXIS),
     OpDef("nonzero", "composite",
           "The ascending int64 positions of the true elements of the 1-d x, and their number as "

@@ -10,7 +10,7 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DTypeError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import Bound, Precision, ulp
+from device_sdk.ops.bounds import MOVED, Bound, Precision, ulp
 from device_sdk.ops.definition import Input, OpDef, Operand, Signature
 from device_sdk.ops.sampling import Draw, Sample
 
@@ -87,7 +87,7 @@ OPS = (
           "x, element for element. With strides it transposes, slices and broadcasts; with a "
           "scalar it fills. The host adapts other kernels' operands with it.",
           (Input("x", scalar=True),), dtypes.ALL, _copy_rule, lambda x: x,
-          lambda draw, dtype: Sample([draw.array(draw.shape(), dtype)])),
+          lambda draw, dtype: Sample([draw.array(draw.shape(), dtype)]), MOVED),
     OpDef("cast", "primitive",
           "x in the output's dtype, which is another. To bool it is x != 0. Integers wrap. A "
           "float becomes an integer by truncation; if it does not fit, the value is unspecified. "

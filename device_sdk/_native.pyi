@@ -1,0 +1,138 @@
+"""The C host. Every call into a plugin releases the GIL, and Ctrl-C ends a wait."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias, final
+
+from device_sdk.dtypes import DType, Shape
+from device_sdk.runtime import device as _device
+
+def open_library(path: str | os.PathLike[str], /) -> int:
+    """The address of a shared library's core table."""
+
+@final
+class Layout:
+    """A dtype, a shape and strides in elements (row-major by default). Immutable and hashable."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    size: int
+    contiguous: bool
+    low: int  # the bytes spanned are [low, high), relative to the first element
+    high: int
+    def __new__(cls, dtype: DType, shape: Shape, strides: Shape = ..., /) -> Self: ...
+
+class Plugin:
+    def __new__(cls, table_address: int, /) -> Self: ...
+    def _core(self) -> tuple[str, str, tuple[int, int], int, list[tuple[str, str, bool]]]: ...
+    def _create(self, options: dict[str, str], cache_dir: bytes, /) -> int: ...
+    def _close(self) -> None: ...
+    def _describe(self, index: int, /) -> tuple[str, int, str, bytes, int, int, int, int, int]: ...
+    def _kernels(self) -> list[tuple[int, str, int, int, int]]: ...
+    def _features(self) -> dict[str, int]: ...
+    def _host_allocations(self) -> int: ...
+
+class Device:
+    _alignment_cap: int
+    def __new__(
+        cls, plugin: Plugin, index: int, options: dict[str, str], cache_dir: bytes, /
+    ) -> Self: ...
+    def synchronize(self) -> None: ...
+    def empty_cache(self) -> None: ...
+    def _statistics(self) -> tuple[int, int, int, int, int, int]: ...
+    def _capacity(self) -> tuple[int, int]: ...
+
+@final
+class Stream:
+    index: int
+    def __new__(cls, device: Device, current: bool, /) -> Self: ...
+    def wait(self, timeout_ns: int, /) -> bool: ...
+    def order_after(self, event: Event, /) -> None: ...
+    def push(self) -> None: ...
+    def pop(self) -> None: ...
+
+@final
+class Event:
+    def __new__(cls, stream: Stream, /) -> Self: ...
+    def wait(self, timeout_ns: int, /) -> bool: ...
+
+class Array:
+    """A view of device memory. Byte operations act on its whole span, on the current stream."""
+
+    @property
+    def device(self) -> _device.Device: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    _layout: Layout
+    _offset: int
+    _alignment: int  # 0 at offset 0
+    _constant: bool
+    @classmethod
+    def _allocate(cls, device: Device, layout: Layout, /) -> Self: ...
+    @classmethod
+    def _import(cls, device: Device, layout: Layout, memory: Any, /) -> Self: ...
+    def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self: ...
+    def _upload(self, source: Any, /) -> None: ...
+    def _download(self, target: Any, /) -> None: ...
+    def _copy_from(self, source: Array, /) -> bool:
+        """False if the plugin cannot make the copy itself."""
+    def _fill(self, byte: int, /) -> bool: ...
+    def _map(self) -> int: ...
+    def _freeze(self) -> None:
+        """Promises that the allocation's bytes will not change."""
+    def _relation(self, other: Array, /) -> int:
+        """0 for disjoint views, 1 for identical ones, 2 for any other overlap."""
+
+@final
+class Executable:
+    @classmethod
+    def prepare(
+        cls,
+        device: Device,
+        kernel: int,
+        label: int,
+        input_count: int,
+        operands: tuple[tuple[Layout, int, int] | None, ...],  # with alignment and flags
+        attributes: tuple[tuple[str, int, int | float | str | bytes], ...],
+        /,
+    ) -> Self | str:
+        """The executable, or the reason why the kernel declined."""
+
+_Places: TypeAlias = tuple[tuple[int, int, int, Layout] | None, ...]  # slot, cell, byte offset
+
+@final
+class Program:
+    def __new__(
+        cls,
+        argument_count: int,
+        temporary_bytes: tuple[int, ...],
+        scalars: tuple[tuple[int, DType, Any], ...],  # the argument, or -1 and a constant
+        steps: tuple[tuple[Executable | Callable[..., None], _Places], ...],
+        results: _Places,
+        /,
+    ) -> Self: ...
+    def run(self, device: Device, /, *arguments: Any) -> Any: ...
+
+@final
+class Op:
+    __name__: str
+    _mode: int
+    def __new__(
+        cls,
+        name: str,
+        number: int,
+        result_type: type[Array],
+        mode: int,
+        plans: dict[bytes, Program],
+        plan: Callable[..., Program],
+        normalise: Callable[..., Any],
+        /,
+    ) -> Self: ...
+    def __call__(self, *operands: Any, **keywords: Any) -> Any: ...

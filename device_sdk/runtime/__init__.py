@@ -1,0 +1,1 @@
+"""The Python side of the host: discovery, devices, planning and dispatch."""

@@ -1,0 +1,80 @@
+"""What happens when an op has to run on the host."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from device_sdk.errors import FallbackWarning, InvalidArgumentError, UnsupportedError
+from device_sdk.runtime.device import Device
+
+_POLICIES = ("allow", "warn", "error")
+_policy: ContextVar[str | None] = ContextVar("fallback", default=None)
+_lock = threading.Lock()
+
+
+def _checked(policy: str, source: str) -> str:
+    if policy not in _POLICIES:
+        raise InvalidArgumentError(f"{source} must be allow, warn or error, not {policy!r}")
+    return policy
+
+
+@contextmanager
+def fallback(policy: str) -> Iterator[None]:
+    """Sets, for this thread, what a host fallback does besides being counted.
+
+    "warn" warns once for each op and device, "error" raises `UnsupportedError`, and "allow" is
+    silent. Outside any such block DEVICE_SDK_FALLBACK decides, and the default is "warn".
+    """
+    token = _policy.set(_checked(policy, "the fallback policy"))
+    try:
+        yield
+    finally:
+        _policy.reset(token)
+
+
+def _current_policy() -> str:
+    variable = os.environ.get("DEVICE_SDK_FALLBACK", "").strip().lower() or "warn"
+    return _policy.get() or _checked(variable, "DEVICE_SDK_FALLBACK")
+
+
+def _user_stack_level() -> int:
+    """The first frame outside the SDK and its framework, counted from the caller."""
+    ours = ("device_sdk", "framework_core")
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why one call cannot run on its device."""
+
+    op: str
+    call: str
+    reason: str  # empty if the plugin has no kernel for the op at all
+    forced: bool = False  # by DEVICE_SDK_FORCE_HOST, which no policy overrules
+
+    def explain(self, device: Device) -> str:
+        return f"{device} has no kernel for {self.call}{': ' * bool(self.reason)}{self.reason}."
+
+    def occur(self, device: Device) -> None:
+        """Raises, or warns and counts, as the policy says."""
+        policy = "allow" if self.forced else _current_policy()
+        if policy == "error":
+            raise UnsupportedError(
+                f"{self.explain(device)}\nHost fallback is off. Allow it with "
+                'DEVICE_SDK_FALLBACK=warn, or inside `with fallback("warn")`.'
+            )
+        if policy == "warn" and self.op not in device._warned:
+            message = f"{self.explain(device)} It runs on the host; this is said once for each op."
+            warnings.warn(message, FallbackWarning, stacklevel=_user_stack_level())
+            device._warned.add(self.op)
+        with _lock:
+            device._fallbacks[self.op] += 1
+            device._fallback_reasons[self.op] = self.reason or "no kernel"

@@ -1,0 +1,78 @@
+"""Operands with guard bytes around them, for the conformance suite and the validation layer."""
+
+from typing import Self
+
+import numpy as np
+
+from device_sdk import layout as views
+from device_sdk._native import Array, Layout
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime import transfer
+from device_sdk.runtime.device import Device
+
+#: All ones are NaN in every float type, so a kernel that reads a guard or an output's old
+#: contents spoils its result. The second byte is for telling poison from a true result.
+POISONS = (0xFF, 0xA5)
+GUARD = 256
+
+
+class Guarded:
+    """A view at `offset` of an allocation that is poison wherever the view has no element.
+
+    `image` holds the allocation's bytes as they were uploaded. An operand at offset 0 has nothing
+    in front of it, which is how a kernel that accepts no offset must get it.
+    """
+
+    array: Array
+
+    def __init__(self, layout: Layout, offset: int, poison: int = POISONS[0]) -> None:
+        self.layout, self.offset = layout, offset
+        self.image = np.full(offset + layout.high + GUARD, poison, np.uint8)
+
+    @property
+    def values(self) -> HostArray:
+        """The elements within `image`, to be set before `upload`."""
+        return views.host_view(self.image, self.layout, self.offset)
+
+    def upload(self, device: Device, skip: int = 0) -> Self:
+        """Allocates and fills the memory, after `skip` further bytes that are never touched."""
+        allocation = Array._allocate(device, Layout(self.image.dtype, (skip + self.image.size,)))
+        self._whole = allocation._view(Layout(self.image.dtype, self.image.shape), skip)
+        self.restore()
+        self.array = self._whole._view(self.layout, self.offset)
+        return self
+
+    def restore(self) -> None:
+        self._whole._upload(self.image)
+
+    def wipe(self) -> None:
+        """Zeroes the memory, until `restore`."""
+        self._whole._upload(np.zeros_like(self.image))
+
+    @classmethod
+    def like(cls, array: Array, alignment: int, span: HostArray | None, poison: int) -> Self:
+        """With the array's layout, and an offset of that alignment (0 for none)."""
+        layout = array._layout
+        step = max(GUARD, 2 * alignment)
+        offset = -((layout.low - GUARD) // step) * step + alignment if alignment else 0
+        guarded = cls(layout, offset, poison)
+        if span is not None:
+            guarded.image[offset + layout.low : offset + layout.high] = span
+        return guarded.upload(array.device)
+
+    def inspect(self, *, writable: bool) -> tuple[HostArray, str]:
+        """The elements now, and what was done to the allocation that should not have been."""
+        now = transfer.read_span(self._whole)
+        values = views.host_view(now, self.layout, self.offset)
+        if writable:
+            values = values.copy()
+            views.host_view(now, self.layout, self.offset)[...] = self.values
+        changed = np.flatnonzero(now != self.image)
+        if not changed.size:
+            return values, ""
+        first = int(changed[0]) - self.offset
+        if first < self.layout.low:
+            return values, f"wrote {self.layout.low - first} bytes before the start of"
+        if first >= self.layout.high:
+            return values, f"wrote at byte {first - self.layout.high} past the end of"
+        return values, "wrote between the elements of" if writable else "changed its input"

@@ -1,0 +1,49 @@
+"""Moves arrays between the host and devices, whatever their strides."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from device_sdk import layout as views
+from device_sdk._native import Array, Layout
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime.device import Device
+
+A = TypeVar("A", bound=Array)
+
+
+def read_span(array: Array) -> HostArray:
+    """Every byte from the view's lowest address to its highest."""
+    span = np.empty(array._layout.high - array._layout.low, np.uint8)
+    array._download(span)
+    return span
+
+
+def read(array: Array) -> HostArray:
+    """A host copy with the same strides."""
+    return views.host_view(read_span(array), array._layout, -array._layout.low)
+
+
+def write(array: Array, values: HostArray) -> None:
+    """Stores `values`. The gaps of a strided view are read and written back."""
+    layout = array._layout
+    if layout.contiguous:
+        array._upload(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+        return
+    span = read_span(array)
+    views.host_view(span, layout, -layout.low)[...] = values
+    array._upload(span)
+
+
+def from_host(kind: type[A], device: Device, values: HostArray) -> A:
+    array = kind._allocate(device, Layout(values.dtype, values.shape))
+    write(array, values)
+    return array
+
+
+def to_device(array: A, device: Device) -> A:
+    """A dense copy on any device: by the plugin where it can, else through the host."""
+    result = type(array)._allocate(device, Layout(array.dtype, array.shape))
+    if not (array._layout.contiguous and result._copy_from(array)):
+        write(result, read(array))
+    return result

@@ -1,0 +1,100 @@
+"""The validation layer: DEVICE_SDK_VALIDATE=1 checks the contract of every kernel launch.
+
+Each launch runs on guarded copies of its operands, with poisoned outputs, and is waited for. So
+a kernel that strays, changes an input or leaves an element unwritten is named at once, before it
+damages the program's own tensors.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from device_sdk import layout as views
+from device_sdk._native import Array, Executable, Program
+from device_sdk.errors import DeviceError, InvalidArgumentError
+from device_sdk.ops.definition import OpDef
+from device_sdk.runtime import transfer
+from device_sdk.runtime.guarded import POISONS, Guarded
+from device_sdk.runtime.values import Value
+
+
+def is_enabled() -> bool:
+    text = os.environ.get("DEVICE_SDK_VALIDATE", "").strip().lower()
+    if text not in ("", "0", "false", "off", "no", "1", "true", "on", "yes"):
+        raise InvalidArgumentError(f"DEVICE_SDK_VALIDATE must be 0 or 1, not {text!r}")
+    return text in ("1", "true", "on", "yes")
+
+
+def guarded(
+    op: OpDef, executable: Executable, values: Sequence[Value | None]
+) -> Callable[..., None]:
+    """A step that launches `executable` under guard."""
+    return _GuardedLaunch(op, executable, values)
+
+
+class _GuardedLaunch:
+    def __init__(self, op: OpDef, executable: Executable, values: Sequence[Value | None]) -> None:
+        self.op = op
+        self.values = values
+        self.names = [spec.name for spec in op.inputs] + list(op.outputs)
+        scalars = [(i, v.dtype, None) for i, v in enumerate(values) if v and v.is_scalar]
+        cells = {scalar[0]: cell for cell, scalar in enumerate(scalars)}
+        places = tuple(
+            v and (-1 if i in cells else i, cells.get(i, -1), 0, v.layout)
+            for i, v in enumerate(values)
+        )
+        self.program = Program(len(values), (), tuple(scalars), ((executable, places),), ())
+
+    def __call__(self, *operands: Any) -> None:
+        first = len(self.op.inputs)
+        outputs = operands[first:]
+        results = self._launch(operands, POISONS[0])
+        # An element that equals the poison may be a true result: a second poison tells.
+        suspects = [_filled_with(x, POISONS[0]) for x in self._defined(results)]
+        if any(mask.any() for mask in suspects):
+            again = self._defined(self._launch(operands, POISONS[1]))
+            for name, mask, x in zip(self.op.outputs, suspects, again, strict=True):
+                if len(unwritten := np.argwhere(mask & _filled_with(x, POISONS[1]))):
+                    self._fail(outputs[0], f"did not write {name}{unwritten[0].tolist()}")
+        for name, output, result in zip(self.op.outputs, outputs, results, strict=True):
+            if result.dtype == np.bool_ and (result.view(np.uint8) > 1).any():
+                self._fail(output, f"wrote a bool that is neither 0 nor 1 to {name}")
+            transfer.write(output, result)
+
+    def _defined(self, results: list[Any]) -> list[Any]:
+        return [results[0][: max(int(results[1]), 0)], results[1]] if self.op.counted else results
+
+    def _launch(self, operands: Sequence[Any], poison: int) -> list[Any]:
+        first = len(self.op.inputs)
+        copies: dict[int, Guarded] = {}
+        arguments = list(operands)
+        for i, (operand, value) in enumerate(zip(operands, self.values, strict=True)):
+            if value and isinstance(operand, bytes):
+                arguments[i] = np.frombuffer(operand, value.dtype)[0].item()
+            elif value and isinstance(operand, Array):
+                twins = (c for j, c in copies.items() if operand._relation(operands[j]) == 1)
+                twin = next(twins, None)
+                contents = transfer.read_span(operand) if i < first else None
+                copies[i] = twin or Guarded.like(operand, value.alignment, contents, poison)
+                arguments[i] = copies[i].array
+        written = [copies[i] for i in range(first, len(operands))]
+        for i, copy in copies.items():
+            if operands[i]._constant:
+                copy.array._freeze()
+        self.program.run(operands[first].device, *arguments)
+        seen = {i: copy.inspect(writable=copy in written) for i, copy in copies.items()}
+        for i, (_, damage) in seen.items():
+            if damage:
+                self._fail(operands[i], f"{damage} {self.names[i]}")
+        return [seen[i][0] for i in range(first, len(operands))]
+
+    def _fail(self, operand: Array, fault: str) -> None:
+        shown = ", ".join(views.describe(v.layout) for v in self.values[: len(self.op.inputs)] if v)
+        raise DeviceError(f"{operand.device}: validation: {self.op.name}({shown}) {fault}")
+
+
+def _filled_with(values: Any, byte: int) -> Any:
+    raw = np.ascontiguousarray(values).view(np.uint8).reshape(*values.shape, values.itemsize)
+    return (raw == byte).all(axis=-1)

@@ -1,0 +1,73 @@
+"""The symbolic operands of a program that is being planned."""
+
+from typing import Any, NamedTuple
+
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, Shape
+from device_sdk.errors import InvalidArgumentError
+
+
+class Scalar(NamedTuple):
+    """A Python scalar whose dtype no rule has fixed yet."""
+
+    kind: type
+    argument: int = -1  # its position in the call, or -1 for a constant
+    value: Any = None
+
+
+class Value:
+    """A view of a slot (device memory) or of a cell (a host scalar). Decompositions see these."""
+
+    __slots__ = ("base_alignment", "cell", "constant", "layout", "offset", "slot")
+
+    def __init__(
+        self, layout: Layout, slot: int = -1, cell: int = -1, offset: int = 0,
+        base_alignment: int = 0, constant: bool = False,
+    ) -> None:  # fmt: skip
+        self.layout = layout
+        self.slot = slot
+        self.cell = cell
+        self.offset = offset  # in bytes, from the slot's first element
+        self.base_alignment = base_alignment  # of that element's offset; 0 if the offset is 0
+        self.constant = constant
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.cell >= 0
+
+    @property
+    def alignment(self) -> int:
+        """A power of two that divides the offset in the allocation, or 0 if that offset is 0."""
+        bits = self.base_alignment | abs(self.offset)
+        return bits & -bits
+
+    def place(self) -> tuple[int, int, int, Layout]:
+        return self.slot, self.cell, self.offset, self.layout
+
+    def viewed(self, layout: Layout, shift: int = 0) -> "Value":
+        offset = self.offset + shift
+        return Value(layout, self.slot, self.cell, offset, self.base_alignment, self.constant)
+
+    def reshape(self, shape: Shape) -> "Value":
+        layout = views.reshape(self.layout, shape)
+        if layout is None:
+            raise InvalidArgumentError(f"{self.layout} must be copied before it is reshaped")
+        return self.viewed(layout)
+
+    def permute(self, axes: Shape) -> "Value":
+        return self.viewed(views.permute(self.layout, axes))
+
+    def broadcast_to(self, shape: Shape) -> "Value":
+        return self.viewed(views.broadcast_to(self.layout, shape))
+
+    def __getitem__(self, key: Any) -> "Value":
+        return self.viewed(*views.index(self.layout, key))

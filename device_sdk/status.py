@@ -1,0 +1,40 @@
+"""Turns a status of the ABI into an exception that says what failed, and where."""
+
+import threading
+
+from device_sdk import errors
+
+_CLASSES: dict[int, type[errors.Error]] = {
+    2: errors.UnsupportedError,
+    3: errors.InvalidArgumentError,
+    4: errors.OutOfMemoryError,
+    5: errors.DeviceLostError,
+    7: errors.OutOfRangeError,
+    8: errors.PluginLoadError,
+    9: errors.CancelledError,
+}
+
+# The host's own labels, in the order of host.h; ops follow as they are first launched.
+_labels = ["", "upload", "download", "memory copy"]
+_lock = threading.Lock()
+
+
+def label_of(name: str) -> int:
+    """The number that stands for an op in correlation ids."""
+    with _lock:
+        if name not in _labels:
+            _labels.append(name)
+        return _labels.index(name)
+
+
+def exception(status: int, text: str, where: object, label: int, queued: int) -> errors.Error:
+    kind = _CLASSES.get(status, errors.DeviceError)
+    what = _labels[label] if label < len(_labels) else ""
+    message = text or "the plugin gave no reason"
+    if queued and (what or kind is not errors.DeviceLostError):
+        message = f"{what or 'work'}, queued earlier, failed: {message}"
+    elif what:
+        message = f"{what} failed: {message}"
+    if kind is errors.DeviceLostError:
+        return kind(f"{where or 'The device'} is lost for the rest of this process: {message}")
+    return kind(message if where is None else f"{where}: {message}")
