@@ -1,0 +1,163 @@
+"""The tensor: a typed, strided view of one device's memory."""
+
+import operator
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from device_sdk import Device, DTypeError, InvalidArgumentError, dtypes, get_device
+from device_sdk import layout as views
+from device_sdk._native import Array
+from device_sdk.dtypes import HostArray
+from device_sdk.ops import CATALOGUE
+from device_sdk.runtime import transfer
+from device_sdk.runtime.dispatch import Mode, make_op
+
+
+class Tensor(Array):
+    """Made by `asarray` and the creation functions. Basic indexing gives views.
+
+    Ops on a tensor are queued on its device's current stream; reading a value waits for them.
+    """
+
+    __slots__ = ("__weakref__",)
+    __array_ufunc__ = None  # NumPy's operators defer to ours
+    __hash__ = None  # type: ignore[assignment]
+
+    if TYPE_CHECKING:  # the operators are native ops, bound below
+
+        def _operator(self, other: "Tensor | complex", /) -> "Tensor": ...
+        def __neg__(self) -> "Tensor": ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = _operator
+        __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _operator
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _operator
+        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _operator
+        __and__ = __rand__ = __or__ = __ror__ = _operator
+        __xor__ = __rxor__ = __lshift__ = __rlshift__ = _operator
+        __rshift__ = __rrshift__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = _operator
+        __abs__ = __invert__ = __neg__
+
+    def numpy(self) -> HostArray:
+        """A dense copy on the host."""
+        values = transfer.read(self)
+        return values if self._layout.contiguous else values.copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise InvalidArgumentError(f"a tensor on {self.device} must be copied to the host")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        if self.size != 1:
+            raise InvalidArgumentError(f"{views.describe(self._layout)} is not a single value")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def to_device(self, device: str | Device, /) -> Self:
+        """A copy on that device, or the tensor itself if it is already there."""
+        target = get_device(device)
+        return self if target is self.device else transfer.to_device(self, target)
+
+    @property
+    def T(self) -> Self:
+        if self.ndim != 2:
+            raise InvalidArgumentError(f"T needs a matrix, not {views.describe(self._layout)}")
+        return self.mT
+
+    @property
+    def mT(self) -> Self:
+        if self.ndim < 2:
+            raise InvalidArgumentError(f"mT needs matrices, not {views.describe(self._layout)}")
+        return self._view(views.permute(self._layout, (*range(self.ndim - 2), -1, -2)))
+
+    def __getitem__(self, key: Any) -> Self:
+        return self._view(*views.index(self._layout, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        target = self[key]
+        if not (isinstance(value, Tensor) and value._relation(target) == 1):  # after x[i] += y
+            ops.copy(value, shape=target.shape, dtype=target.dtype, out=target)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"{views.describe(self._layout)} is not an integer")
+        return operator.index(self.item())
+
+    def __pos__(self) -> Self:
+        return self.__copy__()
+
+    def __copy__(self) -> Self:
+        result: Self = ops.copy(self)
+        return result
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        shape = "" if self.size else f", shape={self.shape}"
+        return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}')"
+
+
+#: The catalogue's ops by name, with tensors as results.
+ops: Any = types.SimpleNamespace(**{name: make_op(name, Tensor) for name in CATALOGUE})
+
+_ARITHMETIC = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+_ONE_WAY = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "neg": "negative",
+    "abs": "abs",
+    "invert": "bitwise_invert",
+}
+
+for _method, _op in (_ARITHMETIC | _ONE_WAY).items():
+    setattr(Tensor, f"__{_method}__", make_op(_op, Tensor, Mode.OPERATOR))
+for _method, _op in _ARITHMETIC.items():
+    setattr(Tensor, f"__r{_method}__", make_op(_op, Tensor, Mode.REFLECTED))
+    setattr(Tensor, f"__i{_method}__", make_op(_op, Tensor, Mode.IN_PLACE))
