@@ -1,0 +1,1 @@
+../../../device_sdk/include/device_sdk.h

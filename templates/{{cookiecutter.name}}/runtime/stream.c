@@ -1,0 +1,67 @@
+/* Streams and events. The chip has one in-order queue, which all streams share, so a stream or
+ * an event is only the ticket of its last command. No queued command can fail. */
+#include "runtime/runtime.h"
+
+struct dsdk_stream {
+  npu_ticket last;
+};
+
+struct dsdk_event {
+  npu_ticket last;
+};
+
+dsdk_status queued(dsdk_device *device, dsdk_stream *stream, npu_result result, dsdk_sink *sink) {
+  stream->last = npu_last_ticket(device->context);
+  return checked(result, sink);
+}
+
+static dsdk_status create_stream(dsdk_device *device, dsdk_stream **stream, dsdk_sink *sink) {
+  *stream = device->host->allocate(device->host->context, sizeof **stream, _Alignof(dsdk_stream));
+  if (!*stream) return checked(NPU_NO_RESOURCES, sink);
+  (*stream)->last = 0;
+  return DSDK_OK;
+}
+
+static void destroy_stream(dsdk_device *device, dsdk_stream *stream) {
+  device->host->deallocate(device->host->context, stream);
+}
+
+static dsdk_status wait_stream(dsdk_device *device, dsdk_stream *stream, uint64_t timeout_ns,
+                               dsdk_sink *sink) {
+  return checked(npu_wait(device->context, stream->last, timeout_ns), sink);
+}
+
+static dsdk_status record_event(dsdk_device *device, dsdk_stream *stream, dsdk_event **event,
+                                dsdk_sink *sink) {
+  *event = device->host->allocate(device->host->context, sizeof **event, _Alignof(dsdk_event));
+  if (!*event) return checked(NPU_NO_RESOURCES, sink);
+  (*event)->last = stream->last;
+  return DSDK_OK;
+}
+
+static void destroy_event(dsdk_device *device, dsdk_event *event) {
+  device->host->deallocate(device->host->context, event);
+}
+
+static dsdk_status wait_event(dsdk_device *device, dsdk_event *event, uint64_t timeout_ns,
+                              dsdk_sink *sink) {
+  return checked(npu_wait(device->context, event->last, timeout_ns), sink);
+}
+
+static dsdk_status order_after(dsdk_device *device, dsdk_stream *stream, dsdk_event *event,
+                               dsdk_sink *sink) {
+  /* The queue already orders later commands. Waits on the stream must cover the event too. */
+  if (event->last > stream->last) stream->last = event->last;
+  return DSDK_OK;
+}
+
+const dsdk_stream_table stream_table = {
+    .size = sizeof stream_table,
+    .create_stream = create_stream,
+    .destroy_stream = destroy_stream,
+    .wait_stream = wait_stream,
+    .record_event = record_event,
+    .destroy_event = destroy_event,
+    .wait_event = wait_event,
+    .order_after = order_after,
+};
