@@ -7,7 +7,15 @@
 #define PASS(name) name##_buffer, name##_offset
 #define ELEMENTS(type, name) ((global type *)(name##_buffer + name##_offset))
 
-/* Up to four operands that are walked together, innermost axis first. Each row is cut into runs
+/* An axis's stride in each of up to four operands. A plan holds only index_t, without padding. */
+typedef struct {
+  index_t s0, s1, s2, s3;
+} Strides;
+
+#define EACH(strides) ((index4)((strides).s0, (strides).s1, (strides).s2, (strides).s3))
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
+
+/* Operands that are walked together, innermost axis first. Each row is cut into runs
  * of `width` elements, which is WIDTH or 1; its last run may be shorter. See space.py. */
 typedef struct {
   index_t runs;
@@ -15,7 +23,7 @@ typedef struct {
   index_t row_length;
   index_t rank;
   index_t extents[MAX_AXES]; /* the first counts runs */
-  index_t strides[MAX_AXES * 4];
+  Strides strides[MAX_AXES];
 } Space;
 
 /* `count` elements of each operand: the first at `at`, the others `step` apart. */
@@ -35,18 +43,22 @@ INLINE Run find_run(constant Space *space, index_t number) {
     int axis = 1;
     for (; axis < space->rank - 1; axis++) {
       index_t outer = rest / space->extents[axis];
-      run.at += (rest - outer * space->extents[axis]) * vload4(axis, space->strides);
+      run.at += (rest - outer * space->extents[axis]) * EACH(space->strides[axis]);
       rest = outer;
     }
-    run.at += rest * vload4(axis, space->strides);
+    run.at += rest * EACH(space->strides[axis]);
   }
   column *= space->width;
-  run.step = vload4(0, space->strides);
+  run.step = EACH(space->strides[0]);
   run.at += column * run.step;
-  index_t left = space->row_length - column;
-  run.count = left < space->width ? left : space->width;
+  run.count = SMALLER(space->row_length - column, space->width);
   return run;
 }
+
+/* The work-item's own runs, of `count` in all. */
+#define FOR_RUNS(number, count)                                                         \
+  for (index_t number = get_global_id(0) * STINT, end = SMALLER(number + STINT, count); \
+       number < end; number++)
 
 /* A GPU keeps a private array in registers only if every index into it is a constant. */
 #if WIDTH == 4
@@ -55,26 +67,35 @@ INLINE Run find_run(constant Space *space, index_t number) {
 #define FOR_EACH(i, count) _Pragma("unroll 1") for (int i = 0; i < count; i++)
 #endif
 
-/* A load gives unspecified values past `count`. Neither function touches memory there. */
-#define DEFINE_ACCESS(type)                                                                        \
-  INLINE VECTOR(type) load_##type(OPERAND(x), index_t at, index_t step, int count) {               \
-    if (!x_buffer) return (VECTOR(type))((type)x_offset);                                          \
-    global const type *first = ELEMENTS(type, x) + at;                                             \
-    if (step == 1 && count == WIDTH) return VECTOR(vload)(0, first);                               \
-    if (step == 0 || count == 1) return (VECTOR(type))(*first);                                    \
-    type parts[WIDTH] = {0};                                                                       \
-    FOR_EACH(i, count) parts[i] = first[i * step];                                                 \
-    return VECTOR(vload)(0, parts);                                                                \
-  }                                                                                                \
-  INLINE void store_##type(OPERAND(x), index_t at, index_t step, int count, VECTOR(type) vector) { \
-    global type *first = ELEMENTS(type, x) + at;                                                   \
-    if (step == 1 && count == WIDTH) {                                                             \
-      VECTOR(vstore)(vector, 0, first);                                                            \
-    } else {                                                                                       \
-      type parts[WIDTH];                                                                           \
-      VECTOR(vstore)(vector, 0, parts);                                                            \
-      FOR_EACH(i, count) first[i * step] = parts[i];                                               \
-    }                                                                                              \
+/* A load gives unspecified values past `count`. Neither function touches memory there. A packed
+ * struct does the work of vloadn and vstoren, which some runtimes do not inline. */
+#define DEFINE_ACCESS(type)                                                                       \
+  typedef struct __attribute__((packed, aligned(sizeof(type)))) {                                 \
+    VECTOR(type) whole;                                                                           \
+  } unaligned_##type;                                                                             \
+  typedef union {                                                                                 \
+    VECTOR(type) whole;                                                                           \
+    type parts[WIDTH];                                                                            \
+  } divisible_##type;                                                                             \
+                                                                                                  \
+  INLINE VECTOR(type) load_##type(OPERAND(x), index_t at, index_t step, int count) {              \
+    if (!x_buffer) return (VECTOR(type))((type)x_offset);                                         \
+    global const type *first = ELEMENTS(type, x) + at;                                            \
+    if (step == 1 && count == WIDTH) return ((global const unaligned_##type *)first)->whole;      \
+    if (step == 0 || count == 1) return (VECTOR(type))(*first);                                   \
+    divisible_##type vector = {(VECTOR(type))((type)0)};                                          \
+    FOR_EACH(i, count) vector.parts[i] = first[i * step];                                         \
+    return vector.whole;                                                                          \
+  }                                                                                               \
+                                                                                                  \
+  INLINE void store_##type(OPERAND(x), index_t at, index_t step, int count, VECTOR(type) whole) { \
+    global type *first = ELEMENTS(type, x) + at;                                                  \
+    if (step == 1 && count == WIDTH) {                                                            \
+      ((global unaligned_##type *)first)->whole = whole;                                          \
+    } else {                                                                                      \
+      divisible_##type vector = {whole};                                                          \
+      FOR_EACH(i, count) first[i * step] = vector.parts[i];                                       \
+    }                                                                                             \
   }
 
 DEFINE_ACCESS(uchar)

@@ -35,16 +35,16 @@ INLINE void store_as(int target, OPERAND(out), Run run, value_v x) {
 }
 
 KERNEL cast(OPERAND(out), OPERAND(x), constant CastPlan *plan) {
-  index_t number = get_global_id(0);
-  if (number >= plan->space.runs) return;
-  Run run = find_run(&plan->space, number);
-  store_as(plan->target, PASS(out), run, LOAD(x, run, s1));
+  FOR_RUNS(number, plan->space.runs) {
+    Run run = find_run(&plan->space, number);
+    store_as(plan->target, PASS(out), run, LOAD(x, run, s1));
+  }
 }
 
 #if IS_INT64
 KERNEL iota(OPERAND(out), constant CastPlan *plan) {
-  index_t number = get_global_id(0);
-  if (number >= plan->space.runs) return;
-  store_as(plan->target, PASS(out), find_run(&plan->space, number), number * WIDTH + POSITIONS);
+  FOR_RUNS(number, plan->space.runs) {
+    store_as(plan->target, PASS(out), find_run(&plan->space, number), number * WIDTH + POSITIONS);
+  }
 }
 #endif

@@ -8,23 +8,23 @@ typedef struct {
 
 KERNEL gather(OPERAND(out), OPERAND(x), OPERAND(indices), OPERAND(fault),
               constant GatherPlan *plan) {
-  index_t number = get_global_id(0);
-  if (number >= plan->space.runs) return;
-  Run run = find_run(&plan->space, number);
-  index_t source = position(&plan->axis, PASS(indices), run.at.s2, PASS(fault));
-  if (source < 0) return;
-  run.at.s1 += source * plan->axis.stride;
-  STORE(out, run, s0, LOAD(x, run, s1));
+  FOR_RUNS(number, plan->space.runs) {
+    Run run = find_run(&plan->space, number);
+    index_t source = position(&plan->axis, PASS(indices), run.at.s2, PASS(fault));
+    if (source < 0) continue;
+    run.at.s1 += source * plan->axis.stride;
+    STORE(out, run, s0, LOAD(x, run, s1));
+  }
 }
 
 /* `out` already holds x. */
 KERNEL scatter(OPERAND(updates), OPERAND(out), OPERAND(indices), OPERAND(fault),
                constant GatherPlan *plan) {
-  index_t number = get_global_id(0);
-  if (number >= plan->space.runs) return;
-  Run run = find_run(&plan->space, number);
-  index_t target = position(&plan->axis, PASS(indices), run.at.s2, PASS(fault));
-  if (target < 0) return;
-  run.at.s1 += target * plan->axis.stride;
-  STORE(out, run, s1, LOAD(updates, run, s0));
+  FOR_RUNS(number, plan->space.runs) {
+    Run run = find_run(&plan->space, number);
+    index_t target = position(&plan->axis, PASS(indices), run.at.s2, PASS(fault));
+    if (target < 0) continue;
+    run.at.s1 += target * plan->axis.stride;
+    STORE(out, run, s1, LOAD(updates, run, s0));
+  }
 }

@@ -13,7 +13,7 @@ from device_sdk_opencl_gpu.kernels.steps import FAULT, OUT, WORKSPACE, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
 _GATHER = sources.Source(("indices.cl", "gather.cl"))
-_SCATTER_ADD = sources.Source(("indices.cl", "scatter_add.cl"), cooperating=True)
+_SCATTER_ADD = sources.Source(("indices.cl", "scatter_add.cl"))
 
 _X, _INDICES, _UPDATES = range(3)
 
@@ -42,7 +42,7 @@ def _moving_step(
     axes, indexed_axis = _walk(plain, indexed, indices, call.attributes["axis"])
     space = _space(axes, program.width)
     plan = space.fields() + indexed_axis
-    return steps.step(device, program, name, space.runs, (*operands, _INDICES, FAULT), plan)
+    return steps.independent(device, program, name, space.runs, (*operands, _INDICES, FAULT), plan)
 
 
 def _gather(device: OpenCLDevice, call: Call) -> Executable:

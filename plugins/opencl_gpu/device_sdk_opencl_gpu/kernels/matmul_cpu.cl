@@ -3,23 +3,34 @@
  * block keeps ROWS by VECTORS vectors of sums in registers. */
 
 #define BLOCK (ROWS * VECTORS)
+#define ROW_VECTORS ((DEPTH + WIDTH - 1) / WIDTH)
+
+/* Converting one float16 at a time would take longer than multiplying by it, so a block's rows are
+ * converted beforehand. Other dtypes are read where they lie. */
+#if IS_FLOAT16
+typedef local const value_t *rows_t;
+#define FACTOR(x) (x)
+#else
+typedef global const STORED *rows_t;
+#define FACTOR(x) widen_one(x)
+#endif
 
 /* Rows past the last repeat it, which costs less than a test in the inner loop. */
-INLINE void multiply_block(local value_v *block, bool first, global const STORED *a, index_t stride,
+INLINE void multiply_block(local value_v *block, bool first, rows_t a, index_t stride,
                            index_t k_stride, int rows, local const value_v *panel, int depth) {
   value_v sums[BLOCK];
-  global const STORED *starts[ROWS];
+  rows_t starts[ROWS];
 #pragma unroll
   for (int i = 0; i < BLOCK; i++) sums[i] = first ? SPLAT(0) : block[i];
 #pragma unroll
-  for (int row = 0; row < ROWS; row++) starts[row] = a + min(row, rows - 1) * stride;
+  for (int row = 0; row < ROWS; row++) starts[row] = a + SMALLER(row, rows - 1) * stride;
 
   long at = 0;
 #pragma unroll 2
   for (int k = 0; k < depth; k++, at += k_stride, panel += VECTORS) {
 #pragma unroll
     for (int i = 0; i < BLOCK; i++) {
-      sums[i] += widen_one(starts[i / VECTORS][at]) * panel[i % VECTORS];
+      sums[i] += FACTOR(starts[i / VECTORS][at]) * panel[i % VECTORS];
     }
   }
 #pragma unroll
@@ -29,12 +40,15 @@ INLINE void multiply_block(local value_v *block, bool first, global const STORED
 KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant MatmulPlan *plan) {
   local value_v panel[DEPTH * VECTORS];
   local value_v sums[SPAN * BLOCK];
+#if IS_FLOAT16
+  local value_v converted[ROWS * ROW_VECTORS];
+#endif
   Tile tile = find_tile(plan);
-  index4 k_strides = vload4(0, plan->k_strides);
-  index_t a_stride = plan->m_strides[0];
+  index4 k_strides = EACH(plan->k_strides);
+  index_t a_stride = plan->m_strides.s0;
 
   for (index_t start = 0; start < plan->k; start += DEPTH) {
-    int depth = min(plan->k - start, (index_t)DEPTH);
+    int depth = SMALLER(plan->k - start, DEPTH);
     for (int vector = 0; vector < VECTORS; vector++) {
       Run run = run_in_tile(plan, tile, 0, vector * WIDTH);
       run.at.s1 += start * k_strides.s1;
@@ -42,10 +56,24 @@ KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant Matm
         panel[k * VECTORS + vector] = run.count > 0 ? LOAD(b, run, s1) : SPLAT(0);
       }
     }
-    global const STORED *from = ELEMENTS(STORED, a) + tile.at.s0 + start * k_strides.s0;
     for (int row = 0; row < tile.rows; row += ROWS) {
-      multiply_block(sums + row * VECTORS, start == 0, from + row * a_stride, a_stride,
-                     k_strides.s0, tile.rows - row, panel, depth);
+      index_t at = tile.at.s0 + start * k_strides.s0 + row * a_stride;
+      int rows = SMALLER(tile.rows - row, ROWS);
+      local value_v *block = sums + row * VECTORS;
+#if IS_FLOAT16
+      for (int i = 0; i < rows; i++) {
+        for (int k = 0; k < depth; k += WIDTH) {
+          stored_v bits = load_ushort(PASS(a), at + i * a_stride + k * k_strides.s0, k_strides.s0,
+                                      SMALLER(depth - k, WIDTH));
+          converted[i * ROW_VECTORS + k / WIDTH] = widen(bits);
+        }
+      }
+      multiply_block(block, start == 0, (rows_t)converted, ROW_VECTORS * WIDTH, 1, rows, panel,
+                     depth);
+#else
+      multiply_block(block, start == 0, ELEMENTS(STORED, a) + at, a_stride, k_strides.s0, rows,
+                     panel, depth);
+#endif
     }
   }
 

@@ -32,11 +32,11 @@ KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant Matm
 
   index_t start = 0;
   do {
-    index4 at = tile.at + start * vload4(0, plan->k_strides);
-    stage(a_slice, TILE_ROWS, ELEMENTS(STORED, a) + at.s0, plan->m_strides[0], plan->k_strides[0],
+    index4 at = tile.at + start * EACH(plan->k_strides);
+    stage(a_slice, TILE_ROWS, ELEMENTS(STORED, a) + at.s0, plan->m_strides.s0, plan->k_strides.s0,
           tile.rows, plan->k - start);
-    stage((local value_t *)b_slice, TILE_COLUMNS, ELEMENTS(STORED, b) + at.s1, plan->n_strides[1],
-          plan->k_strides[1], tile.columns, plan->k - start);
+    stage((local value_t *)b_slice, TILE_COLUMNS, ELEMENTS(STORED, b) + at.s1, plan->n_strides.s1,
+          plan->k_strides.s1, tile.columns, plan->k - start);
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int k = 0; k < DEPTH; k++) {
 #pragma unroll

@@ -2,18 +2,18 @@
  * size. */
 
 KERNEL copy(OPERAND(out), OPERAND(x), constant Space *space) {
-  index_t number = get_global_id(0);
-  if (number >= space->runs) return;
-  Run run = find_run(space, number);
-  STORE(out, run, s0, LOAD(x, run, s1));
+  FOR_RUNS(number, space->runs) {
+    Run run = find_run(space, number);
+    STORE(out, run, s0, LOAD(x, run, s1));
+  }
 }
 
 KERNEL where(OPERAND(out), OPERAND(condition), OPERAND(a), OPERAND(b), constant Space *space) {
-  index_t number = get_global_id(0);
-  if (number >= space->runs) return;
-  Run run = find_run(space, number);
-  mask_v holds = -CONVERT(MASK, LOAD_BITS(uchar, condition, run, s1));
-  STORE(out, run, s0, select(LOAD(b, run, s3), LOAD(a, run, s2), holds));
+  FOR_RUNS(number, space->runs) {
+    Run run = find_run(space, number);
+    mask_v holds = -CONVERT(MASK, LOAD_BITS(uchar, condition, run, s1));
+    STORE(out, run, s0, select(LOAD(b, run, s3), LOAD(a, run, s2), holds));
+  }
 }
 
 typedef struct {

@@ -56,7 +56,7 @@ def copy_step(
         plan = [*batch.fields(), rows.extent, inner.extent, rows.strides[0], inner.strides[1]]
         return steps.step(device, program, "transpose", tiles * program.group, operands, plan)
     space = Space(axes, program.width)
-    return steps.step(device, program, "copy", space.runs, operands, space.fields())
+    return steps.independent(device, program, "copy", space.runs, operands, space.fields())
 
 
 def cast_step(
@@ -66,7 +66,7 @@ def cast_step(
     program = sources.program(device, _CAST, x.dtype, call)
     space = Space(simplify(axes_of(out.shape, out, x)), program.width)
     plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
-    return steps.step(device, program, "cast", space.runs, operands, plan)
+    return steps.independent(device, program, "cast", space.runs, operands, plan)
 
 
 def _copy(device: OpenCLDevice, call: Call) -> Executable:
@@ -83,7 +83,7 @@ def _where(device: OpenCLDevice, call: Call) -> Executable:
     out, *inputs = as_words(call.outputs[0], *steps.required(call, 3))
     program = sources.program(device, _movement(device), out.dtype, call)
     space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
-    step = steps.step(device, program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
+    step = steps.independent(device, program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
     return steps.executable([step])
 
 
@@ -93,7 +93,7 @@ def _iota(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, _CAST, np.dtype(np.int64), call)
     space = Space(simplify(axes_of(out.shape, out)), program.width)
     plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
-    return steps.executable([steps.step(device, program, "iota", space.runs, (OUT,), plan)])
+    return steps.executable([steps.independent(device, program, "iota", space.runs, (OUT,), plan)])
 
 
 def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
@@ -101,7 +101,9 @@ def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, _RANDOM, out.dtype, call)
     (axis,) = axes_of(out.shape, out)
     blocks, plan = ceil_div(axis.extent, 4), [axis.extent, axis.strides[0]]
-    return steps.executable([steps.step(device, program, "random_bits", blocks, (OUT, 0, 1), plan)])
+    return steps.executable(
+        [steps.independent(device, program, "random_bits", blocks, (OUT, 0, 1), plan)]
+    )
 
 
 KERNELS = [

@@ -8,7 +8,7 @@ from device_sdk_opencl_gpu.kernels.space import axes_of, broadcast
 from device_sdk_opencl_gpu.kernels.steps import OUT
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
-_SOURCE = sources.Source(("teams.cl", "normalisation.cl"), teams.CONSTANTS, cooperating=True)
+_SOURCE = sources.Source(("teams.cl", "normalisation.cl"), teams.CONSTANTS)
 
 
 def _softmax(device: OpenCLDevice, call: Call) -> Executable:

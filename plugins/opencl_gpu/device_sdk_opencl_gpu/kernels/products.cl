@@ -42,7 +42,7 @@ KERNEL matvec(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), OPERAND(parti
 typedef struct {
   Space batch;
   index_t m, n, k;
-  index_t m_strides[4], n_strides[4], k_strides[4];
+  Strides m_strides, n_strides, k_strides;
   index_t tile_rows, tile_columns;
   index_t activation;
 } MatmulPlan;
@@ -60,18 +60,18 @@ INLINE Tile find_tile(constant MatmulPlan *plan) {
   index_t top = number / across % down * plan->tile_rows;
   Tile tile;
   tile.at = find_run(&plan->batch, number / across / down).at;
-  tile.at += top * vload4(0, plan->m_strides) + left * vload4(0, plan->n_strides);
-  tile.rows = min(plan->m - top, plan->tile_rows);
-  tile.columns = min(plan->n - left, plan->tile_columns);
+  tile.at += top * EACH(plan->m_strides) + left * EACH(plan->n_strides);
+  tile.rows = SMALLER(plan->m - top, plan->tile_rows);
+  tile.columns = SMALLER(plan->n - left, plan->tile_columns);
   return tile;
 }
 
 /* The run of a tile's row that starts at `column`. Its count is 0 or less outside the matrix. */
 INLINE Run run_in_tile(constant MatmulPlan *plan, Tile tile, int row, int column) {
   Run run;
-  run.step = vload4(0, plan->n_strides);
-  run.count = row < tile.rows ? min((int)tile.columns - column, WIDTH) : 0;
+  run.step = EACH(plan->n_strides);
+  run.count = row < tile.rows ? SMALLER(tile.columns - column, WIDTH) : 0;
   run.at = tile.at;
-  if (run.count > 0) run.at += row * vload4(0, plan->m_strides) + column * run.step;
+  if (run.count > 0) run.at += row * EACH(plan->m_strides) + column * run.step;
   return run;
 }

@@ -32,11 +32,11 @@ def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
 def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
     """The tiles, made small enough for the device."""
     width = profile.width(itemsize)
-    tiles = tiles._replace(group=min(tiles.group, profile.group(cooperating=True)))
+    tiles = tiles._replace(group=min(tiles.group, profile.group))
     while True:
         rows, columns = _tile_shape(profile.variant, tiles, width)
         if profile.variant == "cpu":
-            elements = (tiles.depth + rows) * columns
+            elements = (tiles.depth + rows) * columns + tiles.rows * max(tiles.depth, width)
         else:
             elements = tiles.depth * (rows + columns + 2 * width)
         if elements * itemsize < profile.local_memory or tiles.depth == 1:

@@ -39,11 +39,16 @@ typedef struct {
   index_t position; /* -1 for none */
 } Candidate;
 
+/* Of two equal values, or two NaNs, neither beats the other. */
+INLINE bool beats(Candidate a, Candidate b, bool seeks_largest) {
+  bool holds = seeks_largest ? b.value >= a.value : b.value <= a.value;
+  return b.position < 0 || (!holds && !IS_NAN(b.value));
+}
+
 INLINE Candidate better(Candidate a, Candidate b, bool seeks_largest) {
-  if (a.position < 0 || b.position < 0) return a.position < 0 ? b : a;
-  bool a_is_nan = IS_NAN(a.value), b_is_nan = IS_NAN(b.value);
-  if (a.value == b.value || (a_is_nan && b_is_nan)) return a.position < b.position ? a : b;
-  return a_is_nan || (seeks_largest ? a.value > b.value : a.value < b.value) ? a : b;
+  if (b.position < 0) return a;
+  if (beats(b, a, seeks_largest)) return b;
+  return beats(a, b, seeks_largest) || a.position < b.position ? a : b;
 }
 
 /* argmax and argmin. A partial result is a position, whose value the second launch reads again. */
@@ -57,8 +62,8 @@ KERNEL find_extreme(OPERAND(x), OPERAND(out), OPERAND(partials), constant Extrem
     if (teams->reads_partials) {
       next.position = ELEMENTS(long, partials)[partial_number(teams, team, turn)];
     }
-    next.value = LOAD_ONE(x, team.output.at.s0 + next.position * teams->terms.strides[0]);
-    best = better(best, next, plan->seeks_largest);
+    next.value = LOAD_ONE(x, team.output.at.s0 + next.position * teams->terms.strides[0].s0);
+    if (beats(next, best, plan->seeks_largest)) best = next;
   }
 
 #if GROUP > 1
@@ -105,7 +110,7 @@ KERNEL cumsum(OPERAND(x), OPERAND(out), OPERAND(partials), constant ScanPlan *pl
     }
   }
 
-  index4 step = vload4(0, teams->terms.strides);
+  index4 step = EACH(teams->terms.strides[0]);
   index_t done = 0;
   do {
     index_t turn = team.begin + done + team.member;

@@ -8,7 +8,7 @@ from device_sdk_opencl_gpu.kernels.space import axes_of
 from device_sdk_opencl_gpu.kernels.steps import OUT, WORKSPACE
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
-_SOURCE = sources.Source(("teams.cl", "reductions.cl"), teams.CONSTANTS, cooperating=True)
+_SOURCE = sources.Source(("teams.cl", "reductions.cl"), teams.CONSTANTS)
 _FOLDS = {"mean": "sum", "any": "max", "all": "min"} | {fold: fold for fold in teams.FOLDS}
 
 

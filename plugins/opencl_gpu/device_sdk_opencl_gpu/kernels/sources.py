@@ -29,7 +29,6 @@ _LARGE = 2**30
 class Source:
     files: tuple[str, ...]  # after types.cl and access.cl
     constants: Mapping[str, int] = field(default_factory=dict)
-    cooperating: bool = False  # whether the items of a work-group work together
     group: int | None = None  # instead of the device's usual work-group size
 
 
@@ -84,7 +83,7 @@ def _is_large(tensor: Tensor) -> bool:
 def _build(device: OpenCLDevice, source: Source, dtype: DType, wide: bool) -> Program:
     """A kernel that needs many registers may allow a smaller work-group than its device does."""
     profile = device.profile
-    group = source.group or profile.group(cooperating=source.cooperating)
+    group = source.group or profile.group
     width = profile.width(computed(dtype).itemsize)
     while True:
         definitions = {
@@ -94,6 +93,7 @@ def _build(device: OpenCLDevice, source: Source, dtype: DType, wide: bool) -> Pr
             "INDEX": "long" if wide else "int",
             "MAX_AXES": MAX_AXES,
             "WIDTH": width,
+            "STINT": profile.stint,
             "GROUP": group,
         }
         lines = [f"#define {name} {value}" for name, value in definitions.items()]

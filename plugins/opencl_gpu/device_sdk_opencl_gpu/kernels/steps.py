@@ -56,6 +56,14 @@ def step(
     return Step(program.kernels[name], (size,), (program.group,), operands, buffer)
 
 
+def independent(
+    device: OpenCLDevice, program: Program, name: str, runs: int, operands: Sequence[int],
+    plan: Sequence[int],
+) -> Step:  # fmt: skip
+    """A step of a kernel that loops with FOR_RUNS."""
+    return step(device, program, name, ceil_div(runs, device.profile.stint), operands, plan)
+
+
 def launcher(steps: Sequence[Step]) -> Callable[[Launch[cl.Buffer]], None]:
     checks_indices = any(FAULT in step.operands for step in steps)
 

@@ -41,7 +41,7 @@ INLINE Team join_team(constant TeamPlan *plan) {
   team.output_number = number - team.share_number * plan->outputs.runs;
   team.busy = team.share_number < plan->shares;
   team.begin = team.busy ? team.share_number * plan->share : 0;
-  team.end = team.busy ? min(team.begin + plan->share, plan->turns) : 0;
+  team.end = team.busy ? SMALLER(team.begin + plan->share, plan->turns) : 0;
   team.output = find_run(&plan->outputs, team.output_number);
   return team;
 }

@@ -7,6 +7,7 @@
  *   HAS_FLOAT64  whether the device has double precision
  *   INDEX        int, or long where an operand is too large for that
  *   WIDTH        the elements that a work-item handles at once, as one vector: 4, 8 or 16
+ *   STINT        the vectors that it handles in turn, where work-items are independent
  *   GROUP        the work-group size, a power of two
  */
 

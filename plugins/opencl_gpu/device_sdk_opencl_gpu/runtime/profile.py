@@ -52,10 +52,16 @@ class Profile:
         """The elements in a work-item's vector."""
         return min(16, 64 // itemsize) if self.variant == "cpu" else 4
 
-    def group(self, *, cooperating: bool) -> int:
+    @property
+    def stint(self) -> int:
+        """Vectors that an independent work-item handles in turn. With 1, reads coalesce."""
+        return 64 if self.variant == "cpu" else 1
+
+    @property
+    def group(self) -> int:
         """The work-group size to try first."""
         if self.variant == "cpu":
-            return 1 if cooperating else min(64, self.max_group)
-        # A cooperating item takes up to 32 bytes of local memory, and the driver needs some too.
+            return 1
+        # An item takes up to 32 bytes of local memory, and the driver needs some too.
         fitting = 1 << (self.local_memory // 64).bit_length() - 1
         return min(256, self.max_group, fitting)

@@ -1,0 +1,194 @@
+"""Small calls that reach every path of every kernel, each checked against NumPy.
+
+Values are small whole numbers, so that most results are exact in every dtype and in any order.
+`python cases.py VARIANT INDEX_BITS DTYPE...` runs them, and prints the kernels that ran.
+"""
+
+import math
+import sys
+
+import numpy as np
+import pytest
+from device_sdk_opencl_gpu.kernels import steps
+from plugins.opencl_gpu.driver import Driver
+
+from device_sdk import dtypes
+
+rng = np.random.default_rng(0)
+
+
+def draw(shape, dtype, low=-3, high=4):
+    return rng.integers(max(low, 0) if dtype.kind in "ub" else low, high, shape).astype(dtype)
+
+
+def views(shape, dtype, **limits):
+    """Dense, transposed, and reversed with gaps."""
+    doubled = draw([2 * n for n in shape], dtype, **limits)
+    reversed_with_gaps = doubled[(slice(None, None, -2),) * len(shape)]
+    return [draw(shape, dtype, **limits), draw(shape[::-1], dtype, **limits).T, reversed_with_gaps]
+
+
+def wide(x):
+    return x.astype(np.float64) if x.dtype in dtypes.FLOATS else x
+
+
+def check(driver, op, inputs, expected, dtype, *, exact=True, out=None, **attributes):
+    out = np.full(expected.shape, 77).astype(dtype) if out is None else out
+    wanted = wide(np.asarray(expected).astype(dtype))
+    actual = wide(driver.run(op, inputs, out, **attributes))
+    note = f"{op} {attributes} on {[getattr(x, 'strides', None) for x in inputs]}"
+    if exact:
+        np.testing.assert_array_equal(actual, wanted, note)
+    else:
+        tolerance = float(dtypes.finfo(dtype).eps) * (2 if dtype.itemsize == 2 else 50)
+        np.testing.assert_allclose(actual, wanted, tolerance, tolerance, err_msg=note)
+
+
+def elementwise(driver, dtype):
+    op, function = ("bitwise_xor", np.not_equal) if dtype.kind == "b" else ("add", np.add)
+    for a, b, out in zip(*(rng.permutation(3) for _ in range(3)), strict=True):
+        x, y, z = (views((3, 2, 19), dtype)[i] for i in (a, b, out))
+        check(driver, op, [x, y], function(wide(x), wide(y)), dtype, out=z)
+    x, column = draw((5, 37), dtype), np.broadcast_to(draw((5, 1), dtype), (5, 37))
+    check(driver, "less", [x, column], x < column, dtypes.bool_)
+    check(driver, "maximum", [x, dtype.type(1)], np.maximum(x, dtype.type(1)), dtype, out=x)
+    if dtype in dtypes.FLOATS:
+        check(driver, "exp", [x], np.exp(wide(x)), dtype, exact=False)
+    if dtype.kind != "b":
+        a, b = draw((70,), dtype, -9, 10), draw((70,), dtype, 1, 4)
+        check(driver, "floor_divide", [a, b], wide(a) // wide(b), dtype)
+        check(driver, "pow", [b, b], wide(b) ** wide(b), dtype, exact=dtype not in dtypes.FLOATS)
+
+
+def movement(driver, dtype):
+    for x in [*views((2, 35, 18), dtype), draw((2, 33, 35), dtype).swapaxes(1, 2)]:
+        check(driver, "copy", [x], x, dtype)
+    x = draw((2,) * 9 + (1,) * 7, dtype).transpose(rng.permutation(16))
+    check(driver, "copy", [x], x, dtype)
+    check(driver, "copy", [dtype.type(1)], np.ones(21), dtype)
+    condition, a = draw((4, 21), dtypes.bool_, high=2), views((4, 21), dtype)[2]
+    check(driver, "where", [condition, a, dtype.type(1)], np.where(condition, a, True), dtype)
+    x = draw((21,), dtype, low=0)
+    for target in dtypes.REAL:
+        check(driver, "cast", [x], wide(x), target)
+    if dtype.kind != "b":
+        check(driver, "iota", [], np.arange(37), dtype, length=37)
+
+
+def random_bits(driver, dtype):
+    """The first known-answer vector of the Random123 library, cut short."""
+    zero, expected = np.zeros((), np.uint64), np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C])
+    check(driver, "random_bits", [zero, zero], expected, dtypes.uint32, length=3)
+
+
+def indexing(driver, dtype):
+    for x, axis in zip(views((7, 19), dtype), (0, 1, 0), strict=True):
+        extent = x.shape[axis]
+        indices = rng.integers(-extent, extent, x.shape, (np.int32, np.int64)[axis])
+        check(
+            driver, "gather", [x, indices], np.take_along_axis(x, indices, axis), dtype, axis=axis
+        )
+        check(
+            driver,
+            "take",
+            [x, indices[0, :5] % 7],
+            x.take(indices[0, :5] % 7, axis),
+            dtype,
+            axis=axis,
+        )
+
+        order, updates = np.argsort(rng.random(x.shape), axis), draw(x.shape, dtype)
+        expected = x.copy()
+        np.put_along_axis(expected, order, updates, axis)
+        check(driver, "scatter", [x, order, updates], expected, dtype, axis=axis)
+        if dtype.kind == "b":
+            continue
+        for chosen in (indices, np.broadcast_to(indices[:, :1], x.shape)):
+            where = list(np.indices(x.shape))
+            where[axis], expected = chosen, wide(x).copy()
+            np.add.at(expected, tuple(where), wide(updates))
+            check(driver, "scatter_add", [x, chosen, updates], expected, dtype, out=x, axis=axis)
+
+
+def bad_indices(driver, dtype):
+    x, indices = draw((5,), dtype), np.array([0, 5, -6, 2**40, -(2**63)])
+    for op in ["gather", "scatter"] + ["scatter_add"] * (dtype.kind != "b"):
+        with pytest.raises(Exception, match="out of range for an axis of 5"):
+            driver.run(op, [x, indices, x][: 2 if op == "gather" else 3], x.copy(), axis=0)
+
+
+def long_enough_to_split(driver):
+    profile = driver.device.profile
+    return 2 * profile.group * {"gpu": 8, "cpu": 2048}[profile.variant] + 5
+
+
+def reductions(driver, dtype):
+    long = long_enough_to_split(driver)
+    calls = [(x, axes) for x in views((5, 3, 21), dtype) for axes in [(2,), (0,), (0, 2)]]
+    calls += [(draw((long * driver.device.profile.width(4),), dtype, -1, 2), (0,))]
+    for x, axes in calls:
+        check(driver, "max", [x], wide(x).max(axes, keepdims=True), dtype, axes=axes)
+        if dtype.kind != "b":
+            check(driver, "sum", [x], wide(x).sum(axes, keepdims=True), dtype, axes=axes)
+    for x, axis in [(views((9, 70), dtype)[i], i % 2) for i in range(3)] + [
+        (draw((long,), dtype), 0)
+    ]:
+        check(driver, "argmin", [x], wide(x).argmin(axis, keepdims=True), dtypes.int64, axis=axis)
+        if dtype.kind != "b":
+            check(driver, "cumsum", [x], wide(x).cumsum(axis), dtype, axis=axis)
+    if dtype.kind != "b":
+        check(driver, "prod", [draw((3, 0), dtype)], np.ones((3, 1)), dtype, axes=(1,))
+
+
+def products(driver, dtype):
+    if dtype.kind == "b":
+        return
+    long = long_enough_to_split(driver) * driver.device.profile.width(4)
+    shapes = [(67, 18, 5), (7, 131, 66), (1, 37, 21), (21, 37, 1), (1, long, 1), (5, 0, 6)]
+    for turn, (m, k, n) in enumerate(shapes):
+        a, b = (views(s, dtype, low=-1, high=2)[turn % 3] for s in [(m, k), (k, n)])
+        check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
+    a, b = draw((2, 5, 3), dtype), np.broadcast_to(draw((6, 3), dtype).T, (2, 3, 6))
+    check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype, out=views((2, 5, 6), dtype)[2])
+    for m in (1, 6) if dtype in dtypes.FLOATS else ():
+        x, weight, bias = draw((m, 5), dtype), draw((5, 18), dtype), draw((18,), dtype)
+        y = wide(x) @ wide(weight) + wide(bias)
+        gelu = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
+        check(driver, "linear", [x, weight, bias], gelu, dtype, exact=False, activation="gelu")
+
+
+def normalisation(driver, dtype):
+    for x in views((6, 37), dtype) if dtype in dtypes.FLOATS else ():
+        for axis in (0, 1):
+            powers = np.exp(wide(x))
+            expected = powers / powers.sum(axis, keepdims=True)
+            check(driver, "softmax", [x], expected, dtype, exact=False, axis=axis)
+        weight, bias = draw((37,), dtype), draw((37,), dtype)
+        centred = wide(x) - wide(x).mean(1, keepdims=True)
+        y = centred / np.sqrt(centred.var(1, keepdims=True) + 0.25) * wide(weight) + wide(bias)
+        check(driver, "layer_norm", [x, weight, bias], y, dtype, exact=False, out=x, epsilon=0.25)
+
+
+FAMILIES = [
+    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, normalisation
+]  # fmt: skip
+
+
+def main(variant, index_bits, *names):
+    launched, launcher = set(), steps.launcher
+
+    def recording(made):
+        launched.update(step.kernel.function_name for step in made)
+        return launcher(made)
+
+    steps.launcher = recording
+    driver = Driver(variant=variant, index_bits=index_bits)
+    for name in names:
+        for family in FAMILIES:
+            family(driver, np.dtype(name))
+    print(driver.device.found.name)
+    print(*sorted(launched))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""Runs the plugin's kernels without the host, so that each buffer is exactly as large as its
+operand, and Oclgrind sees any access past it."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+from device_sdk_opencl_gpu import OpenCLPlugin
+from numpy.lib.array_utils import byte_bounds
+
+from device_sdk.plugin import Call, Config, Launch, Operand, Submission, Tensor
+from device_sdk.runtime.options import cache_dir
+
+ABSENT = Operand(None, 0, None)
+
+
+class LoggingHost:
+    def log(self, level, message):
+        logging.getLogger(__name__).log(level, message)
+
+
+class Driver:
+    def __init__(self, cache: Path | None = None, **options: str):
+        config = Config(options, cache or cache_dir("opencl_gpu"))
+        self.plugin = OpenCLPlugin()
+        self.plugin.host = LoggingHost()
+        self.plugin.discover(config)
+        self.device = self.plugin.open(0, config)
+        self.stream = self.device.create_stream()
+        self.on = Submission(self.stream, 0)
+
+    def prepare(self, op, inputs, out, **attributes):
+        """An input is an array with any strides, a NumPy scalar for a host scalar, or None."""
+        tensors = tuple(None if x is None else _tensor(x, out.shape) for x in inputs)
+        call = Call(f"dsdk.{op}", tensors, (_tensor(out, out.shape),), attributes)
+        (kernel,) = (kernel for kernel in self.plugin.kernels if kernel.op == call.op)
+        return kernel.prepare(self.device, call)
+
+    def queue(self, op, inputs, out, stream=None, correlation_id=0, **attributes):
+        """Returns the output's operand."""
+        on = Submission(stream or self.stream, correlation_id)
+        executable = self.prepare(op, inputs, out, **attributes)
+        target = self._place(out, on)
+        operands = [target if x is out else self._place(x, on) for x in inputs]
+        size = executable.workspace_size
+        workspace = Operand(self.device.allocate(size), 0, None) if size else ABSENT
+        executable.launch(Launch(on.stream, correlation_id, operands, [target], workspace))
+        return target
+
+    def run(self, op, inputs, out, **attributes):
+        """Overwrites all that `out` spans, gaps included, with what the device then holds."""
+        target = self.queue(op, inputs, out, **attributes)
+        self.device.download(_span(out).data, target.memory, 0, self.on)
+        assert self.stream.wait(600)
+        return out
+
+    def _place(self, x, on):
+        if isinstance(x, np.generic):
+            return Operand(None, 0, x.tobytes())
+        if x is None or x.size == 0:
+            return ABSENT
+        span = _span(x)
+        memory = cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, span.size)
+        self.device.upload(memory, 0, span.copy().data, on)
+        return Operand(memory, x.ctypes.data - span.ctypes.data, None)
+
+
+def _tensor(x, shape):
+    if isinstance(x, np.generic):
+        return Tensor(x.dtype, shape, (0,) * len(shape), x.itemsize, is_scalar=True)
+    return Tensor(x.dtype, x.shape, tuple(s // x.itemsize for s in x.strides), x.itemsize)
+
+
+def _span(x):
+    """The bytes from the view's lowest address to its highest."""
+    owner = x
+    while owner.base is not None:
+        owner = owner.base
+    low, high = (bound - owner.ctypes.data for bound in byte_bounds(x))
+    return owner.ravel(order="K").view(np.uint8)[low:high]

@@ -1,0 +1,71 @@
+"""Every kernel under Oclgrind, which finds stray accesses, races and divergent barriers."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from device_sdk_opencl_gpu import kernels
+
+from device_sdk import dtypes
+
+pytestmark = pytest.mark.heavy
+
+HERE = Path(__file__).parent
+KERNEL_NAMES = {
+    name
+    for file in Path(kernels.__file__).parent.glob("*.cl")
+    for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)
+}
+SMALL_DEVICE = ("--max-wgsize", "24", "--local-mem-size", "2048")
+
+ALWAYS = [
+    ("gpu", "auto", "float32", ()),
+    ("cpu", "64", "float16", ()),
+    ("gpu", "64", "float64", SMALL_DEVICE),
+    ("cpu", "auto", "float64", SMALL_DEVICE),
+]
+OTHERS = [(variant, "auto", dtype.name, ()) for variant in ("gpu", "cpu") for dtype in dtypes.REAL]
+OTHERS = [run for run in OTHERS if run not in ALWAYS]
+if os.environ.get("TEST_SAMPLE") == "1":
+    OTHERS = random.Random(0).sample(OTHERS, 2)
+
+
+def simulate(folder, flags, *arguments):
+    """Returns the program's output and Oclgrind's log. Oclgrind exits with 0 whatever it finds."""
+    log = folder / "oclgrind.log"
+    environment = os.environ | {
+        "DEVICE_SDK_CACHE_DIR": str(folder),
+        "PYTHONPATH": str(HERE.parents[1]),
+        # Oclgrind misreads some optimised vector code, and what inlining leaves behind.
+        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable -Dalways_inline=noinline",
+    }
+    command = ["oclgrind", "--data-races", "--log", log, *flags, sys.executable, "-P", *arguments]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr + log.read_text()
+    return process.stdout, log.read_text()
+
+
+@pytest.mark.parametrize(("variant", "index_bits", "dtype", "flags"), ALWAYS + OTHERS)
+def test_the_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_bits, dtype, flags):
+    output, log = simulate(tmp_path, flags, HERE / "cases.py", variant, index_bits, dtype)
+    assert log == ""
+    device, launched = output.splitlines()
+    assert "Oclgrind" in device
+    if dtype.startswith("float"):
+        assert set(launched.split()) == KERNEL_NAMES
+
+
+def test_a_race_does_reach_the_log(tmp_path):
+    script = f"""
+import pyopencl as cl
+from plugins.opencl_gpu.driver import Driver
+driver = Driver()
+source = {(HERE / "racy.cl").read_text()!r}
+program = cl.Program(driver.device.context, source).build(cache_dir=False)
+program.racy(driver.stream.queue, (2,), None, driver.device.allocate(4)).wait()
+"""
+    assert "data race" in simulate(tmp_path, (), "-c", script)[1]
