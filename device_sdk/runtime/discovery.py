@@ -16,7 +16,6 @@ from device_sdk.runtime.device import Device
 from device_sdk.runtime.plugin import Plugin
 
 ENTRY_POINT_GROUP = "device_sdk.plugins"
-DEFAULT_DEVICE = "custom_cpu:0"
 
 _python_plugins: list[object] = []  # their tables must outlive every call
 
@@ -228,12 +227,16 @@ registry = Registry()
 os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))
 
 
+def default_device() -> str:
+    return os.environ.get("DEVICE_SDK_DEVICE") or "custom_cpu:0"
+
+
 def get_device(device: str | Device | None = None) -> Device:
     """The device `NAME` or `NAME:INDEX`; by default DEVICE_SDK_DEVICE, else `custom_cpu:0`."""
     if isinstance(device, Device):
         return device
     if device is None:
-        device = os.environ.get("DEVICE_SDK_DEVICE") or DEFAULT_DEVICE
+        device = default_device()
     if not isinstance(device, str):
         raise InvalidArgumentError(f"{device!r} is not a device: write NAME or NAME:INDEX")
     return registry.devices.get(device) or registry.device(device)

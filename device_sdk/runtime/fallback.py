@@ -37,7 +37,7 @@ def fallback(policy: str) -> Iterator[None]:
         _policy.reset(token)
 
 
-def _current_policy() -> str:
+def current_policy() -> str:
     variable = os.environ.get("DEVICE_SDK_FALLBACK", "").strip().lower() or "warn"
     return _policy.get() or _checked(variable, "DEVICE_SDK_FALLBACK")
 
@@ -65,7 +65,7 @@ class Fallback:
 
     def occur(self, device: Device) -> None:
         """Raises, or warns and counts, as the policy says."""
-        policy = "allow" if self.forced else _current_policy()
+        policy = "allow" if self.forced else current_policy()
         if policy == "error":
             raise UnsupportedError(
                 f"{self.explain(device)}\nHost fallback is off. Allow it with "

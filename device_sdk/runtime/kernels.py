@@ -27,7 +27,7 @@ class Accepts(enum.IntEnum):
 
 
 _TENSOR_SCALAR, _TENSOR_CONSTANT = 1, 2
-_ATTRIBUTE_TYPES = {"int": 0, "float": 1, "string": 2, "ints": 3}
+ATTRIBUTE_TYPES = {"int": 0, "float": 1, "string": 2, "ints": 3}
 
 # An executable lives as long as a cached program uses it, so that cache bounds this one.
 _executables: weakref.WeakValueDictionary[Any, Executable] = weakref.WeakValueDictionary()
@@ -64,7 +64,7 @@ def prepare(
         for v in values
     )
     typed = tuple(
-        (name, _ATTRIBUTE_TYPES[kind], _packed(attributes[name]))
+        (name, ATTRIBUTE_TYPES[kind], _packed(attributes[name]))
         for name, kind in op.attributes.items()
     )
     key = (device, kernel.position, operands, repr(typed))  # repr tells 0.0 from -0.0

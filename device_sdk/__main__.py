@@ -1,0 +1,3 @@
+from device_sdk.cli import main
+
+main(prog_name="device-sdk")

@@ -1,0 +1,80 @@
+"""`device-sdk check`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from device_sdk import conformance, files
+from device_sdk.cli.common import output_file, plugin_options
+from device_sdk.conformance import render
+from device_sdk.conformance.config import LEVELS
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int, int], None]]:
+    """A bar on a terminal; elsewhere a line for each quarter of a long run."""
+    if not sys.stderr.isatty():
+
+        def line(done: int, failed: int, total: int) -> None:
+            if total > 1000 and done % (total // 4 + 1) == 0:
+                click.echo(f"{done} of {total} cases, {failed} failed", err=True)
+
+        yield line
+        return
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Loading", total=None)
+        yield lambda done, failed, total: bar.update(
+            task, completed=done, total=total, description=f"{failed} failed"
+        )
+
+
+@click.command()
+@click.argument("target")
+@click.option("--quick", is_flag=True, help="Run the cases that find most faults.")
+@click.option("--huge", is_flag=True, help="Add cases past 2^31 elements; they need gigabytes.")
+@click.option("--ops", metavar="A,B", default="", help="Only these ops, or areas such as memory.")
+@click.option("--case", metavar="ID", help="Only this case.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option("--jobs", type=click.IntRange(1, 256), help="Workers; by default one for each CPU.")
+@click.option("--timeout", type=float, default=120, show_default=True, help="Seconds for one case.")
+@click.option("--require", type=click.Choice(LEVELS, False), help="Fail below this level.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="Expected failures and wider bounds; by default ./conformance.toml, if there is one.",
+)
+@plugin_options
+@output_file("--json", "json_file", "Write the report as JSON.")
+@output_file("--junit", "junit_file", "Write the report as JUnit XML.")
+@output_file("--html", "html_file", "Write the report as one HTML page.")
+def check(
+    target: str, ops: str, config: Path | None, json_file: Path | None, junit_file: Path | None,
+    html_file: Path | None, **arguments: Any,
+) -> None:  # fmt: skip
+    """Certify a plugin. TARGET is its name, a device, or the path of a library or a .py file."""
+    if config is None and Path("conformance.toml").exists():
+        config = Path("conformance.toml")
+    groups = ops.replace(",", " ").split()
+    with _progress() as progress:
+        report = conformance.check(
+            target, ops=groups, config=config, progress=progress, **arguments
+        )
+    document = report.to_json()
+    if json_file:
+        files.write_text(json_file, json.dumps(document, indent=1) + "\n")
+    if junit_file:
+        files.write_text(junit_file, render.as_junit(report))
+    if html_file:
+        files.write_text(html_file, render.as_html(document))
+    click.echo(render.as_text(document))
+    sys.exit(0 if report.ok else 1)

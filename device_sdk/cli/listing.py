@@ -1,0 +1,29 @@
+"""`device-sdk list`."""
+
+import dataclasses
+import json
+import textwrap
+
+import click
+
+import device_sdk
+
+
+@click.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_plugins(as_json: bool) -> None:
+    """Show the plugins and their devices, or why one has none."""
+    plugins = device_sdk.list_plugins()
+    if as_json:
+        document = {"schema": 1, "plugins": [dataclasses.asdict(plugin) for plugin in plugins]}
+        click.echo(json.dumps(document, indent=2))
+        return
+    for plugin in plugins:
+        title = " ".join(filter(None, (plugin.name or "(unnamed)", plugin.version)))
+        click.echo(f"{click.style(title, bold=True)}  from {plugin.origin}")
+        if plugin.error:
+            click.secho(textwrap.indent(f"unavailable: {plugin.error}", "  "), fg="red")
+        for name, info in plugin.devices.items():
+            click.echo(f"  {name}  {info.name} ({info.type}), driver {info.driver_version}")
+        for key, description in plugin.options.items():
+            click.secho(f"  option {key}: {description}", dim=True)

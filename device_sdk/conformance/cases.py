@@ -1,0 +1,144 @@
+"""Which cases there are. A case is `AREA/NAME`, or `OP/DTYPE/VARIANT` for a kernel."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from device_sdk import dtypes
+from device_sdk.conformance import abi_cases, memory_cases, sharing_cases, stream_cases
+from device_sdk.conformance.context import DRIVER_CASES
+from device_sdk.errors import InvalidArgumentError, suggestion
+from device_sdk.ops import CATALOGUE
+from device_sdk.ops.definition import OpDef
+
+AREAS = tuple(
+    area
+    for module in (abi_cases, memory_cases, stream_cases, sharing_cases)
+    for area in module.AREAS
+)
+#: Each worker ends with this case, after it has used the plugin for the others.
+EXIT_CASE = "abi/clean_exit"
+
+
+class Variant(NamedTuple):
+    """How one sample is drawn, laid out in memory and launched."""
+
+    sizes: str
+    values: str
+    layout: str = "dense"
+    twist: str = ""
+
+    @property
+    def is_huge(self) -> bool:
+        return self.layout == "far" or self.twist == "huge"
+
+    def __str__(self) -> str:
+        twist = f", {self.twist}" if self.twist else ""
+        return f"{self.sizes} sizes, {self.values} values, {self.layout}{twist}"
+
+
+def _variants(table: str) -> list[Variant]:
+    return [Variant(*row.split()) for row in table.replace(";", "\n").split("\n") if row.strip()]
+
+
+# A quick run takes the first table for every dtype, and the second for the commonest ones.
+_ESSENTIAL = _variants("""
+    small plain dense;  tile special dense;  prime plain mixed;  long stress dense
+    empty plain dense;  small wide misaligned;  rank plain mixed;  prime special aliased
+""")
+_COMMON = _variants("""
+    scalar plain dense;  scalar special offset;  empty plain mixed;  empty plain offset
+    small wide scalars repeated;  prime special scalars repeated;  small plain scalars stalled
+    prime plain transposed;  prime plain broadcast;  prime plain reversed;  prime plain gapped
+    small plain offset repeated;  prime plain misaligned;  rank plain dense;  small plain aliased
+    tile plain dense;  tile stress offset;  tile wide dense;  prime stress dense
+    small special dense;  prime special dense;  long plain dense;  long special offset
+    long plain dense concurrent
+""")
+_THOROUGH = _variants("""
+    tile plain transposed;  tile wide mixed;  long plain transposed;  long wide mixed
+    small stress mixed;  rank special reversed;  tile plain aliased;  prime plain mixed stalled
+    large plain dense;  large stress mixed
+""")
+_BAD_INDICES = [
+    Variant(sizes, "plain", layout, "bad_index")
+    for sizes, layout in itertools.product(("small", "prime", "long"), ("dense", "offset"))
+]
+_HUGE = [Variant("prime", "plain", "far"), Variant("prime", "plain", "dense", "huge")]
+
+VARIANTS = (*_ESSENTIAL, *_COMMON, *_THOROUGH, *_BAD_INDICES, *_HUGE)
+_COMMON_DTYPES = (dtypes.float32,)
+_SECOND_DTYPES = (dtypes.float16, dtypes.int32, dtypes.bool_)
+
+
+def _selected(op: OpDef, dtype: dtypes.DType, quick: bool, huge: bool) -> Iterator[int]:
+    # An op without float32 is thoroughly tried in the first of the other dtypes that it has.
+    common = next((d for d in _COMMON_DTYPES + _SECOND_DTYPES if d in op.dtypes), op.dtypes[0])
+    for number, variant in enumerate(VARIANTS):
+        if variant.is_huge:
+            wanted = huge and dtype.itemsize <= 4
+        elif variant in _BAD_INDICES:
+            wanted = any(spec.indexes for spec in op.inputs) and (not quick or dtype == common)
+        else:
+            # The target of a cast changes from one variant to the next, so it needs more of them.
+            is_common = dtype == common or op.name == "cast"
+            wanted = not quick or variant in _ESSENTIAL or (is_common and variant in _COMMON)
+        if wanted:
+            yield number
+
+
+def check_group(name: str) -> str:
+    """The op or the area that a user's word names."""
+    group = name.strip().lower().removeprefix("dsdk.")
+    if group not in CATALOGUE and group not in AREAS:
+        hint = suggestion(group, [*CATALOGUE, *AREAS])
+        raise InvalidArgumentError(f"there is no op or area {name!r}. {hint}")
+    return group
+
+
+def select(groups: Iterable[str] = (), *, quick: bool = False, huge: bool = False) -> list[str]:
+    """The ids of a run, in order. `groups` are ops and areas; none means all."""
+    wanted = {check_group(group) for group in groups} or {*CATALOGUE, *AREAS}
+    ids = [
+        case
+        for case in DRIVER_CASES
+        if group_of(case) in wanted and (huge or not case.endswith("/huge"))
+    ]
+    for op in CATALOGUE.values():
+        for dtype in op.dtypes if op.name in wanted else ():
+            ids += [f"{op.name}/{dtype}/{n}" for n in _selected(op, dtype, quick, huge)]
+    return ids
+
+
+def check_case(case: str) -> str:
+    case = case.strip().lower()
+    known = [*select([group_of(case)], huge=True), EXIT_CASE]
+    if case not in known:
+        raise InvalidArgumentError(f"there is no case {case!r}. {suggestion(case, known)}")
+    return case
+
+
+def group_of(case: str) -> str:
+    return case.partition("/")[0]
+
+
+def cell_of(case: str) -> tuple[str, str]:
+    """The op and the dtype of a kernel case, or the area and the name of any other."""
+    group, name, *_ = case.split("/")
+    return group, name
+
+
+def is_kernel_case(case: str) -> bool:
+    return group_of(case) in CATALOGUE
+
+
+def is_huge(case: str) -> bool:
+    last = case.rpartition("/")[2]
+    return VARIANTS[int(last)].is_huge if is_kernel_case(case) else last == "huge"
+
+
+def batches(ids: Sequence[str]) -> list[list[str]]:
+    """Cases that are best run by one worker. Huge ones come last, all together, to spare memory."""
+    ordinary = (case for case in ids if not is_huge(case))
+    grouped = [list(batch) for _, batch in itertools.groupby(ordinary, cell_of)]
+    return [batch for batch in (*grouped, [c for c in ids if is_huge(c)]) if batch]

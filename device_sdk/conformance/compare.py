@@ -1,0 +1,108 @@
+"""Judges a device's outputs against the reference, within the op's bound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk.dtypes import HostArray
+from device_sdk.ops.bounds import ulp
+from device_sdk.ops.definition import OpDef, Signature
+
+
+class Profile(NamedTuple):
+    """What a device declares of its arithmetic, and what its vendor has widened."""
+
+    flushes_subnormals: bool = False
+    matmul_fraction_bits: int = 0
+    factor: float = 1.0
+    extra_ulps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    name: str  # of the output
+    wrong: HostArray  # a mask
+    expected: HostArray
+    actual: HostArray
+    tolerance: HostArray
+
+    @property
+    def summary(self) -> str:
+        index = tuple(int(i) for i in np.argwhere(self.wrong)[0])
+        allowed = np.broadcast_to(self.tolerance, self.wrong.shape)[index]
+        margin = f" within {allowed:.3g}" if allowed and np.isfinite(self.expected[index]) else ""
+        actual = self.actual.view(np.uint8) if self.actual.dtype == bool else self.actual
+        return (
+            f"{np.count_nonzero(self.wrong)} of {self.wrong.size} elements differ; "
+            f"{self.name}{list(index)} is {actual[index]!s}, "
+            f"expected {self.expected[index]!s}{margin}"
+        )
+
+
+def _flushed(x: HostArray | None) -> HostArray | None:
+    if x is None or x.dtype not in dtypes.FLOATS:
+        return x
+    wide = dtypes.widen(x)
+    return np.where(np.abs(wide) < float(dtypes.finfo(x.dtype).tiny), wide * 0, wide).astype(
+        x.dtype
+    )
+
+
+def _close(actual: HostArray, exact: HostArray, tolerance: Any, signed_zeros: bool) -> Any:
+    wide, rounded = dtypes.widen(actual), dtypes.widen(dtypes.convert(exact, actual.dtype))
+    good = (wide == rounded) | (np.isnan(wide) & np.isnan(rounded))
+    if actual.dtype in dtypes.COMPLEX:
+        return good | (np.abs(wide - exact) <= tolerance)
+    exact = exact.real.astype(np.float64)
+    if np.any(tolerance):
+        good |= np.abs(wide - exact) <= tolerance
+        # A value that may lie past the largest finite one may be infinite.
+        reaches = np.abs(exact) + tolerance > float(dtypes.finfo(actual.dtype).max)
+        good |= reaches & (wide == np.copysign(np.inf, exact))
+    if signed_zeros:
+        good &= (exact != 0) | (wide != 0) | (np.signbit(wide) == np.signbit(exact))
+    return good
+
+
+def _judge(
+    op: OpDef, signature: Signature, inputs: Sequence[HostArray | None], exact: HostArray,
+    actual: HostArray, profile: Profile,
+) -> tuple[Any, Any]:  # fmt: skip
+    """Which elements are right, and the tolerance."""
+    if actual.dtype == bool:
+        return actual.view(np.uint8) == exact.astype(bool), 0.0
+    if actual.dtype not in dtypes.INEXACT:
+        return actual == dtypes.convert(exact, actual.dtype), 0.0
+    bound, bits = op.bound, profile.matmul_fraction_bits
+    tolerance = bound.tolerance(actual.dtype, exact, inputs, signature.attributes, bits)
+    if profile.factor != 1 or profile.extra_ulps:
+        tolerance = tolerance * profile.factor + profile.extra_ulps * ulp(exact, actual.dtype)
+    good = _close(actual, exact, tolerance, bound.signed_zeros)
+    if profile.flushes_subnormals and bound.arithmetic:
+        good |= (actual == 0) & (np.abs(exact) - tolerance < float(dtypes.finfo(actual.dtype).tiny))
+    return good, tolerance
+
+
+def check(
+    op: OpDef, signature: Signature, inputs: Sequence[HostArray | None],
+    outputs: Sequence[HostArray], profile: Profile,
+) -> Mismatch | None:  # fmt: skip
+    """The first output that is out of bounds. Operands are as a kernel sees them."""
+    with np.errstate(all="ignore"):
+        results = op.compute(inputs, signature.attributes)
+        for position, (exact, actual) in enumerate(zip(results, outputs, strict=True)):
+            good, tolerance = _judge(op, signature, inputs, exact, actual, profile)
+            if profile.flushes_subnormals and op.bound.arithmetic and not np.all(good):
+                flushed = [_flushed(x) for x in inputs]
+                other = op.compute(flushed, signature.attributes)[position]
+                good |= _judge(op, signature, flushed, other, actual, profile)[0]
+            if op.counted and position == 0:
+                good[int(results[-1]) :] = True
+            if not np.all(good):
+                expected = dtypes.convert(exact, actual.dtype)
+                wrong, allowed = np.asarray(~good), np.asarray(tolerance)
+                return Mismatch(op.outputs[position], wrong, expected, actual, allowed)
+    return None

@@ -1,0 +1,145 @@
+"""A vendor's conformance.toml: the level required, expected failures and wider bounds."""
+
+import codecs
+import math
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from device_sdk.errors import InvalidArgumentError, suggestion
+from device_sdk.ops import CATALOGUE
+
+LEVELS = ("memory", "kernels", "fused")
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiver:
+    """An expected failure, or a wider bound."""
+
+    reason: str
+    op: str = ""
+    dtypes: tuple[str, ...] = ()  # none means all
+    case: str = ""
+    factor: float = 1.0
+    ulps: float = 0.0
+
+    def covers(self, case: str) -> bool:
+        group, name, *_ = case.split("/")
+        return case == self.case or (group == self.op and name in (self.dtypes or (name,)))
+
+    @property
+    def subject(self) -> str:
+        return self.case or self.op + f" ({', '.join(self.dtypes)})" * bool(self.dtypes)
+
+
+@dataclass(frozen=True)
+class Config:
+    level: str | None = None
+    expected_failures: tuple[Waiver, ...] = ()
+    wider_bounds: tuple[Waiver, ...] = ()
+
+    def expects_failure(self, case: str) -> Waiver | None:
+        return next((waiver for waiver in self.expected_failures if waiver.covers(case)), None)
+
+    def widening(self, op: str, dtype: str) -> tuple[float, float]:
+        """The factor on a bound, and the ULPs that are added to it."""
+        waiver = next((w for w in self.wider_bounds if w.covers(f"{op}/{dtype}")), None)
+        return (waiver.factor, waiver.ulps) if waiver else (1.0, 0.0)
+
+
+def _one_of(value: Any, known: Iterable[str], what: str) -> str:
+    word = value.strip().lower().removeprefix("dsdk.") if isinstance(value, str) else None
+    if word is None or word not in known:
+        raise InvalidArgumentError(f"unknown {what} {value!r}. {suggestion(str(value), known)}")
+    return word
+
+
+def _table(table: Any, keys: Iterable[str]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InvalidArgumentError(f"{table!r} is not a table")
+    folded = {_one_of(key, keys, "key"): value for key, value in table.items()}
+    if len(folded) != len(table):
+        raise InvalidArgumentError("a key is given twice")
+    return folded
+
+
+def _number(table: dict[str, Any], key: str, least: float) -> float:
+    value = table.get(key, least)
+    if type(value) not in (int, float) or not least <= value < math.inf:
+        raise InvalidArgumentError(f"{key} must be a number of at least {least:g}, not {value!r}")
+    return float(value)
+
+
+def _waiver(entry: Any, extra_keys: tuple[str, ...]) -> Waiver:
+    from device_sdk.conformance.cases import check_case  # the cases' context imports this module
+
+    table = _table(entry, ("op", "dtypes", "reason", *extra_keys))
+    reason = table.get("reason")
+    if not isinstance(reason, str) or not reason.strip():
+        raise InvalidArgumentError("it needs a reason")
+    if "case" in table:
+        if table.keys() & {"op", "dtypes"}:
+            raise InvalidArgumentError("give either a case, or an op and its dtypes")
+        return Waiver(reason=reason, case=check_case(str(table["case"])))
+    if "op" not in table:
+        raise InvalidArgumentError("it needs an op")
+    if "factor" in extra_keys and not table.keys() & {"factor", "ulps"}:
+        raise InvalidArgumentError("it needs a factor, or ulps to add")
+    op = _one_of(table["op"], CATALOGUE, "op")
+    listed = table.get("dtypes", [])
+    known = [str(dtype) for dtype in CATALOGUE[op].dtypes]
+    names = listed if isinstance(listed, list) else [listed]
+    return Waiver(
+        reason=reason,
+        op=op,
+        dtypes=tuple(_one_of(name, known, f"dtype of {op}") for name in names),
+        factor=_number(table, "factor", 1),
+        ulps=_number(table, "ulps", 0),
+    )
+
+
+def _waivers(document: dict[str, Any], key: str, *extra_keys: str) -> tuple[Waiver, ...]:
+    entries = document.get(key, [])
+    waivers = []
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+        try:
+            waivers.append(_waiver(entry, extra_keys))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{key} {number}: {error}") from None
+    return tuple(waivers)
+
+
+def parse(text: str) -> Config:
+    try:
+        document = _table(tomllib.loads(text), ("level", "expected_failure", "wider_bound"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidArgumentError(f"it is not valid TOML: {error}") from None
+    return Config(
+        _one_of(document["level"], LEVELS, "level") if "level" in document else None,
+        _waivers(document, "expected_failure", "case"),
+        _waivers(document, "wider_bound", "factor", "ulps"),
+    )
+
+
+def read(path: Path) -> str:
+    """The file's text, checked. It may be UTF-8 or, with a byte order mark, UTF-16."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise InvalidArgumentError("it is larger than 1 MiB")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = (
+            data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        )
+        parse(text)
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{path}: save it as UTF-8 ({error})") from None
+    except OSError as error:
+        raise InvalidArgumentError(f"{path}: {error.strerror}") from None
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from None
+    return text

@@ -1,0 +1,91 @@
+"""What a case is given, and the list of the cases that are written by hand."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from device_sdk.conformance.config import Config
+from device_sdk.conformance.driver import Driver
+from device_sdk.conformance.result import CaseFailed, CaseUnsupported
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime.device import Device
+from device_sdk.runtime.discovery import get_device, registry
+
+
+class Context:
+    """The plugin under test, within one worker process."""
+
+    def __init__(self, target: str, options: Mapping[str, str], seed: int, config: Config) -> None:
+        self.plugin, self.index = registry.target(target, options)
+        self.seed = seed
+        self.config = config
+        self.case = ""
+        self.stall_copies = 2  # as many as last kept a stream busy for long enough
+
+    @functools.cached_property
+    def device(self) -> Device:
+        """The device as the host serves it."""
+        return get_device(f"{self.plugin.name}:{self.index}")
+
+    def entropy(self) -> list[int]:
+        return [self.seed, zlib.crc32(self.case.encode())]
+
+    def start(self, case: str) -> None:
+        self.case = case
+        self.__dict__.pop("_rng", None)
+
+    @functools.cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.entropy())
+
+    def noise(self, count: int) -> HostArray:
+        return np.frombuffer(self._rng.bytes(count), np.uint8).copy()
+
+    @contextlib.contextmanager
+    def driver(self, **keywords: Any) -> Iterator[Driver]:
+        """A new instance of the plugin, to be called directly. It must leak nothing."""
+        options = registry.options_of(self.plugin)
+        own = registry.options_of(self.plugin, self.index)
+        driver = Driver(self.plugin, options, {self.index: own}, self.index, **keywords)
+        try:
+            yield driver
+        except CaseUnsupported:
+            driver.close()
+            raise
+        except BaseException:
+            _abandoned.append(driver)  # its work may still be running; the worker is replaced
+            raise
+        driver.close()
+
+
+_abandoned: list[Driver] = []
+DRIVER_CASES: dict[str, Callable[[Context], None]] = {}
+
+
+def case(area: str) -> Callable[[Callable[[Context], None]], Callable[[Context], None]]:
+    """Registers a function as the case `area/NAME`. Its docstring says what must hold."""
+
+    def register(function: Callable[[Context], None]) -> Callable[[Context], None]:
+        DRIVER_CASES[f"{area}/{function.__name__}"] = function
+        return function
+
+    return register
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise CaseFailed(message)
+
+
+def expect_bytes(actual: HostArray, expected: HostArray, what: str) -> None:
+    if not np.array_equal(actual, expected):
+        wrong = np.flatnonzero(actual != expected)
+        first = wrong[0]
+        raise CaseFailed(
+            f"{what}: {wrong.size} of {expected.size} bytes differ. Byte {first} is "
+            f"{actual[first]:#04x}, expected {expected[first]:#04x}"
+        )

@@ -1,0 +1,298 @@
+"""Calls a plugin directly through cffi, with no allocator, staging or cache in between."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from device_sdk.abi import EXTENSIONS, C, ffi
+from device_sdk.conformance.result import CaseFailed, CaseUnsupported
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime.options import cache_dir
+from device_sdk.runtime.plugin import Plugin
+
+MIB = 1 << 20
+CANARY = 0xC5
+_STATUSES = "OK FAILED UNSUPPORTED INVALID_ARGUMENT OUT_OF_MEMORY DEVICE_LOST TIMEOUT INDEX_ERROR"
+
+
+def status_name(status: int) -> str:
+    names = [*_STATUSES.split(), "UNAVAILABLE", "CANCELLED"]
+    return f"DSDK_{names[status]}" if 0 <= status < len(names) else f"the unknown status {status}"
+
+
+def pointer(array: HostArray) -> Any:
+    return ffi.cast("void *", array.ctypes.data)
+
+
+def read_table(kind: str, address: Any) -> Any:
+    """A copy of a plugin's struct at our size, in which absent fields are zero."""
+    table = ffi.new(f"{kind} *")
+    ffi.memmove(table, address, min(ffi.cast("uint32_t *", address)[0], ffi.sizeof(kind)))
+    return table
+
+
+class Answer(NamedTuple):
+    status: int
+    text: str
+
+
+class Driver:
+    """One instance of a plugin. It remembers what it creates, and `close` destroys the rest.
+
+    With `growth`, every struct that the plugin is given is that many bytes larger than this
+    header's, as a later host's would be.
+    """
+
+    def __init__(
+        self, plugin: Plugin, options: Mapping[str, str],
+        device_options: Mapping[int, Mapping[str, str]], index: int, growth: int = 0,
+    ) -> None:  # fmt: skip
+        self.core = read_table("dsdk_core_table", ffi.cast("void *", plugin.table_address))
+        self.growth = growth
+        self.index = index
+        self._options, self._device_options = dict(options), device_options
+        self._cache = os.fsencode(cache_dir(plugin.name))
+        concurrent = self.core.threading == C.DSDK_THREADING_CONCURRENT
+        self._turn: Any = contextlib.nullcontext() if concurrent else threading.Lock()
+        self._kept: list[Any] = []
+        self._lent: dict[int, HostArray] = {}
+        self._devices: list[RawDevice] = []
+        self._misuse = ""
+
+        handle, count = ffi.new("dsdk_plugin **"), ffi.new("uint32_t *")
+        config = self._config(self._options)
+        self.call(self.core, "create_plugin", self._host(), config, handle, count)
+        self.handle, self.device_count = handle[0], count[0]
+        self.memory = self.extension("MEMORY", "dsdk_memory_table") or ffi.new(
+            "dsdk_memory_table *"
+        )
+        self.streams = self.extension("STREAM", "dsdk_stream_table")
+
+    def struct(self, kind: str, **fields: Any) -> Any:
+        """A zeroed struct with its size set, which lives as long as the instance."""
+        storage = self.keep(ffi.new("char[]", ffi.sizeof(kind) + self.growth))
+        struct = ffi.cast(f"{kind} *", storage)
+        struct.size = len(storage)
+        for name, value in fields.items():
+            setattr(
+                struct, name, self.keep(ffi.new("char[]", value)) if type(value) is bytes else value
+            )
+        return struct
+
+    def keep(self, value: Any) -> Any:
+        self._kept.append(value)
+        return value
+
+    def _config(self, options: Mapping[str, str]) -> Any:
+        pairs = options.items()
+        items = [self.struct("dsdk_option", key=k.encode(), value=v.encode()) for k, v in pairs]
+        listed = self.keep(ffi.new("dsdk_option *[]", items))
+        return self.struct(
+            "dsdk_config", option_count=len(items), options=listed, cache_dir=self._cache
+        )
+
+    def _host(self) -> Any:
+        def allocate(context: Any, size: int, alignment: int) -> Any:
+            block = np.full(size + alignment + 32, CANARY, np.uint8)
+            start = -block.ctypes.data % max(alignment, 16)
+            self._lent[block.ctypes.data + start] = block[start + size :]
+            return pointer(block[start:])
+
+        def deallocate(context: Any, address: Any) -> None:
+            tail = self._lent.pop(int(ffi.cast("uintptr_t", address)), None)
+            if address and (tail is None or (tail != CANARY).any()):
+                self._misuse = "it overran host memory, or returned some that it did not hold"
+
+        host = self.struct("dsdk_host", abi_major=C.DSDK_ABI_MAJOR)
+        host.abi_minor = C.DSDK_ABI_MINOR + bool(self.growth)
+        services: dict[str, Callable[..., Any]] = {
+            "allocate": allocate,
+            "deallocate": deallocate,
+            "log": lambda *_: None,
+            "report_device_lost": lambda *_: None,
+        }
+        for name, function in services.items():
+            setattr(host, name, self.keep(ffi.callback(ffi.typeof(getattr(host, name)), function)))
+        return host
+
+    def plain(self, table: Any, slot: str, *arguments: Any) -> Any:
+        """Calls a function that takes no sink."""
+        with self._turn:
+            return getattr(table, slot)(*arguments)
+
+    def attempt(self, table: Any, slot: str, *arguments: Any, capacity: int = 2048) -> Answer:
+        text = ffi.new("char[]", b"\0" + bytes([CANARY]) * (capacity + 255))
+        storage = ffi.new("char[]", ffi.sizeof("dsdk_sink") + self.growth)
+        sink = ffi.cast("dsdk_sink *", storage)
+        sink.size, sink.capacity, sink.text = len(storage), capacity, text
+        status = self.plain(table, slot, *arguments, sink)
+        written = ffi.unpack(text, capacity + 256)
+        if written[capacity:] != bytes([CANARY]) * 256:
+            raise CaseFailed(f"{slot} wrote past the {capacity} bytes of its sink")
+        if b"\0" not in written[:capacity]:
+            raise CaseFailed(f"{slot} left its sink's text without a NUL")
+        return Answer(status, ffi.string(text).decode(errors="replace"))
+
+    def call(self, table: Any, slot: str, *arguments: Any) -> None:
+        """Calls a function that must succeed, unless it is optional."""
+        optional = ffi.typeof(table) is ffi.typeof("dsdk_memory_table *")
+        if optional and not getattr(table, slot):
+            raise CaseUnsupported(f"the plugin has no {slot}")
+        status, text = self.attempt(table, slot, *arguments)
+        if optional and status == C.DSDK_UNSUPPORTED:
+            raise CaseUnsupported(f"{slot}: {text}")
+        if status != C.DSDK_OK:
+            raise CaseFailed(f"{slot} returned {status_name(status)}: {text or 'no text'}")
+
+    def find_extension(self, name: bytes, version: int) -> Any:
+        if not self.core.get_extension:
+            return ffi.NULL
+        return self.plain(self.core, "get_extension", self.handle, name, version)
+
+    def extension(self, word: str, kind: str) -> Any:
+        address = self.find_extension(*EXTENSIONS[word])
+        return read_table(kind, address) if address else None
+
+    def describe(self, index: int | None = None) -> Any:
+        info = self.struct("dsdk_device_info")
+        index = self.index if index is None else index
+        self.call(self.core, "describe_device", self.handle, index, info)
+        return info
+
+    def open(self, index: int | None = None) -> "RawDevice":
+        index = self.index if index is None else index
+        config = self._config(self._options | dict(self._device_options.get(index, {})))
+        handle = ffi.new("dsdk_device **")
+        self.call(self.core, "open_device", self.handle, index, config, handle)
+        self._devices.append(RawDevice(self, handle[0], self.describe(index)))
+        return self._devices[-1]
+
+    def close(self) -> None:
+        for device in self._devices:
+            device.close()
+        self.plain(self.core, "destroy_plugin", self.handle)
+        if self._lent:
+            self._misuse = f"it kept {len(self._lent)} blocks of host memory after destroy_plugin"
+        if self._misuse:
+            raise CaseFailed(self._misuse, "a leak, or a wrong free")
+
+
+class RawDevice:
+    """An open device. `stream` is its first stream, or NULL on a synchronous plugin."""
+
+    def __init__(self, driver: Driver, handle: Any, info: Any) -> None:
+        self.driver, self.handle, self.info = driver, handle, info
+        self.is_open = True
+        self._allocations: list[int] = []
+        self._streams: list[Any] = []
+        self._events: list[Any] = []
+        self.stream = self.create_stream() if driver.streams else ffi.NULL
+
+    def fitting(self, wanted: int) -> int:
+        """At most `wanted` bytes, of which a few allocations fit the device."""
+        limits = [wanted, self.info.max_allocation or wanted]
+        with contextlib.suppress(CaseUnsupported):
+            limits.append(self.statistics()[0] // 8)
+        return max(min(limits), 4096)
+
+    def statistics(self) -> tuple[int, int]:
+        figures = ffi.new("uint64_t[2]")
+        self.driver.call(self.driver.memory, "statistics", self.handle, figures, figures + 1)
+        return figures[0], figures[1]
+
+    def allocate(self, size: int) -> int:
+        memory = ffi.new("dsdk_memory *")
+        self.driver.call(self.driver.core, "allocate", self.handle, size, memory)
+        return self.adopt(memory[0])
+
+    def adopt(self, memory: int) -> int:
+        self._allocations.append(memory)
+        return memory
+
+    def deallocate(self, memory: int) -> None:
+        self._allocations.remove(memory)
+        self.driver.plain(self.driver.core, "deallocate", self.handle, memory)
+
+    def upload(self, memory: int, data: HostArray, offset: int = 0, stream: Any = None) -> None:
+        arguments = (memory, offset, pointer(self.driver.keep(data)), data.nbytes)
+        self.driver.call(self.driver.core, "upload", self.handle, stream or self.stream, *arguments)
+
+    def download(self, memory: int, into: HostArray, offset: int = 0, stream: Any = None) -> None:
+        arguments = (pointer(self.driver.keep(into)), memory, offset, into.nbytes)
+        self.driver.call(
+            self.driver.core, "download", self.handle, stream or self.stream, *arguments
+        )
+
+    def holding(self, data: HostArray) -> int:
+        memory = self.allocate(data.nbytes)
+        self.upload(memory, data)
+        self.wait()
+        return memory
+
+    def read(self, memory: int, size: int, offset: int = 0, stream: Any = None) -> HostArray:
+        data = np.full(size, CANARY, np.uint8)
+        self.download(memory, data, offset, stream)
+        self.wait(stream)
+        return data.copy()  # as it is when the wait returns
+
+    def create_stream(self) -> Any:
+        if not self.driver.streams:
+            raise CaseUnsupported("the plugin has no streams")
+        stream = ffi.new("dsdk_stream **")
+        self.driver.call(self.driver.streams, "create_stream", self.handle, stream)
+        self._streams.append(stream[0])
+        return stream[0]
+
+    def destroy_stream(self, stream: Any) -> None:
+        self._streams.remove(stream)
+        self.driver.plain(self.driver.streams, "destroy_stream", self.handle, stream)
+
+    def record(self, stream: Any = None) -> Any:
+        event = ffi.new("dsdk_event **")
+        self.driver.call(
+            self.driver.streams, "record_event", self.handle, stream or self.stream, event
+        )
+        self._events.append(event[0])
+        return event[0]
+
+    def destroy_event(self, event: Any) -> None:
+        self._events.remove(event)
+        self.driver.plain(self.driver.streams, "destroy_event", self.handle, event)
+
+    def order_after(self, stream: Any, event: Any) -> None:
+        self.driver.call(self.driver.streams, "order_after", self.handle, stream, event)
+
+    def is_done(self, slot: str, what: Any, timeout_ns: int = 0) -> bool:
+        status, text = self.driver.attempt(self.driver.streams, slot, self.handle, what, timeout_ns)
+        if status not in (C.DSDK_OK, C.DSDK_TIMEOUT):
+            raise CaseFailed(f"{slot} returned {status_name(status)}: {text or 'no text'}")
+        return bool(status == C.DSDK_OK)
+
+    def _outwait(self, slot: str, what: Any) -> None:
+        while self.driver.streams and not self.is_done(slot, what, 5_000_000):
+            time.sleep(0)  # the runner ends a wait that never does
+
+    def wait(self, stream: Any = None) -> None:
+        self._outwait("wait_stream", stream or self.stream)
+
+    def wait_event(self, event: Any) -> None:
+        self._outwait("wait_event", event)
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        for stream in self._streams:
+            self._outwait("wait_stream", stream)
+        for event in list(self._events):
+            self.destroy_event(event)
+        for memory in list(self._allocations):
+            self.deallocate(memory)
+        for stream in list(self._streams):
+            self.destroy_stream(stream)
+        self.driver.plain(self.driver.core, "close_device", self.handle)

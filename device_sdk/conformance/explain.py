@@ -1,0 +1,157 @@
+"""Shrinks a failing trial, shows it, and names the likely kind of fault."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk.conformance import kernel_cases
+from device_sdk.conformance.compare import Mismatch
+from device_sdk.conformance.context import Context
+from device_sdk.conformance.kernel_cases import Outcome
+from device_sdk.conformance.result import CaseUnsupported
+from device_sdk.conformance.trial import Recipe, Trial
+from device_sdk.errors import Error
+
+_SECONDS = 1.5  # for shrinking one failure
+
+_BY_TWIST = {
+    "bad_index": "an index out of range goes unnoticed, or touches memory",
+    "huge": "a 32-bit index or launch grid overflows",
+    "repeated": "an executable remembers a scalar, handle or offset of an earlier launch",
+    "stalled": "the kernel does not wait its turn on the stream, or keeps a pointer into the call",
+    "concurrent": "launches of one executable share state",
+}
+_BY_LAYOUT = {
+    "far": "an offset is cut to 32 bits",
+    "aliased": "the output overwrites an input that is still needed",
+    "scalars": "a host scalar is mangled",
+    "offset": "an offset is ignored, or another operand's is used",
+    "misaligned": "an offset that is not aligned is mishandled",
+    "reversed": "negative strides are mishandled",
+    "broadcast": "zero strides are mishandled",
+}
+
+
+def _simpler(recipe: Recipe) -> Iterator[Recipe]:
+    variant, choices = recipe.variant, list(recipe.choices or ())
+    for change in ({"twist": ""}, {"layout": "dense"}, {"layout": "offset"}, {"values": "plain"}):
+        simpler = variant._replace(**change)
+        if simpler != variant and (variant.layout, simpler.layout) != ("dense", "offset"):
+            yield dataclasses.replace(recipe, variant=simpler)
+    for position, value in enumerate(choices):
+        for smaller in sorted({1, 2, 3, value // 2, value * 3 // 4, value - 1} - {-1}):
+            if smaller < value:
+                replaced = [*choices[:position], smaller, *choices[position + 1 :]]
+                yield dataclasses.replace(recipe, choices=replaced)
+
+
+def _still_failing(context: Context, recipe: Recipe, than: Recipe) -> Outcome | None:
+    """Other shapes get other values, so a fault that depends on them takes several tries."""
+    for reroll in range(than.reroll, than.reroll + (2 if recipe.variant.values == "plain" else 8)):
+        try:
+            trial = Trial(dataclasses.replace(recipe, reroll=reroll), context.device)
+            if recipe.variant == than.variant and trial.choices >= list(than.choices or ()):
+                return None
+            outcome = kernel_cases.run(context, trial)
+        except (CaseUnsupported, Error, ValueError):  # the choices make no valid call
+            return None
+        if outcome.verdict:
+            return outcome
+    return None
+
+
+def shrink(context: Context, outcome: Outcome) -> Outcome:
+    deadline = time.monotonic() + _SECONDS
+    while not outcome.trial.recipe.variant.is_huge:
+        recipe = dataclasses.replace(outcome.trial.recipe, choices=outcome.trial.choices)
+        candidates = (
+            _still_failing(context, simpler, recipe)
+            for simpler in _simpler(recipe)
+            if time.monotonic() < deadline
+        )
+        smaller = next(filter(None, candidates), None)
+        if smaller is None:
+            break
+        outcome = smaller
+    return outcome
+
+
+def _by_values(trial: Trial, mismatch: Mismatch) -> str:
+    actual = np.ascontiguousarray(mismatch.actual[mismatch.wrong])
+    if (actual.view(np.uint8) == trial.poison).all():
+        return "elements are left unwritten (a tail or a partial tile?), or old contents leak in"
+    wide, expected = dtypes.widen(actual), dtypes.widen(mismatch.expected[mismatch.wrong])
+    if actual.dtype not in dtypes.INEXACT:
+        large = np.abs(expected.astype(np.float64)).min() > 2**24
+        return "integers pass through a float, or are narrowed" if large else ""
+    if np.isnan(expected).all():
+        return "NaN is dropped"
+    if np.isfinite(expected).all() and not np.isfinite(wide).any():
+        plain = trial.recipe.variant.values == "plain"
+        return "it reads outside an input, or reads the output" if plain else "a step overflows"
+    if (wide == expected).all():
+        return "the sign of zero is lost"
+    if (wide == 0).all() and (np.abs(expected) < float(dtypes.finfo(actual.dtype).tiny)).all():
+        return "subnormals are flushed, which the device does not declare"
+    if (np.abs(wide - expected) <= 0.05 * np.abs(expected)).all():
+        return "precision is lost: a narrow accumulator, cancellation or a coarse approximation"
+    return ""
+
+
+def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
+    """Once shrunk, whatever is still unusual about a trial is needed for its failure."""
+    trial, route, verdict = outcome
+    assert verdict
+    variant = trial.recipe.variant
+    shapes = [memory.layout.shape for memory in trial.memories]
+    if verdict.mismatch is None and variant.twist not in ("bad_index", "huge"):
+        fault = "a call failed"
+        if verdict.message.startswith("it "):
+            fault = "an input is overwritten" if "changed" in verdict.message else "a stray write"
+    elif variant.twist and (shrunk or variant.twist in ("bad_index", "huge")):
+        fault = _BY_TWIST[variant.twist]
+    elif variant.layout != "dense" and (shrunk or variant.is_huge):
+        fault = _BY_LAYOUT.get(variant.layout, "strides are ignored or misapplied")
+    elif any(0 in shape for shape in shapes):
+        fault = "an empty operand is mishandled"
+    elif shrunk and max(map(len, shapes)) > 4:
+        fault = "a limit on the rank that prepare does not declare"
+    else:
+        with np.errstate(all="ignore"):
+            fault = _by_values(trial, verdict.mismatch) if verdict.mismatch else ""
+        if not fault and shrunk and max(max(shape, default=0) for shape in shapes) > 7:
+            fault = "a tail, a partial tile or a lane of a reduction is lost"
+    others = {"adapted": "; the copy kernel ran too", "decomposition": "; it ran as other kernels"}
+    return (fault or "a wrong result") + others.get(route, "")
+
+
+def _show(values: Any) -> str:
+    shown = dtypes.convert(values, dtypes.float32) if values.dtype == dtypes.bfloat16 else values
+    return np.array2string(shown, separator=", ", threshold=48, edgeitems=3, max_line_width=96)
+
+
+def details(outcome: Outcome) -> list[str]:
+    """The call, its operands, and the expected and actual values."""
+    trial, _, verdict = outcome
+    keywords = "".join(f", {key}={value}" for key, value in trial.keywords.items())
+    lines = [f"{trial.recipe.variant}{keywords}"]
+    if trial.recipe.variant.twist == "huge":
+        return lines
+
+    def placed(name: str, memory: Any) -> str:
+        where = f"strides {memory.layout.strides}, offset {memory.offset}"
+        return f"{name}: {views.describe(memory.layout)}, {where}"
+
+    for spec, memory, x in zip(trial.op.inputs, trial.inputs, trial.operands, strict=False):
+        lines.append(f"{placed(spec.name, memory)}\n{_show(x)}" if memory else f"{spec.name}: {x}")
+    for name, memory in zip(trial.op.outputs, trial.outputs, strict=True):
+        lines.append(placed(name, memory) + ", in place" * (memory in trial.inputs))
+    if verdict and verdict.mismatch:
+        lines.append(f"expected:\n{_show(verdict.mismatch.expected)}")
+        lines.append(f"actual:\n{_show(verdict.mismatch.actual)}")
+    return lines

@@ -1,0 +1,55 @@
+"""The suite as pytest tests, for a vendor's own repository."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from device_sdk.conformance import cases, render
+from device_sdk.conformance.runner import check
+from device_sdk.ops import CATALOGUE
+
+
+def make_tests(
+    target: str,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    options: Mapping[str, str] | None = None,
+    quick: bool = False,
+    seed: int = 0,
+) -> Callable[..., None]:
+    """A test function with one test for each area and op, and one for the required level.
+
+    Assign it to a name that starts with `test_`. The cases of all selected tests run once, in
+    worker processes. What the plugin declines is skipped.
+    """
+    import pytest
+
+    documents: list[dict[str, Any]] = []
+
+    @pytest.mark.parametrize("group", [*cases.AREAS, *CATALOGUE, "level"])
+    def test(group: str, request: pytest.FixtureRequest) -> None:
+        if not documents:
+            items: Any = request.session.items
+            groups = [i.callspec.params["group"] for i in items if getattr(i, "obj", None) is test]
+            ops = () if "level" in groups else groups
+            report = check(target, ops=ops, config=config, options=options, quick=quick, seed=seed)
+            documents.append(report.to_json() | {"level_met": report._level_met})
+        document = documents[0]
+        if group == "level":
+            if not document["level_met"]:
+                reached, required = document["level"], document["required_level"]
+                pytest.fail(f"the level is {reached}, and {required} is required", pytrace=False)
+            return
+
+        cells = (document["areas"] | document["ops"])[group].values()
+        states = {cell["state"] for cell in cells}
+        if "failed" in states:
+            own = [f for f in document["failures"] if cases.group_of(f["case"]) == group]
+            text = "\n\n".join(map(render.failure_text, render.first_of_each(own)))
+            pytest.fail(text or "not run: earlier cases crashed or hung too often", pytrace=False)
+        if "expected_failure" in states:
+            pytest.xfail("declared in the configuration")
+        if states == {"unsupported"}:
+            pytest.skip("; ".join(dict.fromkeys(r for cell in cells for r in cell["reasons"])))
+
+    return test

@@ -1,0 +1,159 @@
+"""A report as text, as JUnit XML and as one HTML page."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from device_sdk import dtypes
+from device_sdk.conformance import cases
+from device_sdk.conformance.report import Report
+from device_sdk.ops import CATALOGUE
+
+Document = Mapping[str, Any]
+_SHOWN = 8  # failures that the terminal shows in full
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a plugin's output may hold."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def failure_text(failure: Document) -> str:
+    fault = [f"Likely fault: {failure['fault']}."] * bool(failure["fault"])
+    body = "\n".join([*fault, *failure["details"], f"Repeat it: {failure['command']}"])
+    return f"{failure['case']}: {failure['message']}\n{textwrap.indent(body, '    ')}"
+
+
+def first_of_each(failures: Iterable[Document]) -> list[Document]:
+    """One failure for each op and each other case. It is the one that was shrunk."""
+    first: dict[str, Document] = {}
+    for failure in failures:
+        case = failure["case"]
+        first.setdefault(cases.group_of(case) if cases.is_kernel_case(case) else case, failure)
+    return list(first.values())
+
+
+def profile_text(device: Document) -> str:
+    bits = device["matmul_fraction_bits"]
+    return (
+        f"subnormals {'flushed' if device['flushes_subnormals'] else 'kept'}, "
+        f"matrix products {f'keep {bits} fraction bits' if bits else 'in full precision'}, "
+        f"{device['index_bits']}-bit indices"
+    )
+
+
+def _names(label: str, names: Iterable[str]) -> Iterator[str]:
+    if listed := ", ".join(names):
+        yield textwrap.fill(f"{label}: {listed}", 100, subsequent_indent="    ")
+
+
+def _ops_in(document: Document, *states: str) -> list[str]:
+    rows = document["ops"].items()
+    return [op for op, row in rows if any(cell["state"] in states for cell in row.values())]
+
+
+def verdict_text(document: Document) -> str:
+    counts = ("passed", "failed", "unsupported", "expected_failures", "skipped")
+    shown = (key for key in counts if document[key] or key in counts[:3])
+    return ", ".join(f"{document[key]} {key.replace('_', ' ')}" for key in shown)
+
+
+def _summary(document: Document) -> Iterator[str]:
+    for area, row in document["areas"].items():
+        states = [cell["state"] for cell in row.values()]
+        tally = ", ".join(f"{states.count(s)} {s.replace('_', ' ')}" for s in dict.fromkeys(states))
+        yield f"{area}: {tally}"
+    failing = _ops_in(document, "failed")
+    sound = [op for op in _ops_in(document, "passed", "partial", "decomposed") if op not in failing]
+    own = [op for op in sound if f"dsdk.{op}" in document["plugin"]["kernels"]]
+    yield from _names("Ops that pass, by a kernel", own)
+    yield from _names("Ops that pass, by decomposition", (op for op in sound if op not in own))
+    yield from _names("Ops that fail", failing)
+    if document["mode"] == "partial" and not document["passed"] + document["failed"]:
+        rows = (*document["areas"].values(), *document["ops"].values())
+        reasons = (reason for row in rows for cell in row.values() for reason in cell["reasons"])
+        yield from _names("Nothing was tested", list(dict.fromkeys(reasons))[:4])
+    for entry in document["declared_failures"]:
+        yield f"Expected to fail: {entry['subject']}, {entry['cases']} cases: {entry['reason']}"
+    for entry in document["wider_bounds"]:
+        widening = f"x {entry['factor']:g} + {entry['ulps']:g} ULP"
+        yield f"Wider bound: {entry['subject']}, {widening}: {entry['reason']}"
+    for subject in document["unexpected_passes"]:
+        yield f"UNEXPECTED PASS: {subject} is declared to fail, and did not"
+    if document["level"]:
+        yield from _names("The kernels level needs", document["missing_primitives"])
+        required = f" (required: {document['required_level']})" * bool(document["required_level"])
+        yield f"Level: {document['level']}{required}"
+
+
+def as_text(document: Document) -> str:
+    plugin, device = document["plugin"], document["device"]
+    options = ", ".join(f"{key}={value}" for key, value in document["options"].items())
+    lines = [
+        f"{device['id']}: {device['name']} ({device['type']}), driver {device['driver_version']}",
+        f"Plugin {plugin['version']}, ABI {plugin['abi']}" + f", options {options}" * bool(options),
+        f"Numeric profile: {profile_text(device)}",
+        "",
+    ]
+    failures = first_of_each(document["failures"])[:_SHOWN]
+    lines += [f"FAILED {failure_text(failure)}\n" for failure in failures]
+    if more := document["failed"] - len(failures):
+        lines.append(f"{more} more failures are in the --html, --json and --junit reports.\n")
+    lines += _summary(document)
+    run = f"{document['mode']} run, seed {document['seed']}, {document['seconds']:.1f} s"
+    lines.append(f"{'OK' if document['ok'] else 'NOT OK'}: {verdict_text(document)} ({run})")
+    return printable("\n".join(lines))
+
+
+def as_junit(report: Report) -> str:
+    document = report.to_json()
+    failures = {failure["case"]: failure for failure in document["failures"]}
+    suite = ElementTree.Element("testsuite", name=f"device-sdk check {document['device']['id']}")
+    properties = ElementTree.SubElement(suite, "properties")
+    facts = {key: document[key] for key in ("seed", "mode", "level")} | document["versions"]
+    for name, value in facts.items():
+        ElementTree.SubElement(properties, "property", name=name, value=str(value))
+
+    def add(group: str, name: str, seconds: float, tag: str, message: str, text: str = "") -> None:
+        test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
+        test.set("time", f"{seconds:.4f}")
+        if tag:
+            ElementTree.SubElement(test, tag, message=printable(message)).text = printable(text)
+
+    tags = {"passed": "", "failed": "failure", "skipped": "error"}
+    for result in report._results:
+        tag = tags.get(result.status, "skipped")
+        message = f"{result.status}: {result.message}" if tag == "skipped" else result.message
+        text = failure_text(failures[result.case]) if tag == "failure" else ""
+        add(cases.group_of(result.case), result.case, result.seconds, tag, message, text)
+    if not report._level_met:
+        add("level", "level", 0, "failure", f"{report.level} is below {document['required_level']}")
+    suite.set("tests", str(len(suite.findall("testcase"))))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    suite.set("time", str(document["seconds"]))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def as_html(document: Document) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    by_cell: dict[tuple[str, str], list[Document]] = {}
+    for failure in document["failures"]:
+        by_cell.setdefault(cases.cell_of(failure["case"]), []).append(failure)
+    page = environment.from_string(source).render(
+        r=document,
+        verdict=verdict_text(document),
+        profile=profile_text(document["device"]),
+        dtypes=[str(dtype) for dtype in dtypes.ALL],
+        kinds={name: op.kind for name, op in CATALOGUE.items()},
+        failures=by_cell,
+    )
+    return printable(page)

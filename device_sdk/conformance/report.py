@@ -1,0 +1,204 @@
+"""What a run found: counts, the level reached, and the op-by-dtype matrix."""
+
+import dataclasses
+import platform
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import device_sdk
+from device_sdk.conformance import cases
+from device_sdk.conformance.config import LEVELS, Config, Waiver
+from device_sdk.conformance.result import Result
+from device_sdk.ops import CATALOGUE, PRIMITIVES, PRIMITIVES_VERSION
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    target: str
+    options: Mapping[str, str]
+    config: str | None
+    seed: int
+    mode: str  # full, quick or partial
+    required: str | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The results of one op in one dtype, or of one hand-written case."""
+
+    results: Sequence[Result]
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(result.status for result in self.results)
+
+    @property
+    def state(self) -> str:
+        counts = self.counts
+        if counts["failed"] or counts["skipped"]:
+            return "failed"
+        if counts["expected_failure"]:
+            return "expected_failure"
+        if not counts["passed"]:
+            return "unsupported"
+        if counts["unsupported"]:
+            return "partial"
+        routes = {result.route for result in self.results} - {"trivial"}
+        return "decomposed" if routes == {"decomposition"} else "passed"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why cases were declined, the commonest first."""
+        declined = Counter(r.message for r in self.results if r.status == "unsupported")
+        return [reason for reason, _ in declined.most_common(3)]
+
+
+class Report:
+    """The outcome of `check`. `ok` is what the command's exit status says."""
+
+    def __init__(
+        self, invocation: Invocation, description: Mapping[str, Any], config: Config,
+        results: Iterable[Result],
+    ) -> None:  # fmt: skip
+        self._invocation, self._description, self._config = invocation, description, config
+        self._results = [self._waived(result) for result in results]
+        grouped: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+        for result in self._results:
+            group, name = cases.cell_of(result.case)
+            grouped[group][name].append(result)
+        self._cells = {g: {n: Cell(r) for n, r in row.items()} for g, row in grouped.items()}
+
+        counts = Counter(result.status for result in self._results)
+        self.passed, self.failed = counts["passed"], counts["failed"]
+        self.unsupported, self.skipped = counts["unsupported"], counts["skipped"]
+        self.expected_failures = counts["expected_failure"]
+        #: "none", "memory", "kernels" or "fused". None if only part of the suite ran.
+        self.level = None if invocation.mode == "partial" else self._level()
+
+    def _waived(self, result: Result) -> Result:
+        if result.status in ("failed", "skipped") and self._config.expects_failure(result.case):
+            return dataclasses.replace(result, status="expected_failure")
+        return result
+
+    def _lacking(self) -> list[str]:
+        """The primitives that the kernels level still needs, with dtypes if some already pass."""
+        lacking = []
+        for name in PRIMITIVES:
+            row = self._cells.get(name, {})
+            core = {dtype: [r for r in cell.results if r.core] for dtype, cell in row.items()}
+            short = [d for d, results in core.items() if any(r.status != "passed" for r in results)]
+            begun = any(cell.counts["passed"] for cell in row.values())
+            lacking += [f"{name} ({' '.join(short)})" if begun else name] * bool(short)
+        return lacking
+
+    def _level(self) -> str:
+        sound = ("passed", "unsupported")
+        if any(r.status not in sound and not cases.is_kernel_case(r.case) for r in self._results):
+            return "none"
+        if self.failed or self.skipped or self._lacking():
+            return "memory"
+        fused = (
+            result.status == "passed" and result.route == "kernel"
+            for result in self._results
+            if cases.is_kernel_case(result.case) and cases.group_of(result.case) not in PRIMITIVES
+        )
+        return "fused" if any(fused) else "kernels"
+
+    @property
+    def _level_met(self) -> bool:
+        required, ranking = self._invocation.required, ("none", *LEVELS)
+        return not (required and self.level) or ranking.index(self.level) >= ranking.index(required)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed and not self.skipped and self._level_met
+
+    def _failures(self) -> list[Result]:
+        return [result for result in self._results if result.status == "failed"]
+
+    def _command(self, case: str) -> str:
+        """The command that repeats one case."""
+        run = self._invocation
+        words = ["device-sdk", "check", run.target, "--seed", str(run.seed)]
+        words += ["--case", case] if case != cases.EXIT_CASE else ["--quick"]
+        for key, value in run.options.items():
+            words += ["--option", f"{key}={value}"]
+        return shlex.join(words + (["--config", run.config] if run.config else []))
+
+    def _tally(self, waiver: Waiver) -> Counter[str]:
+        return Counter(result.status for result in self._results if waiver.covers(result.case))
+
+    def _unexpected_passes(self) -> list[Waiver]:
+        tallies = ((waiver, self._tally(waiver)) for waiver in self._config.expected_failures)
+        return [w for w, tally in tallies if tally["passed"] and not tally["expected_failure"]]
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that `--json` writes."""
+        run = self._invocation
+
+        def cells(kernels: bool) -> dict[str, Any]:
+            return {
+                group: {
+                    name: {"state": cell.state, **cell.counts, "reasons": cell.reasons}
+                    for name, cell in row.items()
+                }
+                for group, row in self._cells.items()
+                if (group in CATALOGUE) == kernels
+            }
+
+        return {
+            "schema": SCHEMA,
+            "ok": self.ok,
+            "passed": self.passed,
+            "failed": self.failed,
+            "unsupported": self.unsupported,
+            "expected_failures": self.expected_failures,
+            "skipped": self.skipped,
+            "level": self.level,
+            "required_level": run.required,
+            "missing_primitives": self._lacking(),
+            "mode": run.mode,
+            "seed": run.seed,
+            "seconds": run.seconds,
+            "versions": {
+                "device_sdk": device_sdk.__version__,
+                "primitives": PRIMITIVES_VERSION,
+                "python": platform.python_version(),
+                "numpy": np.__version__,
+                "platform": platform.platform(),
+            },
+            **self._description,
+            "declared_failures": [
+                {
+                    "subject": w.subject,
+                    "reason": w.reason,
+                    "cases": self._tally(w)["expected_failure"],
+                }
+                for w in self._config.expected_failures
+            ],
+            "unexpected_passes": [waiver.subject for waiver in self._unexpected_passes()],
+            "wider_bounds": [
+                {"subject": w.subject, "reason": w.reason, "factor": w.factor, "ulps": w.ulps}
+                for w in self._config.wider_bounds
+            ],
+            "areas": cells(kernels=False),
+            "ops": cells(kernels=True),
+            "failures": [
+                {
+                    "case": result.case,
+                    "message": result.message,
+                    "fault": result.fault,
+                    "details": result.details,
+                    "command": self._command(result.case),
+                }
+                for result in self._failures()
+            ],
+        }

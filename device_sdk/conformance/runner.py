@@ -1,0 +1,225 @@
+"""Runs cases in worker processes, so that a crash or a hang fails one case and no more."""
+
+import os
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from device_sdk import errors
+from device_sdk.conformance import cases
+from device_sdk.conformance import config as configuration
+from device_sdk.conformance.process import Worker, WorkerDied
+from device_sdk.conformance.report import Invocation, Report
+from device_sdk.conformance.result import Result
+
+# Each crash costs a new process and each hang a time-out, so there is a limit to how many are
+# sat through: for one op and dtype, and for the run. A hang counts as several crashes.
+_CELL_LIMIT, _RUN_LIMIT, _HANG = 3, 100, 3
+_SHRUNK = 12  # failures, each of another op
+
+Task = tuple[str, bool]  # a case, and whether to shrink it
+
+
+class _Pool:
+    """Threads that each drive one worker, and replace it when it dies."""
+
+    def __init__(
+        self, settings: Mapping[str, Any], timeout: float, progress: Callable[[Result], None]
+    ) -> None:
+        self._settings, self._timeout, self._progress = settings, timeout, progress
+        self._lock = threading.Lock()
+        self._live: set[Worker] = set()
+        self._stopping = False
+        self._queue: deque[list[Task]] = deque()
+        self._incidents: Counter[tuple[str, str]] = Counter()
+        self._results: dict[str, Result] = {}
+        self.exits: list[Result] = []
+
+    def run(self, batches: Iterable[list[Task]], jobs: int) -> dict[str, Result]:
+        self._queue, self._results = deque(batches), {}
+        count = max(min(jobs, len(self._queue)), 1)
+        with ThreadPoolExecutor(count) as threads:
+            try:
+                for future in [threads.submit(self._drive) for _ in range(count)]:
+                    future.result()
+            finally:
+                with self._lock:
+                    self._stopping = bool(self._live or self._queue)
+                    for worker in self._live:
+                        worker.interrupt()
+        return self._results
+
+    def _record(self, result: Result) -> None:
+        with self._lock:
+            self._results[result.case] = result
+            self._progress(result)
+
+    def _next_batch(self) -> list[Task]:
+        """Cases that are past a limit on crashes are recorded as skipped on the way."""
+        while not self._stopping:
+            try:
+                batch = self._queue.popleft()
+            except IndexError:
+                break
+            cell = cases.cell_of(batch[0][0])
+            if self._incidents[cell] < _CELL_LIMIT and self._incidents.total() < _RUN_LIMIT:
+                return batch
+            for case, _ in batch:
+                self._record(Result(case, "skipped", "earlier cases crashed or hung too often"))
+        return []
+
+    def _drive(self) -> None:
+        while batch := self._next_batch():
+            with self._lock:
+                if self._stopping:
+                    return
+                self._live.add(worker := Worker(self._settings, self._timeout))
+            try:
+                while batch and self._serve(worker, batch):
+                    batch = self._next_batch()
+                if not batch:
+                    self.exits.append(_exit(worker))
+            finally:
+                with self._lock:
+                    self._live.remove(worker)
+                worker.close()
+
+    def _serve(self, worker: Worker, batch: list[Task]) -> bool:
+        """False if the worker must be replaced. The rest of the batch then goes back."""
+        worker.send(batch)
+        for position, (case, _) in enumerate(batch):
+            try:
+                answer = worker.receive(10 if cases.is_huge(case) else 1)
+                result, spoiled = _result_of(case, answer), answer.get("spoiled", True)
+            except WorkerDied as death:
+                result, spoiled = _result_of_death(case, death), True
+                self._incidents[cases.cell_of(case)] += _HANG if death.hung else 1
+            self._record(result)
+            if spoiled:
+                self._queue.extendleft(filter(None, [batch[position + 1 :]]))
+                return False
+        return True
+
+
+def _result_of(case: str, answer: Mapping[str, Any]) -> Result:
+    return (
+        Result(case, "failed", answer["error"]) if "error" in answer else Result(**answer["result"])
+    )
+
+
+def _result_of_death(case: str, death: WorkerDied) -> Result:
+    details = [f"Its last output:\n{death.output}"] if death.output else []
+    if cases.is_kernel_case(case):
+        details.insert(0, str(cases.VARIANTS[int(case.rpartition("/")[2])]))
+    fault = "a hang" if death.hung else "a crash"
+    return Result(case, "failed", str(death), fault=fault, details=details)
+
+
+def _exit(worker: Worker) -> Result:
+    try:
+        worker.send([(cases.EXIT_CASE, False)])
+        result = _result_of(cases.EXIT_CASE, worker.receive())
+        worker.finish()
+    except WorkerDied as death:
+        return _result_of_death(cases.EXIT_CASE, death)
+    return result
+
+
+def _describe(settings: Mapping[str, Any], timeout: float) -> tuple[dict[str, Any], Result]:
+    worker = Worker({**settings, "describe": True}, timeout)
+    try:
+        answer: dict[str, Any] = worker.receive()
+        if "error" in answer:
+            raise getattr(errors, answer["class"], errors.PluginLoadError)(answer["error"])
+        return answer, _exit(worker)
+    except WorkerDied as death:
+        message = f"{settings['target']} cannot be loaded: {death}\n{death.output}"
+        raise errors.PluginLoadError(message.strip()) from None
+    finally:
+        worker.close()
+
+
+def _to_shrink(results: Iterable[Result], config: configuration.Config) -> list[str]:
+    first: dict[str, str] = {}
+    for result in results:
+        survived = result.status == "failed" and result.fault not in ("a crash", "a hang")
+        wanted = cases.is_kernel_case(result.case) and not config.expects_failure(result.case)
+        if survived and wanted and not cases.is_huge(result.case):
+            first.setdefault(cases.group_of(result.case), result.case)
+    return list(first.values())[:_SHRUNK]
+
+
+def check(
+    target: str,
+    *,
+    ops: Sequence[str] = (),
+    case: str | None = None,
+    quick: bool = False,
+    huge: bool = False,
+    seed: int = 0,
+    jobs: int | None = None,
+    timeout: float = 120,
+    options: Mapping[str, str] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    require: str | None = None,
+    progress: Callable[[int, int, int], None] | None = None,
+) -> Report:
+    """Runs the suite on a plugin, a device or a file. The arguments are `device-sdk check`'s.
+
+    `progress` is called with the number of cases done, failed, and in all.
+    """
+    started = time.monotonic()
+    if seed < 0 or not 0 < timeout <= 86400 or (jobs is not None and jobs < 1):
+        raise errors.InvalidArgumentError("need seed >= 0, jobs >= 1 and 0 < timeout <= 86400")
+    if require not in (None, *configuration.LEVELS):
+        hint = errors.suggestion(str(require), configuration.LEVELS)
+        raise errors.InvalidArgumentError(f"there is no level {require!r}. {hint}")
+    if require and (ops or case):
+        raise errors.InvalidArgumentError("a level is judged on all ops, so none can be selected")
+    text = "" if config is None else configuration.read(Path(config))
+    vendor = configuration.parse(text)
+    ids = [cases.check_case(case)] if case else cases.select(ops, quick=quick, huge=huge)
+    ids = [each for each in ids if each != cases.EXIT_CASE]
+    given = dict(options or {})
+    settings = {"target": target, "options": given, "seed": seed, "config": text, "describe": False}
+    description, first_exit = _describe(settings, timeout)
+
+    tally: Counter[str] = Counter()
+
+    def count(result: Result) -> None:
+        tally[result.status] += 1
+        if progress and tally.total() <= len(ids):
+            progress(tally.total(), tally["failed"], len(ids))
+
+    pool = _Pool(settings, timeout, count)
+    jobs = jobs or len(os.sched_getaffinity(0))
+    found = pool.run(([(each, False) for each in batch] for batch in cases.batches(ids)), jobs)
+    exits = [first_exit, *pool.exits]
+    to_shrink = _to_shrink((found[each] for each in ids), vendor)
+    for each, shrunk in pool.run(([(each, True)] for each in to_shrink), jobs).items():
+        if shrunk.status == "failed" and shrunk.fault not in ("a crash", "a hang"):
+            found[each] = shrunk
+
+    results = [found[each] for each in ids]
+    worst_exit = next((each for each in exits if each.status == "failed"), first_exit)
+    if (
+        worst_exit.status == "failed"
+        or case == cases.EXIT_CASE
+        or not (case or ops)
+        or "abi" in ops
+    ):
+        results.append(worst_exit)
+    invocation = Invocation(
+        target=target,
+        options=given,
+        config=None if config is None else os.fspath(config),
+        seed=seed,
+        mode="partial" if case or ops else "quick" if quick else "full",
+        required=require or vendor.level,
+        seconds=round(time.monotonic() - started, 2),
+    )
+    return Report(invocation, description, vendor, results)

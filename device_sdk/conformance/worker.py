@@ -1,0 +1,110 @@
+"""A worker process: the only place where the plugin under test is loaded.
+
+It reads lines of JSON from one pipe: its settings, then lists of tasks. It answers each task with
+a line on another, so that what the plugin prints cannot get in the way.
+"""
+
+import dataclasses
+import gc
+import json
+import os
+import resource
+import signal
+import sys
+import time
+from typing import Any
+
+from device_sdk.conformance import cases, config, explain, kernel_cases
+from device_sdk.conformance.context import DRIVER_CASES, Context
+from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
+from device_sdk.conformance.trial import Trial
+from device_sdk.errors import Error
+from device_sdk.runtime.discovery import registry
+from device_sdk.runtime.fallback import fallback
+
+
+def _describe(context: Context) -> dict[str, Any]:
+    """Opens the device, and says what the report should of it."""
+    device = context.device
+    plugin = device._plugin
+    return {
+        "plugin": {
+            "name": plugin.name,
+            "version": plugin.version,
+            "abi": "{}.{}".format(*plugin.abi),
+            "origin": registry.find(plugin.name).origin,
+            "threading": plugin.threading,
+            "features": sorted(plugin.features),
+            "kernels": sorted({name for name, _ in plugin.kernels}),
+        },
+        "device": {"id": str(device), **dataclasses.asdict(device.info)},
+        "options": device.options,
+    }
+
+
+def _kernel_case(context: Context, result: Result, *, shrink: bool) -> None:
+    recipe = kernel_cases.recipe_of(context)
+    result.core = recipe.dtype in kernel_cases.CORE_DTYPES
+    if kernel_cases.has_no_way(context, recipe):
+        raise CaseUnsupported("no kernel")
+    trial = Trial(recipe, context.device)
+    result.core = kernel_cases.is_core(trial)
+    outcome = kernel_cases.run(context, trial)
+    result.route = outcome.route
+    if outcome.verdict:
+        outcome = explain.shrink(context, outcome) if shrink else outcome
+        assert outcome.verdict
+        fault = explain.likely_fault(outcome, shrunk=shrink)
+        raise CaseFailed(outcome.verdict.message, fault, tuple(explain.details(outcome)))
+
+
+def _clean_exit(context: Context) -> None:
+    """Closing the device and destroying the plugin succeed, and leak nothing."""
+    context.plugin.close()
+    if count := context.plugin._host_allocations():
+        message = f"it kept {count} blocks of host memory after destroy_plugin"
+        raise CaseFailed(message, "a leak: is every executable released?")
+
+
+def _run(context: Context, case: str, *, shrink: bool) -> dict[str, Any]:
+    result, start = Result(case, "passed"), time.perf_counter()
+    function = _clean_exit if case == cases.EXIT_CASE else DRIVER_CASES.get(case)
+    context.start(case)
+    spoiled = False
+    try:
+        function(context) if function else _kernel_case(context, result, shrink=shrink)
+    except CaseUnsupported as declined:
+        result.status, result.message = "unsupported", str(declined)
+    except CaseFailed as failure:
+        result.status, result.message = "failed", str(failure)
+        result.fault, result.details = failure.fault, list(failure.details)
+        spoiled = function is not None
+    except Error as error:
+        result.status, result.message, spoiled = "failed", str(error), True
+    if function and result.status == "failed":
+        result.details.append(f"What must hold: {function.__doc__}")
+    result.seconds = round(time.perf_counter() - start, 5)
+    return {"result": vars(result), "spoiled": spoiled}
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner ends its workers
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with os.fdopen(int(sys.argv[1]), "w", buffering=1) as answers, fallback("error"):
+        settings = json.loads(sys.stdin.readline())
+        try:
+            vendor = config.parse(settings["config"])
+            context = Context(settings["target"], settings["options"], settings["seed"], vendor)
+            if settings["describe"]:
+                print(json.dumps(_describe(context)), file=answers)
+        except Error as error:
+            print(json.dumps({"error": str(error), "class": type(error).__name__}), file=answers)
+            return
+        gc.freeze()
+        for line in sys.stdin:
+            for case, shrink in json.loads(line):
+                print(json.dumps(_run(context, case, shrink=shrink)), file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Runs ONNX models on any device. It needs the `onnx` extra."""
+
+from importlib.util import find_spec
+
+from device_sdk import UnsupportedError
+
+
+class _MissingExtraError(UnsupportedError, ImportError):
+    pass
+
+
+if find_spec("onnx") is None:
+    raise _MissingExtraError('ONNX needs the "onnx" extra of device-sdk: pip install ".[onnx]"')
+
+from framework_core.onnx.model import Model, TensorSpec, load
+
+__all__ = ["Model", "TensorSpec", "load"]
