@@ -2,9 +2,10 @@
 
 #include "runtime/host.h"
 
-/* A packed block of b fills half of a 512 KiB L2 cache. */
-#define BLOCK_DEPTH 512
-#define BLOCK_BYTES (256 << 10)
+/* The most terms that one lane adds in a row. Where terms are alike their rounding errors do not
+ * cancel, so longer runs lose accuracy. */
+#define BLOCK_DEPTH 256
+#define BLOCK_BYTES (256 << 10) /* of packed b: half of a 512 KiB L2 cache */
 #define STAGED_A_ROWS (8 * STRIP_ROWS)
 #define STAGED_OUT_ROWS (64 * STRIP_ROWS)
 #define SHORTEST_ROW_BLOCK (32 * STRIP_ROWS) /* each block of rows packs b again */
@@ -50,13 +51,13 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
   int64_t size = self->type.compute_size, widest, tallest = self->stages_out ? STAGED_OUT_ROWS : m;
   if (self->method == GEMM_PACKED) {
     cut(&self->depth, divide_up(k, BLOCK_DEPTH), 1);
-    widest = BLOCK_BYTES / (max64(self->depth.step, BLOCK_DEPTH / 4) * size);
+    widest = BLOCK_BYTES / (max64(self->depth.step, BLOCK_DEPTH / 2) * size);
   } else if (self->method == GEMM_STREAMED) {
     /* The prefetcher follows few rows of b at once, but each pass reloads the sums. */
     self->depth.step = m <= 2 ? 8 : 32;
     widest = STREAMED_BYTES / size;
   } else {
-    self->depth.step = k;
+    self->depth.step = BLOCK_DEPTH * self->panel_columns / 2; /* a panel is two vectors wide */
     widest = tallest = DOT_BLOCK;
   }
   int64_t across = divide_up(max64(n, 1), widest), down = divide_up(m, max64(tallest, 1));
@@ -212,18 +213,22 @@ static void multiply_by_strips(const gemm *self, const block *task) {
 }
 
 static void multiply_by_dots(const gemm *self, const block *task) {
-  product whole = {.rows = task->rows,
-                   .columns = task->columns,
-                   .depth = self->depth.extent,
-                   .a = task->a.data,
-                   .a_pitch = task->a.row_stride,
-                   .b = task->b.data,
-                   .b_pitch = task->b.column_stride,
-                   .c = task->out.data,
-                   .c_pitch = task->out.row_stride,
-                   .addend = task->bias};
-  self->routines->dots(&whole);
-  activate(self, &whole);
+  product part = {.rows = task->rows,
+                  .columns = task->columns,
+                  .a_pitch = task->a.row_stride,
+                  .b_pitch = task->b.column_stride,
+                  .c = task->out.data,
+                  .c_pitch = task->out.row_stride,
+                  .addend = task->bias};
+  for (int64_t k = 0; k < self->depth.extent; k += part.depth) {
+    part.depth = min64(self->depth.step, self->depth.extent - k);
+    part.a = tile_from(task->a, 0, k).data;
+    part.b = tile_from(task->b, k, 0).data;
+    self->routines->dots(&part);
+    part.addend = part.c;
+    part.addend_pitch = part.c_pitch;
+  }
+  activate(self, &part);
 }
 
 static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot) {

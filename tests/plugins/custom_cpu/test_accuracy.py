@@ -108,3 +108,11 @@ def test_softmax_counts_many_terms_that_are_each_too_small_to_add(device):
     x[0] = 0
     largest = functional.softmax(fc.asarray(x, device=device))[0].item()
     assert largest == pytest.approx(1 / (1 + (x.size - 1) * math.exp(-17)), rel=3e-6)
+
+
+@pytest.mark.parametrize(("m", "k"), [(40, 500), (3, 40_000)])
+def test_products_of_equal_terms_do_not_drift(device, m, k):
+    a, b = (np.random.default_rng(n).standard_normal((n, 1), np.float32) for n in (m, 64))
+    left, right = (fc.asarray(x.repeat(k, 1), device=device) for x in (a, b))
+    expected = k * a.astype(np.float64) @ b.T
+    np.testing.assert_allclose((left @ right.T).numpy(), expected, rtol=36 * 2.0**-23)
