@@ -73,7 +73,7 @@ def promote(operands: Iterable[DType | type]) -> DType:
 
 def finfo(dtype: DType) -> Any:
     """`numpy.finfo`, for bfloat16 too."""
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def widen(array: HostArray) -> HostArray:

@@ -76,9 +76,8 @@ def isnan(x: Tensor, /) -> Tensor:
 def clip(
     x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
-    result: Tensor
-    if min is not None:
-        result = ops.maximum(x, min) if max is None else ops.clip(x, min, max)
+    if min is None:
+        result: Tensor = ops.copy(x) if max is None else ops.minimum(x, max)
     else:
-        result = ops.copy(x) if max is None else ops.minimum(x, max)
+        result = ops.maximum(x, min) if max is None else ops.clip(x, min, max)
     return result

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Profile(NamedTuple):
     extra_ulps: float = 0.0
 
 
+@final
 @dataclass(frozen=True)
 class Mismatch:
     name: str  # of the output

@@ -61,7 +61,8 @@ def _periodic(trial: Trial, profile: compare.Profile) -> Verdict | None:
     if op.name == "cast":
         patterns = [dtypes.convert(np.abs(dtypes.widen(x)), x.dtype) for x in patterns]
     signature, inputs = op.lower(patterns, keywords)
-    *operands, out = _allocate(trial.device, [x.dtype for x in (*patterns, *signature.outputs)])
+    kinds = [x.dtype for x in patterns] + [signature.outputs[0].dtype]
+    *operands, out = _allocate(trial.device, kinds)
     plan = _plan(trial, operands, [out], **keywords)
     for array, pattern in zip(operands, patterns, strict=True):
         _repeat(array, pattern)

@@ -1,6 +1,6 @@
 """Lays a sample's operands out in memory: transposed, offset, broadcast, reversed and so on."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +59,6 @@ def place(
 
 def store(guarded: Guarded, values: HostArray) -> HostArray:
     """Writes `values`, and returns what the operand then holds: a broadcast one repeats."""
-    key: Sequence[slice] = [slice(0, 1) if s == 0 else slice(None) for s in guarded.layout.strides]
-    guarded.values[(*key, ...)] = values[(*key, ...)]
+    key: Any = (*(slice(0, 1) if s == 0 else slice(None) for s in guarded.layout.strides), ...)
+    guarded.values[key] = values[key]
     return np.array(guarded.values, order="C")

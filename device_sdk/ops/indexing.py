@@ -67,7 +67,7 @@ def _scatter_rule(allowed: tuple[DType, ...]) -> Callable[..., Signature]:
 
 
 def _positions(indices: HostArray, axis: int) -> tuple[HostArray, ...]:
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[HostArray] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 

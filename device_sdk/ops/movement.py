@@ -64,7 +64,7 @@ def _random_rule(key: Operand, counter: Operand, *, length: int) -> Signature:
 def _philox(key: HostArray, counter: HostArray, *, length: int) -> HostArray:
     """Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
     low = 0xFFFFFFFF
-    blocks = counter + np.arange((length + 3) // 4, dtype=np.uint64)
+    blocks: Any = counter + np.arange((length + 3) // 4, dtype=np.uint64)
     a, b, c, d = blocks & low, blocks >> 32, blocks * 0, blocks * 0
     key0, key1 = int(key) & low, int(key) >> 32
     for _ in range(10):

@@ -43,7 +43,7 @@ def _softmax_sample(draw: Draw, dtype: DType) -> Sample:
         # Rows far from 0 overflow or vanish unless the true maximum is subtracted.
         rows = rules.with_extent(shape, axis, 1)
         x = x + draw.rng.choice((-800, 0, 800), rows)
-        peak = draw.rng.choice((shape[axis] - 1, draw.rng.integers(shape[axis])), rows)
+        peak = draw.rng.choice((shape[axis] - 1, int(draw.rng.integers(shape[axis]))), rows)
         lift = np.take_along_axis(x, peak, axis) + draw.rng.choice((0, 200, 900), rows)
         np.put_along_axis(x, peak, lift, axis)
     return Sample([dtypes.convert(x, dtype)], {"axis": axis})

@@ -132,7 +132,7 @@ def _weights(
 ) -> Any:
     scores = query @ key.swapaxes(-1, -2) * scale + (0 if mask is None else mask)
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     return normalisation.softmax(scores, axis=-1)
 
 

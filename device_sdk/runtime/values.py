@@ -1,6 +1,6 @@
 """The symbolic operands of a program that is being planned."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 from device_sdk import layout as views
 from device_sdk._native import Layout
@@ -16,6 +16,7 @@ class Scalar(NamedTuple):
     value: Any = None
 
 
+@final
 class Value:
     """A view of a slot (device memory) or of a cell (a host scalar). Decompositions see these."""
 

@@ -12,6 +12,6 @@ class _MissingExtraError(UnsupportedError, ImportError):
 if find_spec("onnx") is None:
     raise _MissingExtraError('ONNX needs the "onnx" extra of device-sdk: pip install ".[onnx]"')
 
-from framework_core.onnx.model import Model, TensorSpec, load
+from framework_core.onnx.model import Model, TensorSpec, load  # noqa: E402
 
 __all__ = ["Model", "TensorSpec", "load"]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import framework_core as fc
-from device_sdk import Device, DTypeError, Error, InvalidArgumentError, UnsupportedError
+from device_sdk import Device, DTypeError, Error, InvalidArgumentError, UnsupportedError, get_device
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import suggestion
 from framework_core.onnx import arithmetic, reader, shaping
@@ -171,4 +171,4 @@ def load(
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
     proto = model if isinstance(model, onnx.ModelProto) else reader.read_model(model)
-    return Model(proto, fc.get_device(device))
+    return Model(proto, get_device(device))
