@@ -1,9 +1,27 @@
 """The op catalogue."""
 
-from device_sdk.ops import elementwise, indexing, movement, normalisation, products, reductions
+from device_sdk.ops import (
+    convolution,
+    elementwise,
+    indexing,
+    movement,
+    normalisation,
+    pooling,
+    products,
+    reductions,
+)
 from device_sdk.ops.definition import OpDef
 
-_FAMILIES = (movement, elementwise, reductions, indexing, products, normalisation)
+_FAMILIES = (
+    movement,
+    elementwise,
+    reductions,
+    indexing,
+    products,
+    normalisation,
+    convolution,
+    pooling,
+)
 
 CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}
 
