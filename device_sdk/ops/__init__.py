@@ -9,6 +9,7 @@ from device_sdk.ops import (
     pooling,
     products,
     reductions,
+    special,
 )
 from device_sdk.ops.definition import OpDef
 
@@ -21,6 +22,7 @@ _FAMILIES = (
     normalisation,
     convolution,
     pooling,
+    special,
 )
 
 CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}
