@@ -193,7 +193,7 @@ def allocate(device: Any, size: int, memory: Any, sink: Any) -> int:
 
 def deallocate(device: Any, memory: int) -> None:
     try:
-        devices[device].deallocate(allocations.pop(memory))
+        devices[device].deallocate(allocations.pop(memory).memory)
     finally:
         if release := releases.pop(memory, None):
             release()
@@ -201,7 +201,7 @@ def deallocate(device: Any, memory: int) -> None:
 
 def upload(device: Any, stream: Any, dst: int, offset: int, src: Any, size: int, sink: Any) -> int:
     source = memoryview(ffi.buffer(src, size)).toreadonly()
-    devices[device].upload(allocations[dst], offset, source, submission(stream, sink))
+    devices[device].upload(allocations[dst].memory, offset, source, submission(stream, sink))
     return OK
 
 
@@ -209,5 +209,5 @@ def download(
     device: Any, stream: Any, dst: Any, src: int, offset: int, size: int, sink: Any
 ) -> int:
     target = memoryview(ffi.buffer(dst, size))
-    devices[device].download(target, allocations[src], offset, submission(stream, sink))
+    devices[device].download(target, allocations[src].memory, offset, submission(stream, sink))
     return OK

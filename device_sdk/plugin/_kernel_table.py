@@ -1,7 +1,7 @@
 """Serves `Kernel` objects as a dsdk_kernel_table."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from device_sdk import dtypes
 from device_sdk.abi import C, ffi
@@ -16,15 +16,15 @@ _ABSENT: Operand[Any] = Operand(None, 0, None)
 
 # What a launch reads of an operand. A positive number is the size of a host scalar.
 _MEMORY, _NOTHING = 0, -1
+_Reads = tuple[tuple[int, int], ...]  # each operand's position, and what to read of it
 
+# A launch takes a few microseconds, in which these classes' own constructors would be felt.
+_new_tuple, _new_object = tuple.__new__, object.__new__
 
-class _Prepared(NamedTuple):
-    executable: Executable
-    inputs: tuple[tuple[int, int], ...]  # each operand's position, and what to read of it
-    outputs: tuple[tuple[int, int], ...]
-
-
-_prepared = Handles[_Prepared]("dsdk_executable *")
+#: An executable's launch, whether it has a workspace, its inputs, its outputs and its release.
+_prepared = Handles[
+    tuple[Callable[..., object], bool, _Reads, _Reads, Callable[[], object] | None]
+]("dsdk_executable *")
 
 
 def table(plugin: Plugin, arena: Arena) -> Any:
@@ -38,7 +38,9 @@ def table(plugin: Plugin, arena: Arena) -> Any:
         executable = checked(kernel.prepare(devices[device], described), Executable, "prepare")
         prepared.workspace_bytes = executable.workspace_size
         reads = (_reads(described.inputs), _reads(described.outputs))
-        prepared.executable = _prepared.add(_Prepared(executable, *reads))
+        prepared.executable = _prepared.add(
+            (executable.launch, executable.workspace_size > 0, *reads, executable.release)
+        )
         return OK
 
     shared = arena.struct("dsdk_kernel", prepare=prepare, launch=launch, release=release)
@@ -96,7 +98,7 @@ def _value(attribute: Any) -> Any:
     raise UnsupportedError(f"the attribute {text_of(attribute.name)} has an unknown type")
 
 
-def _reads(tensors: Sequence[Tensor | None]) -> tuple[tuple[int, int], ...]:
+def _reads(tensors: Sequence[Tensor | None]) -> _Reads:
     def read(tensor: Tensor | None) -> int:
         if tensor is None or tensor.size == 0:
             return _NOTHING
@@ -105,33 +107,37 @@ def _reads(tensors: Sequence[Tensor | None]) -> tuple[tuple[int, int], ...]:
     return tuple(enumerate(map(read, tensors)))
 
 
-def _operands(tensors: Any, reads: tuple[tuple[int, int], ...]) -> list[Operand[Any]]:
+def _operands(tensors: Any, reads: _Reads) -> list[Operand[Any]]:
     operands = []
     for position, read in reads:
-        if read == _MEMORY:
+        if not read:
             tensor = tensors[position]
-            # A named tuple's own constructor takes twice as long.
-            operand = tuple.__new__(Operand, (allocations[tensor.memory], tensor.offset, None))
+            operand = allocations[tensor.memory]
+            if offset := tensor.offset:
+                operand = _new_tuple(Operand, (operand[0], offset, None))
         elif read == _NOTHING:
             operand = _ABSENT
         else:
-            operand = Operand(None, 0, ffi.buffer(tensors[position].scalar, read)[:])
+            operand = _new_tuple(Operand, (None, 0, ffi.buffer(tensors[position].scalar, read)[:]))
         operands.append(operand)
     return operands
 
 
 def launch(device: Any, call: Any, sink: Any) -> int:
-    executable, input_reads, output_reads = _prepared[call.executable]
-    workspace = _ABSENT
-    if executable.workspace_size:
-        workspace = Operand(allocations[call.workspace], call.workspace_offset, None)
-    inputs, outputs = _operands(call.inputs, input_reads), _operands(call.outputs, output_reads)
-    stream = streams.get(call.stream)
-    executable.launch(Launch(stream, sink.correlation_id, inputs, outputs, workspace))
+    run, has_workspace, input_reads, output_reads, _ = _prepared[call.executable]
+    filled = _new_object(Launch)
+    filled.stream = streams.get(call.stream)
+    filled.correlation_id = sink.correlation_id
+    filled.inputs = _operands(call.inputs, input_reads)
+    filled.outputs = _operands(call.outputs, output_reads)
+    filled.workspace = _ABSENT
+    if has_workspace:
+        filled.workspace = Operand(allocations[call.workspace].memory, call.workspace_offset, None)
+    run(filled)
     return OK
 
 
 def release(device: Any, handle: Any) -> None:
-    executable = _prepared.pop(handle).executable
-    if executable.release is not None:
-        executable.release()
+    *_, on_release = _prepared.pop(handle)
+    if on_release is not None:
+        on_release()

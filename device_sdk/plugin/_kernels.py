@@ -54,7 +54,10 @@ class Call:
 
 
 class Operand(NamedTuple, Generic[Memory]):
-    """Where an operand's element [0, 0, ...] is. An absent, empty or scalar one has no memory."""
+    """Where an operand's element [0, 0, ...] is. An absent, empty or scalar one has no memory.
+
+    It will always be this triple, so it may be unpacked.
+    """
 
     memory: Memory  # what `Device.allocate` returned, or None
     offset: int  # in bytes

@@ -45,7 +45,9 @@ def copy(
     sink: Any,
 ) -> int:  # fmt: skip
     on = submission(stream, sink)
-    devices[device].copy(allocations[dst], dst_offset, allocations[src], src_offset, size, on)
+    devices[device].copy(
+        allocations[dst].memory, dst_offset, allocations[src].memory, src_offset, size, on
+    )
     return OK
 
 
@@ -53,13 +55,15 @@ def copy_peer(
     device: Any, stream: Any, dst: int, dst_offset: int, peer: Any, src: int, src_offset: int,
     size: int, sink: Any,
 ) -> int:  # fmt: skip
-    source = (devices[peer], allocations[src], src_offset)
-    devices[device].copy_peer(allocations[dst], dst_offset, *source, size, submission(stream, sink))
+    source = (devices[peer], allocations[src].memory, src_offset)
+    devices[device].copy_peer(
+        allocations[dst].memory, dst_offset, *source, size, submission(stream, sink)
+    )
     return OK
 
 
 def fill(device: Any, stream: Any, dst: int, offset: int, value: int, size: int, sink: Any) -> int:
-    devices[device].fill(allocations[dst], offset, value, size, submission(stream, sink))
+    devices[device].fill(allocations[dst].memory, offset, value, size, submission(stream, sink))
     return OK
 
 
@@ -79,7 +83,7 @@ def deallocate_pinned(device: Any, pointer: Any) -> None:
 
 
 def map_memory(device: Any, memory: int, pointer: Any, sink: Any) -> int:
-    pointer[0] = _address(devices[device].map(allocations[memory]), "map")
+    pointer[0] = _address(devices[device].map(allocations[memory].memory), "map")
     return OK
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from device_sdk.abi import C
 from device_sdk.plugin._callbacks import Handles
 from device_sdk.plugin._devices import Device
+from device_sdk.plugin._kernels import Operand
 from device_sdk.plugin._streams import Event, Stream, Submission
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ OK: int = C.DSDK_OK
 devices = Handles[Device[Any]]("dsdk_device *")
 streams = Handles[Stream]("dsdk_stream *")
 events = Handles[Event]("dsdk_event *")
-allocations = Handles[Any]("dsdk_memory")
+allocations = Handles[Operand[Any]]("dsdk_memory")  # each as a launch sees it at offset 0
 
 #: For each allocation that wraps host memory, what gives that memory back.
 releases: dict[int, Callable[[], None]] = {}
@@ -39,4 +40,4 @@ def checked(value: T, expected: type, source: str) -> T:
 def add_allocation(memory: object, source: str) -> int:
     if memory is None:
         raise TypeError(f"{source} must return an object that stands for the memory, not None")
-    return int(allocations.add(memory))
+    return int(allocations.add(Operand(memory, 0, None)))

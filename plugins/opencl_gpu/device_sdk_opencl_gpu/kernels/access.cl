@@ -112,7 +112,7 @@ DEFINE_ACCESS(ulong)
 #define STORE(name, run, slot, vector) STORE_BITS(STORED, name, run, slot, narrow(vector))
 
 /* For operands that cannot be host scalars. */
-#define LOAD_ONE(name, at) widen_one(ELEMENTS(STORED, name)[at])
+#define LOAD_ONE(name, at) load_one(ELEMENTS(STORED, name) + (at))
 
 /* The first `count` elements of `x`, and then `padding`. */
 INLINE value_v padded(value_v x, int count, value_v padding) {

@@ -31,7 +31,9 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
     operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
     plan = [*space.fields(), _OPS.index(op), out.dtype != dtype]
-    return steps.executable([steps.independent(device, program, "map", space.runs, operands, plan)])
+    return steps.executable(
+        call, [steps.independent(device, program, "map", space.runs, operands, plan)]
+    )
 
 
 KERNELS = steps.kernels(_OPS, _prepare)

@@ -10,14 +10,23 @@ INLINE value_v floored(value_v a, value_v b, bool remainder) {
   return b == SPLAT(0) ? a / b : quotient;
 }
 
+/* PoCL 3.0 gets a vector's tiny angles wrong if it also has a huge one, so they are kept apart. */
+INLINE value_v wave(value_v x, bool sine) {
+  mask_v small = fabs(x) < SPLAT(100);
+  value_v angles = small ? x : SPLAT(0), y = sine ? sin(angles) : cos(angles);
+  if (all(small)) return y;
+  value_v large = sine ? sin(x) : cos(x);
+  return small ? y : large;
+}
+
 INLINE value_v apply(int op, value_v a, value_v b, value_v c) {
   switch (op) {
     case OP_EXP: return exp(a);
     case OP_EXPM1: return expm1(a);
     case OP_LOG: return log(a);
     case OP_LOG1P: return log1p(a);
-    case OP_SIN: return sin(a);
-    case OP_COS: return cos(a);
+    case OP_SIN:
+    case OP_COS: return wave(a, op == OP_SIN);
     case OP_TANH: return tanh(a);
     case OP_ERF: return erf(a);
     case OP_POW: return pow(a, b);

@@ -49,15 +49,17 @@ def _gather(device: OpenCLDevice, call: Call) -> Executable:
     (x, indices), out = steps.required(call, 2), call.outputs[0]
     if steps.op_name(call) == "take":
         indices = broadcast(indices, out.shape, call.attributes["axis"])
-    return steps.executable([_moving_step(device, call, "gather", (out, x, indices), (OUT, _X))])
+    return steps.executable(
+        call, [_moving_step(device, call, "gather", (out, x, indices), (OUT, _X))]
+    )
 
 
 def _on_a_copy(device: OpenCLDevice, call: Call, update: Step | None) -> Executable:
     """Copies x to the output, unless it is the output, and then updates that."""
     (x,), out = steps.required(call, 1), call.outputs[0]
     updates = [update] if update else []
-    in_place = steps.launcher(updates)
-    copying = steps.launcher([movement.copy_step(device, call, out, x, (OUT, _X)), *updates])
+    in_place = steps.launcher(call, updates)
+    copying = steps.launcher(call, [movement.copy_step(device, call, out, x, (OUT, _X)), *updates])
 
     def launch(operands: Launch[cl.Buffer]) -> None:
         source, target = operands.inputs[_X], operands.outputs[0]
@@ -106,7 +108,7 @@ def _scatter_add(device: OpenCLDevice, call: Call) -> Executable:
         _adding_step(device, call, sums, WORKSPACE),
         movement.cast_step(device, call, out, sums, (OUT, WORKSPACE)),
     ]
-    return steps.executable(widened, sums.size * dtype.itemsize)
+    return steps.executable(call, widened, sums.size * dtype.itemsize)
 
 
 KERNELS = [

@@ -12,7 +12,7 @@ typedef local const value_t *rows_t;
 #define FACTOR(x) (x)
 #else
 typedef global const STORED *rows_t;
-#define FACTOR(x) widen_one(x)
+#define FACTOR(x) load_one(&(x))
 #endif
 
 /* Rows past the last repeat it, which costs less than a test in the inner loop. */

@@ -17,7 +17,7 @@ INLINE void stage(local value_t *slice, uint length, global const STORED *from, 
     int k = along_k ? i % DEPTH : i / length, place = along_k ? i / DEPTH : i % length;
     bool inside = k < depth && place < present;
     slice[k * (length + WIDTH) + place] =
-        inside ? widen_one(from[place * stride + k * k_stride]) : 0;
+        inside ? load_one(from + place * stride + k * k_stride) : 0;
   }
 }
 

@@ -69,10 +69,10 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
         formed = teams.form(
             device, program, axes, [len(axes) - 1], width=program.width, lead=matrix
         )
-        return teams.reduction(device, program, "matvec", formed, operands, [activation])
+        return teams.reduction(device, call, program, "matvec", formed, operands, [activation])
     items, plan = _tiled(variant, program, tiles, batch, m, n, k)
     step = steps.step(device, program, "matmul", items, operands, [*plan, activation])
-    return steps.executable([step])
+    return steps.executable(call, [step])
 
 
 def _tiled(

@@ -130,7 +130,7 @@ KERNEL cumsum(OPERAND(x), OPERAND(out), OPERAND(partials), constant ScanPlan *pl
     } while (reach <= members);
 #endif
     if (present && !plan->totals_only) {
-      ELEMENTS(STORED, out)[team.output.at.s1 + turn * step.s1] = narrow_one(carried + sum);
+      store_one(ELEMENTS(STORED, out) + team.output.at.s1 + turn * step.s1, carried + sum);
     }
     carried += total;
     done += members;

@@ -18,7 +18,7 @@ def _reduce(device: OpenCLDevice, call: Call) -> Executable:
     walk = axes_of(x.shape, x, call.outputs[0])
     formed = teams.form(device, program, walk, axes, width=program.width)
     plan = [teams.FOLDS.index(_FOLDS[op]), op == "mean", math.prod(x.shape[a] for a in axes)]
-    return teams.reduction(device, program, "reduce", formed, (0, OUT), plan)
+    return teams.reduction(device, call, program, "reduce", formed, (0, OUT), plan)
 
 
 def _along_axis(device: OpenCLDevice, call: Call) -> tuple[Program, teams.Teams]:
@@ -31,7 +31,7 @@ def _along_axis(device: OpenCLDevice, call: Call) -> tuple[Program, teams.Teams]
 def _find_extreme(device: OpenCLDevice, call: Call) -> Executable:
     program, formed = _along_axis(device, call)
     plan = [steps.op_name(call) == "argmax"]
-    return teams.reduction(device, program, "find_extreme", formed, (0, OUT), plan)
+    return teams.reduction(device, call, program, "find_extreme", formed, (0, OUT), plan)
 
 
 def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
@@ -43,7 +43,7 @@ def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
         )
         for totals in ((True, False) if formed.shares > 1 else (False,))
     ]
-    return steps.executable(passes, teams.workspace_size(formed, program))
+    return steps.executable(call, passes, teams.workspace_size(formed, program))
 
 
 KERNELS = [

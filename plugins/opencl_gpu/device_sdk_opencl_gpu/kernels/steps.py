@@ -1,5 +1,6 @@
 """An executable is a list of kernel launches, with all but their operands worked out."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,14 +9,13 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor
+from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Tensor
 from device_sdk_opencl_gpu.kernels.space import ceil_div
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 # A step names each of its operands by an input's position, or by one of these.
 OUT, WORKSPACE, ABSENT, FAULT = -4, -3, -2, -1
 
-_ABSENT = (None, 0, None)
 _EVERYTHING = ~Accepts.DENSE
 
 
@@ -64,31 +64,45 @@ def independent(
     return step(device, program, name, ceil_div(runs, device.profile.stint), operands, plan)
 
 
-def launcher(steps: Sequence[Step]) -> Callable[[Launch[cl.Buffer]], None]:
+def launcher(call: Call, steps: Sequence[Step]) -> Callable[[Launch[cl.Buffer]], None]:
+    """A launch joins its operands' triples into one tuple, from which each step picks its own."""
+    scalars = [i for i, x in enumerate(call.inputs) if x is not None and x.is_scalar]
+    order = [OUT, WORKSPACE, FAULT, ABSENT, *range(len(call.inputs))]
+
+    def picker(operands: Sequence[int]) -> Callable[[tuple[Any, ...]], Any]:
+        places: list[int] = []
+        for operand in operands:
+            start = 3 * order.index(operand)
+            value = 3 * len(order) + scalars.index(operand) if operand in scalars else start + 1
+            places += start, value
+        return operator.itemgetter(*places)
+
+    prepared = [(s.kernel, s.global_size, s.local_size, picker(s.operands), s.plan) for s in steps]
     checks_indices = any(FAULT in step.operands for step in steps)
 
-    def launch(call: Launch[cl.Buffer]) -> None:
-        stream = call.stream
-        fault = (stream.faults, call.correlation_id, None)
-        table: tuple[Operand[cl.Buffer] | tuple[Any, int, None], ...]
-        table = (*call.inputs, call.outputs[0], call.workspace, _ABSENT, fault)
+    def launch(given: Launch[cl.Buffer]) -> None:
+        stream, inputs = given.stream, given.inputs
+        fault_and_absent = (stream.faults, given.correlation_id, None, None, 0, None)
+        joined: tuple[Any, ...] = given.outputs[0] + given.workspace + fault_and_absent
+        for operand in inputs:
+            joined += operand
+        for position in scalars:
+            joined += (int.from_bytes(inputs[position].scalar or b"", sys.byteorder),)
+        queue = stream.queue
         with stream.lock:
             if checks_indices:
                 stream.may_have_fault = True
-            for kernel, global_size, local_size, operands, plan in steps:
-                arguments: list[Any] = [stream.queue, global_size, local_size]
-                for operand in operands:
-                    memory, offset, scalar = table[operand]
-                    arguments += memory, int.from_bytes(scalar, sys.byteorder) if scalar else offset
+            for kernel, global_size, local_size, pick, plan in prepared:
+                kernel.set_args(*pick(joined), plan)
                 stream.last = None
                 try:
-                    stream.last = kernel(*arguments, plan)
+                    stream.last = cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size)
                 except cl.MemoryError as error:
                     raise OutOfMemoryError(str(error)) from None
-            stream.queue.flush()
+            queue.flush()
 
     return launch
 
 
-def executable(steps: Sequence[Step], workspace_size: int = 0) -> Executable:
-    return Executable(launcher(steps), workspace_size=workspace_size)
+def executable(call: Call, steps: Sequence[Step], workspace_size: int = 0) -> Executable:
+    return Executable(launcher(call, steps), workspace_size=workspace_size)

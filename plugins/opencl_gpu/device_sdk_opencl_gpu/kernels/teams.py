@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from device_sdk.plugin import Executable
+from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, distance, simplify
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
@@ -75,8 +75,8 @@ def workspace_size(teams: Teams, program: Program) -> int:
 
 
 def reduction(
-    device: OpenCLDevice, program: Program, name: str, teams: Teams, operands: Sequence[int],
-    plan: Sequence[int],
+    device: OpenCLDevice, call: Call, program: Program, name: str, teams: Teams,
+    operands: Sequence[int], plan: Sequence[int],
 ) -> Executable:  # fmt: skip
     """One launch or two. The workspace follows `operands`, and `plan` follows the TeamPlan."""
     launches = [first := split(device, teams)]
@@ -89,7 +89,7 @@ def reduction(
     made = [
         steps.step(device, program, name, t.items, operands, [*t.fields(), *plan]) for t in launches
     ]
-    return steps.executable(made, workspace_size(first, program))
+    return steps.executable(call, made, workspace_size(first, program))
 
 
 def _power_of_two(least: int) -> int:

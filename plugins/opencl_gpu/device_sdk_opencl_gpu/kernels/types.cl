@@ -71,16 +71,23 @@ INLINE VECTOR(ushort) bfloat16_bits(VECTOR(float) x) {
 
 /* Between what memory holds and what is computed with. None of this needs cl_khr_fp16. */
 #if IS_FLOAT16
-INLINE value_t widen_one(STORED x) { return vload_half(0, (private const half *)&x); }
 INLINE value_v widen(stored_v x) { return VECTOR(vload_half)(0, (private const half *)&x); }
 INLINE stored_v narrow(value_v x) { return float16_bits(x); }
 #elif IS_BFLOAT16
-INLINE value_t widen_one(STORED x) { return as_float((uint)x << 16); }
 INLINE value_v widen(stored_v x) { return AS(float, CONVERT(uint, x) << 16); }
 INLINE stored_v narrow(value_v x) { return bfloat16_bits(x); }
 #else
-INLINE value_t widen_one(STORED x) { return JOIN(as_, VALUE)(x); }
 INLINE value_v widen(stored_v x) { return AS(VALUE, x); }
 INLINE stored_v narrow(value_v x) { return AS(STORED, x); }
 #endif
-INLINE STORED narrow_one(value_t x) { return narrow(SPLAT(x)).s0; }
+
+/* The same for one element, in memory. */
+#if IS_FLOAT16
+INLINE value_t load_one(global const STORED *x) { return vload_half(0, (global const half *)x); }
+INLINE void store_one(global STORED *x, value_t value) {
+  vstore_half_rte(value, 0, (global half *)x);
+}
+#else
+INLINE value_t load_one(global const STORED *x) { return widen((stored_v)(*x)).s0; }
+INLINE void store_one(global STORED *x, value_t value) { *x = narrow(SPLAT(value)).s0; }
+#endif

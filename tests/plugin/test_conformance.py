@@ -1,0 +1,19 @@
+"""The conformance suite cannot tell a Python plugin from a native one."""
+
+from pathlib import Path
+
+import pytest
+
+from device_sdk import conformance
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(
+    "file", [HERE.parents[1] / "examples" / "memory_plugin.py", HERE / "queued_plugin.py"]
+)
+def test_python_plugins_pass(file):
+    areas = ["abi", "memory", "streams", "threads", "devices", "subtract", "max"]
+    report = conformance.check(str(file), quick=True, ops=areas, jobs=1).to_json()
+    assert report["failed"] == 0, report["failures"]
+    assert report["passed"] > 10

@@ -1,0 +1,38 @@
+"""The conformance suite and a real model."""
+
+import os
+
+import numpy as np
+import pytest
+
+import framework_core.onnx
+from device_sdk import conformance
+
+pytestmark = pytest.mark.heavy
+
+#: A sample builds few programs: the runtime's areas, and ops that stress different kernels.
+AREAS = ["abi", "memory", "streams", "threads", "devices"]
+SAMPLES = {"cpu": [*AREAS, "sin", "linear"], "gpu": [*AREAS, "gather", "gelu"]}
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+def test_conformance_finds_no_failure(variant):
+    ops = SAMPLES[variant] if os.environ.get("TEST_SAMPLE") == "1" else []
+    report = conformance.check("opencl_gpu", ops=ops, options={"variant": variant}).to_json()
+    assert report["failed"] == 0, report["failures"]
+    assert report["passed"] > (200 if ops else 20_000)
+
+
+@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+def test_minilm_agrees_with_onnx_runtime_without_fallback(open_device, variant):
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    ids = np.random.default_rng(0).integers(1000, 20000, (2, 37))
+    mask = (np.arange(37) < [[37], [20]]).astype(np.int64)
+    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
+    model = framework_core.onnx.load(path, device=open_device(variant=variant))
+    expected = onnxruntime.InferenceSession(path).run(None, feed)[0]
+    np.testing.assert_allclose(model.run(feed)["last_hidden_state"].numpy(), expected, 0, 1e-4)
