@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,13 +75,11 @@ _WORKLOADS = (
 )
 
 
-def plan(device: Device, dtype: DType) -> list[Callable[[], Measurement]]:
-    """The measurements, each taken when it is called."""
-    return [
-        *(functools.partial(_latency, device, dtype, waits) for waits in (False, True)),
-        *(functools.partial(_copy, device, name) for name in _COPIES),
-        *(functools.partial(_kernel, device, dtype, workload) for workload in _WORKLOADS),
-    ]
+def measure(device: Device, dtype: DType) -> Iterator[Measurement]:
+    """Each measurement, as soon as it is taken. An op that would run on the host has no value."""
+    yield from (_latency(device, dtype, waits) for waits in (False, True))
+    yield from (_copy(device, name) for name in _COPIES)
+    yield from (_kernel(device, dtype, workload) for workload in _WORKLOADS)
 
 
 def _seconds(device: Device, call: Callable[[], object]) -> float:
@@ -125,13 +123,13 @@ def _latency(device: Device, dtype: DType, waits: bool) -> Measurement:
 
 
 def _largest(
-    device: Device, name: str, sides: Sequence[int], measure: Callable[[int], Measurement]
+    device: Device, name: str, sides: Sequence[int], at: Callable[[int], Measurement]
 ) -> Measurement:
     """Grows the operands until they take too long, or the device has no room for them."""
     measurement = Measurement(name, note="out of memory")
     with contextlib.suppress(OutOfMemoryError):
         for side in sides:
-            measurement = measure(side)
+            measurement = at(side)
             if measurement.seconds is None or measurement.seconds > _PATIENCE:
                 break
     device.empty_cache()
@@ -139,7 +137,7 @@ def _largest(
 
 
 def _copy(device: Device, name: str) -> Measurement:
-    def measure(side: int) -> Measurement:
+    def at(side: int) -> Measurement:
         host = np.ones(4 * side * side, np.uint8)
         memory = from_host(Array, device, host)
         size = f"{host.size >> 20} MiB" if host.size >> 20 else f"{host.size >> 10} KiB"
@@ -154,11 +152,11 @@ def _copy(device: Device, name: str) -> Measurement:
         seconds = _seconds(device, call)
         return Measurement(name, size, host.size / seconds / 1e9, "GB/s", seconds)
 
-    return _largest(device, name, _SIDES, measure)
+    return _largest(device, name, _SIDES, at)
 
 
 def _kernel(device: Device, dtype: DType, workload: _Workload) -> Measurement:
-    def measure(side: int) -> Measurement:
+    def at(side: int) -> Measurement:
         operands = [_random(device, shape, dtype) for shape in workload.shapes(side)]
         if workload.transposed:
             operands = [x._view(layout.permute(x._layout, (1, 0))) for x in operands]
@@ -174,4 +172,4 @@ def _kernel(device: Device, dtype: DType, workload: _Workload) -> Measurement:
         described, note = layout.describe(operands[0]._layout), "" if route == "kernel" else route
         return Measurement(workload.name, described, work / seconds / 1e9, unit, seconds, note)
 
-    return _largest(device, workload.name, [n for n in _SIDES if n <= workload.largest], measure)
+    return _largest(device, workload.name, [n for n in _SIDES if n <= workload.largest], at)

@@ -10,6 +10,7 @@ import click
 import device_sdk
 
 _OWN = {
+    "bench": "device_sdk.cli.bench:bench",
     "check": "device_sdk.cli.check:check",
     "list": "device_sdk.cli.listing:list_plugins",
     "new": "device_sdk.cli.new:new",

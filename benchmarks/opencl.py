@@ -1,0 +1,141 @@
+"""opencl_gpu against CLBlast, tinygrad and bare pyopencl, all on one OpenCL device.
+
+It needs CLBlast's library (apt install libclblast1), and tinygrad needs clang.
+"""
+
+import ctypes
+import os
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+from harness import race, report
+
+import framework_core as fc
+
+CALLS = 5000
+rng = np.random.default_rng(0)
+
+
+class Bare:
+    """pyopencl on the device that opencl_gpu:0 is."""
+
+    def __init__(self, device):
+        devices = [d for platform in cl.get_platforms() for d in platform.get_devices()]
+        self.device = next(d for d in devices if device.info.name.startswith(d.name.strip()))
+        self.context = cl.Context([self.device])
+        self.queue = cl.CommandQueue(self.context)
+        source = Path(__file__).with_name("bare.cl").read_text()
+        self.add = cl.Kernel(cl.Program(self.context, source).build(), "add")
+
+    def buffers(self, *arrays):
+        return [cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in arrays]
+
+    def read(self, buffer, like):
+        result = np.empty_like(like)
+        cl.enqueue_copy(self.queue, result, buffer)
+        return result
+
+
+def clblast_product(bare, a, b):
+    sgemm = ctypes.CDLL("libclblast.so.1").CLBlastSgemm
+    size, handle, number = ctypes.c_size_t, ctypes.c_void_p, ctypes.c_float
+    matrix = [handle, size, size]
+    sgemm.argtypes = [
+        *[ctypes.c_int] * 3,
+        *[size] * 3,
+        number,
+        *matrix * 2,
+        number,
+        *matrix,
+        handle,
+        handle,
+    ]
+    row_major, as_is, n = 101, 111, len(a)
+    buffers, queue = bare.buffers(a, b, a), handle(bare.queue.int_ptr)
+
+    def run():
+        left, right, out = ((buffer.int_ptr, 0, n) for buffer in buffers)
+        shape = (row_major, as_is, as_is, n, n, n)
+        if status := sgemm(*shape, 1, *left, *right, 0, *out, ctypes.byref(queue), None):
+            raise RuntimeError(f"CLBlast failed with {status}")
+        bare.queue.finish()
+
+    run()
+    return run, bare.read(buffers[2], a)
+
+
+def tinygrad_product(bare, a, b):
+    # pyopencl's extension module leads to its own loader, and so to the same runtimes.
+    os.environ.update(DEV="CL", OPENCL_PATH=cl._cl.__file__)
+    from tinygrad import Device, Tensor, TinyJit
+
+    assert Device["CL"].device_name == bare.device.name
+    operands, product = (
+        [Tensor(x).realize() for x in (a, b)],
+        TinyJit(lambda x, y: (x @ y).realize()),
+    )
+
+    def run():
+        result = product(*operands)
+        Device["CL"].synchronize()
+        return result
+
+    run(), run()  # the JIT replays from the third call on
+    return run, run().numpy()
+
+
+def matmul(device, bare):
+    a, b = rng.standard_normal((2, 1024, 1024), np.float32)
+    x, y = (fc.asarray(matrix, device=device) for matrix in (a, b))
+    contenders = {
+        "opencl_gpu": (lambda: (x @ y, device.synchronize()), (x @ y).numpy()),
+        "CLBlast": clblast_product(bare, a, b),
+        "tinygrad": tinygrad_product(bare, a, b),
+    }
+    expected = a @ b
+    for _, result in contenders.values():
+        np.testing.assert_allclose(result, expected, atol=1e-3)
+    timings = race({name: run for name, (run, _) in contenders.items()})
+    report("float32 matmul of 1024", timings, rate_at_least=2)
+    rates = (f"{name} {2 * 1024**3 / t.median / 1e9:.0f}" for name, t in timings.items())
+    print(f"    GFLOP/s: {', '.join(rates)}")
+
+
+def adds(device, bare, size, calls):
+    """Each contender queues `calls` adds, and then waits."""
+    a, b = rng.standard_normal((2, size), np.float32)
+    x, y = (fc.asarray(vector, device=device) for vector in (a, b))
+    out, left, right = bare.buffers(a, a, b)
+    add, queue, items, group = bare.add, bare.queue, (size,), (min(size, 256),)
+
+    def ours():
+        for _ in range(calls):
+            x + y
+        device.synchronize()
+
+    def theirs():
+        for _ in range(calls):
+            add(queue, items, group, out, left, right)
+        queue.finish()
+
+    timings = race({"opencl_gpu": ours, "bare pyopencl": theirs})
+    np.testing.assert_array_equal((x + y).numpy(), a + b)
+    np.testing.assert_array_equal(bare.read(out, a), a + b)
+    for timing in timings.values():
+        timing.rounds[:] = [seconds / calls for seconds in timing.rounds]
+    return timings
+
+
+def main() -> None:
+    device = fc.get_device("opencl_gpu")
+    bare = Bare(device)
+    print(f"{device}: {device.info.name}, which is a {device.info.type}")
+    report("queued eager add of 16 floats", adds(device, bare, 16, CALLS), time_at_most=3)
+    report("add of 2^24 floats", adds(device, bare, 2**24, 5), rate_at_least=0.8)
+    matmul(device, bare)
+
+
+if __name__ == "__main__":
+    with fc.fallback("error"):
+        main()
