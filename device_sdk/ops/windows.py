@@ -17,7 +17,7 @@ from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops.sampling import Draw
 
-_LIMIT = 2**31  # below which a kernel's 64-bit arithmetic on attributes cannot overflow
+_LIMIT = 2**31  # so that a kernel may count along one axis of an image in 32 bits
 
 
 def _integers(value: Any, what: str, counts: tuple[int, ...], minimum: int) -> Shape:
@@ -67,6 +67,8 @@ class Window:
             _integers(padding, "padding", (1, 2, 4), 0),
             pair(dilation, "dilation"),
         )
+        if max(window.padded_size) >= _LIMIT:
+            raise InvalidArgumentError(f"the padded image's {window.padded_size} is not below 2^31")
         if min(window.output_size) < 1:
             raise InvalidArgumentError(
                 f"the kernel spans {window.span}, more than the padded image's {window.padded_size}"
