@@ -84,6 +84,16 @@ def _power(a: HostArray, b: HostArray) -> Any:
     return np.where(negative & (np.abs(a) != 1), 0, powers)
 
 
+def _floor_divide(a: HostArray, b: HostArray) -> Any:
+    """At infinities the Array API prefers floor(a / b) to Python's answer, which NumPy gives."""
+    return np.where(np.isinf(a) | np.isinf(b), a / b, a // b) if a.dtype.kind == "f" else a // b
+
+
+def _expm1(x: HostArray) -> Any:
+    """NumPy's formula for complex numbers turns the standard's special cases into NaN."""
+    return np.where(np.isfinite(x) & (x.real < 700), np.expm1(x), np.exp(x) - 1)
+
+
 def _complex_error(p: Precision, result: HostArray, *inputs: HostArray) -> Any:
     """Complex functions are built from several real ones, whose errors the arguments amplify."""
     if inputs[0].dtype.kind != "c":
@@ -149,7 +159,7 @@ OPS = (
     _op("negative", "x", NUMBERS, np.negative, "-x." + _WRAPS),
     _op("abs", "x", NUMBERS, np.abs, "|x|." + _WRAPS, _ROUNDED, result=_real_part),
     _op("exp", "x", INEXACT, np.exp, "e to the x.", _ulps(3)),
-    _op("expm1", "x", INEXACT, np.expm1, "exp(x) - 1, accurate near 0.", _ulps(3)),
+    _op("expm1", "x", INEXACT, _expm1, "exp(x) - 1, accurate near 0.", _ulps(3)),
     _op("log", "x", INEXACT, np.log, "The natural logarithm. NaN below 0.", _ulps(3)),
     _op("log1p", "x", INEXACT, np.log1p, "log(1 + x), accurate near 0.", _ulps(2)),
     _op("sqrt", "x", INEXACT, np.sqrt, "The square root. NaN below 0.", _ulps(3)),
@@ -163,10 +173,10 @@ OPS = (
     _op("subtract", "a b", NUMBERS, np.subtract, "a - b." + _WRAPS),
     _op("multiply", "a b", NUMBERS, np.multiply, "a * b." + _WRAPS, _ROUNDED),
     _op("divide", "a b", INEXACT, np.divide, "a / b.", _ulps(2.5)),
-    _op("floor_divide", "a b", REAL_NUMBERS, np.floor_divide,
+    _op("floor_divide", "a b", REAL_NUMBERS, _floor_divide,
         "Python's a // b. An integer divided by 0 is 0, and the lowest divided by -1 wraps. For "
-        "floats it is a / b where b is 0, else (a - remainder(a, b)) / b rounded to a whole "
-        "number.", Bound(4, signed_zeros=False)),
+        "floats it is a / b where b is 0 or an operand is infinite, else (a - remainder(a, b)) / b "
+        "rounded to a whole number, with the sign of a / b.", Bound(4)),
     _op("remainder", "a b", REAL_NUMBERS, np.remainder,
         "Python's a % b, with the sign of b. Where b is 0 it is 0 for integers, NaN for floats.",
         Bound(1)),

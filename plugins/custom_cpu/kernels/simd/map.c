@@ -58,9 +58,9 @@ static double floored_remainder(double a, double b) {
 }
 
 static double floored_quotient(double a, double b) {
-  if (b == 0) return a / b;
+  if (b == 0 || isinf(a) || isinf(b)) return a / b;
   double rest = fmod(a, b);
-  return rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+  return copysign(rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)), a / b);
 }
 
 /* ---- The tables ---------------------------------------------------------------------------- */

@@ -7,7 +7,8 @@ INLINE value_v floored(value_v a, value_v b, bool remainder) {
   mask_v rounded_up = (rest != SPLAT(0)) & ((rest < SPLAT(0)) != (b < SPLAT(0)));
   if (remainder) return copysign(rounded_up ? rest + b : rest, b);
   value_v quotient = rint((a - rest) / b) - (rounded_up ? SPLAT(1) : SPLAT(0));
-  return b == SPLAT(0) ? a / b : quotient;
+  mask_v unbounded = (b == SPLAT(0)) | (fmax(fabs(a), fabs(b)) == SPLAT(INFINITY));
+  return unbounded ? a / b : copysign(quotient, a / b);
 }
 
 /* PoCL 3.0 gets a vector's tiny angles wrong if it also has a huge one, so they are kept apart. */
