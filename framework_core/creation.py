@@ -1,88 +1,171 @@
 """Functions that make tensors. Default dtypes are NumPy's: int64, float64 and complex128."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from device_sdk import Device, DTypeError, InvalidArgumentError, dtypes, get_device
+from device_sdk import DTypeError, InvalidArgumentError, dtypes, get_device
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.errors import ScalarOverflowError
-from device_sdk.runtime import transfer
-from framework_core.tensor import Tensor, ops
-
-DeviceLike = str | Device | None
-ShapeLike = int | Sequence[int]
-
-
-def asarray(
-    obj: Any, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None
-) -> Tensor:
-    """A tensor from a tensor, a NumPy array, a number or nested lists. Host data is copied."""
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
-    if isinstance(obj, Tensor):
-        moved = obj if device is None else obj.to_device(device)
-        result = moved if dtype is None else astype(moved, dtype, copy=False)
-        if copy is False and result is not obj:
-            raise InvalidArgumentError("another dtype or device takes a copy, and copy is False")
-        return astype(obj, obj.dtype) if copy and result is obj else result
-    if copy is False:
-        raise InvalidArgumentError("host data must be copied to a device, and copy is False")
-    try:
-        values = np.asarray(obj, dtype)
-    except OverflowError as error:
-        raise ScalarOverflowError(f"asarray: {error}") from None
-    except ValueError as error:
-        raise InvalidArgumentError(f"asarray: {error}") from None
-    except TypeError as error:
-        raise DTypeError(f"asarray: {error}") from None
-    values = values.astype(dtypes.as_dtype(values.dtype), copy=False)
-    return transfer.from_host(Tensor, get_device(device), values)
+from device_sdk.ops.rules import one_of
+from framework_core.arguments import DeviceLike, ShapeLike, checked, require_tensor
+from framework_core.conversion import asarray, astype
+from framework_core.manipulation import broadcast_to, reshape
+from framework_core.tensor import Tensor, op
 
 
-def astype(x: Tensor, dtype: Any, /, *, copy: bool = True) -> Tensor:
-    dtype = dtypes.as_dtype(dtype)
-    result: Tensor = x if dtype == x.dtype and not copy else ops.cast(x, dtype=dtype)
-    return result
-
-
+@checked
 def empty(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
     layout = Layout(dtypes.as_dtype(dtype), views.as_shape(shape))
     return Tensor._allocate(get_device(device), layout)
 
 
+@checked
 def full(
-    shape: ShapeLike, fill_value: complex, *, dtype: Any = None, device: DeviceLike = None
+    shape: ShapeLike, fill_value: complex | Tensor, *, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:
-    extents = views.as_shape(shape)
-    result: Tensor = ops.copy(fill_value, shape=extents, dtype=dtype, device=get_device(device))
-    return result
+    if isinstance(fill_value, Tensor):
+        fill_value = asarray(fill_value, device=device)
+        device = fill_value.device
+    if dtype is None and isinstance(fill_value, np.generic):
+        dtype = fill_value.dtype
+    return op.copy(fill_value, shape=views.as_shape(shape), dtype=dtype, device=get_device(device))
 
 
+@checked
 def zeros(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    return full(shape, 0.0, dtype=dtype, device=device)
+    return op.copy(0.0, shape=views.as_shape(shape), dtype=dtype, device=get_device(device))
 
 
+@checked
 def ones(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    return full(shape, 1.0, dtype=dtype, device=device)
+    return op.copy(1.0, shape=views.as_shape(shape), dtype=dtype, device=get_device(device))
 
 
+def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:
+    return {"dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+
+
+@checked
+def empty_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    return empty(x.shape, **_like(x, dtype, device))
+
+
+@checked
+def full_like(
+    x: Tensor, /, fill_value: complex | Tensor, *, dtype: Any = None, device: DeviceLike = None
+) -> Tensor:
+    return full(x.shape, fill_value, **_like(x, dtype, device))
+
+
+@checked
+def zeros_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    return zeros(x.shape, **_like(x, dtype, device))
+
+
+@checked
+def ones_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    return ones(x.shape, **_like(x, dtype, device))
+
+
+def _number(value: Any, *kinds: type) -> Any:
+    number = value.item() if isinstance(value, Tensor | np.generic) else value
+    if not isinstance(number, kinds):
+        raise DTypeError(f"{value!r:.80} is not {' or '.join(kind.__name__ for kind in kinds)}")
+    return number
+
+
+def _wrapped(number: int) -> int:
+    """The int64 with the same low 64 bits."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+@checked
 def arange(
     start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None,
     device: DeviceLike = None,
 ) -> Tensor:  # fmt: skip
-    if stop is None:
-        start, stop = 0, start
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-        raise InvalidArgumentError("arange needs finite bounds and a step other than 0")
-    whole = all(isinstance(n, int | np.integer) for n in (start, stop, step))
-    length = -((int(start) - int(stop)) // int(step)) if whole else math.ceil((stop - start) / step)
-    natural = dtypes.int64 if whole else dtypes.float64
-    dtype = natural if dtype is None else dtypes.as_dtype(dtype)
-    working = dtypes.float32 if not whole and dtype in dtypes.FLOATS[:3] else natural
-    values = ops.iota(length=max(length, 0), dtype=working, device=get_device(device))
-    if (start, step) != (0, 1):
-        values = ops.add(ops.multiply(values, step), start)
+    given = (0, start, step) if stop is None else (start, stop, step)
+    first, end, stride = numbers = [_number(n, int, float) for n in given]
+    whole = all(isinstance(n, int) for n in numbers)
+    if stride == 0 or not (whole or all(map(math.isfinite, (stride, (end - first) / stride)))):
+        raise InvalidArgumentError("it needs finite bounds and a step other than 0")
+    length = max(0, -((first - end) // stride) if whole else math.ceil((end - first) / stride))
+    if length >= 2**63:
+        raise InvalidArgumentError(f"{length:.3g} elements are too many")
+    dtype = dtypes.as_dtype((int if whole else float) if dtype is None else dtype)
+    ends = [first, first + (length - 1) * stride] if length else []
+    limits = np.iinfo(dtype if dtype in dtypes.INTEGERS else dtypes.int64)
+    fits = all(limits.min - 1 < n < limits.max + 1 for n in ends)
+    if dtype in dtypes.INTEGERS and not fits:
+        raise ScalarOverflowError(f"{ends[0]} to {ends[1]} does not fit {dtype}")
+    if whole and fits:
+        working, first, stride = dtypes.int64, _wrapped(first), _wrapped(stride)
+    else:  # a device need not have float64
+        working = dtypes.float32 if dtype in dtypes.FLOATS[:3] else dtypes.float64
+    values = op.iota(length=length, dtype=working, device=get_device(device))
+    if length > 1 and stride != 1:
+        values *= stride
+    if first != 0:
+        values += first
     return astype(values, dtype, copy=False)
+
+
+@checked
+def linspace(
+    start: complex, stop: complex, /, num: int, *, dtype: Any = None, device: DeviceLike = None,
+    endpoint: bool = True,
+) -> Tensor:  # fmt: skip
+    """Worked out in double precision and uploaded, so that it is the same on every device."""
+    if views.as_int(num, "num") < 0:
+        raise InvalidArgumentError(f"num must not be negative, and is {num}")
+    first, last = (_number(n, int, float, complex) * 1.0 for n in (start, stop))
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    return asarray(np.linspace(first, last, num, endpoint, dtype=dtype), device=device)
+
+
+@checked
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None,
+    device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
+    result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device)
+    corner = result[:, k:] if views.as_int(k, "k") >= 0 else result[-k:]
+    diagonal = Layout(result.dtype, (min(corner.shape),), (result.shape[1] + 1,))
+    corner._view(diagonal)[...] = 1
+    return result
+
+
+def _triangle(x: Tensor, k: int, keeps: Any) -> Tensor:
+    if x.ndim < 2:
+        raise InvalidArgumentError("it needs matrices")
+    rows, columns = x.shape[-2:]
+    k = max(-rows, min(views.as_int(k, "k"), columns))
+    diagonal = arange(k, k + rows, device=x.device)[:, None]
+    return op.where(keeps(arange(columns, device=x.device), diagonal), x, False)
+
+
+@checked
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, k, op.less_equal)
+
+
+@checked
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, k, op.greater_equal)
+
+
+@checked
+def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
+    axes = list(range(len(arrays)))
+    if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
+        axes[:2] = axes[:2][::-1]
+    for x in arrays:
+        require_tensor(x)
+    shape = [arrays[axis].size for axis in axes]
+    return tuple(
+        op.copy(broadcast_to(reshape(x, (x.size,) + (1,) * (len(axes) - 1 - axis)), shape))
+        for x, axis in zip(arrays, axes, strict=True)
+    )

@@ -1,83 +1,223 @@
-"""Elementwise functions and matmul. Most are the catalogue's native ops themselves."""
+"""Elementwise functions. Most are the catalogue's native ops themselves."""
 
-from device_sdk import dtypes
-from framework_core.creation import full
-from framework_core.tensor import Tensor, ops
+import math
+from typing import Any
 
-abs = ops.abs
-acos = ops.acos
-add = ops.add
-asin = ops.asin
-atan = ops.atan
-atan2 = ops.atan2
-bitwise_and = ops.bitwise_and
-bitwise_invert = ops.bitwise_invert
-bitwise_left_shift = ops.bitwise_left_shift
-bitwise_or = ops.bitwise_or
-bitwise_right_shift = ops.bitwise_right_shift
-bitwise_xor = ops.bitwise_xor
-cos = ops.cos
-divide = ops.divide
-equal = ops.equal
-erf = ops.erf
-exp = ops.exp
-expm1 = ops.expm1
-floor_divide = ops.floor_divide
-greater = ops.greater
-greater_equal = ops.greater_equal
-less = ops.less
-less_equal = ops.less_equal
-log = ops.log
-log1p = ops.log1p
-matmul = ops.matmul
-maximum = ops.maximum
-minimum = ops.minimum
-multiply = ops.multiply
-negative = ops.negative
-not_equal = ops.not_equal
-pow = ops.pow
-remainder = ops.remainder
-sign = ops.sign
-sin = ops.sin
-sqrt = ops.sqrt
-subtract = ops.subtract
-tanh = ops.tanh
-where = ops.where
+import numpy as np
+
+from device_sdk import DTypeError, dtypes
+from device_sdk._native import Layout
+from framework_core.arguments import checked
+from framework_core.conversion import astype
+from framework_core.creation import full_like, zeros_like
+from framework_core.tensor import Tensor, op
+
+abs = op.abs
+acos = op.acos
+acosh = op.acosh
+add = op.add
+asin = op.asin
+asinh = op.asinh
+atan = op.atan
+atan2 = op.atan2
+atanh = op.atanh
+bitwise_and = op.bitwise_and
+bitwise_invert = op.bitwise_invert
+bitwise_left_shift = op.bitwise_left_shift
+bitwise_or = op.bitwise_or
+bitwise_right_shift = op.bitwise_right_shift
+bitwise_xor = op.bitwise_xor
+cos = op.cos
+cosh = op.cosh
+divide = op.divide
+equal = op.equal
+erf = op.erf
+exp = op.exp
+expm1 = op.expm1
+floor_divide = op.floor_divide
+greater = op.greater
+greater_equal = op.greater_equal
+hypot = op.hypot
+less = op.less
+less_equal = op.less_equal
+log = op.log
+log1p = op.log1p
+log2 = op.log2
+log10 = op.log10
+logaddexp = op.logaddexp
+maximum = op.maximum
+minimum = op.minimum
+multiply = op.multiply
+negative = op.negative
+nextafter = op.nextafter
+not_equal = op.not_equal
+pow = op.pow
+remainder = op.remainder
+signbit = op.signbit
+sin = op.sin
+sinh = op.sinh
+sqrt = op.sqrt
+subtract = op.subtract
+tan = op.tan
+tanh = op.tanh
+where = op.where
 
 
-def _rounded(name: str, x: Tensor) -> Tensor:
-    result: Tensor = ops.copy(x) if x.dtype in dtypes.BITS else getattr(ops, name)(x)
+def _part(x: Tensor, which: int) -> Tensor:
+    """The real (0) or imaginary (1) parts of a complex tensor, as a view."""
+    dtype = np.dtype(f"f{x.dtype.itemsize // 2}")
+    layout = Layout(dtype, x.shape, tuple(2 * stride for stride in x._layout.strides))
+    return x._view(layout, which * dtype.itemsize)
+
+
+def _complex_like(x: Tensor, real_part: Tensor, imaginary_part: Tensor) -> Tensor:
+    result = Tensor._allocate(x.device, Layout(x.dtype, x.shape))
+    op.copy(real_part, out=_part(result, 0))
+    op.copy(imaginary_part, out=_part(result, 1))
     return result
 
 
-def floor(x: Tensor, /) -> Tensor:
-    return _rounded("floor", x)
+@checked
+def real(x: Tensor, /) -> Tensor:
+    """A view."""
+    return _part(x, 0) if x.dtype in dtypes.COMPLEX else x[...]
 
 
-def ceil(x: Tensor, /) -> Tensor:
-    return _rounded("ceil", x)
+@checked
+def imag(x: Tensor, /) -> Tensor:
+    """A view, if `x` is complex."""
+    return _part(x, 1) if x.dtype in dtypes.COMPLEX else zeros_like(x)
 
 
-def round(x: Tensor, /) -> Tensor:
-    return _rounded("round", x)
+@checked
+def conj(x: Tensor, /) -> Tensor:
+    return _complex_like(x, real(x), -imag(x)) if x.dtype in dtypes.COMPLEX else op.copy(x)
 
 
-def trunc(x: Tensor, /) -> Tensor:
-    return _rounded("trunc", x)
+@checked
+def positive(x: Tensor, /) -> Tensor:
+    return op.copy(x)
 
 
-def isnan(x: Tensor, /) -> Tensor:
-    result: Tensor = (
-        full(x.shape, False, device=x.device) if x.dtype in dtypes.BITS else ops.isnan(x)
+@checked
+def square(x: Tensor, /) -> Tensor:
+    return op.multiply(x, x)
+
+
+@checked
+def reciprocal(x: Tensor, /) -> Tensor:
+    return op.divide(1.0, x)
+
+
+@checked
+def sign(x: Tensor, /) -> Tensor:
+    """-1, 0 or 1; for a complex number other than 0, `x / abs(x)`."""
+    if x.dtype not in dtypes.COMPLEX:
+        return op.sign(x)
+    # Scaled first, because the magnitude of a finite number may overflow.
+    larger = maximum(abs(real(x)), abs(imag(x)))
+    a, b = real(x) / larger, imag(x) / larger
+    size = hypot(a, b)
+    return _complex_like(x, *(where(larger == 0, 0.0, part / size) for part in (a, b)))
+
+
+@checked
+def copysign(x1: Tensor | float, x2: Tensor | float, /) -> Tensor:
+    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
+    operands = (x.dtype if isinstance(x, Tensor) else float for x in (x1, x2))
+    dtype = dtypes.promote([*operands, float])
+    a, b = (
+        astype(x, dtype, copy=False)
+        if isinstance(x, Tensor)
+        else op.copy(x, dtype=dtype, device=device)
+        for x in (x1, x2)
     )
-    return result
+    return where(signbit(a) == signbit(b), a, -a)
 
 
+@checked
+def floor(x: Tensor, /) -> Tensor:
+    return op.copy(x) if x.dtype in dtypes.BITS else op.floor(x)
+
+
+@checked
+def ceil(x: Tensor, /) -> Tensor:
+    return op.copy(x) if x.dtype in dtypes.BITS else op.ceil(x)
+
+
+@checked
+def trunc(x: Tensor, /) -> Tensor:
+    return op.copy(x) if x.dtype in dtypes.BITS else op.trunc(x)
+
+
+@checked
+def round(x: Tensor, /) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        return _complex_like(x, op.round(real(x)), op.round(imag(x)))
+    return op.copy(x) if x.dtype in dtypes.BITS else op.round(x)
+
+
+@checked
+def isnan(x: Tensor, /) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        return isnan(real(x)) | isnan(imag(x))
+    return zeros_like(x, dtype=bool) if x.dtype in dtypes.BITS else op.isnan(x)
+
+
+@checked
+def isinf(x: Tensor, /) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        return isinf(real(x)) | isinf(imag(x))
+    return zeros_like(x, dtype=bool) if x.dtype in dtypes.BITS else abs(x) == math.inf
+
+
+@checked
+def isfinite(x: Tensor, /) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        return isfinite(real(x)) & isfinite(imag(x))
+    return full_like(x, True, dtype=bool) if x.dtype in dtypes.BITS else abs(x) < math.inf
+
+
+def _truth(x: Any) -> Tensor | bool:
+    if isinstance(x, Tensor):
+        return astype(x, dtypes.bool_, copy=False)
+    if not isinstance(x, int | float | complex | np.number | np.bool_):
+        raise DTypeError(f"{type(x).__name__} is neither a tensor nor a number; use asarray")
+    return bool(x)
+
+
+@checked
+def logical_and(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
+    return bitwise_and(_truth(x1), _truth(x2))
+
+
+@checked
+def logical_or(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
+    return bitwise_or(_truth(x1), _truth(x2))
+
+
+@checked
+def logical_xor(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
+    return bitwise_xor(_truth(x1), _truth(x2))
+
+
+@checked
+def logical_not(x: Tensor, /) -> Tensor:
+    return bitwise_invert(_truth(x))
+
+
+@checked
 def clip(
     x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
+    """The result has the dtype of `x`, unless that is an integer and a bound is a float."""
+    if x.dtype in dtypes.INTEGERS:  # a bound that no element can pass need not fit the dtype
+        limits = np.iinfo(x.dtype)
+        min = None if isinstance(min, int) and min <= limits.min else min
+        max = None if isinstance(max, int) and max >= limits.max else max
     if min is None:
-        result: Tensor = ops.copy(x) if max is None else ops.minimum(x, max)
+        result = op.copy(x) if max is None else minimum(x, max)
     else:
-        result = ops.maximum(x, min) if max is None else ops.clip(x, min, max)
-    return result
+        result = maximum(x, min) if max is None else op.clip(x, min, max)
+    same_kind = (result.dtype in dtypes.FLOATS) == (x.dtype in dtypes.FLOATS)
+    return astype(result, x.dtype, copy=False) if same_kind else result

@@ -1,14 +1,18 @@
-"""Reductions, with the Array API's keywords and result dtypes."""
+"""Reductions and scans, with the Array API's keywords and result dtypes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
-from device_sdk import dtypes
-from framework_core.creation import astype
-from framework_core.manipulation import reshape
-from framework_core.tensor import Tensor, ops
-
-Axes = int | Sequence[int] | None
+from device_sdk import InvalidArgumentError, dtypes
+from device_sdk import layout as views
+from device_sdk.ops.rules import with_extent
+from framework_core.arguments import Axes, checked
+from framework_core.conversion import asarray, astype
+from framework_core.creation import full
+from framework_core.elementwise import imag, real
+from framework_core.manipulation import along, broadcast_to, concat, reshape
+from framework_core.tensor import Tensor, op
 
 
 def _accumulated(x: Tensor, dtype: Any) -> Tensor:
@@ -18,57 +22,150 @@ def _accumulated(x: Tensor, dtype: Any) -> Tensor:
     return x if dtype is None else astype(x, dtype, copy=False)
 
 
-def _reduce(op: Any, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    result: Tensor = op(x, axes=axis, keepdims=keepdims)
-    return result
+def _inexact(x: Tensor) -> Tensor:
+    return astype(x, dtypes.float64) if x.dtype in dtypes.BITS else x
 
 
+def widened(x: Tensor) -> Tensor:
+    """A half type as float32, so that a result of several steps is rounded once."""
+    return astype(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
+
+
+@checked
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.sum, _accumulated(x, dtype), axis, keepdims)
+    return op.sum(_accumulated(x, dtype), axes=axis, keepdims=keepdims)
 
 
+@checked
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.prod, _accumulated(x, dtype), axis, keepdims)
+    return op.prod(_accumulated(x, dtype), axes=axis, keepdims=keepdims)
 
 
+@checked
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    x = astype(x, dtypes.float64) if x.dtype in dtypes.BITS else x
-    return _reduce(ops.mean, x, axis, keepdims)
+    return op.mean(_inexact(x), axes=axis, keepdims=keepdims)
 
 
+def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        a, b = (_variance(part(x), axis, correction, keepdims) for part in (real, imag))
+        return a + b
+    x = widened(_inexact(x))
+    centred = x - op.mean(x, axes=axis, keepdims=True)
+    freedom = math.prod(x.shape[a] for a in views.normalise_axes(axis, x.ndim)) - correction
+    squares = op.sum(centred * centred, axes=axis, keepdims=keepdims)
+    return squares / (float(freedom) if freedom > 0 else math.nan)
+
+
+def _narrowed(result: Tensor, x: Tensor) -> Tensor:
+    return astype(result, x.dtype, copy=False) if x.dtype in dtypes.HALVES else result
+
+
+@checked
+def var(
+    x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    return _narrowed(_variance(x, axis, correction, keepdims), x)
+
+
+@checked
+def std(
+    x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    return _narrowed(op.sqrt(_variance(x, axis, correction, keepdims)), x)
+
+
+@checked
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.max, x, axis, keepdims)
+    return op.max(x, axes=axis, keepdims=keepdims)
 
 
+@checked
 def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.min, x, axis, keepdims)
+    return op.min(x, axes=axis, keepdims=keepdims)
 
 
+@checked
 def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.any, x, axis, keepdims)
+    return op.any(x, axes=axis, keepdims=keepdims)
 
 
+@checked
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.all, x, axis, keepdims)
+    return op.all(x, axes=axis, keepdims=keepdims)
 
 
-def _position(op: Any, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+@checked
+def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(astype(x, dtypes.bool_, copy=False), axis=axis, keepdims=keepdims)
+
+
+def _position(find: Callable[..., Tensor], x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
-        return reshape(op(reshape(x, -1)), (1,) * x.ndim if keepdims else ())
-    result: Tensor = op(x, axis=axis, keepdims=keepdims)
-    return result
+        return reshape(find(reshape(x, -1)), (1,) * x.ndim if keepdims else ())
+    return find(x, axis=axis, keepdims=keepdims)
 
 
+@checked
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return _position(ops.argmax, x, axis, keepdims)
+    return _position(op.argmax, x, axis, keepdims)
 
 
+@checked
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return _position(ops.argmin, x, axis, keepdims)
+    return _position(op.argmin, x, axis, keepdims)
 
 
-def cumulative_sum(x: Tensor, /, *, axis: int | None = None, dtype: Any = None) -> Tensor:
+def _running_product(x: Tensor, *, axis: int) -> Tensor:
+    """A scan in log2(n) passes, each of which doubles the number of factors in an element."""
+    result, reach = widened(x), 1
+    while reach < x.shape[axis]:
+        products = along(result, axis, slice(reach, None)) * along(result, axis, slice(-reach))
+        result = concat([along(result, axis, slice(reach)), products], axis=axis)
+        reach *= 2
+    return astype(result, x.dtype, copy=result is x)
+
+
+def _scan(scan: Callable[..., Tensor], x: Tensor, axis: int | None, initial: int | None) -> Tensor:
     if axis is None:
+        if x.ndim > 1:
+            raise InvalidArgumentError("axis must be given for more than one dimension")
         x, axis = reshape(x, -1), 0
-    result: Tensor = ops.cumsum(_accumulated(x, dtype), axis=axis)
-    return result
+    axis = views.normalise_axis(axis, x.ndim)
+    result = scan(x, axis=axis)
+    if initial is None:
+        return result
+    first = full(with_extent(x.shape, axis, 1), initial, dtype=x.dtype, device=x.device)
+    return concat([first, result], axis=axis)
+
+
+@checked
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _scan(op.cumsum, _accumulated(x, dtype), axis, 0 if include_initial else None)
+
+
+@checked
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _scan(_running_product, _accumulated(x, dtype), axis, 1 if include_initial else None)
+
+
+@checked
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | complex | None = None,
+    append: Tensor | complex | None = None,
+) -> Tensor:  # fmt: skip
+    axis = views.normalise_axis(axis, x.ndim)
+    if views.as_int(n, "n") < 0:
+        raise InvalidArgumentError(f"n must not be negative, and is {n}")
+    parts = [asarray(part, device=x.device) for part in (prepend, x, append) if part is not None]
+    if len(parts) > 1 or n == 0:
+        edge = with_extent(x.shape, axis, 1)
+        x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis=axis)
+    difference = op.not_equal if x.dtype == dtypes.bool_ else op.subtract
+    for _ in range(n):
+        x = difference(along(x, axis, slice(1, None)), along(x, axis, slice(-1)))
+    return x

@@ -2,21 +2,31 @@
 
 import operator
 import types
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
-from device_sdk import Device, DTypeError, InvalidArgumentError, dtypes, get_device
+import framework_core as fc  # the rest of the namespace imports this module, and is used late
+from device_sdk import Device, DTypeError, InvalidArgumentError, Stream, dtypes, get_device
 from device_sdk import layout as views
-from device_sdk._native import Array
 from device_sdk.dtypes import HostArray
 from device_sdk.ops import CATALOGUE
 from device_sdk.runtime import transfer
 from device_sdk.runtime.dispatch import Mode, make_op
+from framework_core.autograd.variable import Variable
+
+#: The revisions of the Array API standard that the namespace serves, the newest last.
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+_BASIC = frozenset({int, slice, types.NoneType, types.EllipsisType})
 
 
-class Tensor(Array):
+def _is_basic(key: Any) -> bool:
+    return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+
+
+class Tensor(Variable):
     """Made by `asarray` and the creation functions. Basic indexing gives views.
 
     Ops on a tensor are queued on its device's current stream; reading a value waits for them.
@@ -39,7 +49,23 @@ class Tensor(Array):
         __xor__ = __rxor__ = __lshift__ = __rlshift__ = _operator
         __rshift__ = __rrshift__ = _operator
         __lt__ = __le__ = __gt__ = __ge__ = _operator
+        __eq__ = __ne__ = _operator  # type: ignore[assignment]
         __abs__ = __invert__ = __neg__
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> types.ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            known = ", ".join(API_VERSIONS)
+            raise InvalidArgumentError(f"api_version must be one of {known}, not {api_version!r}")
+        return fc
+
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
+    ) -> Any:  # fmt: skip
+        return fc.dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return fc.dlpack.HOST
 
     def numpy(self) -> HostArray:
         """A dense copy on the host."""
@@ -47,9 +73,8 @@ class Tensor(Array):
         return values if self._layout.contiguous else values.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        if copy is False:
-            raise InvalidArgumentError(f"a tensor on {self.device} must be copied to the host")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+        values = fc.dlpack.mapped(self) if copy is False else self.numpy()
+        return np.asarray(values, dtype, copy=False if copy is False else None)
 
     def item(self) -> Any:
         """The one element, as a Python number."""
@@ -60,10 +85,18 @@ class Tensor(Array):
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def to_device(self, device: str | Device, /) -> Self:
-        """A copy on that device, or the tensor itself if it is already there."""
+    def to_device(self, device: str | Device, /, *, stream: Stream | None = None) -> Self:
+        """A copy on that device, or the tensor itself if it is already there.
+
+        `stream` is used in place of the current stream of its device.
+        """
+        if stream is not None:
+            if not isinstance(stream, Stream):
+                raise DTypeError(f"to_device: {type(stream).__name__} is not a stream")
+            with stream:
+                return self.to_device(device)
         target = get_device(device)
-        return self if target is self.device else transfer.to_device(self, target)
+        return self if target is self.device else self._moved(target)
 
     @property
     def T(self) -> Self:
@@ -77,20 +110,31 @@ class Tensor(Array):
             raise InvalidArgumentError(f"mT needs matrices, not {views.describe(self._layout)}")
         return self._view(views.permute(self._layout, (*range(self.ndim - 2), -1, -2)))
 
-    def __getitem__(self, key: Any) -> Self:
-        return self._view(*views.index(self._layout, key))
+    def __getitem__(self, key: Any) -> "Tensor":
+        if _is_basic(key):
+            return self._view(*views.index(self._layout, key))
+        return fc.indexing.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if not (_is_basic(key) and isinstance(value, Tensor | int | float)):
+            return fc.indexing.setitem(self, key, value)
         target = self[key]
-        if not (isinstance(value, Tensor) and value._relation(target) == 1):  # after x[i] += y
-            ops.copy(value, shape=target.shape, dtype=target.dtype, out=target)
+        if isinstance(value, Tensor):
+            if value._relation(target) == 1 and value._tracker is target._tracker:
+                return None  # after x[i] += y
+            if value.ndim > target.ndim:
+                return fc.indexing.setitem(self, key, value)
+        ops.copy(value, shape=target.shape, dtype=target.dtype, out=target)
+
+    def __contains__(self, value: "Tensor | complex") -> bool:
+        return bool(ops.any(ops.equal(self, value)))
 
     def __len__(self) -> int:
         if not self.shape:
             raise DTypeError("a 0-d tensor has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator["Tensor"]:
         return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
@@ -118,16 +162,29 @@ class Tensor(Array):
         return result
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self.__copy__()
+        if not self.is_leaf:
+            return self.__copy__()
+        result = self.detach().__copy__()
+        result.requires_grad = True
+        return result
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
-        shape = "" if self.size else f", shape={self.shape}"
+        shape = "" if self.size and "..." not in values else f", shape={self.shape}"
         return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}')"
+
+
+class _TensorOps(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
 
 
 #: The catalogue's ops by name, with tensors as results.
 ops: Any = types.SimpleNamespace(**{name: make_op(name, Tensor) for name in CATALOGUE})
+#: The same, typed for the ops that have one result.
+op: _TensorOps = ops
 
 _ARITHMETIC = {
     "add": "add",

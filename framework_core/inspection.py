@@ -1,0 +1,47 @@
+"""What `__array_namespace_info__` tells a library about this namespace."""
+
+import contextlib
+from typing import Any
+
+from device_sdk import Device, PluginLoadError, dtypes, get_device, list_plugins
+from device_sdk.dtypes import ALL, HALVES, DType
+from framework_core.arguments import DeviceLike
+from framework_core.data_types import isdtype
+
+_DEFAULT_DTYPES = {
+    "real floating": dtypes.float64,
+    "complex floating": dtypes.COMPLEX[1],
+    "integral": dtypes.int64,
+    "indexing": dtypes.int64,
+}
+
+
+class NamespaceInfo:
+    """Every device stores every dtype, so the answers are the same for all."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 16}
+
+    def default_device(self) -> Device:
+        return get_device()
+
+    def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
+        get_device(device)
+        return dict(_DEFAULT_DTYPES)
+
+    def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, DType]:
+        """The standard's dtypes by name, which leaves out float16 and bfloat16."""
+        get_device(device)
+        return {d.name: d for d in ALL if d not in HALVES and (kind is None or isdtype(d, kind))}
+
+    def devices(self) -> tuple[Device, ...]:
+        """Loads every plugin, and opens every device that can be opened."""
+        found = []
+        for name in (name for plugin in list_plugins() for name in plugin.devices):
+            with contextlib.suppress(PluginLoadError):
+                found.append(get_device(name))
+        return tuple(found)
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    return NamespaceInfo()
