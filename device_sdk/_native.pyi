@@ -10,6 +10,21 @@ from device_sdk.runtime import device as _device
 def open_library(path: str | os.PathLike[str], /) -> int:
     """The address of a shared library's core table."""
 
+def set_interceptor(
+    function: Callable[[str, tuple[Any, ...], dict[str, Any], int], Any], /
+) -> None:
+    """`function(op_name, operands, keywords, flags)` takes the place of intercepted ops.
+
+    It gets the thread's interception flags, which are 0 while it runs.
+    """
+
+def swap_interception(mask: int, flags: int, /) -> int:
+    """Sets this thread's flags within `mask`, and returns all the previous ones.
+
+    1, the default, intercepts ops on tracked arrays; without it their views are not tracked
+    either. 2 intercepts every op.
+    """
+
 @final
 class Layout:
     """A dtype, a shape and strides in elements (row-major by default). Immutable and hashable."""
@@ -74,11 +89,18 @@ class Array:
     _offset: int
     _alignment: int  # 0 at offset 0
     _constant: bool
+    _writes: int  # grows whenever an op or a copy writes to any part of the allocation
+    _tracker: Any  # None, or a framework's object. A view shows its base's; setting it unlinks it.
+    @property
+    def _base(self) -> Self | None:
+        """The array without a base from which `_view` led to this one."""
     @classmethod
     def _allocate(cls, device: Device, layout: Layout, /) -> Self: ...
     @classmethod
     def _import(cls, device: Device, layout: Layout, memory: Any, /) -> Self: ...
     def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self: ...
+    def _alias(self) -> Self:
+        """The same elements, with neither base nor tracker."""
     def _upload(self, source: Any, /) -> None: ...
     def _download(self, target: Any, /) -> None: ...
     def _copy_from(self, source: Array, /) -> bool:

@@ -120,6 +120,7 @@ typedef struct host_resource {
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
+  uint64_t writes;           /* to a block, counted by the binding under the GIL */
   const dsdk_kernel *kernel; /* of an executable */
 } host_resource;
 

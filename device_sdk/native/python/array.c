@@ -18,6 +18,8 @@ PyObject *array_new(PyTypeObject *type, Device *device, Layout *layout, host_res
 
 static void array_dealloc(Array *self) {
   host_drop(self->block);
+  Py_XDECREF(self->base);
+  Py_XDECREF(self->tracker);
   Py_DECREF(self->layout);
   Py_DECREF(self->device);
   Py_TYPE(self)->tp_free(self);
@@ -72,13 +74,24 @@ static PyObject *array_view(Array *self, PyObject *args) {
     return raise_error("InvalidArgumentError", "%R is misaligned or outside its %lld bytes", layout,
                        bytes);
   }
-  return array_new(Py_TYPE(self), self->device, layout, host_retain(self->block), offset);
+  Array *view =
+      (Array *)array_new(Py_TYPE(self), self->device, layout, host_retain(self->block), offset);
+  if (view && (!array_tracker(self) || interception & INTERCEPT_TRACKED)) {
+    view->base = (Array *)Py_NewRef(self->base ? self->base : self);
+  }
+  return (PyObject *)view;
+}
+
+static PyObject *array_alias(Array *self, PyObject *unused) {
+  return array_new(Py_TYPE(self), self->device, self->layout, host_retain(self->block),
+                   self->offset);
 }
 
 static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
   uint64_t bytes = (uint64_t)host->len, start = span_start(self);
   if (!check_span(self, bytes)) return NULL;
   host_stream *stream = stream_of(self);
+  if (upload) array_count_write(self);
   CALL_DEVICE(self->device,
               upload ? host_upload(stream, self->block, start, host->buf, bytes, &error)
                      : host_download(stream, host->buf, self->block, start, bytes, &error));
@@ -105,6 +118,7 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
   }
   if (!self->block) Py_RETURN_TRUE;
   if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
+  array_count_write(self);
   CALL_HOST(self->device->host->plugin,
             host_copy(stream_of(self), self->block, span_start(self), stream_of(src), src->block,
                       span_start(src), span_bytes(src), &error))
@@ -118,6 +132,7 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   unsigned char value;
   if (!PyArg_ParseTuple(args, "b", &value)) return NULL;
   if (!self->block) Py_RETURN_TRUE;
+  array_count_write(self);
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
   if (status == DSDK_OK || status == DSDK_UNSUPPORTED) return PyBool_FromLong(status == DSDK_OK);
@@ -203,6 +218,19 @@ static PyObject *get_alignment(Array *self, void *closure) {
 static PyObject *get_constant(Array *self, void *closure) {
   return PyBool_FromLong(self->block && self->block->constant);
 }
+static PyObject *get_writes(Array *self, void *closure) {
+  return PyLong_FromUnsignedLongLong(self->block ? self->block->writes : 0);
+}
+static PyObject *get_tracker(Array *self, void *closure) {
+  PyObject *tracker = array_tracker(self);
+  return Py_NewRef(tracker ? tracker : Py_None);
+}
+
+static int set_tracker(Array *self, PyObject *tracker, void *closure) {
+  Py_CLEAR(self->base);
+  Py_XSETREF(self->tracker, tracker == Py_None ? NULL : Py_XNewRef(tracker));
+  return 0;
+}
 
 PyTypeObject ArrayType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "device_sdk._native.Array",
@@ -213,6 +241,7 @@ PyTypeObject ArrayType = {
         (PyMemberDef[]){
             {"device", T_OBJECT_EX, offsetof(Array, device), READONLY, NULL},
             {"_layout", T_OBJECT_EX, offsetof(Array, layout), READONLY, NULL},
+            {"_base", T_OBJECT, offsetof(Array, base), READONLY, NULL},
             {"_offset", T_LONGLONG, offsetof(Array, offset), READONLY, NULL},
             {0},
         },
@@ -224,6 +253,8 @@ PyTypeObject ArrayType = {
             {"size", (getter)get_size, NULL, NULL, NULL},
             {"_alignment", (getter)get_alignment, NULL, NULL, NULL},
             {"_constant", (getter)get_constant, NULL, NULL, NULL},
+            {"_writes", (getter)get_writes, NULL, NULL, NULL},
+            {"_tracker", (getter)get_tracker, (setter)set_tracker, NULL, NULL},
             {0},
         },
     .tp_methods =
@@ -231,6 +262,7 @@ PyTypeObject ArrayType = {
             {"_allocate", METHOD(array_allocate), METH_VARARGS | METH_CLASS, NULL},
             {"_import", METHOD(array_import), METH_VARARGS | METH_CLASS, NULL},
             {"_view", METHOD(array_view), METH_VARARGS, NULL},
+            {"_alias", METHOD(array_alias), METH_NOARGS, NULL},
             {"_upload", METHOD(array_upload), METH_O, NULL},
             {"_download", METHOD(array_download), METH_O, NULL},
             {"_copy_from", METHOD(array_copy_from), METH_VARARGS, NULL},

@@ -28,12 +28,14 @@ typedef struct {
   uint64_t alignment_cap; /* no kernel tells greater alignments apart */
 } Device;
 
-typedef struct {
+typedef struct Array {
   PyObject_HEAD
   Device *device;
   Layout *layout;
   host_resource *block; /* NULL if there are no bytes */
   long long offset;
+  struct Array *base; /* what it is a view of, which has no base itself; or NULL */
+  PyObject *tracker;  /* a framework's, for an array without a base and all its views; or NULL */
 } Array;
 
 typedef struct {
@@ -103,6 +105,17 @@ enum { DISJOINT, IDENTICAL, OVERLAPPING };
 int array_relation(const Array *a, const Array *b);
 /* 0 at offset 0, else the largest power of two that divides the offset, up to the device's cap. */
 uint64_t array_alignment(const Array *array);
+static inline PyObject *array_tracker(const Array *a) { return (a->base ? a->base : a)->tracker; }
+static inline void array_count_write(const Array *a) {
+  if (a->block) a->block->writes++;
+}
+
+/* op.c */
+/* Which of this thread's ops go to the interceptor: those on a tracked array, all, or none. */
+enum { INTERCEPT_TRACKED = 1, INTERCEPT_ALL = 2 };
+extern _Thread_local int interception;
+PyObject *set_interceptor(PyObject *module, PyObject *function);
+PyObject *swap_interception(PyObject *module, PyObject *args);
 
 /* scalar.c */
 bool scalar_store(PyObject *value, dsdk_dtype dtype, host_cell *cell);

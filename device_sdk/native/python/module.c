@@ -51,7 +51,12 @@ static PyObject *import_name(const char *module_name, const char *name) {
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
-  static PyMethodDef functions[] = {{"open_library", open_library, METH_O, NULL}, {0}};
+  static PyMethodDef functions[] = {
+      {"open_library", open_library, METH_O, NULL},
+      {"set_interceptor", set_interceptor, METH_O, NULL},
+      {"swap_interception", swap_interception, METH_VARARGS, NULL},
+      {0},
+  };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "device_sdk._native",
                                    .m_size = -1, .m_methods = functions};
   PyTypeObject *types[] = {&LayoutType, &PluginType,     &DeviceType,  &StreamType, &EventType,

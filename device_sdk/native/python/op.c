@@ -2,7 +2,9 @@
  *
  * The key holds all that planning may depend on: the op, the device, each operand's layout,
  * alignment and constness, the kind of each scalar, how outputs overlap operands, and the exact
- * bits of the keywords. Python is called only on a miss, or for an argument of an unusual type. */
+ * bits of the keywords. Python is called only on a miss, or for an argument of an unusual type.
+ *
+ * A framework can put an interceptor in front of that, for autograd, autocast or tracing. */
 #include "binding.h"
 
 /* How Python's operators call an op. They answer NotImplemented for foreign operands. */
@@ -24,6 +26,7 @@ typedef struct {
   Py_ssize_t operand_count, count;
   PyObject *out;
   Device *device;
+  bool tracked;
   size_t length;
   int64_t key[KEY_WORDS];
 } Call;
@@ -43,6 +46,7 @@ static Reading read_array(Op *self, Call *call, Array *array) {
     return FAILED;
   }
   call->device = array->device;
+  call->tracked |= array_tracker(array) != NULL;
   const Layout *layout = array->layout;
   for (Py_ssize_t i = 0; i < Py_SIZE(layout); i++) put(call, layout->words[i]);
   put(call, (int64_t)array_alignment(array) << 1 | (array->block && array->block->constant));
@@ -140,6 +144,7 @@ static Reading read_call(Op *self, Call *call, PyObject *const *args, Py_ssize_t
   call->count = 0;
   call->out = self->mode == IN_PLACE && count ? args[0] : NULL;
   call->device = NULL;
+  call->tracked = false;
   call->length = 3;
   for (Py_ssize_t i = 0; i < count && !reading; i++) {
     reading = read_operand(self, call, args[self->mode == REFLECTED ? count - 1 - i : i]);
@@ -200,6 +205,40 @@ static PyObject *find_program(Op *self, Call *call, PyObject *names, PyObject *c
   return program;
 }
 
+static PyObject *interceptor;
+_Thread_local int interception = INTERCEPT_TRACKED;
+
+PyObject *set_interceptor(PyObject *module, PyObject *function) {
+  Py_XSETREF(interceptor, Py_NewRef(function));
+  Py_RETURN_NONE;
+}
+
+PyObject *swap_interception(PyObject *module, PyObject *args) {
+  int mask, flags, previous = interception;
+  if (!PyArg_ParseTuple(args, "ii", &mask, &flags)) return NULL;
+  interception = (previous & ~mask) | (flags & mask);
+  return PyLong_FromLong(previous);
+}
+
+/* The interceptor sees every call in the form of a function's, however it was written. */
+static PyObject *intercept(Op *self, Call *call, PyObject *names, PyObject *const *values) {
+  PyObject *keywords = dict_of(names, values);
+  if (keywords && call->out && PyDict_SetItemString(keywords, "out", call->out) < 0) {
+    Py_CLEAR(keywords);
+  }
+  if (!keywords) return NULL;
+  int flags = interception;
+  PyObject *function = Py_NewRef(interceptor);
+  interception = 0;
+  PyObject *result =
+      PyObject_CallFunction(function, "ONOi", self->name,
+                            tuple_of(call->arguments, call->operand_count), keywords, flags);
+  interception = flags;
+  Py_DECREF(function);
+  Py_DECREF(keywords);
+  return result;
+}
+
 static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject *names) {
   Py_ssize_t count = PyVectorcall_NARGS(flags);
   Call call;
@@ -209,8 +248,14 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
     return PyObject_CallFunction(self->normalise, "ONN", self, tuple_of(args, count),
                                  dict_of(names, args + count));
   }
+  if (interceptor && interception & (INTERCEPT_ALL | (call.tracked ? INTERCEPT_TRACKED : 0))) {
+    return intercept(self, &call, names, args + count);
+  }
   PyObject *program = find_program(self, &call, names, args + count);
   if (!program) return NULL;
+  for (Py_ssize_t i = call.operand_count; i < call.count; i++) {
+    array_count_write((Array *)call.arguments[i]);
+  }
   PyObject *result =
       program_run((Program *)program, call.device, call.arguments, self->result_type);
   Py_DECREF(program);
