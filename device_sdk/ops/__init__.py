@@ -10,6 +10,7 @@ from device_sdk.ops import (
     products,
     reductions,
     special,
+    training,
 )
 from device_sdk.ops.definition import OpDef
 
@@ -23,6 +24,7 @@ _FAMILIES = (
     convolution,
     pooling,
     special,
+    training,
 )
 
 CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}
