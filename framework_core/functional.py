@@ -1,46 +1,78 @@
-"""The operations that neural networks are made of."""
+"""The operations that neural networks are made of. Images are [batch, channels, height, width]."""
 
-from framework_core.tensor import Tensor, ops
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from device_sdk import InvalidArgumentError, dtypes
+from device_sdk.ops.rules import one_of
+from framework_core import random
+from framework_core.arguments import checked
+from framework_core.autograd import no_grad
+from framework_core.autograd.formula import widened
+from framework_core.manipulation import reshape
+from framework_core.tensor import Tensor, op, ops
 
 __all__ = [
     "attention",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
+    "conv2d",
+    "cross_entropy",
+    "dropout",
+    "embedding",
     "gelu",
     "gelu_tanh",
+    "huber_loss",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "linear",
     "log_softmax",
+    "max_pool2d",
+    "mse_loss",
     "relu",
     "sigmoid",
+    "silu",
     "softmax",
 ]
+
+#: One number for both axes, or (height, width). Padding may also be (top, left, bottom, right).
+Size = int | Sequence[int]
 
 relu, sigmoid, gelu, gelu_tanh = ops.relu, ops.sigmoid, ops.gelu, ops.gelu_tanh
 
 
+@checked
+def leaky_relu(x: Tensor, /, *, slope: float = 0.01) -> Tensor:
+    return op.where(x > 0, x, x * slope)
+
+
+def silu(x: Tensor, /) -> Tensor:
+    return x * op.sigmoid(x)
+
+
 def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
-    result: Tensor = ops.softmax(x, axis=axis)
-    return result
+    return op.softmax(x, axis=axis)
 
 
 def log_softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
-    result: Tensor = ops.log_softmax(x, axis=axis)
-    return result
+    return op.log_softmax(x, axis=axis)
 
 
 def layer_norm(
     x: Tensor, /, weight: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
 ) -> Tensor:
     """Normalises over the last axis."""
-    result: Tensor = ops.layer_norm(x, weight, bias, epsilon=epsilon)
-    return result
+    return op.layer_norm(x, weight, bias, epsilon=epsilon)
 
 
 def linear(
     x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *, activation: str = "none"
 ) -> Tensor:
     """`activation(x @ weight + bias)`, with `weight` of shape [inputs, outputs]."""
-    result: Tensor = ops.linear(x, weight, bias, activation=activation)
-    return result
+    return op.linear(x, weight, bias, activation=activation)
 
 
 def attention(
@@ -48,5 +80,164 @@ def attention(
     scale: float | None = None, causal: bool = False,
 ) -> Tensor:  # fmt: skip
     """Scaled dot-product attention. `mask` is added to the scores; `scale` is 1 / sqrt(depth)."""
-    result: Tensor = ops.attention(query, key, value, mask, scale=scale, causal=causal)
+    return op.attention(query, key, value, mask, scale=scale, causal=causal)
+
+
+def conv2d(
+    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *,
+    stride: Size = 1, padding: Size = 0, dilation: Size = 1, groups: int = 1,
+) -> Tensor:  # fmt: skip
+    """`weight` is [filters, channels / groups, height, width]."""
+    return op.conv2d(
+        x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+
+
+def max_pool2d(
+    x: Tensor, /, kernel_size: Size, *,
+    stride: Size | None = None, padding: Size = 0, dilation: Size = 1,
+) -> Tensor:  # fmt: skip
+    """The stride is the kernel's size unless it is given."""
+    return op.max_pool2d(
+        x, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
+    )
+
+
+def avg_pool2d(
+    x: Tensor, /, kernel_size: Size, *,
+    stride: Size | None = None, padding: Size = 0, count_include_pad: bool = True,
+) -> Tensor:  # fmt: skip
+    """The stride is the kernel's size unless it is given."""
+    return op.avg_pool2d(
+        x, kernel_size=kernel_size, stride=stride, padding=padding,
+        count_include_pad=count_include_pad,
+    )  # fmt: skip
+
+
+@checked
+def batch_norm(
+    x: Tensor, /, running_mean: Tensor, running_variance: Tensor,
+    weight: Tensor | None = None, bias: Tensor | None = None, *,
+    training: bool = False, momentum: float = 0.1, epsilon: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    """Normalises each channel of x[batch, channels, ...].
+
+    Training uses the batch's statistics, and moves the running ones towards them by `momentum`.
+    """
+    wide, mean, variance = widened(x), running_mean, running_variance
+    if training:
+        if x.ndim < 2 or not x.shape[1:2] == mean.shape == variance.shape:
+            raise InvalidArgumentError("x must be [batch, channels, ...], the others [channels]")
+        count, axes = x.shape[0] * math.prod(x.shape[2:]), (0, *range(2, x.ndim))
+        if count < 2:
+            raise InvalidArgumentError("training needs two values for each channel")
+        mean = op.mean(wide, axes=axes)
+        # The variance does not change with the centre at the mean, so no gradient goes that way.
+        centred = wide - reshape(mean.detach(), (*mean.shape, *[1] * (x.ndim - 2)))
+        variance = op.mean(centred * centred, axes=axes)
+    y = op.batch_norm(wide, mean, variance, weight, bias, epsilon=epsilon)
+    if training:
+        with no_grad():
+            unbiased = variance * (count / (count - 1))
+            for running, new in ((running_mean, mean), (running_variance, unbiased)):
+                running[...] = running + (new - running) * momentum
+    return y if wide is x else op.cast(y, dtype=x.dtype)
+
+
+@checked
+def embedding(indices: Tensor, /, weight: Tensor) -> Tensor:
+    """The rows of `weight` that `indices` names. A negative index counts from the end."""
+    return op.take(weight, indices, axis=0)
+
+
+@checked
+def dropout(
+    x: Tensor, /, probability: float = 0.5, *, generator: random.Generator | None = None
+) -> Tensor:
+    """Zeroes each element with this probability, and scales the others to keep the mean."""
+    if probability == 0:
+        return x
+    dropped = random.bernoulli(x.shape, probability, device=x.device, generator=generator)
+    return op.where(dropped, 0.0, x if probability == 1 else x * (1 / (1 - probability)))
+
+
+# Losses are computed in at least float32. `reduction` is "mean", "sum" or "none".
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    one_of(reduction, ("mean", "sum", "none"), "reduction")
+    result: Tensor = losses if reduction == "none" else getattr(ops, reduction)(losses)
     return result
+
+
+def _paired(x: Tensor, target: Tensor) -> tuple[Any, Any]:
+    """Broadcasting [n] against [n, 1] would give a loss that merely looks right."""
+    if x.shape != target.shape:
+        raise InvalidArgumentError("the shapes must be the same")
+    x = widened(x)
+    return x, widened(target) if target.dtype in dtypes.FLOATS else op.cast(target, dtype=x.dtype)
+
+
+@checked
+def cross_entropy(
+    logits: Tensor, /, target: Tensor, *, ignore_index: int | None = None,
+    label_smoothing: float = 0.0, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """`logits` is [..., classes], and `target` is [...] and holds class numbers.
+
+    Targets equal to `ignore_index` count for nothing, in the mean too. Any other target outside
+    the classes raises `IndexError`, at the latest when the stream is waited for.
+    """
+    if not logits.ndim or logits.shape[:-1] != target.shape or target.dtype not in dtypes.INTEGERS:
+        raise InvalidArgumentError("target must hold one integer for each row of logits")
+    if not 0 <= label_smoothing <= 1:
+        raise InvalidArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    classes = logits.shape[-1]
+    rows, labels = reshape(widened(logits), (target.size, classes)), reshape(target, (target.size,))
+    if labels.dtype not in (dtypes.int32, dtypes.int64):
+        labels = op.cast(labels, dtype=dtypes.int64)
+    counted = None if ignore_index is None else labels != ignore_index
+    if counted is not None:
+        labels = op.where(counted, labels, 0)
+    # The op would count a negative label from the end.
+    losses = op.cross_entropy(rows, op.where(labels < 0, -1 - classes, labels))
+    if label_smoothing:
+        uniform = op.mean(op.log_softmax(rows), axes=1)
+        losses = losses * (1 - label_smoothing) - uniform * label_smoothing
+    if counted is not None:
+        losses = op.where(counted, losses, 0.0)
+        if reduction == "mean":
+            return _reduced(losses, "sum") / _reduced(op.cast(counted, dtype=losses.dtype), "sum")
+    return _reduced(reshape(losses, target.shape), reduction)
+
+
+@checked
+def binary_cross_entropy_with_logits(
+    logits: Tensor, /, target: Tensor, *, reduction: str = "mean"
+) -> Tensor:
+    """`target` holds probabilities."""
+    x, y = _paired(logits, target)
+    return _reduced(op.logaddexp(x, 0.0) - x * y, reduction)
+
+
+@checked
+def mse_loss(x: Tensor, /, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    error = op.subtract(*_paired(x, target))
+    return _reduced(error * error, reduction)
+
+
+@checked
+def l1_loss(x: Tensor, /, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced(abs(op.subtract(*_paired(x, target))), reduction)
+
+
+@checked
+def huber_loss(
+    x: Tensor, /, target: Tensor, *, delta: float = 1.0, reduction: str = "mean"
+) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond it."""
+    if not delta > 0:
+        raise InvalidArgumentError(f"delta must be above 0, not {delta}")
+    error = abs(op.subtract(*_paired(x, target)))
+    near = op.minimum(error, delta)
+    return _reduced(near * (error - near * 0.5), reduction)

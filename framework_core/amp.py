@@ -1,0 +1,117 @@
+"""Mixed precision: autocast, and the loss scaling that float16 needs."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from device_sdk import DTypeError, InvalidArgumentError, dtypes
+from device_sdk.dtypes import DType
+from framework_core.autograd import record
+from framework_core.autograd.formula import widened
+from framework_core.autograd.variable import EVERY_OP, AutogradError, intercepting
+from framework_core.io.state import Stateful
+from framework_core.optim import Optimizer
+from framework_core.tensor import Tensor, ops
+
+__all__ = ["LossScaler", "autocast"]
+
+#: Ops that run in the half type, and ops whose range or precision needs float32.
+_NARROW = frozenset(("matmul", "linear", "attention", "conv2d", "conv2d_input_grad"))
+_WIDE = frozenset(
+    "softmax log_softmax cross_entropy layer_norm sum prod cumsum "  # noqa: SIM905
+    "exp expm1 log log1p log2 log10 pow rsqrt sinh cosh".split()
+)
+_ELIGIBLE = frozenset((*dtypes.HALVES, dtypes.float32))
+
+
+def _cast_and_run(
+    half: DType, run: record.Run, name: str, operands: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    dtype = half if name in _NARROW else dtypes.float32 if name in _WIDE else None
+    if dtype is not None and keywords.get("out") is None:
+        operands = [
+            run("cast", (x,), {"dtype": dtype})
+            if isinstance(x, Tensor) and x.dtype in _ELIGIBLE and x.dtype != dtype
+            else x
+            for x in operands
+        ]
+    return run(name, operands, keywords)
+
+
+@contextmanager
+def autocast(dtype: Any = dtypes.float16) -> Iterator[None]:
+    """Runs this thread's products and convolutions in `dtype`, and fragile ops in float32.
+
+    None turns it off. float64 operands and ops that write in place are left alone.
+    """
+    half = None if dtype is None else dtypes.as_dtype(dtype)
+    if half is not None and half not in dtypes.HALVES:
+        raise DTypeError(f"autocast takes float16, bfloat16 or None, not {half}")
+    previous = record.thread.mode
+    record.thread.mode = None if half is None else functools.partial(_cast_and_run, half)
+    try:
+        with intercepting(EVERY_OP, 0 if half is None else EVERY_OP):
+            yield
+    finally:
+        record.thread.mode = previous
+
+
+class LossScaler(Stateful):
+    """Keeps small gradients from vanishing in float16.
+
+    A step whose gradients are not finite is skipped and halves `factor`, down to 1. After
+    `growth_interval` good steps in a row it doubles.
+    """
+
+    _NUMBERS: ClassVar = {"factor": "float64", "good_steps": "int64"}
+
+    def __init__(self, factor: float = 2.0**16, *, growth_interval: int = 2000) -> None:
+        if not 1 <= factor < math.inf or growth_interval < 1:
+            raise InvalidArgumentError("factor and growth_interval must be finite and at least 1")
+        self.factor, self.good_steps = float(factor), 0
+        self._growth_interval = growth_interval
+        self._unscaled: set[Optimizer] = set()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The tensor to call `backward` on."""
+        self._unscaled.clear()
+        result: Tensor = widened(loss) * self.factor
+        return result
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Gives gradients their true size ahead of `step`, so that they can be clipped."""
+        if optimizer in self._unscaled:
+            raise AutogradError("these gradients have already been unscaled")
+        self._unscaled.add(optimizer)
+        for grad in _gradients(optimizer):
+            if grad.dtype in dtypes.HALVES:  # which may not hold the factor's inverse
+                grad[...] = widened(grad) * (1 / self.factor)
+            else:
+                grad *= 1 / self.factor
+
+    def step(self, *optimizers: Optimizer) -> bool:
+        """Steps every optimiser, or none, and says which. It waits for the gradients."""
+        if not optimizers:
+            raise InvalidArgumentError("step needs an optimiser")
+        totals: dict[Any, Tensor] = {}
+        for optimizer in optimizers:
+            if optimizer not in self._unscaled:
+                self.unscale(optimizer)
+            for grad in _gradients(optimizer):
+                totals[grad.device] = ops.sum(widened(grad)) + totals.get(grad.device, 0.0)
+        self._unscaled.clear()
+        if not all(math.isfinite(total.item()) for total in totals.values()):
+            self.factor, self.good_steps = max(self.factor / 2, 1.0), 0
+            return False
+        for optimizer in optimizers:
+            optimizer.step()
+        self.good_steps += 1
+        if self.good_steps >= self._growth_interval:
+            self.factor, self.good_steps = min(self.factor * 2, 2.0**126), 0
+        return True
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [g for x in optimizer.parameters.values() if (g := x.grad) is not None]

@@ -1,0 +1,117 @@
+"""What a gradient rule is made of.
+
+A rule has one formula for each operand of its op. A formula's parameter names say what it needs,
+and only that is saved for it: `g` (the result's gradient), `out` (the result), an operand or a
+keyword by its name in the catalogue, `layouts` (of the operands), or another formula of the rule
+that was given by keyword, which is then computed once.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from typing import Any
+
+from device_sdk import dtypes
+from device_sdk._native import Array
+from device_sdk.dtypes import Shape
+from device_sdk.ops import CATALOGUE
+from framework_core.manipulation import reshape
+from framework_core.tensor import Tensor, ops
+
+Formula = Callable[..., Any]
+
+_HALVES = frozenset(dtypes.HALVES)
+
+
+@functools.cache
+def _parameters(formula: Formula) -> tuple[str, ...]:
+    return tuple(inspect.signature(formula).parameters)
+
+
+class Rule:
+    """The partial derivatives of one op. None stands for an operand that has none.
+
+    A formula may leave its result broadcast, or in another float type. With `wide`, it gets
+    half types as float32.
+    """
+
+    def __init__(self, *partials: Formula | None, wide: bool = False, **shared: Formula) -> None:
+        self.partials, self.wide, self.shared = partials, wide, shared
+        self._needs: dict[tuple[int, ...], frozenset[str]] = {}
+
+    def _reads(self, formula: Formula | None) -> set[str]:
+        names = set(_parameters(formula)) if formula else set()
+        return names.union(*(self._reads(self.shared[name]) for name in names & self.shared.keys()))
+
+    def needs(self, wanted: tuple[int, ...]) -> frozenset[str]:
+        """The names that the formulas of the operands at these positions read."""
+        if wanted not in self._needs:
+            self._needs[wanted] = frozenset().union(
+                *(self._reads(self.partials[i]) for i in wanted)
+            )
+        return self._needs[wanted]
+
+    def _evaluate(self, formula: Formula, values: dict[str, Any]) -> Any:
+        names = _parameters(formula)
+        for name in names:
+            if name not in values:
+                values[name] = self._evaluate(self.shared[name], values)
+        return formula(*[values[name] for name in names])
+
+    def apply(self, values: dict[str, Any], wanted: Collection[int]) -> list[Tensor]:
+        """The gradients at these positions, each with its operand's shape and dtype."""
+        if self.wide:
+            values = {name: widened(value) for name, value in values.items()}
+        results = []
+        for position in wanted:
+            formula, layout = self.partials[position], values["layouts"][position]
+            assert formula is not None
+            x = self._evaluate(formula, values)
+            if x.dtype != layout.dtype:
+                x = ops.cast(x if x.shape == layout.shape else sum_to(widened(x), layout.shape),
+                             dtype=layout.dtype)  # fmt: skip
+            results.append(sum_to(x, layout.shape))
+        return results
+
+
+@functools.cache
+def _interface(name: str) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """An op's operand names, and the defaults of its keywords."""
+    op = CATALOGUE[name]
+    parameters = inspect.signature(op.rule).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    operands = tuple(spec.name for spec in op.inputs)
+    return operands, defaults | dict.fromkeys(operands)
+
+
+def arguments(
+    name: str, operands: Sequence[Any], keywords: Mapping[str, Any], needs: Container[str]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What formulas may read of a call: all that holds no memory, and the tensors in `needs`."""
+    names, defaults = _interface(name)
+    layouts = [x._layout if isinstance(x, Array) else None for x in operands]
+    values, tensors = {**defaults, **keywords, "layouts": layouts}, {}
+    for key, x in zip(names, operands, strict=False):
+        if key in needs:
+            (tensors if isinstance(x, Array) else values)[key] = x
+    return values, tensors
+
+
+def widened(x: Any) -> Any:
+    """A tensor of a half type as float32, and anything else as it is."""
+    return ops.cast(x, dtype=dtypes.float32) if isinstance(x, Array) and x.dtype in _HALVES else x
+
+
+def zeros(shape: Shape, like: Tensor) -> Tensor:
+    result: Tensor = ops.copy(0.0, shape=shape, dtype=like.dtype, device=like.device)
+    return result
+
+
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """Undoes the broadcasting of `shape` in a gradient."""
+    if x.shape == shape:
+        return x
+    added = x.ndim - len(shape)
+    inner = [axis for axis, n in enumerate(shape, added) if n != x.shape[axis]]
+    total: Tensor = ops.sum(x, axes=(*range(added), *inner), keepdims=bool(inner))
+    return reshape(total, shape) if added and inner else total

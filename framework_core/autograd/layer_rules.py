@@ -1,0 +1,201 @@
+"""The gradient rules of products, activations, norms, convolution and pooling."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from device_sdk import dtypes
+from device_sdk._native import Layout
+from framework_core.autograd.formula import Formula, Rule, widened
+from framework_core.manipulation import reshape
+from framework_core.tensor import Tensor
+from framework_core.tensor import ops as o
+
+
+def _relu(g: Tensor, out: Tensor) -> Any:
+    return o.where(out <= 0, 0.0, g)
+
+
+def _gelu(g: Tensor, x: Tensor) -> Any:
+    density = o.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return g * (o.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)
+
+
+def _gelu_tanh(g: Tensor, x: Tensor) -> Any:
+    twice, square = 2 * math.sqrt(2 / math.pi), x * x
+    gate = o.sigmoid(x * (square * (twice * 0.044715) + twice))
+    return g * (gate + gate * (1 - gate) * x * (square * (3 * twice * 0.044715) + twice))
+
+
+def _softmax(g: Tensor, out: Tensor, axis: int) -> Any:
+    return out * (g - o.sum(g * out, axes=axis, keepdims=True))
+
+
+def _cross_entropy(g: Tensor, logits: Tensor, target: Tensor) -> Any:
+    return o.scatter_add(o.softmax(logits), target[:, None], -1.0, axis=1) * g[:, None]
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _weight(g: Tensor, x: Tensor, layout: Layout) -> Any:
+    """The gradient of w in x[..., k] @ w[k, n], stored as w is, so that no copy transposes it."""
+    g, x = _rows(g), _rows(x)
+    return x.mT @ g if layout.contiguous else (g.mT @ x).mT
+
+
+def _as_matrices(g: Tensor, layouts: Any) -> Tensor:
+    """The gradient with the axes back that matmul drops for vectors."""
+    g = g[..., None] if len(layouts[1].shape) == 1 else g
+    return g[..., None, :] if len(layouts[0].shape) == 1 else g
+
+
+def _matmul_left(full: Tensor, b: Tensor) -> Any:
+    return full @ (b[None] if b.ndim == 1 else b.mT)
+
+
+def _matmul_right(full: Tensor, a: Tensor, layouts: Any) -> Any:
+    rank = len(layouts[1].shape)
+    if rank > 2:
+        return (a[:, None] if a.ndim == 1 else a.mT) @ full
+    gradient = _weight(full, a, layouts[1])
+    return gradient if rank == 2 else gradient[:, 0]
+
+
+def _linear(inner: Formula) -> Rule:
+    """`inner` is the gradient before the activation."""
+    return Rule(
+        lambda inner, weight: inner @ weight.mT,
+        lambda inner, x, layouts: _weight(inner, x, layouts[1]),
+        lambda inner: inner,
+        inner=inner,
+        affine=lambda x, weight, bias: widened(o.linear(x, weight, bias)),
+    )
+
+
+_LINEAR = {
+    "none": _linear(lambda g: g),
+    "relu": _linear(_relu),
+    "gelu": _linear(lambda g, affine: o.cast(_gelu(g, affine), dtype=g.dtype)),
+    "gelu_tanh": _linear(lambda g, affine: o.cast(_gelu_tanh(g, affine), dtype=g.dtype)),
+}
+
+
+def _linear_rule(keywords: Mapping[str, Any]) -> Rule:
+    return _LINEAR.get(keywords.get("activation", "none"), _LINEAR["none"])  # the op refuses others
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Any, factor: float, causal: bool) -> Any:
+    """The softmax of the scores, which the attention op does not keep."""
+    scores = query @ key.mT * factor
+    if mask is not None:
+        scores = scores + mask
+    if causal:
+        rows, columns = (
+            o.iota(length=n, dtype=dtypes.int32, device=query.device) for n in scores.shape[-2:]
+        )
+        scores = o.where(columns <= rows[:, None], scores, -math.inf)
+    return o.softmax(scores)
+
+
+def _row_mean(x: Tensor) -> Any:
+    return o.mean(x, axes=-1, keepdims=True)
+
+
+def _layer_norm(g: Tensor, weight: Any, normal: Tensor, inverse: Tensor) -> Any:
+    g = g if weight is None else g * weight
+    return (g - _row_mean(g) - normal * _row_mean(g * normal)) * inverse
+
+
+def _along_channels(x: Tensor, g: Tensor) -> Tensor:
+    return reshape(x, (*x.shape, *[1] * (g.ndim - 2)))
+
+
+def _channel_sum(g: Tensor) -> Any:
+    return o.sum(g, axes=(0, *range(2, g.ndim)))
+
+
+def _convolution(*partials: Formula) -> Rule:
+    def steps(stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
+        return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+
+    return Rule(*partials, steps=steps)
+
+
+def _input_grad(grad: Tensor, weight: Tensor, x: Layout, steps: dict[str, Any]) -> Any:
+    return o.conv2d_input_grad(grad, weight, input_size=x.shape[2:], **steps)
+
+
+def _weight_grad(x: Tensor, grad: Tensor, weight: Layout, steps: dict[str, Any]) -> Any:
+    return o.conv2d_weight_grad(x, grad, kernel_size=weight.shape[2:], **steps)
+
+
+def _window(kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
+    return {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+
+
+# fmt: off
+RULES: dict[str, Any] = {
+    "relu": Rule(_relu),
+    "sigmoid": Rule(lambda g, out: g * out * (1 - out), wide=True),
+    "gelu": Rule(_gelu, wide=True),
+    "gelu_tanh": Rule(_gelu_tanh, wide=True),
+    "softmax": Rule(_softmax, wide=True),
+    "log_softmax": Rule(lambda g, out, axis: g - o.exp(out) * o.sum(g, axes=axis, keepdims=True),
+                        wide=True),
+    "cross_entropy": Rule(_cross_entropy, None, wide=True),
+
+    "matmul": Rule(_matmul_left, _matmul_right, full=_as_matrices),
+    "linear": _linear_rule,
+    "attention": Rule(
+        lambda of_scores, key, factor: of_scores @ key * factor,
+        lambda of_scores, query, factor: of_scores.mT @ query * factor,
+        lambda g, weights: weights.mT @ g,
+        lambda of_scores: of_scores,
+        factor=lambda scale, query: max(query.shape[-1], 1) ** -0.5 if scale is None else scale,
+        weights=attention_weights,
+        of_scores=lambda g, value, weights: _softmax(g @ value.mT, weights, -1),
+        wide=True),
+
+    "layer_norm": Rule(
+        _layer_norm, lambda g, normal: g * normal, lambda g: g,
+        centred=lambda x: x - _row_mean(x),
+        inverse=lambda centred, epsilon: o.rsqrt(_row_mean(centred * centred) + epsilon),
+        normal=lambda centred, inverse: centred * inverse,
+        wide=True),
+    "batch_norm": Rule(
+        lambda g, scale: g * _along_channels(scale, g),
+        lambda total, scale: -total * scale,
+        lambda moment, scale, inverse: moment * scale * (inverse * inverse * -0.5),
+        lambda moment, inverse: moment * inverse,
+        lambda total: total,
+        inverse=lambda variance, epsilon: o.rsqrt(variance + epsilon),
+        scale=lambda inverse, weight: inverse if weight is None else inverse * weight,
+        total=_channel_sum,
+        moment=lambda g, x, mean: _channel_sum(g * (x - _along_channels(mean, g))),
+        wide=True),
+
+    "conv2d": _convolution(
+        lambda g, weight, layouts, steps: _input_grad(g, weight, layouts[0], steps),
+        lambda g, x, layouts, steps: _weight_grad(x, g, layouts[1], steps),
+        _channel_sum),
+    "conv2d_input_grad": _convolution(
+        lambda g, weight, steps: o.conv2d(g, weight, **steps),
+        lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps)),
+    "conv2d_weight_grad": _convolution(
+        lambda g, grad, layouts, steps: _input_grad(grad, g, layouts[0], steps),
+        lambda g, x, steps: o.conv2d(x, g, **steps)),
+    "max_pool2d": Rule(
+        lambda g, x, window, dilation: o.max_pool2d_grad(x, g, dilation=dilation, **window),
+        window=_window),
+    "avg_pool2d": Rule(
+        lambda g, layouts, window, count_include_pad: o.avg_pool2d_grad(
+            g, input_size=layouts[0].shape[2:], count_include_pad=count_include_pad, **window),
+        window=_window),
+    "avg_pool2d_grad": Rule(
+        lambda g, window, count_include_pad: o.avg_pool2d(
+            g, count_include_pad=count_include_pad, **window),
+        window=_window),
+}
+# fmt: on

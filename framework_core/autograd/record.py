@@ -1,0 +1,101 @@
+"""The interceptor: it records ops on tracked tensors, after this thread's `mode` has seen them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from device_sdk import UnsupportedError, dtypes
+from device_sdk._native import Array, set_interceptor
+from framework_core.autograd import rules
+from framework_core.autograd.formula import arguments
+from framework_core.autograd.graph import Call, Edge, Write
+from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf
+from framework_core.tensor import Tensor, ops
+
+Run = Callable[[str, Sequence[Any], dict[str, Any]], Any]
+
+_FLOATS = frozenset(dtypes.FLOATS)
+
+
+class _Thread(threading.local):
+    #: While EVERY_OP is set, `mode(run, name, operands, keywords)` stands in for each op.
+    mode: Callable[[Run, str, Sequence[Any], dict[str, Any]], Any] | None = None
+
+
+thread = _Thread()
+
+
+def _plain(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return getattr(ops, name)(*operands, **keywords)
+
+
+def _edges(name: str, operands: Sequence[Any]) -> dict[int, Edge]:
+    return {
+        position: Edge.of(x, name)
+        for position, x in enumerate(operands)
+        if isinstance(x, Tensor) and x._tracker is not None and x.dtype in _FLOATS
+    }
+
+
+def _call(
+    name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Tensor | None
+) -> tuple[Any, Call | None]:
+    """Runs an op. There is no node if its result is constant in every tracked operand."""
+    edges = {} if name in rules.CONSTANT else _edges(name, operands)
+    if not edges:
+        return getattr(ops, name)(*operands, **keywords, out=out), None
+    rule = rules.find(name, keywords)
+    edges = {position: edge for position, edge in edges.items() if rule.partials[position]}
+    needs = rule.needs(tuple(edges))
+    values, saved = arguments(name, operands, keywords, needs)
+    if out is not None:
+        # The write is about to count against every tensor in the same memory.
+        root = out if out._base is None else out._base
+        saved = {key: ops.copy(x) if x._relation(root) else x for key, x in saved.items()}
+    result = getattr(ops, name)(*operands, **keywords, out=out)
+    if result.dtype not in _FLOATS or not edges:
+        if result.dtype in dtypes.COMPLEX:
+            raise UnsupportedError(f"{name}: complex results have no gradients; detach() first")
+        return result, None
+    if "out" in needs:
+        saved["out"] = result if out is None else ops.copy(result)
+    return result, Call(name, result, rule, edges, values, saved)
+
+
+def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    out = keywords.pop("out", None)
+    if out is None:
+        result, node = _call(name, operands, keywords, None)
+        if node is not None:
+            result._tracker = node
+        return result
+    if isinstance(out, tuple):
+        if len(out) > 1:  # only ops with integer results have several
+            return getattr(ops, name)(*operands, **keywords, out=out)
+        _written(name, operands, keywords, out[0])
+    else:
+        _written(name, operands, keywords, out)
+    return out
+
+
+def _written(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Tensor) -> None:
+    base = out if out._base is None else out._base
+    if type(base._tracker) is Leaf:
+        raise AutogradError(
+            f"{name}: a leaf that requires gradients, or a view of one, can be changed in place "
+            "only under no_grad"
+        )
+    partly = base._tracker is not None and base._relation(out) != 1
+    old = Edge.of(base, name) if partly else None
+    _, node = _call(name, operands, keywords, out)
+    if node is not None or base._tracker is not None:
+        base._tracker = Write(name, out, old, node and Edge(node, None))
+
+
+def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], flags: int) -> Any:
+    run = _recorded if flags & RECORDING else _plain
+    mode = thread.mode if flags & EVERY_OP else None
+    return mode(run, name, operands, keywords) if mode else run(name, operands, keywords)
+
+
+set_interceptor(_intercept)

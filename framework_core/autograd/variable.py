@@ -1,0 +1,127 @@
+"""The part of a tensor that autograd sees.
+
+A tensor that needs gradients has a `_tracker`: a `Leaf`, or the node of the op that made it. Views
+share the tracker of their base, so taking one costs nothing, and a write through one reaches all.
+"""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from device_sdk import Device, DTypeError, Error, InvalidArgumentError, dtypes
+from device_sdk import layout as views
+from device_sdk._native import Array, swap_interception
+from device_sdk.runtime import transfer
+
+#: The flags of `swap_interception`.
+RECORDING, EVERY_OP = 1, 2
+
+
+class AutogradError(Error, RuntimeError):
+    """The gradient that was asked for cannot be computed correctly."""
+
+
+@contextmanager
+def intercepting(mask: int, flags: int) -> Iterator[None]:
+    previous = swap_interception(mask, flags)
+    try:
+        yield
+    finally:
+        swap_interception(mask, previous)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Within this block or decorated function, this thread records nothing for `backward`."""
+    with intercepting(RECORDING, 0):
+        yield
+
+
+class Leaf:
+    """Where the gradient of a tensor that the user marked accumulates."""
+
+    __slots__ = ("grad",)
+
+    def __init__(self) -> None:
+        self.grad: Any = None
+
+
+def _module(name: str) -> Any:
+    """A sibling that imports Tensor, which derives from the class below."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+class Variable(Array):
+    __slots__ = ()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on this tensor are recorded. Setting it makes the tensor a leaf."""
+        return self._tracker is not None and self.dtype in dtypes.FLOATS
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if bool(wanted) == self.requires_grad:
+            return
+        if not wanted:
+            if not self.is_leaf:
+                raise AutogradError("only a leaf can stop requiring gradients; use detach()")
+            self._tracker = None
+            return
+        if self.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"only real floats have gradients, not {views.describe(self._layout)}")
+        if views.may_overlap_itself(self._layout):
+            raise InvalidArgumentError("a view that repeats elements cannot be a leaf; copy it")
+        _module("record")  # installs the interceptor
+        self._tracker = Leaf()
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether `requires_grad` was set on this very tensor, so that `backward` fills `grad`."""
+        return self._base is None and type(self._tracker) is Leaf
+
+    @property
+    def grad(self) -> Self | None:
+        """The sum of a leaf's gradients so far, or None."""
+        return self._tracker.grad if self.is_leaf else None
+
+    @grad.setter
+    def grad(self, value: Self | None) -> None:
+        if not self.is_leaf:
+            if value is None:
+                return
+            raise AutogradError("only a tensor on which requires_grad was set holds a gradient")
+        self._tracker.grad = None if value is None else self._checked_gradient(value)
+
+    def _checked_gradient(self, value: Self) -> Self:
+        if not isinstance(value, Variable):
+            raise DTypeError(f"a gradient must be a tensor, not {type(value).__name__}")
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            given, own = (f"{views.describe(x._layout)} on {x.device}" for x in (value, self))
+            raise InvalidArgumentError(f"{given} cannot be the gradient of {own}")
+        return value._alias()
+
+    def detach(self) -> Self:
+        """A tensor with the same memory, through which no gradient flows."""
+        return self._alias()
+
+    def backward(self, gradient: Self | None = None, *, retain_graph: bool = False) -> None:
+        """Adds this tensor's gradient to `grad` of every leaf that it was computed from.
+
+        `gradient` weights the elements, and may be left out if there is only one. The tensors
+        that the graph saved are freed, unless `retain_graph` keeps them for another call.
+        """
+        if not self.requires_grad:
+            raise AutogradError("no tensor that requires gradients was recorded on the way here")
+        if gradient is None and self.size != 1:
+            raise AutogradError(f"backward of {views.describe(self._layout)} needs a gradient")
+        seed = None if gradient is None else self._checked_gradient(gradient)
+        _module("graph").backward(self, seed, retain_graph)
+
+    def _moved(self, device: Device) -> Self:
+        """A copy on another device, from which gradients come back."""
+        result = transfer.to_device(self, device)
+        if self.requires_grad and swap_interception(0, 0) & RECORDING:
+            result._tracker = _module("graph").Move(self, result)
+        return result

@@ -1,0 +1,67 @@
+"""State: the named tensors and numbers from which an object can carry on."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from device_sdk import InvalidArgumentError
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime import transfer
+from framework_core.tensor import Tensor
+
+State: TypeAlias = Mapping[str, Tensor | HostArray]
+
+
+class CheckpointError(InvalidArgumentError):
+    """A file is damaged, or its tensors do not fit what they are loaded into."""
+
+
+def listed(items: list[str], separator: str = ", ") -> str:
+    rest = f"{separator}and {len(items) - 5} more" if len(items) > 5 else ""
+    return separator.join(items[:5]) + rest
+
+
+def _described(x: Any) -> str:
+    if not isinstance(x, Tensor | np.ndarray):
+        return f"a {type(x).__name__}"
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+
+
+def check_fit(own: State, given: State, source: str) -> None:
+    """Raises unless both have the same names, dtypes and shapes."""
+    problems = [
+        f"{name!r} is {_described(given[name])}, not {_described(x)}"
+        for name, x in own.items()
+        if name in given and _described(given[name]) != _described(x)
+    ]
+    problems += [f"{name!r} is missing" for name in own if name not in given]
+    problems += [f"{name!r} is not expected" for name in given if name not in own]
+    if problems:
+        raise CheckpointError(f"{source} does not fit: {listed(problems, '; ')}")
+
+
+class Stateful:
+    """A subclass names its state: attributes in `_NUMBERS`, and whatever `_arrays` returns."""
+
+    _NUMBERS: ClassVar[Mapping[str, str]] = {}  # to the dtype in which each is stored
+
+    def _arrays(self) -> State:
+        return {}
+
+    def state_dict(self) -> dict[str, Tensor | HostArray]:
+        """The state by name. Its tensors are not copies: they share this object's memory."""
+        arrays = self._arrays().items()
+        state = {name: x.detach() if isinstance(x, Tensor) else x.copy() for name, x in arrays}
+        return state | {n: np.asarray(getattr(self, n), t) for n, t in self._NUMBERS.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Copies `state` into this object. If it does not fit, nothing is changed."""
+        check_fit(self.state_dict(), state, f"the state for {type(self).__name__}")
+        for name, target in self._arrays().items():
+            if isinstance(target, Tensor):
+                transfer.write(target, np.asarray(state[name]))
+            else:
+                target[...] = np.asarray(state[name])
+        for name in self._NUMBERS:
+            setattr(self, name, state[name].item())

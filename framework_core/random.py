@@ -1,0 +1,102 @@
+"""Counter-based random numbers: one seed gives the same bits on every device."""
+
+import math
+import secrets
+import threading
+from typing import Any, ClassVar
+
+from device_sdk import DTypeError, InvalidArgumentError, dtypes, get_device
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, Shape
+from framework_core.arguments import DeviceLike, ShapeLike
+from framework_core.io.state import Stateful
+from framework_core.tensor import Tensor, ops
+
+__all__ = ["Generator", "bernoulli", "default_generator", "normal", "seed", "uniform"]
+
+_lock = threading.Lock()
+
+
+def checked_seed(value: int | None) -> int:
+    value = secrets.randbits(64) if value is None else views.as_int(value, "a seed")
+    if not 0 <= value < 2**64:
+        raise InvalidArgumentError(f"a seed must be at least 0 and below 2^64, not {value}")
+    return value
+
+
+class Generator(Stateful):
+    """A Philox key and how far its sequence has been used. Without a seed the system picks one."""
+
+    _NUMBERS: ClassVar = {"key": "uint64", "counter": "uint64"}
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.key, self.counter = checked_seed(seed), 0
+
+    def bits(self, shape: ShapeLike, *, device: DeviceLike = None) -> Tensor:
+        """The next uint32 values. Each call starts a new block of four."""
+        layout, device = Layout(dtypes.uint32, views.as_shape(shape)), get_device(device)
+        with _lock:
+            key, first = self.key, self.counter
+            self.counter = (first + (layout.size + 3) // 4) % 2**64
+        flat: Tensor = ops.random_bits(key, first, length=layout.size, device=device)
+        return flat._view(layout)
+
+
+#: What initialisers, dropout and these functions draw from, unless they are given another.
+default_generator = Generator()
+
+
+def seed(value: int) -> None:
+    """Restarts the default generator."""
+    with _lock:
+        default_generator.key, default_generator.counter = checked_seed(value), 0
+
+
+def _float_type(dtype: Any) -> DType:
+    result = dtypes.as_dtype(dtype)
+    if result not in dtypes.FLOATS:
+        raise DTypeError(f"random reals need a float dtype, not {result}")
+    return result
+
+
+def _fractions(shape: Shape, dtype: DType, device: Any, generator: Generator | None) -> Any:
+    """Every step is exact, so the device's rounding has no say."""
+    source, digits = generator or default_generator, int(dtypes.finfo(dtype).nmant) + 1
+    if dtype == dtypes.float64:
+        high, low = ops.cast(source.bits((2, *shape), device=device), dtype=dtypes.uint64)
+        return ops.cast((high << 21) | (low >> 11), dtype=dtype) * 2.0**-digits
+    return ops.cast(source.bits(shape, device=device) >> (32 - digits), dtype=dtype) * 2.0**-digits
+
+
+def uniform(
+    shape: ShapeLike, *, dtype: Any = dtypes.float32,
+    device: DeviceLike = None, generator: Generator | None = None,
+) -> Tensor:  # fmt: skip
+    """Values in [0, 1), which are the same on every device."""
+    result: Tensor = _fractions(views.as_shape(shape), _float_type(dtype), device, generator)
+    return result
+
+
+def normal(
+    shape: ShapeLike, *, dtype: Any = dtypes.float32,
+    device: DeviceLike = None, generator: Generator | None = None,
+) -> Tensor:  # fmt: skip
+    """Standard normal values, by Box and Muller. Devices differ as their log and cos do."""
+    dtype = _float_type(dtype)
+    working = dtypes.float32 if dtype in dtypes.HALVES else dtype
+    radial, angular = _fractions((2, *views.as_shape(shape)), working, device, generator)
+    result: Tensor = ops.sqrt(ops.log1p(-radial) * -2) * ops.cos(angular * math.tau)
+    return result if dtype == working else ops.cast(result, dtype=dtype)
+
+
+def bernoulli(
+    shape: ShapeLike, probability: float = 0.5, *,
+    device: DeviceLike = None, generator: Generator | None = None,
+) -> Tensor:  # fmt: skip
+    """Bools that are true with this probability, and the same on every device."""
+    if not 0 <= probability <= 1:
+        raise InvalidArgumentError(f"a probability must be from 0 to 1, not {probability}")
+    bits = (generator or default_generator).bits(shape, device=device)
+    count = round(probability * 2**32)
+    return bits <= count - 1 if count else bits < 0
