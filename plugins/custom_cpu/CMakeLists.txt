@@ -31,6 +31,7 @@ add_library(custom_cpu SHARED
   runtime/pool.c
   runtime/stream.c
   runtime/thread.c
+  kernels/convolution.c
   kernels/elementwise.c
   kernels/format.c
   kernels/gemm.c
@@ -42,10 +43,14 @@ add_library(custom_cpu SHARED
   kernels/movement.c
   kernels/nest.c
   kernels/normalisation.c
+  kernels/planes.c
+  kernels/pooling.c
   kernels/reductions.c
   kernels/registry.c
   kernels/scans.c
-  kernels/tile.c)
+  kernels/staged.c
+  kernels/tile.c
+  kernels/window.c)
 target_link_libraries(custom_cpu PRIVATE custom_cpu_options Threads::Threads m)
 
 # Compiles the inner loops once more, with the further arguments as compiler flags.
@@ -57,7 +62,9 @@ function(custom_cpu_add_simd_path name)
     kernels/simd/map.c
     kernels/simd/normalise.c
     kernels/simd/path.c
-    kernels/simd/product.c)
+    kernels/simd/product.c
+    kernels/simd/unfold.c
+    kernels/simd/window.c)
   target_compile_definitions(custom_cpu_${name} PRIVATE SIMD_PATH=${name})
   # Nothing reads errno or the exception flags, and keeping them exact prevents vectorisation.
   target_compile_options(custom_cpu_${name} PRIVATE

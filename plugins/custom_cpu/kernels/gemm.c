@@ -9,6 +9,7 @@
 #define STAGED_A_ROWS (8 * STRIP_ROWS)
 #define STAGED_OUT_ROWS (64 * STRIP_ROWS)
 #define SHORTEST_ROW_BLOCK (32 * STRIP_ROWS) /* each block of rows packs b again */
+#define FEW_PANELS 8
 #define PREFETCHED_BYTES 256
 
 /* Up to these numbers of rows, packing b costs more than it saves. */
@@ -31,7 +32,7 @@ static bool is_dense(const gemm_problem *problem, const loop *along, int operand
 
 static gemm_method choose_method(const gemm *self, const gemm_problem *problem) {
   int64_t m = problem->rows.extent, n = problem->columns.extent, k = problem->depth.extent;
-  if (self->stages_a) return GEMM_PACKED;
+  if (self->stages_a || problem->b_is_made) return GEMM_PACKED;
   if (self->routines->dots && is_dense(problem, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
       (m <= MOST_DOT_ROWS || n < self->panel_columns)) {
     return GEMM_DOTS;
@@ -64,6 +65,12 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
   if (threads > 1 && batch < threads * TASKS_PER_THREAD) {
     int64_t wanted = divide_up(threads * TASKS_PER_THREAD, batch * across);
     down = max64(down, min64(wanted, m / SHORTEST_ROW_BLOCK));
+    /* A few panels cannot be shared evenly, which costs more than packing them again. */
+    bool is_narrow = self->method == GEMM_PACKED && n < threads * FEW_PANELS * self->panel_columns;
+    while (batch * down * across % threads != 0 && is_narrow &&
+           2 * m / (down + 1) >= SHORTEST_ROW_BLOCK) {
+      down++;
+    }
     while (batch * down * across % threads != 0 && across * self->panel_columns < n) across++;
   }
   cut(columns, across, self->panel_columns);
@@ -85,6 +92,7 @@ void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *proble
                  .panel_bytes = simd->panel_bytes,
                  .panel_columns = simd->panel_bytes / problem->type.compute_size,
                  .has_bias = problem->has_bias,
+                 .has_row_bias = problem->has_row_bias,
                  .activation = problem->activation,
                  .depth = problem->depth,
                  .stages_a = !is_dense(problem, &problem->depth, GEMM_A),
@@ -107,6 +115,7 @@ void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *proble
 
   int64_t packed_columns = self->method == GEMM_PACKED ? columns.step : self->panel_columns;
   self->b_at = reserve(self, self->method == GEMM_DOTS ? 0 : self->depth.step * packed_columns);
+  self->edge_at = reserve(self, self->depth.step * DOT_COLUMNS);
   self->a_at = reserve(self, self->stages_a ? STAGED_A_ROWS * self->depth.step : 0);
   self->out_at = reserve(self, self->stages_out ? rows.step * columns.step : 0);
   self->bias_at = reserve(self, columns.step);
@@ -119,9 +128,17 @@ void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *proble
 typedef struct {
   int64_t rows, columns;
   tile a, b, out;
-  const char *bias;
+  const char *bias, *row_bias;
+  const gemm_packer *packer;
+  int64_t first_column;
   char *scratch;
 } block;
+
+typedef struct {
+  const gemm *plan;
+  const operands *at;
+  const gemm_packer *packer;
+} gemm_job;
 
 static void activate(const gemm *self, const product *done) {
   if (!self->activation) return;
@@ -146,6 +163,32 @@ static void pack_b(const gemm *self, tile b, int64_t depth, int64_t columns, cha
   }
 }
 
+/* A last panel with very few columns costs as much as a full one, and dot products cost less.
+ * Returns how many columns that is, having made each of them dense. */
+static int64_t split_off_edge(const gemm *self, const block *task, const product *part) {
+  int64_t edge = part->columns % self->panel_columns, size = self->type.compute_size;
+  bool is_few = edge > 0 && edge <= DOT_COLUMNS && 4 * edge <= self->panel_columns;
+  if (!is_few || !self->routines->dots || part->depth < SHORTEST_DOT) return 0;
+  tile panel = {(char *)part->b + part->columns / self->panel_columns * part->panel_pitch,
+                part->b_pitch, size};
+  tile columns = {task->scratch + self->edge_at, size, part->depth * size};
+  self->type.copy(&columns, &panel, part->depth, edge, (int)size);
+  return edge;
+}
+
+static void multiply_strip(const gemm *self, const block *task, product part, int64_t edge) {
+  int64_t size = self->type.compute_size;
+  part.columns -= edge;
+  self->routines->strip(&part);
+  if (edge == 0) return;
+  part.c += part.columns * size;
+  if (part.addend) part.addend += part.columns * size;
+  part.columns = edge;
+  part.b = task->scratch + self->edge_at;
+  part.b_pitch = part.depth * size;
+  self->routines->dots(&part);
+}
+
 /* Starts the loads of the next strip. The hardware follows a long row once it has begun. */
 static void prefetch_rows(tile a, int64_t rows, int64_t bytes) {
   for (int64_t row = 0; row < min64(rows, STRIP_ROWS); row++) {
@@ -163,6 +206,7 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
   int64_t size = self->type.compute_size;
   part.a_pitch = self->stages_a ? part.depth * size : task->a.row_stride;
   part.c_pitch = task->out.row_stride;
+  int64_t edge = split_off_edge(self, task, &part);
   for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
     tile a = tile_from(task->a, row, k);
     if (self->stages_a && row % STAGED_A_ROWS == 0) {
@@ -174,11 +218,12 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     part.c = tile_from(task->out, row, column).data;
     part.addend = k > 0 ? part.c : task->bias ? task->bias + column * size : NULL;
     part.addend_pitch = k > 0 ? part.c_pitch : 0;
+    part.row_bias = k == 0 && task->row_bias ? task->row_bias + row * size : NULL;
     int64_t next = row + STRIP_ROWS;
     if (!self->stages_a && next < task->rows) {
       prefetch_rows(tile_from(task->a, next, k), task->rows - next, part.depth * size);
     }
-    self->routines->strip(&part);
+    multiply_strip(self, task, part, edge);
     if (k + part.depth == self->depth.extent) activate(self, &part);
   }
 }
@@ -205,7 +250,12 @@ static void multiply_by_strips(const gemm *self, const block *task) {
                       .b = packed,
                       .b_pitch = self->panel_bytes,
                       .panel_pitch = depth * self->panel_bytes};
-      pack_b(self, tile_from(task->b, k, streamed), depth, part.columns, packed);
+      if (task->packer) {
+        task->packer->pack(task->packer->context, task->b.data, k, depth, task->first_column,
+                           part.columns, packed);
+      } else {
+        pack_b(self, tile_from(task->b, k, streamed), depth, part.columns, packed);
+      }
       multiply_rows(self, task, k, streamed, part);
     }
     k += depth;
@@ -219,7 +269,8 @@ static void multiply_by_dots(const gemm *self, const block *task) {
                   .b_pitch = task->b.column_stride,
                   .c = task->out.data,
                   .c_pitch = task->out.row_stride,
-                  .addend = task->bias};
+                  .addend = task->bias,
+                  .row_bias = task->row_bias};
   for (int64_t k = 0; k < self->depth.extent; k += part.depth) {
     part.depth = min64(self->depth.step, self->depth.extent - k);
     part.a = tile_from(task->a, 0, k).data;
@@ -227,12 +278,13 @@ static void multiply_by_dots(const gemm *self, const block *task) {
     self->routines->dots(&part);
     part.addend = part.c;
     part.addend_pitch = part.c_pitch;
+    part.row_bias = NULL;
   }
   activate(self, &part);
 }
 
 static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot) {
-  const kernel_job *job = context;
+  const gemm_job *job = context;
   const gemm *self = job->plan;
   const loop *columns = &self->blocks.loops[0], *rows = &self->blocks.loops[1];
   char *const *data = job->at->data;
@@ -246,6 +298,9 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
                   .a = tile_of(data[GEMM_A] + at.offsets[GEMM_A], rows, &self->depth, GEMM_A),
                   .b = tile_of(data[GEMM_B] + at.offsets[GEMM_B], &self->depth, columns, GEMM_B),
                   .out = out,
+                  .row_bias = self->has_row_bias ? data[GEMM_BIAS] + at.offsets[GEMM_BIAS] : NULL,
+                  .packer = job->packer,
+                  .first_column = at.indices[0],
                   .scratch = job->at->workspace + slot * self->slot_bytes};
     if (self->stages_out) {
       task.out = (tile){task.scratch + self->out_at, task.columns * size, size};
@@ -259,6 +314,6 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
   }
 }
 
-void gemm_run(const gemm *self, thread_pool *pool, const operands *at) {
-  pool_run(pool, self->work, multiply_blocks, &(kernel_job){self, at});
+void gemm_run(const gemm *self, thread_pool *pool, const operands *at, const gemm_packer *packer) {
+  pool_run(pool, self->work, multiply_blocks, &(gemm_job){self, at, packer});
 }

@@ -15,6 +15,8 @@ typedef struct {
   loop_nest batch;
   loop rows, columns, depth; /* m, n and k, with every operand's strides */
   bool has_bias;
+  bool has_row_bias;       /* instead: a dense value of the compute type for each row */
+  bool b_is_made;          /* by a gemm_packer. Only the batch has strides for b then. */
   map_routine *activation; /* or NULL */
 } gemm_problem;
 
@@ -29,7 +31,7 @@ typedef struct {
   const product_routines *routines;
   pack_routine *pack;
   int64_t panel_bytes, panel_columns;
-  bool has_bias;
+  bool has_bias, has_row_bias;
   map_routine *activation;
 
   gemm_method method;
@@ -37,13 +39,22 @@ typedef struct {
   loop depth;
   bool stages_a, stages_out;
   /* Where each buffer lies in a thread's share of the workspace. */
-  int64_t b_at, a_at, out_at, bias_at, slot_bytes;
+  int64_t b_at, edge_at, a_at, out_at, bias_at, slot_bytes;
 
   work_split work;
   int64_t cost, workspace_bytes;
 } gemm;
 
+/* Makes a b that is stored nowhere. `pack` writes `depth` rows from `k` on, of the batch's matrix
+ * at `b`, as consecutive panels. The last one is filled up with zeros. */
+typedef struct {
+  void (*pack)(const void *context, const char *b, int64_t k, int64_t depth, int64_t column,
+               int64_t columns, char *packed);
+  const void *context;
+} gemm_packer;
+
 void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *problem);
-void gemm_run(const gemm *self, thread_pool *pool, const operands *at);
+/* `packer` is NULL unless b is made. */
+void gemm_run(const gemm *self, thread_pool *pool, const operands *at, const gemm_packer *packer);
 
 #endif

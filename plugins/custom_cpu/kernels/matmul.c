@@ -16,7 +16,7 @@ static dsdk_status run_matmul(const dsdk_executable *base, const operands *at, d
     given.data[GEMM_A] = at->data[GEMM_B];
     given.data[GEMM_B] = at->data[GEMM_A];
   }
-  gemm_run(&plan->gemm, base->pool, &given);
+  gemm_run(&plan->gemm, base->pool, &given, NULL);
   return DSDK_OK;
 }
 

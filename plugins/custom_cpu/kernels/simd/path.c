@@ -14,5 +14,7 @@ const simd_path SIMD(path) = {
     .norms = SIMD(norms),
     .products = SIMD(products),
     .pack = SIMD(pack),
+    .unfold = SIMD(unfold),
+    .windows = SIMD(windows),
     .panel_bytes = PANEL_BYTES,
 };

@@ -132,6 +132,7 @@ typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_COUNT } norm_op;
 /* ---- Matrix products ----------------------------------------------------------------------- */
 
 #define STRIP_ROWS 6
+#define DOT_COLUMNS 4 /* what `dots` computes at once */
 
 /* c = a @ b + addend. The rows of a, c and addend are dense. Pitches are in bytes. */
 typedef struct {
@@ -145,6 +146,7 @@ typedef struct {
   int64_t c_pitch;
   const char *addend; /* NULL, a bias with a pitch of 0, or c itself */
   int64_t addend_pitch;
+  const char *row_bias; /* NULL, or one more addend for each row */
 } product;
 
 typedef struct {
@@ -158,6 +160,63 @@ typedef struct {
 /* Copies `depth` dense rows, `pitch` bytes apart, into `panels` consecutive dense panels. */
 typedef void pack_routine(char *packed, const char *b, int64_t pitch, int64_t depth,
                           int64_t panels);
+
+/* ---- Sliding windows ----------------------------------------------------------------------- */
+
+/* Tap t of window w lies on pixel w * stride + t * dilation - before, or else on padding. */
+typedef struct {
+  int64_t pixels, windows, taps;
+  int64_t stride, dilation, before;
+} window_axis;
+
+typedef struct {
+  window_axis down, across;
+} window;
+
+/* Images of dense planes, seen as a matrix that has a row for each plane and tap, and a column for
+ * each image and window. Padding reads as zero. */
+typedef struct {
+  window shape;
+  int64_t image_pitch;
+  int size; /* of an element: 4 or 8 */
+} unfolding;
+
+/* Writes a piece of that matrix as one panel. Zeros follow its `columns`. */
+typedef void unfold_routine(char *panel, const unfolding *matrix, const char *images, int64_t row,
+                            int64_t rows, int64_t column, int64_t columns);
+
+/* Some rows of windows, over as many planes as a panel is wide. Each buffer is a panel with a row
+ * for each pixel, window or tap. Vectors thus run across planes, and are full whatever the planes'
+ * size and the windows' stride. */
+typedef struct {
+  window shape;
+  int64_t first, end; /* the rows of windows */
+  int64_t top;        /* the first row of pixels in x and x_grad */
+  bool counts_padding;
+  const char *x, *bias;
+  char *y;      /* the result, or its gradient */
+  char *weight; /* or its gradient, which is added to */
+  char *x_grad; /* added to */
+} band;
+
+typedef void band_routine(const band *operands);
+
+typedef enum {
+  BAND_MAX,
+  BAND_MAX_GRAD,
+  BAND_MEAN,
+  BAND_MEAN_GRAD,
+  BAND_FILTER,
+  BAND_FILTER_INPUT_GRAD,
+  BAND_FILTER_WEIGHT_GRAD,
+  BAND_COUNT
+} band_op;
+
+typedef struct {
+  band_routine *bands[BAND_COUNT];
+  /* Sets each pixel of dense planes to the sum of its terms in their unfolded matrix. */
+  void (*fold)(void *planes, const void *matrix, int64_t count, const window *shape);
+} window_routines;
 
 /* ---- A path -------------------------------------------------------------------------------- */
 
@@ -174,6 +233,8 @@ typedef struct simd_path {
   norm_routine *const (*norms)[NORM_COUNT];
   const product_routines *const *products;
   pack_routine *pack;
+  unfold_routine *unfold;
+  const window_routines *const *windows;
   int panel_bytes;
 } simd_path;
 

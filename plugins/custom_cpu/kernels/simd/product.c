@@ -2,7 +2,6 @@
 #include "kernels/simd/internal.h"
 
 #define DOT_ROWS 3
-#define DOT_COLUMNS 4
 
 /* Unrolling the loops over a block's rows and columns keeps its sums in registers. */
 #if defined(__clang__)

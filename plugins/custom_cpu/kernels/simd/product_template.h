@@ -8,6 +8,7 @@ __attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t ro
   E *c = (E *)(p->c + row * p->c_pitch) + column;
   const E *addend = p->addend ? (const E *)(p->addend + row * p->addend_pitch) + column : NULL;
   for (int64_t i = 0; i < count; i++) c[i] = addend ? sums[i] + addend[i] : sums[i];
+  for (int64_t i = 0; p->row_bias && i < count; i++) c[i] += ((const E *)p->row_bias)[row];
 }
 
 /* Twelve sums, two vectors of b and one element of a fit in sixteen registers. */
@@ -48,6 +49,10 @@ ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
         const V *addend = (const V *)((const E *)(p.addend + row * p.addend_pitch) + column);
         sums[row][0] += addend[0];
         sums[row][1] += addend[1];
+      }
+      if (p.row_bias) {
+        sums[row][0] += ((const E *)p.row_bias)[row];
+        sums[row][1] += ((const E *)p.row_bias)[row];
       }
       V *c = (V *)((E *)(p.c + row * p.c_pitch) + column);
       c[0] = sums[row][0];

@@ -1,0 +1,23 @@
+#include "kernels/window.h"
+
+const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name) {
+  for (uint32_t i = 0; i < call->attribute_count; i++) {
+    if (strcmp(call->attributes[i]->name, name) == 0) return call->attributes[i];
+  }
+  return NULL;
+}
+
+window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor *y,
+                 const int64_t kernel_size[2]) {
+  const dsdk_attribute *dilation = find_attribute(call, "dilation");
+  window_axis axes[2];
+  for (int i = 0; i < 2; i++) {
+    axes[i] = (window_axis){.pixels = x->shape[2 + i],
+                            .windows = y->shape[2 + i],
+                            .taps = kernel_size[i],
+                            .stride = find_attribute(call, "stride")->ints[i],
+                            .dilation = dilation ? dilation->ints[i] : 1,
+                            .before = find_attribute(call, "padding")->ints[i]};
+  }
+  return (window){.down = axes[0], .across = axes[1]};
+}
