@@ -13,12 +13,13 @@ from device_sdk.ops.definition import OpDef, Signature
 
 
 class Profile(NamedTuple):
-    """What a device declares of its arithmetic, and what its vendor has widened."""
+    """What a bound depends on besides the values: the device, its vendor and the layouts."""
 
     flushes_subnormals: bool = False
     matmul_fraction_bits: int = 0
     factor: float = 1.0
     extra_ulps: float = 0.0
+    repeats: int = 1  # of one element, in the operand that is broadcast most
 
 
 @final
@@ -78,7 +79,9 @@ def _judge(
     if actual.dtype not in dtypes.INEXACT:
         return actual == dtypes.convert(exact, actual.dtype), 0.0
     bound, bits = op.bound, profile.matmul_fraction_bits
-    tolerance = bound.tolerance(actual.dtype, exact, inputs, signature.attributes, bits)
+    tolerance = bound.tolerance(
+        actual.dtype, exact, inputs, signature.attributes, bits, profile.repeats
+    )
     if profile.factor != 1 or profile.extra_ulps:
         tolerance = tolerance * profile.factor + profile.extra_ulps * ulp(exact, actual.dtype)
     good = _close(actual, exact, tolerance, bound.signed_zeros)

@@ -18,24 +18,31 @@ class Precision:
     storage: float  # to the operands' dtype
     compute: float  # in the accumulator: float32 for the half types
     product: float  # of a matrix product's operands, on hardware that shortens them
+    repeats: int = 1  # how often broadcasting repeats one element of an operand
 
     @classmethod
-    def of(cls, dtype: DType, matmul_fraction_bits: int = 0) -> "Precision":
+    def of(cls, dtype: DType, matmul_fraction_bits: int = 0, repeats: int = 1) -> "Precision":
         info = dtypes.finfo(dtype)
         shortened = 0 < matmul_fraction_bits < info.nmant <= 23
         return cls(
             storage=float(info.eps),
             compute=min(float(info.eps), 2.0**-23),
             product=2.0**-matmul_fraction_bits if shortened else 0.0,
+            repeats=repeats,
         )
 
     def summing(self, terms: int) -> float:
         """The error of a sum in any order, relative to the sum of the terms' magnitudes.
 
         Rounding errors behave like a random walk, so past a few terms they grow with the square
-        root. The worst case, linear growth, would hide a lost term.
+        root. The worst case, linear growth, would hide a lost term. Equal terms round alike,
+        though, so that steps of the walk come in runs.
         """
-        return self.compute * min(terms, 4 + 2 * math.sqrt(terms))
+        return self.compute * min(terms, 4 + 2 * math.sqrt(terms * self.repeats))
+
+    def summing_at_worst(self, terms: int) -> float:
+        """The same where one term may dwarf the others, which are then all lost one way."""
+        return max(self.summing(terms), self.compute * terms / 2)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Bound:
         inputs: Sequence[HostArray | None],
         attributes: Mapping[str, Any],
         matmul_fraction_bits: int = 0,
+        repeats: int = 1,
     ) -> HostArray:
         """The absolute error allowed in each element of an inexact output of `dtype`."""
         with np.errstate(all="ignore"):
@@ -74,7 +82,7 @@ class Bound:
                 ulps += 1  # the reference is no more precise than the device
             allowed: HostArray = np.asarray(ulps * ulp(result, dtype))
             if self.conditioning is not None:
-                precision = Precision.of(dtype, matmul_fraction_bits)
+                precision = Precision.of(dtype, matmul_fraction_bits, repeats)
                 wide = (None if x is None else dtypes.widen(x) for x in inputs)
                 extra = self.conditioning(precision, result, *wide, **attributes)
                 allowed = allowed + np.nan_to_num(extra, nan=0.0, posinf=0.0)

@@ -50,7 +50,7 @@ def _softmax_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 def _log_error(p: Precision, result: HostArray, x: HostArray, axis: int) -> Any:
-    return p.summing(x.shape[axis]) + p.compute * (12 + 2 * np.abs(_shifted(x, axis)))
+    return p.summing_at_worst(x.shape[axis]) + p.compute * (12 + 2 * np.abs(_shifted(x, axis)))
 
 
 def _softmax_error(p: Precision, result: HostArray, x: HostArray, axis: int) -> Any:
@@ -133,11 +133,11 @@ _ROWS = " A row with NaN or plus infinity, or with only minus infinity, is all N
 OPS = (
     OpDef("softmax", "composite", "exp(x - max) / sum(exp(x - max)) along axis." + _ROWS,
           (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, softmax, _softmax_sample,
-          Bound(4, _softmax_error, "(S(n) + (12 + 2 |x - max|) eps) |result|", False),
+          Bound(4, _softmax_error, "(n / 2 + 12 + 2 |x - max|) eps |result|", False),
           _softmax_parts, {"axis": "int"}),
     OpDef("log_softmax", "composite", "x - max - log(sum(exp(x - max))) along axis." + _ROWS,
           (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, _log_softmax,
-          _softmax_sample, Bound(4, _log_error, "S(n) + (12 + 2 |x - max|) eps", False),
+          _softmax_sample, Bound(4, _log_error, "(n / 2 + 12 + 2 |x - max|) eps", False),
           _log_softmax_parts, {"axis": "int"}),
     OpDef("layer_norm", "composite",
           "(x - mean) / sqrt(variance + epsilon) * weight + bias over the last axis, with the "

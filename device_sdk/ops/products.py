@@ -169,7 +169,7 @@ def _attention_error(
     # An error in a score is a relative error in its weight, and through the sum in all others.
     # The weights may be stored in the operands' dtype on their way to the second product.
     relative = shift + (shift * weights).sum(-1, keepdims=True) + p.storage + 2 * p.product
-    relative = relative + 2 * p.summing(key.shape[-2] + 4) + 8 * p.compute
+    relative = relative + 2 * p.summing_at_worst(key.shape[-2] + 4) + 8 * p.compute
     return (weights * relative + underflow(p)) @ np.abs(value)
 
 
