@@ -9,7 +9,7 @@ import onnx
 
 import framework_core as fc
 from device_sdk import Device, DTypeError, Error, InvalidArgumentError, UnsupportedError, get_device
-from device_sdk.dtypes import DType, HostArray
+from device_sdk.dtypes import INEXACT, DType, HostArray
 from device_sdk.errors import suggestion
 from framework_core.onnx import arithmetic, reader, shaping
 from framework_core.onnx.call import HOST_LIMIT, Call, Value
@@ -122,8 +122,10 @@ class Model:
             hint = suggestion(str(name), self.inputs)
             raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
         spec = self._specs[name]
-        typed = hasattr(given, "dtype")
-        x = fc.asarray(given, dtype=None if typed else spec.dtype, device=self.device)
+        x = fc.asarray(given, device=self.device)
+        # Lists take the input's dtype, unless that would cut fractions off.
+        if not hasattr(given, "dtype") and (spec.dtype in INEXACT or x.dtype not in INEXACT):
+            x = fc.asarray(given, dtype=spec.dtype, device=self.device)
         fits = spec.shape is None or (
             len(spec.shape) == x.ndim
             and all(n == m for n, m in zip(spec.shape, x.shape, strict=True) if isinstance(n, int))

@@ -1,0 +1,84 @@
+import re
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from support import device_sdk, models
+
+from device_sdk.cli import main
+
+IDS = np.arange(6).reshape(2, 3)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    onnx.save(models.tiny_encoder(), tmp_path / "my model.onnx")
+    np.save(tmp_path / "my ids.npy", IDS)
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "my ids.npy").read_bytes()[:-9])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, ["run", "my model.onnx", *arguments])
+
+
+def test_outputs_are_saved(folder):
+    result = invoke("--input", "ids=my ids.npy", "--strict", "--output", "out.npz")
+    assert result.exit_code == 0, result.output
+    assert "0 calls fell back" in result.output
+    (expected,) = models.onnxruntime_outputs("my model.onnx", {"ids": IDS})
+    np.testing.assert_allclose(np.load("out.npz")["hidden"], expected, atol=1e-5)
+
+
+def test_a_shape_makes_up_an_input(folder):
+    assert "output hidden: float32[1,128,8]" in invoke("--shape", "ids=1X128").output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ([], "--shape ids=1x128"),
+        (["--shape", "id=1x2"], "Did you mean 'ids'"),
+        (["--shape", "ids=1*2"], "such as 1x128"),
+        (["--shape", "ids=99999x99999"], "at most"),
+        (["--input", "ids=objects.npy"], "not a whole .npy file of numbers"),
+        (["--input", "ids=cut.npy"], "not a whole .npy file of numbers"),
+        (["--input", "ids=absent.npy"], "No such file"),
+        (["--input", "my ids.npy"], "NAME=VALUE"),
+        (["--shape", "ids=1x2", "--output", "my model.onnx"], "would overwrite"),
+        (["--shape", "ids=1x2", "--output", "absent/out.npz"], "does not exist"),
+        (["--shape", "ids=1x2", "--option", "thread=1"], "Did you mean 'threads'"),
+        (["--shape", "ids=1x2", "--device", "tpu"], "no plugin named 'tpu'"),
+    ],
+)
+def test_wrong_usage_is_explained(folder, arguments, text):
+    result = invoke(*arguments)
+    assert (result.exit_code, text in result.output) == (2, True), result.output
+
+
+def test_strict_refuses_what_would_fall_back(folder, scaffolded):
+    arguments = ("run", "my model.onnx", "--shape", "ids=1x2", "--device", scaffolded)
+    assert re.search(r"erf +1  no kernel", device_sdk(*arguments).stdout)
+    assert "has no kernel for take" in device_sdk(*arguments, "--strict", status=2).stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("device", ["custom_cpu", "scaffolded"])
+def test_minilm_matches_onnx_runtime(tmp_path, scaffolded, device):
+    path, feed = models.minilm()
+    assert not feed["attention_mask"].all()
+    arguments = ["--device", scaffolded] if device == "scaffolded" else ["--strict"]
+    for name, values in feed.items():
+        np.save(tmp_path / name, values)
+        arguments += ["--input", f"{name}={tmp_path / name}.npy"]
+    printed = device_sdk("run", path, *arguments, "--output", tmp_path / "out.npz").stdout
+    (expected,) = models.onnxruntime_outputs(path, feed)
+    error = np.abs(np.load(tmp_path / "out.npz")["last_hidden_state"] - expected).max()
+    print(printed, error)
+    assert error <= 1e-4
+    fell_back = set(re.findall(r"^  (\w+) +\d+", printed, re.MULTILINE))
+    assert fell_back >= {"erf", "take"} if device == "scaffolded" else not fell_back
+    assert "matmul" not in fell_back

@@ -1,0 +1,29 @@
+"""The reference plugins pass the whole suite, with nothing declared."""
+
+import pytest
+from support import SAMPLED
+
+from device_sdk import conformance
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3000)]
+OPTIONS = {
+    "custom_cpu": [{}, {"simd": "portable", "devices": "2"}],
+    "opencl_gpu": [{}, {"variant": "gpu"}],
+}
+
+
+@pytest.mark.parametrize("seed", [1] if SAMPLED else range(10))
+@pytest.mark.parametrize("plugin", ["custom_cpu"] if SAMPLED else OPTIONS)
+def test_a_full_run_has_no_failure(plugin, seed):
+    """In a sampled run, the OpenCL plugin's own tests cover it."""
+    report = conformance.check(plugin, seed=seed, options=OPTIONS[plugin][seed % 2])
+    assert report.to_json()["failures"] == []
+    assert (report.ok, report.level) == (True, "fused")
+    assert report.passed >= 20_000
+
+
+@pytest.mark.parametrize("ops", [["argmax"]] if SAMPLED else [["memory", "copy", "add", "argmax"]])
+def test_custom_cpu_past_two_to_the_31_elements(ops):
+    report = conformance.check("custom_cpu", ops=ops, quick=True, huge=True, jobs=1)
+    assert report.to_json()["failures"] == []
+    assert any(r.case.endswith("int8/49") and r.status == "passed" for r in report._results)

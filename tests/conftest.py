@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import building, device_sdk
+from support.spy import Spy
+
+from device_sdk import fallback
+from device_sdk.runtime.discovery import Source, registry
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# A developer's own switches must not change what the tests see.
+for name in ("DEVICE", "PLUGINS", "FALLBACK", "FORCE_HOST", "OPTIONS", "VALIDATE", "LOG"):
+    os.environ.pop(f"DEVICE_SDK_{name}", None)
+
+
+@pytest.fixture(autouse=True)
+def no_host_fallback():
+    """A test whose subject is fallback turns it on again."""
+    with fallback("error"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def specimen(tmp_path_factory):
+    """The path of the sound test plugin."""
+    return building.build_specimen(tmp_path_factory.mktemp("specimen"))
+
+
+@pytest.fixture(scope="session")
+def scaffolded(tmp_path_factory):
+    """The library of a new project, acme_npu, built with plain CMake in a path with a space."""
+    folder = tmp_path_factory.mktemp("scaffold") / "my plugins"
+    device_sdk("new", "acme_npu", "--output-dir", folder)
+    project = folder / "acme_npu"
+    flags = f"-DCMAKE_C_FLAGS=-Werror {os.environ.get('CFLAGS', '')}"
+    building.build("cmake", "-S", ".", "-B", "build", flags, cwd=project)
+    building.build("cmake", "--build", "build", cwd=project)
+    return project / "build" / "libacme_npu.so"
+
+
+@pytest.fixture
+def spy():
+    """Makes spies on custom_cpu, or on a library, and closes their plugins afterwards."""
+    made = []
+
+    def make(library=None, **keywords):
+        source = registry.find("custom_cpu") if library is None else Source.of_file(library)
+        address = source.require().table_address
+        made.append(Spy(address, **keywords))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.hook = None
+        if hasattr(each, "plugin"):
+            each.plugin.close()

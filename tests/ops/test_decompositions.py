@@ -1,0 +1,37 @@
+"""On a device with only the primitives, every composite runs within its own bound."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from device_sdk import dtypes
+from device_sdk.conformance import cases, kernel_cases
+from device_sdk.conformance.config import Config
+from device_sdk.conformance.trial import Trial
+from device_sdk.ops import CATALOGUE, PRIMITIVES
+from device_sdk.runtime.discovery import registry
+from device_sdk.runtime.plugin import Plugin
+
+
+@pytest.fixture(scope="module")
+def device():
+    plugin = Plugin(registry.find("custom_cpu").require().table_address).create({})
+    plugin.kernels = {k: v for k, v in plugin.kernels.items() if k[0][5:] in PRIMITIVES}
+    yield plugin.device()
+    plugin.close()
+
+
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("name", [name for name, op in CATALOGUE.items() if op.decomposition])
+def test_a_decomposition_conforms(device, name, quick):
+    routes = set()
+    for number, case in enumerate(cases.select([name], quick=quick)):
+        if np.dtype(cases.cell_of(case)[1]) in dtypes.COMPLEX:
+            continue
+        context = SimpleNamespace(device=device, config=Config(), case=case, stall_copies=1)
+        context.entropy = lambda number=number: [number]
+        outcome = kernel_cases.run(context, Trial(kernel_cases.recipe_of(context), device))
+        assert outcome.verdict is None, f"{case}: {outcome.verdict.message}"
+        routes.add(outcome.route)
+    assert routes - {"trivial"} == {"decomposition"}

@@ -1,0 +1,344 @@
+"""Faulty plugins. Each is the specimen with an edit that gives it a bug which backends really have.
+
+`group` is the op or area in which the suite must fail it, and `hint` a part of the diagnosis.
+"""
+
+from typing import NamedTuple
+
+KINDS = (
+    "strides",
+    "empty or 0-d",
+    "32-bit overflow",
+    "released early",
+    "missing wait",
+    "ambient context",
+    "tails",
+    "inner overflow",
+    "NaN dropped",
+    "offsets",
+    "unaligned",
+    "old contents",
+    "half accumulator",
+    "lanes",
+    "bad index",
+    "integers",
+    "aliasing",
+    "one-pass variance",
+    "duplicate indices",
+    "scalars",
+    "rank limit",
+    "crash",
+    "hang",
+    "hygiene",
+    "failures",
+    "precision",
+)
+
+
+class Fault(NamedTuple):
+    kind: str
+    name: str
+    group: str
+    edits: dict[str, str]
+    hint: str = ""
+    needs: str = ""  # "huge" if only that flag can show it; "runs" for a race
+
+
+STRIDE = "v.strides[axis] = t->strides[axis];"
+DATA = "v.data = address(device, t->memory, t->offset);"
+OUT = "j.out = view_of(device, call->outputs[0]);"
+LAUNCH = "return enqueue(call->stream, run_job, &j, sizeof j, sink);"
+UPLOAD = "move up = {.dst = address(device, dst, offset), .src = src, .bytes = bytes};"
+DOWNLOAD = "move down = {.dst = dst, .src = address(device, src, offset), .bytes = bytes};"
+SCALAR = "memcpy(v.scalar, t->scalar, t->dtype.bits / 8);"
+TOTALS = "float *totals = calloc((size_t)j->out.count, sizeof *totals);"
+RANGE = "if (index < 0 || index >= n) return -1;"
+DECODE = "return (char *)(uintptr_t)(memory ^ device->key) + offset;"
+OPENED = "**device = (dsdk_device){.host = plugin->host, .key = (uint64_t)(index + 1) << 53};"
+DENSE = "EACH(a, {0}.rank) {0}.strides[a] = after(&{0}, a);"
+
+# fmt: off
+FAULTS = [
+    Fault("strides", "input taken as dense", "add",
+          {OUT: OUT + "if (!j.x.is_scalar)" + DENSE.format("j.x")}),
+    Fault("strides", "output taken as dense", "add", {OUT: OUT + DENSE.format("j.out")}),
+    Fault("strides", "negative strides made positive", "relu",
+          {STRIDE: "v.strides[axis] = llabs(t->strides[axis]);"}),
+    Fault("strides", "zero stride taken as one", "add",
+          {STRIDE: "v.strides[axis] = t->strides[axis] || t->flags ? t->strides[axis] : 1;"}),
+    Fault("strides", "weight of layer norm taken as dense", "layer_norm",
+          {"j->y.data ? get(&j->y, k) : 1": "j->y.data ? ((float *)j->y.data)[k] : 1"}),
+    Fault("strides", "copy's fast path forgets the source", "copy",
+          {"&& j->x.strides[0] == 1": "&& !j->x.is_scalar"}),
+
+    Fault("empty or 0-d", "matmul over nothing writes nothing", "matmul",
+          {"enum { TILE = 16 };": "enum { TILE = 16 }; if (!j->x.count) return DSDK_OK;"}, "empty"),
+    Fault("empty or 0-d", "sum of nothing writes nothing", "sum",
+          {TOTALS: "if (!j->x.count) return DSDK_OK;" + TOTALS}, "empty"),
+    Fault("empty or 0-d", "a 0-d tensor counts as empty", "tanh",
+          {".count = dsdk_element_count(t)": ".count = t->rank ? dsdk_element_count(t) : 0"}),
+
+    Fault("32-bit overflow", "count cut to int32", "copy",
+          {".count = dsdk_element_count(t)": ".count = dsdk_element_count(t) & INT32_MAX"},
+          "32-bit", "huge"),
+    Fault("32-bit overflow", "operand offset cut to 32 bits", "relu",
+          {DATA: "v.data = address(device, t->memory, (uint32_t)t->offset);"}, "32 bits", "huge"),
+    Fault("32-bit overflow", "copy offsets cut to 32 bits", "memory",
+          {DECODE: DECODE.replace("+ offset", "+ (uint32_t)offset")}, "", "huge"),
+
+    Fault("released early", "uploads share one staging buffer", "streams",
+          {UPLOAD: "static char shared[4096]; if (bytes <= 4096) src = memcpy(shared, src, bytes);"
+                   + UPLOAD}),
+    Fault("released early", "queued kernel keeps the pointer to a scalar", "add",
+          {"v.is_scalar = true;": "v.data = (char *)t->scalar;"}),
+    Fault("released early", "queued kernels share one argument block", "add",
+          {"job *j = arguments;": "job *j = *(job **)arguments;",
+           LAUNCH: "job *kept = (job *)call->executable; *kept = j;"
+                   "return enqueue(call->stream, run_job, &kept, sizeof kept, sink);"}),
+    Fault("released early", "imported memory released at once", "memory",
+          {"imports = entry;": "imports = entry; release(owner);",
+           "if (found) found->release(found->owner);": ""}),
+
+    Fault("missing wait", "download does not wait its turn", "streams",
+          {"return enqueue(stream, run_move, &down, sizeof down, sink);":
+               "return run_move(&down);"}),
+    Fault("missing wait", "small uploads jump the queue", "streams",
+          {UPLOAD: UPLOAD + "if (bytes <= 16) return run_move(&up);"}),
+    Fault("missing wait", "fill does not wait its turn", "streams",
+          {"return enqueue(stream, run_move, &set, sizeof set, sink);": "return run_move(&set);"}),
+    Fault("missing wait", "kernel runs at launch", "tanh",
+          {LAUNCH: "if (j.kernel == tanh_kernel) return run_job(&j);" + LAUNCH}),
+    Fault("missing wait", "order_after does nothing", "streams",
+          {"return push(stream, (task){.awaits = event}, NULL, 0);": "return DSDK_OK;"}),
+    Fault("missing wait", "event complete when recorded", "streams",
+          {"(dsdk_event){.references = 2}": "(dsdk_event){.references = 2, .complete = 1}"}),
+    Fault("missing wait", "time-out reported as success", "streams",
+          {"return done ? DSDK_OK : DSDK_TIMEOUT;": "return DSDK_OK;"}),
+    Fault("missing wait", "event reads its stream's counter", "streams",
+          {"int references;": "int references; dsdk_stream *stream; uint64_t ticket;",
+           "(dsdk_event){.references = 2}":
+               "(dsdk_event){.references = 2, .stream = stream, .ticket = stream->queued + 1}",
+           "reach(&event->complete, 1, timeout_ns)":
+               "reach(&event->stream->finished, event->ticket, timeout_ns)"}),
+    Fault("missing wait", "waits ignore their time-out", "streams",
+          {"struct timespec end;": "struct timespec end; timeout_ns = 1000000000000;"}),
+
+    Fault("ambient context", "device bound to the thread that opened it", "threads",
+          {"struct dsdk_device {": "struct dsdk_device { pthread_t owner;",
+           OPENED: OPENED + "(*device)->owner = pthread_self();",
+           "if (bytes >> 40": "if (!pthread_equal(device->owner, pthread_self())) {"
+               'return dsdk_fail(sink, DSDK_FAILED, "invalid context"); } if (bytes >> 40'}),
+    Fault("ambient context", "the device used last is current", "devices",
+          {"struct dsdk_plugin {": "static uint64_t current; struct dsdk_plugin {",
+           "*memory = (uintptr_t)pointer ^ device->key;":
+               "*memory = (uintptr_t)pointer ^ (current = device->key);",
+           "void *pointer = address(device, memory, 0);":
+               "void *pointer = (void *)(uintptr_t)(memory ^ current);"}),
+    Fault("ambient context", "peer copy reads from the wrong device", "devices",
+          {"address(peer, src, src_offset)": "address(device, src, src_offset)"}),
+    Fault("ambient context", "one instance's host serves all", "abi",
+          {"struct dsdk_plugin {": "static const dsdk_host *the_host; struct dsdk_plugin {",
+           "(*plugin)->host = host;": "(*plugin)->host = the_host = host;",
+           "plugin->host->deallocate(plugin->host->context, plugin);":
+               "the_host->deallocate(the_host->context, plugin);"}),
+    Fault("ambient context", "streams share a kernel's scratch", "softmax",
+          {"float lanes[LANES], sum = 0;":
+               "float lanes[LANES]; static volatile float sum; sum = 0;"},
+          "", "runs"),
+
+    Fault("tails", "partial tile dropped", "matmul",
+          {"(n + TILE - 1) / TILE": "(n < TILE ? 1 : n / TILE)"}),
+    Fault("tails", "partial tile written whole", "matmul",
+          {"EACH(c, width) put(": "EACH(c, row + 1 == j->out.count / n ? TILE : width) put("}),
+    Fault("tails", "inner loop unrolled by four with no tail", "matmul",
+          {"EACH(p, k) {": "EACH(p, k < 32 ? k : k / 4 * 4) {"}),
+    Fault("tails", "vector loop overruns", "less",
+          {"EACH(i, j->out.count) *at(": "EACH(i, (j->out.count + 3) / 4 * 4) *at("}),
+    Fault("tails", "download rounds up to words", "memory",
+          {DOWNLOAD: DOWNLOAD + "down.bytes = (bytes + 3) / 4 * 4;"}),
+
+    Fault("inner overflow", "GELU's tanh from exp", "gelu_tanh",
+          {"tanhf(cubic(a))": "(float)(expm1f(2 * cubic(a)) / (expm1f(2 * cubic(a)) + 2.0))"},
+          "overflow"),
+    Fault("inner overflow", "sigmoid as exp over one plus exp", "sigmoid",
+          {"1 / (1 + expf(-a))": "expf(a) / (1 + expf(a))"}, "overflow"),
+    Fault("inner overflow", "softmax without the maximum", "softmax",
+          {"float peak = lanes[0];": "float peak = 0;"}),
+
+    Fault("NaN dropped", "clip by fminf and fmaxf", "clip",
+          {"smaller(larger(a, b), c)": "fminf(fmaxf(a, b), c)"}, "NaN"),
+    Fault("NaN dropped", "relu compares the wrong way", "relu",
+          {"a < 0 ? 0 : a": "a > 0 ? a : 0"}, "NaN"),
+    Fault("NaN dropped", "maximum keeps one side's NaN", "maximum",
+          {"a > b || a != a ? a : b": "a > b ? a : b"}, "NaN"),
+    Fault("NaN dropped", "max by fmaxf", "max", {"larger(get(&j->out,": "fmaxf(get(&j->out,"}),
+    Fault("NaN dropped", "argmax passes over NaN", "argmax",
+          {"|| (value != value && top == top)": ""}),
+
+    Fault("offsets", "offset ignored", "tanh", {DATA: "v.data = address(device, t->memory, 0);"}),
+    Fault("offsets", "second operand read at the first's offset", "add",
+          {OUT: OUT + "if (j.y.data && !j.y.is_scalar && !j.x.is_scalar) {"
+                "j.y.data += call->inputs[0]->offset - call->inputs[1]->offset; }"}),
+    Fault("offsets", "download ignores its offset", "memory",
+          {"address(device, src, offset)": "address(device, src, 0)"}),
+    Fault("offsets", "copy swaps its offsets", "memory",
+          {"dst, dst_offset, device, src, src_offset, bytes":
+               "dst, src_offset, device, src, dst_offset, bytes"}),
+
+    Fault("unaligned", "operand offset rounded to 16 bytes", "negative",
+          {DATA: "v.data = address(device, t->memory, t->offset & ~15ull);"}),
+    Fault("unaligned", "fill starts at a word", "memory",
+          {"address(device, dst, start)": "address(device, dst, start & ~3ull)"}),
+    Fault("unaligned", "byte tensors start at a word", "copy",
+          {DATA: "v.data = address(device, t->memory, t->offset & ~3ull);"}),
+
+    Fault("old contents", "matmul scales the old output by a beta of 0", "matmul",
+          {"tile * TILE + c, sums[c]);":
+               "tile * TILE + c, sums[c] + 0 * get(&j->out, row * n + tile * TILE + c));"}),
+    Fault("old contents", "max starts from the output", "max",
+          {"EACH(i, j->out.count) put(&j->out, i, -INFINITY);": ""}),
+    Fault("old contents", "scatter_add assumes that it runs in place", "scatter_add",
+          {"KERNEL(scatter_add) { EACH(i, j->out.count) put(&j->out, i, get(&j->x, i));":
+               "KERNEL(scatter_add) {"}),
+
+    Fault("half accumulator", "mean accumulates in the operand's type", "mean",
+          {"totals[target(j, i)] += get(&j->x, i);":
+               "{ float *t = &totals[target(j, i)]; *t += get(&j->x, i);"
+               "if (j->x.dtype.bits == 16) *t = (_Float16)*t; }"}),
+    Fault("half accumulator", "mean stores the sum before dividing", "mean",
+          {"put(&j->out, i, totals[i] / divisor);":
+               "{ put(&j->out, i, totals[i]); put(&j->out, i, get(&j->out, i) / divisor); }"}),
+    Fault("half accumulator", "matmul accumulates in float16", "matmul",
+          {"EACH(p, k) {":
+               "EACH(p, k) {"
+               "if (j->x.dtype.bits == 16) EACH(c, width) sums[c] = (_Float16)sums[c];"}),
+
+    Fault("lanes", "tree stops a level early", "softmax", {"half > 0;": "half > 1;"}),
+    Fault("lanes", "each lane reads one element", "softmax",
+          {"EACH(k, n) lanes[k % LANES] =": "EACH(k, n < LANES ? n : LANES) lanes[k % LANES] ="}),
+    Fault("lanes", "without a barrier, levels of the tree run out of order", "softmax",
+          {"int half = LANES / 2; half > 0; half /= 2": "int step = 0, half = 64; half > 0;"
+           "half = ++step == 1 ? 128 : step == 2 ? 32 : half / 2"}),
+    Fault("lanes", "idle lanes hold 0, not the identity", "softmax",
+          {"lanes[lane] = -INFINITY;": "lanes[lane] = 0;"}),
+
+    Fault("bad index", "index clamped in silence", "gather",
+          {RANGE: "index = index < 0 ? 0 : index >= n ? n - 1 : index;"}, "out of range"),
+    Fault("bad index", "upper bound off by one", "scatter_add", {"index >= n)": "index > n)"}),
+    Fault("bad index", "lower bound unchecked", "gather", {RANGE: "if (index >= n) return -1;"
+          "index = index < 0 ? 0 : index;"}),
+    Fault("bad index", "index narrowed before the check", "gather",
+          {"int64_t index = get_int(&j->y, i);": "int32_t index = (int32_t)get_int(&j->y, i);"}),
+    Fault("bad index", "negative indices refused", "gather", {"if (index < 0) index += n;": ""}),
+
+    Fault("integers", "abs through float", "abs",
+          {"llabs(a)": "(int64_t)fabsf((float)a)"}, "through a float"),
+    Fault("integers", "division truncates", "floor_divide",
+          {"- (a % b && (a < 0) != (b < 0))": ""}),
+    Fault("integers", "shift count masked as the hardware does", "bitwise_left_shift",
+          {"b < 0 || b > 31 ? 0 : (uint64_t)a << b": "(uint64_t)a << (b & 31)"}),
+
+    Fault("aliasing", "cast rounds its source in place", "cast",
+          {"KERNEL(cast) {": "KERNEL(cast) { if (j->out.dtype.bits == 16) {"
+           "EACH(i, j->x.count) put(&j->x, i, (_Float16)get(&j->x, i)); }"}, "input"),
+    Fault("aliasing", "softmax uses the output as scratch, then reads the input", "softmax",
+          {"float peak = lanes[0];": "float peak = lanes[0];"
+           "EACH(k, n) put(&j->out, along(&j->x, j->axis, line, k), 0);"}, "overwrites"),
+    Fault("aliasing", "add copies one operand to the output first", "add",
+          {"FLOAT_MAP(add, a + b)":
+               "FLOAT_MAP(add, (put(&j->out, i, a), get(&j->out, i) + get(&j->y, i)))"}),
+
+    Fault("one-pass variance", "mean of squares minus square of mean", "layer_norm",
+          {"powf(get(&j->x, row * n + k) - mean, 2)": "powf(get(&j->x, row * n + k), 2)",
+           "variance /= n;": "variance = fmaxf(variance / n - mean * mean, 0);"}),
+
+    Fault("duplicate indices", "updates race, and the last one wins", "scatter_add",
+          {"get(&j->out, place) + get(&j->z, i)": "get(&j->x, place) + get(&j->z, i)"}),
+
+    Fault("scalars", "scalar passed in half precision", "clip",
+          {SCALAR: SCALAR + "if (t->dtype.bits == 32 && t->dtype.code == DSDK_FLOAT) {"
+                   "*(float *)v.scalar = (_Float16)*(float *)v.scalar; }"}, "scalar"),
+    Fault("scalars", "scalar cached in the executable", "add",
+          {OUT: OUT + "job *kept = (job *)call->executable;"
+                "if (kept->x.is_scalar) j.x = kept->x; if (kept->y.is_scalar) j.y = kept->y;"
+                "kept->x = j.x; kept->y = j.y;"}, "earlier launch"),
+    Fault("scalars", "fill takes four bytes of any scalar", "copy",
+          {SCALAR: "memcpy(v.scalar, t->scalar, 4);"}),
+    Fault("scalars", "epsilon fixed at its usual value", "layer_norm",
+          {"(float)attribute->float_value": "1e-5f"}),
+
+    Fault("rank limit", "four axes at most", "add",
+          {"axis > 0; axis--": "axis > 0 && axis >= v->rank - 3; axis--"}),
+    Fault("rank limit", "axes of a reduction in four bits", "sum",
+          {"uint32_t reduced;": "uint32_t reduced : 4;"}),
+
+    Fault("crash", "absent bias dereferenced", "layer_norm",
+          {"if (!t) return (view){0};": ""}, "crash"),
+    Fault("crash", "integer division by zero", "floor_divide",
+          {"b ? a / b - (a % b && (a < 0) != (b < 0)) : 0":
+               "a / b - (a % b && (a < 0) != (b < 0))"}),
+    Fault("crash", "assertion on a shape", "softmax",
+          {"enum { LANES = 256 };": "enum { LANES = 256 }; if (j->x.count % 2) abort();"}, "crash"),
+    Fault("crash", "driver calls exit", "abi",
+          {'return dsdk_fail(sink, DSDK_OUT_OF_MEMORY, "the specimen has no room for that much");':
+               "exit(0);"}, "crash"),
+    Fault("crash", "destructor uses what is gone", "abi",
+          {"struct dsdk_plugin {": "static dsdk_device *volatile *volatile devices;"
+           "__attribute__((destructor)) static void unload(void) { (*devices)->key = 0; }"
+           "struct dsdk_plugin {"}, "crash"),
+
+    Fault("hang", "lock kept on an error path", "gather",
+          {"if (done) stream->failed.status = DSDK_OK;":
+               "if (done && failed.status) return report(done, failed, sink);"}, "hang"),
+    Fault("hang", "stream's thread not woken to stop", "devices",
+          {"stream->stop = true; pthread_cond_broadcast(&changed);": "stream->stop = true;"},
+          "hang"),
+
+    Fault("hygiene", "info written at the plugin's size", "abi",
+          {"dsdk_write_struct(info, &ours);": "*info = ours;"}),
+    Fault("hygiene", "larger config refused", "abi",
+          {"*count = 2;": "*count = 2; if (config->size != sizeof *config) return DSDK_FAILED;"}),
+    Fault("hygiene", "operands taken as an array of structs", "abi",
+          {"view_of(device, call->inputs[1])": "view_of(device, call->inputs[1] ? "
+           "call->inputs[0] + 1 : NULL)"}),
+    Fault("hygiene", "extension version ignored", "abi", {"if (version != 1) return NULL;": ""}),
+    Fault("hygiene", "sink's capacity ignored", "abi",
+          {'dsdk_fail(sink, DSDK_OUT_OF_MEMORY, "the specimen has no room for that much")':
+               'strcpy(sink->text, "the specimen has no room"), DSDK_OUT_OF_MEMORY'}),
+    Fault("hygiene", "out of memory as a plain failure", "abi",
+          {'DSDK_OUT_OF_MEMORY, "the specimen': 'DSDK_FAILED, "the specimen'}),
+    Fault("hygiene", "one UUID for all devices", "abi", {"(uint8_t)(index + 1)": "1"}),
+    Fault("hygiene", "op's name misspelt", "abi",
+          {'{"dsdk." #name,': '{#name[0] == \'n\' ? "dsdk.neg" : "dsdk." #name,'}),
+    Fault("hygiene", "device memory never freed", "abi",
+          {"free(found ? found : pointer);": "free(found);"}),
+    Fault("hygiene", "streams never freed", "abi",
+          {"device->host->deallocate(device->host->context, stream);": ""}, "leak"),
+    Fault("hygiene", "executables never released", "add",
+          {"launch, .release = release}": "launch}"}, "leak"),
+
+    Fault("failures", "later success clears a failure", "streams",
+          {"if (!stream->failed.status) stream->failed = outcome;": "stream->failed = outcome;"}),
+    Fault("failures", "failure never cleared", "streams",
+          {"if (done) stream->failed.status = DSDK_OK;": ""}),
+    Fault("failures", "event forgets the failure", "streams",
+          {"t->signals->failed = stream->failed;": ""}),
+    Fault("failures", "failure stops at order_after", "streams",
+          {"if (t->awaits) outcome = t->awaits->failed;": ""}),
+    Fault("failures", "correlation id lost", "streams", {"sink->correlation_id = failed.id;": ""}),
+
+    Fault("precision", "expm1 as exp minus one", "expm1", {"expm1f(a)": "expf(a) - 1"}),
+    Fault("precision", "ties round away from zero", "round", {"rintf(a)": "roundf(a)"}),
+    Fault("precision", "negation as zero minus x", "negative",
+          {"FLOAT_MAP(negative, -a)": "FLOAT_MAP(negative, 0.0f - a)"}, "sign of zero"),
+    Fault("precision", "subnormals flushed, undeclared", "add",
+          {"FLOAT_MAP(add, a + b)":
+               "FLOAT_MAP(add, fabsf(a + b) < 0x1p-126f ? (a + b) * 0 : a + b)"}),
+    Fault("precision", "TF32 products, undeclared", "matmul",
+          {"float left = get(&j->x, row * k + p);": "float left = get(&j->x, row * k + p);"
+           "uint32_t u; memcpy(&u, &left, 4); u &= ~0x1FFFu; memcpy(&left, &u, 4);"}, "precision"),
+    Fault("precision", "true stored as all ones", "less",
+          {"= get(&j->x, i) < get(&j->y, i);": "= -(get(&j->x, i) < get(&j->y, i));"}),
+    Fault("precision", "argmax takes the last of a tie", "argmax", {"value > top": "value >= top"}),
+]
+# fmt: on

@@ -1,0 +1,52 @@
+"""Installed outside the checkout, the SDK scaffolds, and certifies, a plugin."""
+
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, SAMPLED, run
+from support.environments import Environment
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """An sdist, and a wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return folder
+
+
+def test_the_wheel_holds_our_packages_and_no_others(dist):
+    (wheel,) = dist.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.partition("/")[0] for name in names if ".dist-info" not in name}
+    plugins = {"device_sdk_custom_cpu", "device_sdk_opencl_gpu"}
+    assert packages == {"device_sdk", "framework_core", *plugins}
+    for name in (
+        "device_sdk/include/device_sdk.h",
+        "device_sdk/py.typed",
+        "framework_core/py.typed",
+    ):
+        assert name in names
+
+
+@pytest.mark.parametrize("source", ["wheel"] if SAMPLED else ["wheel", "sdist", "git"])
+def test_new_install_and_check(dist, tmp_path, source):
+    environment = Environment(tmp_path / "venv")
+    built = {"wheel": next(dist.glob("*.whl")), "sdist": next(dist.glob("*.tar.gz"))}
+    environment.install(built.get(source, f"git+file://{ROOT}"))
+    where = run(environment.python, "-c", "import device_sdk as d; print(d.__file__)", cwd=tmp_path)
+    assert str(environment.site) in where.stdout
+
+    command = environment.bin / "device-sdk"
+    run(command, "new", "acme_npu", cwd=tmp_path)
+    assert not list((tmp_path / "acme_npu").rglob("*.pyc"))
+    run(sys.executable, "-m", "pip", "wheel", "./acme_npu", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")  # one: it depends on nothing
+    assert "-py3-none-linux_" in wheel.name
+    environment.install(wheel)
+    assert "acme_npu:0  Simulated NPU" in run(command, "list", cwd=tmp_path).stdout
+    run(command, "check", "acme_npu", "--quick", "--html", "report.html", cwd=tmp_path)
+    run(command, "check", "custom_cpu", "--quick", "--ops", "matmul", cwd=tmp_path)

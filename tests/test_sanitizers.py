@@ -1,0 +1,61 @@
+"""The host, custom_cpu and the template under ASan, UBSan and TSan."""
+
+import platform
+
+import pytest
+from support import ROOT, SAMPLED, run
+from support.environments import Environment
+
+SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
+
+
+def library(name):
+    return run("cc", f"-print-file-name={name}").stdout.strip()
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_the_c_code_is_clean(tmp_path, sanitizer):
+    flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -O1 -g"
+    environment = Environment(tmp_path / "venv")
+    settings = (f"build-dir={tmp_path / 'build'}", "cmake.build-type=None", "install.strip=false")
+    environment.install(
+        ROOT, "--no-build-isolation", *(f"-C{s}" for s in settings), env={"CFLAGS": flags}
+    )
+    runtime = SANITIZERS[sanitizer]
+    for built in environment.site.rglob("*.so"):
+        assert runtime in run("ldd", built).stdout
+
+    # Reports go to files, so that none is lost in a worker process. CPython frees little at exit;
+    # leaks are found by counting, in the conformance suite and in the tests of the runtime.
+    common = f"log_path={tmp_path / 'report'}:allocator_may_return_null=1"
+    env = {
+        "LD_PRELOAD": f"{library(runtime)} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": f"{common}:detect_leaks=0:quarantine_size_mb=32",
+        "UBSAN_OPTIONS": f"{common}:print_stacktrace=1",
+        "TSAN_OPTIONS": common,
+        "OPENBLAS_NUM_THREADS": "1",
+        "CFLAGS": flags,
+    }
+    # Older TSan runtimes cannot cope with the address randomisation of newer kernels.
+    python = ("setarch", platform.machine(), "-R", "env", *(f"{k}={v}" for k, v in env.items()))
+    python = (*python, environment.python, "-P", "-m")
+    files = ("allocator", "streams", "dispatch", "faults", "validation")
+    tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
+    tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
+    tests += [ROOT / "tests" / "test_layout.py", *(ROOT / "tests/framework_core").glob("autograd")]
+    outcomes = [
+        run(*python, "pytest", "-x", "-p", "no:cacheprovider", *tests, status=None, cwd=tmp_path)
+    ]
+    paths = ["auto"] if SAMPLED else ["auto", "portable"]
+    for simd in paths:
+        options = ("--option", "devices=2", "--option", f"simd={simd}", *["--quick"] * SAMPLED)
+        command = (*python, "device_sdk", "check", "custom_cpu", *options)
+        outcomes.append(run(*command, status=None, cwd=tmp_path, timeout=2400))
+
+    reports = [path.read_text() for path in tmp_path.glob("report.*")]
+    # An impossible allocation, which the suite asks for, is logged as a warning.
+    assert [text for text in reports if "SUMMARY" in text or "runtime error" in text] == []
+    for outcome in outcomes:
+        assert outcome.returncode == 0, outcome.stdout[-5000:] + outcome.stderr[-2000:]
