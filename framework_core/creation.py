@@ -12,6 +12,7 @@ from device_sdk.errors import ScalarOverflowError
 from device_sdk.ops.rules import one_of
 from framework_core.arguments import DeviceLike, ShapeLike, checked, require_tensor
 from framework_core.conversion import asarray, astype
+from framework_core.data_types import result_type
 from framework_core.manipulation import broadcast_to, reshape
 from framework_core.tensor import Tensor, op
 
@@ -42,6 +43,20 @@ def zeros(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> 
 @checked
 def ones(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
     return op.copy(1.0, shape=views.as_shape(shape), dtype=dtype, device=get_device(device))
+
+
+def promoted(x1: Tensor | complex, x2: Tensor | complex) -> list[Tensor]:
+    """Two operands, of which one may be a number, as tensors of their common dtype."""
+    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
+    if device is None:
+        raise DTypeError("at least one operand must be a tensor")
+    dtype = result_type(x1, x2)
+    return [
+        astype(x, dtype, copy=False)
+        if isinstance(x, Tensor)
+        else full((), x, dtype=dtype, device=device)
+        for x in (x1, x2)
+    ]
 
 
 def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from device_sdk import DTypeError, dtypes
 from device_sdk._native import Layout
 from framework_core.arguments import checked
 from framework_core.conversion import astype
-from framework_core.creation import full_like, zeros_like
+from framework_core.creation import full_like, promoted, zeros_like
 from framework_core.tensor import Tensor, op
 
 abs = op.abs
@@ -123,15 +123,9 @@ def sign(x: Tensor, /) -> Tensor:
 
 @checked
 def copysign(x1: Tensor | float, x2: Tensor | float, /) -> Tensor:
-    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
-    operands = (x.dtype if isinstance(x, Tensor) else float for x in (x1, x2))
-    dtype = dtypes.promote([*operands, float])
-    a, b = (
-        astype(x, dtype, copy=False)
-        if isinstance(x, Tensor)
-        else op.copy(x, dtype=dtype, device=device)
-        for x in (x1, x2)
-    )
+    a, b = promoted(x1, x2)
+    if a.dtype in dtypes.BITS:
+        a = astype(a, dtypes.promote([a.dtype, dtypes.float16]))
     return where(signbit(a) == signbit(b), a, -a)
 
 

@@ -179,14 +179,15 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return op.take(reshape(view, flat_shape), positions, axis=axis)
 
 
-def _source(x: Tensor, value: Any, rank: int) -> Any:
-    """What is assigned, as a number or a tensor. Leading axes of 1 beyond `rank` are dropped."""
+def _source(x: Tensor, value: Any) -> Any:
+    """What is assigned, as a number or a tensor. It may have leading axes of 1 to spare."""
     if isinstance(value, int | float | complex):
         return value
     if not isinstance(value, Tensor):
         value = asarray(value, dtype=x.dtype, device=x.device)
-    extra = value.ndim - rank
-    return value[(0,) * extra] if extra > 0 and set(value.shape[:extra]) == {1} else value
+    while value.shape[:1] == (1,):
+        value = value[0]
+    return value
 
 
 def _assign_masked(x: Tensor, mask: Any, value: Any) -> bool:
@@ -205,11 +206,11 @@ def _assign_masked(x: Tensor, mask: Any, value: Any) -> bool:
 @checked
 def setitem(x: Tensor, key: Any, value: Any) -> None:
     items, advanced = _items(key)
+    value = _source(x, value)
     if not advanced:
         target = x[tuple(items)]
-        op.copy(_source(x, value, target.ndim), shape=target.shape, dtype=x.dtype, out=target)
+        op.copy(value, shape=target.shape, dtype=x.dtype, out=target)
         return
-    value = _source(x, value, 0)
     if len(items) == 1 and _assign_masked(x, items[0], value):
         return
     view, flat_shape, axis, positions = _select(x, items)

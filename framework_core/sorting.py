@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
+from device_sdk import InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from device_sdk.ops.rules import one_of
 from framework_core.arguments import checked
 from framework_core.conversion import astype
-from framework_core.creation import empty, full, zeros
-from framework_core.data_types import result_type
+from framework_core.creation import empty, full, promoted, zeros
 from framework_core.elementwise import imag, real
 from framework_core.indexing import flat_nonzero
 from framework_core.manipulation import concat, flip, reshape
@@ -56,19 +55,6 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     return op.copy(flip(result, axis=axis)) if descending else result
 
 
-def _promoted(x1: Tensor | complex, x2: Tensor | complex) -> list[Tensor]:
-    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
-    if device is None:
-        raise DTypeError("at least one operand must be a tensor")
-    dtype = result_type(x1, x2)
-    return [
-        astype(x, dtype, copy=False)
-        if isinstance(x, Tensor)
-        else full((), x, dtype=dtype, device=device)
-        for x in (x1, x2)
-    ]
-
-
 def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
     return ~(a >= b) & ~op.isnan(a) if a.dtype in dtypes.FLOATS else a < b
 
@@ -81,7 +67,7 @@ def searchsorted(
     left = one_of(side, ("left", "right"), "side") == "left"
     if x1.ndim != 1 or getattr(sorter, "shape", x1.shape) != x1.shape:
         raise InvalidArgumentError("x1 must have one dimension, and sorter the same shape")
-    table, values = _promoted(x1 if sorter is None else op.take(x1, sorter), x2)
+    table, values = promoted(x1 if sorter is None else op.take(x1, sorter), x2)
     found = zeros(values.shape, dtype=dtypes.int64, device=x1.device)
     remaining = table.size  # the answer lies in [found, found + remaining]
     while remaining:
@@ -144,7 +130,7 @@ def unique_values(x: Tensor, /) -> Tensor:
 @checked
 def isin(x1: Tensor | complex, x2: Tensor | complex, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals any of `x2`."""
-    values, candidates = _promoted(x1, x2)
+    values, candidates = promoted(x1, x2)
     flat, candidates = reshape(values, -1), reshape(candidates, -1)
     if candidates.size <= _FEW:
         found = op.any(candidates[:, None] == flat, axes=0)

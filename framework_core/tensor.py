@@ -174,7 +174,8 @@ class Tensor(Variable):
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         shape = "" if self.size and "..." not in values else f", shape={self.shape}"
-        return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}')"
+        tracked = ", requires_grad=True" if self.requires_grad else ""
+        return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}'{tracked})"
 
 
 class _TensorOps(Protocol):
