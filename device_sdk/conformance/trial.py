@@ -110,9 +110,6 @@ class Trial:
             if isinstance(x, np.ndarray):
                 # Repeating a scatter's indices would make duplicates, and a product overflow.
                 repeats = not (op.name == "scatter" and op.inputs[i].indexes) and op.name != "prod"
-                # Equal terms round alike, which puts a long running sum's reference off by more
-                # than its bound.
-                repeats &= op.name != "cumsum" or x.shape[self.keywords["axis"]] <= 64
                 guarded = place(x.shape, x.dtype, kind, repeats)
                 self.operands[i] = placement.store(guarded, x)
             self.inputs.append(guarded)
