@@ -177,9 +177,9 @@ FAMILIES = [
 def main(variant, index_bits, *names):
     launched, launcher = set(), steps.launcher
 
-    def recording(call, made):
+    def recording(device, call, made):
         launched.update(step.kernel.function_name for step in made)
-        return launcher(call, made)
+        return launcher(device, call, made)
 
     steps.launcher = recording
     driver = Driver(variant=variant, index_bits=index_bits)

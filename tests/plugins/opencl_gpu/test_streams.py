@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from plugins.opencl_gpu.driver import Driver
+from plugins.opencl_gpu.driver import ABSENT, Driver
 
 import device_sdk
 import framework_core as fc
-from device_sdk.plugin import QueuedError
+from device_sdk.plugin import Launch, Operand, QueuedError
 
 
 @pytest.fixture
@@ -115,6 +115,22 @@ def test_a_stream_that_is_never_waited_for_keeps_no_history(driver):
         take(driver, 0, number)
         assert driver.stream.record().wait(60)
     assert len(driver.stream.record().reports) <= 1
+
+
+def test_a_burst_of_small_launches_finishes_without_a_wait(driver):
+    x = np.ones(4, np.float32)
+    executable = driver.prepare("add", [x, np.float32(1)], x)
+    total = driver.queue("add", [x, np.float32(1)], x)
+    launch = Launch(driver.stream, 0, [total, Operand(None, 0, x[0].tobytes())], [total], ABSENT)
+    for _ in range(998):
+        executable.launch(launch)
+    deadline = time.monotonic() + 30
+    while driver.stream.last.command_execution_status != cl.command_execution_status.COMPLETE:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    driver.device.download(x.view(np.uint8).data, total.memory, 0, driver.on)
+    assert driver.stream.wait(60)
+    assert x.tolist() == [1000] * 4
 
 
 def test_a_failed_command_loses_the_device_for_every_stream(driver):

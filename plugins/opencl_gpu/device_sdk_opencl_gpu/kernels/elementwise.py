@@ -32,7 +32,7 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
     plan = [*space.fields(), _OPS.index(op), out.dtype != dtype]
     return steps.executable(
-        call, [steps.independent(device, program, "map", space.runs, operands, plan)]
+        device, call, [steps.independent(device, program, "map", space.runs, operands, plan)]
     )
 
 

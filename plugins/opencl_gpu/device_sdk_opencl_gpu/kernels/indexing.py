@@ -50,7 +50,7 @@ def _gather(device: OpenCLDevice, call: Call) -> Executable:
     if steps.op_name(call) == "take":
         indices = broadcast(indices, out.shape, call.attributes["axis"])
     return steps.executable(
-        call, [_moving_step(device, call, "gather", (out, x, indices), (OUT, _X))]
+        device, call, [_moving_step(device, call, "gather", (out, x, indices), (OUT, _X))]
     )
 
 
@@ -58,8 +58,10 @@ def _on_a_copy(device: OpenCLDevice, call: Call, update: Step | None) -> Executa
     """Copies x to the output, unless it is the output, and then updates that."""
     (x,), out = steps.required(call, 1), call.outputs[0]
     updates = [update] if update else []
-    in_place = steps.launcher(call, updates)
-    copying = steps.launcher(call, [movement.copy_step(device, call, out, x, (OUT, _X)), *updates])
+    in_place = steps.launcher(device, call, updates)
+    copying = steps.launcher(
+        device, call, [movement.copy_step(device, call, out, x, (OUT, _X)), *updates]
+    )
 
     def launch(operands: Launch[cl.Buffer]) -> None:
         source, target = operands.inputs[_X], operands.outputs[0]
@@ -108,7 +110,7 @@ def _scatter_add(device: OpenCLDevice, call: Call) -> Executable:
         _adding_step(device, call, sums, WORKSPACE),
         movement.cast_step(device, call, out, sums, (OUT, WORKSPACE)),
     ]
-    return steps.executable(call, widened, sums.size * dtype.itemsize)
+    return steps.executable(device, call, widened, sums.size * dtype.itemsize)
 
 
 KERNELS = [

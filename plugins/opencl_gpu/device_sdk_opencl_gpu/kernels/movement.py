@@ -71,12 +71,12 @@ def cast_step(
 
 def _copy(device: OpenCLDevice, call: Call) -> Executable:
     (x,) = steps.required(call, 1)
-    return steps.executable(call, [copy_step(device, call, call.outputs[0], x, (OUT, 0))])
+    return steps.executable(device, call, [copy_step(device, call, call.outputs[0], x, (OUT, 0))])
 
 
 def _cast(device: OpenCLDevice, call: Call) -> Executable:
     (x,) = steps.required(call, 1)
-    return steps.executable(call, [cast_step(device, call, call.outputs[0], x, (OUT, 0))])
+    return steps.executable(device, call, [cast_step(device, call, call.outputs[0], x, (OUT, 0))])
 
 
 def _where(device: OpenCLDevice, call: Call) -> Executable:
@@ -84,7 +84,7 @@ def _where(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, _movement(device), out.dtype, call)
     space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
     step = steps.independent(device, program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
-    return steps.executable(call, [step])
+    return steps.executable(device, call, [step])
 
 
 def _iota(device: OpenCLDevice, call: Call) -> Executable:
@@ -94,7 +94,7 @@ def _iota(device: OpenCLDevice, call: Call) -> Executable:
     space = Space(simplify(axes_of(out.shape, out)), program.width)
     plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
     return steps.executable(
-        call, [steps.independent(device, program, "iota", space.runs, (OUT,), plan)]
+        device, call, [steps.independent(device, program, "iota", space.runs, (OUT,), plan)]
     )
 
 
@@ -104,7 +104,7 @@ def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
     (axis,) = axes_of(out.shape, out)
     blocks, plan = ceil_div(axis.extent, 4), [axis.extent, axis.strides[0]]
     return steps.executable(
-        call, [steps.independent(device, program, "random_bits", blocks, (OUT, 0, 1), plan)]
+        device, call, [steps.independent(device, program, "random_bits", blocks, (OUT, 0, 1), plan)]
     )
 
 

@@ -18,7 +18,7 @@ def _softmax(device: OpenCLDevice, call: Call) -> Executable:
     rows = teams.form(device, program, walk, [call.attributes["axis"]], width=program.width)
     plan = [*rows.fields(), steps.op_name(call) == "log_softmax"]
     return steps.executable(
-        call, [steps.step(device, program, "softmax", rows.items, (0, OUT), plan)]
+        device, call, [steps.step(device, program, "softmax", rows.items, (0, OUT), plan)]
     )
 
 
@@ -31,7 +31,7 @@ def _layer_norm(device: OpenCLDevice, call: Call) -> Executable:
     epsilon = np.array([call.attributes["epsilon"], 0], sources.computed(x.dtype))
     plan = [*rows.fields(), *epsilon.view(np.int32)[:2]]
     step = steps.step(device, program, "layer_norm", rows.items, (0, OUT, 1, 2), plan)
-    return steps.executable(call, [step])
+    return steps.executable(device, call, [step])
 
 
 KERNELS = [

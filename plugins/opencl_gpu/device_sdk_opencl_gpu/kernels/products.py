@@ -72,7 +72,7 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
         return teams.reduction(device, call, program, "matvec", formed, operands, [activation])
     items, plan = _tiled(variant, program, tiles, batch, m, n, k)
     step = steps.step(device, program, "matmul", items, operands, [*plan, activation])
-    return steps.executable(call, [step])
+    return steps.executable(device, call, [step])
 
 
 def _tiled(

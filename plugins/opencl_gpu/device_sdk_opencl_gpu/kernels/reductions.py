@@ -43,7 +43,7 @@ def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
         )
         for totals in ((True, False) if formed.shares > 1 else (False,))
     ]
-    return steps.executable(call, passes, teams.workspace_size(formed, program))
+    return steps.executable(device, call, passes, teams.workspace_size(formed, program))
 
 
 KERNELS = [

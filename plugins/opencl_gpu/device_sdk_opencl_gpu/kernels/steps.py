@@ -9,8 +9,9 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Tensor
+from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor
 from device_sdk_opencl_gpu.kernels.space import ceil_div
+from device_sdk_opencl_gpu.runtime import bursts
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 # A step names each of its operands by an input's position, or by one of these.
@@ -64,39 +65,46 @@ def independent(
     return step(device, program, name, ceil_div(runs, device.profile.stint), operands, plan)
 
 
-def launcher(call: Call, steps: Sequence[Step]) -> Callable[[Launch[cl.Buffer]], None]:
+def launcher(
+    device: OpenCLDevice, call: Call, steps: Sequence[Step]
+) -> Callable[[Launch[cl.Buffer]], None]:
     """A launch joins its operands' triples into one tuple, from which each step picks its own."""
     scalars = [i for i, x in enumerate(call.inputs) if x is not None and x.is_scalar]
-    order = [OUT, WORKSPACE, FAULT, ABSENT, *range(len(call.inputs))]
-
-    def picker(operands: Sequence[int]) -> Callable[[tuple[Any, ...]], Any]:
-        places: list[int] = []
-        for operand in operands:
-            start = 3 * order.index(operand)
-            value = 3 * len(order) + scalars.index(operand) if operand in scalars else start + 1
-            places += start, value
-        return operator.itemgetter(*places)
-
-    prepared = [(s.kernel, s.global_size, s.local_size, picker(s.operands), s.plan) for s in steps]
     checks_indices = any(FAULT in step.operands for step in steps)
+    fixed = (*(step.plan for step in steps), None, 0, None)
+    order = [ABSENT, OUT, WORKSPACE, *range(len(call.inputs)), *[FAULT] * checks_indices]
+
+    def picker(number: int) -> Callable[[tuple[Any, ...]], Any]:
+        places: list[int] = []
+        for operand in steps[number].operands:
+            start = len(steps) + 3 * order.index(operand)
+            places += start, -1 - scalars.index(operand) if operand in scalars else start + 1
+        return operator.itemgetter(*places, number)
+
+    prepared = [(s.kernel, s.global_size, s.local_size, picker(i)) for i, s in enumerate(steps)]
+    largest = max(x.size for x in (*call.inputs, *call.outputs) if x is not None)
+    batched = device.is_cpu and largest <= bursts.SMALL
+    enqueue = cl.enqueue_nd_range_kernel
 
     def launch(given: Launch[cl.Buffer]) -> None:
         stream, inputs = given.stream, given.inputs
-        fault_and_absent = (stream.faults, given.correlation_id, None, None, 0, None)
-        joined: tuple[Any, ...] = given.outputs[0] + given.workspace + fault_and_absent
-        for operand in inputs:
-            joined += operand
-        for position in scalars:
-            joined += (int.from_bytes(inputs[position].scalar or b"", sys.byteorder),)
+        joined: tuple[Any, ...] = sum(inputs, fixed + given.outputs[0] + given.workspace)
+        if checks_indices:
+            joined += (stream.faults, given.correlation_id, None)
+        if scalars:
+            joined += tuple(_bits(inputs[position]) for position in reversed(scalars))
         queue = stream.queue
         with stream.lock:
-            if checks_indices:
-                stream.may_have_fault = True
-            for kernel, global_size, local_size, pick, plan in prepared:
-                kernel.set_args(*pick(joined), plan)
+            if batched:
+                stream.batcher.before_small_launch()
+            else:
+                stream.batcher.end_burst()
+            stream.may_have_fault |= checks_indices
+            for kernel, global_size, local_size, pick in prepared:
+                kernel.set_args(*pick(joined))
                 stream.last = None
                 try:
-                    stream.last = cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size)
+                    stream.last = enqueue(queue, kernel, global_size, local_size)
                 except cl.MemoryError as error:
                     raise OutOfMemoryError(str(error)) from None
             queue.flush()
@@ -104,5 +112,11 @@ def launcher(call: Call, steps: Sequence[Step]) -> Callable[[Launch[cl.Buffer]],
     return launch
 
 
-def executable(call: Call, steps: Sequence[Step], workspace_size: int = 0) -> Executable:
-    return Executable(launcher(call, steps), workspace_size=workspace_size)
+def _bits(operand: Operand[cl.Buffer]) -> int:
+    return int.from_bytes(operand.scalar or b"", sys.byteorder)
+
+
+def executable(
+    device: OpenCLDevice, call: Call, steps: Sequence[Step], workspace_size: int = 0
+) -> Executable:
+    return Executable(launcher(device, call, steps), workspace_size=workspace_size)

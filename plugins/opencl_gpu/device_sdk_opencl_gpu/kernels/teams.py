@@ -89,7 +89,7 @@ def reduction(
     made = [
         steps.step(device, program, name, t.items, operands, [*t.fields(), *plan]) for t in launches
     ]
-    return steps.executable(call, made, workspace_size(first, program))
+    return steps.executable(device, call, made, workspace_size(first, program))
 
 
 def _power_of_two(least: int) -> int:

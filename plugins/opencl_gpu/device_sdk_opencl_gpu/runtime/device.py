@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Device, Host, Submission
+from device_sdk.plugin import Device, DeviceType, Host, Submission
 from device_sdk_opencl_gpu.runtime import health
 from device_sdk_opencl_gpu.runtime.cache import Cache
 from device_sdk_opencl_gpu.runtime.discovery import Found
@@ -37,6 +37,7 @@ class OpenCLDevice(Device[cl.Buffer]):
         self.cache = Cache(cache_dir, found.identity, host)
         health.require_working(found, self.cache)
         self.found = found
+        self.is_cpu = found.type == DeviceType.CPU
         self.profile = Profile.of(found.device, settings)
         self.context = cl.Context([found.device])
         self.programs: dict[Hashable, Program] = {}
@@ -45,7 +46,6 @@ class OpenCLDevice(Device[cl.Buffer]):
 
         self._shared = Shared(self.context)
         self._housekeeping = cl.CommandQueue(self.context)
-        self._in_host_memory = bool(found.device.type == cl.device_type.CPU)
         self._allocated = 0
         self._pinned: dict[int, Any] = {}
 
@@ -80,7 +80,7 @@ class OpenCLDevice(Device[cl.Buffer]):
         return total - self._allocated, total
 
     def allocate_pinned(self, size: int) -> memoryview:
-        if self.profile.variant == "cpu" and self._in_host_memory:
+        if self.profile.variant == "cpu" and self.is_cpu:
             # There is nothing to pin, and a mapping would wait for a free worker thread.
             return np.empty(size, np.uint8).data
         if size > self.found.device.max_mem_alloc_size:
@@ -118,7 +118,7 @@ class OpenCLDevice(Device[cl.Buffer]):
     def _buffer(self, flags: int, size: int) -> cl.Buffer:
         try:
             buffer = cl.Buffer(self.context, flags, size)
-            if not self._in_host_memory and not flags & cl.mem_flags.ALLOC_HOST_PTR:
+            if not self.is_cpu and not flags & cl.mem_flags.ALLOC_HOST_PTR:
                 # Drivers allocate at first use, which is too late for the host to free its cache.
                 undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
                 cl.enqueue_migrate_mem_objects(self._housekeeping, [buffer], undefined).wait()

@@ -19,6 +19,7 @@ import pyopencl as cl
 
 from device_sdk import DeviceLostError, OutOfRangeError
 from device_sdk.plugin import Event, QueuedError, Stream
+from device_sdk_opencl_gpu.runtime.bursts import Batcher
 
 _FAULT = struct.Struct("=I4xQqq")  # as in indices.cl
 _ZERO = np.zeros(1, np.uint8)
@@ -102,12 +103,13 @@ class OpenCLEvent(Event):
 
 
 class OpenCLStream(Stream):
-    """To queue work: take `lock`, clear `last`, enqueue, store the event in `last`, and flush."""
+    """Queuing takes `lock`, tells `batcher`, clears `last`, enqueues, sets `last`, and flushes."""
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self.lock = shared.lock
         self.queue = cl.CommandQueue(shared.context)
+        self.batcher = Batcher(self.queue, self.lock)
         self.faults = cl.Buffer(
             shared.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytearray(_FAULT.size)
         )
@@ -123,6 +125,7 @@ class OpenCLStream(Stream):
     def copy(self, dst: Any, src: Any, **where: Any) -> None:
         """Between buffers, or between a buffer and host memory."""
         with self.lock:
+            self.batcher.end_burst()
             self.last = None
             if isinstance(dst, cl.Buffer) and isinstance(src, cl.Buffer):
                 self.last = cl.enqueue_copy(self.queue, dst, src, **where)
@@ -133,12 +136,14 @@ class OpenCLStream(Stream):
     def fill(self, dst: cl.Buffer, offset: int, value: int, size: int) -> None:
         pattern = np.array([value], np.uint8)
         with self.lock:
+            self.batcher.end_burst()
             self.last = None
             self.last = cl.enqueue_fill_buffer(self.queue, dst, pattern, offset, size)
             self.queue.flush()
 
     def record(self) -> OpenCLEvent:
         with self.lock:
+            self.batcher.end_burst()
             self._read_faults()
             if self.last is None:
                 self.last = cl.enqueue_marker(self.queue)
@@ -159,6 +164,7 @@ class OpenCLStream(Stream):
 
     def order_after(self, event: OpenCLEvent) -> None:
         with self.lock:
+            self.batcher.end_burst()
             self._read_faults()  # this stream's own fault comes first
             self.last = None
             self.last = cl.enqueue_barrier(self.queue, wait_for=[event.event])

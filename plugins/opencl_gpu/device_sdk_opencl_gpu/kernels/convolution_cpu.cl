@@ -1,0 +1,113 @@
+/* The implicit product for CPUs, where a work-group is one item and local memory is the cache. The
+ * item packs VECTORS panels of the images, each DEPTH deep, and sweeps them with up to SPAN blocks
+ * of ROWS rows of the factor. */
+
+#define ROW_VECTORS (DEPTH / WIDTH)
+
+typedef VECTOR(INDEX) index_v;
+typedef union {
+  index_v whole;
+  index_t parts[WIDTH];
+} Indices;
+
+/* The places of up to WIDTH terms or columns, slot by slot. The last one fills the rest. */
+typedef struct {
+  Indices own, image, y, x;
+  bool own_is_dense, image_is_dense;
+} Places;
+
+INLINE void find_places(Places *places, constant Space *space, index_t first, int count,
+                        index4 origin) {
+  places->own_is_dense = places->image_is_dense = count >= WIDTH;
+  for (int i = 0; i < WIDTH; i++) {
+    index4 at = origin + find_run(space, first + SMALLER(i, count - 1)).at;
+    places->own.parts[i] = at.s0;
+    places->image.parts[i] = at.s1;
+    places->y.parts[i] = at.s2;
+    places->x.parts[i] = at.s3;
+    places->own_is_dense &= at.s0 == places->own.parts[0] + i;
+    places->image_is_dense &= at.s1 == places->image.parts[0] + i;
+  }
+}
+
+INLINE value_v gather(OPERAND(x), index_v offsets, bool is_dense) {
+  if (is_dense) return widen(JOIN(load_, STORED)(PASS(x), offsets.s0, 1, WIDTH));
+  Indices at = {offsets};
+  JOIN(divisible_, STORED) bits;
+#pragma unroll
+  for (int i = 0; i < WIDTH; i++) bits.parts[i] = ELEMENTS(STORED, x)[at.parts[i]];
+  return widen(bits.whole);
+}
+
+/* Padding reads some pixel in its place, and is then masked. */
+INLINE void pack(constant ConvolutionPlan *plan, OPERAND(images), const Places *columns,
+                 const Places *terms, int depth, local value_v *panel) {
+  for (int k = 0; k < depth; k++) {
+    const Places *term = terms + k / WIDTH;
+    index_v offsets = columns->image.whole + term->image.parts[k % WIDTH];
+    index_v y = columns->y.whole + term->y.parts[k % WIDTH];
+    index_v x = columns->x.whole + term->x.parts[k % WIDTH];
+    index_v inside = IS_PIXEL(plan, y, x);
+    bool is_dense = columns->image_is_dense && offsets.s0 >= plan->lowest &&
+                    offsets.s0 + WIDTH - 1 <= plan->highest;
+    if (!is_dense) offsets &= inside;
+    bits_v pixels = AS(BITS, gather(PASS(images), offsets, is_dense));
+    panel[k] = AS(VALUE, pixels & AS(BITS, CONVERT(MASK, inside)));
+  }
+}
+
+/* Each slice has sums of its own, which keeps the chains of roundings short. */
+INLINE void multiply_block(local value_v *block, local const value_t *rows,
+                           local const value_v *panel, int depth) {
+  value_v sums[ROWS];
+#pragma unroll
+  for (int i = 0; i < ROWS; i++) sums[i] = 0;
+#pragma unroll 2
+  for (int k = 0; k < depth; k++) {
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) sums[i] += rows[i * DEPTH + k] * panel[k];
+  }
+#pragma unroll
+  for (int i = 0; i < ROWS; i++) block[i] += sums[i];
+}
+
+KERNEL convolve(OPERAND(factor), OPERAND(images), OPERAND(bias), OPERAND(out), OPERAND(partials),
+                constant ConvolutionPlan *plan) {
+  local value_v panels[VECTORS][DEPTH], sums[VECTORS][SPAN * ROWS], rows[ROWS * ROW_VECTORS];
+  Places columns[VECTORS], terms[ROW_VECTORS];
+  Tile tile = find_tile(plan);
+  int vectors = (tile.columns + WIDTH - 1) / WIDTH;
+  for (int v = 0; v < vectors; v++) {
+    find_places(&columns[v], &plan->columns, tile.first_column + v * WIDTH,
+                tile.columns - v * WIDTH, (index4)(0, tile.at.s1, plan->top, plan->left));
+    for (int row = 0; row < plan->tile_rows; row++) sums[v][row] = 0;
+  }
+
+  for (index_t start = tile.begin; start < tile.end; start += DEPTH) {
+    int depth = SMALLER(tile.end - start, DEPTH);
+    for (int k = 0; k < depth; k += WIDTH) {
+      find_places(&terms[k / WIDTH], &plan->terms, start + k, depth - k, (index4)0);
+    }
+    for (int v = 0; v < vectors; v++)
+      pack(plan, PASS(images), &columns[v], terms, depth, panels[v]);
+    for (int top = 0; top < tile.rows; top += ROWS) {
+      for (int i = 0; i < ROWS; i++) { /* rows past the last repeat it */
+        index_t at = tile.at.s0 + SMALLER(top + i, tile.rows - 1) * plan->row_strides.s0;
+        for (int j = 0; j * WIDTH < depth; j++) {
+          rows[i * ROW_VECTORS + j] =
+              gather(PASS(factor), at + terms[j].own.whole, terms[j].own_is_dense);
+        }
+      }
+      for (int v = 0; v < vectors; v++) {
+        multiply_block(&sums[v][top], (local const value_t *)rows, panels[v], depth);
+      }
+    }
+  }
+
+  for (int row = 0; row < tile.rows; row++) {
+    for (int v = 0; v < vectors; v++) {
+      store_sums(plan, tile, row, v * WIDTH, columns[v].own.parts, sums[v][row], PASS(bias),
+                 PASS(out), PASS(partials));
+    }
+  }
+}

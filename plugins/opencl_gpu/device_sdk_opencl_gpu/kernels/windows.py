@@ -1,0 +1,161 @@
+"""Pooling and depthwise convolution: windows.cl. Also the geometry of every convolution."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from device_sdk.plugin import Call, Executable, Tensor
+from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, ceil_div, simplify
+from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE, Step
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+
+_KINDS = ("max", "winner", "mean", "mean_of_pixels", "filter")
+_SOURCE = sources.Source(
+    ("teams.cl", "windows.cl"), teams.CONSTANTS | sources.numbered("KIND", _KINDS)
+)
+#: The elements of a row that a work-item takes at once. With 1, reads coalesce.
+_RUN = {"gpu": 1, "cpu": 32}
+
+
+class WindowAxis(NamedTuple):
+    pixels: int
+    windows: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+
+def strides_of(tensor: Tensor | None) -> list[int]:
+    """Four strides, with 0 for each that is never used, since that may be anything."""
+    if tensor is None or tensor.size == 0:
+        return [0] * 4
+    return [axis.strides[0] for axis in axes_of(tensor.shape, tensor)]
+
+
+class Layer(NamedTuple):
+    """An op's operands. A gradient has the name of what it belongs to."""
+
+    call: Call
+    x: Tensor
+    y: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def axes(self) -> list[WindowAxis]:
+        """Down, and across."""
+        given = self.call.attributes
+        taps = self.weight.shape[2:] if self.weight else given["kernel_size"]
+        lists = (given["stride"], given.get("dilation", (1, 1)), given["padding"][:2])
+        columns = zip(self.x.shape[2:], self.y.shape[2:], taps, *lists, strict=True)
+        return [WindowAxis(*column) for column in columns]
+
+    @property
+    def bias_stride(self) -> int:
+        return strides_of(self.bias)[0]
+
+    def program(self, device: OpenCLDevice, source: sources.Source) -> Program:
+        """Offsets are worked out for padding too, so the index type must reach over it."""
+        padding = self.call.attributes["padding"]
+        size = [n + sum(padding[axis::2]) for axis, n in enumerate(self.x.shape[2:])]
+        padded = [
+            dataclasses.replace(t, shape=(*(max(n, 1) for n in t.shape[:2]), *size))
+            for t in (*self.call.inputs, *self.call.outputs)
+            if t and t is not self.weight and t is not self.bias
+        ]
+        call = dataclasses.replace(self.call, inputs=(*self.call.inputs, *padded))
+        return sources.program(device, source, self.x.dtype, call)
+
+    def unfolded(self, own: Sequence[int], *, taps: bool) -> list[Axis]:
+        """The axes of the windows or of the taps, with the slots of convolution.cl."""
+        walk = []
+        for i, (axis, stride) in enumerate(zip(self.axes, strides_of(self.x)[2:], strict=True)):
+            extent, step = (axis.taps, axis.dilation) if taps else (axis.windows, axis.stride)
+            step *= extent > 1
+            walk.append(Axis(extent, (own[i], step * stride, step * (i == 0), step * (i == 1))))
+        return walk
+
+    @property
+    def corner(self) -> tuple[int, int, int]:
+        """The offset, row and column of the first window's first tap."""
+        (top, left), strides = self.call.attributes["padding"][:2], strides_of(self.x)
+        return -top * strides[2] - left * strides[3], -top, -left
+
+
+def _step(
+    device: OpenCLDevice, layer: Layer, name: str, kind: str, operands: Sequence[int]
+) -> Step:
+    source, out = (layer.x, layer.y) if name == "slide" else (layer.y, layer.x)
+    width = _RUN[device.profile.variant]
+    runs = math.prod(out.shape[:3]) * ceil_div(out.shape[3], width)
+    plan = [field for axis in layer.axes for field in axis]
+    plan += [_KINDS.index(kind), out.shape[1], layer.y.shape[1] // layer.x.shape[1], runs, width]
+    plan += [*strides_of(source), *strides_of(layer.weight), *strides_of(out), layer.bias_stride]
+    return steps.independent(device, layer.program(device, _SOURCE), name, runs, operands, plan)
+
+
+def _kind(call: Call) -> str:
+    if "count_include_pad" not in call.attributes:
+        return "max"
+    counts_all = call.attributes["count_include_pad"] or not any(call.attributes["padding"])
+    return "mean" if counts_all else "mean_of_pixels"
+
+
+def _pool(device: OpenCLDevice, call: Call) -> Executable:
+    layer = Layer(call, steps.required(call, 1)[0], call.outputs[0])
+    step = _step(device, layer, "slide", _kind(call), (0, ABSENT, ABSENT, OUT))
+    return steps.executable(call, [step])
+
+
+def _average_grad(device: OpenCLDevice, call: Call) -> Executable:
+    layer = Layer(call, call.outputs[0], steps.required(call, 1)[0])
+    return steps.executable(call, [_step(device, layer, "spread", _kind(call), (0, ABSENT, OUT))])
+
+
+def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
+    x, grad = steps.required(call, 2)
+    forward, backward = Layer(call, x, grad), Layer(call, call.outputs[0], grad)
+    find = _step(device, forward, "slide", "winner", (0, ABSENT, ABSENT, WORKSPACE))
+    spread = _step(device, backward, "spread", "max", (1, WORKSPACE, OUT))
+    index = np.dtype(forward.program(device, _SOURCE).index_dtype)
+    return steps.executable(call, [find, spread], grad.size * index.itemsize)
+
+
+def depthwise(device: OpenCLDevice, layer: Layer) -> Executable:
+    operands = (0, 1, 2 if layer.bias else ABSENT, OUT)
+    return steps.executable(layer.call, [_step(device, layer, "slide", "filter", operands)])
+
+
+def depthwise_input_grad(device: OpenCLDevice, layer: Layer) -> Executable:
+    return steps.executable(layer.call, [_step(device, layer, "spread", "filter", (0, 1, OUT))])
+
+
+def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
+    program = layer.program(device, _SOURCE)
+    x, grad, out = map(strides_of, (layer.x, layer.y, layer.weight))
+    images, channels, *size = layer.x.shape
+    multiplier = layer.y.shape[1] // channels
+    kept = [
+        Axis(channels, (multiplier * grad[1], x[1], 0, 0)),
+        Axis(multiplier, (grad[1], 0, 0, 0)),
+        *layer.unfolded((0, 0), taps=True),
+    ]
+    strides = (multiplier * out[0], out[0], *out[2:])
+    stored = [Axis(a.extent, (stride, 0, 0, 0)) for a, stride in zip(kept, strides, strict=True)]
+    summed = [Axis(images, (grad[0], x[0], 0, 0)), *layer.unfolded(grad[2:], taps=False)]
+    terms = Space(simplify(summed), _RUN[device.profile.variant])
+    formed = teams.Teams(Space(kept[::-1], 1), terms, False, program.group, terms.runs)
+    plan = [*Space(stored[::-1], 1).fields(), 0, *layer.corner, *size]
+    return teams.reduction(device, layer.call, program, "filter_grad", formed, (0, 1, OUT), plan)
+
+
+KERNELS = [
+    *steps.kernels(["max_pool2d", "avg_pool2d"], _pool),
+    *steps.kernels(["max_pool2d_grad"], _maximum_grad),
+    *steps.kernels(["avg_pool2d_grad"], _average_grad),
+]
