@@ -113,7 +113,7 @@ def reciprocal(x: Tensor, /) -> Tensor:
 def sign(x: Tensor, /) -> Tensor:
     """-1, 0 or 1; for a complex number other than 0, `x / abs(x)`."""
     if x.dtype not in dtypes.COMPLEX:
-        return op.sign(x)
+        return op.sign(x) + 0 if x.dtype in dtypes.FLOATS else op.sign(x)  # a kernel may keep -0
     # Scaled first, because the magnitude of a finite number may overflow.
     larger = maximum(abs(real(x)), abs(imag(x)))
     a, b = real(x) / larger, imag(x) / larger

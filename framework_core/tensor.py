@@ -113,6 +113,9 @@ class Tensor(Variable):
     def __getitem__(self, key: Any) -> "Tensor":
         if _is_basic(key):
             return self._view(*views.index(self._layout, key))
+        picks_rows = type(key) is Tensor and key.dtype.kind in "iu" and key.device is self.device
+        if picks_rows and self.shape:
+            return op.take(self, key, axis=0)
         return fc.indexing.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:

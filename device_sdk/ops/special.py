@@ -63,7 +63,14 @@ def _atanh_parts(o: Any, x: Any) -> Any:
     return o.multiply(o.subtract(o.log1p(x), o.log1p(o.negative(x))), 0.5)
 
 
-def _logarithm_parts(base: float) -> Callable[..., Any]:
+def _near(o: Any, a: Any, b: Any, ulps: int) -> Any:
+    slack = o.multiply(o.abs(b), ulps * float(dtypes.finfo(b.dtype).eps))
+    return o.less_equal(o.abs(o.subtract(a, b)), slack)
+
+
+def _logarithm_parts(base: float, power_ulps: int) -> Callable[..., Any]:
+    """`power_ulps` is how far `pow` is expected to miss a whole power of the base."""
+
     @in_float32
     def parts(o: Any, x: Any) -> Any:
         result = o.multiply(o.log(x), 1 / math.log(base))
@@ -71,9 +78,8 @@ def _logarithm_parts(base: float) -> Callable[..., Any]:
             return result
         # People take the floor of a logarithm, so a power of the base must give a whole number.
         whole = o.round(result)
-        slack = o.multiply(o.abs(whole), 4 * float(dtypes.finfo(x.dtype).eps))
-        close = o.less(o.abs(o.subtract(result, whole)), slack)
-        return o.where(o.bitwise_and(close, o.equal(o.pow(base, whole), x)), whole, result)
+        is_power = _near(o, o.pow(base, whole), x, power_ulps)
+        return o.where(o.bitwise_and(_near(o, result, whole, 4), is_power), whole, result)
 
     return parts
 
@@ -130,9 +136,9 @@ OPS = (
     _op("atanh", "x", INEXACT, np.arctanh, "The inverse hyperbolic tangent. NaN past 1 and -1.",
         _ulps(5), _atanh_parts),
     _op("log2", "x", INEXACT, np.log2, "The logarithm to base 2. NaN below 0.", _ulps(16),
-        _logarithm_parts(2.0)),
+        _logarithm_parts(2.0, 0)),
     _op("log10", "x", INEXACT, np.log10, "The logarithm to base 10. NaN below 0.", _ulps(16),
-        _logarithm_parts(10.0)),
+        _logarithm_parts(10.0, 2)),
     _op("hypot", "a b", FLOATS, np.hypot,
         "sqrt(a^2 + b^2), without overflow on the way. Infinite if an operand is, even beside NaN.",
         Bound(10), _hypot_parts),

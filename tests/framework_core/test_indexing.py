@@ -91,6 +91,7 @@ def test_the_keys_that_people_write_work_on_both_plugins(device):
         (slice(None), (0, 1), np.uint8([3, 2])),
     ):  # fmt: skip
         assert_same(x[key], expected[key])
+    assert_same(x[x[0, :1, :3] - 1], expected[[[-1, 0, 1]]])
     x[x % 2 == 0] = -1
     x[x[:, 0, 0] < 0, 1] += 7
     expected[expected % 2 == 0] = -1
