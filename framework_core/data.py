@@ -12,7 +12,7 @@ from device_sdk import Device, DTypeError, Event, InvalidArgumentError, dtypes, 
 from device_sdk import layout as views
 from device_sdk.dtypes import HostArray
 from device_sdk.ops import CATALOGUE
-from framework_core.creation import asarray
+from framework_core.conversion import asarray
 from framework_core.io.state import CheckpointError, State, Stateful
 from framework_core.random import checked_seed, default_generator
 from framework_core.tensor import Tensor

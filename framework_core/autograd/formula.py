@@ -90,7 +90,8 @@ def arguments(
     """What formulas may read of a call: all that holds no memory, and the tensors in `needs`."""
     names, defaults = _interface(name)
     layouts = [x._layout if isinstance(x, Array) else None for x in operands]
-    values, tensors = {**defaults, **keywords, "layouts": layouts}, {}
+    values = {**defaults, **keywords, "layouts": layouts}
+    tensors: dict[str, Any] = {}
     for key, x in zip(names, operands, strict=False):
         if key in needs:
             (tensors if isinstance(x, Array) else values)[key] = x

@@ -21,6 +21,10 @@ from framework_core.tensor import Tensor, ops
 _clock = itertools.count()
 
 
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
 class Window(NamedTuple):
     """Where a view lies in its base."""
 
@@ -48,7 +52,7 @@ class Edge(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, user: str) -> "Edge":
         tracker = x._tracker
-        if type(tracker) is not Leaf and tracker.writes != x._writes:
+        if type(tracker) is not Leaf and tracker.writes != base_of(x)._writes:
             raise AutogradError(
                 f"{user}: {views.describe(x._layout)}, which {tracker.name} computed, was then "
                 "changed in place under no_grad or through a detached tensor, so its gradient is "
@@ -89,7 +93,7 @@ class Node:
     def __init__(self, name: str, result: Tensor) -> None:
         self.name = name
         self.time = next(_clock)
-        self.writes = result._writes
+        self.writes = base_of(result)._writes  # an empty view has no memory to ask
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from device_sdk import UnsupportedError, dtypes
 from device_sdk._native import Array, set_interceptor
 from framework_core.autograd import rules
 from framework_core.autograd.formula import arguments
-from framework_core.autograd.graph import Call, Edge, Write
+from framework_core.autograd.graph import Call, Edge, Write, base_of
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf
 from framework_core.tensor import Tensor, ops
 
@@ -50,8 +50,7 @@ def _call(
     values, saved = arguments(name, operands, keywords, needs)
     if out is not None:
         # The write is about to count against every tensor in the same memory.
-        root = out if out._base is None else out._base
-        saved = {key: ops.copy(x) if x._relation(root) else x for key, x in saved.items()}
+        saved = {key: ops.copy(x) if x._relation(base_of(out)) else x for key, x in saved.items()}
     result = getattr(ops, name)(*operands, **keywords, out=out)
     if result.dtype not in _FLOATS or not edges:
         if result.dtype in dtypes.COMPLEX:
@@ -79,7 +78,7 @@ def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> A
 
 
 def _written(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Tensor) -> None:
-    base = out if out._base is None else out._base
+    base = base_of(out)
     if type(base._tracker) is Leaf:
         raise AutogradError(
             f"{name}: a leaf that requires gradients, or a view of one, can be changed in place "
@@ -89,7 +88,7 @@ def _written(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: 
     old = Edge.of(base, name) if partly else None
     _, node = _call(name, operands, keywords, out)
     if node is not None or base._tracker is not None:
-        base._tracker = Write(name, out, old, node and Edge(node, None))
+        base._tracker = Write(name, out, old, Edge(node, None) if node else None)
 
 
 def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], flags: int) -> Any:

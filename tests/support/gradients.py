@@ -37,7 +37,9 @@ def check_gradients(function, reference, operands, *, wanted=None, device=None, 
         if grad is not None:
             assert (grad.shape, grad.dtype) == (operands[i].shape, operands[i].dtype)
         for direction in rng.standard_normal((2, *operands[i].shape)):
-            terms = weights * (moved(i, step * direction) - moved(i, -step * direction)) / (2 * step)
+            terms = (
+                weights * (moved(i, step * direction) - moved(i, -step * direction)) / (2 * step)
+            )
             slope = 0.0 if grad is None else np.sum(grad.numpy() * direction)
             assert abs(slope - terms.sum()) <= step * (1 + 10 * np.abs(terms).sum()), (
                 f"operand {i}: {slope} by the rule, {terms.sum()} by differences"
