@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.dtypes import DType
 from framework_core.autograd import record
 from framework_core.autograd.formula import widened
-from framework_core.autograd.variable import EVERY_OP, AutogradError, intercepting
+from framework_core.autograd.variable import EVERY_OP, intercepting
 from framework_core.io.state import Stateful
 from framework_core.optim import Optimizer
 from framework_core.tensor import Tensor, ops
@@ -72,20 +73,20 @@ class LossScaler(Stateful):
             raise InvalidArgumentError("factor and growth_interval must be finite and at least 1")
         self.factor, self.good_steps = float(factor), 0
         self._growth_interval = growth_interval
-        self._unscaled: set[Optimizer] = set()
+        # By id. Each `backward` makes new tensors, so these are known to have their true size.
+        self._unscaled: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def scale(self, loss: Tensor) -> Tensor:
         """The tensor to call `backward` on."""
-        self._unscaled.clear()
         result: Tensor = widened(loss) * self.factor
         return result
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Gives gradients their true size ahead of `step`, so that they can be clipped."""
-        if optimizer in self._unscaled:
-            raise AutogradError("these gradients have already been unscaled")
-        self._unscaled.add(optimizer)
         for grad in _gradients(optimizer):
+            if id(grad) in self._unscaled:
+                continue
+            self._unscaled[id(grad)] = grad
             if grad.dtype in dtypes.HALVES:  # which may not hold the factor's inverse
                 grad[...] = widened(grad) * (1 / self.factor)
             else:
@@ -97,11 +98,9 @@ class LossScaler(Stateful):
             raise InvalidArgumentError("step needs an optimiser")
         totals: dict[Any, Tensor] = {}
         for optimizer in optimizers:
-            if optimizer not in self._unscaled:
-                self.unscale(optimizer)
+            self.unscale(optimizer)
             for grad in _gradients(optimizer):
                 totals[grad.device] = ops.sum(widened(grad)) + totals.get(grad.device, 0.0)
-        self._unscaled.clear()
         if not all(math.isfinite(total.item()) for total in totals.values()):
             self.factor, self.good_steps = max(self.factor / 2, 1.0), 0
             return False

@@ -131,7 +131,7 @@ class DataLoader(Stateful):
         with self._stream:
             return _uploaded(batch, self._stream.device), self._stream.record()
 
-    def _loaded(self, batches: list[HostArray]) -> Iterator[tuple[Any, Event]]:
+    def _loaded(self, batches: Iterable[HostArray]) -> Iterator[tuple[Any, Event]]:
         if not self._workers:
             for indices in batches:  # not `map`, to which a sample's StopIteration means the end
                 yield self._load(indices)
@@ -156,8 +156,8 @@ class DataLoader(Stateful):
         if position > len(order):
             raise CheckpointError(f"the loader was at sample {position}, of only {len(order)}")
         end = len(order) - (size - 1 if self._drop_last else 0)
-        batches = [order[start : start + size] for start in range(position, end, size)]
-        if not batches:
+        batches = (order[start : start + size] for start in range(position, end, size))
+        if position >= end:
             self.epoch, self.position = epoch + 1, 0
         for batch, uploaded in self._loaded(batches):
             self._stream.device.current_stream().wait(uploaded)

@@ -9,8 +9,7 @@ from device_sdk.ops.rules import one_of
 from framework_core import random
 from framework_core.arguments import checked
 from framework_core.autograd import no_grad
-from framework_core.autograd.formula import widened
-from framework_core.manipulation import reshape
+from framework_core.autograd.formula import reshaped, widened
 from framework_core.tensor import Tensor, op, ops
 
 __all__ = [
@@ -133,7 +132,7 @@ def batch_norm(
             raise InvalidArgumentError("training needs two values for each channel")
         mean = op.mean(wide, axes=axes)
         # The variance does not change with the centre at the mean, so no gradient goes that way.
-        centred = wide - reshape(mean.detach(), (*mean.shape, *[1] * (x.ndim - 2)))
+        centred = wide - reshaped(mean.detach(), (*mean.shape, *[1] * (x.ndim - 2)))
         variance = op.mean(centred * centred, axes=axes)
     y = op.batch_norm(wide, mean, variance, weight, bias, epsilon=epsilon)
     if training:
@@ -193,7 +192,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise InvalidArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     classes = logits.shape[-1]
-    rows, labels = reshape(widened(logits), (target.size, classes)), reshape(target, (target.size,))
+    rows = reshaped(widened(logits), (target.size, classes))
+    labels = reshaped(target, (target.size,))
     if labels.dtype not in (dtypes.int32, dtypes.int64):
         labels = op.cast(labels, dtype=dtypes.int64)
     counted = None if ignore_index is None else labels != ignore_index
@@ -208,7 +208,7 @@ def cross_entropy(
         losses = op.where(counted, losses, 0.0)
         if reduction == "mean":
             return _reduced(losses, "sum") / _reduced(op.cast(counted, dtype=losses.dtype), "sum")
-    return _reduced(reshape(losses, target.shape), reduction)
+    return _reduced(reshaped(losses, target.shape), reduction)
 
 
 @checked

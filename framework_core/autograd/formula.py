@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 from device_sdk import dtypes
-from device_sdk._native import Array
+from device_sdk._native import Array, Layout
 from device_sdk.dtypes import Shape
 from device_sdk.ops import CATALOGUE
 from framework_core.manipulation import reshape
@@ -108,6 +108,11 @@ def zeros(shape: Shape, like: Tensor) -> Tensor:
     return result
 
 
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`reshape` for a shape that is known to fit, without the cost of checking it."""
+    return x._view(Layout(x.dtype, shape)) if x._layout.contiguous else reshape(x, shape)
+
+
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """Undoes the broadcasting of `shape` in a gradient."""
     if x.shape == shape:
@@ -115,4 +120,4 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
     added = x.ndim - len(shape)
     inner = [axis for axis, n in enumerate(shape, added) if n != x.shape[axis]]
     total: Tensor = ops.sum(x, axes=(*range(added), *inner), keepdims=bool(inner))
-    return reshape(total, shape) if added and inner else total
+    return reshaped(total, shape) if added and inner else total

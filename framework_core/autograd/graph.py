@@ -13,9 +13,9 @@ from device_sdk import UnsupportedError
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.runtime import transfer
-from framework_core.autograd.formula import Rule, sum_to, zeros
+from framework_core.autograd.formula import Rule, reshaped, sum_to, zeros
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf, intercepting
-from framework_core.manipulation import permute_dims, reshape
+from framework_core.manipulation import permute_dims
 from framework_core.tensor import Tensor, ops
 
 _clock = itertools.count()
@@ -192,7 +192,7 @@ def _rearranged(window: Window, gradient: Gradient) -> Gradient | None:
         if min(strides) < 0:
             return None
         value = permute_dims(value, sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-    return Gradient(reshape(value, base.shape), gradient.owned)
+    return Gradient(reshaped(value, base.shape), gradient.owned)
 
 
 def _accumulate(total: Gradient | None, window: Window | None, part: Gradient) -> Gradient:
@@ -209,6 +209,16 @@ def _accumulate(total: Gradient | None, window: Window | None, part: Gradient) -
         return part
     total.add(part)
     return total
+
+
+def _deposit(leaf: Leaf, total: Gradient) -> None:
+    with leaf.lock:
+        if leaf.grad is not None:
+            leaf.grad = ops.add(leaf.grad, total.value)
+        elif total.owned and total.value._layout.contiguous:
+            leaf.grad = total.value._alias()
+        else:
+            leaf.grad = ops.copy(total.value)
 
 
 def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
@@ -232,9 +242,4 @@ def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
         while totals:
             leaf, total = totals.popitem()
             assert isinstance(leaf, Leaf)
-            if leaf.grad is not None:
-                leaf.grad = ops.add(leaf.grad, total.value)
-            elif total.owned and total.value._layout.contiguous:
-                leaf.grad = total.value._alias()
-            else:
-                leaf.grad = ops.copy(total.value)
+            _deposit(leaf, total)

@@ -6,8 +6,7 @@ from typing import Any
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
-from framework_core.autograd.formula import Formula, Rule, widened
-from framework_core.manipulation import reshape
+from framework_core.autograd.formula import Formula, Rule, reshaped, widened
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
 
@@ -36,7 +35,7 @@ def _cross_entropy(g: Tensor, logits: Tensor, target: Tensor) -> Any:
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim == 2 else reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _weight(g: Tensor, x: Tensor, layout: Layout) -> Any:
@@ -109,7 +108,7 @@ def _layer_norm(g: Tensor, weight: Any, normal: Tensor, inverse: Tensor) -> Any:
 
 
 def _along_channels(x: Tensor, g: Tensor) -> Tensor:
-    return reshape(x, (*x.shape, *[1] * (g.ndim - 2)))
+    return reshaped(x, (*x.shape, *[1] * (g.ndim - 2)))
 
 
 def _channel_sum(g: Tensor) -> Any:

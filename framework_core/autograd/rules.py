@@ -11,9 +11,9 @@ from device_sdk import UnsupportedError, dtypes
 from device_sdk import layout as views
 from device_sdk.ops.rules import with_extent
 from framework_core.autograd import layer_rules
-from framework_core.autograd.formula import Rule, arguments, zeros
+from framework_core.autograd.formula import Rule, arguments, reshaped, zeros
 from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
-from framework_core.manipulation import broadcast_to, reshape
+from framework_core.manipulation import broadcast_to
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
 
@@ -68,7 +68,7 @@ def _reduced_axes(layouts: Any, axes: Any) -> dtypes.Shape:
 
 
 def _kept(x: Tensor, layouts: Any, over: dtypes.Shape) -> Tensor:
-    return reshape(x, tuple(1 if a in over else n for a, n in enumerate(layouts[0].shape)))
+    return reshaped(x, tuple(1 if a in over else n for a, n in enumerate(layouts[0].shape)))
 
 
 def _reduction(partial: Callable[..., Any], *, wide: bool = False) -> Rule:
@@ -113,8 +113,8 @@ def _gather(g: Tensor, indices: Tensor, axis: int, layouts: Any) -> Any:
 def _take(g: Tensor, indices: Tensor, axis: int, layouts: Any) -> Any:
     shape = layouts[0].shape
     axis %= len(shape)
-    positions = reshape(indices, with_extent((1,) * len(shape), axis, indices.size))
-    slices = reshape(g, with_extent(shape, axis, indices.size))
+    positions = reshaped(indices, with_extent((1,) * len(shape), axis, indices.size))
+    slices = reshaped(g, with_extent(shape, axis, indices.size))
     return o.scatter_add(zeros(shape, g), positions, slices, axis=axis)
 
 

@@ -5,6 +5,7 @@ share the tracker of their base, so taking one costs nothing, and a write throug
 """
 
 import importlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -41,10 +42,11 @@ def no_grad() -> Iterator[None]:
 class Leaf:
     """Where the gradient of a tensor that the user marked accumulates."""
 
-    __slots__ = ("grad",)
+    __slots__ = ("grad", "lock")
 
     def __init__(self) -> None:
         self.grad: Any = None
+        self.lock = threading.Lock()  # an op lets other threads run, which may be adding too
 
 
 def _module(name: str) -> Any:

@@ -142,7 +142,9 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len(self._layers)
 
-    def __getitem__(self, position: int) -> Any:
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return Sequential(*self._layers[position])
         return self._layers[position]
 
     def forward(self, x: Any) -> Any:

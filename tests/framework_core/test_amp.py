@@ -7,7 +7,6 @@ from support.gradients import leaf
 import framework_core as fc
 from device_sdk import DTypeError, dtypes
 from framework_core import amp, functional, nn, optim
-from framework_core.autograd import AutogradError
 
 
 @pytest.mark.parametrize("half", dtypes.HALVES, ids=str)
@@ -84,11 +83,11 @@ def test_overflow_skips_the_step_and_good_steps_raise_the_factor():
 
 
 def test_gradients_are_unscaled_once():
-    w, scaler = leaf([0.0]), amp.LossScaler()
+    w, other, scaler = leaf([0.0]), leaf([0.0]), amp.LossScaler()
     optimizer = optim.SGD([w], 1.0)
     scaler.scale(w * 3).backward()
     scaler.unscale(optimizer)
-    with pytest.raises(AutogradError, match="already"):
-        scaler.unscale(optimizer)
-    scaler.step(optimizer)
-    assert w.item() == -3
+    scaler.unscale(optimizer)
+    scaler.scale(other * 5).backward()
+    scaler.step(optimizer, optim.SGD([other], 1.0))
+    assert (w.item(), other.item()) == (-3, -5)

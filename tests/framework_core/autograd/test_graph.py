@@ -71,18 +71,17 @@ def test_no_grad_holds_for_one_thread():
         assert pool.submit(lambda: (x * 2).requires_grad).result()
 
 
-def test_threads_differentiate_at_once():
-    start = threading.Barrier(3)
+def test_threads_add_to_one_gradient_at_once():
+    x, start = leaf([1.0]), threading.Barrier(3)
 
-    def slope(factor):
-        x = leaf([1.0])
+    def differentiate(factor):
         start.wait()
-        for _ in range(100):
+        for _ in range(200):
             (x * x * factor).backward()
-        return x.grad.item()
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(slope, (1, 2, 3))) == [200, 400, 600]
+        list(pool.map(differentiate, (1, 2, 3)))
+    assert x.grad.item() == 200 * 2 * (1 + 2 + 3)
 
 
 def test_a_second_backward_needs_the_graph_retained():

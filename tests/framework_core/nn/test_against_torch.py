@@ -181,7 +181,7 @@ def test_optimiser_follows_the_same_path(torch, name, settings):
         twin.zero_grad()
         layers = slice(None if step % 3 else 2)  # at times the last layer gets no gradient
         y, expected = (
-            nn.Sequential(*ours[layers])(fc.asarray(ROWS)),
+            ours[layers](fc.asarray(ROWS)),
             theirs[layers](torch.tensor(ROWS)),
         )
         fc.sum(y * y).backward()
