@@ -13,6 +13,7 @@ from device_sdk_opencl_gpu.kernels import steps
 from plugins.opencl_gpu.driver import Driver
 
 from device_sdk import dtypes
+from device_sdk.ops import CATALOGUE
 
 rng = np.random.default_rng(0)
 
@@ -169,8 +170,54 @@ def normalisation(driver, dtype):
         check(driver, "layer_norm", [x, weight, bias], y, dtype, exact=False, out=x, epsilon=0.25)
 
 
+def as_the_catalogue(driver, name, inputs, layout, **keywords):
+    """Checks an op against its reference, and returns the shape of its result."""
+    op, dtype = CATALOGUE[name], inputs[0].dtype
+    (expected,) = op.evaluate(*inputs, **keywords)
+    if expected.size:
+        attributes = op.lower(inputs, keywords)[0].attributes
+        out, exact = views(expected.shape, dtype)[layout], not name.startswith("avg")
+        check(driver, name, inputs, expected, dtype, exact=exact, out=out, **attributes)
+    return expected.shape
+
+
+def convolutions(driver, dtype):
+    layers = [
+        ((2, 3, 5, 7), (7, 3, 3, 3), {"padding": 1}),
+        ((1, 4, 7, 6), (4, 2, 3, 2), {"stride": (2, 3), "padding": (2, 0, 1, 3), "groups": 2}),
+        ((1, 2, 6, 7), (3, 2, 2, 2), {"stride": 2, "dilation": (2, 3)}),
+        ((1, 58, 3, 3), (2, 58, 3, 3), {}),  # enough terms to be split into shares
+        ((2, 2, 4, 35), (4, 1, 2, 3), {"stride": (2, 1), "padding": 3, "dilation": 2, "groups": 2}),
+        ((0, 2, 3, 3), (2, 2, 2, 2), {}),
+        ((0, 2, 3, 3), (2, 1, 2, 2), {"groups": 2}),
+    ]
+    for turn, (shape, filters, keywords) in enumerate(layers if dtype in dtypes.FLOATS else ()):
+        layout = turn % 3
+        x, weight, bias = (views(s, dtype)[layout] for s in (shape, filters, filters[:1]))
+        inputs = [x, weight, bias if turn != 2 else None]
+        grad = views(as_the_catalogue(driver, "conv2d", inputs, layout, **keywords), dtype)[layout]
+        for op, inputs, size in [
+            ("conv2d_input_grad", [grad, weight], {"input_size": shape[2:]}),
+            ("conv2d_weight_grad", [x, grad], {"kernel_size": filters[2:]}),
+        ]:
+            as_the_catalogue(driver, op, inputs, layout, **size, **keywords)
+
+
+def pooling(driver, dtype):
+    overlapping = {"kernel_size": (3, 2), "stride": (2, 1), "padding": (2, 1, 1, 0)}
+    for layout, x in enumerate(views((2, 2, 5, 35), dtype) if dtype in dtypes.FLOATS else ()):
+        window = overlapping if layout else {"kernel_size": 2}
+        keywords = {**window, "dilation": max(layout, 1)}
+        grad = draw(as_the_catalogue(driver, "max_pool2d", [x], layout, **keywords), dtype)
+        as_the_catalogue(driver, "max_pool2d_grad", [x, grad], layout, **keywords)
+        keywords = {**window, "count_include_pad": layout == 1}
+        grad = draw(as_the_catalogue(driver, "avg_pool2d", [x], layout, **keywords), dtype)
+        as_the_catalogue(driver, "avg_pool2d_grad", [grad], layout, input_size=(5, 35), **keywords)
+
+
 FAMILIES = [
-    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, normalisation
+    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, normalisation,
+    convolutions, pooling,
 ]  # fmt: skip
 
 

@@ -1,14 +1,25 @@
 """The kernels. Each module prepares the calls of the OpenCL C files that it names."""
 
 from device_sdk_opencl_gpu.kernels import (
+    convolution,
     elementwise,
     indexing,
     movement,
     normalisation,
     products,
     reductions,
+    windows,
 )
 
-_FAMILIES = (movement, elementwise, reductions, indexing, products, normalisation)
+_FAMILIES = (
+    movement,
+    elementwise,
+    reductions,
+    indexing,
+    products,
+    normalisation,
+    convolution,
+    windows,
+)
 
 KERNELS = tuple(kernel for family in _FAMILIES for kernel in family.KERNELS)

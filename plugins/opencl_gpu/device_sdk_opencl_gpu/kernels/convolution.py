@@ -111,7 +111,7 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
         if shares > 1:
             made.append(steps.independent(device, program, "sum_shares", outputs, results, plan))
             partials = max(partials, shares * outputs)
-    return steps.executable(layer.call, made, partials * itemsize)
+    return steps.executable(device, layer.call, made, partials * itemsize)
 
 
 def _counts(layer: Layer) -> tuple[int, int, int]:

@@ -109,12 +109,14 @@ def _kind(call: Call) -> str:
 def _pool(device: OpenCLDevice, call: Call) -> Executable:
     layer = Layer(call, steps.required(call, 1)[0], call.outputs[0])
     step = _step(device, layer, "slide", _kind(call), (0, ABSENT, ABSENT, OUT))
-    return steps.executable(call, [step])
+    return steps.executable(device, call, [step])
 
 
 def _average_grad(device: OpenCLDevice, call: Call) -> Executable:
     layer = Layer(call, call.outputs[0], steps.required(call, 1)[0])
-    return steps.executable(call, [_step(device, layer, "spread", _kind(call), (0, ABSENT, OUT))])
+    return steps.executable(
+        device, call, [_step(device, layer, "spread", _kind(call), (0, ABSENT, OUT))]
+    )
 
 
 def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
@@ -123,16 +125,18 @@ def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
     find = _step(device, forward, "slide", "winner", (0, ABSENT, ABSENT, WORKSPACE))
     spread = _step(device, backward, "spread", "max", (1, WORKSPACE, OUT))
     index = np.dtype(forward.program(device, _SOURCE).index_dtype)
-    return steps.executable(call, [find, spread], grad.size * index.itemsize)
+    return steps.executable(device, call, [find, spread], grad.size * index.itemsize)
 
 
 def depthwise(device: OpenCLDevice, layer: Layer) -> Executable:
     operands = (0, 1, 2 if layer.bias else ABSENT, OUT)
-    return steps.executable(layer.call, [_step(device, layer, "slide", "filter", operands)])
+    return steps.executable(device, layer.call, [_step(device, layer, "slide", "filter", operands)])
 
 
 def depthwise_input_grad(device: OpenCLDevice, layer: Layer) -> Executable:
-    return steps.executable(layer.call, [_step(device, layer, "spread", "filter", (0, 1, OUT))])
+    return steps.executable(
+        device, layer.call, [_step(device, layer, "spread", "filter", (0, 1, OUT))]
+    )
 
 
 def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
