@@ -76,7 +76,7 @@ def mapped(x: Tensor) -> HostArray:
     try:
         address = x._map()
     except UnsupportedError as error:
-        raise SharingError(f"{x.device}: {error}, and copy is False") from None
+        raise SharingError(f"{error}, and copy is False") from None
     x.device.current_stream().synchronize()
     layout = x._layout
     span = np.asarray(_Memory(x._alias(), address + layout.low, layout.high - layout.low))
@@ -157,6 +157,6 @@ def from_host(values: HostArray, device: Device, copy: bool | None) -> Tensor:
             return _imported(values, device)
         except UnsupportedError as error:
             if copy is False:
-                raise SharingError(f"{device}: {error}, and copy is False") from None
+                raise SharingError(f"{error}, and copy is False") from None
     native = values.astype(dtypes.as_dtype(values.dtype), copy=False)
     return transfer.from_host(Tensor, device, native)
