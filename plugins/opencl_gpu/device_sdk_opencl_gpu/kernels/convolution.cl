@@ -57,9 +57,6 @@ INLINE Tile find_tile(constant ConvolutionPlan *plan) {
   return tile;
 }
 
-/* For scalars and for vectors. */
-#define IS_PIXEL(plan, y, x) (((y) >= 0) & ((y) < plan->height) & ((x) >= 0) & ((x) < plan->width))
-
 typedef union {
   value_v whole;
   value_t parts[WIDTH];

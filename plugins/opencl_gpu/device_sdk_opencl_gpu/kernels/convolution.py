@@ -88,8 +88,8 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
     variant, itemsize = device.profile.variant, sources.computed(layer.x.dtype).itemsize
     tiles = _fitted(device.profile, itemsize)
     shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
-    source = sources.Source(("convolution.cl", f"convolution_{variant}.cl"), shape, tiles.group)
-    program = layer.program(device, source)
+    files = ("pixels.cl", "convolution.cl", f"convolution_{variant}.cl")
+    program = layer.program(device, sources.Source(files, shape, tiles.group))
     results = (2 if layer.bias else ABSENT, OUT, WORKSPACE)
     made, partials = [], 0
     for product in products:
@@ -176,6 +176,7 @@ def _phases(layer: Layer, number: int, axis: WindowAxis) -> Iterator[_Phase]:
     common = math.gcd(axis.stride, axis.dilation)
 
     def walk(extent: int, own: int, step: int) -> Axis:
+        own, step = (own, step) if extent > 1 else (0, 0)  # unused, and of any size
         return Axis(extent, (own, step * y, step * (number == 0), step * (number == 1)))
 
     for first in range(min(axis.stride, axis.pixels)):

@@ -4,12 +4,6 @@
 
 #define ROW_VECTORS (DEPTH / WIDTH)
 
-typedef VECTOR(INDEX) index_v;
-typedef union {
-  index_v whole;
-  index_t parts[WIDTH];
-} Indices;
-
 /* The places of up to WIDTH terms or columns, slot by slot. The last one fills the rest. */
 typedef struct {
   Indices own, image, y, x;
@@ -30,16 +24,6 @@ INLINE void find_places(Places *places, constant Space *space, index_t first, in
   }
 }
 
-INLINE value_v gather(OPERAND(x), index_v offsets, bool is_dense) {
-  if (is_dense) return widen(JOIN(load_, STORED)(PASS(x), offsets.s0, 1, WIDTH));
-  Indices at = {offsets};
-  JOIN(divisible_, STORED) bits;
-#pragma unroll
-  for (int i = 0; i < WIDTH; i++) bits.parts[i] = ELEMENTS(STORED, x)[at.parts[i]];
-  return widen(bits.whole);
-}
-
-/* Padding reads some pixel in its place, and is then masked. */
 INLINE void pack(constant ConvolutionPlan *plan, OPERAND(images), const Places *columns,
                  const Places *terms, int depth, local value_v *panel) {
   for (int k = 0; k < depth; k++) {
@@ -47,12 +31,9 @@ INLINE void pack(constant ConvolutionPlan *plan, OPERAND(images), const Places *
     index_v offsets = columns->image.whole + term->image.parts[k % WIDTH];
     index_v y = columns->y.whole + term->y.parts[k % WIDTH];
     index_v x = columns->x.whole + term->x.parts[k % WIDTH];
-    index_v inside = IS_PIXEL(plan, y, x);
     bool is_dense = columns->image_is_dense && offsets.s0 >= plan->lowest &&
                     offsets.s0 + WIDTH - 1 <= plan->highest;
-    if (!is_dense) offsets &= inside;
-    bits_v pixels = AS(BITS, gather(PASS(images), offsets, is_dense));
-    panel[k] = AS(VALUE, pixels & AS(BITS, CONVERT(MASK, inside)));
+    panel[k] = load_inside(PASS(images), offsets, IS_PIXEL(plan, y, x), is_dense);
   }
 }
 
@@ -95,7 +76,7 @@ KERNEL convolve(OPERAND(factor), OPERAND(images), OPERAND(bias), OPERAND(out), O
         index_t at = tile.at.s0 + SMALLER(top + i, tile.rows - 1) * plan->row_strides.s0;
         for (int j = 0; j * WIDTH < depth; j++) {
           rows[i * ROW_VECTORS + j] =
-              gather(PASS(factor), at + terms[j].own.whole, terms[j].own_is_dense);
+              load_each(PASS(factor), at + terms[j].own.whole, terms[j].own_is_dense);
         }
       }
       for (int v = 0; v < vectors; v++) {

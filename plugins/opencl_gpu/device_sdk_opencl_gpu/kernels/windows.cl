@@ -11,120 +11,126 @@ typedef struct {
   WindowAxis down, across;
   index_t kind;
   index_t channels, multiplier; /* of the output, and the filters for each plane */
-  index_t runs, width;          /* each row of the output is cut into runs of `width` */
-  Strides in, weight, out;      /* each along its four axes */
+  index_t lines, lines_per_row, spacing;
+  Strides in, weight, out; /* each along its four axes */
   index_t bias_stride;
 } WindowPlan;
 
 #define AT(strides, a, b, c, d) \
   ((a) * (strides).s0 + (b) * (strides).s1 + (c) * (strides).s2 + (d) * (strides).s3)
 
-/* Division is slow, and most divisors here are 1. */
-INLINE index_t quotient(index_t a, index_t b) { return b == 1 ? a : a / b; }
-
+/* Up to WIDTH elements of one row of the output, `spacing` apart. */
 typedef struct {
-  index_t first, end;
-  index_t origin;
-} Range;
-
-/* The taps of a window that lie on pixels. `origin` is the pixel of tap 0. */
-INLINE Range taps_of(WindowAxis axis, index_t window) {
-  Range taps = {0, axis.taps, window * axis.stride - axis.before};
-  if (taps.origin < 0) taps.first = quotient(-taps.origin - 1, axis.dilation) + 1;
-  index_t room = axis.pixels - 1 - taps.origin;
-  if (room < (axis.taps - 1) * axis.dilation) {
-    taps.end = room < 0 ? 0 : quotient(room, axis.dilation) + 1;
-  }
-  return taps;
-}
-
-/* The windows whose span holds a pixel. `origin` is its distance from the start of window 0. */
-INLINE Range windows_over(WindowAxis axis, index_t pixel) {
-  Range windows = {0, 0, pixel + axis.before};
-  index_t past_first = windows.origin - (axis.taps - 1) * axis.dilation;
-  if (past_first > 0) windows.first = quotient(past_first - 1, axis.stride) + 1;
-  windows.end = quotient(windows.origin, axis.stride) + 1;
-  windows.end = SMALLER(windows.end, axis.windows);
-  return windows;
-}
-
-/* The tap with which one of those windows meets the pixel, or -1 if it lies between two. */
-INLINE index_t tap_on(WindowAxis axis, Range windows, index_t window) {
-  index_t distance = windows.origin - window * axis.stride, tap = quotient(distance, axis.dilation);
-  return tap * axis.dilation == distance ? tap : -1;
-}
-
-#define FOR_RANGE(i, range) for (index_t i = range.first; i < range.end; i++)
-
-INLINE value_t divisor(constant WindowPlan *plan, index_t row, index_t column) {
-  if (plan->kind == KIND_MEAN) return plan->down.taps * plan->across.taps;
-  Range down = taps_of(plan->down, row), across = taps_of(plan->across, column);
-  return (down.end - down.first) * (across.end - across.first);
-}
-
-typedef struct {
-  index_t image, channel, row;
+  index_t image, channel, row, column;
   index_t plane; /* counted over all images */
-  Range columns;
+  int count;
+  index_v lanes;
 } Line;
 
+/* 0, 1, ... and then the last again, so that no lane leaves the operands. */
+INLINE index_v first_lanes(int count) {
+  index_v lanes = CONVERT(INDEX, POSITIONS), last = count - 1;
+  return SMALLER(lanes, last);
+}
+
 INLINE Line find_line(constant WindowPlan *plan, index_t number, index_t height, index_t length) {
-  index_t per_row = (length + plan->width - 1) / plan->width, rows = quotient(number, per_row);
+  index_t rows = number / plan->lines_per_row, in_row = number - rows * plan->lines_per_row;
   Line line;
   line.plane = rows / height;
   line.row = rows - line.plane * height;
   line.image = line.plane / plan->channels;
   line.channel = line.plane - line.image * plan->channels;
-  line.columns.first = (number - rows * per_row) * plan->width;
-  line.columns.end = SMALLER(line.columns.first + plan->width, length);
+  line.column = in_row / plan->spacing * WIDTH * plan->spacing + in_row % plan->spacing;
+  index_t left = (length - line.column + plan->spacing - 1) / plan->spacing;
+  line.count = SMALLER(left, WIDTH);
+  line.lanes = first_lanes(line.count);
   return line;
 }
 
-INLINE index_t window_number(constant WindowPlan *plan, Line line, index_t row, index_t column) {
-  return (line.plane * plan->down.windows + row) * plan->across.windows + column;
+INLINE void store_line(constant WindowPlan *plan, Line line, OPERAND(out), value_v values) {
+  index_t at = AT(plan->out, line.image, line.channel, line.row, line.column);
+  index_t step = line.count > 1 ? plan->spacing * plan->out.s3 : 0;
+  JOIN(store_, STORED)(PASS(out), at, step, line.count, narrow(values));
+}
+
+/* For each lane, one element of the input's row at `at`: from `first` on, `step` apart. */
+INLINE value_v load_row(constant WindowPlan *plan, Line line, OPERAND(in), index_t at,
+                        index_t first, index_t step, index_t length) {
+  index_t stride = plan->in.s3;
+  if (line.count == 1) {
+    return SPLAT(IS_WITHIN(first, length) ? LOAD_ONE(in, at + first * stride) : 0);
+  }
+  bool is_dense =
+      line.count == WIDTH && step == 1 && stride == 1 && first >= 0 && first + WIDTH <= length;
+  index_v columns = first + line.lanes * step;
+  return load_inside(PASS(in), at + columns * stride, IS_WITHIN(columns, length), is_dense);
+}
+
+/* How many taps of each window lie on pixels. A mean has no dilation. */
+INLINE value_v pixels_under(WindowAxis axis, index_v windows) {
+  index_v first = windows * axis.stride - axis.before, end = first + axis.taps;
+  index_v zero = 0, pixels = axis.pixels;
+  return CONVERT(VALUE, SMALLER(end, pixels) - (first < zero ? zero : first));
+}
+
+INLINE value_v divisors(constant WindowPlan *plan, index_t row, index_v columns) {
+  if (plan->kind == KIND_MEAN) return SPLAT(plan->down.taps * plan->across.taps);
+  return pixels_under(plan->down, (index_v)row) * pixels_under(plan->across, columns);
+}
+
+/* The winners are dense, and have a margin of one vector at either end. */
+INLINE index_t winner_at(constant WindowPlan *plan, Line line, index_t row, index_t column) {
+  return WIDTH + (line.plane * plan->down.windows + row) * plan->across.windows + column;
 }
 
 /* `kind` is a constant wherever this is inlined. */
 INLINE void slide_line(constant WindowPlan *plan, int kind, Line line, OPERAND(x), OPERAND(weight),
                        OPERAND(bias), OPERAND(out)) {
+  WindowAxis down = plan->down, across = plan->across;
   bool compares = kind == KIND_MAX || kind == KIND_WINNER;
-  index_t plane = AT(plan->in, line.image, quotient(line.channel, plan->multiplier), 0, 0);
-  Range down = taps_of(plan->down, line.row);
-  FOR_RANGE(column, line.columns) {
-    Range across = taps_of(plan->across, column);
-    value_t result = compares ? -INFINITY : 0;
-    index_t winner = down.first * plan->across.taps + across.first;
-    FOR_RANGE(ky, down) {
-      value_t sum = 0; /* of one row, since a window may be a whole image */
-      FOR_RANGE(kx, across) {
-        index_t at = AT(plan->in, 0, 0, down.origin + ky * plan->down.dilation,
-                        across.origin + kx * plan->across.dilation);
-        value_t pixel = LOAD_ONE(x, plane + at);
-        bool wins = compares & !(pixel <= result) & !IS_NAN(result);
-        result = wins ? pixel : result;
-        winner = wins ? ky * plan->across.taps + kx : winner;
-        if (kind == KIND_FILTER)
-          pixel *= LOAD_ONE(weight, AT(plan->weight, line.channel, 0, ky, kx));
-        sum += pixel;
+  index_t channel = kind == KIND_FILTER ? line.channel / plan->multiplier : line.channel;
+  value_v result = SPLAT(compares ? -INFINITY : 0);
+  mask_v winners = -1;
+  for (index_t ky = 0; ky < down.taps; ky++) {
+    index_t y = line.row * down.stride + ky * down.dilation - down.before;
+    if (!IS_WITHIN(y, down.pixels)) continue;
+    index_t at = AT(plan->in, line.image, channel, y, 0);
+    value_v sum = 0; /* of one row, since a window may be a whole image */
+    for (index_t kx = 0; kx < across.taps; kx++) {
+      index_t first = line.column * across.stride + kx * across.dilation - across.before;
+      value_v pixels = load_row(plan, line, PASS(x), at, first, across.stride, across.pixels);
+      if (compares) {
+        index_v columns = first + line.lanes * across.stride;
+        mask_v wins =
+            (pixels > result) | (IS_NAN(pixels) & ~IS_NAN(result)) | (winners < (mask_v)0);
+        wins &= CONVERT(MASK, IS_WITHIN(columns, across.pixels));
+        result = wins ? pixels : result;
+        winners = wins ? (mask_v)(ky * across.taps + kx) : winners;
+      } else if (kind == KIND_FILTER) {
+        sum += pixels * LOAD_ONE(weight, AT(plan->weight, line.channel, 0, ky, kx));
+      } else {
+        sum += pixels;
       }
-      if (!compares) result += sum;
     }
-    if (kind == KIND_MEAN) result /= divisor(plan, line.row, column);
-    if (kind == KIND_FILTER && bias_buffer)
-      result += LOAD_ONE(bias, line.channel * plan->bias_stride);
-    if (kind == KIND_WINNER) {
-      ELEMENTS(index_t, out)[window_number(plan, line, line.row, column)] = winner;
-    } else {
-      index_t at = AT(plan->out, line.image, line.channel, line.row, column);
-      store_one(ELEMENTS(STORED, out) + at, result);
-    }
+    if (!compares) result += sum;
+  }
+
+  if (kind == KIND_MEAN) result /= divisors(plan, line.row, line.column + line.lanes);
+  if (kind == KIND_FILTER && bias_buffer) {
+    result += LOAD_ONE(bias, line.channel * plan->bias_stride);
+  }
+  if (kind == KIND_WINNER) {
+    index_t at = winner_at(plan, line, line.row, line.column);
+    JOIN(store_, BITS)(PASS(out), at, 1, line.count, AS(BITS, winners));
+  } else {
+    store_line(plan, line, PASS(out), result);
   }
 }
 
-/* A result for each window. KIND_WINNER gives the tap of its first maximum, as dense index_t. */
+/* A result for each window. For KIND_WINNER it is the tap of the first maximum. */
 KERNEL slide(OPERAND(x), OPERAND(weight), OPERAND(bias), OPERAND(out), constant WindowPlan *plan) {
 #define SLIDE(kind) slide_line(plan, kind, line, PASS(x), PASS(weight), PASS(bias), PASS(out))
-  FOR_RUNS(number, plan->runs) {
+  FOR_RUNS(number, plan->lines) {
     Line line = find_line(plan, number, plan->down.windows, plan->across.windows);
     switch (plan->kind) {
       case KIND_MAX: SLIDE(KIND_MAX); break;
@@ -135,43 +141,65 @@ KERNEL slide(OPERAND(x), OPERAND(weight), OPERAND(bias), OPERAND(out), constant 
   }
 }
 
-/* What one window gives back to the pixel under one of its taps. */
-INLINE value_t share_of(constant WindowPlan *plan, Line line, index_t row, index_t column,
-                        index_t ky, index_t kx, OPERAND(grad), OPERAND(other)) {
-  index_t at = AT(plan->in, line.image, 0, row, column);
-  if (plan->kind == KIND_FILTER) {
-    value_t sum = 0;
-    for (index_t i = 0; i < plan->multiplier; i++) {
-      index_t filter = line.channel * plan->multiplier + i;
-      sum += LOAD_ONE(grad, at + filter * plan->in.s1) *
-             LOAD_ONE(other, AT(plan->weight, filter, 0, ky, kx));
-    }
-    return sum;
+/* Pixels that are a stride apart meet the same taps, in neighbouring windows. */
+typedef struct {
+  index_t first, end; /* of the windows that span the first pixel; the first may not exist */
+  index_t distance;   /* of that pixel from the start of window 0 */
+} Meetings;
+
+INLINE Meetings find_meetings(WindowAxis axis, index_t pixel, int count) {
+  Meetings found = {1 - count, 0, pixel + axis.before};
+  index_t past = found.distance + (count - 1) * axis.stride - (axis.taps - 1) * axis.dilation;
+  if (past > 0) found.first += (past - 1) / axis.stride + 1;
+  found.end = found.distance / axis.stride + 1;
+  found.end = SMALLER(found.end, axis.windows);
+  return found;
+}
+
+/* The tap with which a window meets the first pixel, or -1 if that lies between two. */
+INLINE index_t tap_of(WindowAxis axis, Meetings meetings, index_t window) {
+  index_t distance = meetings.distance - window * axis.stride;
+  if (axis.dilation < 2) return distance;
+  return distance % axis.dilation == 0 ? distance / axis.dilation : -1;
+}
+
+/* What the windows from `column` on give back to the pixels under one of their taps. */
+INLINE value_v shares_of(constant WindowPlan *plan, Line line, index_t row, index_t column,
+                         index_t ky, index_t kx, OPERAND(grad), OPERAND(other)) {
+  index_t length = plan->across.windows;
+  value_v sum = 0;
+  for (index_t i = 0; i < plan->multiplier; i++) {
+    index_t filter = line.channel * plan->multiplier + i;
+    index_t at = AT(plan->in, line.image, filter, row, 0);
+    value_v terms = load_row(plan, line, PASS(grad), at, column, 1, length);
+    if (plan->kind == KIND_FILTER) terms *= LOAD_ONE(other, AT(plan->weight, filter, 0, ky, kx));
+    sum += terms;
   }
-  value_t whole = LOAD_ONE(grad, at + line.channel * plan->in.s1);
-  if (plan->kind != KIND_MAX) return whole / divisor(plan, row, column);
-  index_t winner = ELEMENTS(index_t, other)[window_number(plan, line, row, column)];
-  return winner == ky * plan->across.taps + kx ? whole : 0;
+  if (plan->kind == KIND_FILTER) return sum;
+  if (plan->kind == KIND_MAX) {
+    bits_v winners = JOIN(load_, BITS)(PASS(other), winner_at(plan, line, row, column), 1, WIDTH);
+    return winners == (bits_v)(ky * plan->across.taps + kx) ? sum : SPLAT(0);
+  }
+  index_v columns = column + line.lanes;
+  return sum / where_inside(IS_WITHIN(columns, length), divisors(plan, row, columns), SPLAT(1));
 }
 
 /* The gradient of `slide` for each pixel. `other` is the weight, or the winners. */
 KERNEL spread(OPERAND(grad), OPERAND(other), OPERAND(out), constant WindowPlan *plan) {
-  FOR_RUNS(number, plan->runs) {
+  FOR_RUNS(number, plan->lines) {
     Line line = find_line(plan, number, plan->down.pixels, plan->across.pixels);
-    Range down = windows_over(plan->down, line.row);
-    FOR_RANGE(x, line.columns) {
-      Range across = windows_over(plan->across, x);
-      value_t sum = 0;
-      FOR_RANGE(row, down) {
-        index_t ky = tap_on(plan->down, down, row);
-        if (ky < 0) continue;
-        FOR_RANGE(column, across) {
-          index_t kx = tap_on(plan->across, across, column);
-          if (kx >= 0) sum += share_of(plan, line, row, column, ky, kx, PASS(grad), PASS(other));
-        }
+    if (line.count < 1) continue;
+    Meetings down = find_meetings(plan->down, line.row, 1);
+    Meetings across = find_meetings(plan->across, line.column, line.count);
+    value_v sum = 0;
+    for (index_t row = down.first; row < down.end; row++) {
+      index_t ky = tap_of(plan->down, down, row);
+      for (index_t column = across.first; ky >= 0 && column < across.end; column++) {
+        index_t kx = tap_of(plan->across, across, column);
+        if (kx >= 0) sum += shares_of(plan, line, row, column, ky, kx, PASS(grad), PASS(other));
       }
-      store_one(ELEMENTS(STORED, out) + AT(plan->out, line.image, line.channel, line.row, x), sum);
     }
+    store_line(plan, line, PASS(out), sum);
   }
 }
 
@@ -189,22 +217,24 @@ KERNEL filter_grad(OPERAND(x), OPERAND(grad), OPERAND(out), OPERAND(partials),
   local value_v scratch[GROUP];
   constant TeamPlan *teams = &plan->teams;
   Team team = join_team(teams);
-  value_v total = 0;
+  value_v sum = 0;
   if (teams->reads_partials) {
-    total = read_partials(teams, team, FOLD_SUM, PASS(partials));
+    sum = read_partials(teams, team, FOLD_SUM, PASS(partials));
   } else {
     FOR_TURNS(turn, team, teams) {
       Run run = find_terms(teams, team, turn);
-      index4 at = run.at + EACH(plan->origin);
-      value_t sum = 0;
-      for (int i = 0; i < run.count; i++, at += run.step) {
-        if (at.s2 < 0 || at.s2 >= plan->height || at.s3 < 0 || at.s3 >= plan->width) continue;
-        sum += LOAD_ONE(grad, at.s0) * LOAD_ONE(x, at.s1);
-      }
-      total.s0 += sum;
+      run.at += EACH(plan->origin);
+      index4 last = run.at + (run.count - 1) * run.step;
+      bool is_dense = run.count == WIDTH && run.step.s1 == 1 &&
+                      IS_PIXEL(plan, run.at.s2, run.at.s3) && IS_PIXEL(plan, last.s2, last.s3);
+      index_v lanes = first_lanes(run.count);
+      index_v rows = run.at.s2 + lanes * run.step.s2, columns = run.at.s3 + lanes * run.step.s3;
+      value_v pixels = load_inside(PASS(x), run.at.s1 + lanes * run.step.s1,
+                                   IS_PIXEL(plan, rows, columns), is_dense);
+      sum = accumulate(FOLD_SUM, sum, pixels * LOAD(grad, run, s0), run.count);
     }
   }
-  if (conclude(teams, team, FOLD_SUM, &total, PASS(partials), scratch)) {
-    store_one(ELEMENTS(STORED, out) + find_run(&plan->out, team.output_number).at.s0, total.s0);
+  if (conclude(teams, team, FOLD_SUM, &sum, PASS(partials), scratch)) {
+    store_one(ELEMENTS(STORED, out) + find_run(&plan->out, team.output_number).at.s0, sum.s0);
   }
 }

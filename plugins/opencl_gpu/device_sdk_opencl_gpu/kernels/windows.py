@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable, Tensor
 from device_sdk_opencl_gpu.kernels import sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, ceil_div, simplify
@@ -15,10 +14,8 @@ from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 _KINDS = ("max", "winner", "mean", "mean_of_pixels", "filter")
 _SOURCE = sources.Source(
-    ("teams.cl", "windows.cl"), teams.CONSTANTS | sources.numbered("KIND", _KINDS)
+    ("teams.cl", "pixels.cl", "windows.cl"), teams.CONSTANTS | sources.numbered("KIND", _KINDS)
 )
-#: The elements of a row that a work-item takes at once. With 1, reads coalesce.
-_RUN = {"gpu": 1, "cpu": 32}
 
 
 class WindowAxis(NamedTuple):
@@ -91,12 +88,17 @@ def _step(
     device: OpenCLDevice, layer: Layer, name: str, kind: str, operands: Sequence[int]
 ) -> Step:
     source, out = (layer.x, layer.y) if name == "slide" else (layer.y, layer.x)
-    width = _RUN[device.profile.variant]
-    runs = math.prod(out.shape[:3]) * ceil_div(out.shape[3], width)
+    if math.prod(axis.taps for axis in layer.axes) >= 2**31:
+        raise UnsupportedError("a window has 2^31 taps or more")
+    program, length = layer.program(device, _SOURCE), out.shape[3]
+    spacing = 1 if name == "slide" else min(layer.axes[1].stride, length)
+    per_row = spacing * ceil_div(length, spacing * program.width)
+    runs = math.prod(out.shape[:3]) * per_row
     plan = [field for axis in layer.axes for field in axis]
-    plan += [_KINDS.index(kind), out.shape[1], layer.y.shape[1] // layer.x.shape[1], runs, width]
+    plan += [_KINDS.index(kind), out.shape[1], layer.y.shape[1] // layer.x.shape[1]]
+    plan += [runs, per_row, spacing]
     plan += [*strides_of(source), *strides_of(layer.weight), *strides_of(out), layer.bias_stride]
-    return steps.independent(device, layer.program(device, _SOURCE), name, runs, operands, plan)
+    return steps.independent(device, program, name, runs, operands, plan)
 
 
 def _kind(call: Call) -> str:
@@ -124,8 +126,9 @@ def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
     forward, backward = Layer(call, x, grad), Layer(call, call.outputs[0], grad)
     find = _step(device, forward, "slide", "winner", (0, ABSENT, ABSENT, WORKSPACE))
     spread = _step(device, backward, "spread", "max", (1, WORKSPACE, OUT))
-    index = np.dtype(forward.program(device, _SOURCE).index_dtype)
-    return steps.executable(device, call, [find, spread], grad.size * index.itemsize)
+    itemsize = sources.computed(x.dtype).itemsize
+    winners = grad.size + 2 * device.profile.width(itemsize)
+    return steps.executable(device, call, [find, spread], winners * itemsize)
 
 
 def depthwise(device: OpenCLDevice, layer: Layer) -> Executable:
@@ -152,7 +155,7 @@ def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
     strides = (multiplier * out[0], out[0], *out[2:])
     stored = [Axis(a.extent, (stride, 0, 0, 0)) for a, stride in zip(kept, strides, strict=True)]
     summed = [Axis(images, (grad[0], x[0], 0, 0)), *layer.unfolded(grad[2:], taps=False)]
-    terms = Space(simplify(summed), _RUN[device.profile.variant])
+    terms = Space(simplify(summed), program.width)
     formed = teams.Teams(Space(kept[::-1], 1), terms, False, program.group, terms.runs)
     plan = [*Space(stored[::-1], 1).fields(), 0, *layer.corner, *size]
     return teams.reduction(device, layer.call, program, "filter_grad", formed, (0, 1, OUT), plan)
