@@ -224,7 +224,8 @@ def draw_window(draw: Draw, size: Shape, *, dilated: bool = True, overhang: int 
         else:
             kernel, stride = {"pointwise": (1, 1), "same": (3, 1), "halving": (2, 2)}[kind]
             dilation, before, after = 1, kernel // 3, kernel // 3
-        least = max((kernel - 1) * dilation + 1 - before - after, dilation)
+        # No step is longer than the image, so that not every tap misses it.
+        least = max((kernel - 1) * dilation + 1 - before - after, dilation, stride)
         axes.append((max(extent, least), kernel, stride, before, after, dilation))
     sizes, kernels, strides, befores, afters, dilations = zip(*axes, strict=True)
     return Window(sizes, kernels, strides, befores + afters, dilations)
