@@ -1,8 +1,10 @@
 """Python functions as the slots of a C table, with exceptions as statuses."""
 
 import _thread
+import ctypes
 import itertools
 import logging
+import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -33,6 +35,11 @@ class Handles(dict[Any, T], Generic[T]):
 
     def __init__(self, ctype: str) -> None:
         self._ctype = ffi.typeof(ctype)
+        # A forked child must not run a driver's destructors when it exits: they would wait for
+        # threads that it does not have. A reference that is never dropped prevents that.
+        os.register_at_fork(
+            after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        )
 
     def add(self, item: T) -> Any:
         number = next(_numbers)

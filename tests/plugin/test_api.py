@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import runpy
 import threading
 import uuid
@@ -29,6 +30,17 @@ def test_a_memory_level_plugin_takes_under_40_lines_and_runs_ops(create):
     with fc.fallback("allow"):
         np.testing.assert_array_equal((x[1:] @ x.T).numpy(), a[1:] @ a.T)
     assert device.fallback_counts() == {"matmul": 1}
+
+
+def test_the_manuals_code_adds_on_the_device(create, tmp_path):
+    manual = (EXAMPLE.parents[1] / "docs" / "python-plugins.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    assert blocks[0] in EXAMPLE.read_text()
+    (tmp_path / "manual.py").write_text("\n".join(blocks))
+    device = create(runpy.run_path(str(tmp_path / "manual.py"))["AddingPlugin"]).device()
+    x = fc.asarray(np.array([1, 2.5], np.float32), device=device)
+    with fc.fallback("error"):
+        assert (x + x).tolist() == [2, 5]
 
 
 def test_only_overridden_methods_are_offered(create):

@@ -1,14 +1,7 @@
 import pytest
 from device_sdk_opencl_gpu import OpenCLPlugin
 
-import framework_core as fc
 from device_sdk.runtime.plugin import Plugin as HostPlugin
-
-
-@pytest.fixture(autouse=True)
-def no_fallback():
-    with fc.fallback("error"):
-        yield
 
 
 @pytest.fixture

@@ -120,9 +120,24 @@ def test_a_runtime_without_a_working_linker_does_not_abort_the_process(tmp_path)
     """PoCL runs the first `ld` that it finds. Other runtimes need none."""
     (tmp_path / "ld").symlink_to(shutil.which("false"))
     process = python(ADD, PATH=tmp_path, COMPILER_PATH=tmp_path, DEVICE_SDK_CACHE_DIR=tmp_path)
-    print(process)
     assert process.returncode >= 0
     assert "apt install gcc" in process.stderr or process.stdout == "[2.0, 4.0]\n"
+
+
+@pytest.mark.timeout(120)
+def test_a_process_and_its_forked_child_exit_with_work_queued():
+    code = """
+import os, signal, sys, framework_core as fc
+x = fc.ones((1024, 1024), dtype=fc.float32, device="opencl_gpu")
+products = [x @ x for _ in range(5)]
+uploaded = fc.asarray(list(range(100)), device="opencl_gpu")
+if os.fork() == 0:
+    signal.alarm(20)
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    process = python(code)
+    assert (process.returncode, process.stdout) == (0, "7\n")
 
 
 @pytest.fixture
