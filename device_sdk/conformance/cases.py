@@ -80,8 +80,8 @@ def _selected(op: OpDef, dtype: dtypes.DType, quick: bool, huge: bool) -> Iterat
         elif variant in _BAD_INDICES:
             wanted = any(spec.indexes for spec in op.inputs) and (not quick or dtype == common)
         else:
-            # The target of a cast changes from one variant to the next, so it needs more of them.
-            is_common = dtype == common or op.name == "cast"
+            # The host adapts every dtype with copy, and a cast's target changes by the variant.
+            is_common = dtype == common or op.name in ("copy", "cast")
             wanted = not quick or variant in _ESSENTIAL or (is_common and variant in _COMMON)
         if wanted:
             yield number

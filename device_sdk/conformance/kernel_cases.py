@@ -169,7 +169,11 @@ def run(context: Context, trial: Trial) -> Outcome:
         key = (trial.device, recipe.op.name, recipe.dtype, recipe.turn * (recipe.op.name == "cast"))
         if route == "trivial" and (reason := _ordinary_call_declined(*key)):
             raise CaseUnsupported(reason)
-        return Outcome(trial, route, _TWISTS[recipe.variant.twist](context, trial, plan))
+        verdict = _TWISTS[recipe.variant.twist](context, trial, plan)
+        if verdict is None and recipe.pick + 1 < trial.picks:
+            following = dataclasses.replace(recipe, pick=recipe.pick + 1)
+            return run(context, Trial(following, trial.device))
+        return Outcome(trial, route, verdict)
     except (DeviceLostError, KeyboardInterrupt):
         raise
     except Error as error:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.guarded import POISONS, Guarded
 
+T = TypeVar("T")
 _FAR = 2**32  # bytes in front of an operand, which no 32-bit offset spans
 
 
@@ -33,6 +34,7 @@ class Recipe:
     turn: int = 0
     choices: Sequence[int] | None = None  # to replay, in place of drawing
     reroll: int = 0  # other values, in the same shapes and layouts
+    pick: int = 0  # which operand is the scalar, or is written in place
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Trial:
             draw.rng = np.random.default_rng([*recipe.entropy, 2, recipe.reroll])
         operands, self.keywords = self.op.sample(draw, recipe.dtype)
         self.choices = draw.choices
+        self.picks = 1  # how many there are to try
         self.poison = POISONS[recipe.turn % 3 == 2]
         #: The operands as the host holds them: arrays, Python scalars and None.
         self.operands: list[Any] = [x if x is None else np.asarray(x) for x in operands]
@@ -69,6 +72,10 @@ class Trial:
         if variant.layout == "scalars":
             self._make_a_scalar()
         self._lay_out()
+
+    def _pick(self, candidates: Sequence[T]) -> T:
+        self.picks = len(candidates)
+        return candidates[self.recipe.pick % self.picks]
 
     def _spoil_an_index(self) -> None:
         extent = self.op.lower(self.operands, self.keywords)[0].indexed_extent
@@ -81,7 +88,7 @@ class Trial:
     def _make_a_scalar(self) -> None:
         able = [i for i, spec in enumerate(self.op.inputs) if spec.scalar and self.operands[i].size]
         if able:
-            position = able[self._rng.integers(len(able))]
+            position = self._pick(able)
             array = self.operands[position]
             self.operands[position] = dtypes.widen(array).flat[0].item()
             if len(self.operands) == 1:  # a fill
@@ -124,7 +131,7 @@ class Trial:
                 if x and spec.in_place and x.layout == self.outputs[0].layout
             ]
             if twins:
-                self.outputs[0] = twins[self._rng.integers(len(twins))]
+                self.outputs[0] = self._pick(twins)
         self.memories = list(dict.fromkeys(x for x in (*self.inputs, *self.outputs) if x))
 
     def upload(self) -> None:

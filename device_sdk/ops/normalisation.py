@@ -36,15 +36,15 @@ def _log_softmax(x: HostArray, *, axis: int) -> Any:
 
 
 def _softmax_sample(draw: Draw, dtype: DType) -> Sample:
-    shape = draw.shape(1)
-    axis = draw.axis(shape)
+    shape, axis = draw.lines()
     x = dtypes.widen(draw.array(shape, dtype, tame=True))
     if draw.values == "stress" and x.size:
         # Rows far from 0 overflow or vanish unless the true maximum is subtracted.
         rows = rules.with_extent(shape, axis, 1)
         x = x + draw.rng.choice((-800, 0, 800), rows)
-        peak = draw.rng.choice((shape[axis] - 1, int(draw.rng.integers(shape[axis]))), rows)
-        lift = np.take_along_axis(x, peak, axis) + draw.rng.choice((0, 200, 900), rows)
+        anywhere = draw.rng.integers(shape[axis], size=rows)
+        peak = np.where(draw.rng.random(rows) < 0.25, shape[axis] - 1, anywhere)
+        lift = np.take_along_axis(x, peak, axis) + draw.rng.choice((0, 200, 900, 900), rows)
         np.put_along_axis(x, peak, lift, axis)
     return Sample([dtypes.convert(x, dtype)], {"axis": axis})
 

@@ -46,6 +46,9 @@ def _reduction(
     def sample(draw: Draw, dtype: DType) -> Sample:
         shape = draw.shape()
         axes = {draw.axis(shape), *(a for a in range(len(shape)) if draw.flag())} if shape else ()
+        if not has_identity and draw.values == "stress":
+            shape, axis = draw.lines()
+            axes = {axis}
         chosen = tuple(a for a in sorted(axes) if has_identity or shape[a])
         x = draw.array(shape, dtype, tame=bool(bound.ulps))
         if name == "prod":
@@ -98,8 +101,7 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
         return Signature([x], [out], {"axis": axis}, _reduced(x.shape, (axis,), keepdims))
 
     def sample(draw: Draw, dtype: DType) -> Sample:
-        shape = draw.shape(1)
-        axis = draw.axis(shape)
+        shape, axis = draw.lines()
         x = draw.array(rules.with_extent(shape, axis, shape[axis] or 1), dtype)
         return Sample([x], {"axis": axis, "keepdims": True})
 

@@ -97,8 +97,19 @@ class Draw:
         return tuple(self._record(self._any((1, 2, 2, 3)), 1) for _ in range(rank))
 
     def axis(self, shape: Shape) -> int:
-        """Any axis, the last most often."""
+        """Any axis, the last most often. Hard values go along the longest."""
+        if self.values == "stress" and self.sizes in ("long", "large"):
+            return shape.index(max(shape))
         return self.choice((len(shape) - 1, *range(len(shape))))
+
+    def lines(self) -> tuple[Shape, int]:
+        """A shape, and an axis along which to search. A lane that is lost shows only in a line
+        whose extreme it holds, so stress samples have many lines."""
+        shape = self.shape(1)
+        if self.values == "stress":
+            lines = _ELEMENTS * 8 // max(math.prod(shape), 1)
+            shape = (self._record(min(lines, 64), 1), *shape)
+        return shape, self.axis(shape)
 
     def array(self, shape: Shape, dtype: DType, *, tame: bool = False) -> HostArray:
         """Values of the sample's class. Tame ones never overflow when they are accumulated."""
