@@ -48,7 +48,7 @@ def of_the_argument(count):
 FUNCTIONS = {
     "exp": (fc.exp, np.exp, ulps(1.5)),
     "tanh": (fc.tanh, np.tanh, ulps(3)),
-    "erf": (fc.erf, lambda x: libm(math.erf, x), ulps(8)),
+    "erf": (fc.erf, lambda x: libm(math.erf, x), ulps(2)),
     "sigmoid": (functional.sigmoid, sigmoid, ulps(3, TINY)),
     "gelu": (functional.gelu, lambda x: x / 2 * libm(math.erfc, -x / 2**0.5), of_the_argument(3)),
     "gelu_tanh": (functional.gelu_tanh, gelu_tanh, of_the_argument(2)),

@@ -58,21 +58,20 @@ ALWAYS_INLINE floats vector_tanh(floats x) {
   return with_sign_of(x, expm1 / (expm1 + 2.0f));
 }
 
+/* Accurate near 1 too, where models go on to compute 1 + erf(x) for negative x. */
 ALWAYS_INLINE floats vector_erf(floats x) {
-  floats a = magnitude(x), s = a * a;
-  floats p = 0.000284882059f + s * 2.05008723e-06f;
-  p = 0.00376559678f + s * p;
-  p = 0.0527486578f + s * p;
-  p = 0.190406024f + s * p;
-  p = 1.12837911f + s * p;
-  floats q = 0.00116253027f + s * 3.8091679e-05f;
-  q = 0.0149691748f + s * q;
-  q = 0.11410892f + s * q;
-  q = 0.502075672f + s * q;
-  q = 1.0f + s * q;
-  /* The fit ends where erf rounds to 1. */
-  const floats one = splat(1.0f);
-  return with_sign_of(x, choose(a > 3.92f, one, at_most(a * p / q, one)));
+  floats a = at_most(magnitude(x), splat(4.0f)), s = a * a;
+  floats p = 4.917512732e-03f + s * -5.631245745e-04f; /* erf(a) / a - 1, below 1 */
+  p = -2.671128219e-02f + s * p;
+  p = 1.128017924e-01f + s * p;
+  p = -3.761232610e-01f + s * p;
+  p = 1.283791225e-01f + s * p;
+  floats q = -3.183165175e-03f + a * 2.101877620e-04f; /* log(erfc(a)) / a, from 1 on */
+  q = 2.278624418e-02f + a * q;
+  q = -1.050969240e-01f + a * q;
+  q = -6.358461980e-01f + a * q;
+  q = -1.128475639e+00f + a * q;
+  return with_sign_of(x, choose(a > 1.0f, 1.0f - vector_exp_of_negative(a * q), a + a * p));
 }
 
 ALWAYS_INLINE floats vector_sigmoid(floats x) {
