@@ -59,7 +59,7 @@ def _clip(call: Call, x: Value, low: Any = None, high: Any = None) -> Any:
 
 
 def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Any:
-    y = call.op("matmul", a.T if call.get("transA") else a, b.T if call.get("transB") else b)
+    y = call.op("matmul", a.mT if call.get("transA") else a, b.mT if call.get("transB") else b)
     alpha, beta = call.get("alpha", 1), call.get("beta", 1)
     y = y if alpha == 1 else call.op("multiply", y, alpha)
     if c is not None and beta != 0:
@@ -87,11 +87,30 @@ def _from_axis(x: Value, axis: int) -> Any:
     return namespace(x).reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
 
 
-def _softmax(name: str) -> Callable[..., Any]:
+def _softmax(call: Call, x: Value, axis: int) -> Any:
+    return call.op("softmax", x, axis=axis)
+
+
+def _log_softmax(call: Call, x: Value, axis: int) -> Any:
+    """ONNX wants a log probability near 0 to full relative precision, which the catalogue's op
+    does not promise. So one maximum's term of 1 is kept out of the sum, for log1p."""
+    if not x.size:
+        return x
+    over = {"axes": axis, "keepdims": True}
+    wide = call.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
+    shifted = call.op("subtract", wide, call.op("max", wide, **over))
+    peaks = call.cast(call.op("equal", shifted, 0), wide.dtype)
+    others = call.op("sum", call.op("subtract", call.op("exp", shifted), peaks), **over)
+    ties = call.op("subtract", call.op("sum", peaks, **over), 1)
+    logarithm = call.op("log1p", call.op("add", others, ties))
+    return call.cast(call.op("subtract", shifted, logarithm), x.dtype)
+
+
+def _along_axis(function: Callable[[Call, Value, int], Any]) -> Callable[..., Any]:
     def run(call: Call, x: Value) -> Any:
         if call.opset >= 13:
-            return call.op(name, x, axis=call.get("axis", -1))
-        y = call.op(name, _from_axis(x, call.get("axis", 1)))
+            return function(call, x, call.get("axis", -1))
+        y = function(call, _from_axis(x, call.get("axis", 1)), -1)
         return namespace(y).reshape(y, x.shape)
 
     return run
@@ -100,32 +119,38 @@ def _softmax(name: str) -> Callable[..., Any]:
 def _layer_normalization(call: Call, x: Value, scale: Value, bias: Value | None = None) -> Any:
     rows, epsilon = _from_axis(x, call.get("axis", -1)), call.get("epsilon", 1e-5)
     if rows.shape == x.shape and all(t is None or t.ndim == 1 for t in (scale, bias)):
-        return call.op("layer_norm", x, scale, bias, epsilon=epsilon)
-    y = call.op("layer_norm", rows, epsilon=epsilon)
-    y = call.op("multiply", namespace(y).reshape(y, x.shape), scale)
-    return y if bias is None else call.op("add", y, bias)
+        y = call.op("layer_norm", x, scale, bias, epsilon=epsilon)
+    else:
+        y = call.op("layer_norm", rows, epsilon=epsilon)
+        y = call.op("multiply", namespace(y).reshape(y, x.shape), scale)
+        y = y if bias is None else call.op("add", y, bias)
+    if call.output_count == 1:
+        return y
+    over = {"axes": tuple(range(rows.ndim - 1, x.ndim)), "keepdims": True}
+    wide = call.cast(x, reader.dtype_of(call.get("stash_type", 1), "the statistics"))
+    mean = call.op("mean", wide, **over)
+    centred = call.op("subtract", wide, mean)
+    variance = call.op("mean", call.op("multiply", centred, centred), **over)
+    return y, mean, call.op("rsqrt", call.op("add", variance, epsilon))
 
 
 def _gelu(call: Call, x: Value) -> Any:
     return call.op("gelu_tanh" if call.get("approximate") == "tanh" else "gelu", x)
 
 
-OPERATORS = {
-    **{kind: Operator(_direct(name)) for kind, name in _DIRECT.items()},
-    **{kind: Operator(_folded(name)) for kind, name in _FOLDED.items()},
-    **{
-        f"Reduce{name.title()}": Operator(_reduce(name))
-        for name in ("max", "mean", "min", "prod", "sum")
-    },
-    "Cast": Operator(lambda call, x: call.cast(x, reader.dtype_of(call.get("to"), "the result"))),
-    "CastLike": Operator(lambda call, x, like: call.cast(x, like.dtype)),
-    "Clip": Operator(_clip),
-    "Div": Operator(_div),
-    "Gelu": Operator(_gelu),
-    "Gemm": Operator(_gemm),
-    "LayerNormalization": Operator(_layer_normalization),
-    "LogSoftmax": Operator(_softmax("log_softmax")),
-    "Pow": Operator(_pow),
-    "Reciprocal": Operator(lambda call, x: call.op("divide", 1.0, x)),
-    "Softmax": Operator(_softmax("softmax")),
+OPERATORS: dict[str, Operator] = {
+    **{kind: _direct(name) for kind, name in _DIRECT.items()},
+    **{kind: _folded(name) for kind, name in _FOLDED.items()},
+    **{f"Reduce{name.title()}": _reduce(name) for name in ("max", "mean", "min", "prod", "sum")},
+    "Cast": lambda call, x: call.cast(x, reader.dtype_of(call.get("to"), "the result")),
+    "CastLike": lambda call, x, like: call.cast(x, like.dtype),
+    "Clip": _clip,
+    "Div": _div,
+    "Gelu": _gelu,
+    "Gemm": _gemm,
+    "LayerNormalization": _layer_normalization,
+    "LogSoftmax": _along_axis(_log_softmax),
+    "Pow": _pow,
+    "Reciprocal": lambda call, x: call.op("divide", 1.0, x),
+    "Softmax": _along_axis(_softmax),
 }

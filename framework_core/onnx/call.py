@@ -6,7 +6,7 @@ constant. Arithmetic on those stays on the host, so that it never makes the devi
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -63,6 +63,5 @@ def namespace(x: Value) -> Any:
     return fc if isinstance(x, Tensor) else np
 
 
-class Operator(NamedTuple):
-    run: Callable[..., Any]  # takes the call and the inputs, absent ones as None
-    max_outputs: int = 1
+#: Takes the call and the node's inputs, absent ones as None. Returns a value, or a tuple of them.
+Operator: TypeAlias = Callable[..., Any]

@@ -61,11 +61,8 @@ def _opset(model: onnx.ModelProto) -> int:
     for node in model.graph.node:
         if node.domain not in _DEFAULT_DOMAIN:
             missing.add(f"{node.domain}.{node.op_type}")
-        elif node.op_type != "Constant":
-            if node.op_type not in OPERATORS:
-                missing.add(node.op_type)
-            elif any(node.output[OPERATORS[node.op_type].max_outputs :]):
-                missing.add(f"{node.op_type} with several outputs")
+        elif node.op_type not in OPERATORS and node.op_type != "Constant":
+            missing.add(node.op_type)
     if missing:
         raise UnsupportedError(f"unsupported ONNX operators: {', '.join(sorted(missing))}")
     version: int = max(
@@ -102,7 +99,7 @@ class Model:
                 self._constants.update(dict.fromkeys(node.output, value))
             else:
                 call = Call(device, opset, attributes, len(node.output))
-                run = OPERATORS[node.op_type].run
+                run = OPERATORS[node.op_type]
                 self._nodes.append(_Node(label, run, call, [*node.input], [*node.output], []))
         for name in set(self.outputs) - (defined - {""}):
             raise InvalidArgumentError(f"nothing in the model makes its output {name!r}")

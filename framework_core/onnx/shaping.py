@@ -115,20 +115,20 @@ def _split(call: Call, x: Value, split: Value | None = None) -> Any:
     return tuple(_along(x, axis, slice(*pair)) for pair in edges)
 
 
-OPERATORS = {
-    "Concat": Operator(_concat),
-    "ConstantOfShape": Operator(_constant_of_shape),
-    "Expand": Operator(_expand),
-    "Flatten": Operator(_flatten),
-    "Gather": Operator(_gather),
-    "Identity": Operator(lambda call, x: x),
-    "Range": Operator(_range),
-    "Reshape": Operator(_reshape),
-    "Shape": Operator(_shape),
-    "Size": Operator(lambda call, x: np.array(x.size, np.int64)),
-    "Slice": Operator(_slice),
-    "Split": Operator(_split, max_outputs=2**31),
-    "Squeeze": Operator(_squeeze),
-    "Transpose": Operator(_transpose),
-    "Unsqueeze": Operator(_unsqueeze),
+OPERATORS: dict[str, Operator] = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Identity": lambda call, x: x,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda call, x: np.array(x.size, np.int64),
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
 }

@@ -108,6 +108,8 @@ def test_the_reference_agrees_with_pytorch(name):
             sizes, values = ("small", "prime", "rank")[turn % 3], ("plain", "special")[turn % 2]
             if name.startswith("gelu") or name == "linear":  # its GELU of infinity is NaN
                 values = "plain"
+            if name in ("floor_divide", "remainder") and dtype == dtypes.float64:
+                values = "plain"  # its vectorised fmod gives NaN for huge quotients
             operands, keywords = op.sample(Draw([turn], sizes, values, turn), dtype)
             if dtype == dtypes.int64 and name in ("floor_divide", "remainder"):
                 operands[1] = np.where(np.isin(operands[1], (0, -1)), 3, operands[1])  # it traps

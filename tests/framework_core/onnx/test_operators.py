@@ -29,6 +29,8 @@ def test_a_node_test_gives_the_right_answer_or_is_unsupported():
         # ONNX's own evaluator fails the expanded log-softmax cases.
         if "logsoftmax" in case.name and "expanded" in case.name:
             continue
+        for opset in case.model.opset_import:  # a case names the oldest in which it is valid
+            opset.version = max(opset.version, 9)
         try:
             model = framework_core.onnx.load(case.model)
             for inputs, outputs in case.data_sets:
@@ -49,5 +51,5 @@ def test_a_node_test_gives_the_right_answer_or_is_unsupported():
             passed += 1
             exercised |= {node.op_type for node in case.model.graph.node}
     print(f"{passed} of {len(every_case)} pass")
-    assert wrong == {}
+    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
     assert exercised >= set(OPERATORS)
