@@ -32,9 +32,12 @@ class Variant(NamedTuple):
     def is_huge(self) -> bool:
         return self.layout == "far" or self.twist == "huge"
 
+    @property
+    def conditions(self) -> str:
+        return ", ".join(filter(None, (f"{self.values} values", self.layout, self.twist)))
+
     def __str__(self) -> str:
-        twist = f", {self.twist}" if self.twist else ""
-        return f"{self.sizes} sizes, {self.values} values, {self.layout}{twist}"
+        return f"{self.sizes} sizes, {self.conditions}"
 
 
 def _variants(table: str) -> list[Variant]:

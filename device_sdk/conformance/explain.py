@@ -50,13 +50,21 @@ def _simpler(recipe: Recipe) -> Iterator[Recipe]:
                 yield dataclasses.replace(recipe, choices=replaced)
 
 
-def _still_failing(context: Context, recipe: Recipe, than: Recipe) -> Outcome | None:
+def _has_empty_operand(trial: Trial) -> bool:
+    return not all(memory.layout.size for memory in trial.memories)
+
+
+def _still_failing(
+    context: Context, recipe: Recipe, than: Recipe, *, empty: bool
+) -> Outcome | None:
     """Other shapes get other values, so a fault that depends on them takes several tries."""
-    for reroll in range(than.reroll, than.reroll + (2 if recipe.variant.values == "plain" else 8)):
+    for reroll in range(than.reroll, than.reroll + (2 if recipe.variant.values == "plain" else 40)):
         try:
             trial = Trial(dataclasses.replace(recipe, reroll=reroll), context.device)
             if recipe.variant == than.variant and trial.choices >= list(than.choices or ()):
                 return None
+            if _has_empty_operand(trial) and not empty:
+                return None  # it would look like a fault in handling empty operands
             outcome = kernel_cases.run(context, trial)
         except (CaseUnsupported, Error, ValueError):  # the choices make no valid call
             return None
@@ -70,7 +78,7 @@ def shrink(context: Context, outcome: Outcome) -> Outcome:
     while not outcome.trial.recipe.variant.is_huge:
         recipe = dataclasses.replace(outcome.trial.recipe, choices=outcome.trial.choices)
         candidates = (
-            _still_failing(context, simpler, recipe)
+            _still_failing(context, simpler, recipe, empty=_has_empty_operand(outcome.trial))
             for simpler in _simpler(recipe)
             if time.monotonic() < deadline
         )
@@ -117,7 +125,7 @@ def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
         fault = _BY_TWIST[variant.twist]
     elif variant.layout != "dense" and (shrunk or variant.is_huge):
         fault = _BY_LAYOUT.get(variant.layout, "strides are ignored or misapplied")
-    elif any(0 in shape for shape in shapes):
+    elif _has_empty_operand(trial):
         fault = "an empty operand is mishandled"
     elif shrunk and max(map(len, shapes)) > 4:
         fault = "a limit on the rank that prepare does not declare"
@@ -139,7 +147,7 @@ def details(outcome: Outcome) -> list[str]:
     """The call, its operands, and the expected and actual values."""
     trial, _, verdict = outcome
     keywords = "".join(f", {key}={value}" for key, value in trial.keywords.items())
-    lines = [f"{trial.recipe.variant}{keywords}"]
+    lines = [f"{trial.recipe.variant.conditions}{keywords}"]
     if trial.recipe.variant.twist == "huge":
         return lines
 
