@@ -152,11 +152,13 @@ def test_larger_structs_are_accepted_and_absent_fields_read_as_zero(spy, specime
     assert ("dsdk.add", 1) in plugin.kernels
 
 
-def test_the_header_is_c11_and_cxx17():
-    for compiler, language, standard in (("cc", "c", "c11"), ("c++", "c++", "c++17")):
-        flags = ("-Wall", "-Wextra", "-Werror", "-pedantic", "-Wconversion", "-fsyntax-only")
-        source = f'#include "{HEADER}"\n'
-        building.build(compiler, f"-std={standard}", *flags, "-x", language, "-", input=source)
+@pytest.mark.parametrize(
+    ("language", "standard"), [("c", "c11"), pytest.param("c++", "c++17", marks=pytest.mark.heavy)]
+)
+def test_the_header_is_c11_and_cxx17(language, standard):
+    flags = ("-Wall", "-Wextra", "-Werror", "-pedantic", "-Wconversion", "-fsyntax-only")
+    source = f'#include "{HEADER}"\n'
+    building.build("cc", f"-std={standard}", *flags, "-x", language, "-", input=source)
 
 
 def test_the_hosts_constants_are_the_headers():
