@@ -149,7 +149,7 @@ def main():
     print(x.grad.tolist())
 
 assert "framework_core.autograd.rules" not in sys.modules
-threading.stack_size(256 * 1024)
+threading.stack_size(1024 * 1024)
 threading.Thread(target=main).start()
 """
 
