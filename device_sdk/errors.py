@@ -55,7 +55,8 @@ class FallbackWarning(UserWarning):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that helps after `word` was not found among `known`."""
     names = sorted(known)
-    close = difflib.get_close_matches(word.lower(), names, n=1)
+    swapped = [name for name in names if sorted(name) == sorted(word.lower())]
+    close = swapped or difflib.get_close_matches(word.lower(), names, n=1)
     if close:
         return f"Did you mean {close[0]!r}?"
     if len(names) > 12:

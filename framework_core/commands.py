@@ -1,7 +1,9 @@
 """`device-sdk run`. It joins the command line through an entry point."""
 
+import contextlib
 import re
 import time
+import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,14 +13,13 @@ import click
 import numpy as np
 
 import framework_core as fc
-from device_sdk import Device, InvalidArgumentError, dtypes, files
+from device_sdk import Device, FallbackWarning, InvalidArgumentError, dtypes, files
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.cli.common import output_file, plugin_options
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import suggestion
 from device_sdk.runtime.discovery import default_device, open_target
-from device_sdk.runtime.fallback import current_policy
 
 if TYPE_CHECKING:
     from framework_core.onnx import TensorSpec
@@ -52,8 +53,9 @@ def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
         return tuple(map(int, re.findall(r"\d+", text)))
     fixed = tuple(n for n in spec.shape or () if isinstance(n, int))
     if fixed != spec.shape:
+        example = "x".join(str(n if isinstance(n, int) else 1) for n in spec.shape or (1, 128))
         raise InvalidArgumentError(
-            f"the input {name} is {spec}: give --input {name}=FILE.npy, or --shape {name}=1x128"
+            f"the input {name} is {spec}: give --input {name}=FILE.npy, or --shape {name}={example}"
         )
     return fixed
 
@@ -119,7 +121,8 @@ def run(
             inputs[name] = _made_up(name, spec, named_shapes.get(name))
 
     start = time.perf_counter()
-    with fc.fallback("error" if strict or current_policy() == "error" else "allow"):
+    warnings.simplefilter("ignore", FallbackWarning)  # the report at the end says it all
+    with fc.fallback("error") if strict else contextlib.nullcontext():
         results = {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
     seconds = time.perf_counter() - start
     for name, array in results.items():

@@ -146,7 +146,8 @@ def _show(values: Any) -> str:
 def details(outcome: Outcome) -> list[str]:
     """The call, its operands, and the expected and actual values."""
     trial, _, verdict = outcome
-    keywords = "".join(f", {key}={value}" for key, value in trial.keywords.items())
+    attributes = trial.op.lower(trial.operands, trial.keywords)[0].attributes
+    keywords = "".join(f", {key}={value}" for key, value in attributes.items())
     lines = [f"{trial.recipe.variant.conditions}{keywords}"]
     if trial.recipe.variant.twist == "huge":
         return lines

@@ -51,7 +51,7 @@ def _supported_plan(trial: Trial) -> Plan:
     plan = trial.plan()
     if plan.fallbacks:
         first = plan.fallbacks[0]
-        reason = first.reason or "no kernel"
+        reason = first.reason.replace('"', "") or "no kernel"
         raise CaseUnsupported(reason if first.op == trial.op.name else f"{first.op}: {reason}")
     return plan
 

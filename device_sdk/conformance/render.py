@@ -72,10 +72,11 @@ def _summary(document: Document) -> Iterator[str]:
     yield from _names("Ops that pass, by a kernel", own)
     yield from _names("Ops that pass, by decomposition", (op for op in sound if op not in own))
     yield from _names("Ops that fail", failing)
-    if document["mode"] == "partial" and not document["passed"] + document["failed"]:
-        rows = (*document["areas"].values(), *document["ops"].values())
-        reasons = (reason for row in rows for cell in row.values() for reason in cell["reasons"])
-        yield from _names("Nothing was tested", list(dict.fromkeys(reasons))[:4])
+    for op, row in document["ops"].items() if document["mode"] == "partial" else ():
+        declined = {dtype: cell for dtype, cell in row.items() if cell["state"] == "unsupported"}
+        reasons = dict.fromkeys(cell["reasons"][0] for cell in declined.values())
+        which = "any dtype" if len(declined) == len(row) > 1 else ", ".join(declined)
+        yield from _names(f"Not tested: {op} in {which}", list(reasons)[:2])
     for entry in document["declared_failures"]:
         yield f"Expected to fail: {entry['subject']}, {entry['cases']} cases: {entry['reason']}"
     for entry in document["wider_bounds"]:
@@ -104,7 +105,9 @@ def as_text(document: Document) -> str:
         lines.append(f"{more} more failures are in the --html, --json and --junit reports.\n")
     lines += _summary(document)
     run = f"{document['mode']} run, seed {document['seed']}, {document['seconds']:.1f} s"
-    lines.append(f"{'OK' if document['ok'] else 'NOT OK'}: {verdict_text(document)} ({run})")
+    tested = document["passed"] or document["expected_failures"]
+    headline = "NOT OK" if not document["ok"] else "OK" if tested else "NOTHING TESTED"
+    lines.append(f"{headline}: {verdict_text(document)} ({run})")
     return printable("\n".join(lines))
 
 

@@ -19,6 +19,7 @@ from device_sdk.conformance.result import Result
 # Each crash costs a new process and each hang a time-out, so there is a limit to how many are
 # sat through: for one op and dtype, and for the run. A hang counts as several crashes.
 _CELL_LIMIT, _RUN_LIMIT, _HANG = 3, 100, 3
+_TABLE_CASE = "abi/kernel_table"
 _SHRUNK = 12  # failures, each of another op
 
 Task = tuple[str, bool]  # a case, and whether to shrink it
@@ -187,6 +188,10 @@ def check(
     given = dict(options or {})
     settings = {"target": target, "options": given, "seed": seed, "config": text, "describe": False}
     description, first_exit = _describe(settings, timeout)
+
+    # A kernel that is registered wrongly would otherwise look like no kernel.
+    if description.pop("has_unknown_kernel") and ops and _TABLE_CASE not in ids:
+        ids.insert(0, _TABLE_CASE)
 
     tally: Counter[str] = Counter()
 

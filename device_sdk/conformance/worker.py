@@ -19,6 +19,7 @@ from device_sdk.conformance.context import DRIVER_CASES, Context
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
 from device_sdk.conformance.trial import Trial
 from device_sdk.errors import Error
+from device_sdk.ops import CATALOGUE
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.fallback import fallback
 
@@ -27,6 +28,7 @@ def _describe(context: Context) -> dict[str, Any]:
     """Opens the device, and says what the report should of it."""
     device = context.device
     plugin = device._plugin
+    known = {(op.qualified_name, op.version) for op in CATALOGUE.values()}
     return {
         "plugin": {
             "name": plugin.name,
@@ -39,6 +41,7 @@ def _describe(context: Context) -> dict[str, Any]:
         },
         "device": {"id": str(device), **dataclasses.asdict(device.info)},
         "options": device.options,
+        "has_unknown_kernel": not plugin.kernels.keys() <= known,
     }
 
 

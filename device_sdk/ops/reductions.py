@@ -105,7 +105,10 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
         x = draw.array(rules.with_extent(shape, axis, shape[axis] or 1), dtype)
         return Sample([x], {"axis": axis, "keepdims": True})
 
-    doc = f"The int64 position of the first {which} element along axis, or of the first NaN."
+    doc = (
+        f"The int64 position of the first {which} element along axis, or of the first NaN. The "
+        "output keeps the axis, with extent 1."
+    )
     return OpDef(
         name, "primitive", doc, (Input("x"),), dtypes.REAL, rule,
         lambda x, axis: function(x, axis, keepdims=True), sample, attributes={"axis": "int"},
@@ -140,7 +143,7 @@ def _mean_parts(o: Any, x: Any, *, axes: Shape) -> Any:
     return o.divide(o.sum(x, axes=axes, keepdims=True), float(_terms(x.shape, axes)))
 
 
-_OVER = " over axes, which ascend and may be none."
+_OVER = " over axes, which ascend and may be none. The output keeps them, with extent 1."
 _ACCUMULATES = " Integers wrap; half types accumulate in float32."
 
 # fmt: off

@@ -33,7 +33,7 @@ def _locate_file(path: Path) -> Any:
     """A shared library as it is, or what the callable `plugin` of a Python file returns."""
     if not path.is_file():
         raise PluginLoadError(
-            f"{path} is not a file" if path.exists() else f"{path} does not exist"
+            f"{path} is no library, but a folder" if path.exists() else f"{path} does not exist"
         )
     if path.suffix.lower() != ".py":
         return path
@@ -46,7 +46,7 @@ def _locate_file(path: Path) -> Any:
     module = sys.modules[loader.name] = module_from_spec(spec)
     loader.exec_module(module)
     if not callable(getattr(module, "plugin", None)):
-        raise PluginLoadError(f"{path} defines no callable named plugin")
+        raise PluginLoadError(f"{path} must set `plugin` to a plugin's class")
     return module.plugin()
 
 
@@ -161,7 +161,10 @@ class Registry:
                     source.require()
             hint = suggestion(name, {s.name for s in self.sources() if s.name})
             nameless = "".join(f"\nCannot load {s}" for s in self.sources() if s.name is None)
-            raise PluginLoadError(f"there is no plugin named {name!r}. {hint}{nameless}")
+            raise PluginLoadError(
+                f"there is no plugin named {name!r}. {hint} A plugin must be installed, or be "
+                f"given by the path of its library.{nameless}"
+            )
 
     def plugin(self, name: str) -> Plugin:
         """The plugin, created with its options."""

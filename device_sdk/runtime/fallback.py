@@ -37,7 +37,7 @@ def fallback(policy: str) -> Iterator[None]:
         _policy.reset(token)
 
 
-def current_policy() -> str:
+def _current_policy() -> str:
     variable = os.environ.get("DEVICE_SDK_FALLBACK", "").strip().lower() or "warn"
     return _policy.get() or _checked(variable, "DEVICE_SDK_FALLBACK")
 
@@ -59,17 +59,20 @@ class Fallback:
     call: str
     reason: str  # empty if the plugin has no kernel for the op at all
     forced: bool = False  # by DEVICE_SDK_FORCE_HOST, which no policy overrules
+    missing: tuple[str, ...] = ()  # the kernels with which its decomposition would run
 
     def explain(self, device: Device) -> str:
         return f"{device} has no kernel for {self.call}{': ' * bool(self.reason)}{self.reason}."
 
     def occur(self, device: Device) -> None:
         """Raises, or warns and counts, as the policy says."""
-        policy = "allow" if self.forced else current_policy()
+        policy = "allow" if self.forced else _current_policy()
         if policy == "error":
+            source = (
+                '--strict or fallback("error")' if _policy.get() else "DEVICE_SDK_FALLBACK=error"
+            )
             raise UnsupportedError(
-                f"{self.explain(device)}\nHost fallback is off. Allow it with "
-                'DEVICE_SDK_FALLBACK=warn, or inside `with fallback("warn")`.'
+                f"{self.explain(device)}\nHost fallback is off. To allow it, remove {source}."
             )
         if policy == "warn" and self.op not in device._warned:
             message = f"{self.explain(device)} It runs on the host; this is said once for each op."

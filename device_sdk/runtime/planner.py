@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -164,7 +164,7 @@ class _Builder:
         through_host: list[_Step] = []  # a kernel whose operands are adapted in host memory
         for kernel in self.device._plugin.kernels.get((op.qualified_name, op.version), ()):
             reason = self._launch(kernel, call)
-            if not reason and not self._blocker(start):
+            if not reason and not self._missing(start):
                 launches = sum(len(step.values) > 1 for step in self.steps[start:])
                 return "kernel" if launches <= 1 else "adapted"
             if reason:
@@ -175,21 +175,26 @@ class _Builder:
 
         if self._from_empty(call):
             return "trivial"
+        missing: tuple[str, ...] = ()
         if op.decomposition is not None:
             results = op.decomposition(_Parts(self), *call.inputs, **call.signature.attributes)
             self._deliver(results if isinstance(results, tuple) else (results,), call, start)
-            if not (blocker := self._blocker(start)):
+            if not (missing := self._missing(start)):
                 return "decomposition"
-            reasons = reasons or [f"its decomposition needs {blocker.call}"]
+            reasons = reasons or [f"its decomposition needs {', '.join(missing)}"]
             del self.steps[start:]
         if through_host:
             self.steps += through_host
             return "adapted"
-        return self._on_host(call, "; ".join(dict.fromkeys(reasons)))
+        return self._on_host(call, "; ".join(dict.fromkeys(reasons)), missing=missing)
 
-    def _blocker(self, start: int) -> Fallback | None:
-        found = (step.fallback for step in self.steps[start:])
-        return next((fallback for fallback in found if fallback and not fallback.forced), None)
+    def _missing(self, start: int) -> tuple[str, ...]:
+        """What the plugin lacks for the steps from `start` on: ops, or calls that it declined."""
+        names: list[str] = []
+        for fallback in (step.fallback for step in self.steps[start:]):
+            if fallback and not fallback.forced:
+                names += fallback.missing or [fallback.call if fallback.reason else fallback.op]
+        return tuple(dict.fromkeys(names))
 
     def _deliver(self, results: Sequence[Value], call: _Call, start: int) -> None:
         """Puts a decomposition's results into the outputs, by renaming where that is enough."""
@@ -280,10 +285,12 @@ class _Builder:
             self.copy(tensors[0], call.outputs[0])
         return call.op.decomposition is None
 
-    def _on_host(self, call: _Call, reason: str, *, forced: bool = False) -> Route:
+    def _on_host(
+        self, call: _Call, reason: str, *, forced: bool = False, missing: tuple[str, ...] = ()
+    ) -> Route:
         op, signature, inputs, outputs = call
         description = op.describe([x and x.layout for x in inputs])
-        fallback = Fallback(op.name, description, reason, forced)
+        fallback = Fallback(op.name, description, reason, forced, missing)
         if op is _COPY and not forced:
             direct = self._is_memory_operation(call)
             copy = host_steps.ByteCopy(op, signature, fallback)
@@ -301,6 +308,29 @@ class _Builder:
             return target.layout.size == 1
         apart = not self.overlaps.get((target.slot, source.slot))
         return source.layout.contiguous and apart and "copy" in self.device._plugin.features
+
+
+class _PartsRecorder(_Builder):
+    def __init__(self, argument_count: int) -> None:
+        super().__init__(cast(Device, None), argument_count)
+        self.primitives: set[str] = set()
+
+    def place(self, call: _Call) -> Route:
+        if call.op.decomposition is None:
+            self.primitives.add(call.op.name)
+        else:
+            call.op.decomposition(_Parts(self), *call.inputs, **call.signature.attributes)
+        return "decomposition"
+
+
+def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> set[str]:
+    """The primitives that a call on these NumPy arrays decomposes into."""
+    recorder = _PartsRecorder(len(operands))
+    values = [
+        x if x is None else Value(Layout(x.dtype, x.shape), i) for i, x in enumerate(operands)
+    ]
+    recorder.emit(op, values, keywords)
+    return recorder.primitives
 
 
 def _described(operand: Value | Scalar | None) -> Operand:

@@ -95,7 +95,7 @@ def test_what_is_declined_is_unsupported_and_never_passed(specimen):
     assert declined == {
         "state": "unsupported",
         "unsupported": 8,
-        "reasons": ['"not in this dtype"'],
+        "reasons": ["not in this dtype"],
     }
 
 
@@ -162,6 +162,20 @@ def test_a_wrong_configuration_is_explained(tmp_path, text, message):
 )
 def test_wrong_usage_exits_with_2(arguments, text):
     assert text in device_sdk("check", *arguments, status=2).stderr
+
+
+def test_a_misregistered_kernel_fails_even_a_run_of_one_op(tmp_path, specimen):
+    library = building.build_specimen(tmp_path, {".op_version = 1,": ""})
+    assert "has no version 0" in device_sdk("check", library, "--ops", "tanh", status=1).stdout
+    printed = device_sdk("check", specimen, "--ops", "sin").stdout
+    assert "Not tested: sin in any dtype: no kernel" in printed
+    assert "NOTHING TESTED" in printed
+
+
+def test_ops_shows_a_composites_primitives():
+    printed = device_sdk("ops", "softmax").stdout
+    assert "decomposes into: divide, exp, max, subtract, sum" in printed
+    assert device_sdk("ops").stdout.count(", primitive\n") == 46
 
 
 def test_a_crash_while_loading_is_told(tmp_path):

@@ -40,7 +40,7 @@ def test_a_shape_makes_up_an_input(folder):
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
-        ([], "--shape ids=1x128"),
+        ([], "--shape ids=1x1"),
         (["--shape", "id=1x2"], "Did you mean 'ids'"),
         (["--shape", "ids=1*2"], "such as 1x128"),
         (["--shape", "ids=99999x99999"], "at most"),

@@ -11,6 +11,7 @@
 #define NPU_DRIVER_VERSION "1.0 (simulated)"
 #define NPU_ALIGNMENT 64 /* of allocations, and of the operands of programs */
 #define NPU_DMA_RANK 8
+#define NPU_FOR_EVER UINT64_MAX /* as a time-out */
 
 typedef enum { NPU_SUCCESS, NPU_NO_MEMORY, NPU_NO_RESOURCES, NPU_NOT_READY } npu_result;
 typedef struct npu_context npu_context;

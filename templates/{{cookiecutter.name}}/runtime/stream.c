@@ -11,7 +11,12 @@ struct dsdk_event {
 };
 
 dsdk_status queued(dsdk_device *device, dsdk_stream *stream, npu_result result, dsdk_sink *sink) {
-  stream->last = npu_last_ticket(device->context);
+  npu_ticket ticket = npu_last_ticket(device->context);
+  if (stream) {
+    stream->last = ticket;
+  } else { /* get_extension offers no streams, so every call is synchronous */
+    npu_wait(device->context, ticket, NPU_FOR_EVER);
+  }
   return checked(result, sink);
 }
 
