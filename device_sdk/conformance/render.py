@@ -72,6 +72,7 @@ def _summary(document: Document) -> Iterator[str]:
     yield from _names("Ops that pass, by a kernel", own)
     yield from _names("Ops that pass, by decomposition", (op for op in sound if op not in own))
     yield from _names("Ops that fail", failing)
+    yield from _names("KERNELS THAT DECLINED EVERY CASE", document["idle_kernels"])
     for op, row in document["ops"].items() if document["mode"] == "partial" else ():
         declined = {dtype: cell for dtype, cell in row.items() if cell["state"] == "unsupported"}
         reasons = dict.fromkeys(cell["reasons"][0] for cell in declined.values())

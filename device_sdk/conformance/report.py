@@ -140,6 +140,16 @@ class Report:
         tallies = ((waiver, self._tally(waiver)) for waiver in self._config.expected_failures)
         return [w for w, tally in tallies if tally["passed"] and not tally["expected_failure"]]
 
+    def _idle_kernels(self) -> list[str]:
+        """Ops whose kernel declined every case, so that nothing is known of it."""
+        idle = []
+        for op, row in self._cells.items():
+            results = [result for cell in row.values() for result in cell.results]
+            ran = any(r.route in ("kernel", "adapted") or r.status == "failed" for r in results)
+            has_kernel = f"dsdk.{op}" in self._description["plugin"]["kernels"]
+            idle += [op] * (has_kernel and len(results) > 1 and not ran)
+        return idle
+
     def to_json(self) -> dict[str, Any]:
         """The document that `--json` writes."""
         run = self._invocation
@@ -165,6 +175,7 @@ class Report:
             "level": self.level,
             "required_level": run.required,
             "missing_primitives": self._lacking(),
+            "idle_kernels": self._idle_kernels(),
             "mode": run.mode,
             "seed": run.seed,
             "seconds": run.seconds,

@@ -24,12 +24,14 @@ static dsdk_status launch(const host_step *step, host_stream *stream, const host
   const host_executable *executable = step->executable;
   dsdk_call call = executable->call;
   dsdk_tensor tensors[HOST_MAX_OPERANDS];
-  const dsdk_tensor *operands[HOST_MAX_OPERANDS];
+  /* A NULL on each side of both lists makes a plugin's index that is off by one fail loudly. */
+  const dsdk_tensor *operands[HOST_MAX_OPERANDS + 3];
+  operands[0] = operands[call.input_count + 1] = operands[step->place_count + 2] = NULL;
   for (uint32_t i = 0; i < step->place_count; i++) {
     const host_place *place = &step->places[i];
     const dsdk_tensor *seen =
         i < call.input_count ? call.inputs[i] : call.outputs[i - call.input_count];
-    operands[i] = seen ? &tensors[i] : NULL;
+    operands[i + 1 + (i >= call.input_count)] = seen ? &tensors[i] : NULL;
     if (!seen) continue;
     tensors[i] = *seen;
     if (place->cell >= 0) {
@@ -41,8 +43,8 @@ static dsdk_status launch(const host_step *step, host_stream *stream, const host
       resource_used(slot->block, stream);
     }
   }
-  call.inputs = operands;
-  call.outputs = operands + call.input_count;
+  call.inputs = operands + 1;
+  call.outputs = operands + call.input_count + 2;
   call.stream = stream->handle;
 
   host_resource *workspace = NULL;

@@ -172,6 +172,12 @@ def test_a_misregistered_kernel_fails_even_a_run_of_one_op(tmp_path, specimen):
     assert "NOTHING TESTED" in printed
 
 
+def test_a_kernel_that_declines_everything_is_flagged(tmp_path):
+    library = building.build_specimen(tmp_path, {"ROW(tanh, F32,": "ROW(tanh, 0,"})
+    report = conformance.check(str(library), ops=["tanh", "round", "sin"], quick=True)
+    assert report.to_json()["idle_kernels"] == ["tanh"]
+
+
 def test_ops_shows_a_composites_primitives():
     printed = device_sdk("ops", "softmax").stdout
     assert "decomposes into: divide, exp, max, subtract, sum" in printed

@@ -36,17 +36,20 @@ static bool read_attribute(PyObject *item, dsdk_attribute *attribute) {
 static bool describe(Executable *self, PyObject *operands, PyObject *attributes) {
   size_t operand_count = (size_t)PyTuple_GET_SIZE(operands);
   size_t attribute_count = (size_t)PyTuple_GET_SIZE(attributes);
-  self->storage = PyMem_Calloc(1, operand_count * (sizeof(dsdk_tensor) + sizeof(void *)) +
-                                      attribute_count * (sizeof(dsdk_attribute) + sizeof(void *)));
+  /* Each list of pointers has a NULL on both sides, as at launch. */
+  size_t pointer_count = operand_count + attribute_count + 4;
+  self->storage = PyMem_Calloc(1, operand_count * sizeof(dsdk_tensor) +
+                                      attribute_count * sizeof(dsdk_attribute) +
+                                      pointer_count * sizeof(void *));
   if (!self->storage) return PyErr_NoMemory();
   dsdk_tensor *tensors = self->storage;
   dsdk_attribute *values = (dsdk_attribute *)(tensors + operand_count);
-  const dsdk_tensor **tensor_list = (const dsdk_tensor **)(values + attribute_count);
-  const dsdk_attribute **value_list = (const dsdk_attribute **)(tensor_list + operand_count);
+  const dsdk_tensor **tensor_list = (const dsdk_tensor **)(values + attribute_count) + 1;
+  const dsdk_attribute **value_list = (const dsdk_attribute **)(tensor_list + operand_count + 2);
   for (size_t i = 0; i < operand_count; i++) {
     PyObject *item = PyTuple_GET_ITEM(operands, i);
     if (item != Py_None && !read_tensor(item, &tensors[i])) return false;
-    tensor_list[i] = item == Py_None ? NULL : &tensors[i];
+    tensor_list[i + (i >= self->host.call.input_count)] = item == Py_None ? NULL : &tensors[i];
   }
   for (size_t i = 0; i < attribute_count; i++) {
     if (!read_attribute(PyTuple_GET_ITEM(attributes, i), &values[i])) return false;
@@ -57,7 +60,7 @@ static bool describe(Executable *self, PyObject *operands, PyObject *attributes)
   call->output_count = (uint32_t)operand_count - call->input_count;
   call->attribute_count = (uint32_t)attribute_count;
   call->inputs = tensor_list;
-  call->outputs = tensor_list + call->input_count;
+  call->outputs = tensor_list + call->input_count + 1;
   call->attributes = value_list;
   return true;
 }
