@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = ["README.md", "runtime.md", "tensors.md", "training.md"]
+RUN = ["README.md", "python-plugins.md", "runtime.md", "tensors.md", "training.md"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name in RUN], ids=lambda p: p.name)
