@@ -1,5 +1,7 @@
 """The catalogue's references, against PyTorch and against published values."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -13,10 +15,11 @@ from device_sdk.ops import (
     normalisation,
     products,
     reductions,
+    special,
 )
 from device_sdk.ops.sampling import Draw
 
-FAMILIES = (elementwise, indexing, movement, normalisation, products, reductions)
+FAMILIES = (elementwise, indexing, movement, normalisation, products, reductions, special)
 OPS = [op.name for family in FAMILIES for op in family.OPS if op.name != "random_bits"]
 
 
@@ -63,6 +66,15 @@ def peers(torch):
             mask = hidden if mask is None else mask + hidden
         return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
+    def hyperbolic(name):
+        # PyTorch's vectorised forms overflow early, so the last finite stretch comes from libm.
+        def function(x):
+            y, late = getattr(torch, name)(x), (x.abs() > 709) & (x.abs() < 710.47)
+            y[late] = x[late].apply_(getattr(math, name))
+            return y
+
+        return function
+
     def nonzero(x):
         found = torch.nonzero(x)[:, 0]
         return functional.pad(found, (0, len(x) - len(found)))
@@ -74,6 +86,8 @@ def peers(torch):
         "min": over(torch.amin),
         "argmax": lambda x, axis, keepdims: x.argmax(axis, keepdims),
         "argmin": lambda x, axis, keepdims: x.argmin(axis, keepdims),
+        "sinh": hyperbolic("sinh"),
+        "cosh": hyperbolic("cosh"),
         "copy": torch.clone,
         "cast": lambda x, dtype: x.to(getattr(torch, dtype.name)),
         "iota": lambda length, dtype: torch.arange(length),
