@@ -410,6 +410,204 @@ typedef struct dsdk_kernel_table {
   const dsdk_kernel *const *kernels;
 } dsdk_kernel_table;
 
+/* ---- Extension: custom ops and fusion patterns --------------------------------------------- */
+
+#define DSDK_OP_EXTENSION "dsdk.op"
+#define DSDK_OP_VERSION 1
+
+/* Decompositions and patterns are expressions: nested calls of ops, as in
+ *   "multiply(x, sigmoid(multiply(x, beta)))"  or  "t = exp(x); divide(t, sum(t, axes=-1))".
+ * A name without a namespace is the catalogue's op. */
+
+/* The op does more than compute its outputs. Its calls are never dropped, merged or reordered. */
+#define DSDK_OP_SIDE_EFFECTS 1
+
+/* An output's type. It arrives as far as the signature gives it, with -1 for each `?`. */
+typedef struct dsdk_result_type {
+  uint32_t size;
+  uint32_t rank;
+  dsdk_dtype dtype;
+  uint32_t reserved;
+  int64_t shape[DSDK_MAX_RANK];
+} dsdk_result_type;
+
+/* A vendor's op. It runs as a standard one does: by a kernel or a graph, else by its
+ * decomposition, else by its reference. It needs one of those two, by which conformance tests it.
+ * Its functions touch no device, and any threads may call them at once. */
+typedef struct dsdk_op {
+  uint32_t size;
+  uint32_t version;
+  const char *name; /* in the plugin's namespace: "acme_npu.swish" */
+  const char *doc;
+  /* Operands, attributes and the shape rule:
+   *   "x[..., k], weight[k, n], bias[n]?, rows[r]: int64, beta=1.0 -> out[..., n]"
+   * Extents of one name are equal, `?` after an operand makes it optional, and an attribute has
+   * the type of its default. Tensors without a dtype share one of `dtypes`. */
+  const char *signature;
+  const char *dtypes;        /* "float32 float16" */
+  const char *decomposition; /* an expression over the signature's names, or NULL */
+  uint32_t flags;            /* DSDK_OP_SIDE_EFFECTS | ... */
+  uint32_t ulps;             /* the error that conformance allows beyond the decomposition's own */
+  const void *data;          /* arrives as dsdk_call.kernel_data */
+
+  /* Optional: the rest of the shape rule. `call` has no outputs. Refuse a call that makes no
+   * sense with DSDK_INVALID_ARGUMENT. */
+  dsdk_status (*infer)(const dsdk_call *call, dsdk_result_type *const *outputs, dsdk_sink *sink);
+  /* Optional: computes the op on the host. Each tensor is dense, its `memory` is a host address,
+   * and real floats are float64. */
+  dsdk_status (*reference)(const dsdk_call *call, dsdk_sink *sink);
+} dsdk_op;
+
+/* Where a graph computes `match`, and the device takes `replacement`, that runs instead.
+ * A name stands for an operand or an attribute's value, the same each time that it appears. */
+typedef struct dsdk_pattern {
+  uint32_t size;
+  uint32_t reserved;
+  const char *match;       /* "multiply(x, sigmoid(x))" */
+  const char *replacement; /* "acme_npu.swish(x, beta=1.0)" */
+} dsdk_pattern;
+
+typedef struct dsdk_op_table {
+  uint32_t size;
+  uint32_t op_count;
+  const dsdk_op *const *ops;
+  uint32_t pattern_count;
+  uint32_t reserved;
+  const dsdk_pattern *const *patterns; /* tried in order, before the host's own */
+} dsdk_op_table;
+
+/* ---- Extension: a graph compiler ----------------------------------------------------------- */
+
+#define DSDK_GRAPH_EXTENSION "dsdk.graph"
+#define DSDK_GRAPH_VERSION 1
+
+#define DSDK_NO_VALUE 4294967295
+
+/* One use of an op. Values are numbered: the graph's inputs, then each node's outputs in turn.
+ *
+ * A value is stored as the tensor that defines it says. A node reads a graph's input just as
+ * that is described. It may read another node's output through a view: then its tensor has a
+ * shape and strides of its own, and `offset` counts bytes from the value's first element. */
+typedef struct dsdk_node {
+  uint32_t size;
+  uint32_t op_version;
+  const char *op;
+  const dsdk_call *call;   /* as a kernel's prepare would see it */
+  const uint32_t *inputs;  /* each input's value, or DSDK_NO_VALUE if absent; NULL in claim */
+  const uint32_t *outputs; /* each output's value; NULL in claim */
+} dsdk_node;
+
+/* Claimed nodes of one group, each after those that it reads. All shapes are static. */
+typedef struct dsdk_graph {
+  uint32_t size;
+  uint32_t node_count;
+  uint32_t value_count;
+  uint32_t reserved;
+  const dsdk_node *const *nodes;
+  const dsdk_call *call;   /* the graph's inputs and outputs, as each launch will have them */
+  const uint32_t *outputs; /* each output's value; no value appears twice */
+  /* For each output, the input that is the very same elements, or DSDK_NO_VALUE. Only with
+   * DSDK_ACCEPTS_ALIASING. Every node must see the input as it was before the launch. */
+  const uint32_t *aliases;
+  /* For each input, 0, or the id of a constant: every launch then passes these same elements.
+   * Its `memory` and `offset` are already set, and no queued work writes it, so the compiler may
+   * pack it or build it in. Within a process one id means one tensor, in whichever graph. */
+  const uint64_t *constant_ids;
+} dsdk_graph;
+
+/* The host's side of one compilation. Any thread may call it, until compile returns. */
+typedef struct dsdk_compilation {
+  uint32_t size;
+  uint32_t reserved;
+  void *context; /* the first argument of each function */
+  /* `fraction` goes from 0 to 1. If this answers DSDK_CANCELLED, clean up and return that. */
+  dsdk_status (*progress)(void *context, double fraction);
+  /* Hands over a copy of the compiled binary, for `load`. The host keeps it on disk, under a key
+   * that covers the graph, its constants, the options, and the plugin's and driver's versions. */
+  void (*store)(void *context, const void *binary, uint64_t bytes);
+} dsdk_compilation;
+
+/* No node reads another's output through a view, so that elementwise nodes can share a loop. */
+#define DSDK_GRAPH_NO_VIEWS 1
+
+/* In a captured graph, claimed nodes are compiled together, and the rest run as kernels or on
+ * the host. An op that stands alone takes a kernel if it has one, and else a graph of its own.
+ * Only load and release are optional. */
+typedef struct dsdk_graph_table {
+  uint32_t size;
+  uint32_t flags; /* DSDK_GRAPH_NO_VIEWS | ... */
+  /* As for a kernel, and true of every node but dsdk.copy: the host adapts the others' operands
+   * with that, so it comes with any strides and offsets, and claim decides. */
+  uint32_t accepts;
+  uint32_t alignment;
+  uint32_t max_nodes;    /* of one graph; 0 for no limit */
+  uint32_t max_operands; /* inputs and outputs of a graph of several nodes; 0 for no limit */
+
+  /* To decline, return DSDK_UNSUPPORTED with the reason. `*group` arrives as 0; only nodes of one
+   * group share a graph. The host caches the answer. */
+  dsdk_status (*claim)(dsdk_device *device, const dsdk_node *node, uint64_t *group,
+                       dsdk_sink *sink);
+  /* After DSDK_UNSUPPORTED the host tries smaller graphs, and in the end takes a node as
+   * unclaimed. The result is launched any number of times, on any stream of the device. */
+  dsdk_status (*compile)(dsdk_device *device, const dsdk_graph *graph,
+                         const dsdk_compilation *compilation, dsdk_prepared *prepared,
+                         dsdk_sink *sink);
+  /* In place of compile, from the intact binary that it stored for an equal graph, perhaps in
+   * another process. Constants have the same contents, but other ids and handles. After
+   * DSDK_UNSUPPORTED the host compiles again. */
+  dsdk_status (*load)(dsdk_device *device, const dsdk_graph *graph, const void *binary,
+                      uint64_t bytes, dsdk_prepared *prepared, dsdk_sink *sink);
+  /* As a kernel's. `call` is the graph's, with the launch-time fields filled in. */
+  dsdk_status (*launch)(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink);
+  void (*release)(dsdk_device *device, dsdk_executable *executable);
+} dsdk_graph_table;
+
+/* ---- Extension: profiler ------------------------------------------------------------------- */
+
+#define DSDK_PROFILER_EXTENSION "dsdk.profiler"
+#define DSDK_PROFILER_VERSION 1
+
+#define DSDK_TRACE_KERNEL 0  /* work of a launch: at least one record for each */
+#define DSDK_TRACE_COPY 1    /* an upload, download, copy or fill: at least one record for each */
+#define DSDK_TRACE_RANGE 2   /* any span of the vendor's choosing */
+#define DSDK_TRACE_COUNTER 3 /* a quantity's `value` at `start` */
+
+typedef struct dsdk_trace_record {
+  uint32_t size;
+  uint32_t kind;           /* DSDK_TRACE_KERNEL, ... */
+  const char *name;        /* may be NULL for a kernel or a copy, which the host then names */
+  uint64_t correlation_id; /* from the sink of the call that queued the work, or 0 for none */
+  uint64_t start, end;     /* when the work ran, in ticks of the device's clock */
+  double value;
+} dsdk_trace_record;
+
+typedef struct dsdk_collector {
+  uint32_t size;
+  uint32_t reserved;
+  void *context;
+  /* Copies the record and its name. One call at a time, until collect returns. */
+  void (*record)(void *context, const dsdk_trace_record *record);
+} dsdk_collector;
+
+/* Every function is mandatory. */
+typedef struct dsdk_profiler_table {
+  uint32_t size;
+  uint32_t reserved;
+
+  /* Records the work that is queued from now on, on every stream, and forgets any older record.
+   * At most `capacity` records wait to be collected; further ones are dropped and counted. */
+  dsdk_status (*start)(dsdk_device *device, uint64_t capacity, dsdk_sink *sink);
+  /* Work that is queued from now on is not recorded. Records stay until they are collected. */
+  dsdk_status (*stop)(dsdk_device *device, dsdk_sink *sink);
+  /* Hands over the records of finished work, each once and in any order, without waiting for the
+   * rest. Sets `*dropped` to the number lost since the last call. Before or after stop. */
+  dsdk_status (*collect)(dsdk_device *device, const dsdk_collector *collector, uint64_t *dropped,
+                         dsdk_sink *sink);
+  /* The device's clock now, without waiting for queued work. It may have any origin and any
+   * steady rate: the host reads it around a trace, and maps it onto its own. */
+  dsdk_status (*read_clock)(dsdk_device *device, uint64_t *ticks, dsdk_sink *sink);
+} dsdk_profiler_table;
+
 /* ---- The entry point, and helpers that compile into the plugin ----------------------------- */
 
 #if defined(__GNUC__)
