@@ -1,28 +1,41 @@
 """Write a plugin in Python. It is served through the same C tables as a native one."""
 
 from device_sdk.plugin._devices import Device, DeviceInfo, DeviceType
+from device_sdk.plugin._graphs import Compilation, Compiler, Constant, Graph, Node
 from device_sdk.plugin._kernels import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor
+from device_sdk.plugin._ops import Op, Pattern, ResultType
 from device_sdk.plugin._plugins import Config, Host, Option, Plugin, Threading
 from device_sdk.plugin._streams import Event, QueuedError, Stream, Submission
+from device_sdk.plugin._traces import TraceKind, TraceRecord
 
 __all__ = [
     "Accepts",
     "Call",
+    "Compilation",
+    "Compiler",
     "Config",
+    "Constant",
     "Device",
     "DeviceInfo",
     "DeviceType",
     "Event",
     "Executable",
+    "Graph",
     "Host",
     "Kernel",
     "Launch",
+    "Node",
+    "Op",
     "Operand",
     "Option",
+    "Pattern",
     "Plugin",
     "QueuedError",
+    "ResultType",
     "Stream",
     "Submission",
     "Tensor",
     "Threading",
+    "TraceKind",
+    "TraceRecord",
 ]

@@ -22,6 +22,7 @@ _STATUSES: tuple[tuple[type[BaseException], int], ...] = (
     (MemoryError, C.DSDK_OUT_OF_MEMORY),
     (errors.UnsupportedError, C.DSDK_UNSUPPORTED),
     (errors.InvalidArgumentError, C.DSDK_INVALID_ARGUMENT),
+    (errors.DTypeError, C.DSDK_INVALID_ARGUMENT),
     (errors.OutOfRangeError, C.DSDK_INDEX_ERROR),
     (errors.DeviceLostError, C.DSDK_DEVICE_LOST),
     (errors.PluginLoadError, C.DSDK_UNAVAILABLE),

@@ -11,7 +11,14 @@ from typing import Any
 
 from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.errors import PluginLoadError
-from device_sdk.plugin import _kernel_table, _memory_table, _stream_table
+from device_sdk.plugin import (
+    _graph_table,
+    _kernel_table,
+    _memory_table,
+    _op_table,
+    _profiler_table,
+    _stream_table,
+)
 from device_sdk.plugin._callbacks import Arena, Handles, fit, text_of
 from device_sdk.plugin._devices import Device, DeviceInfo
 from device_sdk.plugin._objects import (
@@ -30,6 +37,9 @@ _EXTENSIONS = {
     EXTENSIONS["MEMORY"]: _memory_table,
     EXTENSIONS["STREAM"]: _stream_table,
     EXTENSIONS["KERNEL"]: _kernel_table,
+    EXTENSIONS["OP"]: _op_table,
+    EXTENSIONS["GRAPH"]: _graph_table,
+    EXTENSIONS["PROFILER"]: _profiler_table,
 }
 
 

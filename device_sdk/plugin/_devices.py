@@ -2,6 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Generic, Self, TypeVar
 from uuid import UUID
@@ -9,6 +10,7 @@ from uuid import UUID
 from device_sdk.abi import C
 from device_sdk.errors import InvalidArgumentError, UnsupportedError
 from device_sdk.plugin._streams import Stream, Submission
+from device_sdk.plugin._traces import TraceRecord
 
 Memory = TypeVar("Memory")
 
@@ -110,3 +112,26 @@ class Device(ABC, Generic[Memory]):
     def statistics(self) -> tuple[int, int]:
         """The free and the total bytes of the device."""
         raise UnsupportedError("the device does not know its capacity")
+
+    def start_profiling(self, capacity: int) -> None:
+        """Records the work that is queued from now on, and forgets any older record.
+
+        At most `capacity` records wait to be collected; further ones are dropped and counted.
+        A profiler is this method and the next three.
+        """
+        raise UnsupportedError("the device has no profiler")
+
+    def stop_profiling(self) -> None:
+        """Work that is queued from now on is not recorded. Records stay until collected."""
+        raise UnsupportedError("the device has no profiler")
+
+    def collect_records(self) -> tuple[Sequence[TraceRecord], int]:
+        """The records of finished work, each once, and the number dropped since the last call.
+
+        It does not wait for the rest.
+        """
+        raise UnsupportedError("the device has no profiler")
+
+    def read_clock(self) -> int:
+        """The device's clock now, without waiting for queued work. Any origin, any steady rate."""
+        raise UnsupportedError("the device has no profiler")

@@ -51,6 +51,7 @@ class Call:
     inputs: tuple[Tensor | None, ...]  # None for an absent optional input
     outputs: tuple[Tensor, ...]
     attributes: Mapping[str, Any]  # each an int, a float, a str or a tuple of ints
+    op_version: int = 1
 
 
 class Operand(NamedTuple, Generic[Memory]):

@@ -1,6 +1,6 @@
 """The objects that Python plugins have handed to the host, by their handles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from device_sdk.abi import C
@@ -35,6 +35,16 @@ def checked(value: T, expected: type, source: str) -> T:
     if not isinstance(value, expected):
         raise TypeError(f"{source} must return {expected.__name__}, not {type(value).__name__}")
     return value
+
+
+def listed(items: Any, expected: type[T], source: str) -> list[T]:
+    """A copy of `items`, which must be a sequence of `expected` objects."""
+    if isinstance(items, str) or not isinstance(items, Sequence):
+        raise TypeError(f"{source} must be a list of {expected.__name__} objects, not {items!r}")
+    for item in items:
+        if not isinstance(item, expected):
+            raise TypeError(f"{source} must hold {expected.__name__} objects, not {item!r}")
+    return list(items)
 
 
 def add_allocation(memory: object, source: str) -> int:

@@ -9,7 +9,9 @@ from typing import Any, ClassVar, Protocol, final
 
 from device_sdk.abi import C
 from device_sdk.plugin._devices import Device, DeviceInfo
+from device_sdk.plugin._graphs import Compiler
 from device_sdk.plugin._kernels import Kernel
+from device_sdk.plugin._ops import Op, Pattern
 
 
 class Threading(enum.IntEnum):
@@ -58,9 +60,12 @@ class Plugin(ABC):
     threading: ClassVar[Threading] = Threading.SERIALISED
     options: ClassVar[Sequence[Option]] = ()
 
-    # These two are read after `discover`, which may set them on the instance.
+    # These are read after `discover`, which may set them on the instance.
     device_class: type[Device[Any]]  # the methods that it overrides are what the host is offered
     kernels: Sequence[Kernel] = ()
+    ops: Sequence[Op] = ()
+    patterns: Sequence[Pattern] = ()  # tried in order, before the host's own
+    compiler: Compiler | None = None
 
     host: Host  # set before `discover`
 

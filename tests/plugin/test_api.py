@@ -98,9 +98,9 @@ def test_a_kernel_sees_layouts_attributes_and_scalars(create):
         raise device_sdk.UnsupportedError("only looking")
 
     class Watching(QueuedPlugin):
-        ops = ("dsdk.subtract", "dsdk.max", "dsdk.linear", "dsdk.layer_norm")
+        names = ("dsdk.subtract", "dsdk.max", "dsdk.linear", "dsdk.layer_norm")
         kernels = (
-            *(sdk.Kernel(op, decline, accepts=~sdk.Accepts.DENSE) for op in ops),
+            *(sdk.Kernel(op, decline, accepts=~sdk.Accepts.DENSE) for op in names),
             *QueuedPlugin.kernels,
         )
 

@@ -1,0 +1,57 @@
+"""Reads the C description of a call."""
+
+from typing import Any
+
+from device_sdk import dtypes
+from device_sdk.abi import C, ffi
+from device_sdk.errors import UnsupportedError
+from device_sdk.plugin._callbacks import text_of
+from device_sdk.plugin._kernels import Call, Tensor
+
+_DTYPES = {(code, dtype.itemsize * 8): dtype for dtype, code in dtypes.CODES.items()}
+
+
+def read_call(call: Any, op: str, op_version: int, *, outputs: bool = True) -> Call:
+    inputs = (call.inputs[i] for i in range(call.input_count))
+    attributes = (call.attributes[i] for i in range(call.attribute_count))
+    return Call(
+        op,
+        tuple(read_tensor(x) if x else None for x in inputs),
+        tuple(read_tensor(call.outputs[i]) for i in range(call.output_count * outputs)),
+        {text_of(attribute.name): _value(attribute) for attribute in attributes},
+        op_version,
+    )
+
+
+def read_ints(pointer: Any, count: int) -> tuple[int, ...]:
+    return tuple(ffi.unpack(pointer, count)) if count else ()
+
+
+def read_dtype(dtype: Any) -> dtypes.DType:
+    code, bits, lanes = dtype.code, dtype.bits, dtype.lanes
+    if (code, bits) not in _DTYPES or lanes != 1:
+        raise UnsupportedError(f"the dtype with code {code}, {bits} bits, {lanes} lanes is unknown")
+    return _DTYPES[code, bits]
+
+
+def read_tensor(tensor: Any) -> Tensor:
+    return Tensor(
+        read_dtype(tensor.dtype),
+        read_ints(tensor.shape, tensor.rank),
+        read_ints(tensor.strides, tensor.rank),
+        tensor.alignment,
+        is_scalar=bool(tensor.flags & C.DSDK_TENSOR_SCALAR),
+        is_constant=bool(tensor.flags & C.DSDK_TENSOR_CONSTANT),
+    )
+
+
+def _value(attribute: Any) -> Any:
+    if attribute.type == C.DSDK_ATTRIBUTE_INT:
+        return attribute.int_value
+    if attribute.type == C.DSDK_ATTRIBUTE_FLOAT:
+        return attribute.float_value
+    if attribute.type == C.DSDK_ATTRIBUTE_STRING:
+        return text_of(attribute.string_value)
+    if attribute.type == C.DSDK_ATTRIBUTE_INTS:
+        return read_ints(attribute.ints, attribute.int_count)
+    raise UnsupportedError(f"the attribute {text_of(attribute.name)} has an unknown type")

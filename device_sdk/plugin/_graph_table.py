@@ -1,0 +1,142 @@
+"""Serves a `Compiler` as a dsdk_graph_table."""
+
+import functools
+import threading
+from typing import Any
+
+from device_sdk.abi import C, ffi
+from device_sdk.errors import CancelledError
+from device_sdk.plugin import _executables
+from device_sdk.plugin._callbacks import Arena, text_of
+from device_sdk.plugin._calls import read_call, read_ints, read_tensor
+from device_sdk.plugin._graphs import Compiler, Constant, Graph, Node
+from device_sdk.plugin._kernels import Executable
+from device_sdk.plugin._objects import OK, allocations, checked, devices
+from device_sdk.plugin._plugins import Plugin
+
+
+class _Compilation:
+    """Goes quiet when it ends, since a vendor's thread may still hold it."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self._lock = threading.Lock()
+        self.cancelled = False
+
+    def progress(self, fraction: float) -> None:
+        with self._lock:
+            if self._table and self._table.progress(self._table.context, fraction) != OK:
+                self.cancelled = True
+        if self.cancelled:
+            raise CancelledError("the compilation was cancelled")
+
+    def store(self, binary: bytes) -> None:
+        data = ffi.from_buffer(binary)
+        with self._lock:
+            if self._table:
+                self._table.store(self._table.context, data, len(data))
+
+    def end(self) -> None:
+        with self._lock:
+            self._table = None
+
+
+def table(plugin: Plugin, arena: Arena) -> Any:
+    compiler = plugin.compiler
+    if compiler is None:
+        return None
+    if not isinstance(compiler, Compiler):
+        raise TypeError(f"compiler must be an instance of a Compiler subclass, not {compiler!r}")
+    slots: dict[str, Any] = {"claim": claim, "compile": compile_graph, "load": load}
+    if type(compiler).load is Compiler.load:
+        del slots["load"]
+    bound = {key: functools.partial(slot, compiler) for key, slot in slots.items()}
+    return arena.struct(
+        "dsdk_graph_table",
+        flags=0 if compiler.views else C.DSDK_GRAPH_NO_VIEWS,
+        accepts=compiler.accepts.value,
+        alignment=compiler.alignment,
+        max_nodes=compiler.max_nodes,
+        max_operands=compiler.max_operands,
+        launch=_executables.launch,
+        release=_executables.release,
+        **bound,
+    )
+
+
+def _values(pointer: Any, count: int) -> tuple[int | None, ...]:
+    return tuple(None if x == C.DSDK_NO_VALUE else x for x in read_ints(pointer, count))
+
+
+def _node(node: Any, graph_inputs: int) -> Node:
+    call = read_call(node.call, text_of(node.op), node.op_version)
+    inputs = _values(node.inputs, len(call.inputs))
+    offsets = tuple(
+        0 if value is None or value < graph_inputs else node.call.inputs[position].offset
+        for position, value in enumerate(inputs)
+    )
+    return Node(call, inputs, read_ints(node.outputs, len(call.outputs)), offsets)
+
+
+def _graph(graph: Any) -> Graph:
+    call = graph.call
+    inputs = tuple(read_tensor(call.inputs[i]) for i in range(call.input_count))
+    outputs = tuple(read_tensor(call.outputs[i]) for i in range(call.output_count))
+
+    def constant(position: int, number: int) -> Constant:
+        raw = call.inputs[position]
+        memory = allocations[raw.memory].memory if inputs[position].size else None
+        return Constant(number, memory, raw.offset)
+
+    ids = read_ints(graph.constant_ids, len(inputs))
+    return Graph(
+        nodes=tuple(_node(graph.nodes[i], len(inputs)) for i in range(graph.node_count)),
+        inputs=inputs,
+        outputs=outputs,
+        results=read_ints(graph.outputs, len(outputs)),
+        aliases=_values(graph.aliases, len(outputs)),
+        constants=tuple(constant(i, number) if number else None for i, number in enumerate(ids)),
+    )
+
+
+def claim(compiler: Compiler, device: Any, node: Any, group: Any, sink: Any) -> int:
+    answer = compiler.claim(
+        devices[device], read_call(node.call, text_of(node.op), node.op_version)
+    )
+    # False would be group 0, and so read as a claim.
+    if type(answer) is not int or not 0 <= answer < 2**64:
+        raise TypeError(
+            f"claim must return a group from 0 to 2**64 - 1, not {answer!r}; "
+            "to decline, raise UnsupportedError"
+        )
+    group[0] = answer
+    return OK
+
+
+def compile_graph(
+    compiler: Compiler, device: Any, graph: Any, compilation: Any, prepared: Any, sink: Any
+) -> int:
+    described, services = _graph(graph), _Compilation(compilation)
+    executable: Any = None
+    try:
+        executable = compiler.compile(devices[device], described, services)
+    except Exception:
+        if not services.cancelled:
+            raise
+    finally:
+        services.end()
+    if services.cancelled:  # though the compiler caught that, or turned it into another error
+        if isinstance(executable, Executable) and executable.release:
+            executable.release()
+        raise CancelledError("the compilation was cancelled")
+    _executables.add(checked(executable, Executable, "compile"), described, prepared)
+    return OK
+
+
+def load(
+    compiler: Compiler, device: Any, graph: Any, binary: Any, size: int, prepared: Any, sink: Any
+) -> int:
+    described = _graph(graph)
+    executable = compiler.load(devices[device], described, ffi.buffer(binary, size)[:])
+    _executables.add(checked(executable, Executable, "load"), described, prepared)
+    return OK
