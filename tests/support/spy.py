@@ -6,11 +6,9 @@ from collections import Counter
 from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.runtime.plugin import Plugin
 
-TABLES = {
-    EXTENSIONS["MEMORY"][0]: "dsdk_memory_table",
-    EXTENSIONS["STREAM"][0]: "dsdk_stream_table",
-    EXTENSIONS["KERNEL"][0]: "dsdk_kernel_table",
-}
+TABLES = {name: f"dsdk_{word.lower()}_table" for word, (name, _) in EXTENSIONS.items()}
+#: What makes an executable, and the position of its dsdk_prepared.
+PREPARERS = {"prepare": 2, "compile": 3, "load": 4}
 MAKERS = {
     "create_plugin": "destroy_plugin",
     "open_device": "close_device",
@@ -70,8 +68,10 @@ class Spy:
     def _wrap(self, slot, real):
         def proceed(*arguments):
             result = real(*arguments)
-            if slot in MAKERS and result == C.DSDK_OK:
-                self._live[slot] += slot != "prepare" or bool(arguments[2].executable)
+            if slot in PREPARERS and result == C.DSDK_OK:
+                self._live["prepare"] += bool(arguments[PREPARERS[slot]].executable)
+            elif slot in MAKERS and result == C.DSDK_OK:
+                self._live[slot] += 1
             for maker, destroyer in MAKERS.items():
                 self._live[maker] -= slot == destroyer
             if slot == "get_extension" and result:
