@@ -19,7 +19,9 @@ from framework_core.tensor import Tensor, ops
 __all__ = ["LossScaler", "autocast"]
 
 #: Ops that run in the half type, and ops whose range or precision needs float32.
-_NARROW = frozenset(("matmul", "linear", "attention", "conv2d", "conv2d_input_grad"))
+_NARROW = frozenset(
+    ("matmul", "linear", "feed_forward", "attention", "conv2d", "conv2d_input_grad")
+)
 _WIDE = frozenset(
     "softmax log_softmax cross_entropy layer_norm sum prod cumsum "  # noqa: SIM905
     "exp expm1 log log1p log2 log10 pow rsqrt sinh cosh".split()

@@ -10,6 +10,7 @@ from framework_core import random
 from framework_core.arguments import checked
 from framework_core.autograd import no_grad
 from framework_core.autograd.formula import reshaped, widened
+from framework_core.manipulation import broadcast_to
 from framework_core.tensor import Tensor, op, ops
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "embedding",
+    "feed_forward",
     "gelu",
     "gelu_tanh",
     "huber_loss",
@@ -67,19 +69,41 @@ def layer_norm(
     return op.layer_norm(x, weight, bias, epsilon=epsilon)
 
 
+def _spread(residual: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
+    """The residual with the result's shape, where it has several leading axes to repeat along."""
+    if residual is not None and x.ndim > 2:
+        return broadcast_to(residual, (*x.shape[:-1], *weight.shape[-1:]))
+    return residual
+
+
+@checked
 def linear(
-    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *, activation: str = "none"
-) -> Tensor:
-    """`activation(x @ weight + bias)`, with `weight` of shape [inputs, outputs]."""
-    return op.linear(x, weight, bias, activation=activation)
+    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *,
+    activation: str = "none",
+) -> Tensor:  # fmt: skip
+    """`activation(x @ weight + bias) + residual`, with `weight` of shape [inputs, outputs]."""
+    return op.linear(x, weight, bias, _spread(residual, x, weight), activation=activation)
+
+
+@checked
+def feed_forward(
+    x: Tensor, /, weight1: Tensor, bias1: Tensor | None, weight2: Tensor,
+    bias2: Tensor | None = None, residual: Tensor | None = None, *, activation: str,
+) -> Tensor:  # fmt: skip
+    """`activation(x @ weight1 + bias1) @ weight2 + bias2 + residual`."""
+    residual = _spread(residual, x, weight2)
+    return op.feed_forward(x, weight1, bias1, weight2, bias2, residual, activation=activation)
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, /, mask: Tensor | None = None, *,
-    scale: float | None = None, causal: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, /, mask: Tensor | None = None,
+    residual: Tensor | None = None, *, scale: float | None = None, causal: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Scaled dot-product attention. `mask` is added to the scores; `scale` is 1 / sqrt(depth)."""
-    return op.attention(query, key, value, mask, scale=scale, causal=causal)
+    """Scaled dot-product attention, plus `residual`.
+
+    `mask` is added to the scores, and `scale` is 1 / sqrt(depth) unless it is given.
+    """
+    return op.attention(query, key, value, mask, residual, scale=scale, causal=causal)
 
 
 def conv2d(

@@ -1,7 +1,8 @@
 """Matrix products, and the composites that are built around them."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
     "gelu": elementwise.gelu,
     "gelu_tanh": elementwise.gelu_tanh,
 }
+_RESIDUAL = Input("residual", optional=True)
 
 
 def _check_inner(left: int, right: int) -> None:
@@ -66,53 +68,154 @@ def _matmul_error(p: Precision, result: HostArray, a: HostArray, b: HostArray) -
     return (p.summing(a.shape[-1] + 1) + 2 * p.product) * (np.abs(a) @ np.abs(b))
 
 
-def _linear_rule(
-    x: Layout, weight: Layout, bias: Layout | None, *, activation: str = "none"
-) -> Signature:
-    dtype = rules.common_dtype((x, weight, bias), dtypes.FLOATS)
+def _rows_of(x: Layout, weight: Layout, dtype: DType) -> tuple[Layout, tuple[int, ...]]:
+    """x[..., k] as a matrix that `weight` multiplies."""
     if not x.shape or len(weight.shape) != 2:
         raise InvalidArgumentError("x must be [..., k] and weight [k, n]")
-    (k, n), rows = weight.shape, math.prod(x.shape[:-1])
-    _check_inner(x.shape[-1], k)
-    flat, dense = rules.flattened(rules.view(x, dtype), (rows, k), 0)
-    inputs = [flat, rules.view(weight, dtype), rules.optional_view(bias, dtype, (n,))]
+    _check_inner(x.shape[-1], weight.shape[0])
+    return rules.flattened(rules.view(x, dtype), (math.prod(x.shape[:-1]), x.shape[-1]), 0)
+
+
+def _layer_signature(
+    x: Layout, layers: Sequence[tuple[Layout, Layout | None]], residual: Layout | None,
+    activation: str,
+) -> Signature:  # fmt: skip
+    """x through each (weight, bias) in turn, with the leading axes of x and residual as one."""
+    dtype = rules.common_dtype((x, *itertools.chain(*layers), residual), dtypes.FLOATS)
+    flat, dense = _rows_of(x, layers[0][0], dtype)
+    inputs: list[Layout | None] = [flat]
+    out = flat
+    for weight, bias in layers:
+        out = Layout(dtype, (_rows_of(out, weight, dtype)[0].shape[0], weight.shape[1]))
+        inputs += [rules.view(weight, dtype), rules.optional_view(bias, dtype, out.shape[1:])]
+    result = (*x.shape[:-1], out.shape[1])
+    if residual is not None:
+        given = residual.shape
+        residual, copied = rules.flattened(
+            rules.view(residual, dtype, result), out.shape, len(inputs)
+        )
+        if copied and math.prod(given) != math.prod(result):
+            residual = _repeated_columns(given, result, dtype)
+        dense += copied
     attributes = {"activation": rules.one_of(activation, list(_ACTIVATIONS), "activation")}
-    return Signature(inputs, [Layout(dtype, (rows, n))], attributes, (*x.shape[:-1], n), dense)
+    return Signature([*inputs, residual], [out], attributes, result, dense)
 
 
-def _linear(x: HostArray, weight: HostArray, bias: HostArray | None, *, activation: str) -> Any:
-    return _ACTIVATIONS[activation](x @ weight if bias is None else x @ weight + bias)
+def _repeated_columns(given: Shape, result: Shape, dtype: DType) -> Layout:
+    """The matrix view of a dense copy of a residual that is smaller than the result."""
+    spread = views.broadcast_to(Layout(dtype, given), result)
+    if flat := views.reshape(spread, (math.prod(result[:-1]), result[-1])):
+        return flat
+    raise InvalidArgumentError(
+        f"the residual repeats along only some leading axes; broadcast it to {result} first"
+    )
+
+
+def _linear_rule(
+    x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *,
+    activation: str = "none",
+) -> Signature:  # fmt: skip
+    return _layer_signature(x, [(weight, bias)], residual, activation)
+
+
+def _plus(x: Any, addend: HostArray | None) -> Any:
+    return x if addend is None else x + addend
+
+
+def _linear(
+    x: HostArray, weight: HostArray, bias: HostArray | None, residual: HostArray | None, *,
+    activation: str,
+) -> Any:  # fmt: skip
+    return _plus(_ACTIVATIONS[activation](_plus(x @ weight, bias)), residual)
+
+
+def _perhaps(draw: Draw, shape: Shape, dtype: DType) -> HostArray | None:
+    return draw.choice((None, *[draw.array(shape, dtype, tame=True)] * 2))
 
 
 def _linear_sample(draw: Draw, dtype: DType) -> Sample:
     m, k, n = _matrix_extents(draw)
-    x, weight, bias = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, n), (n,)))
-    keywords = {"activation": draw.in_turn(list(_ACTIVATIONS))}
-    return Sample([x, weight, draw.choice((None, bias, bias))], keywords)
+    x, weight = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, n)))
+    bias = _perhaps(draw, (n,), dtype)
+    residual = draw.array((m, n), dtype, tame=True) if draw.flag() else None
+    return Sample([x, weight, bias, residual], {"activation": draw.in_turn(list(_ACTIVATIONS))})
 
 
 def _linear_error(
     p: Precision, result: HostArray, x: HostArray, weight: HostArray, bias: HostArray | None,
-    activation: str,
+    residual: HostArray | None, activation: str,
 ) -> Any:  # fmt: skip
-    # The product and the sum may each be stored before the next step, and GELU's slope is 1.13.
+    # Each step's result may be stored before the next step, and GELU's slope is 1.13.
     stored = np.abs(x @ weight) + (0 if bias is None else np.abs(bias))
-    return 1.2 * (_matmul_error(p, result, x, weight) + (p.storage + 12 * p.compute) * stored)
+    rounding = p.storage * (1 if residual is None else 2) + 12 * p.compute
+    return 1.2 * (_matmul_error(p, result, x, weight) + rounding * stored)
 
 
-def _linear_parts(o: Any, x: Any, weight: Any, bias: Any, *, activation: str) -> Any:
+def _linear_parts(o: Any, x: Any, weight: Any, bias: Any, residual: Any, *, activation: str) -> Any:
+    if residual is not None:  # a kernel that declines the residual still does the rest
+        return o.add(o.linear(x, weight, bias, activation=activation), residual)
     y = o.matmul(x, weight)
     y = y if bias is None else o.add(y, bias)
     return y if activation == "none" else getattr(o, activation)(y)
 
 
+def _feed_forward_rule(
+    x: Layout, weight1: Layout, bias1: Layout | None, weight2: Layout, bias2: Layout | None,
+    residual: Layout | None, *, activation: str = "none",
+) -> Signature:  # fmt: skip
+    return _layer_signature(x, [(weight1, bias1), (weight2, bias2)], residual, activation)
+
+
+def _feed_forward(
+    x: HostArray, weight1: HostArray, bias1: HostArray | None, weight2: HostArray,
+    bias2: HostArray | None, residual: HostArray | None, *, activation: str,
+) -> Any:  # fmt: skip
+    hidden = _linear(x, weight1, bias1, None, activation=activation)
+    return _linear(hidden, weight2, bias2, residual, activation="none")
+
+
+def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
+    if draw.sizes == "large":
+        (m, k, h), n = _matrix_extents(draw), draw.choice((1, 97, 150, 261))
+    else:
+        m, k, h, n = draw.extents(4, elements=600_000)
+    x, weight1 = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, h)))
+    # Scaled, so that neither product leaves the range of a half type. weight2 is finite: whether a
+    # hidden value rounds to zero would decide between infinity and NaN.
+    weight1 = dtypes.convert(dtypes.widen(weight1) / math.sqrt(max(k, 1)), dtype)
+    weight2 = dtypes.convert(draw.rng.normal(0, max(h, 1) ** -0.5, (h, n)), dtype)
+    bias1, bias2, residual = (_perhaps(draw, shape, dtype) for shape in ((h,), (n,), (m, n)))
+    keywords = {"activation": draw.in_turn(list(_ACTIVATIONS))}
+    return Sample([x, weight1, bias1, weight2, bias2, residual], keywords)
+
+
+def _feed_forward_error(
+    p: Precision, result: HostArray, x: HostArray, weight1: HostArray, bias1: HostArray | None,
+    weight2: HostArray, bias2: HostArray | None, residual: HostArray | None, activation: str,
+) -> Any:  # fmt: skip
+    hidden = _linear(x, weight1, bias1, None, activation=activation)
+    first = _linear_error(p, hidden, x, weight1, bias1, None, activation)
+    # The hidden values may be stored in the operands' dtype, where float16's are soon subnormal.
+    smallest = 2.0**-24 if p.storage == 2.0**-10 else underflow(p)
+    first = np.nan_to_num(first + p.storage * np.abs(hidden), nan=0.0, posinf=0.0) + smallest
+    second = _linear_error(p, result, hidden, weight2, bias2, residual, "none")
+    return first @ np.abs(weight2) + second
+
+
+def _feed_forward_parts(
+    o: Any, x: Any, weight1: Any, bias1: Any, weight2: Any, bias2: Any, residual: Any, *,
+    activation: str,
+) -> Any:  # fmt: skip
+    return o.linear(o.linear(x, weight1, bias1, activation=activation), weight2, bias2, residual)
+
+
 def _attention_rule(
-    query: Layout, key: Layout, value: Layout, mask: Layout | None, *,
+    query: Layout, key: Layout, value: Layout, mask: Layout | None, residual: Layout | None, *,
     scale: float | None = None, causal: bool = False,
 ) -> Signature:  # fmt: skip
     if mask is not None and mask.dtype not in dtypes.FLOATS:
         raise InvalidArgumentError("the mask is added to the scores, so it must be a float tensor")
-    dtype = rules.common_dtype((query, key, value), dtypes.FLOATS)
+    dtype = rules.common_dtype((query, key, value, residual), dtypes.FLOATS)
     operands = (query, key, value)
     if min(len(x.shape) for x in operands) < 2:
         raise InvalidArgumentError("query, key and value must be [..., length, depth]")
@@ -124,7 +227,9 @@ def _attention_rule(
     scores = rules.optional_view(mask, dtype, (*batch, queries, keys))
     scale = max(depth, 1) ** -0.5 if scale is None else float(scale)
     out = Layout(dtype, (*batch, queries, value.shape[-1]))
-    return Signature([*inputs, scores], [out], {"scale": scale, "causal": int(bool(causal))})
+    attributes: dict[str, float] = {"scale": scale, "causal": int(bool(causal))}
+    added = rules.optional_view(residual, dtype, out.shape)
+    return Signature([*inputs, scores, added], [out], attributes)
 
 
 def _weights(
@@ -137,10 +242,10 @@ def _weights(
 
 
 def _attention(
-    query: HostArray, key: HostArray, value: HostArray, mask: HostArray | None, *,
-    scale: float, causal: int,
+    query: HostArray, key: HostArray, value: HostArray, mask: HostArray | None,
+    residual: HostArray | None, *, scale: float, causal: int,
 ) -> Any:  # fmt: skip
-    return _weights(query, key, mask, scale, causal) @ value
+    return _plus(_weights(query, key, mask, scale, causal) @ value, residual)
 
 
 def _attention_sample(draw: Draw, dtype: DType) -> Sample:
@@ -155,12 +260,14 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
         mask[hidden] = -np.inf if draw.values == "special" else float(dtypes.finfo(dtype).min)
     operands = [dtypes.convert(x, dtype) for x in (query, key, value, mask)]
     keywords = {"scale": draw.choice((None, 0.3)), "causal": draw.flag()}
-    return Sample(operands[: draw.choice((3, 4, 4))], keywords)
+    masked = draw.choice((None, operands[3], operands[3]))
+    residual = draw.array((*batch, queries, width), dtype, tame=True) if draw.flag() else None
+    return Sample([*operands[:3], masked, residual], keywords)
 
 
 def _attention_error(
     p: Precision, result: HostArray, query: HostArray, key: HostArray, value: HostArray,
-    mask: HostArray | None, scale: float, causal: int,
+    mask: HostArray | None, residual: HostArray | None, scale: float, causal: int,
 ) -> Any:  # fmt: skip
     weights = _weights(query, key, mask, scale, causal)
     magnitude = np.abs(query) @ np.abs(key.swapaxes(-1, -2)) * abs(scale)
@@ -170,11 +277,20 @@ def _attention_error(
     # The weights may be stored in the operands' dtype on their way to the second product.
     relative = shift + (shift * weights).sum(-1, keepdims=True) + p.storage + 2 * p.product
     relative = relative + 2 * p.summing_at_worst(key.shape[-2] + 4) + 8 * p.compute
+    relative = relative + (0 if residual is None else p.storage)  # stored before it is added
     return (weights * relative + underflow(p)) @ np.abs(value)
 
 
-@rules.in_float32
 def _attention_parts(
+    o: Any, query: Any, key: Any, value: Any, mask: Any, residual: Any, **attributes: Any
+) -> Any:
+    if residual is not None:  # a kernel that declines the residual still does the rest
+        return o.add(o.attention(query, key, value, mask, **attributes), residual)
+    return _attention_steps(o, query, key, value, mask, **attributes)
+
+
+@rules.in_float32
+def _attention_steps(
     o: Any, query: Any, key: Any, value: Any, mask: Any, *, scale: float, causal: int
 ) -> Any:
     rank = len(key.shape)
@@ -196,17 +312,27 @@ OPS = (
           (Input("a"), Input("b")), dtypes.NUMBERS, _matmul_rule, np.matmul, _matmul_sample,
           Bound(1, _matmul_error, "(S(k) + 2 P) |a| @ |b|", signed_zeros=False)),
     OpDef("linear", "composite",
-          "activation(x[m, k] @ weight[k, n] + bias[n]). activation is none, relu, gelu or "
-          "gelu_tanh. A weight stored as [n, k] arrives transposed by its strides.",
-          (Input("x"), Input("weight"), Input("bias", optional=True)), dtypes.FLOATS,
+          "activation(x[m, k] @ weight[k, n] + bias[n]) + residual[m, n]. activation is none, "
+          "relu, gelu or gelu_tanh. A weight stored as [n, k] arrives transposed by its strides.",
+          (Input("x"), Input("weight"), Input("bias", optional=True), _RESIDUAL), dtypes.FLOATS,
           _linear_rule, _linear, _linear_sample,
           Bound(2, _linear_error, "the errors of matmul, add and the activation", False),
           _linear_parts, {"activation": "string"}),
+    OpDef("feed_forward", "composite",
+          "activation(x[m, k] @ weight1[k, h] + bias1[h]) @ weight2[h, n] + bias2[n] + "
+          "residual[m, n], with the activations of linear. The hidden values may be rounded to "
+          "the operands' dtype.",
+          (Input("x"), Input("weight1"), Input("bias1", optional=True), Input("weight2"),
+           Input("bias2", optional=True), _RESIDUAL), dtypes.FLOATS,
+          _feed_forward_rule, _feed_forward, _feed_forward_sample,
+          Bound(2, _feed_forward_error, "the errors of both linear steps", False),
+          _feed_forward_parts, {"activation": "string"}),
     OpDef("attention", "composite",
           "softmax(query[..., q, d] @ key[..., k, d]^T * scale + mask[..., q, k]) @ "
-          "value[..., k, e]. All tensors have the same leading axes. If causal, query i sees the "
-          "keys up to i. 0 where k is 0; NaN for a query that sees only minus infinity.",
-          (Input("query"), Input("key"), Input("value"), Input("mask", optional=True)),
+          "value[..., k, e] + residual[..., q, e]. All tensors have the same leading axes. If "
+          "causal, query i sees the keys up to i. The product is 0 where k is 0, and NaN for a "
+          "query that sees only minus infinity.",
+          (Input("query"), Input("key"), Input("value"), Input("mask", optional=True), _RESIDUAL),
           dtypes.FLOATS, _attention_rule, _attention, _attention_sample,
           Bound(2, _attention_error, "the errors of both products and the softmax", False),
           _attention_parts, {"scale": "float", "causal": "int"}),

@@ -62,27 +62,39 @@ def _matmul_right(full: Tensor, a: Tensor, layouts: Any) -> Any:
     return gradient if rank == 2 else gradient[:, 0]
 
 
+_SLOPES: dict[str, Formula] = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+
+
+def _before_activation(g: Tensor, x: Tensor, weight: Tensor, bias: Any, activation: str) -> Any:
+    """The gradient of x @ weight + bias, which is computed again."""
+    if activation == "none":
+        return g
+    return o.cast(_SLOPES[activation](g, widened(o.linear(x, weight, bias))), dtype=g.dtype)
+
+
+def _before_relu(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Any, layouts: Any) -> Any:
+    """The result shows where relu cut, unless a residual was added to it."""
+    hidden = any(layout is not None for layout in layouts[3:])
+    return _before_activation(g, x, weight, bias, "relu") if hidden else _relu(g, out)
+
+
 def _linear(inner: Formula) -> Rule:
     """`inner` is the gradient before the activation."""
     return Rule(
         lambda inner, weight: inner @ weight.mT,
         lambda inner, x, layouts: _weight(inner, x, layouts[1]),
         lambda inner: inner,
+        lambda g: g,
         inner=inner,
-        affine=lambda x, weight, bias: widened(o.linear(x, weight, bias)),
     )
 
 
-_LINEAR = {
-    "none": _linear(lambda g: g),
-    "relu": _linear(_relu),
-    "gelu": _linear(lambda g, affine: o.cast(_gelu(g, affine), dtype=g.dtype)),
-    "gelu_tanh": _linear(lambda g, affine: o.cast(_gelu_tanh(g, affine), dtype=g.dtype)),
-}
+_LINEAR = {"none": _linear(lambda g: g), "relu": _linear(_before_relu)}
+_ACTIVATED_LINEAR = _linear(_before_activation)
 
 
 def _linear_rule(keywords: Mapping[str, Any]) -> Rule:
-    return _LINEAR.get(keywords.get("activation", "none"), _LINEAR["none"])  # the op refuses others
+    return _LINEAR.get(keywords.get("activation", "none"), _ACTIVATED_LINEAR)
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Any, factor: float, causal: bool) -> Any:
@@ -147,11 +159,23 @@ RULES: dict[str, Any] = {
 
     "matmul": Rule(_matmul_left, _matmul_right, full=_as_matrices),
     "linear": _linear_rule,
+    "feed_forward": Rule(
+        lambda inner, weight1: inner @ weight1.mT,
+        lambda inner, x, layouts: _weight(inner, x, layouts[1]),
+        lambda inner: inner,
+        lambda g, hidden, layouts: _weight(g, hidden, layouts[3]),
+        lambda g: g,
+        lambda g: g,
+        hidden=lambda x, weight1, bias1, activation: o.linear(
+            x, weight1, bias1, activation=activation),
+        inner=lambda g, x, weight1, bias1, weight2, activation: _before_activation(
+            g @ weight2.mT, x, weight1, bias1, activation)),
     "attention": Rule(
         lambda of_scores, key, factor: of_scores @ key * factor,
         lambda of_scores, query, factor: of_scores.mT @ query * factor,
         lambda g, weights: weights.mT @ g,
         lambda of_scores: of_scores,
+        lambda g: g,
         factor=lambda scale, query: max(query.shape[-1], 1) ** -0.5 if scale is None else scale,
         weights=attention_weights,
         of_scores=lambda g, value, weights: _softmax(g @ value.mT, weights, -1),

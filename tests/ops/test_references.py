@@ -60,11 +60,19 @@ def peers(torch):
         "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     }
 
-    def attention(query, key, value, mask=None, *, scale, causal):
+    def linear(x, weight, bias, residual=None, activation="none"):
+        y = activations[activation](functional.linear(x, weight.T, bias))
+        return y if residual is None else y + residual
+
+    def feed_forward(x, weight1, bias1, weight2, bias2, residual, activation):
+        return linear(linear(x, weight1, bias1, None, activation), weight2, bias2, residual)
+
+    def attention(query, key, value, mask, residual, *, scale, causal):
         if causal:
             hidden = torch.full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1).double()
             mask = hidden if mask is None else mask + hidden
-        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        y = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return y if residual is None else y + residual
 
     def hyperbolic(name):
         # PyTorch's vectorised forms overflow early, so the last finite stretch comes from libm.
@@ -101,7 +109,8 @@ def peers(torch):
         "nonzero": nonzero,
         "sort": lambda x, axis: x.sort(axis).values,
         "argsort": lambda x, axis: x.argsort(dim=axis, stable=True),
-        "linear": lambda x, w, b, activation: activations[activation](functional.linear(x, w.T, b)),
+        "linear": linear,
+        "feed_forward": feed_forward,
         "attention": attention,
         "layer_norm": lambda x, w, b, epsilon: functional.layer_norm(
             x, x.shape[-1:], w, b, epsilon
@@ -120,7 +129,7 @@ def test_the_reference_agrees_with_pytorch(name):
     for dtype in kinds:
         for turn in range(24):
             sizes, values = ("small", "prime", "rank")[turn % 3], ("plain", "special")[turn % 2]
-            if name.startswith("gelu") or name == "linear":  # its GELU of infinity is NaN
+            if name.startswith(("gelu", "linear", "feed")):  # its GELU of infinity is NaN
                 values = "plain"
             if name in ("floor_divide", "remainder") and dtype == dtypes.float64:
                 values = "plain"  # its vectorised fmod gives NaN for huge quotients

@@ -98,6 +98,7 @@ static dsdk_status prepare_linear(dsdk_device *device, const dsdk_call *call,
   status = find_activation(device->simd->maps[problem.type.compute],
                            call->attributes[0]->string_value, &problem.activation, sink);
   if (status != DSDK_OK) return status;
+  if (call->inputs[3]) return dsdk_fail(sink, DSDK_UNSUPPORTED, "the residual is not fused");
   const dsdk_tensor *bias = call->inputs[2];
   problem.has_bias = bias != NULL;
   if (bias) problem.columns.strides[GEMM_BIAS] = byte_stride(bias, 0);

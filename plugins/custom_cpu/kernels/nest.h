@@ -7,7 +7,7 @@
 
 #include "device_sdk.h"
 
-#define MAX_OPERANDS 4
+#define MAX_OPERANDS 5
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
