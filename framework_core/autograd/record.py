@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from device_sdk import UnsupportedError, dtypes
+from device_sdk import InvalidArgumentError, UnsupportedError, dtypes
+from device_sdk import layout as views
 from device_sdk._native import Array, set_interceptor
-from framework_core.autograd import rules
+from framework_core.autograd import custom, rules
 from framework_core.autograd.formula import arguments
 from framework_core.autograd.graph import Call, Edge, Write, base_of
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf
@@ -63,6 +64,8 @@ def _call(
 
 def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
     out = keywords.pop("out", None)
+    if "." in name:
+        return _custom(name, operands, keywords, out)
     if out is None:
         result, node = _call(name, operands, keywords, None)
         if node is not None:
@@ -74,6 +77,27 @@ def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> A
         _written(name, operands, keywords, out[0])
     else:
         _written(name, operands, keywords, out)
+    return out
+
+
+def _custom(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Any) -> Any:
+    if out is None:
+        return custom.record(name, operands, keywords, _edges(name, operands))
+    # The results are recorded apart and then copied, so that no saved operand is overwritten.
+    targets = out if isinstance(out, tuple) else (out,)
+    kept = [
+        _recorded("copy", (x,), {})
+        if isinstance(x, Array) and any(x._relation(base_of(target)) for target in targets)
+        else x
+        for x in operands
+    ]
+    result = _custom(name, kept, keywords, None)
+    results = result if isinstance(result, tuple) else (result,)
+    types = [", ".join(views.describe(x._layout) for x in each) for each in (results, targets)]
+    if types[0] != types[1]:
+        raise InvalidArgumentError(f"{name}: {types[0]} cannot be written to {types[1]}")
+    for x, target in zip(results, targets, strict=True):
+        _written("copy", (x,), {}, target)
     return out
 
 

@@ -1,0 +1,131 @@
+"""Calls a custom op's own functions, `infer` and `reference`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes, status
+from device_sdk._native import Layout
+from device_sdk.abi import C, ffi
+from device_sdk.custom import table
+from device_sdk.custom.signature import UNKNOWN
+from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.errors import DeviceError, PluginLoadError
+from device_sdk.ops.definition import AttributeValue
+
+#: An output's dtype and shape, which may have UNKNOWN extents.
+ResultType = tuple[DType, Shape]
+
+_SINK_BYTES = 1024
+_BY_CODE = {(code, dtype.itemsize * 8): dtype for dtype, code in dtypes.CODES.items()}
+
+
+class _Arena:
+    """C data that lives for one call."""
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+
+    def array(self, kind: str, items: Any) -> Any:
+        self._kept.append(ffi.new(f"{kind}[]", items))
+        return self._kept[-1]
+
+    def struct(self, kind: str, **fields: Any) -> Any:
+        return self.array(kind, [{"size": ffi.sizeof(kind), **fields}])
+
+    def tensor(self, layout: Layout | None, address: int = 0) -> Any:
+        if layout is None:
+            return ffi.NULL
+        return self.struct(
+            "dsdk_tensor", dtype=_c_dtype(layout.dtype), rank=len(layout.shape),
+            shape=self.array("int64_t", layout.shape),
+            strides=self.array("int64_t", layout.strides),
+            alignment=layout.dtype.itemsize, memory=address,
+        )  # fmt: skip
+
+    def host_tensor(self, x: HostArray | None) -> Any:
+        return ffi.NULL if x is None else self.tensor(Layout(x.dtype, x.shape), x.ctypes.data)
+
+    def attribute(self, name: str, value: AttributeValue) -> Any:
+        fields: dict[str, Any]
+        if isinstance(value, tuple):
+            ints = self.array("int64_t", value)
+            fields = {"type": C.DSDK_ATTRIBUTE_INTS, "ints": ints, "int_count": len(value)}
+        elif isinstance(value, str):
+            text = self.array("char", value.encode())
+            fields = {"type": C.DSDK_ATTRIBUTE_STRING, "string_value": text}
+        elif isinstance(value, float):
+            fields = {"type": C.DSDK_ATTRIBUTE_FLOAT, "float_value": value}
+        else:
+            fields = {"type": C.DSDK_ATTRIBUTE_INT, "int_value": value}
+        return self.struct("dsdk_attribute", name=self.array("char", name.encode()), **fields)
+
+    def call(
+        self, op: table.Declared, inputs: list[Any], outputs: list[Any],
+        attributes: Mapping[str, AttributeValue],
+    ) -> Any:  # fmt: skip
+        typed = [self.attribute(*item) for item in attributes.items()]
+        return self.struct(
+            "dsdk_call", kernel_data=op.data,
+            input_count=len(inputs), inputs=self.array("dsdk_tensor *", inputs),
+            output_count=len(outputs), outputs=self.array("dsdk_tensor *", outputs),
+            attribute_count=len(typed), attributes=self.array("dsdk_attribute *", typed),
+        )  # fmt: skip
+
+    def run(self, op: table.Declared, function: Any, where: str | None, *arguments: Any) -> None:
+        plugin = op.plugin()
+        if plugin is None or not table.address_in(plugin):
+            raise DeviceError(f"the plugin of {op.name} is closed")
+        text = self.array("char", _SINK_BYTES)
+        result = function(*arguments, self.struct("dsdk_sink", capacity=_SINK_BYTES, text=text))
+        if result != C.DSDK_OK:
+            raise status.exception(result, ffi.string(text).decode(errors="replace"), where, 0, 0)
+
+
+def _c_dtype(dtype: DType) -> tuple[int, int, int]:
+    return dtypes.CODES[dtype], dtype.itemsize * 8, 1
+
+
+def _answer(name: str, given: ResultType, answer: Any) -> ResultType:
+    """What `infer` left of one output. Only one with a `?` may change."""
+    dtype = _BY_CODE.get((answer.dtype.code, answer.dtype.bits))
+    if dtype is None or answer.rank > C.DSDK_MAX_RANK:
+        raise PluginLoadError(f"infer gave {name} an invalid dtype, or the rank {answer.rank}")
+    shape = tuple(answer.shape[0 : answer.rank])
+    if min(shape, default=0) < 0:
+        raise PluginLoadError(f"infer left {name} with the shape {shape}")
+    if UNKNOWN not in given[1] and (dtype, shape) != given:
+        raise PluginLoadError(f"infer changed {name}, which has no ?, to {dtype}{list(shape)}")
+    return dtype, shape
+
+
+def infer(
+    op: table.Declared, inputs: Sequence[Layout | None], attributes: Mapping[str, AttributeValue],
+    outputs: Mapping[str, ResultType],
+) -> dict[str, ResultType]:  # fmt: skip
+    arena = _Arena()
+    answers = [
+        arena.struct("dsdk_result_type", dtype=_c_dtype(dtype), rank=len(shape), shape=shape)
+        for dtype, shape in outputs.values()
+    ]
+    call = arena.call(op, list(map(arena.tensor, inputs)), [], attributes)
+    arena.run(op, op.infer, None, call, arena.array("dsdk_result_type *", answers))
+    pairs = zip(outputs.items(), answers, strict=True)
+    return {name: _answer(name, given, answer[0]) for (name, given), answer in pairs}
+
+
+def reference(
+    op: table.Declared, inputs: Sequence[HostArray | None],
+    attributes: Mapping[str, AttributeValue], outputs: Sequence[Layout],
+) -> list[HostArray]:  # fmt: skip
+    """`inputs` are in double precision, and so are the results."""
+    # Copies, so that a reference that writes to its inputs harms nothing.
+    dense = [None if x is None else np.array(x, order="C") for x in inputs]
+    results = [dtypes.widen(np.zeros(out.shape, out.dtype)) for out in outputs]
+    if op.side_effects or any(x.size for x in results):
+        arena = _Arena()
+        tensors = (list(map(arena.host_tensor, side)) for side in (dense, results))
+        call = arena.call(op, next(tensors), next(tensors), attributes)
+        arena.run(op, op.reference, f"the reference of {op.name}", call)
+    return results

@@ -1,0 +1,92 @@
+"""Reads a plugin's dsdk_op_table, whatever the sizes of its structs."""
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from device_sdk.abi import EXTENSIONS, C, ffi
+from device_sdk.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from device_sdk.runtime.plugin import Plugin
+
+#: The most ops and the most patterns of one plugin, and the most bytes in any of their strings.
+MAX_ENTRIES, MAX_TEXT = 4096, 16_384
+
+
+class Declared(NamedTuple):
+    """A dsdk_op. An absent string is empty, and an absent function is false."""
+
+    name: str
+    version: int
+    doc: str
+    signature: str
+    dtypes: str
+    decomposition: str
+    side_effects: bool
+    ulps: int
+    data: Any
+    infer: Any
+    reference: Any
+    plugin: "weakref.ref[Plugin]"
+
+
+def address_in(plugin: "Plugin") -> int:
+    name, version = EXTENSIONS["OP"]
+    return plugin._extension(name.decode(), version)
+
+
+def _copy(kind: str, pointer: Any) -> Any:
+    """The struct as this host declares it, with zeros past the plugin's size."""
+    size = ffi.cast("uint32_t *", pointer)[0]
+    result = ffi.new(f"{kind} *")
+    ffi.memmove(result, pointer, min(size, ffi.sizeof(kind)))
+    return result
+
+
+def _entries(kind: str, pointers: Any, count: int) -> list[Any]:
+    what = kind.removeprefix("dsdk_")
+    if count > MAX_ENTRIES:
+        raise InvalidArgumentError(f"it has {count} {what}s, and the limit is {MAX_ENTRIES}")
+    for index in range(count):
+        if not pointers or not pointers[index]:
+            raise InvalidArgumentError(f"{what} {index} of {count} is NULL")
+    return [_copy(kind, pointers[index]) for index in range(count)]
+
+
+def _text(entry: Any, field: str, owner: str) -> str:
+    pointer = getattr(entry, field)
+    raw: bytes = ffi.string(pointer, MAX_TEXT + 1) if pointer else b""
+    if len(raw) > MAX_TEXT:
+        raise InvalidArgumentError(f"{owner}: its {field} is longer than {MAX_TEXT} bytes")
+    try:
+        return raw.decode().strip()
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"{owner}: its {field} is not UTF-8") from None
+
+
+def _op(index: int, op: Any, plugin: "Plugin") -> Declared:
+    name = _text(op, "name", f"op {index}")
+    if not name:
+        raise InvalidArgumentError(f"op {index} has no name; its size is {op.size}")
+    doc, signature, dtypes, decomposition = (
+        _text(op, field, name) for field in ("doc", "signature", "dtypes", "decomposition")
+    )
+    return Declared(
+        name, op.version, doc, signature, dtypes, decomposition,
+        bool(op.flags & C.DSDK_OP_SIDE_EFFECTS), op.ulps, op.data, op.infer, op.reference,
+        weakref.ref(plugin),
+    )  # fmt: skip
+
+
+def read(plugin: "Plugin") -> tuple[list[Declared], list[tuple[str, str]]]:
+    """The ops, and each pattern's match and replacement."""
+    address = address_in(plugin)
+    if not address:
+        return [], []
+    table = _copy("dsdk_op_table", ffi.cast("void *", address))
+    ops = _entries("dsdk_op", table.ops, table.op_count)
+    patterns = _entries("dsdk_pattern", table.patterns, table.pattern_count)
+    return [_op(index, op, plugin) for index, op in enumerate(ops)], [
+        (_text(x, "match", f"pattern {index}"), _text(x, "replacement", f"pattern {index}"))
+        for index, x in enumerate(patterns)
+    ]
