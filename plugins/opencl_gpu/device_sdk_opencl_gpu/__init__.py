@@ -20,6 +20,7 @@ class OpenCLPlugin(Plugin):
         # Importing pyopencl loads the drivers' loader, which may be absent.
         try:
             from device_sdk_opencl_gpu.kernels import KERNELS
+            from device_sdk_opencl_gpu.kernels.chains import ChainCompiler
             from device_sdk_opencl_gpu.runtime import discovery
             from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
         except ImportError as error:
@@ -27,7 +28,7 @@ class OpenCLPlugin(Plugin):
                 f"pyopencl cannot be loaded: {error}. Run: pip install --force-reinstall pyopencl"
             ) from error
 
-        self.device_class, self.kernels = OpenCLDevice, KERNELS
+        self.device_class, self.kernels, self.compiler = OpenCLDevice, KERNELS, ChainCompiler()
         self._found = discovery.find_devices(Settings.parse(config.options).device)
         return [found.describe() for found in self._found]
 

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from device_sdk_opencl_gpu.kernels import steps
-from plugins.opencl_gpu.driver import Driver
+from plugins.opencl_gpu.driver import Constant, Driver
 
 from device_sdk import dtypes
 from device_sdk.ops import CATALOGUE
@@ -151,11 +151,66 @@ def products(driver, dtype):
         check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
     a, b = draw((2, 5, 3), dtype), np.broadcast_to(draw((6, 3), dtype).T, (2, 3, 6))
     check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype, out=views((2, 5, 6), dtype)[2])
-    for m in (1, 6) if dtype in dtypes.FLOATS else ():
-        x, weight, bias = draw((m, 5), dtype), draw((5, 18), dtype), draw((18,), dtype)
+    for m, weight in zip((1, 9, 2), views((7, 70), dtype, low=-1, high=2), strict=True):
+        a = draw((m, 7), dtype)
+        check(driver, "matmul", [a, weight.view(Constant)], wide(a) @ wide(weight), dtype)
+
+
+def layers(driver, dtype):
+    for layout, m in enumerate((1, 7, 3) if dtype in dtypes.FLOATS else ()):
+        x, weight, bias = draw((m, 5), dtype), draw((5, 66), dtype), draw((66,), dtype)
+        residual = views((m, 66), dtype)[2 - layout]
         y = wide(x) @ wide(weight) + wide(bias)
-        gelu = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
-        check(driver, "linear", [x, weight, bias], gelu, dtype, exact=False, activation="gelu")
+        expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) + wide(residual)
+        for given in (weight, weight.view(Constant)):
+            inputs = [x, given, bias, residual]
+            check(driver, "linear", inputs, expected, dtype, exact=False, activation="gelu")
+        second, residual = draw((66, 5), dtype, -1, 2), views((m, 5), dtype)[layout]
+        expected = np.maximum(y, 0) @ wide(second) + wide(residual)
+        inputs = [x, weight.view(Constant), bias, second, None, residual]
+        check(driver, "feed_forward", inputs, expected, dtype, activation="relu")
+
+
+def attention(driver, dtype):
+    """The sizes pass one chunk in each direction, and the mask hides all of the first chunk."""
+    sizes = [(18, 19, 3, 5), (1, 135, 18, 19), (2, 131, 2, 3), (1, 3, 130, 131), (5, 2, 130, 131)]
+    sizes += [(5, 0, 2, 3), (1, 0, 2, 3), (5, 3, 0, 2)]
+    for turn, (q, k, d, e) in enumerate(sizes if dtype in dtypes.FLOATS else ()):
+        layout, causal, batch = (2, 0, 1, 0)[turn % 4], turn == 0, (2,) * (turn < 2)
+        shapes = [(q, d), (k, d), (k, e), (q, e)]
+        query, key, value, residual = (views(batch + s, dtype)[layout] for s in shapes)
+        mask = draw((k,), dtype)
+        mask[: 129 if k > 129 else 0] = -np.inf
+        scores = wide(query) @ wide(key).swapaxes(-1, -2) / 16 + wide(mask)
+        powers = np.exp(scores) * (np.tri(q, k) if causal else 1)
+        expected = powers / powers.sum(-1, keepdims=True) @ wide(value) + wide(residual)
+        inputs = [query, key, value, np.broadcast_to(mask, scores.shape), residual]
+        out = views(expected.shape, dtype)[layout]
+        keywords = {"scale": 1 / 16, "causal": causal}
+        check(driver, "attention", inputs, expected, dtype, exact=False, out=out, **keywords)
+
+
+def chains(driver, dtype):
+    """Five operands in memory, a scalar, three dtypes, and an output that is an input."""
+    a, b, c = views((3, 37), dtype)
+    row = np.broadcast_to(draw((37,), np.dtype("int8")), a.shape)
+    nodes = [
+        ("less", (0, 1), dtypes.bool_),
+        ("maximum", (1, 3), dtype),
+        ("where", (4, 5, 0), dtype),
+        ("cast", (6,), dtypes.float32),
+        ("cast", (2,), dtypes.float32),
+        ("subtract", (7, 8), dtypes.float32),
+        ("exp", (9,), dtypes.float32),
+        ("copy", (5,), dtype),
+    ]
+    larger = np.maximum(wide(b), dtype.type(1))
+    chosen = np.where(a < b, larger, wide(a))
+    powers = np.zeros(a.shape, np.float32)
+    driver.run_graph([a, b, row, dtype.type(1)], nodes, {6: a, 10: powers, 11: c})
+    np.testing.assert_array_equal(wide(a), chosen)
+    np.testing.assert_array_equal(wide(c), larger)
+    np.testing.assert_allclose(powers, np.exp(chosen.astype(float) - row), 1e-6)
 
 
 def normalisation(driver, dtype):
@@ -182,7 +237,7 @@ def as_the_catalogue(driver, name, inputs, layout, **keywords):
 
 
 def convolutions(driver, dtype):
-    layers = [
+    examples = [
         ((2, 3, 5, 7), (7, 3, 3, 3), {"padding": 1}),
         ((1, 4, 7, 6), (4, 2, 3, 2), {"stride": (2, 3), "padding": (2, 0, 1, 3), "groups": 2}),
         ((1, 2, 6, 7), (3, 2, 2, 2), {"stride": 2, "dilation": (2, 3)}),
@@ -191,7 +246,7 @@ def convolutions(driver, dtype):
         ((0, 2, 3, 3), (2, 2, 2, 2), {}),
         ((0, 2, 3, 3), (2, 1, 2, 2), {"groups": 2}),
     ]
-    for turn, (shape, filters, keywords) in enumerate(layers if dtype in dtypes.FLOATS else ()):
+    for turn, (shape, filters, keywords) in enumerate(examples if dtype in dtypes.FLOATS else ()):
         layout = turn % 3
         x, weight, bias = (views(s, dtype)[layout] for s in (shape, filters, filters[:1]))
         inputs = [x, weight, bias if turn != 2 else None]
@@ -216,8 +271,8 @@ def pooling(driver, dtype):
 
 
 FAMILIES = [
-    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, normalisation,
-    convolutions, pooling,
+    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, layers,
+    attention, chains, normalisation, convolutions, pooling,
 ]  # fmt: skip
 
 

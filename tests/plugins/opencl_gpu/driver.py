@@ -9,10 +9,20 @@ import pyopencl as cl
 from device_sdk_opencl_gpu import OpenCLPlugin
 from numpy.lib.array_utils import byte_bounds
 
-from device_sdk.plugin import Call, Config, Launch, Operand, Submission, Tensor
+from device_sdk.plugin import Call, Config, Graph, Launch, Node, Operand, Submission, Tensor
 from device_sdk.runtime.options import cache_dir
 
 ABSENT = Operand(None, 0, None)
+
+
+class Constant(np.ndarray):
+    """An array that the driver places once, and flags as constant."""
+
+
+class Compilation:
+    def __init__(self):
+        self.fractions, self.binaries = [], []
+        self.progress, self.store = self.fractions.append, self.binaries.append
 
 
 class LoggingHost:
@@ -29,6 +39,7 @@ class Driver:
         self.device = self.plugin.open(0, config)
         self.stream = self.device.create_stream()
         self.on = Submission(self.stream, 0)
+        self._constants = {}
 
     def prepare(self, op, inputs, out, **attributes):
         """An input is an array with any strides, a NumPy scalar for a host scalar, or None."""
@@ -55,7 +66,22 @@ class Driver:
         assert self.stream.wait(600)
         return out
 
+    def run_graph(self, inputs, nodes, outputs):
+        """`nodes` holds (op, values, dtype), and `outputs` maps values to arrays to overwrite."""
+        graph = graph_of(inputs, nodes, outputs)
+        executable = self.plugin.compiler.compile(self.device, graph, Compilation())
+        placed = {id(x): self._place(x, self.on) for x in (*inputs, *outputs.values())}
+        operands = ([placed[id(x)] for x in arrays] for arrays in (inputs, outputs.values()))
+        executable.launch(Launch(self.stream, 0, *operands, ABSENT))
+        for out in outputs.values():
+            self.device.download(_span(out).data, placed[id(out)].memory, 0, self.on)
+        assert self.stream.wait(600)
+
     def _place(self, x, on):
+        if isinstance(x, Constant):
+            if id(x) not in self._constants:
+                self._constants[id(x)] = x, self._place(np.asarray(x), on)
+            return self._constants[id(x)][1]
         if isinstance(x, np.generic):
             return Operand(None, 0, x.tobytes())
         if x is None or x.size == 0:
@@ -66,10 +92,30 @@ class Driver:
         return Operand(memory, x.ctypes.data - span.ctypes.data, None)
 
 
+def graph_of(inputs, nodes, outputs):
+    shape = next(iter(outputs.values())).shape
+    values, made = [_tensor(x, shape) for x in inputs], []
+    for op, operands, dtype in nodes:
+        number = len(values)
+        values.append(_tensor(outputs.get(number, np.empty(shape, dtype)), shape))
+        call = Call(f"dsdk.{op}", tuple(values[i] for i in operands), (values[-1],), {})
+        made.append(Node(call, tuple(operands), (number,), (0,) * len(operands)))
+    positions = {id(x): i for i, x in enumerate(inputs)}
+    return Graph(
+        nodes=tuple(made),
+        inputs=tuple(values[: len(inputs)]),
+        outputs=tuple(values[i] for i in outputs),
+        results=tuple(outputs),
+        aliases=tuple(positions.get(id(out)) for out in outputs.values()),
+        constants=(None,) * len(inputs),
+    )
+
+
 def _tensor(x, shape):
     if isinstance(x, np.generic):
         return Tensor(x.dtype, shape, (0,) * len(shape), x.itemsize, is_scalar=True)
-    return Tensor(x.dtype, x.shape, tuple(s // x.itemsize for s in x.strides), x.itemsize)
+    strides = tuple(s // x.itemsize for s in x.strides)
+    return Tensor(x.dtype, x.shape, strides, x.itemsize, is_constant=isinstance(x, Constant))
 
 
 def _span(x):

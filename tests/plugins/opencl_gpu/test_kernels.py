@@ -21,7 +21,7 @@ def test_the_cpu_variant_agrees_with_numpy(family):
     family(driver_for(variant="cpu"), dtypes.float32)
 
 
-@pytest.mark.parametrize("family", [cases.reductions, cases.products])
+@pytest.mark.parametrize("family", [cases.reductions, cases.products, cases.attention])
 def test_the_gpu_variant_agrees_with_numpy(family):
     family(driver_for(variant="gpu"), dtypes.float32)
 

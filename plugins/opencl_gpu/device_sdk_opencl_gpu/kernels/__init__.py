@@ -1,6 +1,7 @@
 """The kernels. Each module prepares the calls of the OpenCL C files that it names."""
 
 from device_sdk_opencl_gpu.kernels import (
+    attention,
     convolution,
     elementwise,
     indexing,
@@ -17,6 +18,7 @@ _FAMILIES = (
     reductions,
     indexing,
     products,
+    attention,
     normalisation,
     convolution,
     windows,

@@ -1,4 +1,7 @@
-/* The cheap elementwise ops, for map.cl. A comparison gives 0 or 1. */
+/* The cheap elementwise ops, for map.cl and chain.cl. A comparison gives 0 or 1. */
+
+/* In a chain, a product must be rounded before the next op adds to it. */
+#pragma OPENCL FP_CONTRACT OFF
 
 #define ZERO SPLAT(0)
 #define ONE SPLAT(1)
@@ -74,3 +77,5 @@ INLINE value_v apply(int op, value_v a, value_v b, value_v c) {
   }
   return ZERO;
 }
+
+#pragma OPENCL FP_CONTRACT DEFAULT

@@ -1,34 +1,27 @@
-/* Conversions from the program's dtype to any other. */
+/* Stores the program's dtype as any other, with conversions.cl. */
 
 typedef struct {
   Space space; /* out, x */
   index_t target;
 } CastPlan;
 
-/* Converting to an unsigned type wraps an integer, but is undefined for a negative float. */
-#if IS_FLOAT
-#define WRAPPED(type, through, x) CONVERT(type, CONVERT(through, x))
-#else
-#define WRAPPED(type, through, x) CONVERT(type, x)
-#endif
-
 INLINE void store_as(int target, OPERAND(out), Run run, value_v x) {
 #define PUT(type, vector) STORE_BITS(type, out, run, s0, vector)
   switch (target) {
-    case TO_BOOL: PUT(uchar, CONVERT(uchar, -(x != SPLAT(0)))); break;
+    case TO_BOOL: PUT(uchar, to_bool(x)); break;
     case TO_INT8:
-    case TO_UINT8: PUT(uchar, WRAPPED(uchar, int, x)); break;
+    case TO_UINT8: PUT(uchar, to_int8(x)); break;
     case TO_INT16:
-    case TO_UINT16: PUT(ushort, WRAPPED(ushort, int, x)); break;
-    case TO_INT32: PUT(uint, WRAPPED(uint, int, x)); break;
-    case TO_UINT32: PUT(uint, CONVERT(uint, x)); break;
-    case TO_INT64: PUT(ulong, WRAPPED(ulong, long, x)); break;
-    case TO_UINT64: PUT(ulong, CONVERT(ulong, x)); break;
-    case TO_FLOAT16: PUT(ushort, float16_bits(CONVERT(float, x))); break;
-    case TO_BFLOAT16: PUT(ushort, bfloat16_bits(CONVERT(float, x))); break;
-    case TO_FLOAT32: PUT(uint, AS(uint, CONVERT(float, x))); break;
+    case TO_UINT16: PUT(ushort, to_int16(x)); break;
+    case TO_INT32: PUT(uint, to_int32(x)); break;
+    case TO_UINT32: PUT(uint, to_uint32(x)); break;
+    case TO_INT64: PUT(ulong, to_int64(x)); break;
+    case TO_UINT64: PUT(ulong, to_uint64(x)); break;
+    case TO_FLOAT16: PUT(ushort, to_float16(x)); break;
+    case TO_BFLOAT16: PUT(ushort, to_bfloat16(x)); break;
+    case TO_FLOAT32: PUT(uint, to_float32(x)); break;
 #if HAS_FLOAT64
-    case TO_FLOAT64: PUT(ulong, AS(ulong, CONVERT(double, x))); break;
+    case TO_FLOAT64: PUT(ulong, to_float64(x)); break;
 #endif
   }
 #undef PUT

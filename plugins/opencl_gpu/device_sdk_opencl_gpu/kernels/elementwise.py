@@ -18,22 +18,27 @@ _COSTLY_FOR_FLOATS = (
     "pow", "floor_divide", "remainder",
 )
 # fmt: on
-_OPS = _CHEAP + _COSTLY_FOR_FLOATS
-_ARITHMETIC = sources.Source(("arithmetic.cl", "map.cl"), sources.numbered("OP", _OPS))
-_FUNCTIONS = sources.Source(("activations.cl", "functions.cl", "map.cl"), _ARITHMETIC.constants)
+OPS = _CHEAP + _COSTLY_FOR_FLOATS
+CONSTANTS = sources.numbered("OP", OPS)
+
+
+def files(op: str, dtype: sources.DType) -> tuple[str, ...]:
+    """Those that define `apply` for the op."""
+    costly = op in _COSTLY_FOR_FLOATS and sources.is_float(dtype)
+    return ("activations.cl", "functions.cl") if costly else ("arithmetic.cl",)
 
 
 def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     op, inputs, out = steps.op_name(call), steps.required(call, 3), call.outputs[0]
     dtype = inputs[0].dtype
-    costly = op in _COSTLY_FOR_FLOATS and sources.is_float(dtype)
-    program = sources.program(device, _FUNCTIONS if costly else _ARITHMETIC, dtype, call)
+    source = sources.Source((*files(op, dtype), "map.cl"), CONSTANTS)
+    program = sources.program(device, source, dtype, call)
     space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
     operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
-    plan = [*space.fields(), _OPS.index(op), out.dtype != dtype]
+    plan = [*space.fields(), OPS.index(op), out.dtype != dtype]
     return steps.executable(
         device, call, [steps.independent(device, program, "map", space.runs, operands, plan)]
     )
 
 
-KERNELS = steps.kernels(_OPS, _prepare)
+KERNELS = steps.kernels(OPS, _prepare)

@@ -37,7 +37,31 @@ INLINE void multiply_block(local value_v *block, bool first, rows_t a, index_t s
   for (int i = 0; i < BLOCK; i++) block[i] = sums[i];
 }
 
-KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant MatmulPlan *plan) {
+/* A single row uses each element of b once, so it reads a whole, packed panel where that lies. */
+INLINE void multiply_row(local value_v *block, global const STORED *a, index_t k_stride,
+                         global const STORED *panel, index_t depth) {
+  global const JOIN(unaligned_, STORED) *b = (global const JOIN(unaligned_, STORED) *)panel;
+  value_v sums[4 * VECTORS]; /* four terms at a time, so that no sum waits for the one before */
+#pragma unroll
+  for (int i = 0; i < 4 * VECTORS; i++) sums[i] = 0;
+  index_t k = 0;
+  for (; k + 4 <= depth; k += 4, b += 4 * VECTORS) {
+#pragma unroll
+    for (int i = 0; i < 4 * VECTORS; i++) {
+      sums[i] += load_one(a + (k + i / VECTORS) * k_stride) * widen(b[i].whole);
+    }
+  }
+  for (; k < depth; k++, b += VECTORS) {
+#pragma unroll
+    for (int i = 0; i < VECTORS; i++) sums[i] += load_one(a + k * k_stride) * widen(b[i].whole);
+  }
+#pragma unroll
+  for (int i = 0; i < VECTORS; i++) {
+    block[i] = sums[i] + sums[VECTORS + i] + (sums[2 * VECTORS + i] + sums[3 * VECTORS + i]);
+  }
+}
+
+KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, constant MatmulPlan *plan) {
   local value_v panel[DEPTH * VECTORS];
   local value_v sums[SPAN * BLOCK];
 #if IS_FLOAT16
@@ -47,7 +71,13 @@ KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant Matm
   index4 k_strides = EACH(plan->k_strides);
   index_t a_stride = plan->m_strides.s0;
 
-  for (index_t start = 0; start < plan->k; start += DEPTH) {
+  bool is_packed = plan->n_strides.s1 == 1 && k_strides.s1 == VECTORS * WIDTH;
+  bool is_row = tile.rows == 1 && is_packed && tile.columns == VECTORS * WIDTH;
+  if (is_row) {
+    multiply_row(sums, ELEMENTS(STORED, a) + tile.at.s0, k_strides.s0,
+                 ELEMENTS(STORED, b) + tile.at.s1, plan->k);
+  }
+  for (index_t start = 0; !is_row && start < plan->k; start += DEPTH) {
     int depth = SMALLER(plan->k - start, DEPTH);
     for (int vector = 0; vector < VECTORS; vector++) {
       Run run = run_in_tile(plan, tile, 0, vector * WIDTH);
@@ -78,7 +108,6 @@ KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant Matm
   }
 
   for (int i = 0; i < tile.rows * VECTORS; i++) {
-    Run run = run_in_tile(plan, tile, i / VECTORS, i % VECTORS * WIDTH);
-    if (run.count > 0) store_result(PASS(bias), PASS(out), run, plan->activation, sums[i]);
+    store_in_tile(PASS_RESULT, plan, tile, i / VECTORS, i % VECTORS * WIDTH, sums[i]);
   }
 }

@@ -21,7 +21,7 @@ INLINE void stage(local value_t *slice, uint length, global const STORED *from, 
   }
 }
 
-KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant MatmulPlan *plan) {
+KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, constant MatmulPlan *plan) {
   local value_t a_slice[DEPTH * A_PITCH] __attribute__((aligned(sizeof(value_v))));
   local value_v b_slice[DEPTH * B_PITCH];
   Tile tile = find_tile(plan);
@@ -53,9 +53,8 @@ KERNEL matmul(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), constant Matm
    * unrolling would copy the whole epilogue for each. */
 #pragma unroll 1
   for (int i = 0; i < ROWS * VECTORS; i++) {
-    Run run =
-        run_in_tile(plan, tile, top + i / VECTORS, (left + i % VECTORS * ITEMS_ACROSS) * WIDTH);
-    if (run.count > 0) store_result(PASS(bias), PASS(out), run, plan->activation, sums[0]);
+    int column = (left + i % VECTORS * ITEMS_ACROSS) * WIDTH;
+    store_in_tile(PASS_RESULT, plan, tile, top + i / VECTORS, column, sums[0]);
 #pragma unroll
     for (int j = 1; j < ROWS * VECTORS; j++) sums[j - 1] = sums[j];
   }

@@ -17,7 +17,7 @@ _TARGETS = (
     "float16", "bfloat16", "float32", "float64",
 )
 # fmt: on
-_CAST = sources.Source(("cast.cl",), sources.numbered("TO", _TARGETS))
+_CAST = sources.Source(("conversions.cl", "cast.cl"), sources.numbered("TO", _TARGETS))
 _RANDOM = sources.Source(("random.cl",))
 
 
@@ -69,7 +69,7 @@ def cast_step(
     return steps.independent(device, program, "cast", space.runs, operands, plan)
 
 
-def _copy(device: OpenCLDevice, call: Call) -> Executable:
+def copy(device: OpenCLDevice, call: Call) -> Executable:
     (x,) = steps.required(call, 1)
     return steps.executable(device, call, [copy_step(device, call, call.outputs[0], x, (OUT, 0))])
 
@@ -109,7 +109,7 @@ def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
 
 
 KERNELS = [
-    *steps.kernels(["copy"], _copy),
+    *steps.kernels(["copy"], copy),
     *steps.kernels(["cast"], _cast),
     *steps.kernels(["where"], _where),
     *steps.kernels(["iota"], _iota),

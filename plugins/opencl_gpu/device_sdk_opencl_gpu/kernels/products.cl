@@ -1,7 +1,12 @@
 /* What the matrix products share, and the product for few rows or few columns. Integers arrive as
- * unsigned ones, which give the same bits. In each plan the operands are a, b, bias, out. */
+ * unsigned ones, which give the same bits. In each plan the operands are a, b, bias, out; the
+ * residual has strides of its own. */
 
-INLINE void store_result(OPERAND(bias), OPERAND(out), Run run, int activation, value_v y) {
+#define RESULT_OPERANDS OPERAND(bias), OPERAND(residual), OPERAND(out)
+#define PASS_RESULT PASS(bias), PASS(residual), PASS(out)
+
+/* `added` has the residual in its first slot. */
+INLINE void store_result(RESULT_OPERANDS, Run run, Run added, int activation, value_v y) {
 #if IS_FLOAT
   y += LOAD(bias, run, s2);
   switch (activation) {
@@ -9,17 +14,19 @@ INLINE void store_result(OPERAND(bias), OPERAND(out), Run run, int activation, v
     case ACTIVATION_GELU: y = gelu(y); break;
     case ACTIVATION_GELU_TANH: y = gelu_tanh(y); break;
   }
+  y += LOAD(residual, added, s0);
 #endif
   STORE(out, run, s3, y);
 }
 
 typedef struct {
   TeamPlan teams;
+  Space residual; /* as teams.outputs */
   index_t activation;
 } MatvecPlan;
 
 /* Each output is a reduction of its own. With a vector nothing is reused, so tiles gain nothing. */
-KERNEL matvec(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), OPERAND(partials),
+KERNEL matvec(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(partials),
               constant MatvecPlan *plan) {
   local value_v scratch[GROUP];
   constant TeamPlan *teams = &plan->teams;
@@ -34,7 +41,8 @@ KERNEL matvec(OPERAND(a), OPERAND(b), OPERAND(bias), OPERAND(out), OPERAND(parti
     }
   }
   if (conclude(teams, team, FOLD_SUM, &sum, PASS(partials), scratch)) {
-    store_result(PASS(bias), PASS(out), team.output, plan->activation, sum);
+    Run added = find_run(&plan->residual, team.output_number);
+    store_result(PASS_RESULT, team.output, added, plan->activation, sum);
   }
 }
 
@@ -44,11 +52,14 @@ typedef struct {
   index_t m, n, k;
   Strides m_strides, n_strides, k_strides;
   index_t tile_rows, tile_columns;
+  index_t panel_stride; /* in b, from one tile's columns to the next's; see packing.py */
+  index_t residual_m_stride, residual_n_stride;
   index_t activation;
 } MatmulPlan;
 
 typedef struct {
-  index4 at;             /* of the tile's first row and column */
+  index4 at; /* of the tile's first row and column */
+  index_t residual_at;
   index_t rows, columns; /* that lie within the matrix */
 } Tile;
 
@@ -60,7 +71,10 @@ INLINE Tile find_tile(constant MatmulPlan *plan) {
   index_t top = number / across % down * plan->tile_rows;
   Tile tile;
   tile.at = find_run(&plan->batch, number / across / down).at;
-  tile.at += top * EACH(plan->m_strides) + left * EACH(plan->n_strides);
+  index4 rightwards = left * EACH(plan->n_strides);
+  rightwards.s1 = number % across * plan->panel_stride;
+  tile.at += top * EACH(plan->m_strides) + rightwards;
+  tile.residual_at = top * plan->residual_m_stride + left * plan->residual_n_stride;
   tile.rows = SMALLER(plan->m - top, plan->tile_rows);
   tile.columns = SMALLER(plan->n - left, plan->tile_columns);
   return tile;
@@ -74,4 +88,13 @@ INLINE Run run_in_tile(constant MatmulPlan *plan, Tile tile, int row, int column
   run.at = tile.at;
   if (run.count > 0) run.at += row * EACH(plan->m_strides) + column * run.step;
   return run;
+}
+
+INLINE void store_in_tile(RESULT_OPERANDS, constant MatmulPlan *plan, Tile tile, int row,
+                          int column, value_v y) {
+  Run run = run_in_tile(plan, tile, row, column), added = run;
+  if (run.count <= 0) return;
+  added.step.s0 = plan->residual_n_stride;
+  added.at.s0 = tile.residual_at + row * plan->residual_m_stride + column * added.step.s0;
+  store_result(PASS_RESULT, run, added, plan->activation, y);
 }

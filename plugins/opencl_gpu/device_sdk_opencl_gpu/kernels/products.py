@@ -1,12 +1,12 @@
 """Matrix products: products.cl, with matmul_gpu.cl or matmul_cpu.cl."""
 
-from collections.abc import Sequence
+import pyopencl as cl
 
-from device_sdk.plugin import Call, Executable
-from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk.plugin import Call, Executable, Launch, Operand, Tensor
+from device_sdk_opencl_gpu.kernels import packing, sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, broadcast, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
 DEFAULT_TILES = {
@@ -55,37 +55,66 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     source = sources.Source(files(variant), _CONSTANTS | shape, group=tiles.group)
     program = sources.program(device, source, dtype, call)
 
-    bias = call.inputs[2] if steps.op_name(call) == "linear" else None
-    *batch, m, n = axes_of(out.shape, a, b, bias and broadcast(bias, out.shape), out)
+    bias, residual = (*call.inputs, None, None)[2:4]
+    *batch, m, n = axes_of(out.shape, a, b, bias and broadcast(bias, out.shape), out, residual)
     a_inner, b_inner = axes_of(a.shape, a)[-1], axes_of(b.shape, b)[-2]
-    k = Axis(a_inner.extent, (a_inner.strides[0], b_inner.strides[0], 0, 0))
-    m = Axis(m.extent, (m.strides[0], 0, *m.strides[2:]))
-    n = Axis(n.extent, (0, *n.strides[1:]))
-    operands = (0, 1, 2 if bias else ABSENT, OUT)
+    k = Axis(a_inner.extent, (a_inner.strides[0], b_inner.strides[0], 0, 0, 0))
+    m, n = _with_stride(m, 1, 0), _with_stride(n, 0, 0)
+    operands = (0, 1, 2 if bias else ABSENT, 3 if residual else ABSENT, OUT)
     activation = _ACTIVATIONS.index(call.attributes.get("activation", "none"))
+    rows, columns = _tile_shape(variant, tiles._replace(group=program.group), program.width)
+    if variant == "cpu":  # tiles of equal height, in whole blocks
+        rows = ceil_div(m.extent, ceil_div(m.extent, rows) * tiles.rows) * tiles.rows
 
-    if min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0:
+    def tiled(n: Axis, k: Axis, panel_stride: int) -> Executable:
+        stack = Space(simplify(batch), 1)
+        groups = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns)
+        plan = [*stack.fields(), m.extent, n.extent, k.extent]
+        plan += [*m.strides[:4], *n.strides[:4], *k.strides[:4], rows, columns, panel_stride]
+        plan += [m.strides[4], n.strides[4], activation]
+        step = steps.step(device, program, "matmul", groups * program.group, operands, plan)
+        return steps.executable(device, call, [step])
+
+    is_thin = min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0
+    if is_thin:
         axes, matrix = [*batch, m, n, k], int(n.extent >= m.extent)
         formed = teams.form(
             device, program, axes, [len(axes) - 1], width=program.width, lead=matrix
         )
-        return teams.reduction(device, call, program, "matvec", formed, operands, [activation])
-    items, plan = _tiled(variant, program, tiles, batch, m, n, k)
-    step = steps.step(device, program, "matmul", items, operands, [*plan, activation])
-    return steps.executable(device, call, [step])
+        plan = [*formed.outputs.fields(1), activation]
+        plain = teams.reduction(device, call, program, "matvec", formed, operands, plan)
+    else:
+        plain = tiled(n, k, columns * n.strides[1] if n.extent > columns else 0)
+    # On a GPU, matvec's reads already coalesce, and a tile would leave most of its items idle.
+    if not packing.is_packable(b, columns) or (is_thin and variant == "gpu"):
+        return plain
+    packed = tiled(_with_stride(n, 1, 1), _with_stride(k, 1, columns), k.extent * columns)
+    return packing.with_packed(device, b, columns, packed, plain)
 
 
-def _tiled(
-    variant: str, program: Program, tiles: Tiles, batch: Sequence[Axis], m: Axis, n: Axis, k: Axis
-) -> tuple[int, list[int]]:
-    """The number of work-items, and a MatmulPlan up to its activation."""
-    rows, columns = _tile_shape(variant, tiles._replace(group=program.group), program.width)
-    if variant == "cpu":  # tiles of equal height, in whole blocks
-        rows = ceil_div(m.extent, ceil_div(m.extent, rows) * tiles.rows) * tiles.rows
-    stack = Space(simplify(batch), 1)
-    groups = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns)
-    sizes, strides = [m.extent, n.extent, k.extent], [*m.strides, *n.strides, *k.strides]
-    return groups * program.group, [*stack.fields(), *sizes, *strides, rows, columns]
+def _with_stride(axis: Axis, slot: int, stride: int) -> Axis:
+    return Axis(axis.extent, (*axis.strides[:slot], stride, *axis.strides[slot + 1 :]))
 
 
-KERNELS = steps.kernels(["matmul", "linear"], prepare)
+def _feed_forward(device: OpenCLDevice, call: Call) -> Executable:
+    """Two products. The hidden values lie in the workspace, after what either product needs."""
+    x, weight = steps.required(call, 2)
+    shape, itemsize = (x.shape[0], weight.shape[1]), x.dtype.itemsize
+    hidden = Tensor(x.dtype, shape, (shape[1], 1), itemsize)
+    expand = Call("dsdk.linear", call.inputs[:3], (hidden,), call.attributes)
+    first = prepare(device, expand) if hidden.size else Executable(lambda given: None)
+    second = prepare(device, Call("dsdk.linear", (hidden, *call.inputs[3:]), call.outputs, {}))
+    start = max(first.workspace_size, second.workspace_size)
+
+    def launch(given: Launch[cl.Buffer]) -> None:
+        between = Operand(given.workspace.memory, given.workspace.offset + start, None)
+        first.launch(steps.part(given, given.inputs[:3], between))
+        second.launch(steps.part(given, [between, *given.inputs[3:]], *given.outputs))
+
+    return Executable(launch, workspace_size=start + hidden.size * itemsize)
+
+
+KERNELS = [
+    *steps.kernels(["matmul", "linear"], prepare),
+    *steps.kernels(["feed_forward"], _feed_forward),
+]

@@ -1,6 +1,7 @@
 """Puts a program together from OpenCL C files, for one dtype and one device."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
@@ -23,6 +24,9 @@ _FLOAT_TYPES = {4: "float", 8: "double"}
 
 # Past this many elements a kernel indexes with 64 bits. It leaves 32-bit sums room to round up.
 _LARGE = 2**30
+_MOST_PROGRAMS = 512  # that a device keeps for reuse; an executable keeps its own
+
+_DEFINED = re.compile(r"^#define (\w+)|^typedef .* (\w+);|^INLINE \S+ (\w+)\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Source:
     files: tuple[str, ...]  # after types.cl and access.cl
     constants: Mapping[str, int] = field(default_factory=dict)
     group: int | None = None  # instead of the device's usual work-group size
+    generated: str = ""  # text that comes before `files`
 
 
 def numbered(prefix: str, names: Iterable[str]) -> dict[str, int]:
@@ -50,6 +55,11 @@ def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+def stored_type(dtype: DType) -> str:
+    """The OpenCL C type that holds a dtype's bits."""
+    return f"u{_SIGNED_TYPES[dtype.itemsize]}"
+
+
 def wrapping(dtype: DType) -> DType:
     """Sums and products of signed integers have the bits of unsigned ones, and share a program."""
     return unsigned(dtype) if dtype.kind == "i" else dtype
@@ -62,17 +72,34 @@ def require_real(profile: Profile, dtype: DType) -> None:
         raise UnsupportedError("the device has no float64 (cl_khr_fp64)")
 
 
-def program(device: OpenCLDevice, source: Source, dtype: DType, call: Call) -> Program:
+def program(
+    device: OpenCLDevice, source: Source, dtype: DType, call: Call, binary: bytes = b""
+) -> Program:
     """Built on first use. Of `call`, it depends only on whether an operand is large."""
     require_real(device.profile, dtype)
     operands = (x for x in (*call.inputs, *call.outputs) if x is not None)
     wide = device.profile.always_index_64 or any(map(_is_large, operands))
-    key = (source.files, source.group, *source.constants.values(), dtype, wide)
-    if key not in device.programs:
-        with device.build_lock:
-            if key not in device.programs:
-                device.programs[key] = _build(device, source, dtype, wide)
-    return device.programs[key]
+    key = (source.files, source.group, source.generated, *source.constants.values(), dtype, wide)
+    if found := device.programs.get(key):
+        return found
+    with device.build_lock:
+        if key not in device.programs:
+            if len(device.programs) >= _MOST_PROGRAMS:
+                del device.programs[next(iter(device.programs))]
+            device.programs[key] = _build(device, source, dtype, wide, binary)
+        return device.programs[key]
+
+
+@functools.cache
+def instance(files: tuple[str, ...], dtype: DType, suffix: str) -> str:
+    """types.cl and `files` for another dtype of a program, with `suffix` on all their names."""
+    whole = "\n".join([*_defines(_type_definitions(dtype)), *map(text, ("types.cl", *files))])
+    names = {"".join(groups) for groups in _DEFINED.findall(whole)}
+    return re.sub(r'(?<!")\b\w+', lambda word: word[0] + suffix * (word[0] in names), whole)
+
+
+def _defines(definitions: Mapping[str, object]) -> list[str]:
+    return [f"#define {name} {value}" for name, value in definitions.items()]
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -80,7 +107,9 @@ def _is_large(tensor: Tensor) -> bool:
     return max(tensor.size, span) * (2 if tensor.dtype.kind == "c" else 1) >= _LARGE
 
 
-def _build(device: OpenCLDevice, source: Source, dtype: DType, wide: bool) -> Program:
+def _build(
+    device: OpenCLDevice, source: Source, dtype: DType, wide: bool, offered: bytes
+) -> Program:
     """A kernel that needs many registers may allow a smaller work-group than its device does."""
     profile = device.profile
     group = source.group or profile.group
@@ -96,11 +125,11 @@ def _build(device: OpenCLDevice, source: Source, dtype: DType, wide: bool) -> Pr
             "STINT": profile.stint,
             "GROUP": group,
         }
-        lines = [f"#define {name} {value}" for name, value in definitions.items()]
-        lines += map(text, ("types.cl", "access.cl", *source.files))
-        kernels = programs.build(device.context, "\n".join(lines), device.cache)
+        lines = [*_defines(definitions), text("types.cl"), text("access.cl"), source.generated]
+        lines += map(text, source.files)
+        kernels, binary = programs.build(device.context, "\n".join(lines), device.cache, offered)
         if group == 1 or all(group <= _largest_group(device, k) for k in kernels.values()):
-            return Program(kernels, group, width, np.int64 if wide else np.int32)
+            return Program(kernels, group, width, np.int64 if wide else np.int32, binary)
         group //= 2
 
 
@@ -127,7 +156,7 @@ def _type_definitions(dtype: DType) -> dict[str, object]:
         value, lowest, highest = f"u{mask}", "0", "1" if dtype.kind == "b" else f"((u{mask})-1)"
     names = ("float16", "bfloat16", "float64", "int64")
     return {
-        "STORED": f"u{_SIGNED_TYPES[dtype.itemsize]}",
+        "STORED": stored_type(dtype),
         "VALUE": value,
         "BITS": f"u{mask}",
         "MASK": mask,

@@ -13,7 +13,7 @@ SLOTS = 4
 
 class Axis(NamedTuple):
     extent: int
-    strides: tuple[int, ...]  # one for each slot
+    strides: tuple[int, ...]  # one for each slot; past SLOTS, they take several Spaces
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -69,8 +69,10 @@ class Space(NamedTuple):
     def runs(self) -> int:
         return math.prod(self.extents)
 
-    def fields(self) -> list[int]:
+    def fields(self, bank: int = 0) -> list[int]:
+        """With the strides of the first SLOTS operands, or of a later bank of as many."""
         unused = MAX_AXES - len(self.axes)
-        strides = [stride for axis in self.axes for stride in axis.strides]
+        banked = (axis.strides[bank * SLOTS :] + (0,) * SLOTS for axis in self.axes)
+        strides = [stride for slots in banked for stride in slots[:SLOTS]]
         head = [self.runs, self.width, self.axes[0].extent, len(self.axes)]
         return head + self.extents + [0] * unused + strides + [0] * (unused * SLOTS)

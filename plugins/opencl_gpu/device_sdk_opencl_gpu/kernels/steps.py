@@ -9,12 +9,12 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor
+from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor, TraceKind
 from device_sdk_opencl_gpu.kernels.space import ceil_div
 from device_sdk_opencl_gpu.runtime import bursts
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
-# A step names each of its operands by an input's position, or by one of these.
+# A step names each of its operands by an input's position, or by one of these. Output N is OUT - N.
 OUT, WORKSPACE, ABSENT, FAULT = -4, -3, -2, -1
 
 _EVERYTHING = ~Accepts.DENSE
@@ -72,7 +72,8 @@ def launcher(
     scalars = [i for i, x in enumerate(call.inputs) if x is not None and x.is_scalar]
     checks_indices = any(FAULT in step.operands for step in steps)
     fixed = (*(step.plan for step in steps), None, 0, None)
-    order = [ABSENT, OUT, WORKSPACE, *range(len(call.inputs)), *[FAULT] * checks_indices]
+    outputs = range(OUT, OUT - len(call.outputs), -1)
+    order = [ABSENT, WORKSPACE, *outputs, *range(len(call.inputs)), *[FAULT] * checks_indices]
 
     def picker(number: int) -> Callable[[tuple[Any, ...]], Any]:
         places: list[int] = []
@@ -88,13 +89,13 @@ def launcher(
 
     def launch(given: Launch[cl.Buffer]) -> None:
         stream, inputs = given.stream, given.inputs
-        joined: tuple[Any, ...] = sum(inputs, fixed + given.outputs[0] + given.workspace)
+        joined: tuple[Any, ...] = sum(inputs, sum(given.outputs, fixed + given.workspace))
         if checks_indices:
             joined += (stream.faults, given.correlation_id, None)
         if scalars:
             joined += tuple(_bits(inputs[position]) for position in reversed(scalars))
-        queue = stream.queue
         with stream.lock:
+            queue, recorder = stream.queue, stream.recorder
             if batched:
                 stream.batcher.before_small_launch()
             else:
@@ -107,9 +108,18 @@ def launcher(
                     stream.last = enqueue(queue, kernel, global_size, local_size)
                 except cl.MemoryError as error:
                     raise OutOfMemoryError(str(error)) from None
+                if recorder:
+                    recorder.add(stream.last, TraceKind.KERNEL, given.correlation_id)
             queue.flush()
 
     return launch
+
+
+def part(
+    given: Launch[cl.Buffer], inputs: Sequence[Operand[cl.Buffer]], out: Operand[cl.Buffer]
+) -> Launch[cl.Buffer]:
+    """The launch of an executable that does a part of another's work."""
+    return Launch(given.stream, given.correlation_id, inputs, [out], given.workspace)
 
 
 def _bits(operand: Operand[cl.Buffer]) -> int:

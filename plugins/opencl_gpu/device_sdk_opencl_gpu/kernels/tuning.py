@@ -101,7 +101,7 @@ class _Trial:
     def seconds(self, tiles: Tiles) -> float:
         """The best of a few runs. Infinite if the result is wrong."""
         executable, queue = products.prepare(self._device, self._call, tiles), self._stream.queue
-        self._stream.fill(self._out, 0, 0, self._out.size)
+        self._stream.fill(0, self._out, 0, 0, self._out.size)
         times = []
         for _ in range(6):
             start = time.perf_counter()

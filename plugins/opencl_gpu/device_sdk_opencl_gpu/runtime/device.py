@@ -9,13 +9,15 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Device, DeviceType, Host, Submission
+from device_sdk.plugin import Device, DeviceType, Host, Submission, TraceRecord
 from device_sdk_opencl_gpu.runtime import health
 from device_sdk_opencl_gpu.runtime.cache import Cache
+from device_sdk_opencl_gpu.runtime.copies import Copies
 from device_sdk_opencl_gpu.runtime.discovery import Found
 from device_sdk_opencl_gpu.runtime.options import Settings
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 from device_sdk_opencl_gpu.runtime.streams import OpenCLStream, Shared
+from device_sdk_opencl_gpu.runtime.tracing import Clock, Recorder
 
 _BYTE = np.dtype(np.uint8)
 _EXHAUSTED = (
@@ -30,6 +32,7 @@ class Program(NamedTuple):
     group: int  # the work-group size that it was built for
     width: int  # the elements in its vectors
     index_dtype: type[np.int32 | np.int64]
+    binary: bytes  # from `programs.build`
 
 
 class OpenCLDevice(Device[cl.Buffer]):
@@ -43,11 +46,14 @@ class OpenCLDevice(Device[cl.Buffer]):
         self.programs: dict[Hashable, Program] = {}
         self.build_lock = threading.Lock()
         self.tuned_tiles: Tiles | None = None
+        self.copies = Copies(self)
 
         self._shared = Shared(self.context)
         self._housekeeping = cl.CommandQueue(self.context)
         self._allocated = 0
         self._pinned: dict[int, Any] = {}
+        self._clock = Clock(self.context)
+        self._recorder = Recorder(0)
 
     def close(self) -> None:
         self.programs.clear()
@@ -71,6 +77,7 @@ class OpenCLDevice(Device[cl.Buffer]):
             raise
 
     def deallocate(self, memory: cl.Buffer) -> None:
+        self.copies.forget(memory)
         self._count(-memory.size)
         memory.release()
 
@@ -97,19 +104,40 @@ class OpenCLDevice(Device[cl.Buffer]):
             self._housekeeping.flush()
 
     def upload(self, dst: cl.Buffer, offset: int, src: memoryview, on: Submission) -> None:
-        on.stream.copy(dst, src, dst_offset=offset)
+        on.stream.copy(on.correlation_id, dst, src, dst_offset=offset)
 
     def download(self, dst: memoryview, src: cl.Buffer, offset: int, on: Submission) -> None:
-        on.stream.copy(dst, src, src_offset=offset)
+        on.stream.copy(on.correlation_id, dst, src, src_offset=offset)
 
     def copy(
         self, dst: cl.Buffer, dst_offset: int, src: cl.Buffer, src_offset: int, size: int,
         on: Submission,
     ) -> None:  # fmt: skip
-        on.stream.copy(dst, src, dst_offset=dst_offset, src_offset=src_offset, byte_count=size)
+        on.stream.copy(
+            on.correlation_id,
+            dst,
+            src,
+            dst_offset=dst_offset,
+            src_offset=src_offset,
+            byte_count=size,
+        )
 
     def fill(self, dst: cl.Buffer, offset: int, value: int, size: int, on: Submission) -> None:
-        on.stream.fill(dst, offset, value, size)
+        on.stream.fill(on.correlation_id, dst, offset, value, size)
+
+    def start_profiling(self, capacity: int) -> None:
+        self._recorder = Recorder(capacity)
+        self._shared.record_with(self._recorder)
+
+    def stop_profiling(self) -> None:
+        self._shared.record_with(None)
+
+    def collect_records(self) -> tuple[list[TraceRecord], int]:
+        with self._shared.lock:
+            return self._recorder.collect(self._shared.has_finished)
+
+    def read_clock(self) -> int:
+        return self._clock.read()
 
     def _count(self, size: int) -> None:
         with self._shared.lock:

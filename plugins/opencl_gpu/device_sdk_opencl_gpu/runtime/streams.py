@@ -9,6 +9,7 @@ import os
 import struct
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import DeviceLostError, OutOfRangeError
-from device_sdk.plugin import Event, QueuedError, Stream
+from device_sdk.plugin import Event, QueuedError, Stream, TraceKind
 from device_sdk_opencl_gpu.runtime.bursts import Batcher
+from device_sdk_opencl_gpu.runtime.tracing import Recorder, timed_queue
 
 _FAULT = struct.Struct("=I4xQqq")  # as in indices.cl
 _ZERO = np.zeros(1, np.uint8)
@@ -38,6 +40,14 @@ class Shared:
     # Held while work is queued: a kernel's arguments are state that all its launches share.
     lock: threading.Lock = field(default_factory=threading.Lock)
     loss: str | None = None
+    streams: "weakref.WeakSet[OpenCLStream]" = field(default_factory=weakref.WeakSet)
+    recorder: Recorder | None = None  # while profiling
+
+    def record_with(self, recorder: Recorder | None) -> None:
+        with self.lock:
+            self.recorder = recorder
+            for stream in self.streams:
+                stream.record_with(recorder)
 
     def has_finished(self, event: cl.Event) -> bool:
         """After a command fails, OpenCL promises nothing more of its context."""
@@ -103,7 +113,10 @@ class OpenCLEvent(Event):
 
 
 class OpenCLStream(Stream):
-    """Queuing takes `lock`, tells `batcher`, clears `last`, enqueues, sets `last`, and flushes."""
+    """Queuing takes `lock`, tells `batcher`, clears `last`, enqueues, sets `last`, and flushes.
+
+    While there is a `recorder`, it is given the event of each kernel and copy.
+    """
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
@@ -121,8 +134,24 @@ class OpenCLStream(Stream):
         self._reports: list[_Report] = []
         # pyopencl blocks, with the GIL held, when it drops the event of an unfinished transfer.
         self._transfers: deque[cl.Event] = deque()
+        self.recorder: Recorder | None = None
+        self._other_queue: cl.CommandQueue | None = None
+        with self.lock:
+            shared.streams.add(self)
+            self.record_with(shared.recorder)
 
-    def copy(self, dst: Any, src: Any, **where: Any) -> None:
+    def record_with(self, recorder: Recorder | None) -> None:
+        """Call it with `lock` held. Timing has a cost, so it has a queue of its own."""
+        if (recorder is None) != (self.recorder is None):
+            self.batcher.end_burst()
+            queue = self._other_queue or timed_queue(self._shared.context)
+            self.last = cl.enqueue_barrier(queue, wait_for=[self._latest()])
+            queue.flush()
+            self.queue, self._other_queue = queue, self.queue
+            self.batcher = Batcher(queue, self.lock)
+        self.recorder = recorder
+
+    def copy(self, correlation_id: int, dst: Any, src: Any, **where: Any) -> None:
         """Between buffers, or between a buffer and host memory."""
         with self.lock:
             self.batcher.end_burst()
@@ -131,24 +160,21 @@ class OpenCLStream(Stream):
                 self.last = cl.enqueue_copy(self.queue, dst, src, **where)
             else:
                 self._transfer(dst, src, **where)
-            self.queue.flush()
+            self._copied(correlation_id)
 
-    def fill(self, dst: cl.Buffer, offset: int, value: int, size: int) -> None:
+    def fill(self, correlation_id: int, dst: cl.Buffer, offset: int, value: int, size: int) -> None:
         pattern = np.array([value], np.uint8)
         with self.lock:
             self.batcher.end_burst()
             self.last = None
             self.last = cl.enqueue_fill_buffer(self.queue, dst, pattern, offset, size)
-            self.queue.flush()
+            self._copied(correlation_id)
 
     def record(self) -> OpenCLEvent:
         with self.lock:
             self.batcher.end_burst()
             self._read_faults()
-            if self.last is None:
-                self.last = cl.enqueue_marker(self.queue)
-                self.queue.flush()
-            return OpenCLEvent(self._shared, self.last, tuple(self._reports))
+            return OpenCLEvent(self._shared, self._latest(), tuple(self._reports))
 
     def wait(self, timeout: float) -> bool:
         event = self.record()
@@ -171,6 +197,24 @@ class OpenCLStream(Stream):
             self.queue.flush()
             self._reports += [report for report in event.reports if report not in self._reports]
             self._drop_settled_reports()
+
+    def follow(self, event: cl.Event) -> bool:
+        """As `order_after`, but no fault is passed on. False if the event had already finished."""
+        if self._shared.has_finished(event):
+            return False
+        self.order_after(OpenCLEvent(self._shared, event, ()))
+        return True
+
+    def _latest(self) -> cl.Event:
+        if self.last is None:
+            self.last = cl.enqueue_marker(self.queue)
+            self.queue.flush()
+        return self.last
+
+    def _copied(self, correlation_id: int) -> None:
+        if self.recorder:
+            self.recorder.add(self._latest(), TraceKind.COPY, correlation_id)
+        self.queue.flush()
 
     def _transfer(self, dst: Any, src: Any, **where: Any) -> cl.Event:
         self._forget_transfers()

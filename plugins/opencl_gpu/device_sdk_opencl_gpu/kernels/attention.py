@@ -1,0 +1,44 @@
+"""Attention: attention.cl."""
+
+import numpy as np
+
+from device_sdk.plugin import Call, Executable
+from device_sdk_opencl_gpu.kernels import sources, steps
+from device_sdk_opencl_gpu.kernels.space import Space, axes_of, ceil_div, simplify
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+from device_sdk_opencl_gpu.runtime.profile import Profile
+
+
+def _source(profile: Profile, itemsize: int) -> sources.Source:
+    chunk = 128
+    while 4 * chunk * profile.width(itemsize) * itemsize > profile.local_memory:
+        chunk //= 2
+    rows = 6 if profile.variant == "cpu" else 1
+    return sources.Source(("attention.cl",), {"CHUNK": chunk, "ROWS": rows}, min(profile.group, 64))
+
+
+def _prepare(device: OpenCLDevice, call: Call) -> Executable:
+    (_, key, value), out = steps.required(call, 3), call.outputs[0]
+    computed = sources.computed(out.dtype)
+    source = _source(device.profile, computed.itemsize)
+    program = sources.program(device, source, out.dtype, call)
+    *leading, rows, columns = axes_of(out.shape, *call.inputs, out)
+    batch, (keys, depth) = Space(simplify(leading), 1), key.shape[-2:]
+
+    plan = [*batch.fields(0), *batch.fields(1)]
+    plan += [s for pair in zip(rows.strides, columns.strides, strict=True) for s in pair]
+    plan += [rows.extent, keys, depth, columns.extent, call.attributes["causal"]]
+    with np.errstate(over="ignore"):
+        plan += [*np.array([call.attributes["scale"], 0], computed).view(np.int32)[:2]]
+
+    # Few queries would leave most of a vector idle.
+    singly = 4 * rows.extent <= program.width and key.strides[-1] == value.strides[-1] == 1
+    name, together = ("attend_one", 1) if singly else ("attend_many", program.width)
+    tasks = ceil_div(rows.extent, together) * ceil_div(columns.extent, source.constants["CHUNK"])
+    items, operands = batch.runs * tasks * program.group, (*range(5), steps.OUT)
+    return steps.executable(
+        device, call, [steps.step(device, program, name, items, operands, plan)]
+    )
+
+
+KERNELS = steps.kernels(["attention"], _prepare)

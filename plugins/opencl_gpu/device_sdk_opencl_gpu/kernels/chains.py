@@ -1,0 +1,128 @@
+"""The graph compiler: a chain of elementwise ops becomes one kernel, chain.cl.
+
+The generated text holds only names from this package, dtypes' names and numbers. It depends on no
+extent, stride or scalar's value, so equal chains share one program.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from device_sdk import UnsupportedError
+from device_sdk.plugin import Accepts, Call, Compilation, Compiler, Executable, Graph, Tensor
+from device_sdk_opencl_gpu.kernels import elementwise, sources, steps
+from device_sdk_opencl_gpu.kernels.space import SLOTS, Space, axes_of, ceil_div, simplify
+from device_sdk_opencl_gpu.runtime import programs
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+
+_OPS = {f"dsdk.{op}": op for op in (*elementwise.OPS, "copy", "cast", "where")}
+_OPERAND_BYTES = 16  # a pointer and an offset
+
+
+class ChainCompiler(Compiler):
+    accepts = ~Accepts.BAD_INDICES
+    views = False
+    max_nodes = 64  # past this, a build takes longer than another pass over memory ever repays
+    max_operands = 32  # OpenCL's full profile promises 1,024 bytes of arguments
+
+    def claim(self, device: OpenCLDevice, call: Call) -> int:
+        if call.op not in _OPS or call.op_version != 1:
+            raise UnsupportedError("only elementwise ops are compiled")
+        for tensor in (*steps.required(call, 3), *call.outputs):
+            sources.require_real(device.profile, tensor.dtype)
+        return int.from_bytes(hashlib.sha256(repr(call.outputs[0].shape).encode()).digest()[:8])
+
+    def compile(self, device: OpenCLDevice, graph: Graph, compilation: Compilation) -> Executable:
+        compilation.progress(0)  # OpenCL's build tells no progress, and cannot be stopped
+        program = _program(device, graph)
+        compilation.store(program.binary)
+        compilation.progress(1)
+        return _executable(device, graph, program)
+
+    def load(self, device: OpenCLDevice, graph: Graph, binary: bytes) -> Executable:
+        program = _program(device, graph, binary)
+        if not programs.have_one_source(binary, program.binary):
+            raise UnsupportedError("the binary was built from other source")
+        return _executable(device, graph, program)
+
+
+def _as_call(graph: Graph) -> Call:
+    return Call("chain", graph.inputs, graph.outputs, {})
+
+
+def _in_memory(graph: Graph) -> list[Tensor]:
+    """The operands that take a slot each, in order."""
+    return [x for x in (*graph.outputs, *graph.inputs) if not x.is_scalar]
+
+
+def _banks(graph: Graph) -> range:
+    return range(ceil_div(len(_in_memory(graph)), SLOTS))
+
+
+def _program(device: OpenCLDevice, graph: Graph, binary: bytes = b"") -> Program:
+    if len({x.shape for x in graph.values if not x.is_scalar}) > 1:
+        raise UnsupportedError("a chain's values must have one shape")
+    operands = len(graph.inputs) + len(graph.outputs)
+    if (operands + 1) * _OPERAND_BYTES > device.found.device.max_parameter_size:
+        raise UnsupportedError(f"a kernel of this device cannot take {operands} operands")
+    # The program's own dtype only sets the width of the vectors.
+    widest = np.dtype(f"u{max(4, *(x.dtype.itemsize for x in graph.values))}")
+    source = sources.Source(("chain.cl",), elementwise.CONSTANTS, generated=_generate(graph))
+    return sources.program(device, source, widest, _as_call(graph), binary)
+
+
+def _executable(device: OpenCLDevice, graph: Graph, program: Program) -> Executable:
+    space = Space(simplify(axes_of(graph.outputs[0].shape, *_in_memory(graph))), program.width)
+    plan = [field for bank in _banks(graph) for field in space.fields(bank)]
+    operands = [*(steps.OUT - i for i in range(len(graph.outputs))), *range(len(graph.inputs))]
+    step = steps.independent(device, program, "chain", space.runs, operands, plan)
+    return steps.executable(device, _as_call(graph), [step])
+
+
+def _generate(graph: Graph) -> str:
+    """What chain.cl needs. Value N is the variable vN."""
+    bits = [sources.stored_type(x.dtype) for x in graph.values]
+    slots = (f"run{i // SLOTS}, s{i % SLOTS}" for i in range(len(_in_memory(graph))))
+    stores = [
+        f"STORE_BITS({bits[value]}, out{i}, {next(slots)}, v{value});"
+        for i, value in enumerate(graph.results)
+    ]
+    expressions = [
+        f"SCALAR({bits[i]}, in{i})"
+        if x.is_scalar
+        else f"LOAD_BITS({bits[i]}, in{i}, {next(slots)})"
+        for i, x in enumerate(graph.inputs)
+    ]
+    libraries: dict[tuple[tuple[str, ...], sources.DType], str] = {}
+
+    def library(files: tuple[str, ...], dtype: sources.DType) -> str:
+        return libraries.setdefault((files, dtype), f"_{len(libraries)}")
+
+    for node in graph.nodes:
+        expressions.append(_expression(node.call, [f"v{x}" for x in node.inputs], library))
+    body = [f"RUN({bank});" for bank in _banks(graph)]
+    body += [f"VECTOR({bits[i]}) v{i} = {text};" for i, text in enumerate(expressions)]
+    names = [f"out{i}" for i in range(len(stores))] + [f"in{i}" for i in range(len(graph.inputs))]
+    lines = [sources.instance(*key, suffix) for key, suffix in libraries.items()]
+    lines.append(f"#define PARAMETERS {', '.join(f'OPERAND({name})' for name in names)}")
+    lines.append(" \\\n  ".join(["#define BODY", *body, *stores]))
+    return "\n".join(lines)
+
+
+def _expression(
+    call: Call, inputs: Sequence[str], library: Callable[[tuple[str, ...], sources.DType], str]
+) -> str:
+    """The bits of a node's output. `library` gives the suffix of the functions for a dtype."""
+    op, dtype, result = _OPS[call.op], steps.required(call, 1)[0].dtype, call.outputs[0].dtype
+    if op == "copy":
+        return inputs[0]
+    if op == "where":
+        return f"WHERE({sources.stored_type(result)}, {', '.join(inputs)})"
+    if op == "cast":
+        suffix = library(("conversions.cl",), dtype)
+        return f"to_{result.name}{suffix}(widen{suffix}({inputs[0]}))"
+    suffix = library(elementwise.files(op, dtype), dtype)
+    operands = [f"widen{suffix}({x})" for x in inputs] + [f"SPLAT{suffix}(0)"] * (3 - len(inputs))
+    applied = f"apply{suffix}(OP_{op.upper()}, {', '.join(operands)})"
+    return f"narrow{suffix}({applied})" if result == dtype else f"CONVERT(uchar, {applied})"
