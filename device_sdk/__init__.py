@@ -2,6 +2,7 @@
 
 from device_sdk.errors import (
     CancelledError,
+    CaptureError,
     DeviceError,
     DeviceLostError,
     DTypeError,
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CancelledError",
+    "CaptureError",
     "DTypeError",
     "Device",
     "DeviceError",

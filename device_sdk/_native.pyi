@@ -25,6 +25,15 @@ def swap_interception(mask: int, flags: int, /) -> int:
     either. 2 intercepts every op.
     """
 
+def swap_tracer(tracer: Any, /) -> Any:
+    """Sets this thread's tracer, or None, and returns the previous one.
+
+    Its methods `call`, `allocate`, `upload`, `download` and `refuse_read` stand in for the device.
+    An op then takes any object with a `_traced_value` as a scalar.
+    """
+
+def current_tracer() -> Any: ...
+
 @final
 class Layout:
     """A dtype, a shape and strides in elements (row-major by default). Immutable and hashable."""
@@ -46,6 +55,9 @@ class Plugin:
     def _describe(self, index: int, /) -> tuple[str, int, str, bytes, int, int, int, int, int]: ...
     def _kernels(self) -> list[tuple[int, str, int, int, int]]: ...
     def _features(self) -> dict[str, int]: ...
+    def _compiler(self) -> tuple[int, int, int, int, int, bool] | None: ...
+    def _extension(self, name: str, version: int, /) -> int:
+        """The address of an extension's table, or 0."""
     def _host_allocations(self) -> int: ...
 
 class Device:
@@ -90,6 +102,10 @@ class Array:
     _alignment: int  # 0 at offset 0
     _constant: bool
     _writes: int  # grows whenever an op or a copy writes to any part of the allocation
+    _block: int  # identifies the allocation while it lives; 0 if there is none
+    _bytes: int  # of the allocation
+    _sharers: int  # how many arrays have the allocation
+    _is_phantom: bool
     _tracker: Any  # None, or a framework's object. A view shows its base's; setting it unlinks it.
     @property
     def _base(self) -> Self | None:
@@ -98,6 +114,11 @@ class Array:
     def _allocate(cls, device: Device, layout: Layout, /) -> Self: ...
     @classmethod
     def _import(cls, device: Device, layout: Layout, memory: Any, /) -> Self: ...
+    @classmethod
+    def _phantom(cls, device: Device, layout: Layout, /) -> Self:
+        """An array without memory, which stands for a traced value."""
+    def _embody(self) -> None:
+        """Gives a phantom, and so all its views, memory."""
     def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self: ...
     def _alias(self) -> Self:
         """The same elements, with neither base nor tracker."""
@@ -112,20 +133,46 @@ class Array:
     def _relation(self, other: Array, /) -> int:
         """0 for disjoint views, 1 for identical ones, 2 for any other overlap."""
 
+#: A layout, an alignment and flags; in a graph also an offset, and the constant that it is within.
+_Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]
+
 @final
 class Executable:
-    @classmethod
-    def prepare(
+    """A described call, which a program can launch once it is prepared or compiled."""
+
+    def __new__(
         cls,
-        device: Device,
-        kernel: int,
         label: int,
         input_count: int,
-        operands: tuple[tuple[Layout, int, int] | None, ...],  # with alignment and flags
+        operands: tuple[_Operand | None, ...],
         attributes: tuple[tuple[str, int, int | float | str | bytes], ...],
         /,
-    ) -> Self | str:
-        """The executable, or the reason why the kernel declined."""
+    ) -> Self: ...
+    def prepare(self, device: Device, kernel: int, /) -> str | None:
+        """The reason, if the kernel declined."""
+    def claim(self, device: Device, op: str, version: int, /) -> int | str:
+        """The group, or the reason why the compiler declined."""
+
+@final
+class Compilation:
+    """A dsdk_graph. Its lists of numbers are packed as the header has them."""
+
+    fraction: float
+    binary: bytes | None  # what the compiler stored
+    def __new__(
+        cls,
+        device: Device,
+        call: Executable,
+        nodes: tuple[tuple[str, int, Executable, bytes, bytes], ...],
+        value_count: int,
+        outputs: bytes,
+        aliases: bytes,
+        constant_ids: bytes,
+        /,
+    ) -> Self: ...
+    def run(self, binary: bytes | None, /) -> str | None:
+        """Prepares `call`, from the binary if there is one. The reason, if the plugin declined."""
+    def cancel(self) -> None: ...
 
 _Places: TypeAlias = tuple[tuple[int, int, int, Layout] | None, ...]  # slot, cell, byte offset
 
@@ -138,9 +185,11 @@ class Program:
         scalars: tuple[tuple[int, DType, Any], ...],  # the argument, or -1 and a constant
         steps: tuple[tuple[Executable | Callable[..., None], _Places], ...],
         results: _Places,
+        written: tuple[int, ...] = ...,  # the arguments that `replay` counts a write to
         /,
     ) -> Self: ...
     def run(self, device: Device, /, *arguments: Any) -> Any: ...
+    def replay(self, device: Device, kind: type[Array], arguments: tuple[Any, ...], /) -> Any: ...
 
 @final
 class Op:

@@ -44,6 +44,10 @@ class DeviceLostError(DeviceError):
     """The device is gone for the rest of this process."""
 
 
+class CaptureError(UnsupportedError):
+    """A function does something that a graph cannot hold, such as branching on data."""
+
+
 class CancelledError(Error, KeyboardInterrupt):
     """The user interrupted a call while it was inside a plugin."""
 

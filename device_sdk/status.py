@@ -16,15 +16,17 @@ _CLASSES: dict[int, type[errors.Error]] = {
 
 # The host's own labels, in the order of host.h; ops follow as they are first launched.
 _labels = ["", "upload", "download", "memory copy"]
+_numbers = {name: number for number, name in enumerate(_labels)}
 _lock = threading.Lock()
 
 
 def label_of(name: str) -> int:
-    """The number that stands for an op in correlation ids."""
+    """The number that stands for an op in correlation ids; 0 once their 16 bits are used up."""
     with _lock:
-        if name not in _labels:
+        if name not in _numbers and len(_labels) < 2**16:
+            _numbers[name] = len(_labels)
             _labels.append(name)
-        return _labels.index(name)
+        return _numbers.get(name, 0)
 
 
 def exception(status: int, text: str, where: object, label: int, queued: int) -> errors.Error:

@@ -537,7 +537,7 @@ typedef struct dsdk_graph_table {
   uint32_t size;
   uint32_t flags; /* DSDK_GRAPH_NO_VIEWS | ... */
   /* As for a kernel, and true of every node but dsdk.copy: the host adapts the others' operands
-   * with that, so it comes with any strides and offsets, and claim decides. */
+   * with that, so it comes with any strides and offsets, or from a scalar, and claim decides. */
   uint32_t accepts;
   uint32_t alignment;
   uint32_t max_nodes;    /* of one graph; 0 for no limit */

@@ -51,6 +51,9 @@ static dsdk_status perform(host_plugin *plugin, host_request *r) {
     case CALL_ORDER_AFTER: return streams->order_after(device, r->stream, r->out, sink);
     case CALL_PREPARE: return r->kernel->prepare(device, r->in, r->out, sink);
     case CALL_LAUNCH: return r->kernel->launch(device, r->in, sink);
+    case CALL_CLAIM: return plugin->graph.claim(device, r->in, r->out, sink);
+    case CALL_COMPILE: return plugin->graph.compile(device, r->in, r->compilation, r->out, sink);
+    case CALL_LOAD: return plugin->graph.load(device, r->in, r->binary, r->amount, r->out, sink);
     case CALL_DEALLOCATE: core->deallocate(device, r->memory); break;
     case CALL_DEALLOCATE_PINNED: memory->deallocate_pinned(device, r->out); break;
     case CALL_DESTROY_EVENT: streams->destroy_event(device, r->out); break;

@@ -17,7 +17,7 @@
 enum {
   HOST_MAX_DEVICES = 1024, /* of one plugin */
   HOST_MAX_STREAMS = 64,   /* of one device: a resource has one bit for each */
-  HOST_MAX_OPERANDS = 32,  /* of one call */
+  HOST_MAX_OPERANDS = 32,  /* of one op; a compiled graph may have more */
   HOST_BINS = 8 * 64,      /* size classes: eight for each power of two */
   HOST_TEXT = 4096,
   HOST_INTERRUPTED = -1, /* a status: the caller's `interrupted` or a callback step said stop */
@@ -72,6 +72,8 @@ typedef struct host_plugin {
   dsdk_stream_table streams;
   dsdk_kernel *kernels;
   uint32_t kernel_count;
+  dsdk_graph_table graph;
+  dsdk_kernel graph_kernel; /* launches and releases what the graph table compiled */
 
   dsdk_host services;
   dsdk_plugin *handle;
@@ -92,6 +94,8 @@ dsdk_status host_plugin_new(const dsdk_core_table *table, host_plugin **plugin, 
 dsdk_status host_plugin_create(host_plugin *plugin, const dsdk_config *config, host_error *error);
 /* Waits for all work, then destroys everything. Reports a failure that no wait has reported. */
 dsdk_status host_plugin_close(host_plugin *plugin, host_error *error);
+/* The address of an extension's table, or NULL. */
+const void *host_extension(host_plugin *plugin, const char *name, uint32_t version);
 dsdk_status host_describe(host_plugin *plugin, uint32_t index, dsdk_device_info *info,
                           host_error *error);
 
@@ -120,6 +124,7 @@ typedef struct host_resource {
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
+  bool phantom;              /* a block that stands for a traced value, and has no memory */
   uint64_t writes;           /* to a block, counted by the binding under the GIL */
   const dsdk_kernel *kernel; /* of an executable */
 } host_resource;
@@ -183,6 +188,10 @@ dsdk_status host_device_synchronize(host_device *device, host_error *error);
 /* The block is ready for work on `stream`. Zero bytes give NULL. */
 dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **block,
                           host_error *error);
+dsdk_status host_phantom(host_device *device, uint64_t bytes, host_resource **block,
+                         host_error *error);
+/* Makes a phantom an ordinary block. */
+dsdk_status host_embody(host_stream *stream, host_resource *phantom, host_error *error);
 dsdk_status host_empty_cache(host_device *device, host_error *error);
 host_statistics host_memory_statistics(host_device *device);
 dsdk_status host_memory_capacity(host_device *device, uint64_t *free_bytes, uint64_t *total_bytes,
@@ -270,6 +279,12 @@ typedef struct host_program {
 } host_program;
 
 dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error);
+dsdk_status host_claim(host_device *device, const dsdk_node *node, uint64_t *group,
+                       host_error *error);
+/* Prepares the executable whose call is the graph's: from `binary` if there is one. */
+dsdk_status host_compile(host_device *device, host_executable *executable, const dsdk_graph *graph,
+                         const dsdk_compilation *compilation, const void *binary, uint64_t bytes,
+                         host_error *error);
 /* Whatever the status, the caller drops the blocks left in slots past its own. */
 dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
                      const host_cell *cells, host_error *error);

@@ -28,6 +28,9 @@ typedef enum {
   CALL_ORDER_AFTER,
   CALL_PREPARE,
   CALL_LAUNCH,
+  CALL_CLAIM,
+  CALL_COMPILE,
+  CALL_LOAD,
   /* From here on, calls are made on a lost device too. */
   CALL_DEALLOCATE,
   CALL_DEALLOCATE_PINNED,
@@ -52,6 +55,8 @@ struct host_request {
   union {
     const dsdk_kernel *kernel;
     host_device *peer;
+    const dsdk_compilation *compilation;
+    const void *binary;
     void (*release)(void *owner);
   };
   dsdk_sink sink;

@@ -112,12 +112,31 @@ static dsdk_status check_core(const dsdk_core_table *core, host_error *error) {
   return DSDK_OK;
 }
 
+const void *host_extension(host_plugin *plugin, const char *name, uint32_t version) {
+  host_request request = {.name = CALL_GET_EXTENSION, .in = name, .amount = version};
+  return !plugin->core.get_extension || gate_call(plugin, &request, NULL) ? NULL : request.in;
+}
+
 static bool read_extension(host_plugin *plugin, const char *name, uint32_t version, void *table,
                            size_t size) {
-  host_request request = {.name = CALL_GET_EXTENSION, .in = name, .amount = version};
-  if (!plugin->core.get_extension || gate_call(plugin, &request, NULL) || !request.in) return false;
-  read_struct(table, size, request.in);
-  return true;
+  const void *found = host_extension(plugin, name, version);
+  if (found) read_struct(table, size, found);
+  return found != NULL;
+}
+
+static dsdk_status read_compiler(host_plugin *plugin, host_error *error) {
+  dsdk_graph_table *graph = &plugin->graph;
+  if (!read_extension(plugin, DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, graph, sizeof *graph)) {
+    return DSDK_OK;
+  }
+  REQUIRE(*graph, "graph table", claim)
+  REQUIRE(*graph, "graph table", compile)
+  REQUIRE(*graph, "graph table", launch)
+  if (graph->alignment & (graph->alignment - 1)) {
+    return host_fail(error, DSDK_FAILED, "the alignment of its graph table is not a power of two");
+  }
+  plugin->graph_kernel = (dsdk_kernel){.launch = graph->launch, .release = graph->release};
+  return DSDK_OK;
 }
 
 static dsdk_status read_kernels(host_plugin *plugin, host_error *error) {
@@ -163,6 +182,7 @@ static dsdk_status read_extensions(host_plugin *plugin, host_error *error) {
     REQUIRE(*streams, "stream table", wait_event)
     REQUIRE(*streams, "stream table", order_after)
   }
+  HOST_TRY(read_compiler(plugin, error));
   return read_kernels(plugin, error);
 }
 

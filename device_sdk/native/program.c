@@ -1,15 +1,14 @@
-/* Preparing kernels, and running the programs that plans are made of. */
+/* Preparing kernels and graphs, and running the programs that plans are made of. */
+#include <stdlib.h>
+
 #include "internal.h"
 
-dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error) {
+static dsdk_status prepare(host_device *device, host_executable *executable, host_request request,
+                           host_error *error) {
   const dsdk_kernel *kernel = executable->kernel;
-  executable->call.kernel_data = kernel->data;
   dsdk_prepared prepared = {.size = sizeof prepared};
-  host_request request = {.name = CALL_PREPARE,
-                          .kernel = kernel,
-                          .in = &executable->call,
-                          .out = &prepared,
-                          .sink.correlation_id = executable->label};
+  request.out = &prepared;
+  request.sink.correlation_id = executable->label;
   HOST_TRY(call_with_retry(device, &request, error));
   executable->call.executable = prepared.executable;
   executable->workspace_bytes = prepared.workspace_bytes;
@@ -19,13 +18,36 @@ dsdk_status host_prepare(host_device *device, host_executable *executable, host_
   return resource_adopt(device, fields, &executable->resource, error);
 }
 
-static dsdk_status launch(const host_step *step, host_stream *stream, const host_slot *slots,
-                          const host_cell *cells, host_error *error) {
+dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error) {
+  executable->call.kernel_data = executable->kernel->data;
+  host_request request = {
+      .name = CALL_PREPARE, .kernel = executable->kernel, .in = &executable->call};
+  return prepare(device, executable, request, error);
+}
+
+dsdk_status host_claim(host_device *device, const dsdk_node *node, uint64_t *group,
+                       host_error *error) {
+  *group = 0;
+  return device_call(device, &(host_request){.name = CALL_CLAIM, .in = node, .out = group}, error);
+}
+
+dsdk_status host_compile(host_device *device, host_executable *executable, const dsdk_graph *graph,
+                         const dsdk_compilation *compilation, const void *binary, uint64_t bytes,
+                         host_error *error) {
+  executable->kernel = &device->plugin->graph_kernel;
+  host_request request = {.name = CALL_COMPILE, .in = graph, .compilation = compilation};
+  if (binary) request = (host_request){.name = CALL_LOAD, .in = graph, .binary = binary};
+  request.amount = bytes;
+  return prepare(device, executable, request, error);
+}
+
+/* `tensors` has room for the step's operands, and `operands` for three more. */
+static dsdk_status launch_with(const host_step *step, host_stream *stream, const host_slot *slots,
+                               const host_cell *cells, dsdk_tensor *tensors,
+                               const dsdk_tensor **operands, host_error *error) {
   const host_executable *executable = step->executable;
   dsdk_call call = executable->call;
-  dsdk_tensor tensors[HOST_MAX_OPERANDS];
   /* A NULL on each side of both lists makes a plugin's index that is off by one fail loudly. */
-  const dsdk_tensor *operands[HOST_MAX_OPERANDS + 3];
   operands[0] = operands[call.input_count + 1] = operands[step->place_count + 2] = NULL;
   for (uint32_t i = 0; i < step->place_count; i++) {
     const host_place *place = &step->places[i];
@@ -57,6 +79,22 @@ static dsdk_status launch(const host_step *step, host_stream *stream, const host
   host_request request = {.name = CALL_LAUNCH, .kernel = executable->kernel, .in = &call};
   dsdk_status status = stream_submit(stream, &request, executable->label, error);
   host_drop(workspace);
+  return status;
+}
+
+static dsdk_status launch(const host_step *step, host_stream *stream, const host_slot *slots,
+                          const host_cell *cells, host_error *error) {
+  size_t count = step->place_count;
+  if (count <= HOST_MAX_OPERANDS) {
+    dsdk_tensor tensors[HOST_MAX_OPERANDS];
+    const dsdk_tensor *operands[HOST_MAX_OPERANDS + 3];
+    return launch_with(step, stream, slots, cells, tensors, operands, error);
+  }
+  dsdk_tensor *tensors = malloc(count * sizeof *tensors + (count + 3) * sizeof tensors);
+  if (!tensors) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
+  const dsdk_tensor **operands = (const dsdk_tensor **)(tensors + count);
+  dsdk_status status = launch_with(step, stream, slots, cells, tensors, operands, error);
+  free(tensors);
   return status;
 }
 

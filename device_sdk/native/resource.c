@@ -42,6 +42,7 @@ void resource_destroy(host_resource *resource) {
                                          [HOST_STAGING] = CALL_DEALLOCATE_PINNED,
                                          [HOST_EXECUTABLE] = CALL_RELEASE,
                                          [HOST_EVENT] = CALL_DESTROY_EVENT};
+  if (resource->phantom) return;
   if (resource->kind == HOST_STAGING && !resource->pinned) {
     free(resource->pointer);
     return;

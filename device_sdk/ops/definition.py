@@ -45,6 +45,12 @@ class Signature:
     dense: tuple[int, ...] = ()
 
     @property
+    def result_shapes(self) -> list[Shape]:
+        """The outputs' shapes as the caller sees them."""
+        shapes = [layout.shape for layout in self.outputs]
+        return shapes if self.result_shape is None else [self.result_shape, *shapes[1:]]
+
+    @property
     def indexed_extent(self) -> int:
         """The length of the axis that an index operand points into."""
         source, axis = self.inputs[0], self.attributes["axis"]
@@ -63,7 +69,7 @@ class OpDef:
     """
 
     name: str
-    kind: Literal["primitive", "composite", "host"]
+    kind: Literal["primitive", "composite", "host", "custom"]
     doc: str
     inputs: tuple[Input, ...]
     dtypes: tuple[DType, ...]
@@ -75,10 +81,11 @@ class OpDef:
     attributes: Mapping[str, str] = field(default_factory=dict)  # name to ABI type, in order
     outputs: tuple[str, ...] = ("out",)
     version: int = 1
+    side_effects: bool = False  # its calls are never dropped, merged or reordered
 
     @property
     def qualified_name(self) -> str:
-        return f"dsdk.{self.name}"
+        return self.name if "." in self.name else f"dsdk.{self.name}"
 
     @property
     def counted(self) -> bool:

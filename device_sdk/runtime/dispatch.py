@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk._native import Array, Layout, Op, Program
-from device_sdk.errors import DTypeError, InvalidArgumentError
-from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef
+from device_sdk._native import Array, Layout, Op, Program, current_tracer
+from device_sdk.errors import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.discovery import get_device
@@ -22,7 +21,11 @@ CACHE_SIZE = 4096
 
 _programs: dict[bytes, Program] = {}
 _order: deque[bytes] = deque()
-_NUMBERS = {name: number for number, name in enumerate(CATALOGUE)}
+_numbers: dict[str, int] = {}
+_next_number = itertools.count()
+
+#: Counts the times that plans were forgotten, so that captured graphs can follow.
+generation = 0
 
 
 class Mode(enum.IntEnum):
@@ -35,15 +38,18 @@ class Mode(enum.IntEnum):
 
 
 def clear_cache() -> None:
+    global generation
+    generation += 1
     _order.clear()
     _programs.clear()
 
 
 def _plan(
-    op: OpDef, key: bytes, device: Device, operands: Sequence[Any], outs: Sequence[Array],
+    name: str, key: bytes, device: Device, operands: Sequence[Any], outs: Sequence[Array],
     keywords: dict[str, Any],
 ) -> Program:  # fmt: skip
-    keywords = {name: value for name, value in keywords.items() if name not in ("out", "device")}
+    keywords = {k: value for k, value in keywords.items() if k not in ("out", "device")}
+    op = device._plugin.op(name)
     program = _programs[key] = planner.plan(op, device, operands, outs, keywords).program
     _order.append(key)
     if len(_order) > CACHE_SIZE:
@@ -62,6 +68,8 @@ def _plain_scalar(value: Any) -> Any:
 def _plain_keyword(op: str, name: str, value: Any) -> Any:
     if name == "dtype" and value is not None:
         return dtypes.as_dtype(value)
+    if hasattr(value, "_traced_value"):
+        raise CaptureError(f"{op}: {name} cannot change from one call of a graph to the next")
     several = isinstance(value, tuple | list)
     items = [_plain_scalar(item) for item in (value if several else [value])]
     whole = all(type(item) is int and abs(item) < 2**63 for item in items)
@@ -79,7 +87,10 @@ def _normalise(op: Op, operands: Sequence[Any], keywords: dict[str, Any]) -> Any
     name = op.__name__
     plain = [_plain_scalar(x) for x in operands]
     for x in plain:
-        if not isinstance(x, Array | int | float | complex | None):
+        if hasattr(x, "_traced_value"):
+            if current_tracer() is None:
+                raise CaptureError(f"{name}: a number from inside a trace has no value outside it")
+        elif not isinstance(x, Array | int | float | complex | None):
             if op._mode != Mode.FUNCTION and not isinstance(x, np.ndarray):
                 return NotImplemented
             kind = type(x).__name__
@@ -98,8 +109,8 @@ def _normalise(op: Op, operands: Sequence[Any], keywords: dict[str, Any]) -> Any
 
 def make_op(name: str, result_type: type[Array] = Array, mode: Mode = Mode.FUNCTION) -> Op:
     """`op(*operands, out=None, device=None, **keywords)`, whose results are `result_type`."""
-    plan = functools.partial(_plan, CATALOGUE[name])
-    return Op(name, _NUMBERS[name], result_type, mode, _programs, plan, _normalise)
+    number, plan = _numbers.setdefault(name, next(_next_number)), functools.partial(_plan, name)
+    return Op(name, number, result_type, mode, _programs, plan, _normalise)
 
 
 def trim(values: Array, count: Array) -> Any:

@@ -9,7 +9,15 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
 from device_sdk import _native
-from device_sdk.errors import Error, InvalidArgumentError, PluginLoadError, suggestion
+from device_sdk.errors import (
+    Error,
+    InvalidArgumentError,
+    PluginLoadError,
+    UnsupportedError,
+    suggestion,
+)
+from device_sdk.ops import CATALOGUE
+from device_sdk.ops.definition import OpDef
 from device_sdk.runtime import options
 from device_sdk.runtime.device import Device, DeviceInfo
 
@@ -31,6 +39,21 @@ class Kernel(NamedTuple):
     alignment: int
 
 
+class Compiler(NamedTuple):
+    """What a plugin's graph table declares."""
+
+    flags: int
+    accepts: int
+    alignment: int
+    max_nodes: int  # 0 for no limit
+    max_operands: int
+    loads: bool
+
+    @property
+    def takes_views(self) -> bool:
+        return not self.flags & 1
+
+
 class Plugin(_native.Plugin):
     """Construction only checks the core table. `create` makes the first call into the plugin."""
 
@@ -47,6 +70,7 @@ class Plugin(_native.Plugin):
         self.device_count = 0
         self.features: frozenset[str] = frozenset()
         self.kernels: dict[tuple[str, int], list[Kernel]] = {}
+        self.compiler: Compiler | None = None
         self.devices: dict[int, Device] = {}
         self._lock = threading.RLock()
 
@@ -72,11 +96,38 @@ class Plugin(_native.Plugin):
         except Error as error:
             raise PluginLoadError(f"{self} is unavailable: {error}") from None
         self.options = dict(settings)
-        self.features = frozenset(name for name, present in self._features().items() if present)
+        declared = self._compiler()
+        self.compiler = Compiler._make(declared) if declared else None
+        features: dict[str, object] = {
+            **self._features(),
+            "ops": self._extension("dsdk.op", 1),
+            "graph": self.compiler,
+            "profiler": self._extension("dsdk.profiler", 1),
+        }
+        self.features = frozenset(name for name, present in features.items() if present)
         for kernel in map(Kernel._make, self._kernels()):
             self.kernels.setdefault((kernel.op, kernel.version), []).append(kernel)
         _created.append(self)
         return self
+
+    @property
+    def stores_binaries(self) -> bool:
+        return bool(self.compiler and self.compiler.loads)
+
+    def custom_ops(self) -> Mapping[str, OpDef]:
+        if "ops" not in self.features:
+            return {}
+        from device_sdk import custom  # which needs cffi
+
+        return custom.ops_of(self)
+
+    def op(self, name: str) -> OpDef:
+        """An op of the catalogue, or one of this plugin's own by its full name."""
+        found = CATALOGUE.get(name) or self.custom_ops().get(name)
+        if found is None:
+            hint = suggestion(name, self.custom_ops() if "." in name else CATALOGUE)
+            raise UnsupportedError(f"{self} has no op {name!r}. {hint}")
+        return found
 
     def _cache_dir(self) -> bytes:
         return os.fsencode(options.cache_dir(self.name))

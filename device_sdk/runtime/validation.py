@@ -6,7 +6,7 @@ damages the program's own tensors.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,9 @@ import numpy as np
 from device_sdk import layout as views
 from device_sdk._native import Array, Executable, Program
 from device_sdk.errors import DeviceError, InvalidArgumentError
-from device_sdk.ops.definition import OpDef
 from device_sdk.runtime import transfer
 from device_sdk.runtime.guarded import POISONS, Guarded
-from device_sdk.runtime.values import Value
+from device_sdk.runtime.steps import Step
 
 
 def is_enabled() -> bool:
@@ -27,47 +26,53 @@ def is_enabled() -> bool:
     return text in ("1", "true", "on", "yes")
 
 
-def guarded(
-    op: OpDef, executable: Executable, values: Sequence[Value | None]
-) -> Callable[..., None]:
-    """A step that launches `executable` under guard."""
-    return _GuardedLaunch(op, executable, values)
+def guarded(step: Step) -> Step:
+    """The step, with its executable launched under guard."""
+    return step._replace(action=_GuardedLaunch(step))
 
 
 class _GuardedLaunch:
-    def __init__(self, op: OpDef, executable: Executable, values: Sequence[Value | None]) -> None:
-        self.op = op
-        self.values = values
-        self.names = [spec.name for spec in op.inputs] + list(op.outputs)
+    def __init__(self, step: Step) -> None:
+        assert isinstance(step.action, Executable)
+        self.name, self.first = step.name, len(step.inputs)
+        self.values = values = step.values
+        self.counted = bool(step.op and step.op.counted)
+        # Within a graph, there is no telling how much of an output a count covers.
+        self.complete = not any(node.op and node.op.counted for node in step.nodes)
+        if step.op:
+            self.names = [spec.name for spec in step.op.inputs] + list(step.op.outputs)
+        else:
+            self.names = [f"input {i}" for i in range(self.first)]
+            self.names += [f"output {i}" for i in range(len(step.outputs))]
         scalars = [(i, v.dtype, None) for i, v in enumerate(values) if v and v.is_scalar]
         cells = {scalar[0]: cell for cell, scalar in enumerate(scalars)}
         places = tuple(
             v and (-1 if i in cells else i, cells.get(i, -1), 0, v.layout)
             for i, v in enumerate(values)
         )
-        self.program = Program(len(values), (), tuple(scalars), ((executable, places),), ())
+        self.program = Program(len(values), (), tuple(scalars), ((step.action, places),), ())
 
     def __call__(self, *operands: Any) -> None:
-        first = len(self.op.inputs)
+        first = self.first
         outputs = operands[first:]
         results = self._launch(operands, POISONS[0])
         # An element that equals the poison may be a true result: a second poison tells.
         suspects = [_filled_with(x, POISONS[0]) for x in self._defined(results)]
-        if any(mask.any() for mask in suspects):
+        if self.complete and any(mask.any() for mask in suspects):
             again = self._defined(self._launch(operands, POISONS[1]))
-            for name, mask, x in zip(self.op.outputs, suspects, again, strict=True):
+            for name, mask, x in zip(self.names[first:], suspects, again, strict=True):
                 if len(unwritten := np.argwhere(mask & _filled_with(x, POISONS[1]))):
                     self._fail(outputs[0], f"did not write {name}{unwritten[0].tolist()}")
-        for name, output, result in zip(self.op.outputs, outputs, results, strict=True):
+        for name, output, result in zip(self.names[first:], outputs, results, strict=True):
             if result.dtype == np.bool_ and (result.view(np.uint8) > 1).any():
                 self._fail(output, f"wrote a bool that is neither 0 nor 1 to {name}")
             transfer.write(output, result)
 
     def _defined(self, results: list[Any]) -> list[Any]:
-        return [results[0][: max(int(results[1]), 0)], results[1]] if self.op.counted else results
+        return [results[0][: max(int(results[1]), 0)], results[1]] if self.counted else results
 
     def _launch(self, operands: Sequence[Any], poison: int) -> list[Any]:
-        first = len(self.op.inputs)
+        first = self.first
         copies: dict[int, Guarded] = {}
         arguments = list(operands)
         for i, (operand, value) in enumerate(zip(operands, self.values, strict=True)):
@@ -91,8 +96,8 @@ class _GuardedLaunch:
         return [seen[i][0] for i in range(first, len(operands))]
 
     def _fail(self, operand: Array, fault: str) -> None:
-        shown = ", ".join(views.describe(v.layout) for v in self.values[: len(self.op.inputs)] if v)
-        raise DeviceError(f"{operand.device}: validation: {self.op.name}({shown}) {fault}")
+        shown = ", ".join(views.describe(v.layout) for v in self.values[: self.first] if v)
+        raise DeviceError(f"{operand.device}: validation: {self.name}({shown}) {fault}")
 
 
 def _filled_with(values: Any, byte: int) -> Any:

@@ -7,6 +7,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import InvalidArgumentError
 
+#: How two views of one allocation can overlap.
+IDENTICAL, OVERLAPPING = 1, 2
+
 
 class Scalar(NamedTuple):
     """A Python scalar whose dtype no rule has fixed yet."""

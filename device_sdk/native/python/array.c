@@ -56,6 +56,7 @@ static PyObject *array_allocate(PyTypeObject *type, PyObject *args) {
   Device *device;
   Layout *layout;
   if (!PyArg_ParseTuple(args, "O!O!", &DeviceType, &device, &LayoutType, &layout)) return NULL;
+  if (tracer) return PyObject_CallMethod(tracer, "allocate", "OOO", type, device, layout);
   host_resource *block;
   uint64_t bytes = (uint64_t)(layout->high - layout->low);
   CALL_DEVICE(device, host_allocate(host_current_stream(device->host), bytes, &block, &error));
@@ -99,6 +100,11 @@ static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
 }
 
 static PyObject *with_buffer(Array *self, PyObject *object, bool upload) {
+  if (tracer) {
+    if (upload) array_count_write(self);
+    return PyObject_CallMethod(tracer, upload ? "upload" : "download", "OO", self, object);
+  }
+  if (is_phantom(self)) return raise_phantom();
   Py_buffer host;
   if (PyObject_GetBuffer(object, &host, upload ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0) return NULL;
   PyObject *result = transfer(self, &host, upload);
@@ -117,6 +123,7 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
     return NULL;
   }
   if (!self->block) Py_RETURN_TRUE;
+  if (tracer || is_phantom(self) || is_phantom(src)) Py_RETURN_FALSE;
   if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
   array_count_write(self);
   CALL_HOST(self->device->host->plugin,
@@ -132,6 +139,7 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   unsigned char value;
   if (!PyArg_ParseTuple(args, "b", &value)) return NULL;
   if (!self->block) Py_RETURN_TRUE;
+  if (tracer || is_phantom(self)) Py_RETURN_FALSE;
   array_count_write(self);
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
@@ -140,6 +148,8 @@ static PyObject *array_fill(Array *self, PyObject *args) {
 }
 
 static PyObject *array_map(Array *self, PyObject *unused) {
+  if (tracer) return PyObject_CallMethod(tracer, "refuse_read", "O", self);
+  if (is_phantom(self)) return raise_phantom();
   void *pointer = NULL;
   if (self->block) CALL_DEVICE(self->device, host_map(self->block, &pointer, &error));
   return PyLong_FromUnsignedLongLong((uintptr_t)pointer + (uint64_t)self->offset);
@@ -221,6 +231,16 @@ static PyObject *get_constant(Array *self, void *closure) {
 static PyObject *get_writes(Array *self, void *closure) {
   return PyLong_FromUnsignedLongLong(self->block ? self->block->writes : 0);
 }
+static PyObject *get_block(Array *self, void *closure) { return PyLong_FromVoidPtr(self->block); }
+static PyObject *get_bytes(Array *self, void *closure) {
+  return PyLong_FromUnsignedLongLong(self->block ? self->block->bytes : 0);
+}
+static PyObject *get_sharers(Array *self, void *closure) {
+  return PyLong_FromLong(self->block ? self->block->references : 0);
+}
+static PyObject *get_phantom(Array *self, void *closure) {
+  return PyBool_FromLong(is_phantom(self));
+}
 static PyObject *get_tracker(Array *self, void *closure) {
   PyObject *tracker = array_tracker(self);
   return Py_NewRef(tracker ? tracker : Py_None);
@@ -254,6 +274,10 @@ PyTypeObject ArrayType = {
             {"_alignment", (getter)get_alignment, NULL, NULL, NULL},
             {"_constant", (getter)get_constant, NULL, NULL, NULL},
             {"_writes", (getter)get_writes, NULL, NULL, NULL},
+            {"_block", (getter)get_block, NULL, NULL, NULL},
+            {"_bytes", (getter)get_bytes, NULL, NULL, NULL},
+            {"_sharers", (getter)get_sharers, NULL, NULL, NULL},
+            {"_is_phantom", (getter)get_phantom, NULL, NULL, NULL},
             {"_tracker", (getter)get_tracker, (setter)set_tracker, NULL, NULL},
             {0},
         },
@@ -261,6 +285,8 @@ PyTypeObject ArrayType = {
         (PyMethodDef[]){
             {"_allocate", METHOD(array_allocate), METH_VARARGS | METH_CLASS, NULL},
             {"_import", METHOD(array_import), METH_VARARGS | METH_CLASS, NULL},
+            {"_phantom", METHOD(array_phantom), METH_VARARGS | METH_CLASS, NULL},
+            {"_embody", METHOD(array_embody), METH_NOARGS, NULL},
             {"_view", METHOD(array_view), METH_VARARGS, NULL},
             {"_alias", METHOD(array_alias), METH_NOARGS, NULL},
             {"_upload", METHOD(array_upload), METH_O, NULL},

@@ -49,7 +49,7 @@ typedef struct {
 typedef struct Program Program;
 
 extern PyTypeObject LayoutType, PluginType, DeviceType, StreamType, EventType, ArrayType,
-    ExecutableType, ProgramType, OpType;
+    ExecutableType, CompilationType, ProgramType, OpType;
 
 static inline const int64_t *layout_shape(const Layout *l) { return l->words + 1; }
 static inline const int64_t *layout_strides(const Layout *l) { return l->words + 1 + l->rank; }
@@ -109,6 +109,21 @@ static inline PyObject *array_tracker(const Array *a) { return (a->base ? a->bas
 static inline void array_count_write(const Array *a) {
   if (a->block) a->block->writes++;
 }
+
+/* executable.c */
+/* The plugin's reason if it declined; otherwise raises. */
+PyObject *refusal(dsdk_status status, const host_error *error, Device *device);
+
+/* tracing.c */
+/* While a thread has a tracer, that stands in for its ops, allocations and transfers. */
+extern _Thread_local PyObject *tracer;
+PyObject *swap_tracer(PyObject *module, PyObject *replacement);
+PyObject *current_tracer(PyObject *module, PyObject *unused);
+PyObject *array_phantom(PyTypeObject *type, PyObject *args);
+PyObject *array_embody(Array *self, PyObject *unused);
+static inline bool is_phantom(const Array *a) { return a->block && a->block->phantom; }
+/* For a phantom that is used outside its trace. Returns NULL. */
+PyObject *raise_phantom(void);
 
 /* op.c */
 /* Which of this thread's ops go to the interceptor: those on a tracked array, all, or none. */

@@ -34,6 +34,9 @@ static PyObject *device_new(PyTypeObject *type, PyObject *args, PyObject *keywor
   if (!self) return NULL;
   self->host = host;
   self->alignment_cap = host->info.alignment < 16 ? 16 : host->info.alignment;
+  if (plugin->host->graph.alignment > self->alignment_cap) {
+    self->alignment_cap = plugin->host->graph.alignment;
+  }
   for (uint32_t i = 0; i < plugin->host->kernel_count; i++) {
     uint32_t wanted = plugin->host->kernels[i].alignment;
     if (wanted > self->alignment_cap) self->alignment_cap = wanted;

@@ -1,13 +1,20 @@
-/* Executable: a kernel's answer to one call, and the descriptors that it was shown. */
+/* Executable: the descriptors of one call, and a kernel's or a compiler's answer to it. */
 #include "binding.h"
 
 static const int64_t no_strides[DSDK_MAX_RANK];
 
 static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
   Layout *layout;
-  unsigned long long alignment;
-  if (!PyArg_ParseTuple(item, "O!KI", &LayoutType, &layout, &alignment, &tensor->flags)) {
+  Array *constant = NULL;
+  unsigned long long alignment, offset = 0;
+  if (!PyArg_ParseTuple(item, "O!KI|KO!", &LayoutType, &layout, &alignment, &tensor->flags, &offset,
+                        &ArrayType, &constant)) {
     return false;
+  }
+  tensor->offset = offset;
+  if (constant && constant->block) {
+    tensor->memory = constant->block->memory;
+    tensor->offset += (uint64_t)constant->offset;
   }
   tensor->size = sizeof *tensor;
   tensor->dtype = layout->code;
@@ -65,37 +72,53 @@ static bool describe(Executable *self, PyObject *operands, PyObject *attributes)
   return true;
 }
 
-/* Returns the executable, or the reason why the kernel declined. */
-static PyObject *prepare(Executable *self, Device *device) {
-  CALL_HOST(device->host->plugin, host_prepare(device->host, &self->host, &error))
-  if (status == DSDK_OK) return Py_NewRef(self);
-  if (status != DSDK_UNSUPPORTED) return raise_status(status, &error, device);
-  return PyUnicode_DecodeUTF8(error.text, (Py_ssize_t)strlen(error.text), "replace");
+PyObject *refusal(dsdk_status status, const host_error *error, Device *device) {
+  if (status != DSDK_UNSUPPORTED) return raise_status(status, error, device);
+  return PyUnicode_DecodeUTF8(error->text, (Py_ssize_t)strlen(error->text), "replace");
 }
 
-static PyObject *executable_prepare(PyTypeObject *type, PyObject *args) {
-  Device *device;
-  unsigned kernel, input_count;
+static PyObject *executable_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  unsigned input_count;
   unsigned short label;
   PyObject *operands, *attributes;
-  if (!PyArg_ParseTuple(args, "O!IHIO!O!", &DeviceType, &device, &kernel, &label, &input_count,
-                        &PyTuple_Type, &operands, &PyTuple_Type, &attributes)) {
+  if (!PyArg_ParseTuple(args, "HIO!O!", &label, &input_count, &PyTuple_Type, &operands,
+                        &PyTuple_Type, &attributes)) {
     return NULL;
   }
-  Py_ssize_t count = PyTuple_GET_SIZE(operands);
-  if (kernel >= device->host->plugin->kernel_count || input_count > count ||
-      count > HOST_MAX_OPERANDS) {
-    return raise_error("UnsupportedError", "a call has at most %d operands", HOST_MAX_OPERANDS);
+  if (input_count > PyTuple_GET_SIZE(operands)) {
+    return raise_error("InvalidArgumentError", "a call has fewer operands than inputs");
   }
   Executable *self = (Executable *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->owned = Py_NewRef(args);
-  self->host.kernel = &device->host->plugin->kernels[kernel];
   self->host.label = label;
   self->host.call.input_count = input_count;
-  PyObject *result = describe(self, operands, attributes) ? prepare(self, device) : NULL;
-  Py_DECREF(self);
-  return result;
+  if (!describe(self, operands, attributes)) Py_CLEAR(self);
+  return (PyObject *)self;
+}
+
+static PyObject *executable_prepare(Executable *self, PyObject *args) {
+  Device *device;
+  unsigned kernel;
+  if (!PyArg_ParseTuple(args, "O!I", &DeviceType, &device, &kernel)) return NULL;
+  if (kernel >= device->host->plugin->kernel_count) {
+    return raise_error("OutOfRangeError", "%S has no kernel %u", device, kernel);
+  }
+  self->host.kernel = &device->host->plugin->kernels[kernel];
+  CALL_HOST(device->host->plugin, host_prepare(device->host, &self->host, &error))
+  return status == DSDK_OK ? Py_NewRef(Py_None) : refusal(status, &error, device);
+}
+
+static PyObject *executable_claim(Executable *self, PyObject *args) {
+  Device *device;
+  dsdk_node node = {.size = sizeof node, .call = &self->host.call};
+  if (!PyArg_ParseTuple(args, "O!sI", &DeviceType, &device, &node.op, &node.op_version)) {
+    return NULL;
+  }
+  if (!device->host->plugin->graph.claim) return PyUnicode_FromString("it has no compiler");
+  uint64_t group = 0;
+  CALL_HOST(device->host->plugin, host_claim(device->host, &node, &group, &error))
+  return status == DSDK_OK ? PyLong_FromUnsignedLongLong(group) : refusal(status, &error, device);
 }
 
 static void executable_dealloc(Executable *self) {
@@ -109,11 +132,13 @@ static void executable_dealloc(Executable *self) {
 PyTypeObject ExecutableType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "device_sdk._native.Executable",
     .tp_basicsize = sizeof(Executable),
+    .tp_new = executable_new,
     .tp_dealloc = (destructor)executable_dealloc,
     .tp_weaklistoffset = offsetof(Executable, weak_references),
     .tp_methods =
         (PyMethodDef[]){
-            {"prepare", METHOD(executable_prepare), METH_VARARGS | METH_CLASS, NULL},
+            {"prepare", METHOD(executable_prepare), METH_VARARGS, NULL},
+            {"claim", METHOD(executable_claim), METH_VARARGS, NULL},
             {0},
         },
 };

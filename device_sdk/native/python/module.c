@@ -55,12 +55,14 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"open_library", open_library, METH_O, NULL},
       {"set_interceptor", set_interceptor, METH_O, NULL},
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
+      {"swap_tracer", swap_tracer, METH_O, NULL},
+      {"current_tracer", current_tracer, METH_NOARGS, NULL},
       {0},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "device_sdk._native",
                                    .m_size = -1, .m_methods = functions};
-  PyTypeObject *types[] = {&LayoutType, &PluginType,     &DeviceType,  &StreamType, &EventType,
-                           &ArrayType,  &ExecutableType, &ProgramType, &OpType};
+  PyTypeObject *types[] = {&LayoutType, &PluginType,     &DeviceType,      &StreamType,  &EventType,
+                           &ArrayType,  &ExecutableType, &CompilationType, &ProgramType, &OpType};
   if (!(errors = PyImport_ImportModule("device_sdk.errors")) ||
       !(status_exception = import_name("device_sdk.status", "exception")) ||
       !(dtype_codes = import_name("device_sdk.dtypes", "PACKED_CODES"))) {

@@ -4,7 +4,8 @@
  * alignment and constness, the kind of each scalar, how outputs overlap operands, and the exact
  * bits of the keywords. Python is called only on a miss, or for an argument of an unusual type.
  *
- * A framework can put an interceptor in front of that, for autograd, autocast or tracing. */
+ * A framework can put an interceptor in front of that, for autograd or autocast, and a tracer
+ * behind the interceptor, in place of the program. */
 #include "binding.h"
 
 /* How Python's operators call an op. They answer NotImplemented for foreign operands. */
@@ -68,6 +69,7 @@ static Reading read_operand(Op *self, Call *call, PyObject *operand) {
                 : PyBool_Check(operand)         ? TAG_BOOL
                 : PyComplex_CheckExact(operand) ? TAG_COMPLEX
                                                 : 0;
+  if (!tag && tracer && PyObject_HasAttrString(operand, "_traced_value")) tag = TAG_FLOAT;
   put(call, tag);
   return tag ? UNDERSTOOD : UNUSUAL;
 }
@@ -239,6 +241,14 @@ static PyObject *intercept(Op *self, Call *call, PyObject *names, PyObject *cons
   return result;
 }
 
+static PyObject *trace(Op *self, Call *call, PyObject *names, PyObject *const *values) {
+  Py_ssize_t operands = call->operand_count;
+  return PyObject_CallMethod(tracer, "call", "OONNNO", self->name, call->device,
+                             tuple_of(call->arguments, operands),
+                             tuple_of(call->arguments + operands, call->count - operands),
+                             dict_of(names, values), self->result_type);
+}
+
 static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject *names) {
   Py_ssize_t count = PyVectorcall_NARGS(flags);
   Call call;
@@ -251,14 +261,15 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
   if (interceptor && interception & (INTERCEPT_ALL | (call.tracked ? INTERCEPT_TRACKED : 0))) {
     return intercept(self, &call, names, args + count);
   }
-  PyObject *program = find_program(self, &call, names, args + count);
-  if (!program) return NULL;
+  PyObject *program = NULL;
+  if (!tracer && !(program = find_program(self, &call, names, args + count))) return NULL;
   for (Py_ssize_t i = call.operand_count; i < call.count; i++) {
     array_count_write((Array *)call.arguments[i]);
   }
   PyObject *result =
-      program_run((Program *)program, call.device, call.arguments, self->result_type);
-  Py_DECREF(program);
+      program ? program_run((Program *)program, call.device, call.arguments, self->result_type)
+              : trace(self, &call, names, args + count);
+  Py_XDECREF(program);
   if (result == Py_None && call.out) Py_SETREF(result, Py_NewRef(call.out));
   return result;
 }

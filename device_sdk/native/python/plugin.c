@@ -128,6 +128,22 @@ static PyObject *plugin_features(Plugin *self, PyObject *unused) {
                        !!memory->import_memory, "statistics", !!memory->statistics);
 }
 
+static PyObject *plugin_compiler(Plugin *self, PyObject *unused) {
+  const dsdk_graph_table *graph = &self->host->graph;
+  if (!graph->compile) Py_RETURN_NONE;
+  return Py_BuildValue("IIIIIN", graph->flags, graph->accepts, graph->alignment, graph->max_nodes,
+                       graph->max_operands, PyBool_FromLong(graph->load != NULL));
+}
+
+static PyObject *plugin_extension(Plugin *self, PyObject *args) {
+  const char *name;
+  unsigned version;
+  if (!PyArg_ParseTuple(args, "sI", &name, &version)) return NULL;
+  const void *table = NULL;
+  CALL_HOST(self->host, (table = host_extension(self->host, name, version), DSDK_OK))
+  return status == DSDK_OK ? PyLong_FromVoidPtr((void *)table) : raise_status(status, &error, self);
+}
+
 static PyObject *plugin_host_allocations(Plugin *self, PyObject *unused) {
   return PyLong_FromLong(self->host->host_allocations);
 }
@@ -145,6 +161,8 @@ PyTypeObject PluginType = {
             {"_describe", METHOD(plugin_describe), METH_VARARGS, NULL},
             {"_kernels", METHOD(plugin_kernels), METH_NOARGS, NULL},
             {"_features", METHOD(plugin_features), METH_NOARGS, NULL},
+            {"_compiler", METHOD(plugin_compiler), METH_NOARGS, NULL},
+            {"_extension", METHOD(plugin_extension), METH_VARARGS, NULL},
             {"_host_allocations", METHOD(plugin_host_allocations), METH_NOARGS, NULL},
             {0},
         },

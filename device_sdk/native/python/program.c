@@ -14,6 +14,7 @@ struct Program {
   host_program host;
   PyObject *steps;   /* (executable or callable, places); a place is None or a tuple */
   PyObject *results; /* places */
+  PyObject *written; /* the positions of the arguments that `replay` counts a write to */
   host_place *places, *result_places;
   Scalar *scalars;
   Py_ssize_t scalar_count;
@@ -76,6 +77,7 @@ static bool bind(const Program *self, PyObject *const *arguments, host_slot *slo
   for (uint32_t i = 0; i < self->host.argument_count; i++) {
     if (!PyObject_TypeCheck(arguments[i], &ArrayType)) continue;
     const Array *array = (const Array *)arguments[i];
+    if (is_phantom(array)) return raise_phantom();
     slots[i] = (host_slot){.block = array->block, .offset = (uint64_t)array->offset};
   }
   for (Py_ssize_t i = 0; i < self->scalar_count; i++) {
@@ -208,15 +210,17 @@ static bool read_storage(Program *self, PyObject *temporaries, PyObject *scalars
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   unsigned argument_count;
-  PyObject *temporaries, *scalars, *steps, *results;
-  if (!PyArg_ParseTuple(args, "IO!O!O!O!", &argument_count, &PyTuple_Type, &temporaries,
-                        &PyTuple_Type, &scalars, &PyTuple_Type, &steps, &PyTuple_Type, &results)) {
+  PyObject *temporaries, *scalars, *steps, *results, *written = NULL;
+  if (!PyArg_ParseTuple(args, "IO!O!O!O!|O!", &argument_count, &PyTuple_Type, &temporaries,
+                        &PyTuple_Type, &scalars, &PyTuple_Type, &steps, &PyTuple_Type, &results,
+                        &PyTuple_Type, &written)) {
     return NULL;
   }
   Program *self = (Program *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->steps = Py_NewRef(steps);
   self->results = Py_NewRef(results);
+  self->written = Py_XNewRef(written);
   self->scalar_count = PyTuple_GET_SIZE(scalars);
   self->host = (host_program){
       .step_count = (uint32_t)PyTuple_GET_SIZE(steps),
@@ -236,6 +240,7 @@ static void program_dealloc(Program *self) {
   PyMem_Free(self->scalars);
   Py_DECREF(self->steps);
   Py_DECREF(self->results);
+  Py_XDECREF(self->written);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -248,10 +253,37 @@ static PyObject *program_call(Program *self, PyObject *const *args, Py_ssize_t c
   return program_run(self, (Device *)args[0], args + 1, &ArrayType);
 }
 
+static PyObject *program_replay(Program *self, PyObject *args) {
+  Device *device;
+  PyTypeObject *type;
+  PyObject *arguments;
+  if (!PyArg_ParseTuple(args, "O!O!O!", &DeviceType, &device, &PyType_Type, &type, &PyTuple_Type,
+                        &arguments)) {
+    return NULL;
+  }
+  if (PyTuple_GET_SIZE(arguments) != (Py_ssize_t)self->host.argument_count ||
+      !PyType_IsSubtype(type, &ArrayType)) {
+    return raise_error("DTypeError", "a program takes a type of array and %u arguments",
+                       self->host.argument_count);
+  }
+  for (Py_ssize_t i = 0; self->written && i < PyTuple_GET_SIZE(self->written); i++) {
+    PyObject *array =
+        PyTuple_GetItem(arguments, PyLong_AsSsize_t(PyTuple_GET_ITEM(self->written, i)));
+    if (!array) return NULL;
+    if (PyObject_TypeCheck(array, &ArrayType)) array_count_write((Array *)array);
+  }
+  return program_run(self, device, &PyTuple_GET_ITEM(arguments, 0), type);
+}
+
 PyTypeObject ProgramType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "device_sdk._native.Program",
     .tp_basicsize = sizeof(Program),
     .tp_new = program_new,
     .tp_dealloc = (destructor)program_dealloc,
-    .tp_methods = (PyMethodDef[]){{"run", METHOD(program_call), METH_FASTCALL, NULL}, {0}},
+    .tp_methods =
+        (PyMethodDef[]){
+            {"run", METHOD(program_call), METH_FASTCALL, NULL},
+            {"replay", METHOD(program_replay), METH_VARARGS, NULL},
+            {0},
+        },
 };
