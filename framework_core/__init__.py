@@ -22,6 +22,7 @@ from framework_core.creation import (
     zeros,
     zeros_like,
 )
+from framework_core.custom import CustomOp, custom_op
 from framework_core.data_types import can_cast, finfo, iinfo, isdtype, result_type
 from framework_core.elementwise import (
     abs,
@@ -94,6 +95,7 @@ from framework_core.elementwise import (
     trunc,
     where,
 )
+from framework_core.graph import to_static
 from framework_core.indexing import nonzero, take, take_along_axis
 from framework_core.inspection import __array_namespace_info__
 from framework_core.manipulation import (
@@ -162,6 +164,7 @@ def synchronize(device: str | Device | None = None) -> None:
 
 
 __all__ = [
+    "CustomOp",
     "Tensor",
     "__array_api_version__",
     "__array_namespace_info__",
@@ -206,6 +209,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_op",
     "diff",
     "divide",
     "e",
@@ -307,6 +311,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "to_static",
     "tril",
     "triu",
     "trunc",

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
+from device_sdk.dtypes import HostArray
 from framework_core.autograd.formula import widened
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, intercepting
+from framework_core.graph.numbers import per_call
 from framework_core.io.state import State, Stateful
 from framework_core.tensor import Tensor, ops
 
@@ -48,11 +50,25 @@ class Optimizer(Stateful):
     """The base of optimisers. Set `learning_rate` between steps to follow a schedule."""
 
     _NUMBERS: ClassVar = {"learning_rate": "float64"}
+    _PER_CALL: ClassVar[tuple[str, ...]] = ("_learning_rate",)
 
     def __init__(self, parameters: Parameters, learning_rate: float) -> None:
         self.parameters = _named(parameters)
-        self.learning_rate = _within("learning_rate", learning_rate)
+        self.learning_rate = learning_rate
         self._slots = {name: self.new_state(x) for name, x in self.parameters.items()}
+
+    @property
+    def learning_rate(self) -> float:
+        """A captured step reads it anew on every call."""
+        return per_call(float, getattr, self, "_learning_rate")
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        per_call(float, self._set_learning_rate, value)
+
+    def _set_learning_rate(self, value: float) -> float:
+        self._learning_rate = _within("learning_rate", value)
+        return value
 
     def new_state(self, parameter: Tensor) -> dict[str, Any]:
         """The tensors and NumPy arrays that are kept for one parameter."""
@@ -115,8 +131,15 @@ class SGD(Optimizer):
         value -= grad * self.learning_rate
 
 
+def _advance(steps: HostArray) -> int:
+    steps[()] = count = int(steps) + 1
+    return count
+
+
 class AdamW(Optimizer):
     """Adam with decoupled weight decay."""
+
+    _PER_CALL = (*Optimizer._PER_CALL, "_slots")
 
     def __init__(
         self, parameters: Parameters, learning_rate: float = 1e-3, *,
@@ -134,12 +157,12 @@ class AdamW(Optimizer):
 
     def update(self, value: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
         mean, square = state["mean"], state["square"]
-        state["steps"][()] = steps = int(state["steps"]) + 1
+        steps = per_call(int, _advance, state["steps"])
         mean *= self._first
         mean += grad * (1 - self._first)
         square *= self._second
         square += grad * (1 - self._second) * grad
-        correction = math.sqrt(1 - self._second**steps)
+        correction = per_call(float, math.sqrt, 1 - self._second**steps)
         change = mean / (ops.sqrt(square) + self._epsilon * correction)
         if self._weight_decay:
             value *= 1 - self.learning_rate * self._weight_decay

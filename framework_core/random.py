@@ -10,6 +10,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, Shape
 from framework_core.arguments import DeviceLike, ShapeLike
+from framework_core.graph.numbers import per_call
 from framework_core.io.state import Stateful
 from framework_core.tensor import Tensor, ops
 
@@ -29,16 +30,30 @@ class Generator(Stateful):
     """A Philox key and how far its sequence has been used. Without a seed the system picks one."""
 
     _NUMBERS: ClassVar = {"key": "uint64", "counter": "uint64"}
+    _PER_CALL = ("key", "counter")
 
     def __init__(self, seed: int | None = None) -> None:
-        self.key, self.counter = checked_seed(seed), 0
+        self.key = self.counter = 0
+        per_call(int, self._restart, seed)
+
+    def _restart(self, seed: int | None) -> int:
+        key = checked_seed(seed)
+        with _lock:
+            self.key, self.counter = key, 0
+        return key
+
+    def _take(self, blocks: int) -> int:
+        """The key and the counter, as one number."""
+        with _lock:
+            both = self.key << 64 | self.counter
+            self.counter = (self.counter + blocks) % 2**64
+        return both
 
     def bits(self, shape: ShapeLike, *, device: DeviceLike = None) -> Tensor:
         """The next uint32 values. Each call starts a new block of four."""
         layout, device = Layout(dtypes.uint32, views.as_shape(shape)), get_device(device)
-        with _lock:
-            key, first = self.key, self.counter
-            self.counter = (first + (layout.size + 3) // 4) % 2**64
+        both = per_call(int, self._take, (layout.size + 3) // 4)
+        key, first = both // 2**64, both % 2**64
         flat: Tensor = ops.random_bits(key, first, length=layout.size, device=device)
         return flat._view(layout)
 
@@ -49,8 +64,7 @@ default_generator = Generator()
 
 def seed(value: int) -> None:
     """Restarts the default generator."""
-    with _lock:
-        default_generator.key, default_generator.counter = checked_seed(value), 0
+    per_call(int, default_generator._restart, value)
 
 
 def _float_type(dtype: Any) -> DType:

@@ -175,6 +175,8 @@ class Tensor(Variable):
         return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
+        if self._is_phantom:
+            return f"<traced {views.describe(self._layout)} on {self.device}>"
         values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         shape = "" if self.size and "..." not in values else f", shape={self.shape}"
         tracked = ", requires_grad=True" if self.requires_grad else ""

@@ -511,7 +511,8 @@ typedef struct dsdk_graph {
   const uint32_t *aliases;
   /* For each input, 0, or the id of a constant: every launch then passes these same elements.
    * Its `memory` and `offset` are already set, and no queued work writes it, so the compiler may
-   * pack it or build it in. Within a process one id means one tensor, in whichever graph. */
+   * pack it or build it in. Within a process one id means one view (dtype, shape, strides
+   * and offset) of one allocation, in whichever graph. */
   const uint64_t *constant_ids;
 } dsdk_graph;
 
@@ -553,8 +554,8 @@ typedef struct dsdk_graph_table {
                          const dsdk_compilation *compilation, dsdk_prepared *prepared,
                          dsdk_sink *sink);
   /* In place of compile, from the intact binary that it stored for an equal graph, perhaps in
-   * another process. Constants have the same contents, but other ids and handles. After
-   * DSDK_UNSUPPORTED the host compiles again. */
+   * another process. It is aligned as by malloc. Constants have the same contents, but other ids
+   * and handles. After DSDK_UNSUPPORTED the host compiles again. */
   dsdk_status (*load)(dsdk_device *device, const dsdk_graph *graph, const void *binary,
                       uint64_t bytes, dsdk_prepared *prepared, dsdk_sink *sink);
   /* As a kernel's. `call` is the graph's, with the launch-time fields filled in. */

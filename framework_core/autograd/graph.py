@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 
 from device_sdk import UnsupportedError
 from device_sdk import layout as views
-from device_sdk._native import Layout
+from device_sdk._native import Layout, current_tracer
 from device_sdk.runtime import transfer
 from framework_core.autograd.formula import Rule, reshaped, sum_to, zeros
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf, intercepting
 from framework_core.manipulation import permute_dims
 from framework_core.tensor import Tensor, ops
 
-_clock = itertools.count()
+_clock = itertools.count(1)
+
+
+def now() -> int:
+    """A time that is after every node so far."""
+    return next(_clock)
 
 
 def base_of(x: Tensor) -> Tensor:
@@ -221,24 +226,32 @@ def _deposit(leaf: Leaf, total: Gradient) -> None:
             leaf.grad = ops.copy(total.value)
 
 
-def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
-    """Visits nodes from the newest to the oldest. Leaves change only if every node succeeds."""
+def flow_back(flow: Flow, retain: bool, since: int = 0) -> dict[Node | Leaf, Gradient]:
+    """The totals of leaves, and of nodes before `since`. Newer nodes are visited first."""
     totals: dict[Node | Leaf, Gradient] = {}
     waiting: list[tuple[int, Node]] = []
+    tracer = None if since else current_tracer()
     with intercepting(RECORDING | EVERY_OP, 0):
-        if seed is None:
-            seed = ops.copy(1.0, shape=root.shape, dtype=root.dtype, device=root.device)
-        flow: Flow = [(Edge.of(root, "backward"), Gradient(seed, False))]
         while True:
             for (target, window), part in flow:
                 total = totals.get(target)
-                if total is None and isinstance(target, Node):
+                if total is None and isinstance(target, Node) and target.time >= since:
                     heapq.heappush(waiting, (-target.time, target))
                 totals[target] = _accumulate(total, window, part)
             if not waiting:
-                break
+                return totals
             node = heapq.heappop(waiting)[1]
+            if tracer is not None:
+                tracer.ran_backward, tracer.oldest_node = True, min(tracer.oldest_node, node.time)
             flow = node.backward(totals.pop(node), retain)
+
+
+def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
+    """Leaves change only if every node succeeds."""
+    with intercepting(RECORDING | EVERY_OP, 0):
+        if seed is None:
+            seed = ops.copy(1.0, shape=root.shape, dtype=root.dtype, device=root.device)
+        totals = flow_back([(Edge.of(root, "backward"), Gradient(seed, False))], retain)
         while totals:
             leaf, total = totals.popitem()
             assert isinstance(leaf, Leaf)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from device_sdk import Device, DTypeError, Error, InvalidArgumentError, dtypes
 from device_sdk import layout as views
-from device_sdk._native import Array, swap_interception
+from device_sdk._native import Array, current_tracer, swap_interception
 from device_sdk.runtime import transfer
 
 #: The flags of `swap_interception`.
@@ -42,11 +42,24 @@ def no_grad() -> Iterator[None]:
 class Leaf:
     """Where the gradient of a tensor that the user marked accumulates."""
 
-    __slots__ = ("grad", "lock")
+    __slots__ = ("lock", "stored")
 
     def __init__(self) -> None:
-        self.grad: Any = None
+        self.stored: Any = None
         self.lock = threading.Lock()  # an op lets other threads run, which may be adding too
+
+    @property
+    def grad(self) -> Any:
+        """A trace has gradients of its own, so that each run can read and set them again."""
+        tracer = current_tracer()
+        return self.stored if tracer is None else tracer.gradient(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if (tracer := current_tracer()) is None:
+            self.stored = value
+        else:
+            tracer.gradients[self] = value
 
 
 def _module(name: str) -> Any:

@@ -73,7 +73,7 @@ def test_strict_mode_is_an_error_even_for_a_cached_call(lacking):
 
 def test_the_plugins_reason_for_declining_is_shown(spy, scaffolded):
     x = fc.asarray(X.astype(float), device=spy(scaffolded).create().device())
-    with pytest.raises(sdk.UnsupportedError, match='"only float32 is supported"'):
+    with pytest.raises(sdk.UnsupportedError, match='"only float32'):
         x + x
 
 

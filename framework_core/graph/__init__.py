@@ -1,0 +1,64 @@
+"""Graphs: capture a function once, optimise it, and replay it from C."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from device_sdk import CaptureError, DTypeError
+from framework_core.graph.numbers import per_call
+from framework_core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from framework_core.graph.ir import Graph
+    from framework_core.graph.static import RetraceWarning, Static
+    from framework_core.graph.tracing import located
+
+__all__ = [
+    "CaptureError",
+    "Graph",
+    "RetraceWarning",
+    "Static",
+    "freeze",
+    "located",
+    "per_call",
+    "to_static",
+]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# These load on first use, which keeps them out of `import framework_core`.
+_MODULES = {"Graph": "ir", "RetraceWarning": "static", "Static": "static", "located": "tracing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def to_static(
+    function: Callable[P, R], /, *, cache_size: int = 32, optimize: bool = True
+) -> "Static[P, R]":
+    """A function or a module that is traced once for each signature, and then replayed.
+
+    At most `cache_size` traces are kept. Without `optimize`, only dead code is removed.
+    """
+    from framework_core.graph.static import Static
+
+    return Static(function, cache_size=cache_size, optimize=optimize)
+
+
+def freeze(*weights: Any) -> None:
+    """Makes tensors, or all those of modules, constant for good: for inference.
+
+    Graphs can then fold them, and plugins pack them. Writing to one is an error.
+    """
+    tensors: list[Tensor] = []
+    for x in weights:
+        if not isinstance(x, Tensor) and not hasattr(x, "named_parameters"):
+            raise DTypeError(f"freeze takes tensors and modules, not {type(x).__name__}")
+        tensors += [x] if isinstance(x, Tensor) else x._arrays().values()
+    for x in tensors:
+        x.requires_grad = False
+        x._freeze()

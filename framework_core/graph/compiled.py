@@ -1,0 +1,49 @@
+"""A graph that is ready to run."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from device_sdk.runtime import dispatch
+from device_sdk.runtime.planner import Plan
+from framework_core.graph import lowering, passes
+from framework_core.graph.ir import Graph
+from framework_core.tensor import Tensor
+
+
+class Compiled:
+    """It is optimised and planned at its first run. Any threads may run it at once."""
+
+    def __init__(self, graph: Graph, *, optimize: bool = True) -> None:
+        self._graph = graph
+        self._passes = passes.PASSES if optimize else passes.PASSES[:1]
+        self._lock = threading.RLock()
+        self._ready: tuple[int, Plan, tuple[Any, ...]] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """After the passes."""
+        with self._lock:
+            if self._passes:
+                passes.optimize(self._graph, self._passes)
+                self._passes = ()
+            return self._graph
+
+    def _plan(self, inputs: Sequence[Any]) -> tuple[int, Plan, tuple[Any, ...]]:
+        with self._lock:
+            generation = dispatch.generation
+            if self._ready is None or self._ready[0] != generation:
+                graph = self.graph
+                constants = tuple(x.data.array() for x in lowering.constants_of(graph) if x.data)
+                if constants:  # other threads will read them on their own streams
+                    graph.device.current_stream().synchronize()
+                self._ready = generation, lowering.lower(graph, (*inputs, *constants)), constants
+            return self._ready
+
+    def run(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        """The inputs have the graph's types, and at every run the same alignment and constness."""
+        ready = self._ready
+        if ready is None or ready[0] != dispatch.generation:
+            ready = self._plan(inputs)
+        results = ready[1].program.replay(self._graph.device, Tensor, (*inputs, *ready[2]))
+        return results if type(results) is tuple else () if results is None else (results,)

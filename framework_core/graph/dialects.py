@@ -1,0 +1,84 @@
+"""What the operations of each dialect take and give.
+
+`dsdk` is the catalogue. A plugin's custom ops are a dialect of its name. `graph` is below.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from device_sdk import Device, DTypeError, InvalidArgumentError
+from device_sdk._native import Layout
+from device_sdk.ops.definition import OpDef, Operand, Signature
+from framework_core.graph.data import Data
+
+
+class Inferred(NamedTuple):
+    results: tuple[Layout, ...]
+    definition: OpDef | None = None
+    signature: Signature | None = None
+
+
+def _check_within(source: Layout, layout: Layout, offset: int) -> None:
+    inside = source.low <= offset + layout.low and offset + layout.high <= source.high
+    if layout.size and not inside:
+        raise InvalidArgumentError(f"{layout} at byte {offset} is not within {source}")
+
+
+def _constant(*, data: Data) -> tuple[Layout]:
+    return (data.layout,)
+
+
+def _empty(*, layout: Layout) -> tuple[Layout]:
+    """Unspecified elements."""
+    return (layout,)
+
+
+def _view(source: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
+    """The memory of the source under another layout."""
+    _check_within(source, layout, offset)
+    return (layout,)
+
+
+def _update(source: Layout, part: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
+    """The source, but with `part` in the elements of this view of it."""
+    _check_within(source, layout, offset)
+    if (part.dtype, part.shape) != (layout.dtype, layout.shape):
+        raise InvalidArgumentError(f"{part} does not fit {layout}")
+    return (source,)
+
+
+def _store(target: Layout, contents: Layout) -> tuple[()]:
+    """Once the graph has run, the memory of its input `target` holds `contents`."""
+    if target != contents:
+        raise InvalidArgumentError(f"{contents} cannot be stored in {target}")
+    return ()
+
+
+_STRUCTURE: dict[str, Callable[..., tuple[Layout, ...]]] = {
+    f"graph{rule.__name__.replace('_', '.')}": rule
+    for rule in (_constant, _empty, _view, _update, _store)
+}
+
+
+def infer(
+    device: Device, name: str, types: tuple[Operand, ...], attributes: Mapping[str, Any]
+) -> Inferred:
+    """Checks an operation, and gives the types of its results."""
+    if name not in _STRUCTURE:
+        return _infer_op(device, name, types, tuple(attributes.items()), repr(attributes))
+    try:
+        return Inferred(_STRUCTURE[name](*types, **attributes))
+    except (TypeError, AttributeError) as error:
+        raise DTypeError(f"{name} has the wrong operands or attributes: {error}") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer_op(
+    device: Device, name: str, types: tuple[Operand, ...], attributes: tuple[tuple[str, Any], ...],
+    bits: str,  # tells 0.0 from -0.0, and 1 from True
+) -> Inferred:  # fmt: skip
+    definition = device._plugin.op(name.removeprefix("dsdk."))
+    signature = definition.signature(types, dict(attributes))
+    outputs = zip(signature.outputs, signature.result_shapes, strict=True)
+    return Inferred(tuple(Layout(x.dtype, shape) for x, shape in outputs), definition, signature)

@@ -1,0 +1,165 @@
+"""Gradients through a captured function: its backward pass is a second graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from device_sdk import Error
+from device_sdk import layout as views
+from device_sdk._native import Array, Layout
+from framework_core.autograd.graph import Edge, Flow, Gradient, Node, flow_back
+from framework_core.autograd.variable import AutogradError, Leaf
+from framework_core.graph.compiled import Compiled
+from framework_core.graph.ir import Graph, Value
+from framework_core.graph.passes.editing import remove_dead_code
+from framework_core.graph.tracing import Tracer
+from framework_core.tensor import Tensor, ops
+
+
+class Through(Node):
+    """Stands between an argument that is no leaf and its phantom."""
+
+    __slots__ = ("edge",)
+
+    def __init__(self, argument: Tensor, phantom: Tensor) -> None:
+        super().__init__("to_static", phantom)
+        self.edge = Edge.of(argument, self.name)
+
+    def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        return [(self.edge, gradient)]
+
+
+class Backward:
+    """Traces the way back from `results`, and takes that part out of the tracer's graph.
+
+    It leads to `targets`: leaves, and nodes that are older than the trace. The forward graph must
+    hand over `saved`.
+    """
+
+    def __init__(self, tracer: Tracer, results: Sequence[Tensor], since: int) -> None:
+        assert tracer.graph is not None
+        graph, self.layouts = tracer.graph, [Layout(x.dtype, x.shape) for x in results]
+        self.targets: list[Node | Leaf] = []
+        self.saved: list[Value] = []
+        self.shared: list[int] = []  # the positions of the forward graph's inputs that it reads
+        self.failure: Error | None = None
+        start = len(graph.operations)
+        before = [(buffer, buffer.value, buffer.input) for buffer in tracer.buffers.values()]
+        stored = {buffer.input for buffer in tracer.buffers.values() if buffer.is_written}
+        seeds = [Value(layout) for layout in self.layouts]
+        flow = []
+        for x, seed in zip(results, seeds, strict=True):
+            phantom = tracer.allocate(Tensor, x.device, seed.layout)
+            tracer.write(phantom, seed)
+            flow.append((x, phantom))
+        try:
+            totals = flow_back(
+                [(Edge.of(x, "to_static"), Gradient(g, False)) for x, g in flow], True, since
+            )  # type: ignore[arg-type]
+            self.targets = list(totals)
+            outputs = [tracer.read(ops.copy(total.value)) for total in totals.values()]
+            self.compiled = Compiled(self._moved(graph, start, seeds, outputs, stored))
+        except Error as error:  # it matters only if the caller asks for gradients
+            self.failure = type(error)(*error.args)
+        del graph.operations[start:]
+        for buffer, value, given in before:
+            buffer.value = value if value is not None or given is not None else buffer.input
+
+    def _moved(
+        self, forward: Graph, start: int, seeds: list[Value], outputs: list[Value], stored: set[Any]
+    ) -> Graph:
+        graph = Graph(forward.device)
+        graph.operations, graph.outputs = forward.operations[start:], outputs
+        remove_dead_code(graph)
+        own, graph.operations = graph.operations, []
+        known = {x: x for x in (*seeds, *(x for op in own for x in op.results))}
+        positions = {x: position for position, x in enumerate(forward.inputs)}
+        shared: list[Value] = []
+
+        def brought(x: Value) -> Value:
+            if x not in known:
+                source, offset = x.source
+                if source is not x:
+                    known[x] = graph.view(brought(source), x.layout, offset)
+                elif x.made_by("graph.constant") or x.made_by("graph.empty"):
+                    assert x.maker is not None
+                    known[x] = graph.call(x.maker.name, **x.maker.attributes)
+                elif x in positions and x not in stored:
+                    known[x] = Value(x.type)
+                    shared.append(known[x])
+                    self.shared.append(positions[x])
+                else:
+                    known[x] = graph.input(x.type)
+                    self.saved.append(x)
+            return known[x]
+
+        for op in own:
+            op.operands = [brought(x) if isinstance(x, Value) else x for x in op.operands]
+            graph.operations.append(op)
+        graph.inputs += [*shared, *seeds]
+        return graph
+
+
+class _Joint(Node):
+    """One run. The nodes of its results leave their gradients in `seeds`."""
+
+    __slots__ = ("edges", "inputs", "recipe", "seeds")
+
+    def __init__(
+        self, recipe: Backward, inputs: Sequence[Any], edges: Sequence[Edge], result: Tensor
+    ) -> None:
+        super().__init__("to_static", result)
+        self.recipe, self.edges = recipe, edges
+        self.inputs: list[tuple[Any, int]] | None
+        self.inputs = [(x._alias(), x._writes) if isinstance(x, Array) else (x, 0) for x in inputs]
+        self.seeds: dict[int, Tensor] = {}
+
+    def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        recipe, device = self.recipe, gradient.value.device
+        given, self.seeds = self.seeds, {}
+        if recipe.failure:
+            raise type(recipe.failure)(*recipe.failure.args)
+        if self.inputs is None:
+            raise AutogradError(
+                "backward has already been through to_static and freed what it saved; "
+                "pass retain_graph=True to the earlier call"
+            )
+        for x, writes in self.inputs:
+            if isinstance(x, Array) and x._writes != writes:
+                raise AutogradError(
+                    f"the gradient of to_static needs {views.describe(x._layout)}, which has "
+                    "since been changed in place. Change a copy instead."
+                )
+        seeds = [
+            ops.copy(
+                given.get(position, 0.0), shape=layout.shape, dtype=layout.dtype, device=device
+            )
+            for position, layout in enumerate(recipe.layouts)
+        ]
+        totals = recipe.compiled.run([*(x for x, _ in self.inputs), *seeds])
+        if not retain:
+            self.inputs = None
+        return zip(self.edges, [Gradient(x, True) for x in totals], strict=True)
+
+
+class _Result(Node):
+    __slots__ = ("joint", "position")
+
+    def __init__(self, joint: _Joint, position: int, result: Tensor) -> None:
+        super().__init__("to_static", result)
+        self.joint, self.position = joint, position
+
+    def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        value = self.joint.seeds[self.position] = gradient.value
+        nothing = Tensor._allocate(value.device, Layout(value.dtype, (0,)))
+        return [(Edge(self.joint, None), Gradient(nothing, False))]
+
+
+def record(
+    recipe: Backward, results: Sequence[Tensor], saved: Sequence[Tensor], inputs: Sequence[Any],
+    edge_to: Callable[[Node | Leaf], Edge],
+) -> None:  # fmt: skip
+    """Gives the results of one run their nodes."""
+    needed = [*saved, *(inputs[position] for position in recipe.shared)]
+    joint = _Joint(recipe, needed, [edge_to(target) for target in recipe.targets], results[0])
+    for position, result in enumerate(results):
+        result._tracker = _Result(joint, position, result)

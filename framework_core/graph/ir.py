@@ -1,0 +1,133 @@
+"""The IR: operations over values, in strict SSA form and in the order in which they run.
+
+A tensor's type is its layout. A value never changes: a write makes a new one (`graph.update`), and
+only `graph.store` and ops that declare side effects touch anything outside the graph.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, final
+
+from device_sdk import Device
+from device_sdk._native import Layout
+from device_sdk.ops.definition import OpDef, Signature
+from framework_core.graph import dialects
+from framework_core.graph.data import Data
+
+#: A layout, or for a Python number that changes from call to call, its class.
+Type: TypeAlias = Layout | type
+#: A literal is an operand too, and None is an absent one.
+Operand: TypeAlias = "Value | complex | None"
+
+
+@final
+class Value:
+    """An input of a graph, or a result of one of its operations."""
+
+    __slots__ = ("maker", "type", "uses")
+
+    def __init__(self, kind: Type, maker: "Operation | None" = None) -> None:
+        self.type = kind
+        self.maker = maker
+        self.uses = 0  # kept up to date only within a pass
+
+    @property
+    def layout(self) -> Layout:
+        assert isinstance(self.type, Layout)
+        return self.type
+
+    def made_by(self, name: str) -> "Operation | None":
+        return self.maker if self.maker and self.maker.name == name else None
+
+    @property
+    def source(self) -> "tuple[Value, int]":
+        """What this is a view of, or else itself; and its byte offset in that."""
+        view = self.made_by("graph.view")
+        return (view.values[0], view.attributes["offset"]) if view else (self, 0)
+
+    @property
+    def data(self) -> Data | None:
+        """The elements, if they are known before the graph runs."""
+        source, offset = self.source
+        constant = source.made_by("graph.constant")
+        return constant.attributes["data"].view(self.layout, offset) if constant else None
+
+
+@final
+class Operation:
+    """`name` is `DIALECT.OP`. An op of the catalogue or a plugin has a definition and signature."""
+
+    __slots__ = ("attributes", "definition", "location", "name", "operands", "results", "signature")
+
+    def __init__(
+        self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any], location: str,
+        inferred: dialects.Inferred,
+    ) -> None:  # fmt: skip
+        self.name, self.attributes, self.location = name, attributes, location
+        self.operands = list(operands)
+        while self.operands and self.operands[-1] is None:
+            self.operands.pop()
+        self.definition: OpDef | None = inferred.definition
+        self.signature: Signature | None = inferred.signature
+        self.results = tuple(Value(layout, self) for layout in inferred.results)
+
+    @property
+    def values(self) -> list[Value]:
+        """The operands that are neither literal nor absent."""
+        return [x for x in self.operands if type(x) is Value]
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self.definition.side_effects if self.definition else self.name == "graph.store"
+
+
+def types_of(operands: Sequence[Operand]) -> tuple[Type | None, ...]:
+    return tuple(x.type if type(x) is Value else None if x is None else type(x) for x in operands)
+
+
+@final
+class Graph:
+    """A function on one device. Building it checks each operation, and infers its types."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.inputs: list[Value] = []
+        self.operations: list[Operation] = []
+        self.outputs: list[Value] = []
+        self.location = ""  # of the operations that are added next
+
+    def __iter__(self) -> Iterator[Operation]:
+        return iter(self.operations)
+
+    def __str__(self) -> str:
+        from framework_core.graph.text import text_of  # which imports this module
+
+        return text_of(self)
+
+    def input(self, kind: Type) -> Value:
+        self.inputs.append(Value(kind))
+        return self.inputs[-1]
+
+    def add(self, name: str, /, *operands: Operand, **attributes: Any) -> Operation:
+        """Appends an operation. A name without a dialect is the catalogue's."""
+        name = name if "." in name else f"dsdk.{name}"
+        inferred = dialects.infer(self.device, name, types_of(operands), attributes)
+        self.operations.append(Operation(name, operands, attributes, self.location, inferred))
+        return self.operations[-1]
+
+    def call(self, name: str, /, *operands: Operand, **attributes: Any) -> Value:
+        """Appends an operation, and gives its first result."""
+        return self.add(name, *operands, **attributes).results[0]
+
+    def constant(self, data: Data) -> Value:
+        return self.call("graph.constant", data=data)
+
+    def view(self, value: Value, layout: Layout, offset: int = 0) -> Value:
+        """Other elements of the memory that holds `value`, `offset` bytes from its first."""
+        if layout == value.type and not offset:
+            return value
+        source, start = value.source
+        if layout == source.type and not start + offset:
+            return source
+        return self.call(
+            "graph.view", source, layout=layout, offset=start + offset if layout.size else 0
+        )

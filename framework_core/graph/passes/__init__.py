@@ -1,0 +1,89 @@
+"""The pass manager, and the passes in their order."""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from device_sdk import InvalidArgumentError, files
+from device_sdk.runtime import validation
+from framework_core.graph.ir import Graph
+from framework_core.graph.passes import fusions, rewriting, simplify
+from framework_core.graph.passes.editing import remove_dead_code
+from framework_core.graph.verify import InvalidGraphError, verify
+
+_dumps = itertools.count()
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph], None]  # changes the graph in place
+
+
+def _rewriting(name: str, rules: Callable[[], Iterable[rewriting.Rule]]) -> Pass:
+    return Pass(name, lambda graph: rewriting.rewrite(graph, rules()))
+
+
+def _plugin_patterns(graph: Graph) -> None:
+    rewriting.rewrite(graph, map(rewriting.of_pattern, fusions.plugin_patterns(graph.device)))
+
+
+#: A plugin's patterns see the graph as written, then with composites recognised, and then fused.
+PASSES = (
+    Pass("dead-code", remove_dead_code),
+    Pass("constant-folding", simplify.fold_constants),
+    Pass("common-subexpressions", simplify.merge_common_subexpressions),
+    Pass("plugin-patterns", _plugin_patterns),
+    _rewriting("identities", fusions.identities),
+    _rewriting("layer-norm-and-gelu", fusions.recognitions),
+    _rewriting("convolution-with-batch-norm", fusions.convolutions),
+    Pass("plugin-patterns", _plugin_patterns),
+    _rewriting("attention", fusions.attentions),
+    _rewriting("scale-into-matmul", lambda: (*fusions.scales(), *fusions.linears()[:1])),
+    _rewriting("linear", fusions.linears),
+    Pass("plugin-patterns", _plugin_patterns),
+    _rewriting("feed-forward", fusions.feed_forwards),
+)
+
+
+def _dumper() -> Callable[[str, Graph], None] | None:
+    """DEVICE_SDK_DUMP_IR is a folder, or "-" for standard error."""
+    target = os.environ.get("DEVICE_SDK_DUMP_IR", "").strip()
+    if not target:
+        return None
+    number, stages = next(_dumps), itertools.count()
+
+    def dump(name: str, graph: Graph) -> None:
+        if target == "-":
+            print(f"// graph {number}, after {name}\n{graph}", file=sys.stderr)
+            return
+        path = Path(target).expanduser() / f"{os.getpid()}-{number}-{next(stages):02}-{name}.ir"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_text(path, f"{graph}\n")
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"DEVICE_SDK_DUMP_IR: cannot write {path}: {error.strerror}"
+            ) from None
+
+    return dump
+
+
+def optimize(graph: Graph, passes: Sequence[Pass] = PASSES) -> None:
+    """Runs the passes. When dumping or validating, the graph is verified after each."""
+    dump = _dumper()
+    careful = dump is not None or validation.is_enabled()
+    for name, run in (Pass("capture", lambda graph: None), *passes):
+        effects = [op for op in graph if op.has_side_effects] if careful else []
+        run(graph)
+        if dump:
+            dump(name, graph)
+        if careful:
+            try:
+                verify(graph)
+                if effects != [op for op in graph if op.has_side_effects]:
+                    raise InvalidGraphError("its side effects have changed")
+            except InvalidGraphError as error:
+                raise InvalidGraphError(f"after the pass {name}: {error}") from None

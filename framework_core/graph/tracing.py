@@ -1,0 +1,268 @@
+"""The tracer. It stands in for the device, and writes down as a graph what it is asked to do.
+
+Tensors that are made meanwhile are phantoms: they have a layout and an identity, but no memory.
+Each allocation has a current value in the graph. A view reads from that, and a write replaces it.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from device_sdk import CaptureError, Device
+from device_sdk import layout as views
+from device_sdk._native import Array, Layout, swap_tracer
+from device_sdk.runtime import placing
+from framework_core.autograd.variable import Leaf
+from framework_core.graph.data import Data
+from framework_core.graph.ir import Graph, Operand, Value
+from framework_core.graph.numbers import Number
+from framework_core.tensor import Tensor
+
+_OURS = ("device_sdk", "framework_core")
+
+
+class _Thread(threading.local):
+    location = ""
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def located(label: str) -> Iterator[None]:
+    """Labels the ops that are traced in this block, in place of their source lines."""
+    previous, _thread.location = _thread.location, label
+    try:
+        yield
+    finally:
+        _thread.location = previous
+
+
+def location() -> str:
+    """This thread's label, or else the innermost line of the user's code."""
+    if _thread.location:
+        return _thread.location
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@contextlib.contextmanager
+def tracing(tracer: "Tracer | None") -> Iterator[None]:
+    previous = swap_tracer(tracer)
+    try:
+        yield
+    finally:
+        swap_tracer(previous)
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """One allocation. `whole` spans it, and keeps its identity from being used again."""
+
+    whole: Array
+    source: Any = None  # what each run reads it from: see `Tracer.bind`
+    value: Value | None = None  # None until it is first used
+    input: Value | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.input is not None and self.value is not self.input
+
+
+def _whole(x: Array) -> Array:
+    """A dense array over all of a real tensor's allocation; its base, where that is one."""
+    base = x if x._base is None else x._base
+    if base._layout.contiguous and base._layout.high == x._bytes:
+        return base._alias()
+    dtype = x.dtype if x._bytes % x.dtype.itemsize == 0 else np.dtype(np.uint8)
+    return x._view(Layout(dtype, (x._bytes // dtype.itemsize,)), -x._offset)._alias()
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._graph: Graph | None = None
+        self.buffers: dict[int, Buffer] = {}
+        #: For each of the graph's inputs, its buffer's source, or the position of a number.
+        self.sources: list[Any] = []
+        self.numbers: list[tuple[type, Callable[..., Any], tuple[Any, ...]]] = []
+        self._number_inputs: dict[int, Value] = {}
+        #: The gradients that were read or set, as they now are; and those read, as they were.
+        self.gradients: dict[Leaf, Tensor | None] = {}
+        self.given_gradients: dict[Leaf, Tensor | None] = {}
+        self.ran_backward = False
+        self.oldest_node = sys.maxsize  # the time of the oldest node that backward went through
+
+    @property
+    def graph(self) -> Graph | None:
+        """None until something has happened on a device."""
+        return self._graph
+
+    def on(self, device: Device) -> Graph:
+        if self._graph is None:
+            self._graph = Graph(device)
+        elif device is not self._graph.device:
+            raise CaptureError(
+                f"{location()}: a captured function runs on one device, but this one uses "
+                f"{self._graph.device} and {device}"
+            )
+        return self._graph
+
+    # Tensors and their values.
+
+    def bind(self, like: Array, source: Any) -> Tensor:
+        """A phantom for a tensor that each run is given. The tracer does not look into `source`."""
+        phantom = self.allocate(Tensor, like.device, like._layout, source)
+        if like._constant:
+            phantom._freeze()
+        assert isinstance(phantom, Tensor)
+        return phantom
+
+    def allocate(
+        self, kind: type[Array], device: Device, layout: Layout, source: Any = None
+    ) -> Array:
+        phantom = kind._phantom(device, layout)
+        if phantom._block:
+            self.buffers[phantom._block] = Buffer(phantom._alias(), source)
+        return phantom
+
+    def buffer(self, x: Array) -> Buffer:
+        found = self.buffers.get(x._block)
+        if found is None:
+            if x._is_phantom:
+                raise CaptureError(
+                    f"{location()}: this tensor belongs to another trace, and has no values"
+                )
+            whole = _whole(x)
+            found = self.buffers[x._block] = Buffer(whole, whole)
+        return found
+
+    def contents(self, buffer: Buffer) -> Value:
+        if buffer.value is None:
+            graph, whole = self.on(buffer.whole.device), buffer.whole
+            if buffer.source is None:
+                buffer.value = graph.call("graph.empty", layout=whole._layout)
+            elif buffer.source is whole and whole._constant:
+                buffer.value = graph.constant(Data.of_array(whole))
+            else:
+                buffer.value = buffer.input = self.input(graph, whole._layout, buffer.source)
+        return buffer.value
+
+    def input(self, graph: Graph, kind: Layout | type, source: Any) -> Value:
+        self.sources.append(source)
+        return graph.input(kind)
+
+    def read(self, x: Array) -> Value:
+        graph = self.on(x.device)
+        if not x._block:
+            return graph.call("graph.empty", layout=x._layout)
+        buffer = self.buffer(x)
+        return graph.view(self.contents(buffer), x._layout, x._offset - buffer.whole._offset)
+
+    def write(self, x: Array, value: Value) -> None:
+        if not x._block:
+            return
+        graph, buffer = self.on(x.device), self.buffer(x)
+        whole = buffer.whole._layout
+        if buffer.source is not None:
+            self.contents(buffer)  # which makes the input that it is stored to
+        if whole.contiguous and x._layout.contiguous and x._layout.high == whole.high:
+            buffer.value = graph.view(value, whole)
+        else:
+            where = {"layout": x._layout, "offset": x._offset - buffer.whole._offset}
+            buffer.value = graph.call("graph.update", self.contents(buffer), value, **where)
+
+    def _operand(self, graph: Graph, x: Any) -> Operand:
+        if isinstance(x, Array):
+            return self.read(x)
+        if not isinstance(x, Number):
+            return x  # type: ignore[no-any-return]
+        position = self._own(x)._traced_value
+        if position not in self._number_inputs:
+            self._number_inputs[position] = self.input(graph, x.kind, position)
+        return self._number_inputs[position]
+
+    # What the native host calls.
+
+    def call(
+        self, name: str, device: Device, operands: Sequence[Any], outs: Sequence[Array],
+        keywords: dict[str, Any], kind: type[Array],
+    ) -> Any:  # fmt: skip
+        graph = self.on(device)
+        graph.location = location()
+        keywords.pop("out", None)
+        keywords.pop("device", None)
+        op = graph.add(name, *[self._operand(graph, x) for x in operands], **keywords)
+        if outs:
+            assert op.definition is not None
+            assert op.signature is not None
+            placing.check_outputs(
+                op.definition, op.signature, [(x._layout, x._constant) for x in outs]
+            )
+        results = outs or [self.allocate(kind, device, x.layout) for x in op.results]
+        for result, value in zip(results, op.results, strict=True):
+            self.write(result, value)
+        return None if outs else results[0] if len(results) == 1 else tuple(results)
+
+    def upload(self, x: Array, source: Any) -> None:
+        span = x if x._layout.contiguous else _span(x)
+        if span.size:
+            graph = self.on(x.device)
+            graph.location = location()
+            values = np.frombuffer(source, np.uint8).view(span.dtype).reshape(span.shape)
+            self.write(span, graph.constant(Data.of_host(x.device, values)))
+
+    def download(self, x: Array, target: Any) -> None:
+        """Only what is known already can be read."""
+        if not x._block:
+            return
+        if x._constant and not x._is_phantom:
+            with tracing(None):
+                return x._download(target)
+        value = self.buffer(x).value
+        data = self.read(_span(x)).data if value is not None else None
+        if data is None:
+            self.refuse_read(x)
+        with tracing(None):
+            np.frombuffer(target, np.uint8)[:] = data.host().view(np.uint8)
+
+    def refuse_read(self, x: Array) -> NoReturn:
+        raise CaptureError(
+            f"{location()}: the values of {views.describe(x._layout)} are not known while a "
+            "function is captured, so it cannot branch on them, take a shape from them or move "
+            "them off the device. Use `where`, or do this outside to_static."
+        )
+
+    # What Python's side of a step calls.
+
+    def _own(self, number: Number) -> Number:
+        if number.trace is not self.numbers:
+            raise CaptureError(
+                f"{location()}: this number belongs to another trace, and has no value"
+            )
+        return number
+
+    def number(
+        self, kind: type, function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> Number:
+        given = tuple(self._own(x) if isinstance(x, Number) else x for x in arguments)
+        self.numbers.append((kind, function, given))
+        return Number(self.numbers, len(self.numbers) - 1, kind)
+
+    def gradient(self, leaf: Leaf) -> Tensor | None:
+        if leaf not in self.gradients:
+            given = self.given_gradients[leaf] = leaf.stored
+            self.gradients[leaf] = None if given is None else self.bind(given, leaf)
+        return self.gradients[leaf]
+
+
+def _span(x: Array) -> Array:
+    """Every element from the view's lowest address to its highest."""
+    layout = x._layout
+    return x._view(Layout(x.dtype, ((layout.high - layout.low) // x.dtype.itemsize,)), layout.low)
