@@ -13,6 +13,7 @@ from device_sdk.errors import InvalidArgumentError
 from device_sdk.runtime.discovery import ENTRY_POINT_GROUP
 
 _NAME = re.compile(r"[a-z]([a-z0-9_]{0,61}[a-z0-9])?")
+_MAX_TEXT = 200
 
 
 def _check_name(name: str) -> None:
@@ -28,21 +29,47 @@ def _check_name(name: str) -> None:
         raise InvalidArgumentError(f"{name} is the name of a plugin that comes with the SDK")
 
 
+def _literal(what: str, text: str) -> str:
+    """A user's text in a form that survives cookiecutter, which renders each answer."""
+    if not (text.strip() and text.isprintable() and len(text) <= _MAX_TEXT):
+        raise InvalidArgumentError(
+            f"--{what} must be one line of 1 to {_MAX_TEXT} printable characters, not {text!r:.80}"
+        )
+    return text.strip().replace("{", "{{ '{' }}")
+
+
 @click.command()
 @click.argument("name")
-@click.option("--kind", type=click.Choice(["npu"], case_sensitive=False), default="npu")
-@click.option("--language", type=click.Choice(["c"], case_sensitive=False), default="c")
+@click.option(
+    "--kind",
+    type=click.Choice(["npu", "mlu", "ipu"], case_sensitive=False),
+    default="npu",
+    show_default=True,
+    help="npu: one queue and an op library. mlu: several cards and queues, and a tracing unit. "
+    "ipu: a graph compiler and no kernels.",
+)
+@click.option(
+    "--language",
+    type=click.Choice(["c", "python"], case_sensitive=False),
+    default="c",
+    show_default=True,
+    help="python: a synchronous prototype of that kind, with no build step.",
+)
+@click.option("--vendor", help="Who holds the copyright.  [default: The NAME authors]")
+@click.option("--license", "--licence", help="The licence's name.  [default: Proprietary]")
 @click.option(
     "--output-dir",
     type=click.Path(file_okay=False, path_type=Path),
     default=".",
     help="Where the folder NAME is made.",
 )
-def new(name: str, kind: str, language: str, output_dir: Path) -> None:
+def new(name: str, kind: str, language: str, output_dir: Path, **texts: str | None) -> None:
     """Write the project of a new plugin, ready to install."""
     from cookiecutter.main import cookiecutter
 
     _check_name(name)
+    answers = {"name": name, "kind": kind, "language": language}
+    answers |= {what: _literal(what, text) for what, text in texts.items() if text is not None}
     project = output_dir / name
     if project.exists() or project.is_symlink():
         raise InvalidArgumentError(f"{project} already exists; nothing was written")
@@ -52,7 +79,7 @@ def new(name: str, kind: str, language: str, output_dir: Path) -> None:
         made = cookiecutter(
             str(files("device_sdk") / "templates"),
             no_input=True,
-            extra_context={"name": name, "kind": kind},
+            extra_context=answers,
             output_dir=scratch,
             default_config={"replay_dir": f"{scratch}/.replay", "cookiecutters_dir": scratch},
         )

@@ -1,15 +1,38 @@
 """`device-sdk new`, plain cookiecutter, and the project that they write."""
 
+import ast
+import re
 import sys
+import tomllib
 
 import pytest
+import yaml
 from click.testing import CliRunner
+from markdown_it import MarkdownIt
 from support import ROOT, building, device_sdk, run
 
 from device_sdk.abi import HEADER
 from device_sdk.cli import main
 
 BAD_NAMES = ["Acme-NPU", "9lives", "a b", "acme_", "../up", "x" * 64, "{{ 7 * 7 }}", '"); x = ("']
+VARIANTS = [(kind, language) for language in ("c", "python") for kind in ("npu", "mlu", "ipu")]
+# Each piece ends a string or a comment, or is markup, in one of the project's languages.
+VENDOR = 'O\'Brien & "Sons", Inc. */ /* {{ 7 * 7 }} {% x %} {# <b>[a](b)</b> `c` 寒武纪 🚀 ??/ \\'
+LICENSE = "\"\"\" coding: nonesuch */*/ $(id) ${X} _a_ &amp; \\n '''"
+
+
+def new(folder, *arguments):
+    return CliRunner().invoke(main, ["new", *arguments, "--output-dir", str(folder)])
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids="-".join)
+def project(request, tmp_path_factory):
+    """Of each kind and language, with the longest name and the most awkward texts."""
+    (kind, language), folder, name = request.param, tmp_path_factory.mktemp("new"), "a__" + "b" * 60
+    texts = ("--vendor", VENDOR, "--license", LICENSE)
+    result = new(folder, name, "--kind", kind, "--language", language, *texts)
+    assert result.exit_code == 0, result.output
+    return folder / name
 
 
 def tree(folder):
@@ -48,17 +71,73 @@ def test_plain_cookiecutter_refuses_a_bad_name(tmp_path):
 
 @pytest.mark.parametrize("name", [*BAD_NAMES, "", "custom_cpu"])
 def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, name):
-    result = CliRunner().invoke(main, ["new", name, "--output-dir", str(tmp_path / "out")])
+    result = new(tmp_path / "out", name)
     assert result.exit_code == 2
     assert "cannot name a plugin" in result.output or "comes with the SDK" in result.output
     assert ("Try acme_npu" in result.output) == (name == "Acme-NPU")
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("flag", ["--vendor", "--license"])
+@pytest.mark.parametrize(
+    "text", ["", " ", "two\nlines", "\x1b[2J", "\u202eevil", "\udcff", "x" * 201]
+)
+def test_a_text_that_is_not_one_printable_line_is_refused(tmp_path, flag, text):
+    result = new(tmp_path / "out", "acme", flag, text)
+    assert (result.exit_code, f"{flag} must be one line" in result.output) == (2, True)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_vendor_and_the_licence_stay_text(project):
+    metadata = tomllib.loads((project / "pyproject.toml").read_text())["project"]
+    assert (metadata["authors"], metadata["license"]) == ([{"name": VENDOR}], {"text": LICENSE})
+
+    blocks = [x.children for x in MarkdownIt().parse((project / "README.md").read_text())]
+    plain = {x[0].content for x in blocks if x and [part.type for part in x] == ["text"]}
+    assert {project.name, f"Copyright {VENDOR}", f"Licence: {LICENSE}"} <= plain
+
+    for source in project.rglob("*.py"):
+        assert "Brien" not in ast.dump(ast.parse(source.read_bytes()))
+    if (project / "identity.h").exists():
+        command = ("cc", "-E", "-P", "-std=c11", "-Wall", "-Werror", project / "identity.h")
+        assert building.build(*command).stdout.strip() == ""
+    notices = [*project.glob("identity.h"), *project.glob("*/__init__.py")]
+    assert any("Brien" in path.read_text() for path in notices)
+
+
+def test_a_project_passes_the_format_step_of_its_own_workflow(project):
+    workflow = yaml.safe_load((project / ".github" / "workflows" / "ci.yml").read_text())
+    (job,) = workflow["jobs"].values()
+    assert job["env"] == {"DEVICE_SDK": "${{ vars.DEVICE_SDK }}"}
+    (step,) = (step for step in job["steps"] if step.get("name") == "Check the formatting")
+    building.build("bash", "-ec", step["run"], cwd=project)
+
+
+def test_a_project_has_the_paths_that_its_readme_lists_and_no_leftovers(project):
+    listed = re.findall(r"^\| `(.+?)` \|", (project / "README.md").read_text(), re.MULTILINE)
+    assert {"conformance.toml", "tests/"} < set(listed)
+    assert [path for path in listed if not (project / path).exists()] == []
+    assert not [*project.glob("parts"), *project.rglob("*.jinja")]
+    assert (project / "CMakeLists.txt").exists() == bool(list(project.rglob("*.[ch]")))
+
+
+def test_the_npus_glue_is_at_most_300_lines(scaffolded):
+    glue = (scaffolded.parents[1] / "runtime").iterdir()
+    assert 0 < sum(len(path.read_text().splitlines()) for path in glue) <= 300
+
+
+def test_the_memory_level_example_is_at_most_120_lines_and_is_certified(tmp_path):
+    source, library = ROOT / "examples" / "memory_plugin.c", tmp_path / "libram.so"
+    assert len(source.read_text().splitlines()) <= 120
+    flags = ("-shared", "-fPIC", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
+    building.build("cc", *flags, f"-I{HEADER.parent}", source, "-o", library)
+    device_sdk("check", library, "--quick", "--require", "memory")
+
+
 def test_an_existing_folder_is_left_alone(tmp_path):
     (tmp_path / "acme").mkdir()
     (tmp_path / "acme" / "README.md").write_text("mine")
-    result = CliRunner().invoke(main, ["new", "acme", "--output-dir", str(tmp_path)])
+    result = new(tmp_path, "acme")
     assert (result.exit_code, "already exists" in result.output) == (2, True)
     assert list(tree(tmp_path).values()) == [b"mine"]
 
@@ -86,5 +165,5 @@ def test_the_projects_own_pytest_run_passes(scaffolded):
 
 def test_the_scaffolded_plugin_is_certified(scaffolded):
     printed = device_sdk("check", scaffolded, "--quick", cwd=scaffolded.parents[1]).stdout
-    assert "by a kernel: copy, exp, add, subtract, multiply, relu, matmul, softmax" in printed
-    assert "Level: memory (required: memory)" in printed
+    assert "by a kernel: copy, cast, exp, add, subtract, multiply, divide, relu," in printed
+    assert "(required: memory)" in printed

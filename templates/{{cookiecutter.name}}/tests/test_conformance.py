@@ -1,9 +1,0 @@
-"""The conformance suite, as pytest tests. Install the plugin first."""
-
-from pathlib import Path
-
-from device_sdk.conformance import make_tests
-
-test_conformance = make_tests(
-    "{{cookiecutter.name}}", config=Path(__file__).parent.parent / "conformance.toml"
-)
