@@ -44,10 +44,13 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
 @click.option("--huge", is_flag=True, help="Add cases past 2^31 elements; they need gigabytes.")
 @click.option("--ops", metavar="A,B", default="", help="Only these ops, or areas such as memory.")
 @click.option("--case", metavar="ID", help="Only this case.")
+@click.option(
+    "--replay", type=click.Path(path_type=Path), help="Only the calls that `run --compare` saved."
+)
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--jobs", type=click.IntRange(1, 256), help="Workers; by default one for each CPU.")
 @click.option("--timeout", type=float, default=120, show_default=True, help="Seconds for one case.")
-@click.option("--require", type=click.Choice(LEVELS, False), help="Fail below this level.")
+@click.option("--require", type=click.Choice(LEVELS, False), help="Fail without this level.")
 @click.option(
     "--config",
     type=click.Path(path_type=Path),

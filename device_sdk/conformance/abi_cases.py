@@ -1,25 +1,22 @@
 """ABI hygiene: struct sizes, older and newer hosts, statuses and leaks."""
 
 import contextlib
+import itertools
 import resource
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk._native import Layout
 from device_sdk.abi import EXTENSIONS, C, ffi
-from device_sdk.conformance import compare
+from device_sdk.conformance import compare, launching
 from device_sdk.conformance.context import Context, case, expect, expect_bytes
-from device_sdk.conformance.driver import CANARY, MIB, RawDevice, read_table, status_name
+from device_sdk.conformance.driver import CANARY, MIB, status_name
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.errors import suggestion
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef
-from device_sdk.ops.sampling import Draw
 from device_sdk.runtime.discovery import registry
-from device_sdk.runtime.kernels import ATTRIBUTE_TYPES, Accepts
+from device_sdk.runtime.kernels import Accepts
 
 AREAS = ("abi",)
 _IMPOSSIBLE = 1 << 60  # bytes
@@ -74,88 +71,22 @@ def older_host(context: Context) -> None:
 
 @case("abi")
 def newer_host(context: Context) -> None:
-    """A later host's larger structs are accepted everywhere, kernel calls included."""
+    """A later host's larger structs are accepted everywhere, kernel calls and graphs included."""
     with context.driver(growth=40) as driver:
         device = driver.open()
         data = context.noise(1000)
         expect_bytes(device.read(device.holding(data), data.size), data, "a round trip")
-        table = driver.extension("KERNEL", "dsdk_kernel_table")
-        launched = 0
-        for position in range(table.kernel_count if table else 0):
-            kernel = read_table("dsdk_kernel", table.kernels[position])
-            op = CATALOGUE.get(ffi.string(kernel.op).decode(errors="replace").removeprefix("dsdk."))
-            if op and op.version == kernel.op_version and dtypes.float32 in op.dtypes:
-                launched += _launch_directly(context, device, kernel, op)
-            if launched == 12:
-                break
-
-
-def _tensor(device: RawDevice, layout: Layout) -> Any:
-    driver, dense = device.driver, Layout(layout.dtype, layout.shape)
-    tensor = driver.struct("dsdk_tensor", rank=len(dense.shape))
-    tensor.dtype = (dtypes.CODES[dense.dtype], dense.dtype.itemsize * 8, 1)
-    tensor.alignment = max(device.info.alignment, dense.dtype.itemsize)
-    tensor.shape = driver.keep(ffi.new("int64_t[]", dense.shape))
-    tensor.strides = driver.keep(ffi.new("int64_t[]", dense.strides))
-    return tensor
-
-
-def _attribute(device: RawDevice, name: str, kind: str, value: Any) -> Any:
-    fields = {f"{kind}_value": value.encode() if kind == "string" else value}
-    if kind == "ints":
-        fields = {"ints": device.driver.keep(ffi.new("int64_t[]", value)), "int_count": len(value)}
-    return device.driver.struct(
-        "dsdk_attribute", name=name.encode(), type=ATTRIBUTE_TYPES[kind], **fields
-    )
-
-
-def _launch_directly(context: Context, device: RawDevice, kernel: Any, op: OpDef) -> bool:
-    """Runs one small dense call. False if the kernel declines it."""
-    driver = device.driver
-    sample = op.sample(Draw(context.entropy(), "small", "plain"), dtypes.float32)
-    signature, arrays = op.lower(*sample)
-    layouts = [*signature.inputs, *signature.outputs]
-    tensors = [_tensor(device, layout) if layout else ffi.NULL for layout in layouts]
-    attributes = [
-        _attribute(device, name, kind, signature.attributes[name])
-        for name, kind in op.attributes.items()
-    ]
-    call = driver.struct("dsdk_call", input_count=len(arrays), kernel_data=kernel.data)
-    call.output_count, call.attribute_count = len(signature.outputs), len(attributes)
-    call.inputs = driver.keep(ffi.new("dsdk_tensor *[]", tensors[: len(arrays)]))
-    call.outputs = driver.keep(ffi.new("dsdk_tensor *[]", tensors[len(arrays) :]))
-    call.attributes = driver.keep(ffi.new("dsdk_attribute *[]", attributes))
-    prepared = driver.struct("dsdk_prepared")
-    status, text = driver.attempt(kernel, "prepare", device.handle, call, prepared)
-    if status == C.DSDK_UNSUPPORTED:
-        return False
-    expect(status == C.DSDK_OK, f"prepare of {op.name} returned {status_name(status)}: {text}")
-
-    blanks = [np.zeros(layout.shape, layout.dtype) for layout in signature.outputs]
-    for tensor, values in zip(tensors, [*arrays, *blanks], strict=True):
-        if values is not None:
-            tensor.memory = device.holding(np.array(values, order="C"))
-    call.stream, call.executable = device.stream, prepared.executable
-    if prepared.workspace_bytes:
-        call.workspace = device.allocate(prepared.workspace_bytes)
-    driver.call(kernel, "launch", device.handle, call)
-    results = [
-        device.read(tensor.memory, blank.nbytes).view(blank.dtype).reshape(blank.shape)
-        for tensor, blank in zip(tensors[len(arrays) :], blanks, strict=True)
-    ]
-    if prepared.executable and kernel.release:
-        driver.plain(kernel, "release", device.handle, prepared.executable)
-    profile = compare.Profile(
-        bool(device.info.flags & C.DSDK_DEVICE_FLUSHES_SUBNORMALS),
-        device.info.matmul_fraction_bits,
-        *context.config.widening(op.name, "float32"),
-    )
-    mismatch = compare.check(op, signature, arrays, results, profile)
-    if mismatch and not context.config.expects_failure(f"{op.name}/float32/0"):
-        raise CaseFailed(
-            f"{op.name}: {mismatch.summary}. Is it right with structs of today's size?"
-        )
-    return True
+        for compiled, count in ((False, 12), (True, 1)):
+            calls = launching.simple_calls(device, context.entropy(), compiled=compiled)
+            for executable, operands in itertools.islice(calls, count):
+                (node,) = executable.graph.nodes
+                profile = context.profile(node.op, dtypes.float32)
+                results = executable.run(operands)
+                arrays = [x and operands.arrays[x.value] for x in node.inputs]
+                mismatch = compare.check(node.op, node.signature, arrays, results, profile)
+                if mismatch and not context.config.expects_failure(f"{node.op.name}/float32/0"):
+                    question = "Is it right with structs of today's size?"
+                    raise CaseFailed(f"{node.op.name}: {mismatch.summary}. {question}")
 
 
 @case("abi")

@@ -5,19 +5,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from device_sdk import dtypes
-from device_sdk.conformance import abi_cases, memory_cases, sharing_cases, stream_cases
+from device_sdk.conformance import (
+    abi_cases,
+    custom_cases,
+    graph_cases,
+    memory_cases,
+    profiler_cases,
+    sharing_cases,
+    stream_cases,
+)
+from device_sdk.conformance.config import CustomOps
 from device_sdk.conformance.context import DRIVER_CASES
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef
 
-AREAS = tuple(
+#: The areas that every plugin must pass, and then those of the optional extensions.
+CORE_AREAS = tuple(
     area
     for module in (abi_cases, memory_cases, stream_cases, sharing_cases)
     for area in module.AREAS
 )
+AREAS = (*CORE_AREAS, *graph_cases.AREAS, *custom_cases.AREAS, *profiler_cases.AREAS)
 #: Each worker ends with this case, after it has used the plugin for the others.
 EXIT_CASE = "abi/clean_exit"
+REPLAY_CASE = "replay/file"
 
 
 class Variant(NamedTuple):
@@ -74,48 +85,64 @@ _COMMON_DTYPES = (dtypes.float32,)
 _SECOND_DTYPES = (dtypes.float16, dtypes.int32, dtypes.bool_)
 
 
-def _selected(op: OpDef, dtype: dtypes.DType, quick: bool, huge: bool) -> Iterator[int]:
+def dtypes_of(name: str, custom: CustomOps) -> Sequence[dtypes.DType]:
+    return CATALOGUE[name].dtypes if name in CATALOGUE else [*map(dtypes.as_dtype, custom[name])]
+
+
+def _selected(name: str, custom: CustomOps, quick: bool, huge: bool) -> Iterator[str]:
+    own = dtypes_of(name, custom)
+    indexes = name in CATALOGUE and any(spec.indexes for spec in CATALOGUE[name].inputs)
     # An op without float32 is thoroughly tried in the first of the other dtypes that it has.
-    common = next((d for d in _COMMON_DTYPES + _SECOND_DTYPES if d in op.dtypes), op.dtypes[0])
-    for number, variant in enumerate(VARIANTS):
+    common = next((d for d in _COMMON_DTYPES + _SECOND_DTYPES if d in own), own[0])
+    for dtype, (number, variant) in itertools.product(own, enumerate(VARIANTS)):
         if variant.is_huge:
             wanted = huge and dtype.itemsize <= 4
         elif variant in _BAD_INDICES:
-            wanted = any(spec.indexes for spec in op.inputs) and (not quick or dtype == common)
+            wanted = indexes and (not quick or dtype == common)
         else:
             # The host adapts every dtype with copy, and a cast's target changes by the variant.
-            is_common = dtype == common or op.name in ("copy", "cast")
+            is_common = dtype == common or name in ("copy", "cast")
             wanted = not quick or variant in _ESSENTIAL or (is_common and variant in _COMMON)
         if wanted:
-            yield number
+            yield f"{name}/{dtype}/{number}"
 
 
-def check_group(name: str) -> str:
+def check_group(name: str, custom: CustomOps) -> str:
     """The op or the area that a user's word names."""
-    group = name.strip().lower().removeprefix("dsdk.")
-    if group not in CATALOGUE and group not in AREAS:
-        hint = suggestion(group, [*CATALOGUE, *AREAS])
+    group, known = name.strip().lower().removeprefix("dsdk."), [*CATALOGUE, *custom, *AREAS]
+    if group not in known:
+        own = [full for full in custom if full.partition(".")[2] == group]
+        hint = f"Did you mean {own[0]!r}?" if own else suggestion(group, known)
         raise InvalidArgumentError(f"there is no op or area {name!r}. {hint}")
     return group
 
 
-def select(groups: Iterable[str] = (), *, quick: bool = False, huge: bool = False) -> list[str]:
-    """The ids of a run, in order. `groups` are ops and areas; none means all."""
-    wanted = {check_group(group) for group in groups} or {*CATALOGUE, *AREAS}
+def select(
+    groups: Iterable[str] = (), custom: CustomOps | None = None, *, quick: bool = False,
+    huge: bool = False,
+) -> list[str]:  # fmt: skip
+    """The ids of a run, in order. `groups` are ops and areas; none means all.
+
+    The area `custom` brings the plugin's own ops with it, and any of those brings the area.
+    """
+    custom = custom or {}
+    wanted = {check_group(group, custom) for group in groups} or {*CATALOGUE, *AREAS}
+    wanted |= set(custom) if "custom" in wanted else {"custom" for name in custom if name in wanted}
     ids = [
         case
+        for area in AREAS
         for case in DRIVER_CASES
-        if group_of(case) in wanted and (huge or not case.endswith("/huge"))
+        if group_of(case) == area and area in wanted
+        if (huge or not case.endswith("/huge")) and not (quick and case in graph_cases.THOROUGH)
     ]
-    for op in CATALOGUE.values():
-        for dtype in op.dtypes if op.name in wanted else ():
-            ids += [f"{op.name}/{dtype}/{n}" for n in _selected(op, dtype, quick, huge)]
+    for name in (*CATALOGUE, *custom):
+        ids += _selected(name, custom, quick, huge) if name in wanted else ()
     return ids
 
 
-def check_case(case: str) -> str:
+def check_case(case: str, custom: CustomOps) -> str:
     case = case.strip().lower()
-    known = [*select([group_of(case)], huge=True), EXIT_CASE]
+    known = [*select([group_of(case)], custom, huge=True), EXIT_CASE]
     if case not in known:
         raise InvalidArgumentError(f"there is no case {case!r}. {suggestion(case, known)}")
     return case
@@ -131,8 +158,12 @@ def cell_of(case: str) -> tuple[str, str]:
     return group, name
 
 
+def is_op(group: str) -> bool:
+    return group in CATALOGUE or "." in group
+
+
 def is_kernel_case(case: str) -> bool:
-    return group_of(case) in CATALOGUE
+    return is_op(group_of(case))
 
 
 def is_huge(case: str) -> bool:

@@ -1,5 +1,6 @@
 """Judges a device's outputs against the reference, within the op's bound."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from device_sdk import dtypes
+from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray
 from device_sdk.ops.bounds import ulp
 from device_sdk.ops.definition import OpDef, Signature
@@ -20,6 +22,12 @@ class Profile(NamedTuple):
     factor: float = 1.0
     extra_ulps: float = 0.0
     repeats: int = 1  # of one element, in the operand that is broadcast most
+
+
+def repeats_in(layout: Layout) -> int:
+    """How often an operand's broadcasting repeats each element."""
+    pairs = zip(layout.shape, layout.strides, strict=True)
+    return math.prod(extent for extent, stride in pairs if not stride)
 
 
 @final
@@ -56,6 +64,7 @@ def _flushed(x: HostArray | None) -> HostArray | None:
 def _close(actual: HostArray, exact: HostArray, tolerance: Any, signed_zeros: bool) -> Any:
     wide, rounded = dtypes.widen(actual), dtypes.widen(dtypes.convert(exact, actual.dtype))
     good = (wide == rounded) | (np.isnan(wide) & np.isnan(rounded))
+    good |= np.isposinf(tolerance)  # where a custom op's result is undefined
     if actual.dtype in dtypes.COMPLEX:
         return good | (np.abs(wide - exact) <= tolerance)
     exact = exact.real.astype(np.float64)
@@ -74,14 +83,17 @@ def _judge(
     actual: HostArray, profile: Profile,
 ) -> tuple[Any, Any]:  # fmt: skip
     """Which elements are right, and the tolerance."""
-    if actual.dtype == bool:
-        return actual.view(np.uint8) == exact.astype(bool), 0.0
-    if actual.dtype not in dtypes.INEXACT:
-        return actual == dtypes.convert(exact, actual.dtype), 0.0
+    discrete = actual.dtype not in dtypes.INEXACT
+    stored = actual.view(np.uint8) if actual.dtype == bool else actual
+    if discrete and op.kind != "custom":
+        return stored == dtypes.convert(exact, actual.dtype), 0.0
     bound, bits = op.bound, profile.matmul_fraction_bits
     tolerance = bound.tolerance(
         actual.dtype, exact, inputs, signature.attributes, bits, profile.repeats
     )
+    if discrete:  # a decomposition may round a value that lies near a tie either way
+        near = (tolerance > 0) & (np.abs(stored.astype(np.float64) - exact) <= tolerance)
+        return (stored == dtypes.convert(exact, actual.dtype)) | near, tolerance
     if profile.factor != 1 or profile.extra_ulps:
         tolerance = tolerance * profile.factor + profile.extra_ulps * ulp(exact, actual.dtype)
     good = _close(actual, exact, tolerance, bound.signed_zeros)
@@ -92,12 +104,17 @@ def _judge(
 
 def check(
     op: OpDef, signature: Signature, inputs: Sequence[HostArray | None],
-    outputs: Sequence[HostArray], profile: Profile,
+    outputs: Sequence[HostArray | None], profile: Profile,
 ) -> Mismatch | None:  # fmt: skip
-    """The first output that is out of bounds. Operands are as a kernel sees them."""
+    """The first output that is out of bounds. Operands are as a kernel sees them.
+
+    An output that is None is not judged.
+    """
     with np.errstate(all="ignore"):
         results = op.compute(inputs, signature.attributes)
         for position, (exact, actual) in enumerate(zip(results, outputs, strict=True)):
+            if actual is None:
+                continue
             good, tolerance = _judge(op, signature, inputs, exact, actual, profile)
             if profile.flushes_subnormals and op.bound.arithmetic and not np.all(good):
                 flushed = [_flushed(x) for x in inputs]

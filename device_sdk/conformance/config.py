@@ -3,16 +3,18 @@
 import codecs
 import math
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from device_sdk import dtypes
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
 
-LEVELS = ("memory", "kernels", "fused")
+LEVELS = ("memory", "kernels", "fused", "graph")
 _MAX_BYTES = 1 << 20
+CustomOps = Mapping[str, Sequence[str]]  # the dtypes of each of a plugin's own ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,24 +75,27 @@ def _number(table: dict[str, Any], key: str, least: float) -> float:
     return float(value)
 
 
-def _waiver(entry: Any, extra_keys: tuple[str, ...]) -> Waiver:
-    from device_sdk.conformance.cases import check_case  # the cases' context imports this module
+def _waiver(entry: Any, extra_keys: tuple[str, ...], custom: CustomOps | None) -> Waiver:
+    from device_sdk.conformance import cases  # whose context imports this module
 
     table = _table(entry, ("op", "dtypes", "reason", *extra_keys))
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise InvalidArgumentError("it needs a reason")
+    if custom is None:  # any name with a namespace may turn out to be the plugin's op
+        name = cases.group_of(str(table.get("op", table.get("case")))).strip().lower()
+        custom = {name: [*map(str, dtypes.ALL)]} if "." in name.removeprefix("dsdk.") else {}
     if "case" in table:
         if table.keys() & {"op", "dtypes"}:
             raise InvalidArgumentError("give either a case, or an op and its dtypes")
-        return Waiver(reason=reason, case=check_case(str(table["case"])))
+        return Waiver(reason=reason, case=cases.check_case(str(table["case"]), custom))
     if "op" not in table:
         raise InvalidArgumentError("it needs an op")
     if "factor" in extra_keys and not table.keys() & {"factor", "ulps"}:
         raise InvalidArgumentError("it needs a factor, or ulps to add")
-    op = _one_of(table["op"], CATALOGUE, "op")
+    op = _one_of(table["op"], [*CATALOGUE, *custom], "op")
     listed = table.get("dtypes", [])
-    known = [str(dtype) for dtype in CATALOGUE[op].dtypes]
+    known = [str(dtype) for dtype in cases.dtypes_of(op, custom)]
     names = listed if isinstance(listed, list) else [listed]
     return Waiver(
         reason=reason,
@@ -101,30 +106,33 @@ def _waiver(entry: Any, extra_keys: tuple[str, ...]) -> Waiver:
     )
 
 
-def _waivers(document: dict[str, Any], key: str, *extra_keys: str) -> tuple[Waiver, ...]:
+def _waivers(
+    document: dict[str, Any], custom: CustomOps | None, key: str, *extra_keys: str
+) -> tuple[Waiver, ...]:
     entries = document.get(key, [])
     waivers = []
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
         try:
-            waivers.append(_waiver(entry, extra_keys))
+            waivers.append(_waiver(entry, extra_keys, custom))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{key} {number}: {error}") from None
     return tuple(waivers)
 
 
-def parse(text: str) -> Config:
+def parse(text: str, custom: CustomOps | None = None) -> Config:
+    """Without `custom`, entries for a plugin's own ops are taken on trust."""
     try:
         document = _table(tomllib.loads(text), ("level", "expected_failure", "wider_bound"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidArgumentError(f"it is not valid TOML: {error}") from None
     return Config(
         _one_of(document["level"], LEVELS, "level") if "level" in document else None,
-        _waivers(document, "expected_failure", "case"),
-        _waivers(document, "wider_bound", "factor", "ulps"),
+        _waivers(document, custom, "expected_failure", "case"),
+        _waivers(document, custom, "wider_bound", "factor", "ulps"),
     )
 
 
-def read(path: Path) -> str:
+def read(path: Path, custom: CustomOps | None = None) -> str:
     """The file's text, checked. It may be UTF-8 or, with a byte order mark, UTF-16."""
     try:
         with path.open("rb") as file:
@@ -135,7 +143,7 @@ def read(path: Path) -> str:
         text = (
             data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         )
-        parse(text)
+        parse(text, custom)
     except UnicodeDecodeError as error:
         raise InvalidArgumentError(f"{path}: save it as UTF-8 ({error})") from None
     except OSError as error:

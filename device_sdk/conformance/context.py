@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.config import Config
 from device_sdk.conformance.driver import Driver
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
-from device_sdk.dtypes import HostArray
-from device_sdk.runtime.device import Device
+from device_sdk.conformance.subgraph import Node
+from device_sdk.dtypes import DType, HostArray
+from device_sdk.errors import PluginLoadError
+from device_sdk.ops.definition import OpDef
+from device_sdk.runtime.device import Device, DeviceInfo
 from device_sdk.runtime.discovery import get_device, registry
 
 
@@ -24,18 +28,50 @@ class Context:
         self.seed = seed
         self.config = config
         self.case = ""
+        self.carried = ""  # from the same case in an earlier process
+        self.carry = ""  # which a case sets to be run again in a later one
         self.stall_copies = 2  # as many as last kept a stream busy for long enough
 
     @functools.cached_property
     def device(self) -> Device:
         """The device as the host serves it."""
-        return get_device(f"{self.plugin.name}:{self.index}")
+        device = get_device(f"{self.plugin.name}:{self.index}")
+        if compiler := self.plugin.compiler:  # a binary on disk may be an earlier build's
+            self.plugin.compiler = compiler._replace(loads=False)
+        return device
+
+    @functools.cached_property
+    def table_is_sound(self) -> bool:
+        try:
+            self.device._plugin.custom_ops()
+        except PluginLoadError:
+            return False
+        return True
+
+    @property
+    def custom_ops(self) -> Mapping[str, OpDef]:
+        """None, if their table is wrong."""
+        return self.plugin.custom_ops() if self.table_is_sound else {}
+
+    def profile(self, op: OpDef, dtype: DType) -> Profile:
+        """The device's numeric profile, and the vendor's widening of this bound."""
+        widening = self.config.widening(op.name, str(dtype))
+        return Profile(self._info.flushes_subnormals, self._info.matmul_fraction_bits, *widening)
+
+    def profile_of(self, node: Node) -> Profile:
+        """A waiver names the dtype of the operands' values: of the first that is no bool."""
+        given = [x.layout.dtype for x in node.inputs if x] + [node.outputs[0].dtype]
+        return self.profile(node.op, next((d for d in given if d.kind != "b"), given[0]))
+
+    @functools.cached_property
+    def _info(self) -> DeviceInfo:
+        return registry.plugin(self.plugin.name).describe(self.index)
 
     def entropy(self) -> list[int]:
         return [self.seed, zlib.crc32(self.case.encode())]
 
-    def start(self, case: str) -> None:
-        self.case = case
+    def start(self, case: str, carried: str = "") -> None:
+        self.case, self.carried, self.carry = case, carried, ""
         self.__dict__.pop("_rng", None)
 
     @functools.cached_property

@@ -1,11 +1,12 @@
 """Calls a plugin directly through cffi, with no allocator, staging or cache in between."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from device_sdk.dtypes import HostArray
 from device_sdk.runtime.options import cache_dir
 from device_sdk.runtime.plugin import Plugin
 
+T = TypeVar("T")
 MIB = 1 << 20
 CANARY = 0xC5
 _STATUSES = "OK FAILED UNSUPPORTED INVALID_ARGUMENT OUT_OF_MEMORY DEVICE_LOST TIMEOUT INDEX_ERROR"
@@ -41,25 +43,61 @@ class Answer(NamedTuple):
     text: str
 
 
-class Driver:
-    """One instance of a plugin. It remembers what it creates, and `close` destroys the rest.
+class Arena:
+    """Owns what a plugin is given. As a context manager it overwrites all that at the end.
 
-    With `growth`, every struct that the plugin is given is that many bytes larger than this
-    header's, as a later host's would be.
+    With `growth`, every struct is that many bytes larger than this header's, as a later host's
+    would be.
     """
+
+    def __init__(self, growth: int = 0) -> None:
+        self.growth = growth
+        self._kept: list[Any] = []
+        self._arrays: list[Any] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for array in self._arrays:
+            ffi.buffer(array)[:] = bytes([CANARY]) * ffi.sizeof(array)
+
+    def keep(self, value: T) -> T:
+        self._kept.append(value)
+        return value
+
+    def array(self, kind: str, items: Any) -> Any:
+        array = ffi.new(f"{kind}[]", items)
+        self._arrays.append(array)
+        return array
+
+    def struct(self, kind: str, /, **fields: Any) -> Any:
+        """A zeroed struct with its size set."""
+        storage = self.array("char", ffi.sizeof(kind) + self.growth)
+        struct = ffi.cast(f"{kind} *", storage)
+        struct.size = len(storage)
+        for name, value in fields.items():
+            setattr(struct, name, self.array("char", value) if type(value) is bytes else value)
+        return struct
+
+    def callback(self, slot: Any, function: Callable[..., Any]) -> Any:
+        return self.keep(ffi.callback(ffi.typeof(slot), function))
+
+
+class Driver(Arena):
+    """One instance of a plugin. It remembers what it creates, and `close` destroys the rest."""
 
     def __init__(
         self, plugin: Plugin, options: Mapping[str, str],
         device_options: Mapping[int, Mapping[str, str]], index: int, growth: int = 0,
     ) -> None:  # fmt: skip
+        super().__init__(growth)
         self.core = read_table("dsdk_core_table", ffi.cast("void *", plugin.table_address))
-        self.growth = growth
         self.index = index
         self._options, self._device_options = dict(options), device_options
         self._cache = os.fsencode(cache_dir(plugin.name))
         concurrent = self.core.threading == C.DSDK_THREADING_CONCURRENT
         self._turn: Any = contextlib.nullcontext() if concurrent else threading.Lock()
-        self._kept: list[Any] = []
         self._lent: dict[int, HostArray] = {}
         self._devices: list[RawDevice] = []
         self._misuse = ""
@@ -73,25 +111,10 @@ class Driver:
         )
         self.streams = self.extension("STREAM", "dsdk_stream_table")
 
-    def struct(self, kind: str, **fields: Any) -> Any:
-        """A zeroed struct with its size set, which lives as long as the instance."""
-        storage = self.keep(ffi.new("char[]", ffi.sizeof(kind) + self.growth))
-        struct = ffi.cast(f"{kind} *", storage)
-        struct.size = len(storage)
-        for name, value in fields.items():
-            setattr(
-                struct, name, self.keep(ffi.new("char[]", value)) if type(value) is bytes else value
-            )
-        return struct
-
-    def keep(self, value: Any) -> Any:
-        self._kept.append(value)
-        return value
-
     def _config(self, options: Mapping[str, str]) -> Any:
         pairs = options.items()
         items = [self.struct("dsdk_option", key=k.encode(), value=v.encode()) for k, v in pairs]
-        listed = self.keep(ffi.new("dsdk_option *[]", items))
+        listed = self.array("dsdk_option *", items)
         return self.struct(
             "dsdk_config", option_count=len(items), options=listed, cache_dir=self._cache
         )
@@ -117,7 +140,7 @@ class Driver:
             "report_device_lost": lambda *_: None,
         }
         for name, function in services.items():
-            setattr(host, name, self.keep(ffi.callback(ffi.typeof(getattr(host, name)), function)))
+            setattr(host, name, self.callback(getattr(host, name), function))
         return host
 
     def plain(self, table: Any, slot: str, *arguments: Any) -> Any:
@@ -125,11 +148,14 @@ class Driver:
         with self._turn:
             return getattr(table, slot)(*arguments)
 
-    def attempt(self, table: Any, slot: str, *arguments: Any, capacity: int = 2048) -> Answer:
+    def attempt(
+        self, table: Any, slot: str, *arguments: Any, capacity: int = 2048, correlation_id: int = 0
+    ) -> Answer:
         text = ffi.new("char[]", b"\0" + bytes([CANARY]) * (capacity + 255))
         storage = ffi.new("char[]", ffi.sizeof("dsdk_sink") + self.growth)
         sink = ffi.cast("dsdk_sink *", storage)
         sink.size, sink.capacity, sink.text = len(storage), capacity, text
+        sink.correlation_id = correlation_id
         status = self.plain(table, slot, *arguments, sink)
         written = ffi.unpack(text, capacity + 256)
         if written[capacity:] != bytes([CANARY]) * 256:
@@ -138,12 +164,12 @@ class Driver:
             raise CaseFailed(f"{slot} left its sink's text without a NUL")
         return Answer(status, ffi.string(text).decode(errors="replace"))
 
-    def call(self, table: Any, slot: str, *arguments: Any) -> None:
+    def call(self, table: Any, slot: str, *arguments: Any, correlation_id: int = 0) -> None:
         """Calls a function that must succeed, unless it is optional."""
         optional = ffi.typeof(table) is ffi.typeof("dsdk_memory_table *")
         if optional and not getattr(table, slot):
             raise CaseUnsupported(f"the plugin has no {slot}")
-        status, text = self.attempt(table, slot, *arguments)
+        status, text = self.attempt(table, slot, *arguments, correlation_id=correlation_id)
         if optional and status == C.DSDK_UNSUPPORTED:
             raise CaseUnsupported(f"{slot}: {text}")
         if status != C.DSDK_OK:
@@ -157,6 +183,13 @@ class Driver:
     def extension(self, word: str, kind: str) -> Any:
         address = self.find_extension(*EXTENSIONS[word])
         return read_table(kind, address) if address else None
+
+    def kernels(self) -> Iterator[tuple[str, Any]]:
+        """Each kernel's op, and the kernel."""
+        table = self.extension("KERNEL", "dsdk_kernel_table")
+        for position in range(table.kernel_count if table else 0):
+            kernel = read_table("dsdk_kernel", table.kernels[position])
+            yield ffi.string(kernel.op).decode(errors="replace"), kernel
 
     def describe(self, index: int | None = None) -> Any:
         info = self.struct("dsdk_device_info")
@@ -188,10 +221,18 @@ class RawDevice:
     def __init__(self, driver: Driver, handle: Any, info: Any) -> None:
         self.driver, self.handle, self.info = driver, handle, info
         self.is_open = True
+        self.executables: list[Callable[[], None]] = []  # what releases each
         self._allocations: list[int] = []
         self._streams: list[Any] = []
         self._events: list[Any] = []
         self.stream = self.create_stream() if driver.streams else ffi.NULL
+
+    @functools.cached_property
+    def largest_alignment(self) -> int:
+        """What a tensor at offset 0 is said to have: as much as anything asks for."""
+        compiler = self.driver.extension("GRAPH", "dsdk_graph_table")
+        asked = [kernel.alignment for _, kernel in self.driver.kernels()]
+        return int(max(16, self.info.alignment, compiler.alignment if compiler else 0, *asked))
 
     def fitting(self, wanted: int) -> int:
         """At most `wanted` bytes, of which a few allocations fit the device."""
@@ -289,6 +330,8 @@ class RawDevice:
         self.is_open = False
         for stream in self._streams:
             self._outwait("wait_stream", stream)
+        for release in list(self.executables):
+            release()
         for event in list(self._events):
             self.destroy_event(event)
         for memory in list(self._allocations):

@@ -5,15 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from device_sdk import dtypes
 from device_sdk import layout as views
-from device_sdk.conformance import kernel_cases
-from device_sdk.conformance.compare import Mismatch
+from device_sdk.conformance import kernel_cases, symptoms
 from device_sdk.conformance.context import Context
 from device_sdk.conformance.kernel_cases import Outcome
 from device_sdk.conformance.result import CaseUnsupported
+from device_sdk.conformance.symptoms import show
 from device_sdk.conformance.trial import Recipe, Trial
 from device_sdk.errors import Error
 
@@ -25,15 +22,6 @@ _BY_TWIST = {
     "repeated": "an executable remembers a scalar, handle or offset of an earlier launch",
     "stalled": "the kernel does not wait its turn on the stream, or keeps a pointer into the call",
     "concurrent": "launches of one executable share state",
-}
-_BY_LAYOUT = {
-    "far": "an offset is cut to 32 bits",
-    "aliased": "the output overwrites an input that is still needed",
-    "scalars": "a host scalar is mangled",
-    "offset": "an offset is ignored, or another operand's is used",
-    "misaligned": "an offset that is not aligned is mishandled",
-    "reversed": "negative strides are mishandled",
-    "broadcast": "zero strides are mishandled",
 }
 
 
@@ -89,28 +77,6 @@ def shrink(context: Context, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _by_values(trial: Trial, mismatch: Mismatch) -> str:
-    actual = np.ascontiguousarray(mismatch.actual[mismatch.wrong])
-    if (actual.view(np.uint8) == trial.poison).all():
-        return "elements are left unwritten (a tail or a partial tile?), or old contents leak in"
-    wide, expected = dtypes.widen(actual), dtypes.widen(mismatch.expected[mismatch.wrong])
-    if actual.dtype not in dtypes.INEXACT:
-        large = np.abs(expected.astype(np.float64)).min() > 2**24
-        return "integers pass through a float, or are narrowed" if large else ""
-    if np.isnan(expected).all():
-        return "NaN is dropped"
-    if np.isfinite(expected).all() and not np.isfinite(wide).any():
-        plain = trial.recipe.variant.values == "plain"
-        return "it reads outside an input, or reads the output" if plain else "a step overflows"
-    if (wide == expected).all():
-        return "the sign of zero is lost"
-    if (wide == 0).all() and (np.abs(expected) < float(dtypes.finfo(actual.dtype).tiny)).all():
-        return "subnormals are flushed, which the device does not declare"
-    if (np.abs(wide - expected) <= 0.05 * np.abs(expected)).all():
-        return "precision is lost: a narrow accumulator, cancellation or a coarse approximation"
-    return ""
-
-
 def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
     """Once shrunk, whatever is still unusual about a trial is needed for its failure."""
     trial, route, verdict = outcome
@@ -124,23 +90,22 @@ def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
     elif variant.twist and (shrunk or variant.twist in ("bad_index", "huge")):
         fault = _BY_TWIST[variant.twist]
     elif variant.layout != "dense" and (shrunk or variant.is_huge):
-        fault = _BY_LAYOUT.get(variant.layout, "strides are ignored or misapplied")
+        fault = symptoms.BY_LAYOUT.get(variant.layout, symptoms.BY_STRIDES)
     elif _has_empty_operand(trial):
         fault = "an empty operand is mishandled"
     elif shrunk and max(map(len, shapes)) > 4:
         fault = "a limit on the rank that prepare does not declare"
     else:
-        with np.errstate(all="ignore"):
-            fault = _by_values(trial, verdict.mismatch) if verdict.mismatch else ""
+        plain, mismatch = variant.values == "plain", verdict.mismatch
+        fault = symptoms.by_values(mismatch, trial.poison, plain=plain) if mismatch else ""
         if not fault and shrunk and max(max(shape, default=0) for shape in shapes) > 7:
             fault = "a tail, a partial tile or a lane of a reduction is lost"
-    others = {"adapted": "; the copy kernel ran too", "decomposition": "; it ran as other kernels"}
+    others = {
+        "adapted": "; the copy kernel ran too",
+        "graph": "; it ran as a compiled graph",
+        "decomposition": "; it ran as other ops",
+    }
     return (fault or "a wrong result") + others.get(route, "")
-
-
-def _show(values: Any) -> str:
-    shown = dtypes.convert(values, dtypes.float32) if values.dtype == dtypes.bfloat16 else values
-    return np.array2string(shown, separator=", ", threshold=48, edgeitems=3, max_line_width=96)
 
 
 def details(outcome: Outcome) -> list[str]:
@@ -157,10 +122,10 @@ def details(outcome: Outcome) -> list[str]:
         return f"{name}: {views.describe(memory.layout)}, {where}"
 
     for spec, memory, x in zip(trial.op.inputs, trial.inputs, trial.operands, strict=False):
-        lines.append(f"{placed(spec.name, memory)}\n{_show(x)}" if memory else f"{spec.name}: {x}")
+        lines.append(f"{placed(spec.name, memory)}\n{show(x)}" if memory else f"{spec.name}: {x}")
     for name, memory in zip(trial.op.outputs, trial.outputs, strict=True):
         lines.append(placed(name, memory) + ", in place" * (memory in trial.inputs))
     if verdict and verdict.mismatch:
-        lines.append(f"expected:\n{_show(verdict.mismatch.expected)}")
-        lines.append(f"actual:\n{_show(verdict.mismatch.actual)}")
+        lines.append(f"expected:\n{show(verdict.mismatch.expected)}")
+        lines.append(f"actual:\n{show(verdict.mismatch.actual)}")
     return lines

@@ -16,7 +16,6 @@ from device_sdk.conformance.context import Context
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.trial import Recipe, Trial, Verdict
 from device_sdk.errors import DeviceLostError, Error, OutOfMemoryError, OutOfRangeError
-from device_sdk.ops import CATALOGUE
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.planner import Plan
 
@@ -32,8 +31,8 @@ class Outcome(NamedTuple):
 
 def recipe_of(context: Context) -> Recipe:
     name, dtype, number = context.case.split("/")
-    turn = int(number)
-    return Recipe(CATALOGUE[name], np.dtype(dtype), VARIANTS[turn], tuple(context.entropy()), turn)
+    op, turn = context.device._plugin.op(name), int(number)
+    return Recipe(op, np.dtype(dtype), VARIANTS[turn], tuple(context.entropy()), turn)
 
 
 def is_core(trial: Trial) -> bool:
@@ -43,8 +42,7 @@ def is_core(trial: Trial) -> bool:
 
 
 def profile_of(context: Context, recipe: Recipe) -> Profile:
-    info, widening = context.device.info, context.config.widening(recipe.op.name, str(recipe.dtype))
-    return Profile(info.flushes_subnormals, info.matmul_fraction_bits, *widening)
+    return context.profile(recipe.op, recipe.dtype)
 
 
 def _supported_plan(trial: Trial) -> Plan:
@@ -61,7 +59,7 @@ def _ordinary_call_declined(device: Device, name: str, dtype: dtypes.DType, turn
     """Why the plugin runs none of a few plain calls of an op; empty if it runs one."""
     reason = "no kernel"
     for attempt in range(8):
-        trial = Trial(Recipe(CATALOGUE[name], dtype, VARIANTS[0], (attempt,), turn), device)
+        trial = Trial(Recipe(device._plugin.op(name), dtype, VARIANTS[0], (attempt,), turn), device)
         trial.upload()
         try:
             if _supported_plan(trial).route != "trivial":
@@ -155,6 +153,8 @@ _TWISTS = {
 def has_no_way(context: Context, recipe: Recipe) -> bool:
     """Whether the op cannot run on the device whatever its operands, so that no trial is needed."""
     op, kernels = recipe.op, context.device._plugin.kernels
+    if context.plugin.compiler:
+        return False
     return (op.qualified_name, op.version) not in kernels and not (op.decomposition and kernels)
 
 

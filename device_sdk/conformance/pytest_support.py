@@ -37,14 +37,16 @@ def make_tests(
         document = documents[0]
         if group == "level":
             if not document["level_met"]:
-                reached, required = document["level"], document["required_level"]
-                pytest.fail(f"the level is {reached}, and {required} is required", pytrace=False)
+                pytest.fail(f"the level is {render.level_text(document)}", pytrace=False)
             return
 
-        cells = (document["areas"] | document["ops"])[group].values()
+        # The plugin's own ops are not known before it is loaded, so they go with their area.
+        rows = document["areas"] | document["ops"]
+        names = [group, *(document["plugin"]["custom_ops"] if group == "custom" else ())]
+        cells = [cell for name in names for cell in rows[name].values()]
         states = {cell["state"] for cell in cells}
         if "failed" in states:
-            own = [f for f in document["failures"] if cases.group_of(f["case"]) == group]
+            own = [f for f in document["failures"] if cases.group_of(f["case"]) in names]
             text = "\n\n".join(map(render.failure_text, render.first_of_each(own)))
             pytest.fail(text or "not run: earlier cases crashed or hung too often", pytrace=False)
         if "expected_failure" in states:

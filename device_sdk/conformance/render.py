@@ -14,6 +14,12 @@ from device_sdk.ops import CATALOGUE
 
 Document = Mapping[str, Any]
 _SHOWN = 8  # failures that the terminal shows in full
+_WAYS = {
+    "by a kernel": {"kernel", "adapted"},
+    "as compiled graphs": {"graph"},
+    "by decomposition": {"decomposition"},
+    "by the memory operations": set(),
+}
 
 
 def printable(text: str) -> str:
@@ -55,6 +61,19 @@ def _ops_in(document: Document, *states: str) -> list[str]:
     return [op for op, row in rows if any(cell["state"] in states for cell in row.values())]
 
 
+def _way(row: Document) -> str:
+    """The most direct way in which any case of an op ran."""
+    routes = {route for cell in row.values() for route in cell.get("routes", ())}
+    return next((way for way, own in _WAYS.items() if routes & own), "by the memory operations")
+
+
+def level_text(document: Document) -> str:
+    """`graph (also memory, kernels)`. The graph level does not imply the two below it."""
+    also = f" (also {', '.join(document['levels'][:-1])})" * (document["level"] == "graph")
+    required = f" (required: {document['required_level']})" * bool(document["required_level"])
+    return f"{document['level']}{also}{required}"
+
+
 def verdict_text(document: Document) -> str:
     counts = ("passed", "failed", "unsupported", "expected_failures", "skipped")
     shown = (key for key in counts if document[key] or key in counts[:3])
@@ -67,12 +86,16 @@ def _summary(document: Document) -> Iterator[str]:
         tally = ", ".join(f"{states.count(s)} {s.replace('_', ' ')}" for s in dict.fromkeys(states))
         yield f"{area}: {tally}"
     failing = _ops_in(document, "failed")
-    sound = [op for op in _ops_in(document, "passed", "partial", "decomposed") if op not in failing]
-    own = [op for op in sound if f"dsdk.{op}" in document["plugin"]["kernels"]]
-    yield from _names("Ops that pass, by a kernel", own)
-    yield from _names("Ops that pass, by decomposition", (op for op in sound if op not in own))
+    passing = _ops_in(document, "passed", "partial", "compiled", "decomposed")
+    ways = {op: _way(document["ops"][op]) for op in passing if op not in failing}
+    for way in _WAYS:
+        yield from _names(f"Ops that pass, {way}", (op for op in ways if ways[op] == way))
     yield from _names("Ops that fail", failing)
     yield from _names("KERNELS THAT DECLINED EVERY CASE", document["idle_kernels"])
+    if document["idle_compiler"]:
+        yield "THE COMPILER DECLINED EVERY GRAPH"
+    for name, cell in document["areas"].get("replay", {}).items():
+        yield from _names(f"Not tested: the replay {name}", cell["reasons"])
     for op, row in document["ops"].items() if document["mode"] == "partial" else ():
         declined = {dtype: cell for dtype, cell in row.items() if cell["state"] == "unsupported"}
         reasons = dict.fromkeys(cell["reasons"][0] for cell in declined.values())
@@ -87,8 +110,7 @@ def _summary(document: Document) -> Iterator[str]:
         yield f"UNEXPECTED PASS: {subject} is declared to fail, and did not"
     if document["level"]:
         yield from _names("The kernels level needs", document["missing_primitives"])
-        required = f" (required: {document['required_level']})" * bool(document["required_level"])
-        yield f"Level: {document['level']}{required}"
+        yield f"Level: {level_text(document)}"
 
 
 def as_text(document: Document) -> str:
@@ -134,7 +156,7 @@ def as_junit(report: Report) -> str:
         text = failure_text(failures[result.case]) if tag == "failure" else ""
         add(cases.group_of(result.case), result.case, result.seconds, tag, message, text)
     if not report._level_met:
-        add("level", "level", 0, "failure", f"{report.level} is below {document['required_level']}")
+        add("level", "level", 0, "failure", f"the level is {level_text(document)}")
     suite.set("tests", str(len(suite.findall("testcase"))))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
@@ -157,7 +179,8 @@ def as_html(document: Document) -> str:
         verdict=verdict_text(document),
         profile=profile_text(document["device"]),
         dtypes=[str(dtype) for dtype in dtypes.ALL],
-        kinds={name: op.kind for name, op in CATALOGUE.items()},
+        level=level_text(document),
+        kinds={op: CATALOGUE[op].kind if op in CATALOGUE else "custom" for op in document["ops"]},
         failures=by_cell,
     )
     return printable(page)

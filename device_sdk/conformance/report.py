@@ -1,6 +1,7 @@
 """What a run found: counts, the level reached, and the op-by-dtype matrix."""
 
 import dataclasses
+import itertools
 import platform
 import shlex
 from collections import Counter, defaultdict
@@ -14,7 +15,7 @@ import device_sdk
 from device_sdk.conformance import cases
 from device_sdk.conformance.config import LEVELS, Config, Waiver
 from device_sdk.conformance.result import Result
-from device_sdk.ops import CATALOGUE, PRIMITIVES, PRIMITIVES_VERSION
+from device_sdk.ops import PRIMITIVES, PRIMITIVES_VERSION
 
 SCHEMA = 1
 
@@ -24,6 +25,7 @@ class Invocation:
     target: str
     options: Mapping[str, str]
     config: str | None
+    replay: str | None
     seed: int
     mode: str  # full, quick or partial
     required: str | None
@@ -51,8 +53,15 @@ class Cell:
             return "unsupported"
         if counts["unsupported"]:
             return "partial"
-        routes = {result.route for result in self.results} - {"trivial"}
-        return "decomposed" if routes == {"decomposition"} else "passed"
+        routes = self.routes.keys() - {"trivial"}
+        if routes <= {"decomposition", "graph"} and routes:
+            return "compiled" if "graph" in routes else "decomposed"
+        return "passed"
+
+    @property
+    def routes(self) -> dict[str, int]:
+        """How many of the cases that passed ran each way."""
+        return dict(Counter(r.route for r in self.results if r.status == "passed" and r.route))
 
     @property
     def reasons(self) -> list[str]:
@@ -80,8 +89,10 @@ class Report:
         self.passed, self.failed = counts["passed"], counts["failed"]
         self.unsupported, self.skipped = counts["unsupported"], counts["skipped"]
         self.expected_failures = counts["expected_failure"]
-        #: "none", "memory", "kernels" or "fused". None if only part of the suite ran.
-        self.level = None if invocation.mode == "partial" else self._level()
+        #: Those of "memory", "kernels", "fused" and "graph" that the plugin has reached.
+        self.levels = () if invocation.mode == "partial" else self._levels()
+        #: The last of them, or "none". None if only part of the suite ran.
+        self.level = None if invocation.mode == "partial" else ("none", *self.levels)[-1]
 
     def _waived(self, result: Result) -> Result:
         if result.status in ("failed", "skipped") and self._config.expects_failure(result.case):
@@ -99,23 +110,40 @@ class Report:
             lacking += [f"{name} ({' '.join(short)})" if begun else name] * bool(short)
         return lacking
 
-    def _level(self) -> str:
-        sound = ("passed", "unsupported")
-        if any(r.status not in sound and not cases.is_kernel_case(r.case) for r in self._results):
-            return "none"
-        if self.failed or self.skipped or self._lacking():
-            return "memory"
-        fused = (
-            result.status == "passed" and result.route == "kernel"
+    def _area(self, *areas: str) -> list[Result]:
+        return [result for result in self._results if cases.group_of(result.case) in areas]
+
+    def _levels(self) -> tuple[str, ...]:
+        sound = {"passed", "unsupported"}
+        if not {result.status for result in self._area(*cases.CORE_AREAS)} <= sound:
+            return ()
+        if self.failed or self.skipped:
+            return ("memory",)
+        kernels = not self._lacking()
+        fused = kernels and any(
+            result.status == "passed" and result.route in ("kernel", "graph")
             for result in self._results
             if cases.is_kernel_case(result.case) and cases.group_of(result.case) not in PRIMITIVES
         )
-        return "fused" if any(fused) else "kernels"
+        graph = self._compiled_something() and {r.status for r in self._area("graph")} <= sound
+        return tuple(itertools.compress(LEVELS, (True, kernels, fused, graph)))
+
+    def _compiled_something(self) -> bool:
+        return any(
+            r.status != "unsupported" and r.case != "graph/table" for r in self._area("graph")
+        )
+
+    def _is_compiler_idle(self) -> bool:
+        """Whether it declined every graph, so that nothing is known of it."""
+        tried = "graph" in self._description["plugin"]["features"] and len(self._area("graph")) > 1
+        return tried and not self._compiled_something()
 
     @property
     def _level_met(self) -> bool:
-        required, ranking = self._invocation.required, ("none", *LEVELS)
-        return not (required and self.level) or ranking.index(self.level) >= ranking.index(required)
+        return (
+            not (self._invocation.required and self.level)
+            or self._invocation.required in self.levels
+        )
 
     @property
     def ok(self) -> bool:
@@ -128,7 +156,10 @@ class Report:
         """The command that repeats one case."""
         run = self._invocation
         words = ["device-sdk", "check", run.target, "--seed", str(run.seed)]
-        words += ["--case", case] if case != cases.EXIT_CASE else ["--quick"]
+        if run.replay is not None:
+            words[3:] = ["--replay", run.replay]
+        else:
+            words += ["--case", case] if case != cases.EXIT_CASE else ["--quick"]
         for key, value in run.options.items():
             words += ["--option", f"{key}={value}"]
         return shlex.join(words + (["--config", run.config] if run.config else []))
@@ -146,7 +177,7 @@ class Report:
         for op, row in self._cells.items():
             results = [result for cell in row.values() for result in cell.results]
             ran = any(r.route in ("kernel", "adapted") or r.status == "failed" for r in results)
-            has_kernel = f"dsdk.{op}" in self._description["plugin"]["kernels"]
+            has_kernel = not {op, f"dsdk.{op}"}.isdisjoint(self._description["plugin"]["kernels"])
             idle += [op] * (has_kernel and len(results) > 1 and not ran)
         return idle
 
@@ -158,10 +189,11 @@ class Report:
             return {
                 group: {
                     name: {"state": cell.state, **cell.counts, "reasons": cell.reasons}
+                    | ({"routes": cell.routes} if cell.routes else {})
                     for name, cell in row.items()
                 }
                 for group, row in self._cells.items()
-                if (group in CATALOGUE) == kernels
+                if cases.is_op(group) == kernels
             }
 
         return {
@@ -173,9 +205,11 @@ class Report:
             "expected_failures": self.expected_failures,
             "skipped": self.skipped,
             "level": self.level,
+            "levels": list(self.levels),
             "required_level": run.required,
             "missing_primitives": self._lacking(),
             "idle_kernels": self._idle_kernels(),
+            "idle_compiler": self._is_compiler_idle(),
             "mode": run.mode,
             "seed": run.seed,
             "seconds": run.seconds,

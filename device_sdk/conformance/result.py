@@ -11,11 +11,12 @@ class Result:
     case: str
     status: Status
     message: str = ""  # what went wrong, or why the case was declined
-    route: str = ""  # how the host ran the op: kernel, adapted, decomposition or trivial
+    route: str = ""  # how the host ran the op: kernel, adapted, graph, decomposition or trivial
     core: bool = False  # every operand has one of the dtypes that the kernels level demands
     fault: str = ""  # the likely kind
     details: list[str] = field(default_factory=list)  # the input, and the values that differ
     seconds: float = 0.0
+    carry: str = ""  # if not empty, the case goes on with this in another process
 
 
 class CaseFailed(Exception):

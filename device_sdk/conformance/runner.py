@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from device_sdk import errors
 from device_sdk.conformance import cases
@@ -19,10 +19,14 @@ from device_sdk.conformance.result import Result
 # Each crash costs a new process and each hang a time-out, so there is a limit to how many are
 # sat through: for one op and dtype, and for the run. A hang counts as several crashes.
 _CELL_LIMIT, _RUN_LIMIT, _HANG = 3, 100, 3
-_TABLE_CASE = "abi/kernel_table"
+_TABLE_CASES = ("abi/kernel_table", "custom/table")
 _SHRUNK = 12  # failures, each of another op
 
-Task = tuple[str, bool]  # a case, and whether to shrink it
+
+class Task(NamedTuple):
+    case: str
+    shrink: bool = False
+    carried: str = ""  # what the case goes on with
 
 
 class _Pool:
@@ -66,10 +70,10 @@ class _Pool:
                 batch = self._queue.popleft()
             except IndexError:
                 break
-            cell = cases.cell_of(batch[0][0])
+            cell = cases.cell_of(batch[0].case)
             if self._incidents[cell] < _CELL_LIMIT and self._incidents.total() < _RUN_LIMIT:
                 return batch
-            for case, _ in batch:
+            for case, *_ in batch:
                 self._record(Result(case, "skipped", "earlier cases crashed or hung too often"))
         return []
 
@@ -92,7 +96,7 @@ class _Pool:
     def _serve(self, worker: Worker, batch: list[Task]) -> bool:
         """False if the worker must be replaced. The rest of the batch then goes back."""
         worker.send(batch)
-        for position, (case, _) in enumerate(batch):
+        for position, (case, *_) in enumerate(batch):
             try:
                 answer = worker.receive(10 if cases.is_huge(case) else 1)
                 result, spoiled = _result_of(case, answer), answer.get("spoiled", True)
@@ -122,7 +126,7 @@ def _result_of_death(case: str, death: WorkerDied) -> Result:
 
 def _exit(worker: Worker) -> Result:
     try:
-        worker.send([(cases.EXIT_CASE, False)])
+        worker.send([Task(cases.EXIT_CASE)])
         result = _result_of(cases.EXIT_CASE, worker.receive())
         worker.finish()
     except WorkerDied as death:
@@ -159,6 +163,7 @@ def check(
     *,
     ops: Sequence[str] = (),
     case: str | None = None,
+    replay: str | os.PathLike[str] | None = None,
     quick: bool = False,
     huge: bool = False,
     seed: int = 0,
@@ -179,19 +184,32 @@ def check(
     if require not in (None, *configuration.LEVELS):
         hint = errors.suggestion(str(require), configuration.LEVELS)
         raise errors.InvalidArgumentError(f"there is no level {require!r}. {hint}")
-    if require and (ops or case):
+    if replay is not None and (ops or case):
+        raise errors.InvalidArgumentError("a replay runs alone, so no op or case can be selected")
+    partial = bool(ops or case or replay is not None)
+    if require and partial:
         raise errors.InvalidArgumentError("a level is judged on all ops, so none can be selected")
     text = "" if config is None else configuration.read(Path(config))
-    vendor = configuration.parse(text)
-    ids = [cases.check_case(case)] if case else cases.select(ops, quick=quick, huge=huge)
-    ids = [each for each in ids if each != cases.EXIT_CASE]
-    given = dict(options or {})
+    given, saved = dict(options or {}), "" if replay is None else os.fspath(Path(replay))
     settings = {"target": target, "options": given, "seed": seed, "config": text, "describe": False}
-    description, first_exit = _describe(settings, timeout)
+    description, first_exit = _describe(settings | {"replay": saved}, timeout)
+    custom = description["plugin"]["custom_ops"]
+    if description.pop("table_is_sound"):
+        if config is not None:
+            configuration.read(Path(config), custom)
+    elif "." in cases.group_of(case or "").removeprefix("dsdk.") or any("." in op for op in ops):
+        ops, case = ["custom"], None  # which says why there is no such op
+    vendor = configuration.parse(text)
 
+    if saved:
+        ids = [cases.REPLAY_CASE]
+    elif case:
+        ids = [each for each in [cases.check_case(case, custom)] if each != cases.EXIT_CASE]
+    else:
+        ids = cases.select(ops, custom, quick=quick, huge=huge)
     # A kernel that is registered wrongly would otherwise look like no kernel.
-    if description.pop("has_unknown_kernel") and ops and _TABLE_CASE not in ids:
-        ids.insert(0, _TABLE_CASE)
+    if description.pop("has_odd_table") and ops:
+        ids[:0] = [each for each in _TABLE_CASES if each not in ids]
 
     tally: Counter[str] = Counter()
 
@@ -202,28 +220,26 @@ def check(
 
     pool = _Pool(settings, timeout, count)
     jobs = jobs or len(os.sched_getaffinity(0))
-    found = pool.run(([(each, False) for each in batch] for batch in cases.batches(ids)), jobs)
+    tasks = ([Task(each, carried=saved) for each in batch] for batch in cases.batches(ids))
+    found = pool.run(tasks, jobs)
+    found |= pool.run(([Task(r.case, carried=r.carry)] for r in found.values() if r.carry), jobs)
     exits = [first_exit, *pool.exits]
     to_shrink = _to_shrink((found[each] for each in ids), vendor)
-    for each, shrunk in pool.run(([(each, True)] for each in to_shrink), jobs).items():
+    for each, shrunk in pool.run(([Task(each, shrink=True)] for each in to_shrink), jobs).items():
         if shrunk.status == "failed" and shrunk.fault not in ("a crash", "a hang"):
             found[each] = shrunk
 
     results = [found[each] for each in ids]
     worst_exit = next((each for each in exits if each.status == "failed"), first_exit)
-    if (
-        worst_exit.status == "failed"
-        or case == cases.EXIT_CASE
-        or not (case or ops)
-        or "abi" in ops
-    ):
+    if worst_exit.status == "failed" or case == cases.EXIT_CASE or not partial or "abi" in ops:
         results.append(worst_exit)
     invocation = Invocation(
         target=target,
         options=given,
         config=None if config is None else os.fspath(config),
         seed=seed,
-        mode="partial" if case or ops else "quick" if quick else "full",
+        replay=None if replay is None else os.fspath(replay),
+        mode="partial" if partial else "quick" if quick else "full",
         required=require or vendor.level,
         seconds=round(time.monotonic() - started, 2),
     )

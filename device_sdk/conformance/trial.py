@@ -1,6 +1,5 @@
 """One launch of one op on guarded operands, and its verdict."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,12 +42,6 @@ class Verdict:
 
     message: str
     mismatch: Mismatch | None = None
-
-
-def _repeats(layout: Layout) -> int:
-    return math.prod(
-        n for n, stride in zip(layout.shape, layout.strides, strict=True) if not stride
-    )
 
 
 class Trial:
@@ -164,7 +157,7 @@ class Trial:
             return verdict
         signature, inputs = self.op.lower(self.operands, self.keywords)
         outputs = [x.reshape(out.shape) for x, out in zip(values, signature.outputs, strict=True)]
-        repeats = max((_repeats(x.layout) for x in self.memories), default=1)
+        repeats = max((compare.repeats_in(x.layout) for x in self.memories), default=1)
         profile = profile._replace(repeats=repeats)
         mismatch = compare.check(self.op, signature, inputs, outputs, profile)
         return mismatch and Verdict(mismatch.summary, mismatch)

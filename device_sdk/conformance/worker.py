@@ -14,7 +14,15 @@ import sys
 import time
 from typing import Any
 
-from device_sdk.conformance import cases, config, explain, kernel_cases
+from device_sdk.conformance import (
+    cases,
+    config,
+    explain,
+    kernel_cases,
+    propagation,
+    replay_file,
+    replaying,
+)
 from device_sdk.conformance.context import DRIVER_CASES, Context
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
 from device_sdk.conformance.trial import Trial
@@ -28,7 +36,8 @@ def _describe(context: Context) -> dict[str, Any]:
     """Opens the device, and says what the report should of it."""
     device = context.device
     plugin = device._plugin
-    known = {(op.qualified_name, op.version) for op in CATALOGUE.values()}
+    custom = context.custom_ops
+    known = {(op.qualified_name, op.version) for op in (*CATALOGUE.values(), *custom.values())}
     return {
         "plugin": {
             "name": plugin.name,
@@ -38,10 +47,12 @@ def _describe(context: Context) -> dict[str, Any]:
             "threading": plugin.threading,
             "features": sorted(plugin.features),
             "kernels": sorted({name for name, _ in plugin.kernels}),
+            "custom_ops": {name: [*map(str, op.dtypes)] for name, op in custom.items()},
         },
         "device": {"id": str(device), **dataclasses.asdict(device.info)},
         "options": device.options,
-        "has_unknown_kernel": not plugin.kernels.keys() <= known,
+        "has_odd_table": not (plugin.kernels.keys() <= known and context.table_is_sound),
+        "table_is_sound": context.table_is_sound,
     }
 
 
@@ -69,10 +80,23 @@ def _clean_exit(context: Context) -> None:
         raise CaseFailed(message, "a leak: is every executable released?")
 
 
-def _run(context: Context, case: str, *, shrink: bool) -> dict[str, Any]:
-    result, start = Result(case, "passed"), time.perf_counter()
-    function = _clean_exit if case == cases.EXIT_CASE else DRIVER_CASES.get(case)
-    context.start(case)
+def _replay(context: Context) -> None:
+    """The saved calls give results that are within their ops' bounds."""
+    graph, inputs = replay_file.load(context.carried, context.device._plugin.op)
+    try:
+        outputs = replaying.launch(context.device, graph, inputs)
+    except CaseFailed as failure:
+        raise CaseFailed(str(failure), failure.fault, (replaying.listing(graph),)) from None
+    if finding := propagation.judge(graph, inputs, outputs, context.profile_of):
+        raise replaying.explained(context, graph, inputs, finding)
+
+
+_FUNCTIONS = {**DRIVER_CASES, cases.EXIT_CASE: _clean_exit, cases.REPLAY_CASE: _replay}
+
+
+def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, Any]:
+    result, start, function = Result(case, "passed"), time.perf_counter(), _FUNCTIONS.get(case)
+    context.start(case, carried)
     spoiled = False
     try:
         function(context) if function else _kernel_case(context, result, shrink=shrink)
@@ -86,6 +110,7 @@ def _run(context: Context, case: str, *, shrink: bool) -> dict[str, Any]:
         result.status, result.message, spoiled = "failed", str(error), True
     if function and result.status == "failed":
         result.details.append(f"What must hold: {function.__doc__}")
+    result.carry = context.carry
     result.seconds = round(time.perf_counter() - start, 5)
     return {"result": vars(result), "spoiled": spoiled}
 
@@ -99,14 +124,16 @@ def main() -> None:
             vendor = config.parse(settings["config"])
             context = Context(settings["target"], settings["options"], settings["seed"], vendor)
             if settings["describe"]:
+                if settings["replay"]:  # a bad file is no fault of the plugin
+                    replay_file.load(settings["replay"], context.device._plugin.op)
                 print(json.dumps(_describe(context)), file=answers)
         except Error as error:
             print(json.dumps({"error": str(error), "class": type(error).__name__}), file=answers)
             return
         gc.freeze()
         for line in sys.stdin:
-            for case, shrink in json.loads(line):
-                print(json.dumps(_run(context, case, shrink=shrink)), file=answers)
+            for task in json.loads(line):
+                print(json.dumps(_run(context, *task)), file=answers)
 
 
 if __name__ == "__main__":

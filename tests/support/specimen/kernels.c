@@ -1,23 +1,6 @@
 /* Kernels for float32 and, where the table says so, float16 and int32. */
 #include "specimen.h"
 
-typedef struct {
-  char *data; /* NULL if the operand is absent */
-  bool is_scalar;
-  _Alignas(16) char scalar[16];
-  dsdk_dtype dtype;
-  int rank;
-  int64_t count, shape[DSDK_MAX_RANK], strides[DSDK_MAX_RANK];
-} view;
-
-typedef struct job {
-  dsdk_status (*kernel)(struct job *);
-  view x, y, z, out;
-  int axis;
-  uint32_t reduced; /* a bit for each axis */
-  float epsilon;
-} job;
-
 /* Element `i`, counted in row-major order. */
 static char *at(view *v, int64_t i) {
   int64_t offset = 0;
@@ -79,6 +62,8 @@ static float smaller(float a, float b) { return a < b || a != a ? a : b; }
 static float cubic(float a) { return 0.7978845608f * (a + 0.044715f * a * a * a); }
 
 FLOAT_MAP(add, a + b)
+FLOAT_MAP(multiply, b *a)
+FLOAT_MAP(subtract, a - b)
 FLOAT_MAP(negative, -a)
 FLOAT_MAP(round, rintf(a))
 FLOAT_MAP(tanh, tanhf(a))
@@ -88,6 +73,7 @@ FLOAT_MAP(clip, smaller(larger(a, b), c))
 FLOAT_MAP(relu, a < 0 ? 0 : a)
 FLOAT_MAP(sigmoid, 1 / (1 + expf(-a)))
 FLOAT_MAP(gelu_tanh, 0.5f * a * (1 + tanhf(cubic(a))))
+FLOAT_MAP(swish, a / (1 + expf(-j->epsilon * a)))
 INT_MAP(abs, llabs(a))
 INT_MAP(floor_divide, b ? a / b - (a % b && (a < 0) != (b < 0)) : 0)
 INT_MAP(bitwise_left_shift, b < 0 || b > 31 ? 0 : (uint64_t)a << b)
@@ -254,6 +240,8 @@ static const row rows[] = {
     ROW(copy, ANY, DSDK_ACCEPTS_SCALARS),
     ROW(cast, F32 | F16, 0),
     ROW(add, F32 | F16, MAPS),
+    ROW(multiply, F32, MAPS),
+    ROW(subtract, F32, MAPS),
     ROW(negative, F32, MAPS),
     ROW(round, F32, MAPS),
     ROW(tanh, F32, MAPS),
@@ -276,6 +264,7 @@ static const row rows[] = {
     ROW(layer_norm, F32, DSDK_ACCEPTS_ALIASING),
     ROW(gather, F32, DSDK_ACCEPTS_BAD_INDICES),
     ROW(scatter_add, F32, DSDK_ACCEPTS_BAD_INDICES | MAPS),
+    {"specimen.swish", swish_kernel, F32, 0},
 };
 enum { ROWS = sizeof rows / sizeof *rows };
 
@@ -307,7 +296,7 @@ static void release(dsdk_device *device, dsdk_executable *executable) {
   device->host->deallocate(device->host->context, executable);
 }
 
-static view view_of(dsdk_device *device, const dsdk_tensor *t) {
+view view_of(dsdk_device *device, const dsdk_tensor *t) {
   if (!t) return (view){0};
   view v = {.dtype = t->dtype, .rank = (int)t->rank, .count = dsdk_element_count(t)};
   v.data = address(device, t->memory, t->offset);
@@ -335,6 +324,8 @@ static dsdk_status launch(dsdk_device *device, const dsdk_call *call, dsdk_sink 
   j.out = view_of(device, call->outputs[0]);
   return enqueue(call->stream, run_job, &j, sizeof j, sink);
 }
+
+void resolve(job *j, uint32_t position) { j->kernel = rows[position].kernel; }
 
 const dsdk_kernel_table *kernel_table(void) {
   static dsdk_kernel kernels[ROWS];

@@ -3,6 +3,7 @@
 
 struct dsdk_plugin {
   const dsdk_host *host;
+  bool has_kernels, has_compiler;
 };
 
 /* Host memory that is on loan. */
@@ -18,6 +19,9 @@ static dsdk_status create_plugin(const dsdk_host *host, const dsdk_config *confi
                                  dsdk_plugin **plugin, uint32_t *count, dsdk_sink *sink) {
   *plugin = host->allocate(host->context, sizeof **plugin, 8);
   (*plugin)->host = host;
+  const char *compiler = dsdk_find_option(config, "compiler", "no");
+  (*plugin)->has_kernels = strcmp(compiler, "only") != 0;
+  (*plugin)->has_compiler = strcmp(compiler, "no") != 0;
   *count = 2;
   return DSDK_OK;
 }
@@ -44,6 +48,7 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
 }
 
 static void close_device(dsdk_device *device) {
+  trace_forget(device);
   device->host->deallocate(device->host->context, device);
 }
 
@@ -76,7 +81,7 @@ typedef struct {
   uint8_t value;
 } move;
 
-static dsdk_status run_move(void *arguments) {
+dsdk_status run_move(void *arguments) {
   move *m = arguments;
   m->src ? memcpy(m->dst, m->src, m->bytes) : memset(m->dst, m->value, m->bytes);
   return DSDK_OK;
@@ -155,17 +160,25 @@ static const void *get_extension(dsdk_plugin *plugin, const char *name, uint32_t
   if (version != 1) return NULL;
   if (strcmp(name, DSDK_MEMORY_EXTENSION) == 0) return &memory_table;
   if (strcmp(name, DSDK_STREAM_EXTENSION) == 0) return &stream_table;
-  if (strcmp(name, DSDK_KERNEL_EXTENSION) == 0) return kernel_table();
+  if (strcmp(name, DSDK_KERNEL_EXTENSION) == 0 && plugin->has_kernels) return kernel_table();
+  if (strcmp(name, DSDK_GRAPH_EXTENSION) == 0 && plugin->has_compiler) return &graph_table;
+  if (strcmp(name, DSDK_OP_EXTENSION) == 0) return &op_table;
+  if (strcmp(name, DSDK_PROFILER_EXTENSION) == 0) return &profiler_table;
   return NULL;
 }
 
 const dsdk_core_table *dsdk_plugin_entry(void) {
+  static const dsdk_option_spec compiler = {
+      .size = sizeof compiler, .key = "compiler", .help = "no (the default), too, or only"};
+  static const dsdk_option_spec *const options[] = {&compiler};
   static const dsdk_core_table table = {
       .size = sizeof table,
       .abi_major = DSDK_ABI_MAJOR,
       .name = "specimen",
       .version = "1",
       .threading = DSDK_THREADING_CONCURRENT,
+      .option_count = 1,
+      .options = options,
       .create_plugin = create_plugin,
       .destroy_plugin = destroy_plugin,
       .describe_device = describe_device,

@@ -9,12 +9,13 @@ typedef struct {
 typedef struct task {
   struct task *next;
   work function;
-  uint64_t id;
+  uint64_t id, session;
   dsdk_event *signals, *awaits;
   max_align_t arguments[];
 } task;
 
 struct dsdk_stream {
+  dsdk_device *device;
   pthread_t thread;
   task *first, **end;
   uint64_t queued, finished;
@@ -46,7 +47,9 @@ static void *serve(void *argument) {
     }
     if (!(stream->first = t->next)) stream->end = &stream->first;
     pthread_mutex_unlock(&lock);
+    uint64_t began = ticks_now();
     failure outcome = {t->function ? t->function(t->arguments) : DSDK_OK, t->id};
+    trace_work(stream->device, t->session, t->function, t->id, began);
     pthread_mutex_lock(&lock);
     if (t->awaits) outcome = t->awaits->failed;
     if (!stream->failed.status) stream->failed = outcome;
@@ -80,7 +83,9 @@ static dsdk_status push(dsdk_stream *stream, task head, const void *arguments, s
 
 dsdk_status enqueue(dsdk_stream *stream, work function, const void *arguments, size_t size,
                     dsdk_sink *sink) {
-  return push(stream, (task){.function = function, .id = sink->correlation_id}, arguments, size);
+  task head = {.function = function, .id = sink->correlation_id};
+  head.session = trace_session(stream->device);
+  return push(stream, head, arguments, size);
 }
 
 /* With the lock held. */
@@ -101,7 +106,7 @@ static dsdk_status report(bool done, failure failed, dsdk_sink *sink) {
 
 static dsdk_status create_stream(dsdk_device *device, dsdk_stream **stream, dsdk_sink *sink) {
   *stream = device->host->allocate(device->host->context, sizeof **stream, 8);
-  **stream = (dsdk_stream){.end = &(*stream)->first};
+  **stream = (dsdk_stream){.device = device, .end = &(*stream)->first};
   pthread_create(&(*stream)->thread, NULL, serve, *stream);
   return DSDK_OK;
 }

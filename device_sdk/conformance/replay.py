@@ -1,0 +1,71 @@
+"""One launch of a real program, taken out of it: to be judged, and saved for `check --replay`.
+
+calls, inputs = replay.record(step, operands)        # before the launch
+finding = replay.judge(device, calls, inputs, outputs)
+if finding:
+    calls, inputs, finding = replay.narrow(device, calls, inputs, finding)
+    replay.save(path, calls, inputs)
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from device_sdk._native import Array
+from device_sdk.conformance import propagation
+from device_sdk.conformance.compare import Profile
+from device_sdk.conformance.propagation import Finding
+from device_sdk.conformance.replay_file import load, save
+from device_sdk.conformance.subgraph import Subgraph
+from device_sdk.dtypes import HostArray
+from device_sdk.runtime import host_steps, transfer
+from device_sdk.runtime.device import Device
+from device_sdk.runtime.steps import Step
+from device_sdk.runtime.values import IDENTICAL
+
+__all__ = ["Finding", "Subgraph", "judge", "load", "narrow", "record", "save"]
+
+
+def record(step: Step, operands: Sequence[Any]) -> tuple[Subgraph, list[HostArray]]:
+    """A kernel's or a partition's step, and its inputs' values now.
+
+    `operands` are what a program gives a step: its inputs and then its outputs, each an array,
+    the bytes of a scalar, or None.
+    """
+    count = len(step.inputs)
+
+    def is_same(output: int, given: int) -> bool:
+        x = operands[given]
+        return isinstance(x, Array) and operands[count + output]._relation(x) == IDENTICAL
+
+    graph = Subgraph.of_step(step, is_same)
+    positions = Subgraph.positions_in(step)
+    fetched = [
+        host_steps.fetch(operands[position], x.layout)
+        for position, x in zip(positions, graph.inputs, strict=True)
+    ]
+    return graph, [x for x in fetched if x is not None]
+
+
+def _profile(device: Device) -> Profile:
+    return Profile(device.info.flushes_subnormals, device.info.matmul_fraction_bits)
+
+
+def judge(
+    device: Device,
+    calls: Subgraph,
+    inputs: Sequence[HostArray],
+    outputs: Sequence[Array | HostArray],
+) -> Finding | None:
+    """The first of the step's outputs that is out of bounds, once the launch is queued."""
+    values = [transfer.read(x) if isinstance(x, Array) else x for x in outputs]
+    return propagation.judge(calls, inputs, values, _profile(device))
+
+
+def narrow(
+    device: Device, calls: Subgraph, inputs: Sequence[HostArray], finding: Finding
+) -> tuple[Subgraph, Sequence[HostArray], Finding]:
+    """The first node of a wrong partition that is wrong by itself too; else what was given."""
+    from device_sdk.conformance import replaying
+
+    found = len(calls.nodes) > 1 and replaying.narrow(device, calls, inputs, _profile(device))
+    return found or (calls, inputs, finding)
