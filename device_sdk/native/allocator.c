@@ -24,12 +24,14 @@ static host_resource *pop(host_resource **list) {
   return resource;
 }
 
-static void count_allocation(host_statistics *statistics, uint64_t capacity) {
+static void count_allocation(host_device *device, uint64_t capacity) {
+  host_statistics *statistics = &device->statistics;
   statistics->allocations++;
   statistics->allocated += capacity;
   if (statistics->allocated > statistics->peak_allocated) {
     statistics->peak_allocated = statistics->allocated;
   }
+  if (is_profiled(device)) profile_memory(device);
 }
 
 static host_resource *take_cached(host_stream *stream, int bin, uint64_t bytes) {
@@ -42,7 +44,7 @@ static host_resource *take_cached(host_stream *stream, int bin, uint64_t bytes) 
     block->mapped = false;
     device->cached -= block->capacity;
     device->statistics.cache_hits++;
-    count_allocation(&device->statistics, block->capacity);
+    count_allocation(device, block->capacity);
   }
   pthread_mutex_unlock(&device->lock);
   return block;
@@ -140,7 +142,7 @@ dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **b
                           .bin = bin};
   HOST_TRY(resource_adopt(device, fields, block, error));
   pthread_mutex_lock(&device->lock);
-  count_allocation(&device->statistics, fields.capacity);
+  count_allocation(device, fields.capacity);
   pthread_mutex_unlock(&device->lock);
   return DSDK_OK;
 }

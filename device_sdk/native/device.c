@@ -32,6 +32,8 @@ dsdk_status host_device_open(host_plugin *plugin, uint32_t index, const dsdk_con
   device->index = index;
   device->info = info;
   pthread_mutex_init(&device->lock, NULL);
+  pthread_mutex_init(&device->profile.control, NULL);
+  pthread_mutex_init(&device->profile.lock, NULL);
 
   host_request open = {
       .name = CALL_OPEN_DEVICE, .amount = index, .in = config, .out = &device->handle};

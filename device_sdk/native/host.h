@@ -72,6 +72,7 @@ typedef struct host_plugin {
   dsdk_stream_table streams;
   dsdk_kernel *kernels;
   uint32_t kernel_count;
+  dsdk_profiler_table profiler;
   dsdk_graph_table graph;
   dsdk_kernel graph_kernel; /* launches and releases what the graph table compiled */
 
@@ -135,6 +136,74 @@ static inline host_resource *host_retain(host_resource *resource) {
 }
 void host_drop(host_resource *resource); /* NULL is allowed */
 
+/* ---- Profiling (profile.c) ----------------------------------------------------------------- */
+
+typedef enum {
+  HOST_RECORD_LAUNCH,
+  HOST_RECORD_COPY,
+  HOST_RECORD_WAIT,
+  HOST_RECORD_PREPARE,
+  HOST_RECORD_FALLBACK,
+} host_record_kind;
+
+/* device_sdk/profiler/records.py reads these, and has the same fields. */
+typedef struct host_record {
+  uint64_t start, end;     /* the host's nanoseconds; ticks in a plugin's record */
+  uint64_t correlation_id; /* or only the label */
+  union {
+    uint64_t bytes; /* that a call reads and writes */
+    double value;   /* of a plugin's counter */
+  };
+  union {
+    uint64_t allocated; /* in live tensors */
+    uint64_t name;      /* where a plugin's record has its name among the trace's */
+  };
+  uint32_t thread;
+  uint8_t kind; /* a host_record_kind; DSDK_TRACE_KERNEL and so on in a plugin's record */
+  uint8_t name_length;
+} host_record;
+
+typedef struct host_log {
+  char *bytes;
+  size_t used, room;
+} host_log;
+
+typedef struct host_clock {
+  uint64_t host, ticks; /* one moment on both clocks */
+} host_clock;
+
+enum { HOST_FAILURE_TEXT = 256 };
+
+typedef struct host_trace {
+  host_log calls, work, memory; /* records: the host's, the plugin's and the allocator's */
+  host_log names;
+  uint64_t began, dropped, peak;
+  host_clock clocks[2]; /* at the start and the end, if `calibrated` */
+  bool calibrated;
+  char failure[HOST_FAILURE_TEXT]; /* the first of the plugin's profiler, or empty */
+} host_trace;
+
+typedef struct host_profile {
+  atomic_bool recording;   /* changes under both locks */
+  pthread_mutex_t control; /* held across calls into the plugin's profiler */
+  bool plugin_records, cancelled;
+  pthread_mutex_t lock; /* the innermost of all */
+  uint64_t capacity, allocated, submitted;
+  host_trace trace;
+} host_profile;
+
+/* Each log keeps at most `capacity` records. A trace that was not taken is forgotten.
+ * Fails only if it is interrupted, and has started even then. */
+dsdk_status host_profile_start(host_device *device, uint64_t capacity, host_error *error);
+/* With `wait`, queued work finishes first, and its failure stays for the user's own wait. Fails
+ * only if that is interrupted, and has stopped even then. */
+dsdk_status host_profile_stop(host_device *device, bool wait, host_error *error);
+/* Hands over what was recorded before the last stop. It also works once the plugin is closed. */
+host_trace host_profile_take(host_device *device);
+void host_trace_free(host_trace *trace);
+/* Records that this thread was busy from `start`, on CLOCK_MONOTONIC, until now. */
+void host_profile_span(host_device *device, host_record_kind kind, uint16_t label, uint64_t start);
+
 /* ---- Devices (device.c) -------------------------------------------------------------------- */
 
 typedef struct host_stream {
@@ -168,6 +237,7 @@ struct host_device {
   _Atomic(host_resource *) dropped; /* pushed to without a lock */
   host_stream *streams[HOST_MAX_STREAMS];
   atomic_uint stream_count;
+  host_profile profile;
 
   pthread_mutex_t lock;
   uint64_t epoch;

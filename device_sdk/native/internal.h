@@ -2,7 +2,23 @@
 #ifndef HOST_INTERNAL_H
 #define HOST_INTERNAL_H
 
+#include <time.h>
+
 #include "host.h"
+
+static inline uint64_t host_now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
+/* Reads a struct of any size into one of ours. A field that is cut short counts as absent. */
+static inline void read_struct(void *dst, size_t capacity, const void *src) {
+  uint32_t size;
+  memcpy(&size, src, sizeof size);
+  memset(dst, 0, capacity);
+  memcpy(dst, src, size < capacity ? size / 8 * 8 : capacity);
+}
 
 /* ---- gate.c: every call into a plugin, under its threading rule ---------------------------- */
 
@@ -31,6 +47,10 @@ typedef enum {
   CALL_CLAIM,
   CALL_COMPILE,
   CALL_LOAD,
+  CALL_START_PROFILER,
+  CALL_STOP_PROFILER,
+  CALL_COLLECT,
+  CALL_READ_CLOCK,
   /* From here on, calls are made on a lost device too. */
   CALL_DEALLOCATE,
   CALL_DEALLOCATE_PINNED,
@@ -110,6 +130,19 @@ dsdk_status allocate_staging(host_device *device, uint64_t bytes, host_resource 
                              host_error *error);
 /* Makes a call that needs device memory: if there is none, releases the cache and tries again. */
 dsdk_status call_with_retry(host_device *device, host_request *request, host_error *error);
+
+/* ---- profile.c ----------------------------------------------------------------------------- */
+
+static inline bool is_profiled(const host_device *device) {
+  return __builtin_expect(atomic_load_explicit(&device->profile.recording, memory_order_relaxed),
+                          0);
+}
+
+/* As call_with_retry, and recorded. */
+dsdk_status profile_submit(host_device *device, host_request *request, host_error *error);
+/* With the device's lock held, after its live bytes have changed. */
+void profile_memory(host_device *device);
+void profile_note_fork(void);
 
 /* ---- stream.c ------------------------------------------------------------------------------ */
 

@@ -53,14 +53,6 @@ static void service_report_lost(void *context, uint32_t index, const char *messa
 
 /* ---- Tables -------------------------------------------------------------------------------- */
 
-/* Reads a struct of any size into one of ours. A field that is cut short counts as absent. */
-static void read_struct(void *dst, size_t capacity, const void *src) {
-  uint32_t size;
-  memcpy(&size, src, sizeof size);
-  memset(dst, 0, capacity);
-  memcpy(dst, src, size < capacity ? size / 8 * 8 : capacity);
-}
-
 #define REQUIRE(table, what, field)                                                                \
   if (!(table).field) {                                                                            \
     return host_fail(error, DSDK_FAILED, "the mandatory slot %s of its %s is null", #field, what); \
@@ -182,6 +174,14 @@ static dsdk_status read_extensions(host_plugin *plugin, host_error *error) {
     REQUIRE(*streams, "stream table", wait_event)
     REQUIRE(*streams, "stream table", order_after)
   }
+  dsdk_profiler_table *profiler = &plugin->profiler;
+  if (read_extension(plugin, DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, profiler,
+                     sizeof *profiler)) {
+    REQUIRE(*profiler, "profiler table", start)
+    REQUIRE(*profiler, "profiler table", stop)
+    REQUIRE(*profiler, "profiler table", collect)
+    REQUIRE(*profiler, "profiler table", read_clock)
+  }
   HOST_TRY(read_compiler(plugin, error));
   return read_kernels(plugin, error);
 }
@@ -199,7 +199,11 @@ dsdk_status host_open_library(const char *path, const dsdk_core_table **table, h
   return *table ? DSDK_OK : host_fail(error, DSDK_FAILED, "dsdk_plugin_entry returned null");
 }
 
-static void note_fork(void) { fork_generation++; }
+static void note_fork(void) {
+  fork_generation++;
+  profile_note_fork();
+}
+
 static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
 
 dsdk_status host_plugin_new(const dsdk_core_table *table, host_plugin **result, host_error *error) {
@@ -297,6 +301,7 @@ dsdk_status host_plugin_close(host_plugin *plugin, host_error *error) {
       if (status == HOST_INTERRUPTED || status == DSDK_CANCELLED) return status;
       if (!first && !known) first = status;
     }
+    if (device) host_profile_stop(device, false, &later);
     mapped |= device && is_mapped(device);
   }
   if (mapped) return first; /* other code still points into device memory */

@@ -9,7 +9,10 @@ static dsdk_status prepare(host_device *device, host_executable *executable, hos
   dsdk_prepared prepared = {.size = sizeof prepared};
   request.out = &prepared;
   request.sink.correlation_id = executable->label;
-  HOST_TRY(call_with_retry(device, &request, error));
+  uint64_t start = host_now();
+  dsdk_status status = call_with_retry(device, &request, error);
+  if (is_profiled(device)) host_profile_span(device, HOST_RECORD_PREPARE, executable->label, start);
+  HOST_TRY(status);
   executable->call.executable = prepared.executable;
   executable->workspace_bytes = prepared.workspace_bytes;
   if (!prepared.executable || !kernel->release) return DSDK_OK;

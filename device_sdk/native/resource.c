@@ -104,6 +104,7 @@ void resources_collect(host_device *device) {
       resource_retire(resource);
     }
   }
+  if (is_profiled(device)) profile_memory(device);
 }
 
 /* The streams that may still be using a retired resource. */

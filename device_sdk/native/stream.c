@@ -10,21 +10,15 @@
 
 /* ---- Waiting ------------------------------------------------------------------------------- */
 
-static uint64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (uint64_t)time.tv_sec * 1000 * MILLISECOND + (uint64_t)time.tv_nsec;
-}
-
-dsdk_status wait_in_slices(host_device *device, host_request *request, uint64_t timeout_ns,
-                           host_error *error) {
+static dsdk_status wait_from(uint64_t start, host_device *device, host_request *request,
+                             uint64_t timeout_ns, host_error *error) {
   bool concurrent = device->plugin->core.threading == DSDK_THREADING_CONCURRENT;
   uint64_t slice = concurrent ? 20 * MILLISECOND : MILLISECOND;
-  uint64_t start = now(), elapsed = 0, asked = 0;
+  uint64_t elapsed = 0, asked = 0;
   for (;;) {
     request->amount = timeout_ns - elapsed < slice ? timeout_ns - elapsed : slice;
     dsdk_status status = device_call(device, request, error);
-    if (status != DSDK_TIMEOUT || (elapsed = now() - start) >= timeout_ns) return status;
+    if (status != DSDK_TIMEOUT || (elapsed = host_now() - start) >= timeout_ns) return status;
     if (request->name != CALL_DRAIN_STREAM && device->plugin->closing) {
       host_fail(error, DSDK_FAILED, "the plugin has been shut down");
       return HOST_INTERRUPTED;
@@ -36,6 +30,16 @@ dsdk_status wait_in_slices(host_device *device, host_request *request, uint64_t 
     /* A mutex is not fair: without a pause, no other thread would get its turn. */
     if (!concurrent) nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
   }
+}
+
+dsdk_status wait_in_slices(host_device *device, host_request *request, uint64_t timeout_ns,
+                           host_error *error) {
+  uint64_t start = host_now();
+  dsdk_status status = wait_from(start, device, request, timeout_ns, error);
+  if (is_profiled(device) && timeout_ns) {
+    host_profile_span(device, HOST_RECORD_WAIT, HOST_LABEL_NONE, start);
+  }
+  return status;
 }
 
 dsdk_status host_stream_wait(host_stream *stream, uint64_t timeout_ns, host_error *error) {
@@ -109,6 +113,7 @@ dsdk_status stream_submit(host_stream *stream, host_request *request, uint16_t l
   if (sequence % THROTTLE_CALLS == 0) HOST_TRY(throttle(stream, error));
   request->stream = stream->handle;
   request->sink.correlation_id = (sequence * HOST_MAX_STREAMS + stream->index) << 16 | label;
+  if (is_profiled(stream->device)) return profile_submit(stream->device, request, error);
   return call_with_retry(stream->device, request, error);
 }
 

@@ -132,6 +132,15 @@ extern _Thread_local int interception;
 PyObject *set_interceptor(PyObject *module, PyObject *function);
 PyObject *swap_interception(PyObject *module, PyObject *args);
 
+/* profile.c */
+/* The observer is called with each device that is opened, before any thread can use it. */
+PyObject *set_device_observer(PyObject *module, PyObject *function);
+bool announce_device(Device *device);
+PyObject *device_start_profile(Device *self, PyObject *args);
+PyObject *device_stop_profile(Device *self, PyObject *args);
+PyObject *device_take_profile(Device *self, PyObject *unused);
+PyObject *device_record_fallback(Device *self, PyObject *args);
+
 /* scalar.c */
 bool scalar_store(PyObject *value, dsdk_dtype dtype, host_cell *cell);
 

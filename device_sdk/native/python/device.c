@@ -41,6 +41,7 @@ static PyObject *device_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     uint32_t wanted = plugin->host->kernels[i].alignment;
     if (wanted > self->alignment_cap) self->alignment_cap = wanted;
   }
+  if (!announce_device(self)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
@@ -85,6 +86,10 @@ PyTypeObject DeviceType = {
              "Waits for the device, and gives all cached memory back to the plugin."},
             {"_statistics", METHOD(device_statistics), METH_NOARGS, NULL},
             {"_capacity", METHOD(device_capacity), METH_NOARGS, NULL},
+            {"_start_profile", METHOD(device_start_profile), METH_VARARGS, NULL},
+            {"_stop_profile", METHOD(device_stop_profile), METH_VARARGS, NULL},
+            {"_take_profile", METHOD(device_take_profile), METH_NOARGS, NULL},
+            {"_record_fallback", METHOD(device_record_fallback), METH_VARARGS, NULL},
             {0},
         },
 };
