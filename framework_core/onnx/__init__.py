@@ -12,6 +12,7 @@ class _MissingExtraError(UnsupportedError, ImportError):
 if find_spec("onnx") is None:
     raise _MissingExtraError('ONNX needs the "onnx" extra of device-sdk: pip install ".[onnx]"')
 
-from framework_core.onnx.model import Model, TensorSpec, load  # noqa: E402
+from framework_core.onnx.graph import TensorSpec  # noqa: E402
+from framework_core.onnx.model import Model, load  # noqa: E402
 
 __all__ = ["Model", "TensorSpec", "load"]

@@ -1,42 +1,65 @@
 """What an operator's implementation works with.
 
 A value is a tensor, or a small NumPy array that is known on the host: a shape, an axis or a
-constant. Arithmetic on those stays on the host, so that it never makes the device wait.
+constant. Arithmetic on those stays on the host, so that it is known while a graph is traced.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import framework_core as fc
-from device_sdk import Device
-from device_sdk.dtypes import HostArray
+from device_sdk import Device, InvalidArgumentError
+from device_sdk.dtypes import HostArray, Shape
 from device_sdk.ops import CATALOGUE
+from device_sdk.ops.rules import one_of
+from framework_core.graph import CaptureError
 from framework_core.tensor import Tensor, ops
 
 Value: TypeAlias = Tensor | HostArray
 #: The most elements that a value may have and still stay on the host.
 HOST_LIMIT = 64
 
+#: Whether this thread is tracing a segment of a model.
+tracing = ContextVar("tracing", default=False)
+
+
+def leave_trace() -> None:
+    """Makes the node run between two segments, and anew in every run."""
+    if tracing.get():
+        raise CaptureError("this node cannot be traced")
+
 
 @dataclass(frozen=True)
 class Call:
-    """One node."""
+    """One node. Its attributes include the defaults of the operator's schema."""
 
     device: Device
-    opset: int
+    version: int  # the opset that last changed the operator
     attributes: Mapping[str, Any]
     output_count: int
+    outer: Mapping[int, Value] = field(default_factory=dict)  # what its subgraphs read
+    state: dict[str, Any] = field(default_factory=dict)  # kept from run to run
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes[name]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
-    def ints(self, value: Value | None, attribute: str = "") -> tuple[int, ...] | None:
-        """An input's integers. Older opsets give them as `attribute` instead."""
-        listed = self.get(attribute) if value is None else np.asarray(value).reshape(-1).tolist()
-        return None if listed is None else tuple(listed)
+    def choice(self, name: str, *known: str) -> str:
+        """A string attribute. It is the first choice in the opsets that lack it."""
+        return one_of(self.get(name, known[0]), known, name)
+
+    def ints(self, value: Value | None, attribute: str = "") -> Shape:
+        """An input's integers, or none. Older opsets give them as `attribute` instead."""
+        if value is None:
+            return tuple(self.get(attribute, ()))
+        return tuple(np.asarray(value).reshape(-1).tolist())
 
     def tensor(self, value: Value) -> Tensor:
         return value if isinstance(value, Tensor) else fc.asarray(value, device=self.device)
@@ -44,18 +67,24 @@ class Call:
     def op(self, name: str, *operands: Any, **keywords: Any) -> Any:
         """A catalogue op: on the device if any operand is there, else on the host."""
         definition = CATALOGUE[name]
-        on_device = {x.dtype for x in operands if isinstance(x, Tensor)}
-        if not on_device:
+        if not any(isinstance(x, Tensor) for x in operands):
             return definition.evaluate(*operands, **keywords)[0]
+        pairs = list(zip(operands, definition.inputs, strict=False))
+        # A number takes its dtype from a tensor, so one of the same dtype must be there.
+        typed = {x.dtype for x, spec in pairs if isinstance(x, Tensor) and spec.scalar}
         given = list(operands)
-        for i, (x, spec) in enumerate(zip(operands, definition.inputs, strict=False)):
+        for i, (x, spec) in enumerate(pairs):
             if isinstance(x, np.ndarray):
-                scalar = spec.scalar and x.ndim == 0 and x.dtype in on_device and name != "where"
-                given[i] = x.item() if scalar else self.tensor(x)
+                is_number = spec.scalar and x.ndim == 0 and x.dtype in typed
+                given[i] = x.item() if is_number else self.tensor(x)
         return getattr(ops, name)(*given, **keywords)
 
     def cast(self, x: Value, dtype: Any) -> Any:
         return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
+
+    def arange(self, length: int, *, axes_after: int = 0) -> Tensor:
+        """int64 positions, shaped to broadcast against that many later axes."""
+        return fc.arange(length, device=self.device)[(..., *[None] * axes_after)]
 
 
 def namespace(x: Value) -> Any:
@@ -63,5 +92,35 @@ def namespace(x: Value) -> Any:
     return fc if isinstance(x, Tensor) else np
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidArgumentError(message)
+
+
 #: Takes the call and the node's inputs, absent ones as None. Returns a value, or a tuple of them.
-Operator: TypeAlias = Callable[..., Any]
+Lowering: TypeAlias = Callable[..., Any]
+
+
+class Operator:
+    """A lowering, whose annotations say where it wants each input.
+
+    A `Tensor` is uploaded if need be. A `HostArray` is read back if need be, and the trace is
+    specialised on its value. Anything else arrives as it is.
+    """
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
+        parameters = list(inspect.signature(lowering).parameters.values())[1:]
+        self._tensors, self.known = (
+            [i for i, p in enumerate(parameters) if p.annotation in (kind, kind | None)]
+            for kind in (Tensor, HostArray)
+        )
+
+    def __call__(self, call: Call, inputs: Sequence[Any]) -> Sequence[Value]:
+        given = list(inputs)
+        for positions, move in ((self.known, np.asarray), (self._tensors, call.tensor)):
+            for i in positions:
+                if i < len(given) and given[i] is not None:
+                    given[i] = move(given[i])
+        results = self._lowering(call, *given)
+        return results if isinstance(results, tuple) else (results,)

@@ -1,5 +1,8 @@
 """ONNX models for tests."""
 
+import math
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -11,6 +14,12 @@ SENTENCES = [
     "Padding must not change what the shorter sentences in a batch come to mean, however long "
     "the longest one runs on.",
 ]
+
+
+LIGHT_NETWORKS = (
+    "bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet",
+    "squeezenet", "vgg19", "zfnet512",
+)  # fmt: skip
 
 
 def minilm():
@@ -65,8 +74,56 @@ def tiny_encoder():
     return model
 
 
+def parsed(text, opset=13):
+    """A graph, and any functions of the domain "acme" after it, in ONNX's text form."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "acme" : 1]>'
+    return onnx.parser.parse_model(f"{header} g {text}")
+
+
+def _light_weight(rng, shape, user, position):
+    """Scaled so that the signal neither fades nor explodes."""
+    if user.op_type in ("Conv", "Gemm") and position == 1:
+        fan_in = math.prod(shape[1:]) if user.op_type == "Conv" else shape[-1]
+        return (rng.random(shape, np.float32) - 0.5) * math.sqrt(24 / fan_in)
+    if user.op_type == "Mul" or (user.op_type == "BatchNormalization" and position in (1, 4)):
+        return rng.uniform(0.7, 1.3, shape).astype(np.float32)
+    return rng.normal(0, 0.05, shape).astype(np.float32)
+
+
+def light_network(name, seed=0):
+    """One of the onnx package's networks, whose own weights are all equal, with seeded random
+    ones. It ends at the logits."""
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    graph, rng = model.graph, np.random.default_rng(seed)
+    given = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    shapes = {key: x.shape for key, x in given.items() if x.dtype == np.float32}
+    fills = [node for node in graph.node if node.op_type == "ConstantOfShape"]
+    shapes |= {node.output[0]: tuple(given[node.input[0]].tolist()) for node in fills}
+    nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
+    output = graph.output[0].name
+    if nodes[-1].op_type == "Softmax":
+        output = nodes.pop().input[0]
+    users = {key: (node, position) for node in nodes for position, key in enumerate(node.input)}
+    inputs = [info for info in graph.input if info.name not in given]
+    outputs = [onnx.helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)]
+    result = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, name, inputs, outputs),
+        opset_imports=model.opset_import,
+        ir_version=7,
+    )
+    for key, (user, position) in users.items():
+        if key in shapes:
+            if user.op_type in ("Reshape", "Unsqueeze"):
+                user, position = users[user.output[0]]
+            given[key] = _light_weight(rng, shapes[key], user, position)
+        if key in given:
+            result.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(key), key))
+    return result
+
+
 def onnxruntime_outputs(model, feed):
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(3)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source).run(None, feed)

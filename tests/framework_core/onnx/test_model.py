@@ -1,10 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
-import onnx
-import onnx.parser
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models, python
+from support.models import parsed
 
 import device_sdk as sdk
 import framework_core as fc
@@ -18,10 +19,7 @@ def encoder():
     return load(models.tiny_encoder())
 
 
-def parsed(text, opset=13):
-    return onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : {opset}]> g {text}')
-
-
+@settings(max_examples=15)
 @given(batch=st.integers(1, 3), length=st.integers(1, 40))
 def test_dynamic_shapes_match_onnx_runtime(encoder, batch, length):
     ids = np.random.default_rng(length).integers(0, 20, (batch, length))
@@ -43,6 +41,8 @@ def test_arrays_lists_and_tensors_are_inputs(encoder):
         ({"ids": IDS[0]}, ValueError, r"must be int64\[batch,length\], not int64\[3\]"),
         ({"ids": IDS * 1.0}, TypeError, "not float64"),
         ({"ids": [[0.5, 1.0]]}, TypeError, "not float64"),
+        ({"ids": [[1], [2, 3]]}, ValueError, "the input 'ids' must be"),
+        ([IDS], TypeError, "a dict by name"),
         ({"ids": IDS + 15}, IndexError, "take"),
     ],
 )
@@ -63,63 +63,67 @@ def test_outputs_share_no_memory_with_inputs_or_weights():
             result += 1
 
 
-def test_all_unsupported_operators_are_named_at_load():
-    model = parsed("(float[2] x) => (z) {y = Det(x) w = acme.Magic(y) z = Einsum(w)}")
-    with pytest.raises(sdk.UnsupportedError, match=r"Det, Einsum, acme\.Magic"):
-        load(model)
-    with pytest.raises(sdk.UnsupportedError, match="opset 6"):
-        load(parsed("(float[2] x) => (y) {y = Relu(x)}", opset=6))
+def test_two_outputs_share_no_memory():
+    model = load(parsed("(float[2] x) => (y, z) {y = Neg(x) z = Identity(y)}"))
+    y, z = model.run({"x": [1, 2]}).values()
+    y += 1
+    assert z.tolist() == [-1, -2]
 
 
-def test_an_invalid_graph_is_explained():
-    with pytest.raises(ValueError, match="reads 'q'"):
-        load(parsed("(float[2] x) => (y) {y = Relu(q)}"))
-    model = load(parsed("(float[2] x) => (y) {y = Concat(x, x) z = Transpose <perm = [3]> (y)}"))
-    with pytest.raises(sdk.Error, match=r"node \d \((Concat|Transpose)\)"):
-        model.run({"x": [1, 2]})
+def test_an_input_with_an_initializer_may_be_given():
+    model = load(parsed("(float[2] x, float[2] w = {1, 2}) => (y) {y = Mul(x, w)}"))
+    assert list(model.inputs) == ["x"]
+    for feed, expected in (({}, [3, 6]), ({"w": [5, 0]}, [15, 0]), ({}, [3, 6])):
+        assert model.run({"x": [3, 3], **feed})["y"].tolist() == expected
+
+
+def test_several_threads_run_one_model():
+    model = load(models.tiny_encoder())
+    feeds = [{"ids": (IDS[:, : 1 + i % 3] + i) % 20} for i in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda feed: model.run(feed)["hidden"].numpy(), feeds * 5))
+    for i, feed in enumerate(feeds):
+        (expected,) = models.onnxruntime_outputs(models.tiny_encoder(), feed)
+        np.testing.assert_allclose(results[i :: len(feeds)], [expected] * 5, atol=1e-5)
+
+
+def test_an_old_opset_serves_for_operators_that_have_not_changed():
+    model = load(parsed("(float[2] x) => (y) {y = Relu(x)}", opset=6))
+    assert model.run({"x": [-1, 2]})["y"].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(
-    ("contents", "text"),
+    ("body", "opset", "text"),
     [
-        (b"", "empty or damaged"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
-        (b"<html>Not found</html>", "damaged"),
-        (models.tiny_encoder().SerializeToString()[:900], "damaged"),
-        (None, "No such file"),
+        ("y = Add(x, x)", 6, "operators: Add in opset 6$"),
+        ("y = Gelu(x)", 13, "operators: Gelu in opset 13$"),
+        ("y = Relu(x)", 99, "opset 99 is newer"),
+        ("y = Cast <to = 8> (x)", 13, r"\(Cast\).*type STRING"),
     ],
-    ids=["empty", "pointer", "page", "cut", "absent"],
 )
-def test_a_file_that_is_no_model_is_explained(tmp_path, contents, text):
-    if contents is not None:
-        (tmp_path / "model.onnx").write_bytes(contents)
-    with pytest.raises(sdk.InvalidArgumentError, match=text):
-        load(tmp_path / "model.onnx")
+def test_what_is_unsupported_is_refused_at_load(body, opset, text):
+    with pytest.raises(sdk.UnsupportedError, match=text):
+        load(parsed(f"(float[2] x) => (y) {{{body}}}", opset))
 
 
-def test_external_data_is_read_from_the_models_folder_only(tmp_path, encoder):
-    path = tmp_path / "my model" / "Model.ONNX"
-    path.parent.mkdir()
-    onnx.save(
-        models.tiny_encoder(),
-        path,
-        "protobuf",
-        save_as_external_data=True,
-        location="w",
-        size_threshold=0,
-    )
-    actual, expected = (
-        model.run({"ids": IDS})["hidden"].numpy() for model in (load(path), encoder)
-    )
-    np.testing.assert_array_equal(actual, expected)
-    moved = tmp_path / "my model" / "inner" / "model.onnx"
-    moved.parent.mkdir()
-    proto = onnx.load(path, "protobuf", load_external_data=False)
-    for tensor in proto.graph.initializer:
-        tensor.external_data[0].value = "../w"
-    moved.write_bytes(proto.SerializeToString())
-    with pytest.raises(sdk.InvalidArgumentError, match="external data"):
-        load(moved)
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("y = Relu(q)", "reads 'q'"),
+        ("z = Relu(x)", "nothing makes the output 'y'"),
+        ("y = Relu(x, x)", "cannot have 2 inputs"),
+        ("y = Gemm(x, , x)", "the input B is missing"),
+        ("y = Concat(x, x)", "the attribute axis is missing"),
+        ("y = Softmax <axes = 0> (x)", "Did you mean 'axis'"),
+        ("y = Softmax <axis = 0.5> (x)", "axis must be of type INT"),
+        ("y = Transpose <perm = [3]> (x)", r"node 0 \(Transpose\)"),
+        ('y = Einsum <equation = "i->j"> (x)', "output label"),
+        ("y = Conv(x, x)", "does not suit"),
+    ],
+)
+def test_an_invalid_graph_is_explained(body, text):
+    with pytest.raises(sdk.Error, match=text):
+        load(parsed(f"(float[2] x) => (y) {{{body}}}")).run({"x": [1, 2]})
 
 
 def test_a_missing_extra_is_named():

@@ -1,0 +1,96 @@
+"""ONNX's standard backend interface. The module serves as the backend, as does `Backend`.
+
+A device is one of this SDK's, or "CPU", which in ONNX's tools stands for the default one.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from device_sdk import Error, UnsupportedError, get_device
+from framework_core.onnx import library
+from framework_core.onnx.call import require
+from framework_core.onnx.model import Model, load
+
+__all__ = [
+    "Backend",
+    "BackendRep",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+    require(len(listed) == len(names), f"{len(listed)} inputs were given for {', '.join(names)}")
+    return dict(zip(names, listed, strict=True))
+
+
+class BackendRep(base.BackendRep):
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._outputs = base.namedtupledict("Outputs", model.outputs)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes arrays in order or by name. The NumPy results can be indexed both ways."""
+        results = self.model.run(_by_name(list(self.model.inputs), inputs))
+        return self._outputs(*(results[name].numpy() for name in self.model.outputs))
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        try:
+            get_device(None if device == "CPU" else device)
+        except Error:
+            return False
+        return True
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            cls.prepare(model, device, **kwargs)
+        except UnsupportedError:
+            return False
+        return True
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Of other keywords, only `optimize` counts: ONNX's test runner passes its own too."""
+        optimize = kwargs.get("optimize", True)
+        return BackendRep(load(model, None if device == "CPU" else device, optimize=optimize))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        """In the newest opset, or in `opset_version`."""
+        helper = onnx.helper
+        given = _by_name([name for name in node.input if name], inputs)
+        arrays = {name: np.asarray(x) for name, x in given.items()}
+        infos = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        opset = helper.make_opsetid(node.domain, kwargs.get("opset_version", library.NEWEST_OPSET))
+        model = helper.make_model(
+            helper.make_graph([node], "node", infos, outputs), opset_imports=[opset]
+        )
+        return cls.prepare(model, device, **kwargs).run(arrays)
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device

@@ -1,0 +1,168 @@
+"""A graph of nodes over numbered values, and the two ways to run it.
+
+Optimised, it runs as segments. A segment is a traced function that starts at some node and goes
+on until one needs the value of a tensor. Either that value is then read, and the next segment is
+specialised on it, or that node runs outside any trace. Unoptimised, every node runs by itself.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from device_sdk import Error, InvalidArgumentError
+from device_sdk.dtypes import DType
+from framework_core.graph import CaptureError, Static, ir, located
+from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require, tracing
+from framework_core.tensor import Tensor
+
+#: The number that stands for an optional input that is left out.
+ABSENT = 0
+
+Values = dict[int, Value]
+#: What Python and NumPy raise when a node's inputs or attributes make no sense.
+_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+#: While it is set, it receives the IR of every segment that runs, by identity.
+collected: ContextVar[dict[int, ir.Graph] | None] = ContextVar("collected", default=None)
+
+
+class TensorSpec(NamedTuple):
+    """A model's input. An extent is a number, the name of a dynamic one, or None if unknown."""
+
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        extents = ("?" if n is None else str(n) for n in self.shape or ())
+        return f"{self.dtype}[{'...' if self.shape is None else ','.join(extents)}]"
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Errors name the node."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{label}: {error}",)
+        raise
+    except _NONSENSE as error:
+        raise InvalidArgumentError(f"{label} is not valid: {error}") from error
+
+
+@dataclass
+class Node:
+    label: str
+    operator: Operator
+    call: Call
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    last_uses: list[int] = field(default_factory=list)
+
+    @functools.cached_property
+    def captures(self) -> list[int]:
+        """What its subgraphs read from outside themselves."""
+        graphs = (a for a in self.call.attributes.values() if isinstance(a, Graph))
+        return sorted({slot for graph in graphs for slot in graph.captures})
+
+
+class Graph:
+    """Constants are looked up, never passed, so that a trace sees them as constants."""
+
+    def __init__(
+        self, nodes: Sequence[Node], inputs: Sequence[int], outputs: Sequence[int],
+        constants: Mapping[int, Value], optimize: bool, declared: Sequence[TensorSpec | None] = (),
+    ) -> None:  # fmt: skip
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self.constants, self.declared = constants, declared
+        self._optimize = optimize
+        self._segments: dict[int, Static[[Values], tuple[int, Values]]] = {}
+        last = {slot: n for n in nodes for slot in (*n.inputs, *n.captures, *n.outputs)}
+        for slot in last.keys() - set(outputs):
+            last[slot].last_uses.append(slot)
+        own = {ABSENT, *inputs, *(slot for node in nodes for slot in node.outputs)}
+        self.captures = sorted({*last, *outputs} - own)
+
+    def __call__(self, outer: Mapping[int, Value], *inputs: Value) -> list[Value]:
+        """As a subgraph, with the values of the graphs around it."""
+        count = len(self.inputs)
+        required = sum(slot not in self.constants for slot in self.inputs)
+        require(
+            required <= len(inputs) <= count, f"its graph has {count} inputs, not {len(inputs)}"
+        )
+        values = {slot: outer[slot] for slot in self.captures if slot in outer}
+        return self.run(values | dict(zip(self.inputs, inputs, strict=False)))
+
+    def run(self, values: Values) -> list[Value]:
+        if self._optimize and not tracing.get():
+            position = 0
+            while position < len(self.nodes):
+                position, values = self._segment(position, values)
+                if position < len(self.nodes):
+                    position += self._unblock(self.nodes[position], values)
+        else:
+            for node in self.nodes:
+                _step(node, self.constants, values)
+        return [values[slot] if slot in values else self.constants[slot] for slot in self.outputs]
+
+    def _segment(self, start: int, values: Values) -> tuple[int, Values]:
+        """Each has a cache of its own, so that a model may have any number of them."""
+        if (segment := self._segments.get(start)) is None:
+            trace = functools.partial(_trace, self.nodes, self.constants, start)
+            segment = self._segments.setdefault(start, Static(trace, watch=False))
+        result = segment(values)
+        if (seen := collected.get()) is not None:
+            with contextlib.suppress(InvalidArgumentError):  # it does nothing on the device
+                graph = segment.graph(values)
+                seen[id(graph)] = graph
+        return result
+
+    def _unblock(self, node: Node, values: Values) -> bool:
+        """Deals with a node that ended a segment. Returns whether it has run."""
+        known = (node.inputs[i] for i in node.operator.known if i < len(node.inputs))
+        wanted = {slot: x for slot in known if isinstance(x := values.get(slot), Tensor)}
+        if wanted and all(x.size <= HOST_LIMIT for x in wanted.values()):
+            with labelled(node.label):
+                values.update((slot, x.numpy()) for slot, x in wanted.items())
+            return False
+        _step(node, self.constants, values)
+        # These depend on data. On the host, they would specialise the next segment.
+        for slot in values.keys() & node.outputs:
+            values[slot] = node.call.tensor(values[slot])
+        return True
+
+
+def _step(node: Node, constants: Mapping[int, Value], values: Values) -> None:
+    """Runs one node. If that fails, `values` is as it was."""
+    call = node.call
+    if node.captures:
+        call = replace(call, outer={slot: values[slot] for slot in node.captures if slot in values})
+    inputs = [values[slot] if slot in values else constants.get(slot) for slot in node.inputs]
+    with labelled(node.label), located(node.label):
+        results: Any = node.operator(call, inputs)
+        require(len(results) >= len(node.outputs), "it has too many outputs")
+        for slot, x in zip(node.outputs, results, strict=False):
+            x = x if isinstance(x, Tensor) else np.asarray(x)
+            values[slot] = call.tensor(x) if x.size > HOST_LIMIT else x
+    for slot in node.last_uses:
+        values.pop(slot, None)
+
+
+def _trace(
+    nodes: Sequence[Node], constants: Mapping[int, Value], start: int, given: Values
+) -> tuple[int, Values]:
+    """Runs nodes as far as it can. Returns where it stopped, and the values that are live there."""
+    values, token = dict(given), tracing.set(True)
+    try:
+        for position in range(start, len(nodes)):
+            try:
+                _step(nodes[position], constants, values)
+            except CaptureError:
+                return position, values
+        return len(nodes), values
+    finally:
+        tracing.reset(token)

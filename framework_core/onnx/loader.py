@@ -1,0 +1,269 @@
+"""Turns protos into graphs: checks nodes, numbers values, and puts functions' bodies in line.
+
+Nothing that it returns refers to the model's proto, which holds a copy of every weight.
+"""
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx.defs import OpSchema
+
+import framework_core as fc
+from device_sdk import Device, InvalidArgumentError, UnsupportedError
+from device_sdk.dtypes import HostArray
+from device_sdk.errors import suggestion
+from framework_core.onnx import library, reader
+from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require
+from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
+from framework_core.onnx.operators import OPERATORS
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
+_LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+_MAX_SCALES = 8  # so many floats may be a shape's factors
+
+Attributes = Mapping[str, AttributeProto]
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: library.Opsets
+    names: ChainMap[str, int] = field(default_factory=ChainMap)
+    attributes: Attributes = field(default_factory=dict)  # of the enclosing function's call
+    label: str = ""
+    depth: int = 0
+
+    def read(self, name: str) -> int:
+        require(not name or name in self.names, f"it reads {name!r}, which nothing before it makes")
+        return self.names[name] if name else ABSENT
+
+
+def spec_of(info: onnx.ValueInfoProto, what: str) -> TensorSpec:
+    if not info.type.HasField("tensor_type"):
+        raise UnsupportedError(f"the {what} {info.name!r} is not a tensor")
+    kind = info.type.tensor_type
+    extents = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in kind.shape.dim
+    )
+    dtype = reader.dtype_of(kind.elem_type, f"the {what} {info.name!r}")
+    return TensorSpec(dtype, extents if kind.HasField("shape") else None)
+
+
+def _given(node: NodeProto, scope: _Scope) -> Attributes:
+    """A reference to an attribute that the function's caller left out is left out too."""
+    return {
+        a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else a
+        for a in node.attribute
+        if not a.ref_attr_name or a.ref_attr_name in scope.attributes
+    }
+
+
+def _checked(node: NodeProto, given: Attributes, schema: OpSchema) -> Attributes:
+    """The attributes with their defaults, if the node fits its schema."""
+    for what, names, least, most in (
+        ("inputs", node.input, schema.min_input, schema.max_input),
+        ("outputs", node.output, schema.min_output, schema.max_output),
+    ):
+        require(least <= len(names) <= most, f"it cannot have {len(names)} {what}")
+    formal = schema.attributes
+    for name, attribute in given.items():
+        if name not in formal:
+            raise InvalidArgumentError(
+                f"it has no attribute {name!r}. {suggestion(str(name), formal)}"
+            )
+        kind: Any = formal[name].type
+        require(attribute.type == int(kind), f"the attribute {name} must be of type {kind.name}")
+    for name, spec in formal.items():
+        require(name in given or not spec.required, f"the attribute {name} is missing")
+    defaults = {name: spec.default_value for name, spec in formal.items()}
+    return {**{name: value for name, value in defaults.items() if value.type}, **given}
+
+
+class Loader:
+    """Without `upload`, constants stay on the host, so that it can work during a trace."""
+
+    def __init__(
+        self, functions: library.Library, device: Device, path: Path | None, *,
+        optimize: bool, upload: bool = True,
+    ) -> None:  # fmt: skip
+        self._library, self._device, self._path = functions, device, path
+        self._optimize, self._upload = optimize, upload
+        self._slots = itertools.count(ABSENT + 1)
+        self._constants: dict[int, Value] = {}
+
+    def model(self, proto: GraphProto, opsets: library.Opsets) -> Graph:
+        return self._graph(proto, _Scope(opsets))
+
+    def _constant(self, values: HostArray, slot: int | None = None) -> int:
+        limit = HOST_LIMIT if values.dtype.kind in "iub" else _MAX_SCALES * (values.ndim < 2)
+        slot = slot or next(self._slots)
+        if values.size <= limit or not self._upload:
+            self._constants[slot] = values
+        else:
+            self._constants[slot] = tensor = fc.asarray(values, device=self._device)
+            tensor._freeze()
+        return slot
+
+    def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
+        scope = replace(outer, names=outer.names.new_child(), depth=outer.depth + 1)
+        inputs = {info.name: next(self._slots) for info in proto.input}
+        require(len(inputs) == len(proto.input), "two inputs have the same name")
+        scope.names.update(inputs)
+        for name, values in itertools.chain(
+            ((t.name, reader.array_of(t, self._path)) for t in proto.initializer),
+            (
+                (t.values.name, reader.dense_array_of(t, self._path))
+                for t in proto.sparse_initializer
+            ),
+        ):
+            scope.names[name] = self._constant(values, inputs.get(name))
+        nodes = self._nodes(proto.node, scope)
+        outputs = self._outputs([info.name for info in proto.output], scope)
+        declared = [
+            spec_of(info, "output") if info.type.tensor_type.elem_type else None
+            for info in proto.output
+        ]
+        return Graph(nodes, [*inputs.values()], outputs, self._constants, self._optimize, declared)
+
+    def _outputs(self, names: Sequence[str], scope: _Scope) -> list[int]:
+        for name in names:
+            require(scope.names.get(name), f"nothing makes the output {name!r}")
+        return [scope.names[name] for name in names]
+
+    def _nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> list[Node]:
+        library.check_depth(scope.depth)
+        nodes: list[Node] = []
+        for number, proto in enumerate(protos):
+            label = f"node {proto.name or number} ({proto.op_type})"
+            with labelled(label):
+                inputs = [scope.read(name) for name in proto.input]
+                outputs = self._node(
+                    proto, inputs, replace(scope, label=scope.label + label), nodes
+                )
+                require(len(outputs) >= len(proto.output), "it has too many outputs")
+            scope.names.update(pair for pair in zip(proto.output, outputs, strict=False) if pair[0])
+        return nodes
+
+    def _node(
+        self, proto: NodeProto, inputs: list[int], scope: _Scope, nodes: list[Node]
+    ) -> list[int]:
+        """Appends to `nodes`, and returns the outputs."""
+        meaning, given = self._library.find(proto, scope.opsets), _given(proto, scope)
+        assert meaning is not None, "the survey refuses it"
+        schema, body = meaning
+        if schema is not None:
+            for spec, slot in zip(schema.inputs, inputs, strict=False):
+                optional = spec.option == OpSchema.FormalParameterOption.Optional
+                require(slot or optional, f"the input {spec.name} is missing")
+        complete = given if schema is None else _checked(proto, given, schema)
+        if body is not None:
+            return self._inline(body, inputs, complete, scope, nodes)
+        assert schema is not None
+        if (name := library.full_name(proto)) in library.TYPED_FUNCTIONS:
+            operator, attributes = self._typed(proto, inputs, complete, schema, scope), {}
+        else:
+            inner = replace(scope, label="")
+            attributes = {key: self._attribute(key, a, inner) for key, a in complete.items()}
+            if name == "Constant":
+                return [self._constant(_literal(attributes))]
+            operator = OPERATORS[name]
+        wanted = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
+        call = Call(self._device, schema.since_version, attributes, wanted)
+        if name in ("Split", "Scan", "Loop", "If"):  # whose unnamed outputs count too
+            call = replace(call, output_count=len(proto.output))
+        outputs = [next(self._slots) for _ in proto.output]
+        nodes.append(Node(scope.label, operator, call, inputs, outputs[: call.output_count]))
+        return outputs
+
+    def _attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if name in _TYPE_ATTRIBUTES:
+            return (
+                reader.dtype_of(value, f"the attribute {name}") if value or name == "to" else None
+            )
+        if isinstance(value, GraphProto):
+            return self._graph(value, scope)
+        if isinstance(value, onnx.TensorProto):
+            return reader.array_of(value, self._path)
+        if isinstance(value, onnx.SparseTensorProto):
+            return reader.dense_array_of(value, self._path)
+        return tuple(map(_decoded, value)) if isinstance(value, list) else _decoded(value)
+
+    def _inline(
+        self, body: FunctionProto, inputs: Sequence[int], given: Attributes, outer: _Scope,
+        nodes: list[Node],
+    ) -> list[int]:  # fmt: skip
+        require(len(inputs) <= len(body.input), f"it cannot have {len(inputs)} inputs")
+        attributes = {**{a.name: a for a in body.attribute_proto}, **given}
+        if self._upload and any(a.HasField("g") for a in attributes.values()):
+            raise UnsupportedError("a graph as a function's attribute is not supported")
+        names = ChainMap(
+            dict(zip(body.input, (*inputs, *[ABSENT] * len(body.input)), strict=False))
+        )
+        opsets = {**outer.opsets, **library.opsets_of(body)}
+        scope = _Scope(
+            opsets, names, attributes, outer.label and f"{outer.label}: ", outer.depth + 1
+        )
+        nodes += self._nodes(body.node, scope)
+        return self._outputs(body.output, scope)
+
+    def _typed(
+        self, proto: NodeProto, inputs: list[int], attributes: Attributes, schema: OpSchema,
+        scope: _Scope,
+    ) -> Operator:  # fmt: skip
+        """An operator that expands the function once the types of its inputs are known."""
+        names = [name if slot else "" for name, slot in zip(proto.input, inputs, strict=True)]
+        node = NodeProto(
+            op_type=proto.op_type, domain=proto.domain, input=names, output=proto.output
+        )
+        for name, attribute in attributes.items():
+            node.attribute.append(attribute)
+            node.attribute[-1].name = name
+        device, optimize, opsets = self._device, self._optimize, scope.opsets
+
+        @functools.lru_cache(maxsize=16)
+        def expanded(*types: library.InputType) -> Graph:
+            loader = Loader(library.Library(), device, None, optimize=optimize, upload=False)
+            body = library.typed_body(node, schema, opsets.get(schema.domain, 0), types)
+            return loader._function(body, node, opsets)
+
+        def run(call: Call, *given: Value | None) -> tuple[Value, ...]:
+            graph = expanded(*(None if x is None else (x.dtype, x.shape) for x in given))
+            return tuple(graph({}, *(x for x in given if x is not None)))
+
+        return Operator(run)
+
+    def _function(self, body: FunctionProto, node: NodeProto, opsets: library.Opsets) -> Graph:
+        """A graph from the node's inputs that are present to its outputs."""
+        self._library.survey(body.node, {**opsets, **library.opsets_of(body)})
+        inputs = [next(self._slots) if name else ABSENT for name in node.input]
+        # A body makes only the outputs that its caller names. The others stand for nothing.
+        wanted = [inner for inner, name in zip(body.output, node.output, strict=False) if name]
+        body.output[:] = wanted
+        nodes: list[Node] = []
+        attributes = {a.name: a for a in node.attribute}
+        made = iter(self._inline(body, inputs, attributes, _Scope(opsets), nodes))
+        nothing = self._constant(np.zeros(0, bool))
+        outputs = [next(made) if name else nothing for name in node.output]
+        return Graph(nodes, [*filter(None, inputs)], outputs, self._constants, self._optimize)
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _literal(attributes: Mapping[str, Any]) -> HostArray:
+    """The value of a Constant node."""
+    require(len(attributes) == 1, "it must have exactly one value")
+    ((name, value),) = attributes.items()
+    if "string" in name:
+        raise UnsupportedError("strings are not supported")
+    return np.asarray(value, _LITERALS.get(name))

@@ -1,0 +1,29 @@
+"""The ONNX operators that are lowered to the catalogue's ops, one family in each file."""
+
+from framework_core.onnx.call import Operator
+from framework_core.onnx.operators import (
+    attention,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    normalisation,
+    pooling,
+    products,
+    quantisation,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    searching,
+    shaping,
+)
+
+_FAMILIES = (
+    attention, control, convolution, elementwise, indexing, normalisation, pooling, products,
+    quantisation, random, recurrent, reductions, resampling, searching, shaping,
+)  # fmt: skip
+
+OPERATORS = {
+    kind: Operator(lowering) for family in _FAMILIES for kind, lowering in family.LOWERINGS.items()
+}

@@ -1,0 +1,83 @@
+"""If, Loop and Scan.
+
+A branch is traced in line. A loop runs outside any trace, and calls its body's own segments. What
+changes between iterations reaches the body as a tensor, so that it is compiled once for each shape.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import UnsupportedError, dtypes
+from device_sdk.dtypes import HostArray
+from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
+from framework_core.tensor import Tensor, op
+
+_TRUE = np.array(True)
+
+
+def _if(call: Call, condition: HostArray) -> tuple[Value, ...]:
+    require(condition.size == 1, "the condition must be one value")
+    return tuple(call["then_branch" if condition.item() else "else_branch"](call.outer))
+
+
+def _stacked(call: Call, steps: Sequence[Sequence[Value]], first: int) -> list[Tensor]:
+    """The body's outputs from `first` on, each with a new leading axis for the iterations."""
+    if steps:
+        return [fc.stack([call.tensor(x) for x in column]) for column in zip(*steps, strict=True)]
+    results = []
+    for spec in call["body"].declared[first:]:
+        if spec is None:
+            raise UnsupportedError(
+                "it ran no iteration, and its body declares no type for an output"
+            )
+        shape = (0, *(n if isinstance(n, int) else 0 for n in spec.shape or ()))
+        results.append(fc.zeros(shape, dtype=spec.dtype, device=call.device))
+    return results
+
+
+def _loop(call: Call, limit: Value | None = None, going: Any = None, *state: Any) -> Any:
+    leave_trace()
+    carried, steps = len(state), []
+    for number in itertools.count() if limit is None else range(limit.item()):
+        if going is not None and not going.item():
+            break
+        counter = op.copy(number, dtype=dtypes.int64, device=call.device)
+        going, *results = call["body"](call.outer, counter, _TRUE, *map(call.tensor, state))
+        state = tuple(results[:carried])
+        steps.append(results[carried:])
+    return *state, *_stacked(call, steps, 1 + carried)
+
+
+def _oriented(call: Call, side: str, count: int) -> list[tuple[int, int]]:
+    """The axis and the step of each scanned input or output."""
+    axes, backwards = (
+        call.get(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions")
+    )
+    require(len(axes) == len(backwards) == count, f"it needs {count} {side} axes and directions")
+    return [(axis, -1 if back else 1) for axis, back in zip(axes, backwards, strict=True)]
+
+
+def _scan(call: Call, *inputs: Value) -> Any:
+    leave_trace()
+    carried, steps = len(inputs) - call["num_scan_inputs"], []
+    require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
+    state, scanned = inputs[:carried], inputs[carried:]
+    sequences = [
+        fc.moveaxis(call.tensor(x), axis, 0)[::step]
+        for x, (axis, step) in zip(scanned, _oriented(call, "input", len(scanned)), strict=True)
+    ]
+    require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
+    for items in zip(*sequences, strict=True):
+        results = call["body"](call.outer, *map(call.tensor, state), *items)
+        state = tuple(results[:carried])
+        steps.append(results[carried:])
+    stacks = _stacked(call, steps, carried)
+    pairs = zip(stacks, _oriented(call, "output", len(stacks)), strict=True)
+    return *state, *(fc.moveaxis(y[::step], 0, axis) for y, (axis, step) in pairs)
+
+
+LOWERINGS: dict[str, Lowering] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,0 +1,109 @@
+"""Convolutions of any rank, in terms of the catalogue's two-dimensional one."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk.dtypes import HostArray
+from framework_core.onnx.call import Call, Lowering, require
+from framework_core.onnx.operators import windows
+from framework_core.onnx.operators.normalisation import per_channel
+from framework_core.onnx.operators.shaping import padded
+from framework_core.onnx.operators.windows import Axis
+from framework_core.tensor import Tensor, op
+
+
+def _convolved(
+    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis]
+) -> Tensor:
+    if len(axes) == 1:
+        return _convolved(call, x[:, :, None], weight[:, :, None], bias, [Axis(), *axes])[:, :, 0]
+    if len(axes) == 2:
+        return op.conv2d(x, weight, bias, groups=call["group"], **windows.planar(axes))
+    # Along the first axis, windows join the batch and taps join the channels.
+    (batch, channels), first = x.shape[:2], axes[0]
+    slabs = fc.moveaxis(windows.unfolded(call, x, 2, first), 2, 1)
+    slabs = fc.reshape(slabs, (batch * first.windows, channels * first.kernel, *x.shape[3:]))
+    filters = fc.reshape(weight, (len(weight), weight.shape[1] * first.kernel, *weight.shape[3:]))
+    y = _convolved(call, slabs, filters, bias, axes[1:])
+    return fc.moveaxis(fc.reshape(y, (batch, first.windows, *y.shape[1:])), 1, 2)
+
+
+def convolve(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _convolved(
+        call, x, weight, bias, windows.sliding_axes(call, x.shape[2:], weight.shape[2:])
+    )
+
+
+def _transposed_axes(call: Call, x: Tensor, weight: Tensor) -> list[Axis]:
+    """Those of the convolution that leads from the result to x. Their padding may be negative."""
+    stated = windows.stated_axes(call, x.shape[2:], weight.shape[2:])
+    extras, mode = windows.listed(call, "output_padding", len(stated), 0), windows.auto_pad(call)
+    wanted = call.get("output_shape", ())[-len(stated) :]
+    axes = []
+    for i, (axis, extra) in enumerate(zip(stated, extras, strict=True)):
+        full = (axis.extent - 1) * axis.stride + axis.span + extra
+        if wanted or mode.startswith("SAME"):
+            total = full - (wanted[i] if wanted else axis.extent * axis.stride)
+            axis = (
+                axis.padded_by(total, mode) if total > 0 else axis._replace(before=0, after=total)
+            )
+        axes.append(axis._replace(extent=full - axis.before - axis.after))
+    require(all(axis.extent > 0 for axis in axes), "the pads leave nothing of the result")
+    return axes
+
+
+def _spread(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """x with zeros between and around its pixels, so that a plain convolution gives the result."""
+    sizes = [(n - 1) * axis.stride + 1 for n, axis in zip(x.shape[2:], axes, strict=True)]
+    spread = fc.zeros((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device)
+    spread[(..., *(slice(None, None, axis.stride) for axis in axes))] = x
+    widths = [
+        (a.span - 1 - a.before, a.extent + a.before - n) for n, a in zip(sizes, axes, strict=True)
+    ]
+    return padded(spread, [(0, 0), (0, 0), *widths])
+
+
+def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    axes, groups = _transposed_axes(call, x, weight), call["group"]
+    is_gradient = x.shape[2:] == tuple(a.windows for a in axes) and all(a.after >= 0 for a in axes)
+    if is_gradient and len(axes) <= 2:
+        row = (slice(None), slice(None), *[None] * (2 - len(axes)))
+        size = tuple(axis.extent for axis in axes)
+        keywords = {"input_size": (1, *size)[-2:], "groups": groups, **windows.planar(axes)}
+        y = op.conv2d_input_grad(x[row], weight[row], **keywords)
+        y = fc.reshape(y, (*y.shape[:2], *size))
+        return y if bias is None else y + per_channel(bias, y)
+    channels, filters, *kernel = weight.shape
+    grouped = fc.moveaxis(fc.reshape(weight, (groups, channels // groups, filters, *kernel)), 1, 2)
+    mirrored = fc.flip(grouped, axis=tuple(range(3, grouped.ndim)))
+    mirrored = fc.reshape(mirrored, (groups * filters, channels // groups, *kernel))
+    spread = _spread(x, axes)
+    plain = [Axis(n, a.kernel, 1, a.dilation) for n, a in zip(spread.shape[2:], axes, strict=True)]
+    return _convolved(call, spread, mirrored, bias, plain)
+
+
+def _col2im(call: Call, columns: Tensor, image: HostArray, block: HostArray) -> Tensor:
+    size, kernel = call.ints(image), call.ints(block)
+    axes, taps = windows.sliding_axes(call, size, kernel), math.prod(kernel)
+    batch, rows, count = columns.shape
+    fits = rows % taps == 0 and count == math.prod(axis.windows for axis in axes)
+    require(fits, f"columns of {list(columns.shape)} do not suit that image and block")
+    x = fc.reshape(columns, (batch, rows // taps, *kernel, *(axis.windows for axis in axes)))
+    for done, axis in enumerate(axes):
+        # This axis's taps and windows go last, and are added up. A spare pixel takes the padding.
+        x = fc.moveaxis(x, (2, 2 + len(axes) - done), (-1, -2))
+        terms = fc.reshape(x, (*x.shape[:-2], axis.windows * axis.kernel))
+        targets = np.where(axis.inside(), axis.taps(), axis.extent).reshape(*[1] * (x.ndim - 2), -1)
+        zeros = fc.zeros((*x.shape[:-2], axis.extent + 1), dtype=x.dtype, device=x.device)
+        x = call.op("scatter_add", zeros, targets, terms, axis=-1)[..., :-1]
+    return x
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Col2Im": _col2im,
+    "Conv": convolve,
+    "ConvTranspose": _conv_transpose,
+}

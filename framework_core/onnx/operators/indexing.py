@@ -1,0 +1,189 @@
+"""The gather and scatter families. An index out of range is an error."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import HostArray, Shape
+from device_sdk.layout import normalise_axis
+from device_sdk.ops.indexing import check_indices
+from device_sdk.ops.rules import with_extent
+from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
+from framework_core.onnx.operators.shaping import along
+from framework_core.statistics import widened
+from framework_core.tensor import Tensor, op
+
+
+def _gather(call: Call, x: Value, indices: Value) -> Any:
+    axis = normalise_axis(call["axis"], x.ndim)
+    if isinstance(indices, np.ndarray):
+        check_indices(indices, x.shape[axis])
+        if indices.ndim == 0:
+            return along(x, axis, int(indices))
+    return call.op("take", x, indices, axis=axis)
+
+
+def _corner(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:
+    """The part of x that `indices` reaches, since it may be shorter on the other axes."""
+    require(x.ndim == indices.ndim, "data and indices must have the same rank")
+    extents = with_extent(indices.shape, axis, x.shape[axis])
+    require(all(map(int.__le__, extents, x.shape)), "indices is longer than data on another axis")
+    return tuple(map(slice, extents))
+
+
+def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
+    axis = normalise_axis(call["axis"], x.ndim)
+    return op.gather(x[_corner(x, indices, axis)], indices, axis=axis)
+
+
+def _flat_positions(coordinates: list[Tensor], extents: Shape) -> Tensor:
+    """A bad coordinate gives a bad position, instead of landing on another element."""
+    if len(coordinates) == 1:
+        return coordinates[0]
+    total: Any = 0
+    valid: Any = True
+    for x, n in zip(coordinates, extents, strict=True):
+        total, valid = total * n + op.where(x < 0, x + n, x), valid & (x >= -n) & (x < n)
+    return op.where(valid, total, math.prod(extents))
+
+
+def _rows(call: Call, x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """x with the axes that a tuple of indices covers as one, and the positions along that."""
+    batch = call.get("batch_dims", 0)
+    require(0 <= batch < indices.ndim, "indices needs an axis after those of the batch")
+    depth = batch + indices.shape[-1]
+    require(depth <= x.ndim, f"{indices.shape[-1]} indices do not fit the shape {x.shape}")
+    leading = [call.arange(indices.shape[a], axes_after=indices.ndim - 2 - a) for a in range(batch)]
+    coordinates = [*leading, *fc.unstack(call.cast(indices, dtypes.int64), axis=-1)]
+    positions = _flat_positions(coordinates or [call.arange(1)[0]], x.shape[:depth])
+    positions = fc.broadcast_to(positions, indices.shape[:-1])
+    return fc.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), positions
+
+
+def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
+    return op.take(*_rows(call, x, indices), axis=0)
+
+
+def _scatter_mean(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    whole = x.dtype in dtypes.INTEGERS
+    wide = (
+        fc.astype(x, fc.uint64 if x.dtype in dtypes.UNSIGNED else fc.int64) if whole else widened(x)
+    )
+    sums = op.scatter_add(wide, indices, updates, axis=axis)
+    counts = op.scatter_add(fc.ones_like(wide), indices, 1, axis=axis)
+    return fc.astype(sums // counts if whole else sums / counts, x.dtype, copy=False)
+
+
+def _scatter_in_rounds(
+    combine: Callable[..., Tensor], x: Tensor, indices: Tensor, updates: Tensor, *, axis: int
+) -> Tensor:
+    """No op combines duplicates in this way. So in each round the waiting updates compete for
+    their targets, and one for each wins. All others aim at a spare element."""
+    leave_trace()
+    n = x.shape[axis]
+    spare = with_extent(x.shape, axis, 1)
+    indices = fc.broadcast_to(op.take(fc.arange(n, device=x.device), indices), updates.shape)
+    tickets = fc.reshape(fc.arange(updates.size, device=x.device), updates.shape)
+    y = fc.concat([x, fc.zeros(spare, dtype=x.dtype, device=x.device)], axis=axis)
+    board = fc.zeros_like(y, dtype=dtypes.int64)
+    while op.any(indices < n):
+        op.scatter(board, indices, tickets, axis=axis, out=board)
+        won = op.gather(board, indices, axis=axis) == tickets
+        combined = combine(op.gather(y, indices, axis=axis), updates)
+        op.scatter(y, op.where(won, indices, n), combined, axis=axis, out=y)
+        indices = op.where(won, n, indices)
+    result: Tensor = along(y, axis, slice(n))
+    return result
+
+
+_SCATTERS: dict[str, Callable[..., Tensor]] = {
+    "none": op.scatter,
+    "add": op.scatter_add,
+    "mean": _scatter_mean,
+    "mul": functools.partial(_scatter_in_rounds, op.multiply),
+    "max": functools.partial(_scatter_in_rounds, op.maximum),
+    "min": functools.partial(_scatter_in_rounds, op.minimum),
+}
+
+
+def _scattered(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    return _SCATTERS[call.choice("reduction", *_SCATTERS)](x, indices, updates, axis=axis)
+
+
+def _scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    axis = normalise_axis(call["axis"], x.ndim)
+    require(indices.shape == updates.shape, "indices and updates must have the same shape")
+    corner = _corner(x, indices, axis)
+    part = _scattered(call, x[corner], indices, updates, axis)
+    if part.shape == x.shape:
+        return part
+    y = op.copy(x)
+    y[corner] = part
+    return y
+
+
+def _scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    rows, positions = _rows(call, x, indices)
+    expected = (*positions.shape, *rows.shape[1:])
+    require(updates.shape == expected, f"updates must have the shape {expected}")
+    column = fc.reshape(positions, (positions.size, *[1] * (rows.ndim - 1)))
+    updates = fc.reshape(updates, (positions.size, *rows.shape[1:]))
+    return fc.reshape(_scattered(call, rows, column, updates, 0), x.shape)
+
+
+def _tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Any:
+    axis = normalise_axis(call["axis"], cache.ndim)
+    require(axis > 0, "axis must not be that of the batch")
+    positions = call.arange(update.shape[axis], axes_after=cache.ndim - 1 - axis)[(None,) * axis]
+    if starts is not None:
+        positions = positions + starts[(..., *[None] * (cache.ndim - 1))]
+    if call.choice("mode", "linear", "circular") == "circular":
+        positions = positions % cache.shape[axis]
+    return op.scatter(cache, positions, update, axis=axis)
+
+
+def reversed_sequences(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+    """x[time, batch, ...], with the first lengths[batch] steps of each sequence backwards."""
+    time = call.arange(x.shape[0], axes_after=1)
+    sources = op.where(time < lengths, lengths - 1 - time, time)
+    return op.gather(x, sources[(..., *[None] * (x.ndim - 2))], axis=0)
+
+
+def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+    time = call["time_axis"]
+    require({time, call["batch_axis"]} == {0, 1}, "time and batch must be the first two axes")
+    return fc.moveaxis(reversed_sequences(call, fc.moveaxis(x, time, 0), lengths), 0, time)
+
+
+def _one_hot(call: Call, indices: Tensor, depth: HostArray, values: Tensor) -> Tensor:
+    n, axis = int(depth.item()), normalise_axis(call["axis"], indices.ndim + 1)
+    require(n > 0 and values.shape == (2,), "it needs a positive depth, and two values")
+    chosen = fc.expand_dims(call.cast(indices, dtypes.int64), axis)
+    hot = op.where(chosen < 0, chosen + n, chosen) == call.arange(n, axes_after=indices.ndim - axis)
+    return op.where(hot, values[1], values[0])
+
+
+def _trilu(call: Call, x: Tensor, k: Value | None = None) -> Tensor:
+    require(x.ndim >= 2, "the input must hold matrices")
+    diagonals = call.arange(x.shape[-1]) - call.arange(x.shape[-2], axes_after=1)
+    keeps = "greater_equal" if call["upper"] else "less_equal"
+    return op.where(call.op(keeps, diagonals, 0 if k is None else k), x, False)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
+    "Trilu": _trilu,
+}

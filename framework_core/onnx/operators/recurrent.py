@@ -1,0 +1,151 @@
+"""RNN, GRU and LSTM."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import framework_core as fc
+from device_sdk.ops.rules import one_of
+from framework_core.onnx.call import Call, Lowering, leave_trace, require
+from framework_core.onnx.operators.indexing import reversed_sequences
+from framework_core.tensor import Tensor, op
+
+_MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
+
+#: Each function, and the defaults of the alpha and beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (op.relu, ()),
+    "tanh": (op.tanh, ()),
+    "sigmoid": (op.sigmoid, ()),
+    "affine": (lambda a, b, x: x * a + b, (1.0, 0.0)),
+    "leakyrelu": (lambda a, x: op.where(x < 0, x * a, x), (0.01,)),
+    "thresholdedrelu": (lambda a, x: op.where(x > a, x, 0.0), (1.0,)),
+    "scaledtanh": (lambda a, b, x: op.tanh(x * b) * a, (1.0, 1.0)),
+    "hardsigmoid": (lambda a, b, x: op.clip(x * a + b, 0.0, 1.0), (0.2, 0.5)),
+    "elu": (lambda a, x: op.where(x < 0, op.expm1(x) * a, x), (1.0,)),
+    "softsign": (lambda x: x / (abs(x) + 1), ()),
+    "softplus": (lambda x: op.logaddexp(x, 0.0), ()),
+}
+
+
+class _Cell(NamedTuple):
+    """One direction's recurrent part. A step takes the projected input and the state."""
+
+    call: Call
+    weight: Tensor  # [hidden, gates * hidden]
+    bias: Tensor | None
+    peepholes: Tensor | None
+    activations: Sequence[Callable[[Tensor], Tensor]]
+
+    def gate(self, which: int, x: Tensor) -> Tensor:
+        limit = self.call.get("clip")
+        return self.activations[which](x if limit is None else op.clip(x, -limit, limit))
+
+    def recur(self, h: Tensor, part: slice = slice(None)) -> Tensor:
+        return op.linear(h, self.weight[:, part], None if self.bias is None else self.bias[part])
+
+    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        return [self.gate(0, x + self.recur(h))]
+
+    def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        gates, rest = slice(2 * len(self.weight)), slice(2 * len(self.weight), None)
+        update, reset = _parts(self.gate(0, x[:, gates] + self.recur(h, gates)), 2)
+        late = self.call["linear_before_reset"]
+        new = self.gate(
+            1, x[:, rest] + (reset * self.recur(h, rest) if late else self.recur(reset * h, rest))
+        )
+        return [(1 - update) * new + update * h]
+
+    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        def gate(which: int, cell: Tensor) -> Tensor:
+            peek = self.peepholes
+            return self.gate(
+                0, sums[which] if peek is None else sums[which] + _parts(peek, 3)[which] * cell
+            )
+
+        sums = _parts(x + self.recur(h), 4)  # input, output, forget, cell
+        let_in = gate(0, c)
+        kept = 1 - let_in if self.call["input_forget"] else gate(2, c)
+        c = kept * c + let_in * self.gate(1, sums[3])
+        return [gate(1, c) * self.activations[2](c), c]
+
+
+def _parts(x: Tensor, count: int) -> list[Tensor]:
+    width = x.shape[-1] // count
+    return [x[..., i * width : (i + 1) * width] for i in range(count)]
+
+
+def _activations(call: Call, defaults: Sequence[str]) -> list[Callable[[Tensor], Tensor]]:
+    """Each takes the next alpha and the next beta, if it has any use for them."""
+    given = [iter(call.get(name, ())) for name in ("activation_alpha", "activation_beta")]
+    functions: list[Callable[[Tensor], Tensor]] = []
+    for name in call.get("activations") or defaults:
+        function, fallbacks = _ACTIVATIONS[
+            one_of(name.lower(), list(_ACTIVATIONS), "an activation")
+        ]
+        functions.append(functools.partial(function, *map(next, given, fallbacks)))
+    require(len(functions) >= len(defaults), f"it needs {len(defaults)} activations")
+    return functions
+
+
+def _unrolled(
+    step: Callable[..., list[Tensor]], inputs: Tensor, state: list[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
+    """Every step's output, then the last state. Past a sequence's end, the output is 0."""
+    outputs = []
+    for time, x in enumerate(inputs):
+        new = step(x, *state)
+        if lengths is None:
+            outputs.append(new[0])
+        else:
+            running = lengths[:, None] > time
+            outputs.append(op.where(running, new[0], 0.0))
+            new = [op.where(running, *pair) for pair in zip(new, state, strict=True)]
+        state = new
+    return [fc.stack(outputs) if outputs else state[0][None][:0], *state]
+
+
+def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence[str]) -> Lowering:
+    def run(
+        call: Call, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None,
+        lengths: Tensor | None = None, h: Tensor | None = None, c: Tensor | None = None,
+        peepholes: Tensor | None = None,
+    ) -> Any:  # fmt: skip
+        def reverse(y: Tensor) -> Tensor:
+            return y[::-1] if lengths is None else reversed_sequences(call, y, lengths)
+
+        layout = call.get("layout", 0)  # the position of the axis of time, and of directions
+        direction = call.choice("direction", "forward", "reverse", "bidirectional")
+        backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
+            direction
+        ]
+        x, hidden = fc.moveaxis(x, layout, 0), r.shape[-1]
+        expected = (len(backwards), gates * hidden)
+        fits = x.ndim == 3 and w.shape == (*expected, x.shape[2]) and r.shape == (*expected, hidden)
+        require(fits, f"W and R must be [{expected[0]}, {expected[1]}, inputs or hidden]")
+        if len(x) > _MAX_UNROLLED:
+            leave_trace()
+        zeros = fc.zeros((x.shape[1], hidden), dtype=x.dtype, device=x.device)
+        activations, results = _activations(call, [*defaults] * len(backwards)), []
+        for d, backward in enumerate(backwards):
+            biases = (None, None) if b is None else _parts(b[d], 2)
+            peek = None if peepholes is None else peepholes[d]
+            cell = _Cell(call, r[d].T, biases[1], peek, activations[d * len(defaults) :])
+            initial = (h, c) if step is _Cell.lstm else (h,)
+            state = [zeros if s is None else fc.moveaxis(s, layout, 0)[d] for s in initial]
+            inputs = op.linear(x, w[d].T, biases[0])
+            inputs = reverse(inputs) if backward else inputs
+            y, *state = _unrolled(functools.partial(step, cell), inputs, state, lengths)
+            results.append([reverse(y) if backward else y, *state])
+        outputs, *states = zip(*results, strict=True)
+        y = fc.stack(outputs, axis=1)
+        return fc.moveaxis(y, 2, 0) if layout else y, *(fc.stack(s, axis=layout) for s in states)
+
+    return run
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "GRU": _recurrent(_Cell.gru, 3, ("sigmoid", "tanh")),
+    "LSTM": _recurrent(_Cell.lstm, 4, ("sigmoid", "tanh", "tanh")),
+    "RNN": _recurrent(_Cell.rnn, 1, ("tanh",)),
+}

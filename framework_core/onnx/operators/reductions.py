@@ -1,0 +1,115 @@
+"""Reductions and running totals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import DType, HostArray
+from device_sdk.layout import normalise_axis
+from framework_core.manipulation import along
+from framework_core.onnx.call import Call, Lowering, Value
+from framework_core.onnx.operators.elementwise import divide
+from framework_core.statistics import widened
+from framework_core.tensor import Tensor, op
+
+
+def _limit(dtype: DType, *, highest: bool) -> Any:
+    if dtype in dtypes.INTEGERS:
+        return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
+    return highest if dtype == dtypes.bool_ else math.inf if highest else -math.inf
+
+
+def _plain(name: str) -> Callable[..., Any]:
+    return lambda call, x, **over: call.op(name, x, **over)
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    def reduce(call: Call, x: Value, **over: Any) -> Any:
+        if x.size:
+            return call.op(name, x, **over)
+        shape = call.op("any", x, **over).shape
+        return fc.full(
+            shape, _limit(x.dtype, highest=name == "min"), dtype=x.dtype, device=call.device
+        )
+
+    return reduce
+
+
+def _mean(call: Call, x: Value, **over: Any) -> Any:
+    if x.dtype not in dtypes.INTEGERS:
+        return call.op("mean", x, **over)
+    total = call.op("sum", x, **over)
+    return divide(call, total, x.size // max(total.size, 1))
+
+
+def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    def reduce(call: Call, x: Value, **over: Any) -> Any:
+        wide = call.cast(x, dtypes.float64) if x.dtype in dtypes.INTEGERS else x
+        return call.cast(function(widened(call.tensor(wide)), **over), x.dtype)
+
+    return reduce
+
+
+def _log_sum_exp(x: Tensor, **over: Any) -> Tensor:
+    if not x.size:
+        return op.log(op.sum(x, **over))
+    peak = op.max(x, axes=over["axes"], keepdims=True)
+    peak = op.where(fc.isfinite(peak), peak, 0.0)
+    logarithm = op.log(op.sum(op.exp(x - peak), **over))
+    return logarithm + fc.reshape(peak, logarithm.shape)
+
+
+_REDUCTIONS = {
+    "L1": lambda call, x, **over: call.op("sum", call.op("abs", x), **over),
+    "L2": _in_floats(lambda x, **over: op.sqrt(op.sum(x * x, **over))),
+    "LogSum": _in_floats(lambda x, **over: op.log(op.sum(x, **over))),
+    "LogSumExp": _in_floats(_log_sum_exp),
+    "Max": _extreme("max"),
+    "Mean": _mean,
+    "Min": _extreme("min"),
+    "Prod": _plain("prod"),
+    "Sum": _plain("sum"),
+    "SumSquare": lambda call, x, **over: call.op("sum", call.op("multiply", x, x), **over),
+}
+
+
+def _reduction(reduce: Callable[..., Any]) -> Lowering:
+    def run(call: Call, x: Value, axes: HostArray | None = None) -> Any:
+        listed = call.ints(axes, "axes") or (() if call.get("noop_with_empty_axes") else None)
+        return reduce(call, x, axes=listed, keepdims=bool(call["keepdims"]))
+
+    return run
+
+
+def _position(find: Callable[..., Tensor]) -> Lowering:
+    def run(call: Call, x: Tensor) -> Any:
+        axis, keepdims = call["axis"], bool(call["keepdims"])
+        if not call.get("select_last_index"):
+            return find(x, axis=axis, keepdims=keepdims)
+        return x.shape[axis] - 1 - find(fc.flip(x, axis=axis), axis=axis, keepdims=keepdims)
+
+    return run
+
+
+def _running(scan: Callable[..., Tensor]) -> Lowering:
+    def run(call: Call, x: Tensor, given_axis: HostArray) -> Tensor:
+        axis = normalise_axis(given_axis.item(), x.ndim)
+        flipped = (axis,) if call["reverse"] else ()
+        exclusive = bool(call["exclusive"])
+        y = scan(fc.flip(x, axis=flipped), axis=axis, dtype=x.dtype, include_initial=exclusive)
+        return fc.flip(along(y, axis, slice(x.shape[axis])), axis=flipped)
+
+    return run
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **{f"Reduce{name}": _reduction(reduce) for name, reduce in _REDUCTIONS.items()},
+    "ArgMax": _position(op.argmax),
+    "ArgMin": _position(op.argmin),
+    "CumProd": _running(fc.cumulative_prod),
+    "CumSum": _running(fc.cumulative_sum),
+}

@@ -1,0 +1,181 @@
+"""Resize and GridSample. Resize's taps and weights depend only on shapes, and are tables."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import HostArray
+from device_sdk.layout import normalise_axes
+from framework_core.onnx.call import Call, Lowering, require
+from framework_core.onnx.operators.windows import trailing
+from framework_core.statistics import widened
+from framework_core.tensor import Tensor, op
+
+#: Where output pixels `i` of `m` lie among `n` input pixels, at the scale `s`.
+_COORDINATES: dict[str, Callable[[HostArray, int, int, float], Any]] = {
+    "asymmetric": lambda i, m, n, s: i / s,
+    "half_pixel": lambda i, m, n, s: (i + 0.5) / s - 0.5,
+    "half_pixel_symmetric": lambda i, m, n, s: (n - m / s) / 2 + (i + 0.5) / s - 0.5,
+    "pytorch_half_pixel": lambda i, m, n, s: ((i + 0.5) / s - 0.5) * (m > 1),
+    "tf_half_pixel_for_nn": lambda i, m, n, s: (i + 0.5) / s,
+    "align_corners": lambda i, m, n, s: i * (n - 1) / max(m - 1, 1),
+    "tf_crop_and_resize": lambda i, m, n, s: i * (n - 1) / (m - 1) if m > 1 else i + (n - 1) / 2,
+}
+_ROUNDINGS: dict[str, Callable[[HostArray], Any]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+def _cubic(distance: Any, a: float, *, near: bool) -> Any:
+    """Keys' kernel, for distances up to 1 or from 1 to 2."""
+    if near:
+        return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def _filter(call: Call, centres: HostArray, n: int, scale: float) -> tuple[HostArray, HostArray]:
+    """The pixels that each centre draws on, and their weights."""
+    zoom, cubic = min(scale, 1) if call.get("antialias") else 1, call["mode"] == "cubic"
+    reach = math.ceil((1 + cubic) / zoom)
+    taps = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
+    distances = np.abs(taps - centres[:, None]) * zoom
+    if cubic:
+        near, far = (_cubic(distances, call["cubic_coeff_a"], near=side) for side in (True, False))
+        weights = np.select([distances <= 1, distances < 2], [near, far])
+    else:
+        weights = np.maximum(1 - distances, 0)
+    if call.get("exclude_outside"):
+        weights *= (taps >= 0) & (taps < n)
+    totals = weights.sum(1, keepdims=True)
+    return taps.clip(0, n - 1).astype(np.int64), weights / np.where(totals == 0, 1, totals)
+
+
+def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: float, roi: Any) -> Any:
+    n, later = x.shape[axis], x.ndim - 1 - axis
+    mode = call.choice("coordinate_transformation_mode", *_COORDINATES)
+    cropped = mode == "tf_crop_and_resize"
+    if m == n and scale == 1 and not (cropped and tuple(roi) != (0, 1)):
+        return x
+    centres = _COORDINATES[mode](np.arange(m, dtype=float), m, n, scale)
+    if cropped:
+        centres = centres * (roi[1] - roi[0]) + roi[0] * (n - 1)
+    if call["mode"] == "nearest":
+        rounding = (
+            "ceil" if call.version < 11 and scale < 1 else call.choice("nearest_mode", *_ROUNDINGS)
+        )
+        y = call.op(
+            "take", x, _ROUNDINGS[rounding](centres).clip(0, n - 1).astype(np.int64), axis=axis
+        )
+    else:
+        taps, weights = _filter(call, centres, n, scale)
+        terms = call.op("take", x, taps, axis=axis) * call.tensor(
+            trailing(weights.astype(x.dtype), later)
+        )
+        y = op.sum(terms, axes=axis + 1)
+    if cropped:
+        outside = trailing((centres < 0) | (centres > n - 1), later)
+        y = call.op("where", outside, np.array(call["extrapolation_value"]).astype(y.dtype), y)
+    return y
+
+
+def _resize(
+    call: Call, x: Tensor, roi: HostArray | None = None, scales: HostArray | None = None,
+    sizes: HostArray | None = None,
+) -> Any:  # fmt: skip
+    if call.version < 11:
+        roi, scales = None, roi
+    axes = normalise_axes(call.get("axes"), x.ndim)
+    given = [t for t in (scales, sizes) if t is not None and t.size]
+    require(
+        len(given) == 1 and given[0].shape == (len(axes),), f"it needs {len(axes)} scales or sizes"
+    )
+    old = np.array([x.shape[axis] for axis in axes])
+    if given[0] is scales:
+        require((given[0] > 0).all(), "the scales must be positive")
+        # The sizes are worked out in the scales' own precision, so that 10 * 0.7 is 7.
+        factors, new = given[0].astype(float), np.floor(given[0] * old.astype(given[0].dtype))
+    else:
+        factors, new = given[0] / np.maximum(old, 1), given[0]
+        policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+        if policy != "stretch":
+            factors[:] = factors.min() if policy == "not_larger" else factors.max()
+            new = np.floor(factors * old + 0.5)
+    require((new >= 0).all() and new.max() < 2**31, "each size must be from 0 to 2^31")
+    shape = tuple(
+        map(int, ({**dict(enumerate(x.shape)), **dict(zip(axes, new, strict=True))}).values())
+    )
+    if 0 in shape:
+        return fc.zeros(shape, dtype=x.dtype, device=x.device)
+    ranges = roi.reshape(2, -1).T.tolist() if roi is not None and roi.size else [(0, 1)] * len(axes)
+    y = x
+    if call.choice("mode", "nearest", "linear", "cubic") != "nearest":
+        y = call.cast(x, dtypes.promote([x.dtype, dtypes.float32]))
+    for i, axis in enumerate(axes):
+        y = _resized_axis(call, y, axis, shape[axis], factors[i], ranges[i])
+    if x.dtype in dtypes.INTEGERS and y.dtype != x.dtype:
+        y = op.clip(op.round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
+    return call.cast(y, x.dtype)
+
+
+def _reflected(x: Tensor, low: float, high: float) -> Tensor:
+    if low == high:
+        return fc.full_like(x, low)
+    return high - abs((x - low) % (2 * (high - low)) - (high - low))
+
+
+def _grid_taps(call: Call, unit: Tensor, n: int) -> list[tuple[Tensor, Tensor, Any]]:
+    """For coordinates in [-1, 1] along one axis: each tap's pixel, its validity and its weight."""
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix(
+        "bi"
+    )
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    margin = 0 if call["align_corners"] else 0.5
+    centre = (unit + 1) * ((n - 1) / 2 + margin) - margin
+    left = op.floor(centre)
+    rest = centre - left
+    taps: list[tuple[Tensor, Any]] = [(left, 1 - rest), (left + 1, rest)]
+    if mode == "nearest":
+        inside = _reflected(centre, -margin, n - 1 + margin) if padding == "reflection" else centre
+        taps = [(op.round(inside), 1.0)]
+    elif mode == "cubic":
+        taps = [(left + k, _cubic(abs(rest - k), -0.75, near=k in (0, 1))) for k in range(-1, 3)]
+    results = []
+    for pixel, weight in taps:
+        if padding == "reflection" and mode != "nearest":
+            pixel = _reflected(pixel, -margin, n - 1 + margin)
+        near = op.where(pixel > 0, op.minimum(pixel, n - 1), 0)  # NaN too becomes a pixel
+        results.append(
+            (call.cast(near, dtypes.int64), (near == pixel) | (padding != "zeros"), weight)
+        )
+    return results
+
+
+def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Any:
+    size = x.shape[2:]
+    fits = grid.ndim == x.ndim and (len(grid), grid.shape[-1]) == (len(x), len(size))
+    require(fits, f"a grid of {list(grid.shape)} does not suit images of {list(x.shape)}")
+    images = fc.reshape(widened(x), (*x.shape[:2], math.prod(size)))
+    points = fc.reshape(widened(grid), (len(x), 1, math.prod(grid.shape[1:-1]), len(size)))
+    lines = [_grid_taps(call, points[..., -1 - axis], n) for axis, n in enumerate(size)]
+    total: Any = 0
+    for corner in itertools.product(*lines):
+        position, valid, weight = corner[0]
+        for (pixel, inside, factor), n in zip(corner[1:], size[1:], strict=True):
+            position, valid, weight = position * n + pixel, valid & inside, weight * factor
+        total = total + op.where(valid, op.gather(images, position, axis=2) * weight, 0)
+    return call.cast(fc.reshape(total, (*x.shape[:2], *grid.shape[1:-1])), x.dtype)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "GridSample": _grid_sample,
+    "Resize": _resize,
+    "Upsample": _resize,
+}

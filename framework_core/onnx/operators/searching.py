@@ -1,0 +1,58 @@
+"""Operators that sort, or whose result's size depends on the data."""
+
+import math
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import HostArray
+from device_sdk.layout import normalise_axis
+from framework_core.indexing import flat_nonzero
+from framework_core.manipulation import along
+from framework_core.onnx.call import Call, Lowering, leave_trace, require
+from framework_core.tensor import Tensor, op
+
+
+def _top_k(call: Call, x: Tensor, given_k: HostArray | None = None) -> tuple[Tensor, Tensor]:
+    axis, largest = normalise_axis(call["axis"], x.ndim), bool(call.get("largest", 1))
+    k = call["k"] if given_k is None else given_k.item()
+    require(0 <= k <= x.shape[axis], f"k is {k}, but the axis has {x.shape[axis]} elements")
+    if k == 1:
+        indices = (op.argmax if largest else op.argmin)(x, axis=axis, keepdims=True)
+    else:
+        indices = along(fc.argsort(x, axis=axis, descending=largest), axis, slice(k))
+    return op.gather(x, indices, axis=axis), indices
+
+
+def _non_zero(call: Call, x: Tensor) -> Tensor:
+    leave_trace()
+    return fc.stack(fc.nonzero(x)) if x.ndim else fc.nonzero(x[None])[0][None][:0]
+
+
+def _compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
+    leave_trace()
+    return fc.take(x, flat_nonzero(condition), axis=call.get("axis"))
+
+
+def _unique(call: Call, x: Tensor) -> tuple[Tensor, ...]:
+    """Slices are ranked column by column, each breaking the ties of those before it."""
+    leave_trace()
+    x, axis = (x, call["axis"]) if "axis" in call.attributes else (fc.reshape(x, -1), 0)
+    slices = fc.moveaxis(x, axis, 0)
+    count = len(slices)
+    ranks = fc.zeros(count, dtype=dtypes.int64, device=x.device)
+    for column in fc.reshape(slices, (count, math.prod(slices.shape[1:]))).T:
+        keys = ranks * count + fc.unique_inverse(column).inverse_indices
+        ranks = fc.unique_inverse(keys).inverse_indices
+    _, first, inverse, counts = fc.unique_all(ranks)
+    if not call["sorted"]:
+        order = fc.argsort(first)
+        first, inverse, counts = first[order], fc.argsort(order)[inverse], counts[order]
+    return op.take(x, first, axis=axis), first, inverse, counts
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Compress": _compress,
+    "NonZero": _non_zero,
+    "TopK": _top_k,
+    "Unique": _unique,
+}

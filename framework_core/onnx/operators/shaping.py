@@ -1,0 +1,201 @@
+"""Operators that create and rearrange. Most give views, and keep a host value on the host."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import HostArray
+from device_sdk.layout import broadcast_shapes, normalise_axes, normalise_axis
+from framework_core.onnx.call import HOST_LIMIT, Call, Lowering, Value, namespace, require
+from framework_core.tensor import Tensor, op
+
+
+def along(x: Value, axis: int, key: int | slice) -> Any:
+    return x[(*[slice(None)] * normalise_axis(axis, x.ndim), key, ...)]
+
+
+def _shape(call: Call, x: Value) -> Any:
+    return np.array(x.shape[call.get("start") : call.get("end")], np.int64)
+
+
+def _reshape(call: Call, x: Value, shape: HostArray) -> Any:
+    extents = call.ints(shape)
+    if not call.get("allowzero"):
+        extents = tuple(n or x.shape[axis] for axis, n in enumerate(extents))
+    return namespace(x).reshape(x, extents)
+
+
+def _flatten(call: Call, x: Value) -> Any:
+    axis = call["axis"]
+    require(abs(axis) <= x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
+    return namespace(x).reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _transpose(call: Call, x: Value) -> Any:
+    return namespace(x).permute_dims(x, call.get("perm") or tuple(range(x.ndim))[::-1])
+
+
+def _squeeze(call: Call, x: Value, axes: HostArray | None = None) -> Any:
+    listed = call.ints(axes, "axes") or tuple(a for a, n in enumerate(x.shape) if n == 1)
+    return namespace(x).squeeze(x, listed)
+
+
+def _unsqueeze(call: Call, x: Value, axes: HostArray | None = None) -> Any:
+    return namespace(x).expand_dims(x, call.ints(axes, "axes"))
+
+
+def _expand(call: Call, x: Value, shape: HostArray) -> Any:
+    extents = broadcast_shapes(x.shape, call.ints(shape))
+    x = call.tensor(x) if math.prod(extents) > HOST_LIMIT else x
+    return namespace(x).broadcast_to(x, extents)
+
+
+def _tile(call: Call, x: Value, repeats: HostArray) -> Any:
+    counts = call.ints(repeats)
+    require(len(counts) == x.ndim, f"it needs a count for each of {x.ndim} axes")
+    x = call.tensor(x) if x.size * math.prod(counts) > HOST_LIMIT else x
+    return namespace(x).tile(x, counts)
+
+
+def _constant_of_shape(call: Call, shape: HostArray) -> Any:
+    value, extents = call.get("value", np.zeros(1, np.float32)), call.ints(shape)
+    if math.prod(extents) <= HOST_LIMIT:
+        return np.full(extents, value.reshape(()))
+    return fc.full(extents, value.item(), dtype=value.dtype, device=call.device)
+
+
+def _eye_like(call: Call, x: Value) -> Tensor:
+    require(x.ndim == 2, "the input must be a matrix")
+    rows, columns = call.arange(x.shape[0], axes_after=1), call.arange(x.shape[1])
+    return fc.astype(columns - rows == call["k"], call.get("dtype") or x.dtype)
+
+
+def _range(call: Call, start: Value, limit: Value, delta: Value) -> Any:
+    """Its bounds often change while its length does not, so no trace is specialised on them."""
+    first, end, step = (x.item() for x in (start, limit, delta))
+    require(step != 0, "delta must not be 0")
+    if start.dtype in dtypes.INTEGERS and (end - first) // step < HOST_LIMIT:
+        return np.array(range(first, end, step), start.dtype)
+    return fc.arange(first, end, step, dtype=start.dtype, device=call.device)
+
+
+def _concat(call: Call, *inputs: Value) -> Any:
+    if any(isinstance(x, Tensor) for x in inputs):
+        return fc.concat([call.tensor(x) for x in inputs], axis=call["axis"])
+    return np.concatenate(inputs, axis=call["axis"])
+
+
+def _slice(call: Call, x: Value, *inputs: Value | None) -> Any:
+    """As with Range, no trace is specialised on its bounds."""
+    given = (*inputs, None, None, None, None)
+    starts, ends = call.ints(given[0], "starts"), call.ints(given[1], "ends")
+    axes = call.ints(given[2], "axes") or range(len(starts))
+    steps = call.ints(given[3]) or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        # Unlike Python, ONNX clamps a start that lies before the axis when it steps backwards.
+        x = along(x, axis, slice(max(start, -x.shape[axis]), end, step))
+    return x
+
+
+def _split(call: Call, x: Value, split: HostArray | None = None) -> Any:
+    axis, count = call["axis"], call.output_count
+    extent = x.shape[normalise_axis(axis, x.ndim)]
+    sizes = call.ints(split, "split")
+    if sizes:
+        fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
+        require(fits, f"{list(sizes)} does not split {extent} into {count} parts")
+    edges = itertools.accumulate(sizes or (-(-extent // count),) * count, initial=0)
+    return tuple(along(x, axis, slice(*pair)) for pair in itertools.pairwise(edges))
+
+
+def padded(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
+    """With so many elements before and after each axis. A negative width crops."""
+    pairs = list(zip(x.shape, widths, strict=True))
+    shape = [before + n + after for n, (before, after) in pairs]
+    require(min(shape, default=0) >= 0, f"the pads crop more than the shape {x.shape} holds")
+    x = x[tuple(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in pairs)]
+    if list(x.shape) == shape:
+        return x
+    y = op.copy(value, shape=tuple(shape), dtype=x.dtype, device=x.device)
+    starts = [max(before, 0) for before, _ in widths]
+    if x.size:
+        y[tuple(slice(start, start + n) for start, n in zip(starts, x.shape, strict=True))] = x
+    return y
+
+
+def _pad(
+    call: Call, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
+    axes: HostArray | None = None,
+) -> Tensor:  # fmt: skip
+    listed, chosen = call.ints(pads, "pads"), normalise_axes(call.ints(axes) or None, x.ndim)
+    require(len(listed) == 2 * len(chosen), f"it needs two pads for each of {len(chosen)} axes")
+    given = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
+    widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    mode: Any = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    if mode == "constant":
+        if value is None or not value.size:
+            return padded(x, widths, call.get("value", 0))
+        return padded(
+            x, widths, fc.reshape(value, ()) if isinstance(value, Tensor) else value.item()
+        )
+    x = padded(x, [(min(before, 0), min(after, 0)) for before, after in widths])
+    for axis, width in enumerate(widths):
+        if max(width) > 0:
+            sources = np.pad(np.arange(x.shape[axis]), np.maximum(width, 0), mode)
+            x = call.op("take", x, sources, axis=axis)
+    return x
+
+
+def _blocks(call: Call, x: Tensor) -> tuple[int, bool]:
+    """The size of a block, and whether a pixel's place in it counts slower than its channel."""
+    require(x.ndim == 4 and call["blocksize"] > 0, "it needs images and a positive blocksize")
+    return call["blocksize"], call.choice("mode", "DCR", "CRD") == "DCR"
+
+
+def _depth_to_space(call: Call, x: Tensor) -> Tensor:
+    (b, block_first), (n, c, h, w) = _blocks(call, x), x.shape
+    c //= b * b
+    split, order = (
+        ((b, b, c), (0, 3, 4, 1, 5, 2)) if block_first else ((c, b, b), (0, 1, 4, 2, 5, 3))
+    )
+    return fc.reshape(
+        fc.permute_dims(fc.reshape(x, (n, *split, h, w)), order), (n, c, h * b, w * b)
+    )
+
+
+def _space_to_depth(call: Call, x: Tensor) -> Tensor:
+    (b, block_first), (n, c, h, w) = _blocks(call, x), x.shape
+    order = (0, 3, 5, 1, 2, 4) if block_first else (0, 1, 3, 5, 2, 4)
+    blocks = fc.permute_dims(fc.reshape(x, (n, c, h // b, b, w // b, b)), order)
+    return fc.reshape(blocks, (n, c * b * b, h // b, w // b))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
+    "Expand": _expand,
+    "EyeLike": _eye_like,
+    "Flatten": _flatten,
+    "Identity": lambda call, x: x,
+    "OptionalGetElement": lambda call, x: x,
+    "OptionalHasElement": lambda call, x=None: np.array(x is not None),
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda call, x: np.array(x.size, np.int64),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,107 @@
+"""The geometry of a sliding window, which convolution and pooling share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from device_sdk.dtypes import HostArray, Shape
+from framework_core.onnx.call import Call, require
+from framework_core.tensor import Tensor
+
+
+class Axis(NamedTuple):
+    """How a window slides along one axis of an image."""
+
+    extent: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    overhang: int = 0  # past the padding, of a last window that ceil_mode adds
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def windows(self) -> int:
+        room = self.before + self.extent + self.after + self.overhang - self.span
+        return room // self.stride + 1
+
+    def taps(self) -> HostArray:
+        """[windows, kernel]: the pixel under each tap. Padding lies outside [0, extent)."""
+        starts = np.arange(self.windows)[:, None] * self.stride - self.before
+        return starts + np.arange(self.kernel) * self.dilation
+
+    def inside(self) -> HostArray:
+        taps = self.taps()
+        return (taps >= 0) & (taps < self.extent)
+
+    def padded_by(self, total: int, auto_pad: str) -> "Axis":
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(before=before, after=total - before)
+
+
+def listed(call: Call, name: str, count: int, default: int) -> Shape:
+    """An attribute with a number for each axis, none of which is below the default."""
+    values: Shape = call.get(name) or (default,) * count
+    fits = len(values) == count and min(values) >= default
+    require(fits, f"{name} must be {count} numbers of at least {default}, not {list(values)}")
+    return values
+
+
+def auto_pad(call: Call) -> str:
+    return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def stated_axes(call: Call, size: Shape, kernel: Shape) -> list[Axis]:
+    """What the attributes say outright."""
+    rank = len(size)
+    fits = rank == len(kernel) and min(kernel, default=0) > 0
+    require(fits, f"a kernel of {list(kernel)} does not suit images of {list(size)}")
+    strides, dilations = (listed(call, name, rank, 1) for name in ("strides", "dilations"))
+    pads = listed(call, "pads", 2 * rank, 0) if auto_pad(call) == "NOTSET" else (0, 0) * rank
+    columns = zip(size, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
+    return [Axis(*column) for column in columns]
+
+
+def sliding_axes(call: Call, size: Shape, kernel: Shape) -> list[Axis]:
+    """With the padding that auto_pad and ceil_mode imply."""
+    axes = []
+    for axis in stated_axes(call, size, kernel):
+        if (mode := auto_pad(call)).startswith("SAME"):
+            last = (axis.extent - 1) // axis.stride * axis.stride
+            axis = axis.padded_by(max(last + axis.span - axis.extent, 0), mode)
+        elif call.get("ceil_mode"):
+            overhang = (axis.span - axis.before - axis.extent - axis.after) % axis.stride
+            # The added window must start before the padding at the end.
+            if axis.windows * axis.stride < axis.before + axis.extent:
+                axis = axis._replace(overhang=overhang)
+        require(axis.windows > 0, f"the kernel spans {axis.span}, more than the padded image")
+        axes.append(axis)
+    return axes
+
+
+def planar(axes: Sequence[Axis]) -> dict[str, Shape]:
+    """The keywords of the catalogue's ops, for two axes, or for one as an image of one row."""
+    y, x = (Axis(), *axes)[-2:]
+    return {
+        "stride": (y.stride, x.stride),
+        "padding": (y.before, x.before, y.after + y.overhang, x.after + x.overhang),
+        "dilation": (y.dilation, x.dilation),
+    }
+
+
+def trailing(table: HostArray, count: int) -> HostArray:
+    """With that many more axes of 1."""
+    return table.reshape(*table.shape, *[1] * count)
+
+
+def unfolded(call: Call, x: Tensor, position: int, axis: Axis) -> Any:
+    """x with [windows, kernel] in place of one axis, and zeros for padding."""
+    taken = call.op("take", x, axis.taps().clip(0, axis.extent - 1), axis=position)
+    if (inside := axis.inside()).all():
+        return taken
+    return call.op("where", trailing(inside, x.ndim - 1 - position), taken, 0)

@@ -1,0 +1,97 @@
+"""ONNX's own node tests. Each gives the right answer, or is refused as unsupported."""
+
+import re
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import onnx
+import pytest
+
+import device_sdk as sdk
+import framework_core as fc
+from device_sdk import dtypes
+from framework_core.onnx import backend, library
+from framework_core.onnx.operators import OPERATORS
+
+# The expected values of the former come from NumPy's generator. ONNX's own evaluator fails the
+# latter, which a test below confirms.
+RANDOM = r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
+FAULTY = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
+WITHOUT_CASES = {"RandomNormal", "RandomNormalLike", "RandomUniform"}
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return collect_testcases(None)
+
+
+def arrays(values):
+    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+
+
+def is_plain(case):
+    kinds = [info.type.tensor_type for info in (*case.model.graph.input, *case.model.graph.output)]
+    to_dtype = onnx.helper.tensor_dtype_to_np_dtype
+    return all(kind.elem_type and to_dtype(kind.elem_type) in dtypes.ALL for kind in kinds)
+
+
+def check(case, run):
+    for inputs, outputs in case.data_sets:
+        for result, output in zip(run(arrays(inputs)), arrays(outputs), strict=True):
+            assert (result.dtype, result.shape) == (output.dtype, output.shape)
+            # The cases' tolerance is about one ULP of float16, and less than one of bfloat16.
+            half = output.dtype in dtypes.HALVES
+            rtol = 2 * float(dtypes.finfo(output.dtype).eps) if half else case.rtol
+            if not re.fullmatch(RANDOM, case.name):
+                pair = dtypes.widen(result), dtypes.widen(np.asarray(output))
+                np.testing.assert_allclose(*pair, rtol=rtol, atol=case.atol)
+
+
+def verdict(case, optimize):
+    device = fc.get_device()
+    before = device.fallback_counts()
+    try:
+        with fc.fallback("allow"):  # sorting and inverse trigonometry have only host references
+            check(case, backend.prepare(case.model, optimize=optimize).run)
+    except sdk.UnsupportedError:
+        return "unsupported"
+    except (AssertionError, sdk.Error) as error:
+        return f"wrong: {case.name}: {str(error)[:300]}"
+    if re.fullmatch(RANDOM, case.name):
+        return "random"
+    return "passed" if device.fallback_counts() == before else "passed with host fallback"
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
+    results = defaultdict(list)
+    for case in cases:
+        found = "faulty" if re.fullmatch(FAULTY, case.name) else verdict(case, optimize)
+        results[found].append(case)
+    assert not [found for found in results if found.startswith("wrong")]
+    counts = {found: sum(map(is_plain, group)) for found, group in results.items()}
+    print(f"Of {sum(counts.values())} cases on plain tensors: {counts}")
+    assert counts["passed"] >= 1880
+    ran = results["passed"] + results["passed with host fallback"] + results["random"]
+    exercised = {library.full_name(node) for case in ran for node in case.model.graph.node}
+    assert exercised >= (OPERATORS.keys() | library.TYPED_FUNCTIONS) - WITHOUT_CASES
+
+
+def test_onnxs_own_evaluator_fails_the_cases_that_are_set_apart(cases):
+    from onnx.reference import ReferenceEvaluator
+
+    faulty = [case for case in cases if re.fullmatch(FAULTY, case.name)]
+    assert faulty
+    for case in faulty:
+        evaluator = ReferenceEvaluator(case.model)
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            check(
+                case, lambda x, e=evaluator: e.run(None, dict(zip(e.input_names, x, strict=True)))
+            )
