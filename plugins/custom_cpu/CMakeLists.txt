@@ -27,10 +27,13 @@ target_compile_options(custom_cpu_options INTERFACE
 add_library(custom_cpu SHARED
   runtime/memory.c
   runtime/options.c
+  runtime/packed.c
   runtime/plugin.c
   runtime/pool.c
   runtime/stream.c
   runtime/thread.c
+  runtime/trace.c
+  kernels/attention.c
   kernels/convolution.c
   kernels/elementwise.c
   kernels/format.c
@@ -43,6 +46,7 @@ add_library(custom_cpu SHARED
   kernels/movement.c
   kernels/nest.c
   kernels/normalisation.c
+  kernels/panels.c
   kernels/planes.c
   kernels/pooling.c
   kernels/reductions.c
@@ -50,7 +54,11 @@ add_library(custom_cpu SHARED
   kernels/scans.c
   kernels/staged.c
   kernels/tile.c
-  kernels/window.c)
+  kernels/window.c
+  graph/compiler.c
+  graph/layout.c
+  graph/run.c
+  graph/translate.c)
 target_link_libraries(custom_cpu PRIVATE custom_cpu_options Threads::Threads m)
 
 # Compiles the inner loops once more, with the further arguments as compiler flags.

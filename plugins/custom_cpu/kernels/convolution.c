@@ -91,14 +91,14 @@ static void correlate(const staged_plan *staged, const operands *at) {
   const convolution_plan *plan = (const convolution_plan *)staged;
   operands given = factors(at);
   gemm_packer packer = {pack_unfolded, plan};
-  gemm_run(&plan->gemm, staged->base.pool, &given, plan->unfolds ? &packer : NULL);
+  gemm_run(&plan->gemm, &given, plan->unfolds ? &packer : NULL);
 }
 
 static void sum_weight_grad(const staged_plan *staged, const operands *at) {
   const convolution_plan *plan = (const convolution_plan *)staged;
   operands given = factors(at);
   if (plan->shares > 1) given.data[OUT] = at->workspace + plan->gemm.workspace_bytes;
-  gemm_run(&plan->gemm, staged->base.pool, &given, &(gemm_packer){pack_transposed, plan});
+  gemm_run(&plan->gemm, &given, &(gemm_packer){pack_transposed, plan});
   const char *sum = given.data[OUT];
   for (int64_t share = 1; share < plan->shares; share++, sum = at->data[OUT]) {
     const void *terms[] = {sum,
@@ -127,7 +127,7 @@ static void multiply_and_fold(const staged_plan *staged, const operands *at) {
   operands given = factors(at), folded = *at;
   given.data[OUT] = at->workspace + plan->gemm.workspace_bytes;
   for (int64_t pass = 0; pass < plan->passes; pass++) {
-    gemm_run(&plan->gemm, staged->base.pool, &given, NULL);
+    gemm_run(&plan->gemm, &given, NULL);
     pool_run(staged->base.pool, plan->folds, fold_planes, &(kernel_job){plan, &folded});
     given.data[GEMM_B] += plan->pass_grad_bytes;
     folded.data[OUT] += plan->pass_planes * pixel_count(&plan->unfolded.shape) * staged->type.size;
@@ -161,7 +161,7 @@ static void plan_unfolding(convolution_plan *plan, const layer *l) {
 }
 
 /* The weight is staged already. `l->x` is the call's first input, and `l->y` its output. */
-static void plan_correlation(convolution_plan *plan, const dsdk_device *device, const layer *l,
+static void plan_correlation(convolution_plan *plan, dsdk_device *device, const layer *l,
                              bool has_bias) {
   int size = plan->staged.type.size;
   int64_t pixels = pixel_count(&l->shape), windows = window_count(&l->shape);
@@ -191,11 +191,11 @@ static void plan_correlation(convolution_plan *plan, const dsdk_device *device, 
 }
 
 /* Each of these returns the bytes of its buffer. */
-typedef int64_t planner(convolution_plan *plan, const dsdk_device *device, const dsdk_call *call,
+typedef int64_t planner(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
                         const layer *l);
 
-static int64_t plan_forward(convolution_plan *plan, const dsdk_device *device,
-                            const dsdk_call *call, const layer *l) {
+static int64_t plan_forward(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
+                            const layer *l) {
   staged_operand(&plan->staged, 2, l->weight, NULL);
   staged_operand(&plan->staged, GEMM_BIAS, call->inputs[2], NULL);
   plan_correlation(plan, device, l, call->inputs[2] != NULL);
@@ -208,7 +208,11 @@ static void stage_weight(convolution_plan *plan, const layer *l, const int order
   int64_t shape[] = {l->groups, l->filters, extents[1], extents[2], extents[3]};
   int64_t strides[] = {l->groups > 1 ? l->filters * steps[0] : 0, steps[0], steps[1], steps[2],
                        steps[3]};
-  dsdk_tensor grouped = {.dtype = l->weight->dtype, .rank = 5, .shape = shape, .strides = strides};
+  dsdk_tensor grouped = {.flags = l->weight->flags,
+                         .dtype = l->weight->dtype,
+                         .rank = 5,
+                         .shape = shape,
+                         .strides = strides};
   staged_operand(&plan->staged, 2, &grouped, order);
 }
 
@@ -222,7 +226,7 @@ static window_axis mirrored(window_axis axis) {
                        .before = -axis.before};
 }
 
-static int64_t plan_folding(convolution_plan *plan, const dsdk_device *device, const layer *l) {
+static int64_t plan_folding(convolution_plan *plan, dsdk_device *device, const layer *l) {
   stage_weight(plan, l, (const int[]){0, 2, 3, 4, 1});
   staged_operand(&plan->staged, 1, l->y, NULL);
   staged_operand(&plan->staged, OUT, l->x, NULL);
@@ -248,8 +252,8 @@ static int64_t plan_folding(convolution_plan *plan, const dsdk_device *device, c
   return images * product * size;
 }
 
-static int64_t plan_input_grad(convolution_plan *plan, const dsdk_device *device,
-                               const dsdk_call *call, const layer *l) {
+static int64_t plan_input_grad(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
+                               const layer *l) {
   (void)call;
   if (l->shape.down.stride > 1 || l->shape.across.stride > 1) return plan_folding(plan, device, l);
   stage_weight(plan, l, (const int[]){0, 2, 1, 3, 4});
@@ -266,8 +270,8 @@ static int64_t plan_input_grad(convolution_plan *plan, const dsdk_device *device
 
 /* A small weight would be one task with a long sum, so the batch is cut into shares. Their number
  * does not depend on the threads, and so neither does the result. */
-static int64_t plan_weight_grad(convolution_plan *plan, const dsdk_device *device,
-                                const dsdk_call *call, const layer *l) {
+static int64_t plan_weight_grad(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
+                                const layer *l) {
   (void)call;
   staged_operand(&plan->staged, 1, l->x, NULL);
   staged_operand(&plan->staged, 2, l->y, channels_first);

@@ -5,32 +5,25 @@
 /* The cost of one element. */
 enum { CHEAP = 1, POLYNOMIAL = 4, LIBRARY_CALL = 32 };
 
-typedef struct {
-  map_op op;
-  int cost;
-} elementwise_op;
-
-static dsdk_status prepare_elementwise(dsdk_device *device, const dsdk_call *call,
-                                       dsdk_prepared *prepared, dsdk_sink *sink) {
-  const elementwise_op *entry = call->kernel_data;
+static dsdk_status describe(const simd_path *simd, const mapped_op *entry, const dsdk_call *call,
+                            map_step *step, dsdk_sink *sink) {
   const dsdk_tensor *x = call->inputs[0], *out = call->outputs[0];
   format type;
-  dsdk_status status = format_for_arithmetic(device->simd, x, &type, sink);
+  dsdk_status status = format_for_arithmetic(simd, x, &type, sink);
   if (status != DSDK_OK) return status;
 
   map_op op = entry->op == MAP_INVERT && is_bool(x) ? MAP_IS_ZERO : entry->op;
-  mapping plan = {.routine = device->simd->maps[type.compute][op],
-                  .input_count = (int)call->input_count,
-                  .formats = {type, type, type, type}};
-  if (!plan.routine) return unsupported_dtype(x, sink);
-  if (is_bool(out)) plan.formats[OUT] = format_for_moving(device->simd, out);
   bool vectorised = entry->cost != POLYNOMIAL || type.compute == TYPE_FLOAT32;
-  int cost = vectorised ? entry->cost : LIBRARY_CALL;
-  return mapping_publish(device, call, &plan, cost, prepared, sink);
+  *step =
+      (map_step){.routine = simd->maps[type.compute][op],
+                 .input_count = (int)call->input_count,
+                 .formats = {is_bool(out) ? format_for_moving(simd, out) : type, type, type, type},
+                 .element_cost = vectorised ? entry->cost : LIBRARY_CALL};
+  return step->routine ? DSDK_OK : unsupported_dtype(x, sink);
 }
 
 #define ELEMENTWISE(name, op, cost) \
-  KERNEL(name, prepare_elementwise, &(const elementwise_op){op, cost})
+  KERNEL(name, prepare_mapping, &(const mapped_op){describe, op, cost})
 
 const dsdk_kernel elementwise_kernels[] = {
     ELEMENTWISE("abs", MAP_ABS, CHEAP),

@@ -20,6 +20,10 @@ dsdk_status format_for_arithmetic(const simd_path *simd, const dsdk_tensor *tens
 /* For elements of any dtype that are only moved. `compute` has no meaning. */
 format format_for_moving(const simd_path *simd, const dsdk_tensor *tensor);
 
+static inline int64_t panel_columns(const simd_path *simd, const format *type) {
+  return simd->panel_bytes / type->compute_size;
+}
+
 static inline bool is_bool(const dsdk_tensor *tensor) { return tensor->dtype.code == DSDK_BOOL; }
 
 static inline void convert(map_routine *routine, void *out, const void *in, int64_t count) {

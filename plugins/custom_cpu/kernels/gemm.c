@@ -1,7 +1,5 @@
 #include "kernels/gemm.h"
 
-#include "runtime/host.h"
-
 /* The most terms that one lane adds in a row. Where terms are alike their rounding errors do not
  * cancel, so longer runs lose accuracy. */
 #define BLOCK_DEPTH 256
@@ -10,6 +8,9 @@
 #define STAGED_OUT_ROWS (64 * STRIP_ROWS)
 #define SHORTEST_ROW_BLOCK (32 * STRIP_ROWS) /* each block of rows packs b again */
 #define FEW_PANELS 8
+#define CONSTANT_ROW_BLOCK (24 * STRIP_ROWS) /* of a, which stay in the L2 cache while b passes */
+#define FEWEST_SHARED_ROWS (4 * STRIP_ROWS)
+#define NEAR_PREFETCH 2048 /* bytes that cover the memory's latency */
 #define PREFETCHED_BYTES 256
 
 /* Up to these numbers of rows, packing b costs more than it saves. */
@@ -20,30 +21,56 @@
 #define SHORTEST_DOT 64
 #define DOT_BLOCK 48
 
-#define PRODUCTS_PER_COST 8
+#define SMALL_TERMS 512
 #define TASKS_PER_THREAD 4
 
 /* ---- Planning ------------------------------------------------------------------------------ */
 
-static bool is_dense(const gemm_problem *problem, const loop *along, int operand) {
-  return !problem->type.widen &&
-         (along->extent == 1 || along->strides[operand] == problem->type.size);
+static bool is_small(const gemm *self, const gemm_problem *problem) {
+  const format *type = &problem->type;
+  const loop *columns = &problem->columns;
+  int64_t outputs = problem->rows.extent * columns->extent, k = problem->depth.extent;
+  return outputs <= SMALL_TERMS && k < SHORTEST_DOT && outputs * k <= SMALL_TERMS &&
+         nest_iterations(&problem->batch) == 1 && !problem->b_is_made && !problem->has_row_bias &&
+         !self->stages_a && !self->stages_out && is_dense(type, columns, GEMM_B) &&
+         (!problem->has_bias || is_dense(type, columns, GEMM_BIAS)) &&
+         (!problem->has_residual || is_dense(type, columns, GEMM_RESIDUAL));
+}
+
+/* Whether b is one constant matrix for the whole batch, and fills its panels well enough. */
+static bool is_worth_keeping(const gemm *self, const gemm_problem *problem) {
+  for (int level = 0; level < problem->batch.depth; level++) {
+    if (problem->batch.loops[level].strides[GEMM_B] != 0) return false;
+  }
+  return problem->b_is_constant && problem->depth.extent > 0 &&
+         problem->columns.extent >= self->panel_columns;
 }
 
 static gemm_method choose_method(const gemm *self, const gemm_problem *problem) {
   int64_t m = problem->rows.extent, n = problem->columns.extent, k = problem->depth.extent;
+  if (is_small(self, problem)) return GEMM_SMALL;
+  if (is_worth_keeping(self, problem)) return GEMM_CONSTANT;
   if (self->stages_a || problem->b_is_made) return GEMM_PACKED;
-  if (self->routines->dots && is_dense(problem, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
+  if (self->routines->dots && is_dense(&self->type, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
       (m <= MOST_DOT_ROWS || n < self->panel_columns)) {
     return GEMM_DOTS;
   }
-  bool streams = m <= MOST_STREAMED_ROWS && is_dense(problem, &problem->columns, GEMM_B);
+  bool streams = m <= MOST_STREAMED_ROWS && is_dense(&self->type, &problem->columns, GEMM_B);
   return streams ? GEMM_STREAMED : GEMM_PACKED;
 }
 
-/* Cuts a loop into at most `pieces` even steps, each a multiple of `unit`. */
-static void cut(loop *along, int64_t pieces, int64_t unit) {
-  along->step = round_up(max64(divide_up(along->extent, max64(pieces, 1)), 1), unit);
+/* A block is one group of the packed b. Nothing is packed again, so the rows are cut freely. */
+static void choose_constant_blocks(gemm *self, loop *rows, loop *columns, int64_t batch,
+                                   int64_t threads) {
+  cut(&self->depth, divide_up(self->depth.extent, BLOCK_DEPTH), 1);
+  columns->step = GROUP_PANELS * self->panel_columns;
+  int64_t groups = batch * divide_up(columns->extent, columns->step);
+  int64_t down = divide_up(rows->extent, CONSTANT_ROW_BLOCK);
+  while (groups * down < threads * TASKS_PER_THREAD && groups * down % threads != 0 &&
+         rows->extent / (down + 1) >= FEWEST_SHARED_ROWS) {
+    down++;
+  }
+  cut(rows, down, STRIP_ROWS);
 }
 
 /* Blocks are as large as the caches allow, and then shrink until every thread has its share. */
@@ -77,49 +104,52 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
   cut(rows, down, STRIP_ROWS);
 }
 
-/* Returns the place of a buffer of `elements` in a thread's share of the workspace. */
-static int64_t reserve(gemm *self, int64_t elements) {
-  int64_t place = self->slot_bytes;
-  self->slot_bytes += round_up(elements * self->type.compute_size, CACHE_LINE);
-  return place;
+static void plan_workspace(gemm *self, const loop *rows, const loop *columns) {
+  int64_t size = self->type.compute_size, depth = self->depth.step, *used = &self->slot_bytes;
+  /* A constant is packed block by block too, if there is no room to keep it. */
+  int64_t packed_columns = self->method == GEMM_STREAMED ? self->panel_columns : columns->step;
+  self->b_at = reserve(used, self->method == GEMM_DOTS ? 0 : depth * packed_columns * size);
+  self->edge_at = reserve(used, depth * DOT_COLUMNS * size);
+  self->a_at = reserve(used, self->stages_a ? STAGED_A_ROWS * depth * size : 0);
+  self->out_at = reserve(used, self->stages_out ? rows->step * columns->step * size : 0);
+  self->bias_at = reserve(used, columns->step * size);
+  self->residual_at = reserve(used, self->add_residual ? columns->step * size : 0);
+  self->workspace_bytes = self->slot_bytes * pool_slots(self->device->pool, self->work);
 }
 
-void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *problem) {
+void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
   const simd_path *simd = device->simd;
-  *self = (gemm){.type = problem->type,
-                 .routines = simd->products[problem->type.compute],
-                 .pack = simd->pack,
+  const format *type = &problem->type;
+  *self = (gemm){.device = device,
+                 .type = *type,
+                 .routines = simd->products[type->compute],
                  .panel_bytes = simd->panel_bytes,
-                 .panel_columns = simd->panel_bytes / problem->type.compute_size,
+                 .panel_columns = panel_columns(simd, type),
                  .has_bias = problem->has_bias,
                  .has_row_bias = problem->has_row_bias,
                  .activation = problem->activation,
+                 .add_residual = problem->has_residual ? simd->maps[type->compute][MAP_ADD] : NULL,
                  .depth = problem->depth,
-                 .stages_a = !is_dense(problem, &problem->depth, GEMM_A),
-                 .stages_out = !is_dense(problem, &problem->columns, OUT)};
+                 .stages_a = !is_dense(type, &problem->depth, GEMM_A),
+                 .stages_out = !is_dense(type, &problem->columns, OUT)};
   self->method = choose_method(self, problem);
 
-  /* Even one row must read all of b, which costs as much as several rows' arithmetic. */
   loop rows = problem->rows, columns = problem->columns;
   int64_t batch = nest_iterations(&problem->batch);
-  int64_t column_cost =
-      divide_up((rows.extent + STRIP_ROWS) * max64(self->depth.extent, 1), PRODUCTS_PER_COST);
-  self->cost = batch * max64(columns.extent, self->panel_columns) * column_cost;
+  self->cost = batch * max64(columns.extent, self->panel_columns) *
+               product_cost(rows.extent, self->depth.extent);
   int64_t threads = min64(pool_threads(device->pool), divide_up(self->cost, SMALL_COST));
-  choose_blocks(self, &rows, &columns, batch, threads);
+  if (self->method == GEMM_CONSTANT) {
+    choose_constant_blocks(self, &rows, &columns, batch, threads);
+  } else {
+    choose_blocks(self, &rows, &columns, batch, threads);
+  }
 
   self->blocks = (loop_nest){.depth = 2 + problem->batch.depth, .loops = {columns, rows}};
   memcpy(&self->blocks.loops[2], problem->batch.loops, problem->batch.depth * sizeof(loop));
   int64_t tasks = nest_iterations(&self->blocks);
   self->work = split_work(tasks, self->cost / max64(tasks, 1));
-
-  int64_t packed_columns = self->method == GEMM_PACKED ? columns.step : self->panel_columns;
-  self->b_at = reserve(self, self->method == GEMM_DOTS ? 0 : self->depth.step * packed_columns);
-  self->edge_at = reserve(self, self->depth.step * DOT_COLUMNS);
-  self->a_at = reserve(self, self->stages_a ? STAGED_A_ROWS * self->depth.step : 0);
-  self->out_at = reserve(self, self->stages_out ? rows.step * columns.step : 0);
-  self->bias_at = reserve(self, columns.step);
-  self->workspace_bytes = self->slot_bytes * pool_slots(device->pool, self->work);
+  if (self->method != GEMM_SMALL) plan_workspace(self, &rows, &columns);
 }
 
 /* ---- Running ------------------------------------------------------------------------------- */
@@ -127,7 +157,8 @@ void gemm_plan(gemm *self, const dsdk_device *device, const gemm_problem *proble
 /* One task. `out` has the compute type and dense rows, and so has `bias` unless it is NULL. */
 typedef struct {
   int64_t rows, columns;
-  tile a, b, out;
+  tile a, b, out, residual;
+  const char *kept; /* the block's group of the packed constant, or NULL */
   const char *bias, *row_bias;
   const gemm_packer *packer;
   int64_t first_column;
@@ -138,28 +169,20 @@ typedef struct {
   const gemm *plan;
   const operands *at;
   const gemm_packer *packer;
+  const char *kept;
 } gemm_job;
 
-static void activate(const gemm *self, const product *done) {
-  if (!self->activation) return;
+/* Activates sums that have all their terms, and adds the residual, while they are in the L1 cache.
+ * `residual` starts where they do, and `buffer` holds a row of it that is not dense. */
+static void finish(const gemm *self, const product *done, tile residual, char *buffer) {
+  if (!self->activation && !self->add_residual) return;
   for (int64_t row = 0; row < done->rows; row++) {
     char *values = done->c + row * done->c_pitch;
-    convert(self->activation, values, values, done->columns);
-  }
-}
-
-static void pack_b(const gemm *self, tile b, int64_t depth, int64_t columns, char *packed) {
-  int64_t width = self->panel_columns, panel_pitch = depth * self->panel_bytes, panel = 0;
-  if (!self->type.widen && b.column_stride == self->type.size) {
-    panel = columns / width;
-    self->pack(packed, b.data, b.row_stride, depth, panel);
-  }
-  for (; panel * width < columns; panel++) {
-    char *to = packed + panel * panel_pitch;
-    int64_t filled = min64(width, columns - panel * width);
-    if (filled < width) memset(to, 0, (size_t)panel_pitch);
-    tile from = tile_from(b, 0, panel * width);
-    tile_load(&self->type, &from, depth, filled, to, self->panel_bytes);
+    if (self->activation) convert(self->activation, values, values, done->columns);
+    if (!self->add_residual) continue;
+    const void *terms[] = {
+        values, tile_read(&self->type, tile_from(residual, row, 0), 1, done->columns, buffer)};
+    self->add_residual(values, terms, done->columns);
   }
 }
 
@@ -198,6 +221,15 @@ static void prefetch_rows(tile a, int64_t rows, int64_t bytes) {
   }
 }
 
+/* A kept b comes from memory, and must arrive while the arithmetic goes on. The strips of one block
+ * each fetch their share of the next, which follows it. A single strip fetches just ahead. */
+static void plan_prefetch(const gemm *self, const block *task, product *part) {
+  int64_t strips = divide_up(task->rows, STRIP_ROWS);
+  int64_t bytes = divide_up(part->columns, self->panel_columns) * part->panel_pitch;
+  part->ahead = (uintptr_t)part->b + (strips == 1 ? NEAR_PREFETCH : bytes);
+  part->ahead_step = divide_up(self->panel_bytes, strips);
+}
+
 /* Adds the terms from `k` on to the columns from `column` on, in every row of the block. `part`
  * says how many there are of each, and where b is. */
 static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_t column,
@@ -207,6 +239,9 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
   part.a_pitch = self->stages_a ? part.depth * size : task->a.row_stride;
   part.c_pitch = task->out.row_stride;
   int64_t edge = split_off_edge(self, task, &part);
+  bool is_last = k + part.depth == self->depth.extent;
+  if (task->kept) plan_prefetch(self, task, &part);
+  int64_t fetched = part.ahead_step * part.depth * divide_up(part.columns, self->panel_columns);
   for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
     tile a = tile_from(task->a, row, k);
     if (self->stages_a && row % STAGED_A_ROWS == 0) {
@@ -223,16 +258,35 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     if (!self->stages_a && next < task->rows) {
       prefetch_rows(tile_from(task->a, next, k), task->rows - next, part.depth * size);
     }
+    tile residual = tile_from(task->residual, row, column);
+    if (is_last && self->add_residual) prefetch_rows(residual, part.rows, part.columns * size);
     multiply_strip(self, task, part, edge);
-    if (k + part.depth == self->depth.extent) activate(self, &part);
+    if (is_last) finish(self, &part, residual, task->scratch + self->residual_at);
+    part.ahead += fetched;
   }
+}
+
+/* The panels of `depth` rows of the block's b, from [k, column] on. */
+static const char *find_panels(const gemm *self, const block *task, int64_t k, int64_t depth,
+                               int64_t column) {
+  int64_t columns = task->columns - column;
+  if (task->kept)
+    return task->kept + k * divide_up(columns, self->panel_columns) * self->panel_bytes;
+  char *packed = task->scratch + self->b_at;
+  if (task->packer) {
+    task->packer->pack(task->packer->context, task->b.data, k, depth, task->first_column, columns,
+                       packed);
+  } else {
+    panels_pack(self->device->simd, &self->type, tile_from(task->b, k, column), depth, columns,
+                packed);
+  }
+  return packed;
 }
 
 static void multiply_by_strips(const gemm *self, const block *task) {
   /* A last panel that is not full is always packed, so that nothing is read past b's edge. */
   int64_t full_panels = task->columns - task->columns % self->panel_columns;
   int64_t streamed = self->method == GEMM_STREAMED ? full_panels : 0;
-  char *packed = task->scratch + self->b_at;
   int64_t k = 0;
   do { /* once even if there are no terms, to write the zeros */
     int64_t depth = min64(self->depth.step, self->depth.extent - k);
@@ -245,17 +299,9 @@ static void multiply_by_strips(const gemm *self, const block *task) {
       multiply_rows(self, task, k, 0, part);
     }
     if (streamed < task->columns) {
-      product part = {.columns = task->columns - streamed,
-                      .depth = depth,
-                      .b = packed,
-                      .b_pitch = self->panel_bytes,
-                      .panel_pitch = depth * self->panel_bytes};
-      if (task->packer) {
-        task->packer->pack(task->packer->context, task->b.data, k, depth, task->first_column,
-                           part.columns, packed);
-      } else {
-        pack_b(self, tile_from(task->b, k, streamed), depth, part.columns, packed);
-      }
+      product part = {.columns = task->columns - streamed, .depth = depth};
+      read_from_panels(&part, self->device->simd, find_panels(self, task, k, depth, streamed),
+                       depth);
       multiply_rows(self, task, k, streamed, part);
     }
     k += depth;
@@ -280,7 +326,7 @@ static void multiply_by_dots(const gemm *self, const block *task) {
     part.addend_pitch = part.c_pitch;
     part.row_bias = NULL;
   }
-  activate(self, &part);
+  finish(self, &part, task->residual, task->scratch + self->residual_at);
 }
 
 static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot) {
@@ -298,6 +344,9 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
                   .a = tile_of(data[GEMM_A] + at.offsets[GEMM_A], rows, &self->depth, GEMM_A),
                   .b = tile_of(data[GEMM_B] + at.offsets[GEMM_B], &self->depth, columns, GEMM_B),
                   .out = out,
+                  .residual = tile_of(data[GEMM_RESIDUAL] + at.offsets[GEMM_RESIDUAL], rows,
+                                      columns, GEMM_RESIDUAL),
+                  .kept = job->kept ? job->kept + at.indices[0] * self->depth.extent * size : NULL,
                   .row_bias = self->has_row_bias ? data[GEMM_BIAS] + at.offsets[GEMM_BIAS] : NULL,
                   .packer = job->packer,
                   .first_column = at.indices[0],
@@ -314,6 +363,36 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
   }
 }
 
-void gemm_run(const gemm *self, thread_pool *pool, const operands *at, const gemm_packer *packer) {
-  pool_run(pool, self->work, multiply_blocks, &(gemm_job){self, at, packer});
+static void multiply_small(const gemm *self, const operands *at) {
+  const loop *columns = &self->blocks.loops[0], *rows = &self->blocks.loops[1];
+  product whole = {.rows = rows->extent,
+                   .columns = columns->extent,
+                   .depth = self->depth.extent,
+                   .a = at->data[GEMM_A],
+                   .a_pitch = rows->strides[GEMM_A],
+                   .b = at->data[GEMM_B],
+                   .b_pitch = self->depth.strides[GEMM_B],
+                   .c = at->data[OUT],
+                   .c_pitch = rows->strides[OUT],
+                   .addend = self->has_bias ? at->data[GEMM_BIAS] : NULL};
+  self->routines->small(&whole);
+  finish(self, &whole, tile_of(at->data[GEMM_RESIDUAL], rows, columns, GEMM_RESIDUAL), NULL);
+}
+
+void gemm_run(const gemm *self, const operands *at, const gemm_packer *packer) {
+  if (self->method == GEMM_SMALL) {
+    multiply_small(self, at);
+    return;
+  }
+  gemm_job job = {.plan = self, .at = at, .packer = packer};
+  if (self->method == GEMM_CONSTANT) {
+    const loop *columns = &self->blocks.loops[0];
+    constant_factor b = {.type = &self->type,
+                         .b = tile_of(at->data[GEMM_B], &self->depth, columns, GEMM_B),
+                         .depth = self->depth.extent,
+                         .depth_step = self->depth.step,
+                         .columns = columns->extent};
+    job.kept = panels_of_constant(self->device, at, GEMM_B, &b);
+  }
+  pool_run(self->device->pool, self->work, multiply_blocks, &job);
 }

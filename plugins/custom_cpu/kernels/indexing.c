@@ -237,10 +237,13 @@ static dsdk_tensor dense_float32(const dsdk_tensor *like, int64_t strides[]) {
 
 static void plan_move(mapping *plan, const simd_path *simd, map_routine *conversion,
                       const dsdk_tensor *to, const dsdk_tensor *from) {
-  *plan = (mapping){.routine = conversion,
-                    .input_count = 1,
-                    .formats = {format_for_moving(simd, to), format_for_moving(simd, from)}};
-  mapping_plan(plan, (const dsdk_tensor *[]){to, from}, 1);
+  map_step step = copying_step(simd, to);
+  if (conversion) {
+    step.routine = conversion;
+    step.formats[1] = format_for_moving(simd, from);
+    step.only_copies = false;
+  }
+  mapping_plan(plan, &step, (const dsdk_tensor *[]){to, from});
 }
 
 static dsdk_status prepare_scatter(dsdk_device *device, const dsdk_call *call,

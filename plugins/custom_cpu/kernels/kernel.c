@@ -1,6 +1,5 @@
 #include "kernels/kernel.h"
 
-#include "runtime/host.h"
 #include "runtime/memory.h"
 #include "runtime/stream.h"
 
@@ -13,6 +12,12 @@ typedef struct {
 
 static const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position) {
   return position == OUT ? call->outputs[0] : call->inputs[position - 1];
+}
+
+void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]) {
+  for (uint32_t i = 0; i < MAX_OPERANDS; i++) {
+    tensors[i] = i <= call->input_count ? operand_of(call, i) : NULL;
+  }
 }
 
 dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsdk_executable *plan,
@@ -37,22 +42,26 @@ static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
   for (int i = 0; i < MAX_OPERANDS; i++) {
     if (!self->plan->in_memory[i]) self->at.data[i] = self->scalars[i];
   }
-  return self->plan->run(self->plan, &self->at, sink);
+  uint64_t start = trace_begin(&self->at.ticket);
+  dsdk_status status = self->plan->run(self->plan, &self->at, sink);
+  trace_end(&self->at.ticket, DSDK_TRACE_KERNEL, NULL, start);
+  return status;
 }
 
 dsdk_status kernel_launch(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink) {
-  (void)device;
   const dsdk_executable *plan = call->executable;
   launch self;
   self.plan = plan;
+  self.at.ticket = trace_ticket_for(&device->tracer, sink->correlation_id);
   self.at.workspace =
       plan->has_workspace ? memory_address(call->workspace, call->workspace_offset) : NULL;
   for (uint32_t i = 0; i <= call->input_count; i++) {
     const dsdk_tensor *tensor = operand_of(call, i);
     if (plan->in_memory[i]) {
       self.at.data[i] = memory_address(tensor->memory, tensor->offset);
+      self.at.memory[i] = tensor->memory;
     } else if (tensor && tensor->flags & DSDK_TENSOR_SCALAR) {
-      memcpy(self.scalars[i], tensor->scalar, element_size(tensor));
+      copy_scalar(self.scalars[i], tensor);
     }
   }
   return stream_submit(call->stream, run_launch, &self, sizeof self, plan->cost, sink);

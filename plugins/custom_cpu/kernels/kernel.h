@@ -4,15 +4,46 @@
 #define KERNELS_KERNEL_H
 
 #include "kernels/nest.h"
+#include "runtime/host.h"
 #include "runtime/plugin.h"
 
 /* The addresses of one launch: the output at OUT, and then the inputs. An operand that is absent
  * or empty has an address all the same, at which nothing may be accessed. */
 typedef struct {
   char *data[MAX_OPERANDS];
+  dsdk_memory memory[MAX_OPERANDS]; /* of those that are in memory */
   char *workspace;
+  trace_ticket ticket;
 } operands;
 #define OUT 0
+
+static inline void operands_move(operands *to, int position, const operands *from, int source) {
+  to->data[position] = from->data[source];
+  to->memory[position] = from->memory[source];
+}
+
+/* The call's tensors in that order, and NULL for the rest. */
+void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]);
+
+static inline bool is_constant(const dsdk_tensor *tensor) {
+  return tensor->flags & DSDK_TENSOR_CONSTANT;
+}
+
+/* Copies of a known size are single moves, where any other is a call. */
+static inline void copy_scalar(char *to, const dsdk_tensor *scalar) {
+  switch (element_size(scalar)) {
+    case 4: memcpy(to, scalar->scalar, 4); break;
+    case 8: memcpy(to, scalar->scalar, 8); break;
+    default: memcpy(to, scalar->scalar, element_size(scalar)); break;
+  }
+}
+
+/* Adds a buffer to the `*used` bytes of a workspace, and returns its place. */
+static inline int64_t reserve(int64_t *used, int64_t bytes) {
+  int64_t place = *used;
+  *used += round_up(bytes, CACHE_LINE);
+  return place;
+}
 
 /* Does the work of one launch. Several may run at once, so a plan never changes. */
 typedef dsdk_status run_function(const dsdk_executable *plan, const operands *at, dsdk_sink *sink);
@@ -39,17 +70,19 @@ dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsd
 dsdk_status kernel_launch(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink);
 void kernel_release(dsdk_device *device, dsdk_executable *plan);
 
+#define ACCEPTS_ANY_OPERAND                                                      \
+  (DSDK_ACCEPTS_STRIDES | DSDK_ACCEPTS_NEGATIVE_STRIDES | DSDK_ACCEPTS_OFFSETS | \
+   DSDK_ACCEPTS_ALIASING | DSDK_ACCEPTS_EMPTY | DSDK_ACCEPTS_SCALARS)
+
 /* An entry of a family's table. The last argument reaches `prepare` as call->kernel_data. */
-#define KERNEL(name, prepare_function, ...)                                                 \
-  {.size = sizeof(dsdk_kernel),                                                             \
-   .op_version = 1,                                                                         \
-   .op = "dsdk." name,                                                                      \
-   .accepts = DSDK_ACCEPTS_STRIDES | DSDK_ACCEPTS_NEGATIVE_STRIDES | DSDK_ACCEPTS_OFFSETS | \
-              DSDK_ACCEPTS_ALIASING | DSDK_ACCEPTS_EMPTY | DSDK_ACCEPTS_SCALARS |           \
-              DSDK_ACCEPTS_BAD_INDICES,                                                     \
-   .data = __VA_ARGS__,                                                                     \
-   .prepare = prepare_function,                                                             \
-   .launch = kernel_launch,                                                                 \
+#define KERNEL(name, prepare_function, ...)                   \
+  {.size = sizeof(dsdk_kernel),                               \
+   .op_version = 1,                                           \
+   .op = "dsdk." name,                                        \
+   .accepts = ACCEPTS_ANY_OPERAND | DSDK_ACCEPTS_BAD_INDICES, \
+   .data = __VA_ARGS__,                                       \
+   .prepare = prepare_function,                               \
+   .launch = kernel_launch,                                   \
    .release = kernel_release}
 
 #endif

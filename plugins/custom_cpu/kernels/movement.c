@@ -2,50 +2,53 @@
 #include "kernels/mapping.h"
 #include "kernels/registry.h"
 
-static dsdk_status prepare_copy(dsdk_device *device, const dsdk_call *call, dsdk_prepared *prepared,
-                                dsdk_sink *sink) {
-  format type = format_for_moving(device->simd, call->outputs[0]);
-  mapping plan = {.input_count = 1, .formats = {type, type}};
-  return mapping_publish(device, call, &plan, 1, prepared, sink);
+static dsdk_status describe_copy(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
+                                 map_step *step, dsdk_sink *sink) {
+  (void)op, (void)sink;
+  *step = copying_step(simd, call->outputs[0]);
+  return DSDK_OK;
 }
 
-static dsdk_status prepare_where(dsdk_device *device, const dsdk_call *call,
-                                 dsdk_prepared *prepared, dsdk_sink *sink) {
-  format condition = format_for_moving(device->simd, call->inputs[0]);
-  format type = format_for_moving(device->simd, call->outputs[0]);
-  mapping plan = {.routine = device->simd->selects[type.size],
-                  .input_count = 3,
-                  .formats = {type, condition, type, type}};
-  return mapping_publish(device, call, &plan, 1, prepared, sink);
+static dsdk_status describe_where(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
+                                  map_step *step, dsdk_sink *sink) {
+  (void)op, (void)sink;
+  format condition = format_for_moving(simd, call->inputs[0]);
+  format type = format_for_moving(simd, call->outputs[0]);
+  *step = (map_step){.routine = simd->selects[type.size],
+                     .input_count = 3,
+                     .formats = {type, condition, type, type},
+                     .element_cost = 1};
+  return DSDK_OK;
 }
 
-static dsdk_status prepare_cast(dsdk_device *device, const dsdk_call *call, dsdk_prepared *prepared,
-                                dsdk_sink *sink) {
-  const simd_path *simd = device->simd;
+static dsdk_status describe_cast(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
+                                 map_step *step, dsdk_sink *sink) {
+  (void)op;
   const dsdk_tensor *x = call->inputs[0], *out = call->outputs[0];
   format from, to;
   dsdk_status status = format_for_arithmetic(simd, x, &from, sink);
   if (status == DSDK_OK) status = format_for_arithmetic(simd, out, &to, sink);
   if (status != DSDK_OK) return status;
 
-  mapping plan = {.routine = simd->conversions[from.compute][to.compute],
-                  .input_count = 1,
-                  .formats = {to, from}};
+  *step = (map_step){.routine = simd->conversions[from.compute][to.compute],
+                     .input_count = 1,
+                     .formats = {to, from},
+                     .element_cost = 1};
   if (is_bool(out)) {
-    plan.routine = simd->maps[from.compute][MAP_IS_NONZERO];
+    step->routine = simd->maps[from.compute][MAP_IS_NONZERO];
   } else if (from.compute == to.compute && from.widen) { /* widening is the whole conversion */
-    plan.routine = from.widen;
-    plan.formats[1] = format_for_moving(simd, x);
+    step->routine = from.widen;
+    step->formats[1] = format_for_moving(simd, x);
   } else if (from.compute == to.compute && to.narrow) {
-    plan.routine = to.narrow;
-    plan.formats[OUT] = format_for_moving(simd, out);
+    step->routine = to.narrow;
+    step->formats[OUT] = format_for_moving(simd, out);
   }
-  return mapping_publish(device, call, &plan, 1, prepared, sink);
+  return DSDK_OK;
 }
 
 const dsdk_kernel movement_kernels[] = {
-    KERNEL("copy", prepare_copy, NULL),
-    KERNEL("where", prepare_where, NULL),
-    KERNEL("cast", prepare_cast, NULL),
+    KERNEL("copy", prepare_mapping, &(const mapped_op){.describe = describe_copy}),
+    KERNEL("where", prepare_mapping, &(const mapped_op){.describe = describe_where}),
+    KERNEL("cast", prepare_mapping, &(const mapped_op){.describe = describe_cast}),
     {0},
 };

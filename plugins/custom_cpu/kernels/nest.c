@@ -8,7 +8,7 @@ bool is_empty(const dsdk_tensor *tensor) {
 }
 
 int64_t byte_stride(const dsdk_tensor *tensor, uint32_t axis) {
-  if (tensor->shape[axis] == 1 || is_empty(tensor)) return 0;
+  if (!tensor || tensor->shape[axis] == 1 || is_empty(tensor)) return 0;
   return tensor->strides[axis] * element_size(tensor);
 }
 

@@ -7,7 +7,7 @@
 
 #include "device_sdk.h"
 
-#define MAX_OPERANDS 5
+#define MAX_OPERANDS 7
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -17,7 +17,7 @@ static inline int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * 
 static inline int element_size(const dsdk_tensor *tensor) { return tensor->dtype.bits / 8; }
 bool is_empty(const dsdk_tensor *tensor);
 
-/* 0 where the stride is never used, since it may then be anything. */
+/* 0 where the stride is never used, since it may then be anything, and if `tensor` is NULL. */
 int64_t byte_stride(const dsdk_tensor *tensor, uint32_t axis);
 
 typedef struct {
@@ -25,6 +25,11 @@ typedef struct {
   int64_t step; /* the elements that one iteration covers; the last may cover fewer */
   int64_t strides[MAX_OPERANDS]; /* in bytes, for each operand */
 } loop;
+
+/* Cuts a loop into at most `pieces` even steps, each a multiple of `unit`. */
+static inline void cut(loop *along, int64_t pieces, int64_t unit) {
+  along->step = round_up(max64(divide_up(along->extent, max64(pieces, 1)), 1), unit);
+}
 
 /* loops[0] is the innermost. There are at least two, if need be of extent 1. */
 typedef struct {
@@ -76,7 +81,7 @@ static inline void cursor_next(cursor *at, const loop_nest *nest) {
       cursor_move(at, nest, level, current->step);
       return;
     }
-    cursor_move(at, nest, level, -at->indices[level]);
+    if (at->indices[level] > 0) cursor_move(at, nest, level, -at->indices[level]);
   }
 }
 

@@ -40,7 +40,7 @@ static void normalise_lines(void *context, int64_t begin, int64_t end, int slot)
   const norm_job *job = context;
   const norm_plan *plan = job->plan;
   const loop *across = &plan->lines.loops[0], *along = &plan->along;
-  int64_t length = along->extent, pitch = length * plan->type.compute_size;
+  int64_t length = along->extent;
   char *buffer = plan->slot_bytes ? job->at->workspace + slot * plan->slot_bytes : NULL;
   cursor at;
   cursor_seek(&at, &plan->lines, begin);
@@ -50,9 +50,7 @@ static void normalise_lines(void *context, int64_t begin, int64_t end, int slot)
     tile out = tile_of(job->at->data[OUT] + at.offsets[OUT], across, along, OUT);
     const char *values = tile_read(&plan->type, x, rows, length, buffer);
     char *results = tile_target(&plan->type, out, rows, length, buffer);
-    for (int64_t row = 0; row < rows; row++) {
-      plan->routine(results + row * pitch, values + row * pitch, length, &job->parameters);
-    }
+    plan->routine(results, values, rows, length, &job->parameters);
     tile_write(&plan->type, out, rows, length, results);
   }
 }
@@ -76,13 +74,24 @@ static dsdk_status run_norm(const dsdk_executable *base, const operands *at, dsd
   return DSDK_OK;
 }
 
+/* For one group of lines that needs no staging, which is the usual small op. */
+static dsdk_status run_whole(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
+  (void)sink;
+  const norm_plan *plan = (const norm_plan *)base;
+  norm_parameters parameters = {.weight = plan->weight.present ? at->data[WEIGHT] : NULL,
+                                .bias = plan->bias.present ? at->data[BIAS] : NULL,
+                                .epsilon = plan->epsilon};
+  plan->routine(at->data[OUT], at->data[X], plan->lines.loops[0].extent, plan->along.extent,
+                &parameters);
+  return DSDK_OK;
+}
+
 /* Adds to `*workspace` what it takes to stage the operand. */
 static line_operand plan_line(const format *type, const dsdk_tensor *tensor, int64_t *workspace) {
   if (!tensor) return (line_operand){.present = false};
   line_operand operand = {.present = true, .stride = byte_stride(tensor, 0), .staged_at = -1};
   if (!is_direct(type, (tile){.column_stride = operand.stride}, 1, tensor->shape[0])) {
-    operand.staged_at = *workspace;
-    *workspace += round_up(tensor->shape[0] * type->compute_size, CACHE_LINE);
+    operand.staged_at = reserve(workspace, tensor->shape[0] * type->compute_size);
   }
   return operand;
 }
@@ -119,6 +128,7 @@ static dsdk_status prepare_norm(dsdk_device *device, const dsdk_call *call, dsdk
     plan.weight = plan_line(&plan.type, call->inputs[WEIGHT - 1], &workspace);
     plan.bias = plan_line(&plan.type, call->inputs[BIAS - 1], &workspace);
   }
+  if (plan.work.count == 1 && workspace == 0) plan.base.run = run_whole;
   return kernel_publish(device, call, &plan.base, sizeof plan, workspace, prepared, sink);
 }
 

@@ -180,10 +180,8 @@ static void compute_planes(const staged_plan *staged, const operands *at) {
 /* ---- Planning ------------------------------------------------------------------------------ */
 
 /* Returns the place of a panel in a thread's share of the workspace. */
-static int64_t reserve(planes_plan *plan, int64_t rows) {
-  int64_t place = plan->slot_bytes;
-  plan->slot_bytes += round_up(rows * plan->panel_bytes, CACHE_LINE);
-  return place;
+static int64_t reserve_panel(planes_plan *plan, int64_t rows) {
+  return reserve(&plan->slot_bytes, rows * plan->panel_bytes);
 }
 
 /* Neighbouring bands both load the rows that their windows share, so a band spans a few windows
@@ -204,12 +202,12 @@ static int64_t choose_bands(planes_plan *plan) {
   }
   int64_t pixels = min64(pixel_rows, down->pixels) * across->pixels;
   int64_t windows = window_rows * across->windows, taps = tap_count(&plan->shape);
-  plan->x_at = reserve(plan, plan->has.x != NONE ? pixels : 0);
-  plan->y_at = reserve(plan, windows);
-  plan->x_grad_at = reserve(plan, plan->has.x_grad != NONE ? pixels : 0);
-  plan->weight_at = reserve(plan, plan->has.weight != NONE ? taps : 0);
-  plan->total_at = reserve(plan, plan->has.weight == OUT ? taps : 0);
-  plan->bias_at = reserve(plan, 1);
+  plan->x_at = reserve_panel(plan, plan->has.x != NONE ? pixels : 0);
+  plan->y_at = reserve_panel(plan, windows);
+  plan->x_grad_at = reserve_panel(plan, plan->has.x_grad != NONE ? pixels : 0);
+  plan->weight_at = reserve_panel(plan, plan->has.weight != NONE ? taps : 0);
+  plan->total_at = reserve_panel(plan, plan->has.weight == OUT ? taps : 0);
+  plan->bias_at = reserve_panel(plan, 1);
   return (pixels + windows + windows * taps / TAPS_PER_COST) * plan->lanes;
 }
 

@@ -47,6 +47,24 @@ static dsdk_status run_scan(const dsdk_executable *base, const operands *at, dsd
   return DSDK_OK;
 }
 
+/* Whether one call of the routine does it all, which is the usual small op. */
+static bool is_small_and_dense(const scan_plan *plan) {
+  const loop *across = &plan->lines.loops[0], *along = &plan->along;
+  int64_t outputs = plan->running ? along->extent : 1;
+  return plan->work.count == 1 && along->step == along->extent &&
+         is_direct(&plan->type, tile_of(NULL, across, along, X), across->extent, along->extent) &&
+         is_direct(&plan->out_type, tile_of(NULL, across, along, OUT), across->extent, outputs);
+}
+
+static dsdk_status run_whole(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
+  (void)sink;
+  const scan_plan *plan = (const scan_plan *)base;
+  tile_buffer state;
+  plan->routine(at->data[OUT], at->data[X], plan->lines.loops[0].extent, plan->along.extent, 0,
+                state.bytes);
+  return DSDK_OK;
+}
+
 static dsdk_status prepare_scan(dsdk_device *device, const dsdk_call *call, dsdk_prepared *prepared,
                                 dsdk_sink *sink) {
   scan_op op = *(const scan_op *)call->kernel_data;
@@ -64,7 +82,8 @@ static dsdk_status prepare_scan(dsdk_device *device, const dsdk_call *call, dsdk
   choose_tile(across, &plan.along, TILE_ELEMENTS, is_transposed(across, &plan.along, X));
   int64_t group_cost = across->step * plan.along.extent * ELEMENT_COST;
   plan.work = split_work(nest_iterations(&plan.lines), group_cost);
-  plan.base = (dsdk_executable){.run = run_scan, .cost = plan.work.count * group_cost};
+  plan.base = (dsdk_executable){.run = is_small_and_dense(&plan) ? run_whole : run_scan,
+                                .cost = plan.work.count * group_cost};
   return kernel_publish(device, call, &plan.base, sizeof plan, 0, prepared, sink);
 }
 

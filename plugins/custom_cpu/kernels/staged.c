@@ -1,6 +1,6 @@
 #include "kernels/staged.h"
 
-#include "runtime/host.h"
+#include "runtime/packed.h"
 
 enum { DENSE, STORED };
 
@@ -31,30 +31,58 @@ static void copy_tiles(void *context, int64_t begin, int64_t end, int slot) {
   }
 }
 
-static void copy_operand(const staged_plan *plan, const operands *at, int operand) {
-  const staging *copy = &plan->copies[operand];
-  if (!copy->needed) return;
-  staging_job job = {plan, operand, at->workspace + copy->at, at->data[operand]};
-  pool_run(plan->base.pool, copy->work, copy_tiles, &job);
+static void copy_operand(const void *context, char *dense) {
+  staging_job job = *(const staging_job *)context;
+  job.dense = dense;
+  pool_run(job.plan->base.pool, job.plan->copies[job.operand].work, copy_tiles, &job);
+}
+
+/* The lasting copy of a constant, or NULL. */
+static char *find_constant(const staging_job *job, const operands *at) {
+  const staged_plan *plan = job->plan;
+  const staging *copy = &plan->copies[job->operand];
+  if (!copy->is_constant || copy->tiles.depth > PACKED_RANK) return NULL;
+  packed_key key = {.pack = copy_operand,
+                    .first = job->stored,
+                    .widen = (void (*)(void))plan->stored.widen,
+                    .element_bytes = plan->stored.size};
+  for (int level = 0; level < copy->tiles.depth; level++) {
+    key.extents[level] = copy->tiles.loops[level].extent;
+    key.strides[level] = copy->tiles.loops[level].strides[STORED];
+  }
+  return (char *)packed_find(plan->device, at->memory[job->operand], &key, (uint64_t)copy->bytes,
+                             job, &at->ticket);
+}
+
+/* The address of the operand's dense elements. Those of an input are there on return. */
+static char *stage(const staged_plan *plan, const operands *at, int operand) {
+  if (!plan->copies[operand].needed) return at->data[operand];
+  char *dense = at->workspace + plan->copies[operand].at;
+  if (operand == OUT) return dense;
+  staging_job job = {.plan = plan, .operand = operand, .stored = at->data[operand]};
+  char *kept = find_constant(&job, at);
+  if (kept) return kept;
+  copy_operand(&job, dense);
+  return dense;
 }
 
 static dsdk_status run_staged(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
   (void)sink;
   const staged_plan *plan = (const staged_plan *)base;
   operands dense = *at;
-  for (int i = 0; i < MAX_OPERANDS; i++) {
-    if (i != OUT) copy_operand(plan, at, i);
-    if (plan->copies[i].needed) dense.data[i] = at->workspace + plan->copies[i].at;
-  }
+  for (int i = 0; i < MAX_OPERANDS; i++) dense.data[i] = stage(plan, at, i);
   if (at->workspace) dense.workspace += plan->copied_bytes;
   plan->compute(plan, &dense);
-  copy_operand(plan, at, OUT);
+  if (plan->copies[OUT].needed) {
+    copy_operand(&(staging_job){.plan = plan, .operand = OUT, .stored = at->data[OUT]},
+                 dense.data[OUT]);
+  }
   return DSDK_OK;
 }
 
-dsdk_status staged_begin(staged_plan *self, const dsdk_device *device, const dsdk_call *call,
+dsdk_status staged_begin(staged_plan *self, dsdk_device *device, const dsdk_call *call,
                          dsdk_sink *sink) {
-  *self = (staged_plan){.base.run = run_staged};
+  *self = (staged_plan){.base.run = run_staged, .device = device};
   dsdk_status status = format_for_arithmetic(device->simd, call->outputs[0], &self->stored, sink);
   if (status != DSDK_OK) return status;
   if (!device->simd->windows[self->stored.compute])
@@ -89,8 +117,9 @@ void staged_operand(staged_plan *self, int operand, const dsdk_tensor *tensor, c
   loop *columns = &copy->tiles.loops[0], *rows = &copy->tiles.loops[1];
   choose_tile(rows, columns, PIECE_ELEMENTS, is_transposed(rows, columns, STORED));
   copy->work = split_work(nest_iterations(&copy->tiles), rows->step * columns->step);
-  copy->at = self->copied_bytes;
-  self->copied_bytes += round_up(count * self->type.size, CACHE_LINE);
+  copy->is_constant = is_constant(tensor);
+  copy->bytes = count * self->type.size;
+  copy->at = reserve(&self->copied_bytes, copy->bytes);
   self->base.cost += count;
 }
 

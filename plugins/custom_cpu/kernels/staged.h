@@ -1,5 +1,6 @@
 /* Kernels that use each element many times, and so see only dense operands of the compute type.
- * Any other operand passes whole through the workspace, at little cost beside the op's own. */
+ * Any other operand passes whole through the workspace, at little cost beside the op's own.
+ * A constant is copied only once. */
 #ifndef KERNELS_STAGED_H
 #define KERNELS_STAGED_H
 
@@ -7,9 +8,9 @@
 #include "kernels/tile.h"
 
 typedef struct {
-  bool needed;
-  int64_t at;      /* in the workspace */
-  loop_nest tiles; /* of the dense copy, and then of the tensor */
+  bool needed, is_constant;
+  int64_t at, bytes; /* in the workspace */
+  loop_nest tiles;   /* of the dense copy, and then of the tensor */
   work_split work;
 } staging;
 
@@ -21,6 +22,7 @@ typedef void staged_function(const staged_plan *plan, const operands *at);
 /* The start of such a kernel's plan. */
 struct staged_plan {
   dsdk_executable base;
+  dsdk_device *device;
   staged_function *compute;
   format stored, type; /* the operands as they are, and as `compute` sees them */
   staging copies[MAX_OPERANDS];
@@ -28,7 +30,7 @@ struct staged_plan {
 };
 
 /* Declines a dtype that is not a float. */
-dsdk_status staged_begin(staged_plan *self, const dsdk_device *device, const dsdk_call *call,
+dsdk_status staged_begin(staged_plan *self, dsdk_device *device, const dsdk_call *call,
                          dsdk_sink *sink);
 
 /* Asks for an operand with its axes in `order`, outermost first, or row-major if that is NULL.

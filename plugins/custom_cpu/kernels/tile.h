@@ -48,6 +48,11 @@ static inline bool is_direct(const format *type, tile piece, int64_t rows, int64
          (rows == 1 || piece.row_stride == columns * type->size);
 }
 
+/* The same for an operand's lines along one loop. */
+static inline bool is_dense(const format *type, const loop *along, int operand) {
+  return !type->widen && (along->extent == 1 || along->strides[operand] == type->size);
+}
+
 /* The tile as a dense array: itself, or a copy in `buffer`. */
 static inline const char *tile_read(const format *type, tile from, int64_t rows, int64_t columns,
                                     char *buffer) {

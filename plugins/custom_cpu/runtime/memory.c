@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "runtime/host.h"
+#include "runtime/packed.h"
 #include "runtime/plugin.h"
 #include "runtime/stream.h"
 
@@ -22,13 +23,22 @@ static bool reserve(dsdk_device *device, uint64_t bytes) {
   return true;
 }
 
-/* Huge pages spare large tensors most of their page faults and TLB misses. */
-static char *allocate_data(uint64_t bytes) {
+char *memory_take(dsdk_device *device, uint64_t bytes) {
+  if (!reserve(device, bytes)) return NULL;
+  /* Huge pages spare large tensors most of their page faults and TLB misses. */
   bool huge = bytes >= HUGE_PAGE;
   void *data;
-  if (posix_memalign(&data, huge ? HUGE_PAGE : CACHE_LINE, bytes) != 0) return NULL;
+  if (posix_memalign(&data, huge ? HUGE_PAGE : CACHE_LINE, bytes) != 0) {
+    device->allocated -= bytes;
+    return NULL;
+  }
   if (huge) madvise(data, bytes - bytes % HUGE_PAGE, MADV_HUGEPAGE);
   return data;
+}
+
+void memory_give_back(dsdk_device *device, char *data, uint64_t bytes) {
+  free(data);
+  device->allocated -= bytes;
 }
 
 static dsdk_status make_handle(dsdk_device *device, allocation contents, dsdk_memory *memory,
@@ -42,27 +52,25 @@ static dsdk_status make_handle(dsdk_device *device, allocation contents, dsdk_me
 
 dsdk_status memory_allocate(dsdk_device *device, uint64_t bytes, dsdk_memory *memory,
                             dsdk_sink *sink) {
-  if (!reserve(device, bytes)) {
+  allocation contents = {.data = memory_take(device, bytes), .bytes = bytes};
+  if (!contents.data) {
+    uint64_t allocated = device->allocated;
+    if (bytes <= device->capacity - allocated) return out_of_host_memory(sink);
     return dsdk_fail(sink, DSDK_OUT_OF_MEMORY,
                      "%" PRIu64 " bytes do not fit: %" PRIu64 " of %" PRIu64
                      " are in use (the option memory_limit)",
-                     bytes, atomic_load(&device->allocated), device->capacity);
+                     bytes, allocated, device->capacity);
   }
-  allocation contents = {.data = allocate_data(bytes), .bytes = bytes};
-  dsdk_status status =
-      contents.data ? make_handle(device, contents, memory, sink) : out_of_host_memory(sink);
-  if (status != DSDK_OK) {
-    free(contents.data);
-    device->allocated -= bytes;
-  }
+  dsdk_status status = make_handle(device, contents, memory, sink);
+  if (status != DSDK_OK) memory_give_back(device, contents.data, bytes);
   return status;
 }
 
 void memory_deallocate(dsdk_device *device, dsdk_memory memory) {
-  allocation *handle = (allocation *)(uintptr_t)memory;
+  allocation *handle = allocation_of(memory);
+  packed_drop(device, handle);
   if (!handle->imported) {
-    free(handle->data);
-    device->allocated -= handle->bytes;
+    memory_give_back(device, handle->data, handle->bytes);
   } else if (handle->release) {
     handle->release(handle->owner);
   }
@@ -95,6 +103,7 @@ static dsdk_status statistics(dsdk_device *device, uint64_t *free_bytes, uint64_
 
 typedef struct {
   thread_pool *pool;
+  trace_ticket ticket;
   char *dst;
   const char *src; /* NULL to fill with `value` */
   uint8_t value;
@@ -115,12 +124,15 @@ static dsdk_status run_transfer(void *arguments, dsdk_sink *sink) {
   (void)sink;
   transfer *job = arguments;
   work_split work = {.count = (int64_t)job->bytes, .grain = SMALL_COST * BYTES_PER_COST};
+  uint64_t start = trace_begin(&job->ticket);
   pool_run(job->pool, work, transfer_range, job);
+  trace_end(&job->ticket, DSDK_TRACE_COPY, NULL, start);
   return DSDK_OK;
 }
 
 static dsdk_status submit(dsdk_device *device, dsdk_stream *stream, transfer job, dsdk_sink *sink) {
   job.pool = device->pool;
+  job.ticket = trace_ticket_for(&device->tracer, sink->correlation_id);
   int64_t cost = (int64_t)((job.bytes + BYTES_PER_COST - 1) / BYTES_PER_COST);
   return stream_submit(stream, run_transfer, &job, sizeof job, cost, sink);
 }

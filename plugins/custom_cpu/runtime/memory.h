@@ -6,6 +6,8 @@
 
 #include "device_sdk.h"
 
+typedef struct packed_copy packed_copy;
+
 /* What a dsdk_memory handle points to. */
 typedef struct {
   char *data;
@@ -13,11 +15,20 @@ typedef struct {
   void (*release)(void *owner); /* with `owner`, for imported memory */
   void *owner;
   bool imported;
+  packed_copy *_Atomic copies; /* see packed.h */
 } allocation;
 
-static inline char *memory_address(dsdk_memory memory, uint64_t offset) {
-  return ((const allocation *)(uintptr_t)memory)->data + offset;
+static inline allocation *allocation_of(dsdk_memory memory) {
+  return (allocation *)(uintptr_t)memory;
 }
+
+static inline char *memory_address(dsdk_memory memory, uint64_t offset) {
+  return allocation_of(memory)->data + offset;
+}
+
+/* Memory that counts against the device's budget, or NULL. */
+char *memory_take(dsdk_device *device, uint64_t bytes);
+void memory_give_back(dsdk_device *device, char *data, uint64_t bytes);
 
 extern const dsdk_memory_table memory_table;
 

@@ -1,6 +1,7 @@
 /* The entry point and the core table: start reading here. */
 #include "runtime/plugin.h"
 
+#include "graph/compiler.h"
 #include "kernels/registry.h"
 #include "kernels/simd/path.h"
 #include "runtime/host.h"
@@ -63,11 +64,17 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
   self->simd = plugin->simd;
   self->pool = plugin->pool;
   self->capacity = chosen.memory_limit;
+  pthread_mutex_init(&self->packing, NULL);
+  tracer_init(&self->tracer, self->host);
   *device = self;
   return DSDK_OK;
 }
 
-static void close_device(dsdk_device *device) { host_free(device->host, device); }
+static void close_device(dsdk_device *device) {
+  tracer_destroy(&device->tracer);
+  pthread_mutex_destroy(&device->packing);
+  host_free(device->host, device);
+}
 
 static const void *get_extension(dsdk_plugin *plugin, const char *name, uint32_t version) {
   const struct {
@@ -78,6 +85,8 @@ static const void *get_extension(dsdk_plugin *plugin, const char *name, uint32_t
       {DSDK_MEMORY_EXTENSION, DSDK_MEMORY_VERSION, &memory_table},
       {DSDK_STREAM_EXTENSION, DSDK_STREAM_VERSION, &stream_table},
       {DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, plugin->kernels},
+      {DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, &graph_table},
+      {DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, &profiler_table},
   };
   for (size_t i = 0; i < sizeof extensions / sizeof *extensions; i++) {
     if (strcmp(name, extensions[i].name) == 0 && version == extensions[i].version) {

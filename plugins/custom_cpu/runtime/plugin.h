@@ -6,6 +6,7 @@
 
 #include "device_sdk.h"
 #include "runtime/pool.h"
+#include "runtime/trace.h"
 
 typedef struct simd_path simd_path;
 
@@ -22,7 +23,9 @@ struct dsdk_device {
   const simd_path *simd;
   thread_pool *pool;
   uint64_t capacity;
-  _Atomic uint64_t allocated;
+  _Atomic uint64_t allocated, packed_bytes; /* the first includes the second */
+  pthread_mutex_t packing;                  /* held while a constant is packed */
+  tracer tracer;
 };
 
 #endif

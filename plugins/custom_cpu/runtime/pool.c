@@ -3,15 +3,24 @@
 #include "runtime/host.h"
 #include "runtime/thread.h"
 
+#define MOST_SHARES 32
+
+/* Consecutive items that one thread starts on. It thus walks straight through memory, and often
+ * meets what it wrote in the last op. A thread that has finished its share joins the next. */
+typedef struct {
+  _Alignas(CACHE_LINE) _Atomic int64_t next; /* the first item that nobody has claimed */
+  int64_t end;
+} share;
+
 /* One call of pool_run. It lives on the caller's stack. */
 typedef struct {
-  work_split work;
+  int64_t grain;
   range_function *run;
   void *context;
-  int slots;
+  int slots, share_count;
   int slots_taken;          /* under the pool's lock */
   _Atomic uint64_t helpers; /* threads that use the job; written under the pool's lock */
-  _Atomic int64_t next;     /* the first item that nobody has claimed */
+  share *shares;
 } job;
 
 struct thread_pool {
@@ -24,13 +33,17 @@ struct thread_pool {
   pthread_t helpers[];
 };
 
-/* Claims and runs one range. False if none is left. */
-static bool advance(job *job, int slot) {
-  int64_t begin = atomic_fetch_add(&job->next, job->work.grain);
-  int64_t left = job->work.count - begin;
-  if (left <= 0) return false;
-  job->run(job->context, begin, begin + (left < job->work.grain ? left : job->work.grain), slot);
-  return true;
+/* Claims and runs one range. False if none is left. `*emptied` counts the shares that this thread
+ * has seen the end of. */
+static bool advance(job *job, int slot, int *emptied) {
+  for (; *emptied < job->share_count; ++*emptied) {
+    share *from = &job->shares[(slot + *emptied) % job->share_count];
+    int64_t begin = atomic_fetch_add(&from->next, job->grain), left = from->end - begin;
+    if (left <= 0) continue;
+    job->run(job->context, begin, begin + (left < job->grain ? left : job->grain), slot);
+    return true;
+  }
+  return false;
 }
 
 /* The pool is locked on entry and on return. */
@@ -38,7 +51,7 @@ static void help(thread_pool *pool, job *job) {
   int slot = job->slots_taken++;
   job->helpers++;
   monitor_unlock(&pool->monitor);
-  while (advance(job, slot)) continue;
+  for (int emptied = 0; advance(job, slot, &emptied);) continue;
   monitor_lock(&pool->monitor);
   if (--job->helpers == 0) monitor_wake_all(&pool->monitor);
 }
@@ -95,18 +108,39 @@ int pool_slots(const thread_pool *pool, work_split work) {
   return ranges < pool_threads(pool) ? (int)ranges : pool_threads(pool);
 }
 
-void pool_run(thread_pool *pool, work_split work, range_function *run, void *context) {
-  int slots = pool_slots(pool, work);
-  if (slots == 1) {
-    if (work.count > 0) run(context, 0, work.count, 0);
-    return;
+/* Apart from pool_run, so that small work does not pay for this frame. */
+__attribute__((noinline)) static void run_shared(thread_pool *pool, work_split work,
+                                                 range_function *run, void *context, int slots) {
+  share shares[MOST_SHARES];
+  int count = slots < MOST_SHARES ? slots : MOST_SHARES;
+  int64_t ranges = (work.count + work.grain - 1) / work.grain;
+  for (int i = 0; i < count; i++) {
+    atomic_init(&shares[i].next, i > 0 ? shares[i - 1].end : 0);
+    shares[i].end =
+        i + 1 < count ? (ranges * (i + 1) + count - 1) / count * work.grain : work.count;
   }
-  job job = {.work = work, .run = run, .context = context, .slots = slots, .slots_taken = 1};
+  job job = {.grain = work.grain,
+             .run = run,
+             .context = context,
+             .slots = slots,
+             .share_count = count,
+             .slots_taken = 1,
+             .shares = shares};
   bool offered = false;
+  int emptied = 0;
   do {
     if (!offered) offered = offer(pool, &job);
-  } while (advance(&job, 0));
+  } while (advance(&job, 0, &emptied));
   if (offered) withdraw(pool, &job);
+}
+
+void pool_run(thread_pool *pool, work_split work, range_function *run, void *context) {
+  int slots = pool_slots(pool, work);
+  if (slots > 1) {
+    run_shared(pool, work, run, context, slots);
+  } else if (work.count > 0) {
+    run(context, 0, work.count, 0);
+  }
 }
 
 dsdk_status pool_create(const dsdk_host *host, int threads, thread_pool **pool, dsdk_sink *sink) {

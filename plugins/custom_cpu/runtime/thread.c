@@ -40,7 +40,7 @@ dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
   return DSDK_OK;
 }
 
-static deadline now(void) {
+uint64_t monotonic_ns(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
@@ -48,7 +48,7 @@ static deadline now(void) {
 
 deadline deadline_after(uint64_t timeout_ns) {
   if (timeout_ns == 0) return 0;
-  deadline start = now();
+  deadline start = monotonic_ns();
   return timeout_ns < NEVER - start ? start + timeout_ns : NEVER;
 }
 
@@ -66,7 +66,7 @@ bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value) {
       relax();
     }
     sched_yield(); /* the thread that we wait for may need this CPU */
-  } while (now() < limit);
+  } while (monotonic_ns() < limit);
   return atomic_load(word) != value;
 }
 

@@ -20,7 +20,9 @@ dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
  * changed from `value`. */
 bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value);
 
-/* A time on the monotonic clock, in nanoseconds. */
+uint64_t monotonic_ns(void);
+
+/* A time on that clock. */
 typedef uint64_t deadline;
 #define NEVER UINT64_MAX
 deadline deadline_after(uint64_t timeout_ns);

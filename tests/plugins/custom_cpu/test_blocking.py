@@ -7,25 +7,11 @@ import itertools
 
 import numpy as np
 import pytest
+from support.layouts import LAYOUTS, place, whole_numbers
 
 import framework_core as fc
 from framework_core import functional
 from framework_core.tensor import ops
-
-LAYOUTS = ("rows", "columns", "gaps")
-
-
-def whole_numbers(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).integers(-2, 3, shape).astype(dtype)
-
-
-def place(values, layout, device):
-    """`values` on the device: row-major, with the last two axes swapped, or reversed with gaps."""
-    if layout == "rows":
-        return fc.asarray(values, device=device)
-    if layout == "columns":
-        return fc.asarray(values.swapaxes(-1, -2).copy(), device=device).mT
-    return fc.asarray(values[..., ::-1].repeat(2, -1), device=device)[..., ::-2]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int16, np.uint8])
@@ -52,6 +38,28 @@ def test_linear_adds_the_bias_once_and_activates_after_the_last_term(device, m, 
         next(given), place(weight.astype(dtype), layout, device), next(given), activation="relu"
     )
     np.testing.assert_array_equal(y.numpy(), np.maximum(x @ weight + bias, 0))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 4, 7), (2, 300, 1), (2, 300, 70), (150, 300, 70)])
+def test_linear_adds_the_residual_once_after_the_activation(device, m, k, n, dtype, layout):
+    arrays = [whole_numbers(shape, dtype) for shape in ((m, k), (k, n), (m, n))]
+    x, weight, residual = (place(a, layout, device) for a in arrays)
+    out = place(np.zeros((m, n), dtype), layout, device)
+    ops.linear(x, weight, None, residual, activation="relu", out=out)
+    np.testing.assert_array_equal(out.numpy(), np.maximum(arrays[0] @ arrays[1], 0) + arrays[2])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("m", "hidden"), [(2, 5), (16, 300), (515, 2100)])  # the last has 3 bands
+def test_feed_forward_covers_every_band_of_rows(device, m, hidden, layout):
+    shapes = (m, 9), (9, hidden), (1, hidden), (hidden, 20), (1, 20), (m, 20)
+    x, w1, b1, w2, b2, residual = arrays = [whole_numbers(shape) for shape in shapes]
+    given = [place(a, layout, device) for a in arrays]
+    given[2], given[4] = given[2][0], given[4][0]
+    y = functional.feed_forward(*given, activation="relu")
+    np.testing.assert_array_equal(y.numpy(), np.maximum(x @ w1 + b1, 0) @ w2 + b2 + residual)
 
 
 def test_attention_heads_multiply_as_views(device):

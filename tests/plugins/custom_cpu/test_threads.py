@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import framework_core as fc
+from framework_core import functional
 
 
 def plugin_threads():
@@ -104,6 +105,10 @@ def test_the_number_of_threads_never_changes_a_result(create_plugin):
     def results(threads):
         x = fc.asarray(values, device=create_plugin(threads=threads).device(0))
         found = x @ x.T, x[:3] @ x.T, x[:3, :600] @ x, fc.sum(x), fc.sum(x, axis=0), fc.exp(x)
+        weight = fc.asarray(values, device=x.device, copy=True)
+        weight._freeze()
+        head = x[:, :40]
+        found += x[:100] @ weight.T, functional.attention(head[:100], head, head, causal=True)
         return [y.numpy().tobytes() for y in found]
 
     assert results(1) == results(2) == results(5)

@@ -47,10 +47,12 @@ pack_routine SIMD(pack);
 unfold_routine SIMD(unfold);
 extern map_routine *const SIMD(conversions)[TYPE_COUNT][TYPE_COUNT];
 extern map_routine *const *const SIMD(maps)[COMPUTE_TYPE_COUNT];
+extern map_routine *const SIMD(moves)[17];
 extern map_routine *const SIMD(selects)[17];
 extern fold_routine *const *const SIMD(folds)[COMPUTE_TYPE_COUNT];
 extern scan_routine *const *const SIMD(scans)[COMPUTE_TYPE_COUNT];
 extern norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT];
+extern const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT];
 extern const product_routines *const SIMD(products)[COMPUTE_TYPE_COUNT];
 extern const window_routines *const SIMD(windows)[COMPUTE_TYPE_COUNT];
 

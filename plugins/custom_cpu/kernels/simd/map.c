@@ -70,6 +70,20 @@ static double floored_quotient(double a, double b) {
 
 map_routine *const *const SIMD(maps)[COMPUTE_TYPE_COUNT] = {BY_TYPE(maps)};
 
+#define MOVE(size)                                                           \
+  static void move##size(void *out, const void *const in[], int64_t count) { \
+    memmove(out, in[0], (size_t)count * size);                               \
+  }
+
+MOVE(1)
+MOVE(2)
+MOVE(4)
+MOVE(8)
+MOVE(16)
+
+map_routine *const SIMD(moves)[] = {
+    [1] = move1, [2] = move2, [4] = move4, [8] = move8, [16] = move16};
+
 #define SELECT(name, Bits)                                             \
   static void name(void *out, const void *const in[], int64_t count) { \
     const uint8_t *conditions = in[0];                                 \

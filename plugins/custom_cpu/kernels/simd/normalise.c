@@ -1,4 +1,4 @@
-/* Softmax and layer norm of one row.
+/* Softmax and layer norm.
  *
  * The maximum ignores NaN, which reaches every element through the sum instead. The variance is
  * taken around the mean, in a second pass, because the one-pass formula cancels. */
@@ -19,10 +19,7 @@ ALWAYS_INLINE float largest_of(const float *x, int64_t count) {
     odd = at_least(odd, load(x + i + LANES));
   }
   for (; i < count; i += LANES) even = at_least(even, load_first(x + i, count - i, odd));
-  even = at_least(even, odd);
-  float largest = even[0];
-  for (int lane = 1; lane < LANES; lane++) largest = even[lane] > largest ? even[lane] : largest;
-  return largest;
+  return largest_lane(at_least(even, odd));
 }
 
 ALWAYS_INLINE floats itself(floats x) { return x; }
@@ -131,11 +128,95 @@ static void layer_norm_float64(void *out, const void *in, int64_t count, const n
   }
 }
 
+/* ---- Whole tiles --------------------------------------------------------------------------- */
+
+#define EACH_ROW(name, Element)                                                              \
+  static void name##_rows(void *out, const void *in, int64_t rows, int64_t columns,          \
+                          const norm_parameters *p) {                                        \
+    for (int64_t row = 0; row < rows; row++) {                                               \
+      name((Element *)out + row * columns, (const Element *)in + row * columns, columns, p); \
+    }                                                                                        \
+  }
+
+EACH_ROW(softmax_float32, float)
+EACH_ROW(log_softmax_float32, float)
+EACH_ROW(layer_norm_float32, float)
+EACH_ROW(softmax_float64, double)
+EACH_ROW(log_softmax_float64, double)
+EACH_ROW(layer_norm_float64, double)
+
+/* A row that fits one vector never leaves the registers. */
+static void softmax_float32_any_rows(void *out, const void *in, int64_t rows, int64_t columns,
+                                     const norm_parameters *p) {
+  if (columns > LANES) {
+    softmax_float32_rows(out, in, rows, columns, p);
+    return;
+  }
+  const floats lowest = splat(-INFINITY);
+  for (int64_t first = 0; first < rows * columns; first += columns) {
+    floats x = load_first((const float *)in + first, columns, lowest);
+    floats terms = vector_exp_of_negative(x - largest_lane(at_least(lowest, x)));
+    store_first((float *)out + first, columns, terms * (1 / sum_of_lanes(terms)));
+  }
+}
+
 norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT] = {
-    [TYPE_FLOAT32] = {[NORM_SOFTMAX] = softmax_float32,
-                      [NORM_LOG_SOFTMAX] = log_softmax_float32,
-                      [NORM_LAYER] = layer_norm_float32},
-    [TYPE_FLOAT64] = {[NORM_SOFTMAX] = softmax_float64,
-                      [NORM_LOG_SOFTMAX] = log_softmax_float64,
-                      [NORM_LAYER] = layer_norm_float64},
+    [TYPE_FLOAT32] = {[NORM_SOFTMAX] = softmax_float32_any_rows,
+                      [NORM_LOG_SOFTMAX] = log_softmax_float32_rows,
+                      [NORM_LAYER] = layer_norm_float32_rows},
+    [TYPE_FLOAT64] = {[NORM_SOFTMAX] = softmax_float64_rows,
+                      [NORM_LOG_SOFTMAX] = log_softmax_float64_rows,
+                      [NORM_LAYER] = layer_norm_float64_rows},
+};
+
+/* ---- Attention's softmax, which comes in pieces -------------------------------------------- */
+
+/* Takes in a piece's largest score, and returns the factor by which earlier weights shrink. */
+static double raise_largest(softmax_state *state, double largest) {
+  if (largest <= state->largest) return 1;
+  double shrink = state->total == 0 ? 0 : exp(state->largest - largest);
+  state->largest = largest;
+  state->total *= shrink;
+  return shrink;
+}
+
+/* While every score is minus infinity, every weight is zero. */
+static double centre_of(const softmax_state *state) {
+  return state->largest == -INFINITY ? 0 : state->largest;
+}
+
+static double weigh_float32(void *scores, const void *added, int64_t count, double scale,
+                            softmax_state *state) {
+  float *x = scores, factor = (float)scale;
+  const float *mask = added;
+  INDEPENDENT for (int64_t i = 0; i < count; i++) x[i] =
+      mask ? x[i] * factor + mask[i] : x[i] * factor;
+  double shrink = raise_largest(state, largest_of(x, count));
+  state->total += sum_of(vector_exp_of_negative, x, (float)centre_of(state), count, x);
+  return shrink;
+}
+
+static double weigh_float64(void *scores, const void *added, int64_t count, double scale,
+                            softmax_state *state) {
+  double *x = scores;
+  const double *mask = added;
+  for (int64_t i = 0; i < count; i++) x[i] = x[i] * scale + (mask ? mask[i] : 0);
+  double shrink = raise_largest(state, largest_double(x, count));
+  careful_sum sum = {.total = state->total};
+  for (int64_t i = 0; i < count; i++) add_term(&sum, x[i] = exp(x[i] - centre_of(state)));
+  state->total = sum.total;
+  return shrink;
+}
+
+static void scale_float32(void *x, int64_t count, double factor) {
+  for (int64_t i = 0; i < count; i++) ((float *)x)[i] *= (float)factor;
+}
+
+static void scale_float64(void *x, int64_t count, double factor) {
+  for (int64_t i = 0; i < count; i++) ((double *)x)[i] *= factor;
+}
+
+const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT] = {
+    [TYPE_FLOAT32] = &(const attention_routines){weigh_float32, scale_float32},
+    [TYPE_FLOAT64] = &(const attention_routines){weigh_float64, scale_float64},
 };

@@ -123,11 +123,23 @@ typedef struct {
   double epsilon;
 } norm_parameters;
 
-/* Normalises one row. `out` may be exactly `in`. */
-typedef void norm_routine(void *out, const void *in, int64_t count,
+/* Normalises each row. `out` may be exactly `in`. */
+typedef void norm_routine(void *out, const void *in, int64_t rows, int64_t columns,
                           const norm_parameters *parameters);
 
 typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_COUNT } norm_op;
+
+/* A softmax whose row arrives in pieces. `total` is the sum of exp(score - largest). */
+typedef struct {
+  double largest, total;
+} softmax_state;
+
+typedef struct {
+  /* Takes x * scale + mask as the next scores, and leaves exp(score - largest) in x. `mask` may be
+   * NULL. Returns the factor by which the weights of earlier pieces have shrunk. */
+  double (*weigh)(void *x, const void *mask, int64_t count, double scale, softmax_state *state);
+  void (*scale)(void *x, int64_t count, double factor);
+} attention_routines;
 
 /* ---- Matrix products ----------------------------------------------------------------------- */
 
@@ -147,12 +159,18 @@ typedef struct {
   const char *addend; /* NULL, a bias with a pitch of 0, or c itself */
   int64_t addend_pitch;
   const char *row_bias; /* NULL, or one more addend for each row */
+  /* 0, or where `strip` prefetches `ahead_step` bytes for each row of each panel. It is a number
+   * because it may pass the end of any array. */
+  uintptr_t ahead;
+  int64_t ahead_step;
 } product;
 
 typedef struct {
   /* For at most STRIP_ROWS rows. b is a sequence of panels whose rows are `panel_bytes` wide.
    * The last panel is read in full, even if it has fewer columns. */
   void (*strip)(const product *operands);
+  /* For so few terms that starting is the main cost. b has dense rows; there is no row_bias. */
+  void (*small)(const product *operands);
   /* For a b whose columns are dense. NULL for integers. */
   void (*dots)(const product *operands);
 } product_routines;
@@ -227,10 +245,11 @@ typedef struct simd_path {
   /* [from][to]: among the compute types, and between each other type and its compute type. */
   map_routine *const (*conversions)[TYPE_COUNT];
   map_routine *const *const *maps;
-  map_routine *const *selects; /* `where`, by element size */
+  map_routine *const *moves, *const *selects; /* `copy` and `where`, by element size */
   fold_routine *const *const *folds;
   scan_routine *const *const *scans;
   norm_routine *const (*norms)[NORM_COUNT];
+  const attention_routines *const *attentions;
   const product_routines *const *products;
   pack_routine *pack;
   unfold_routine *unfold;

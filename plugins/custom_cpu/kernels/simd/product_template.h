@@ -15,6 +15,8 @@ __attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t ro
 ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
   const product p = *operands; /* a copy, which stores to c cannot change */
   const char *panel = p.b;
+  uintptr_t ahead =
+      p.ahead ? p.ahead : (uintptr_t)operands; /* a cached line, in place of a branch */
   for (int64_t column = 0; column < p.columns; column += 2 * V_LANES, panel += p.panel_pitch) {
     V sums[STRIP_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) {
@@ -27,6 +29,8 @@ ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
     for (int64_t k = 0; k < p.depth; k++) {
       const V *b = (const V *)(panel + k * p.b_pitch);
       V left = b[0], right = b[1];
+      __builtin_prefetch((const void *)ahead, 0, 2);
+      ahead += p.ahead_step;
       UNROLLED for (int row = 0; row < rows; row++) {
         E a = ((const E *)(p.a + row * p.a_pitch))[k];
         sums[row][0] += a * left;
@@ -69,6 +73,29 @@ static void TYPED(strip)(const product *p) {
     case 4: TYPED(strip_of)(4, p); break;
     case 5: TYPED(strip_of)(5, p); break;
     default: TYPED(strip_of)(STRIP_ROWS, p); break;
+  }
+}
+
+/* The shortest vector, which more of the narrow matrices fill. */
+typedef E TYPED(short_vector) __attribute__((vector_size(16), aligned(1)));
+
+/* `Sum` is such a vector, or one element. */
+#define SMALL_COLUMNS(Sum)                                                                        \
+  for (; at + (int64_t)sizeof(Sum) <= bytes; at += sizeof(Sum)) {                                 \
+    Sum sum = {0};                                                                                \
+    for (int64_t k = 0; k < p.depth; k++) sum += a[k] * *(const Sum *)(p.b + k * p.b_pitch + at); \
+    if (p.addend) sum += *(const Sum *)(p.addend + row * p.addend_pitch + at);                    \
+    *(Sum *)(p.c + row * p.c_pitch + at) = sum;                                                   \
+  }
+
+static void TYPED(small)(const product *operands) {
+  const product p = *operands;
+  int64_t bytes = p.columns * (int64_t)sizeof(E);
+  for (int64_t row = 0; row < p.rows; row++) {
+    const E *a = (const E *)(p.a + row * p.a_pitch);
+    int64_t at = 0;
+    SMALL_COLUMNS(TYPED(short_vector))
+    SMALL_COLUMNS(E)
   }
 }
 
@@ -125,7 +152,8 @@ static void TYPED(dots)(const product *p) {
   }
 }
 
-static const product_routines TYPED(products) = {.strip = TYPED(strip), .dots = TYPED(dots)};
+static const product_routines TYPED(products) = {
+    .strip = TYPED(strip), .small = TYPED(small), .dots = TYPED(dots)};
 #else
-static const product_routines TYPED(products) = {.strip = TYPED(strip)};
+static const product_routines TYPED(products) = {.strip = TYPED(strip), .small = TYPED(small)};
 #endif

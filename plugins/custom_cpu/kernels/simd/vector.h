@@ -45,7 +45,15 @@ ALWAYS_INLINE floats load_first(const float *from, int64_t count, floats rest) {
   return choose(first_lanes(count), _mm256_maskload_ps(from, (__m256i)first_lanes(count)), rest);
 }
 ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
-  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x);
+  /* A masked store takes dozens of cycles on AMD's CPUs, and cannot be forwarded to a load. */
+  if (count >= LANES) {
+    store(to, x);
+    return;
+  }
+  __m128 part = _mm256_castps256_ps128(x);
+  if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(x, 1), to += 4;
+  if (count & 2) to[0] = part[0], to[1] = part[1], part = _mm_movehl_ps(part, part), to += 2;
+  if (count & 1) to[0] = part[0];
 }
 
 ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
@@ -58,6 +66,11 @@ ALWAYS_INLINE float sum_of_lanes(floats x) {
   __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
   half += _mm_movehl_ps(half, half);
   return half[0] + half[1];
+}
+ALWAYS_INLINE float largest_lane(floats x) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return half[0] > half[1] ? half[0] : half[1];
 }
 
 #else
@@ -85,6 +98,10 @@ ALWAYS_INLINE floats zip_low(floats a, floats b) { return (floats){a[0], b[0], a
 ALWAYS_INLINE floats zip_high(floats a, floats b) { return (floats){a[2], b[2], a[3], b[3]}; }
 
 ALWAYS_INLINE float sum_of_lanes(floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+ALWAYS_INLINE float largest_lane(floats x) {
+  x = at_least(x, (floats){x[2], x[3], x[0], x[1]});
+  return x[0] > x[1] ? x[0] : x[1];
+}
 
 #endif
 

@@ -1,0 +1,148 @@
+#include "graph/compiler.h"
+
+#include "graph/program.h"
+#include "kernels/registry.h"
+#include "runtime/host.h"
+#include "runtime/memory.h"
+#include "runtime/stream.h"
+
+/* ---- Claiming ------------------------------------------------------------------------------ */
+
+/* A node is what its kernel would be, if that is a mapping. */
+static dsdk_status describe_node(const simd_path *simd, const dsdk_node *node, map_step *step,
+                                 dsdk_sink *sink) {
+  const dsdk_kernel *const families[] = {elementwise_kernels, movement_kernels};
+  for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+    for (const dsdk_kernel *kernel = families[i]; kernel->op; kernel++) {
+      if (strcmp(kernel->op, node->op) != 0 || kernel->op_version != node->op_version) continue;
+      const mapped_op *op = kernel->data;
+      return op->describe(simd, op, node->call, step, sink);
+    }
+  }
+  return dsdk_fail(sink, DSDK_UNSUPPORTED, "only elementwise ops are fused");
+}
+
+static dsdk_status claim(dsdk_device *device, const dsdk_node *node, uint64_t *group,
+                         dsdk_sink *sink) {
+  map_step step;
+  dsdk_status status = describe_node(device->simd, node, &step, sink);
+  if (status != DSDK_OK) return status;
+  const dsdk_tensor *out = node->call->outputs[0];
+  *group = out->rank; /* a hash of the shape */
+  for (uint32_t axis = 0; axis < out->rank; axis++) {
+    *group = (*group * UINT64_C(0x9e3779b97f4a7c15)) ^ (uint64_t)out->shape[axis];
+  }
+  return DSDK_OK;
+}
+
+/* ---- Compiling ----------------------------------------------------------------------------- */
+
+static bool same_shape(const dsdk_tensor *a, const dsdk_tensor *b) {
+  if (a->rank != b->rank) return false;
+  return a->rank == 0 || memcmp(a->shape, b->shape, a->rank * sizeof *a->shape) == 0;
+}
+
+static dsdk_status describe_graph(const simd_path *simd, const dsdk_graph *graph, map_step *steps,
+                                  dsdk_sink *sink) {
+  for (uint32_t n = 0; n < graph->node_count; n++) {
+    const dsdk_node *node = graph->nodes[n];
+    if (!same_shape(node->call->outputs[0], graph->call->outputs[0])) { /* their hashes are equal */
+      return dsdk_fail(sink, DSDK_UNSUPPORTED, "the nodes differ in shape");
+    }
+    dsdk_status status = describe_node(simd, node, &steps[n], sink);
+    if (status != DSDK_OK) return status;
+  }
+  return DSDK_OK;
+}
+
+/* One allocation, or NULL. */
+static program *build(dsdk_device *device, const dsdk_graph *graph, const map_step *steps) {
+  uint32_t count = graph->call->input_count + graph->call->output_count;
+  size_t bytes = sizeof(program) + count * sizeof(program_operand) +
+                 graph->node_count * NODE_INSTRUCTIONS * sizeof(instruction);
+  program *self = host_allocate(device->host, bytes);
+  if (!self) return NULL;
+  self->base.pool = device->pool;
+  self->input_count = (int)graph->call->input_count;
+  self->operand_count = (int)count;
+  self->operands = (program_operand *)(self + 1);
+  self->instructions = (instruction *)(self->operands + count);
+
+  int64_t element_cost = 0;
+  for (uint32_t n = 0; n < graph->node_count; n++) element_cost += steps[n].element_cost;
+  program_lay_out(self, graph, device->simd, program_translate(self, graph, steps), element_cost);
+  return self;
+}
+
+/* It takes microseconds, so there is no binary to store. */
+static dsdk_status compile(dsdk_device *device, const dsdk_graph *graph,
+                           const dsdk_compilation *compilation, dsdk_prepared *prepared,
+                           dsdk_sink *sink) {
+  if (compilation->progress(compilation->context, 0) == DSDK_CANCELLED) {
+    return dsdk_fail(sink, DSDK_CANCELLED, "the compilation was cancelled");
+  }
+  map_step *steps = host_allocate(device->host, graph->node_count * sizeof *steps);
+  if (!steps) return out_of_host_memory(sink);
+  dsdk_status status = describe_graph(device->simd, graph, steps, sink);
+  if (status == DSDK_OK) {
+    prepared->executable = (dsdk_executable *)build(device, graph, steps);
+    if (!prepared->executable) status = out_of_host_memory(sink);
+  }
+  host_free(device->host, steps);
+  return status;
+}
+
+/* ---- Launching ----------------------------------------------------------------------------- */
+
+/* All that a queued launch needs. Only the operands that the graph has are queued. */
+typedef struct {
+  const program *program;
+  trace_ticket ticket;
+  union {
+    char *address;
+    _Alignas(16) char scalar[16];
+  } operands[PROGRAM_OPERANDS];
+} launch;
+
+static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
+  (void)sink;
+  launch *self = arguments;
+  uint64_t start = trace_begin(&self->ticket);
+  char *data[PROGRAM_OPERANDS];
+  for (int i = 0; i < self->program->operand_count; i++) {
+    bool is_scalar = self->program->operands[i].is_scalar;
+    data[i] = is_scalar ? self->operands[i].scalar : self->operands[i].address;
+  }
+  program_run(self->program, data);
+  trace_end(&self->ticket, DSDK_TRACE_KERNEL, NULL, start);
+  return DSDK_OK;
+}
+
+static dsdk_status launch_graph(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink) {
+  const program *plan = (const program *)call->executable;
+  launch self;
+  self.program = plan;
+  self.ticket = trace_ticket_for(&device->tracer, sink->correlation_id);
+  for (int i = 0; i < plan->operand_count && plan->work.count > 0; i++) {
+    const dsdk_tensor *tensor = graph_operand(call, i);
+    if (plan->operands[i].is_scalar) {
+      copy_scalar(self.operands[i].scalar, tensor);
+    } else {
+      self.operands[i].address = memory_address(tensor->memory, tensor->offset);
+    }
+  }
+  size_t size = offsetof(launch, operands) + plan->operand_count * sizeof *self.operands;
+  return stream_submit(call->stream, run_launch, &self, size, plan->base.cost, sink);
+}
+
+const dsdk_graph_table graph_table = {
+    .size = sizeof(dsdk_graph_table),
+    .flags = DSDK_GRAPH_NO_VIEWS,
+    .accepts = ACCEPTS_ANY_OPERAND,
+    .max_nodes = PROGRAM_NODES,
+    .max_operands = PROGRAM_OPERANDS,
+    .claim = claim,
+    .compile = compile,
+    .launch = launch_graph,
+    .release = kernel_release,
+};

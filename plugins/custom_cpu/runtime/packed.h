@@ -1,0 +1,32 @@
+/* Copies of constants in the layout that a kernel reads best. A copy belongs to the constant's
+ * allocation, so every executable and stream shares it, and it lives as long as the constant. */
+#ifndef RUNTIME_PACKED_H
+#define RUNTIME_PACKED_H
+
+#include "runtime/memory.h"
+#include "runtime/trace.h"
+
+#define PACKED_RANK 5
+
+/* Writes a whole copy. */
+typedef void pack_function(const void *context, char *packed);
+
+/* All that decides a copy's contents. Keys are compared as bytes. */
+typedef struct {
+  pack_function *pack;
+  const char *first;   /* the constant's first element */
+  void (*widen)(void); /* the conversion that the elements pass through, if any */
+  int64_t element_bytes;
+  int64_t extents[PACKED_RANK], strides[PACKED_RANK];
+} packed_key;
+
+/* The copy, of `bytes`, that `key` names. The first caller makes it with `key->pack(context, ...)`,
+ * and others wait. Call it from running work, when the constant's own upload is done.
+ * NULL if there is no room: the caller then reads the constant as it reads any operand. */
+const char *packed_find(dsdk_device *device, dsdk_memory constant, const packed_key *key,
+                        uint64_t bytes, const void *context, const trace_ticket *ticket);
+
+/* Frees the copies of an allocation that no queued work uses. */
+void packed_drop(dsdk_device *device, allocation *constant);
+
+#endif
