@@ -52,8 +52,8 @@ class Driver:
         """Returns the output's operand."""
         on = Submission(stream or self.stream, correlation_id)
         executable = self.prepare(op, inputs, out, **attributes)
-        target = self._place(out, on)
-        operands = [target if x is out else self._place(x, on) for x in inputs]
+        target = self.place(out, on)
+        operands = [target if x is out else self.place(x, on) for x in inputs]
         size = executable.workspace_size
         workspace = Operand(self.device.allocate(size), 0, None) if size else ABSENT
         executable.launch(Launch(on.stream, correlation_id, operands, [target], workspace))
@@ -70,17 +70,17 @@ class Driver:
         """`nodes` holds (op, values, dtype), and `outputs` maps values to arrays to overwrite."""
         graph = graph_of(inputs, nodes, outputs)
         executable = self.plugin.compiler.compile(self.device, graph, Compilation())
-        placed = {id(x): self._place(x, self.on) for x in (*inputs, *outputs.values())}
+        placed = {id(x): self.place(x, self.on) for x in (*inputs, *outputs.values())}
         operands = ([placed[id(x)] for x in arrays] for arrays in (inputs, outputs.values()))
         executable.launch(Launch(self.stream, 0, *operands, ABSENT))
         for out in outputs.values():
             self.device.download(_span(out).data, placed[id(out)].memory, 0, self.on)
         assert self.stream.wait(600)
 
-    def _place(self, x, on):
+    def place(self, x, on):
         if isinstance(x, Constant):
             if id(x) not in self._constants:
-                self._constants[id(x)] = x, self._place(np.asarray(x), on)
+                self._constants[id(x)] = x, self.place(np.asarray(x), on)
             return self._constants[id(x)][1]
         if isinstance(x, np.generic):
             return Operand(None, 0, x.tobytes())

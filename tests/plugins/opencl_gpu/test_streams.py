@@ -8,30 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from plugins.opencl_gpu.driver import ABSENT, Driver
+from plugins.opencl_gpu.driver import ABSENT
 
 import device_sdk
 import framework_core as fc
 from device_sdk.plugin import Launch, Operand, QueuedError
-
-
-@pytest.fixture
-def driver():
-    return Driver(variant="cpu")
-
-
-@pytest.fixture
-def stall(driver):
-    """Holds up the driver's stream until the returned function is called."""
-    gate = cl.UserEvent(driver.device.context)
-    driver.stream.last = cl.enqueue_barrier(driver.stream.queue, wait_for=[gate])
-
-    def release():
-        if gate.command_execution_status != cl.command_execution_status.COMPLETE:
-            gate.set_status(cl.command_execution_status.COMPLETE)
-
-    yield release
-    release()
 
 
 def take(driver, index, correlation_id, stream=None):

@@ -1,4 +1,4 @@
-"""Attention: attention.cl."""
+"""Attention: attention.cl, with attend_many.cl or attend_one.cl."""
 
 import numpy as np
 
@@ -9,19 +9,18 @@ from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 from device_sdk_opencl_gpu.runtime.profile import Profile
 
 
-def _source(profile: Profile, itemsize: int) -> sources.Source:
+def _source(profile: Profile, name: str, itemsize: int) -> sources.Source:
     chunk = 128
     while 4 * chunk * profile.width(itemsize) * itemsize > profile.local_memory:
         chunk //= 2
+    files = ("attention.cl", f"{name}.cl")
     rows = 6 if profile.variant == "cpu" else 1
-    return sources.Source(("attention.cl",), {"CHUNK": chunk, "ROWS": rows}, min(profile.group, 64))
+    return sources.Source(files, {"CHUNK": chunk, "ROWS": rows}, min(profile.group, 64))
 
 
 def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     (_, key, value), out = steps.required(call, 3), call.outputs[0]
     computed = sources.computed(out.dtype)
-    source = _source(device.profile, computed.itemsize)
-    program = sources.program(device, source, out.dtype, call)
     *leading, rows, columns = axes_of(out.shape, *call.inputs, out)
     batch, (keys, depth) = Space(simplify(leading), 1), key.shape[-2:]
 
@@ -32,8 +31,11 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
         plan += [*np.array([call.attributes["scale"], 0], computed).view(np.int32)[:2]]
 
     # Few queries would leave most of a vector idle.
-    singly = 4 * rows.extent <= program.width and key.strides[-1] == value.strides[-1] == 1
-    name, together = ("attend_one", 1) if singly else ("attend_many", program.width)
+    width = device.profile.width(computed.itemsize)
+    singly = 4 * rows.extent <= width and key.strides[-1] == value.strides[-1] == 1
+    name, together = ("attend_one", 1) if singly else ("attend_many", width)
+    source = _source(device.profile, name, computed.itemsize)
+    program = sources.program(device, source, out.dtype, call)
     tasks = ceil_div(rows.extent, together) * ceil_div(columns.extent, source.constants["CHUNK"])
     items, operands = batch.runs * tasks * program.group, (*range(5), steps.OUT)
     return steps.executable(

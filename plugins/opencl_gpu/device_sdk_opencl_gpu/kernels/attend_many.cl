@@ -1,0 +1,83 @@
+/* Attention with WIDTH queries in a vector, so the softmax never crosses it, and keys and values
+ * are read one element at a time, whatever their strides. */
+
+/* results[row] = results[row] * fade + the sum of matrix[row, i] * vectors[i]. With `fresh`, what
+ * `results` held is not read. An item keeps ROWS sums in registers; those past the last repeat it.
+ */
+INLINE void multiply(local value_v *results, bool fresh, value_v fade, global const STORED *matrix,
+                     index_t row_stride, index_t stride, int rows, local const value_v *vectors,
+                     int count) {
+  for (int top = get_local_id(0) * ROWS; top < rows; top += GROUP * ROWS) {
+    value_v sums[ROWS];
+    global const STORED *starts[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      sums[row] = 0;
+      starts[row] = matrix + SMALLER(top + row, rows - 1) * row_stride;
+    }
+    long at = 0;
+    for (int i = 0; i < count; i++, at += stride) {
+#pragma unroll
+      for (int row = 0; row < ROWS; row++) sums[row] += load_one(starts[row] + at) * vectors[i];
+    }
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      if (top + row < rows) {
+        results[top + row] = fresh ? sums[row] : results[top + row] * fade + sums[row];
+      }
+    }
+  }
+}
+
+KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(residual),
+                   OPERAND(out), constant AttentionPlan *plan) {
+  local value_v queries[CHUNK], weights[CHUNK], sums[CHUNK];
+  Task task = find_task(plan, WIDTH);
+  value_v peak = SPLAT(-INFINITY), total = 0;
+
+  index_t first = 0;
+  do {
+    int keys = SMALLER(task.keys - first, CHUNK);
+    index_t start = 0;
+    do {
+      int depth = SMALLER(plan->depth - start, CHUNK);
+      FOR_OWN(i, first == 0 || plan->depth > CHUNK ? depth : 0) {
+        index_t at = task.query + (start + i) * plan->query.column;
+        queries[i] = READ(query, at, plan->query.row, task.queries);
+      }
+      MEET;
+      index_t at = task.key + first * plan->key.row + start * plan->key.column;
+      multiply(weights, start == 0, SPLAT(1), ELEMENTS(STORED, key) + at, plan->key.row,
+               plan->key.column, keys, queries, depth);
+      MEET;
+      start += CHUNK;
+    } while (start < plan->depth);
+
+    FOR_OWN(i, keys) {
+      index_t at = task.mask + (first + i) * plan->mask.column;
+      value_v score = weights[i] * task.scale + READ(mask, at, plan->mask.row, task.queries);
+      MASK too_early = plan->causal ? first + i - task.first_query : 0;
+      weights[i] = POSITIONS < (mask_v)(too_early) ? SPLAT(-INFINITY) : score;
+    }
+    MEET;
+    value_v earlier = peak;
+    for (int i = 0; i < keys; i++) peak = weights[i] > peak ? weights[i] : peak;
+    value_v shift = shift_for(peak), fade = exp(earlier - shift);
+    MEET;
+    FOR_OWN(i, keys) weights[i] = exp(weights[i] - shift);
+    MEET;
+    total *= fade;
+    for (int i = 0; i < keys; i++) total += weights[i];
+    multiply(sums, first == 0, fade, ELEMENTS(STORED, value) + task.value + first * plan->value.row,
+             plan->value.column, plan->value.row, task.columns, weights, keys);
+    MEET;
+    first += CHUNK;
+  } while (first < task.keys);
+
+  if (plan->keys == 0) total = 1;
+  FOR_OWN(i, task.columns) {
+    index_t at = task.residual + i * plan->residual.column;
+    value_v result = sums[i] / total + READ(residual, at, plan->residual.row, task.queries);
+    WRITE(out, task.out + i * plan->out.column, plan->out.row, task.queries, result);
+  }
+}
