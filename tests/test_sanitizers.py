@@ -45,6 +45,7 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
     tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
     tests += [ROOT / "tests" / "test_layout.py", *(ROOT / "tests/framework_core").glob("autograd")]
+    tests += [ROOT / "tests" / "profiler" / "test_session.py"]
     outcomes = [
         run(*python, "pytest", "-x", "-p", "no:cacheprovider", *tests, status=None, cwd=tmp_path)
     ]

@@ -75,8 +75,8 @@ class _Arena:
 
     def run(self, op: table.Declared, function: Any, where: str | None, *arguments: Any) -> None:
         plugin = op.plugin()
-        if plugin is None or not table.address_in(plugin):
-            raise DeviceError(f"the plugin of {op.name} is closed")
+        if plugin is None or not table.address_in(plugin):  # its functions may be gone too
+            raise DeviceError(f"the plugin of {op.name} has been shut down")
         text = self.array("char", _SINK_BYTES)
         result = function(*arguments, self.struct("dsdk_sink", capacity=_SINK_BYTES, text=text))
         if result != C.DSDK_OK:

@@ -83,7 +83,7 @@ class Tensor:
                 result += batch
             elif extent is None:
                 result.append(UNKNOWN)
-            elif (value := _value(extent, names)) >= 0:
+            elif 0 <= (value := _value(extent, names)) < 2**63:
                 result.append(value)
             else:
                 raise InvalidArgumentError(f"{ast.unparse(extent)} in {self.text} is {value}")

@@ -133,9 +133,15 @@ dsdk_status call_with_retry(host_device *device, host_request *request, host_err
 
 /* ---- profile.c ----------------------------------------------------------------------------- */
 
+/* benchmarks/profiling.py sets this to 0, for a host to compare with that has no hooks at all. */
+#ifndef HOST_PROFILER
+#define HOST_PROFILER 1
+#endif
+
 static inline bool is_profiled(const host_device *device) {
-  return __builtin_expect(atomic_load_explicit(&device->profile.recording, memory_order_relaxed),
-                          0);
+  const atomic_bool *recording = &device->profile.recording;
+  return HOST_PROFILER &&
+         __builtin_expect(atomic_load_explicit(recording, memory_order_relaxed), 0);
 }
 
 /* As call_with_retry, and recorded. */
