@@ -24,7 +24,7 @@ $(VENV)/.opencl: | $(VENV)/.installed
 	touch $@
 
 $(VENV)/.peers: | $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0 tinygrad==0.14.0 scikit-learn threadpoolctl
+	$(BIN)/pip install --quiet torch==2.13.0 tinygrad==0.14.0 transformers scikit-learn threadpoolctl
 	touch $@
 
 install: $(VENV)/.installed

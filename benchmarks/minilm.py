@@ -15,7 +15,7 @@ def main() -> None:
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(path, options)
     model = framework_core.onnx.load(path, device="custom_cpu")
-    for shape, target in (((1, 16), None), ((1, 128), None), ((8, 128), 2.0)):
+    for shape in ((1, 16), (1, 128), (8, 128)):
         ids = np.random.default_rng(0).integers(1000, 20000, shape)
         feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
@@ -27,7 +27,7 @@ def main() -> None:
 
         np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=1e-4)
         timings = race({"custom_cpu": ours, "ONNX Runtime": theirs}, calls=3)
-        report(f"MiniLM {shape[0]}x{shape[1]}", timings, time_at_most=target)
+        report(f"MiniLM {shape[0]}x{shape[1]}", timings, time_at_most=1.25)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("eager", "matmul", "convolution", "minilm", "opencl", "training")
+NAMES = ("eager", "matmul", "convolution", "graphs", "minilm", "opencl", "training", "profiling")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import Device, DTypeError, InvalidArgumentError, UnsupportedError, dtypes
+from device_sdk import (
+    CaptureError,
+    Device,
+    DTypeError,
+    InvalidArgumentError,
+    UnsupportedError,
+    dtypes,
+)
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray
@@ -75,6 +82,8 @@ def mapped(x: Tensor) -> HostArray:
         return np.empty(x.shape, x.dtype)
     try:
         address = x._map()
+    except CaptureError:
+        raise
     except UnsupportedError as error:
         raise SharingError(f"{error}, and copy is False") from None
     x.device.current_stream().synchronize()

@@ -2,7 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
-from support import building, device_sdk
+from support import building, device_sdk, interpreter
 from support.spy import Spy
 
 from device_sdk import fallback
@@ -12,7 +12,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # A developer's own switches must not change what the tests see.
-for name in ("DEVICE", "PLUGINS", "FALLBACK", "FORCE_HOST", "OPTIONS", "VALIDATE", "LOG"):
+for name in (
+    "DEVICE",
+    "PLUGINS",
+    "FALLBACK",
+    "FORCE_HOST",
+    "OPTIONS",
+    "VALIDATE",
+    "LOG",
+    "DUMP_IR",
+):
     os.environ.pop(f"DEVICE_SDK_{name}", None)
 
 
@@ -39,6 +48,21 @@ def scaffolded(tmp_path_factory):
     building.build("cmake", "-S", ".", "-B", "build", flags, cwd=project)
     building.build("cmake", "--build", "build", cwd=project)
     return project / "build" / "libacme_npu.so"
+
+
+@pytest.fixture
+def open_device(tmp_path, monkeypatch):
+    """Opens simulated graph devices, with an empty cache folder, and closes them afterwards."""
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path))
+    devices = []
+
+    def create(*arguments, **keywords):
+        devices.append(interpreter.create(*arguments, **keywords))
+        return devices[-1]
+
+    yield create
+    for device in devices:
+        device._plugin.close()
 
 
 @pytest.fixture

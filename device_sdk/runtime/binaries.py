@@ -6,7 +6,8 @@ It is only a cache: a file that is damaged, or a folder that cannot be written, 
 import contextlib
 import hashlib
 import itertools
-import secrets
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from device_sdk.runtime import options
@@ -15,6 +16,18 @@ from device_sdk.runtime import options
 MAX_BYTES, MAX_FILES = 4 << 30, 4096
 _DIGEST = 32
 _writes = itertools.count()
+
+
+#: By a plugin's table: the sizes and times of its files, as they were when it was loaded. So a
+#: compiler that was rebuilt does not get its old binaries, even if its version stays the same.
+code_stamps: dict[int, list[tuple[int, int]]] = {}
+
+
+def note_code(table_address: int, files: Iterable[Path]) -> None:
+    with contextlib.suppress(OSError):
+        code_stamps[table_address] = sorted(
+            (s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)
+        )
 
 
 def _folder(plugin: str) -> Path:
@@ -36,7 +49,7 @@ def read(plugin: str, name: str) -> bytes | None:
 
 def write(plugin: str, name: str, binary: bytes) -> None:
     folder = _folder(plugin)
-    partial = folder / f"{secrets.token_hex(6)}.partial"
+    partial = folder / f"{os.urandom(6).hex()}.partial"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:  # no fsync: the digest tells if the machine went down in between

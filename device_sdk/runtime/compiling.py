@@ -100,7 +100,7 @@ def compile_partition(
     key = (device, records, repr([node.attributes for node in records.nodes]), ids)
     executable = _executables.get(key)
     if executable is None:
-        operands = [
+        operands: list[Any] = [
             (*operand, pair[1].offset, pair[0]) if pair else operand
             for operand, pair in zip(records.operands, fixed, strict=False)
         ]
@@ -160,7 +160,8 @@ def _binary_name(
         device.info.name,
         device.info.driver_version,
     )
-    key = (versions, sorted(device.options.items()), _plain(records), contents)
+    code = binaries.code_stamps.get(plugin.table_address)
+    key = (versions, code, sorted(device.options.items()), _plain(records), contents)
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 

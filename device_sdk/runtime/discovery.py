@@ -11,7 +11,7 @@ from typing import Any
 
 from device_sdk import _native
 from device_sdk.errors import Error, InvalidArgumentError, PluginLoadError, suggestion
-from device_sdk.runtime import options
+from device_sdk.runtime import binaries, options
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.plugin import Plugin
 
@@ -20,13 +20,26 @@ ENTRY_POINT_GROUP = "device_sdk.plugins"
 _python_plugins: list[object] = []  # their tables must outlive every call
 
 
+def _files_of(kind: type) -> list[Path]:
+    """The file that defines a class, or all those of its package."""
+    top = sys.modules.get(kind.__module__.partition(".")[0])
+    if folders := getattr(top, "__path__", None):
+        files = (file for folder in folders for file in Path(folder).rglob("*"))
+        return [file for file in files if file.suffix != ".pyc" and file.is_file()]
+    return [Path(file)] if (file := getattr(top, "__file__", None)) else []
+
+
 def _table_address(located: Any) -> int:
     if isinstance(located, str | os.PathLike):
-        return _native.open_library(Path(located).absolute())
-    if not hasattr(located, "__dsdk_table__"):
+        address, files = _native.open_library(Path(located).absolute()), [Path(located)]
+    elif hasattr(located, "__dsdk_table__"):
+        _python_plugins.append(located)
+        address = int(located.__dsdk_table__())
+        files = _files_of(type(located))
+    else:
         raise PluginLoadError(f"its entry point returned {located!r}, not a path or a plugin")
-    _python_plugins.append(located)
-    return int(located.__dsdk_table__())
+    binaries.note_code(address, files)
+    return address
 
 
 def _locate_file(path: Path) -> Any:

@@ -14,6 +14,7 @@ from device_sdk.dtypes import HostArray
 from device_sdk.errors import OutOfRangeError
 from device_sdk.ops.definition import OpDef, Signature
 from device_sdk.ops.indexing import check_indices
+from device_sdk.profiler.spans import fallback_span
 from device_sdk.runtime import transfer
 from device_sdk.runtime.fallback import Fallback
 
@@ -57,12 +58,14 @@ class Reference:
         outputs = operands[len(op.inputs) :]
         device = outputs[0].device
         self.fallback.occur(device)
-        inputs = [fetch(x, layout) for x, layout in zip(operands, signature.inputs, strict=False)]
-        for spec, values in zip(op.inputs, inputs, strict=True):
-            if spec.indexes and values is not None:
-                _check(op, device, values, signature.indexed_extent)
-        for output, values in zip(outputs, op.compute(inputs, signature.attributes), strict=True):
-            transfer.write(output, dtypes.convert(values, output.dtype))
+        with fallback_span(device, op.name):
+            inputs = [fetch(x, view) for x, view in zip(operands, signature.inputs, strict=False)]
+            for spec, values in zip(op.inputs, inputs, strict=True):
+                if spec.indexes and values is not None:
+                    _check(op, device, values, signature.indexed_extent)
+            results = op.compute(inputs, signature.attributes)
+            for output, values in zip(outputs, results, strict=True):
+                transfer.write(output, dtypes.convert(values, output.dtype))
 
 
 class ByteCopy(Reference):

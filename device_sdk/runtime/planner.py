@@ -1,6 +1,6 @@
 """Plans ops as a program: one call for the eager path, or all those of a captured graph."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 from device_sdk._native import Array, Executable, Layout, Program
@@ -31,16 +31,20 @@ class Builder(Placer):
     """A program for arguments like these: arrays, Python scalars and None.
 
     If `captured`, the plugin's compiler comes before its kernels, temporaries share buffers, and
-    the program relies on each frozen array to be that very one, unless its position is `varying`.
+    the program relies on each frozen array to be that very one. At the positions in `varying` it
+    may be another, and an offset that is not 0 may be any.
     """
 
     def __init__(
         self, device: Device, arguments: Sequence[Any], *, captured: bool = False,
-        varying: Container[int] = (),
+        varying: Collection[int] = (),
     ) -> None:  # fmt: skip
         super().__init__(device, len(arguments), compiler_first=captured)
         self.captured = captured
         self.arguments = [_argument(position, x) for position, x in enumerate(arguments)]
+        for slot in varying:
+            if isinstance(x := self.arguments[slot], Value) and x.base_alignment:
+                x.base_alignment = x.dtype.itemsize
         self.validate = validation.is_enabled()
         self._constants = {
             slot: x

@@ -37,7 +37,7 @@ class _Run:
 
 def traits(x: Tensor | None) -> Any:
     """All that planning depends on."""
-    return x is not None and (x._layout, x.device, x._alignment, x._constant)
+    return x is not None and (x._layout, x.device, x._offset > 0, x._constant)
 
 
 def _viewed(x: Tensor, layout: Layout, shift: int) -> Tensor:
@@ -203,8 +203,8 @@ class Capture:
         self.compiled = None
         if graph := tracer.graph:
             graph.location = ""
-            for target, value in stores:
-                graph.add("graph.store", target, value)
+            for pair in stores:
+                graph.add("graph.store", *pair)
             graph.outputs += self._backward.saved if self._backward else []
             self.compiled = Compiled(graph, optimize=optimize)
         for owner in () if self.once else self._owners:

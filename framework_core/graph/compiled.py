@@ -16,7 +16,7 @@ class Compiled:
 
     def __init__(self, graph: Graph, *, optimize: bool = True) -> None:
         self._graph = graph
-        self._passes = passes.PASSES if optimize else passes.PASSES[:1]
+        self._passes: Sequence[passes.Pass] = passes.PASSES if optimize else passes.PASSES[:1]
         self._lock = threading.RLock()
         self._ready: tuple[int, Plan, tuple[Any, ...]] | None = None
 
@@ -41,7 +41,7 @@ class Compiled:
             return self._ready
 
     def run(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        """The inputs have the graph's types, and at every run the same alignment and constness."""
+        """Which inputs are frozen, and which are at offset 0, must be as in the first run."""
         ready = self._ready
         if ready is None or ready[0] != dispatch.generation:
             ready = self._plan(inputs)

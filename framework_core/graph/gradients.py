@@ -48,13 +48,13 @@ class Backward:
         seeds = [Value(layout) for layout in self.layouts]
         flow = []
         for x, seed in zip(results, seeds, strict=True):
-            phantom = tracer.allocate(Tensor, x.device, seed.layout)
+            phantom: Any = tracer.allocate(Tensor, x.device, seed.layout)
             tracer.write(phantom, seed)
             flow.append((x, phantom))
         try:
             totals = flow_back(
                 [(Edge.of(x, "to_static"), Gradient(g, False)) for x, g in flow], True, since
-            )  # type: ignore[arg-type]
+            )
             self.targets = list(totals)
             outputs = [tracer.read(ops.copy(total.value)) for total in totals.values()]
             self.compiled = Compiled(self._moved(graph, start, seeds, outputs, stored))

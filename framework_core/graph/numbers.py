@@ -34,7 +34,7 @@ class Number:
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Any:
-        return per_call(self.kind, operator.neg, self)  # type: ignore[type-var]
+        return per_call(self.kind, operator.neg, self)
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:

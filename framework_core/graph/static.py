@@ -49,7 +49,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _static(x: Any) -> Hashable:
+def _static(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic):
         if x.nbytes > MAX_ARRAY_BYTES:
             raise DTypeError(
@@ -133,7 +133,7 @@ class Static(Generic[P, R]):
         outline = trees.flatten(call, leaves)
         positions: dict[int, int] = {}
         tensors: list[Tensor] = []
-        signature = [outline, _mode()]
+        signature: list[Any] = [outline, _mode()]
         for x in leaves:
             if not isinstance(x, Tensor):
                 signature.append(_static(x))

@@ -1,13 +1,13 @@
 """Takes nested tuples, lists, dicts and dataclasses apart, and puts them together again."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from device_sdk import InvalidArgumentError
 
 #: None for a leaf; else the container's class, its keys, and its items' outlines.
-Outline: TypeAlias = Hashable
+Outline: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 _MAX_DEPTH = 64
 
 

@@ -144,7 +144,7 @@ class _Search:
 
     def function(self, x: types.FunctionType) -> None:
         loads, cells = _loads(x.__code__), x.__closure__ or ()
-        readers = {
+        readers: dict[str, Callable[[], Iterable[Any]]] = {
             name: functools.partial(_cell_contents, cell)
             for name, cell in zip(x.__code__.co_freevars, cells, strict=True)
         }

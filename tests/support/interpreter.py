@@ -96,9 +96,8 @@ class Interpreter(Compiler):
                 if tensor and (value < len(graph.inputs) or not self.views):
                     assert (layout_of(tensor), offset) == (layout_of(graph.values[value]), 0)
             if node.call.op != "dsdk.copy" and Accepts.STRIDES not in self.accepts:
-                assert all(
-                    layout_of(t).contiguous for t in node.call.outputs + node.call.inputs if t
-                )
+                tensors = [t for t in node.call.outputs + node.call.inputs if t and not t.is_scalar]
+                assert all(layout_of(t).contiguous for t in tensors)
 
     def launch(self, graph, on):
         """Writes each output as early as it may, which shows any overlap that was not declared."""
@@ -126,13 +125,16 @@ class Interpreter(Compiler):
 
 
 def create(compiler=None, *, kernels=(), version="1", **members):
-    """An open device. `kernels` names the ops that it has kernels for."""
+    """An open device. `kernels` has kernels, and the names of ops that are to get one."""
     fields = {
         "name": "interpreter",
         "version": version,
         "device_class": Memory,
         "compiler": compiler,
-        "kernels": [Kernel(f"dsdk.{name}", prepare, accepts=ANYTHING) for name in kernels],
+        "kernels": [
+            Kernel(f"dsdk.{x}", prepare, accepts=ANYTHING) if isinstance(x, str) else x
+            for x in kernels
+        ],
         "discover": lambda self, config: [DeviceInfo("NumPy", type=DeviceType.SIMULATED)],
     }
     kind = type("InterpreterPlugin", (Plugin,), fields | members)
