@@ -27,7 +27,7 @@ class Node:
 class Constant:
     """An input whose elements are the same at every launch. No queued work writes them."""
 
-    id: int  # within a process one id means one tensor, in whichever graph
+    id: int  # within a process one id means one view of one allocation, in whichever graph
     memory: Any  # what `Device.allocate` returned; None if it is empty
     offset: int  # in bytes
 
@@ -68,7 +68,7 @@ class Compiler(ABC):
     """
 
     # As for a kernel, and true of every node but dsdk.copy: the host adapts the others' operands
-    # with that, so it comes with any strides and offsets, and `claim` decides.
+    # with that, so it comes with any strides and offsets, or from a host scalar, and `claim` decides.
     accepts: Accepts = Accepts.DENSE
     alignment: int = 0
     views: bool = True  # whether a node may read another's output through a view

@@ -32,15 +32,21 @@ def test_a_memory_level_plugin_takes_under_40_lines_and_runs_ops(create):
     assert device.fallback_counts() == {"matmul": 1}
 
 
-def test_the_manuals_code_adds_on_the_device(create, tmp_path):
+def test_the_manuals_plugins_compute(create, tmp_path):
     manual = (EXAMPLE.parents[1] / "docs" / "python-plugins.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert blocks[0] in EXAMPLE.read_text()
     (tmp_path / "manual.py").write_text("\n".join(blocks))
-    device = create(runpy.run_path(str(tmp_path / "manual.py"))["AddingPlugin"]).device()
-    x = fc.asarray(np.array([1, 2.5], np.float32), device=device)
+    plugins = runpy.run_path(str(tmp_path / "manual.py"))
+    added, compiled, custom = (
+        fc.asarray(np.array([1, 2.5], np.float32), device=create(plugins[name]).device())
+        for name in ("AddingPlugin", "CompilingPlugin", "SwishPlugin")
+    )
     with fc.fallback("error"):
-        assert (x + x).tolist() == [2, 5]
+        assert (added + added).tolist() == [2, 5]
+        assert fc.to_static(lambda x: x * x + x)(compiled).tolist() == [2, 8.75]
+    with fc.fallback("allow"):
+        assert fc.custom_op("ram.swish")(custom, beta=0.0).tolist() == [0.5, 1.25]
 
 
 def test_only_overridden_methods_are_offered(create):
