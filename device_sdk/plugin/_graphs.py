@@ -68,7 +68,7 @@ class Compiler(ABC):
     """
 
     # As for a kernel, and true of every node but dsdk.copy: the host adapts the others' operands
-    # with that, so it comes with any strides and offsets, or from a host scalar, and `claim` decides.
+    # with that, so it comes with any strides and offsets, or from a scalar, and `claim` decides.
     accepts: Accepts = Accepts.DENSE
     alignment: int = 0
     views: bool = True  # whether a node may read another's output through a view
