@@ -1,8 +1,12 @@
 """Projects from the template."""
 
 import os
+import sys
+import sysconfig
+from pathlib import Path
 
-from support import building, device_sdk
+from support import building, device_sdk, run
+from support.environments import Environment
 
 
 def compile_project(project):
@@ -17,3 +21,23 @@ def build(folder, name, kind):
     """The library of a new C project, which is `folder / name`."""
     device_sdk("new", name, "--kind", kind, "--output-dir", folder)
     return compile_project(folder / name)
+
+
+class VendorEnvironment(Environment):
+    """Has the SDK of the checkout. What is installed into it stays out of the tests' own."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        borrowed = sysconfig.get_path("purelib")
+        (self.site / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})")
+        for command in ("pip", "pytest", "device-sdk"):
+            script = f'#!/bin/sh\nexec "{self.python}" -P -m {command.replace("-", "_")} "$@"\n'
+            (self.bin / command).write_text(script)
+            (self.bin / command).chmod(0o755)
+        path = os.pathsep.join(
+            map(str, (self.bin, Path(sys.executable).parent, *os.get_exec_path()))
+        )
+        self.variables = {"PATH": path, "DEVICE_SDK_CACHE_DIR": folder / "cache"}
+
+    def run(self, *command, **keywords):
+        return run(*command, env=self.variables, **keywords)
