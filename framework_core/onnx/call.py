@@ -4,11 +4,12 @@ A value is a tensor, or a small NumPy array that is known on the host: a shape, 
 constant. Arithmetic on those stays on the host, so that it is known while a graph is traced.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,12 +21,24 @@ from device_sdk.ops.rules import one_of
 from framework_core.graph import CaptureError
 from framework_core.tensor import Tensor, ops
 
+T = TypeVar("T")
 Value: TypeAlias = Tensor | HostArray
 #: The most elements that a value may have and still stay on the host.
 HOST_LIMIT = 64
 
 #: Whether this thread is tracing a segment of a model.
 tracing = ContextVar("tracing", default=False)
+#: Whether this thread is in a loop that has given up on compiling its body.
+node_by_node = ContextVar("node_by_node", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def leave_trace() -> None:

@@ -17,8 +17,17 @@ import numpy as np
 from device_sdk import Error, InvalidArgumentError
 from device_sdk.dtypes import DType
 from framework_core.graph import CaptureError, Static, ir, located
-from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require, tracing
-from framework_core.tensor import Tensor
+from framework_core.onnx.call import (
+    HOST_LIMIT,
+    Call,
+    Operator,
+    Value,
+    node_by_node,
+    require,
+    setting,
+    tracing,
+)
+from framework_core.tensor import Tensor, op
 
 #: The number that stands for an optional input that is left out.
 ABSENT = 0
@@ -87,6 +96,10 @@ class Graph:
         own = {ABSENT, *inputs, *(slot for node in nodes for slot in node.outputs)}
         self.captures = sorted({*last, *outputs} - own)
 
+    @property
+    def trace_count(self) -> int:
+        return sum(segment.trace_count for segment in list(self._segments.values()))
+
     def __call__(self, outer: Mapping[int, Value], *inputs: Value) -> list[Value]:
         """As a subgraph, with the values of the graphs around it."""
         count = len(self.inputs)
@@ -98,7 +111,7 @@ class Graph:
         return self.run(values | dict(zip(self.inputs, inputs, strict=False)))
 
     def run(self, values: Values) -> list[Value]:
-        if self._optimize and not tracing.get():
+        if self._optimize and not (tracing.get() or node_by_node.get()):
             position = 0
             while position < len(self.nodes):
                 position, values = self._segment(position, values)
@@ -130,9 +143,10 @@ class Graph:
                 values.update((slot, x.numpy()) for slot, x in wanted.items())
             return False
         _step(node, self.constants, values)
-        # These depend on data. On the host, they would specialise the next segment.
+        # These depend on data, so neither a value nor an alignment may specialise the next segment.
         for slot in values.keys() & node.outputs:
-            values[slot] = node.call.tensor(values[slot])
+            x = node.call.tensor(values[slot])
+            values[slot] = op.copy(x) if x._offset else x
         return True
 
 
@@ -156,13 +170,11 @@ def _trace(
     nodes: Sequence[Node], constants: Mapping[int, Value], start: int, given: Values
 ) -> tuple[int, Values]:
     """Runs nodes as far as it can. Returns where it stopped, and the values that are live there."""
-    values, token = dict(given), tracing.set(True)
-    try:
+    values = dict(given)
+    with setting(tracing, True):
         for position in range(start, len(nodes)):
             try:
                 _step(nodes[position], constants, values)
             except CaptureError:
                 return position, values
-        return len(nodes), values
-    finally:
-        tracing.reset(token)
+    return len(nodes), values

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 import framework_core as fc
 from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
-from device_sdk.dtypes import INEXACT
+from device_sdk.dtypes import INEXACT, DType
 from device_sdk.errors import suggestion
+from device_sdk.runtime import transfer
 from framework_core.graph import Graph
 from framework_core.onnx import library, reader
-from framework_core.onnx.call import Value, require
+from framework_core.onnx.call import Value, require, setting
 from framework_core.onnx.graph import TensorSpec, Values, collected
 from framework_core.onnx.loader import Loader, spec_of
 from framework_core.tensor import Tensor
@@ -42,16 +44,22 @@ class Model:
         }
         self.outputs = tuple(info.name for info in graph.output)
 
+    def _tensor(self, given: Any, dtype: DType) -> Tensor:
+        if isinstance(given, Tensor) and given.device is self.device:
+            return given
+        if type(given) is np.ndarray and given.dtype == dtype:
+            return transfer.from_host(Tensor, self.device, given)
+        x = fc.asarray(given, device=self.device)
+        # Lists take the input's dtype, unless that would cut fractions off.
+        whole = x.dtype not in INEXACT or not x.size
+        if not hasattr(given, "dtype") and (whole or dtype in INEXACT):
+            return fc.asarray(given, dtype=dtype, device=self.device)
+        return x
+
     def _input(self, name: str, given: Any) -> Tensor:
         spec = self._specs[name]
         try:
-            there = isinstance(given, Tensor) and given.device is self.device
-            x: Tensor = given if there else fc.asarray(given, device=self.device)
-            # Lists take the input's dtype, unless that would cut fractions off.
-            if not hasattr(given, "dtype") and (
-                spec.dtype in INEXACT or x.dtype not in INEXACT or not x.size
-            ):
-                x = fc.asarray(given, dtype=spec.dtype, device=self.device)
+            x = self._tensor(given, spec.dtype)
         except (InvalidArgumentError, DTypeError) as error:
             raise type(error)(f"the input {name!r} must be {spec}: {error}") from None
         fits = spec.shape is None or (
@@ -85,11 +93,8 @@ class Model:
     def graphs(self, inputs: Mapping[str, Any]) -> list[Graph]:
         """Runs the model, and returns the optimised IR of each segment that ran. Print them."""
         seen: dict[int, Graph] = {}
-        token = collected.set(seen)
-        try:
+        with setting(collected, seen):
             self.run(inputs)
-        finally:
-            collected.reset(token)
         return list(seen.values())
 
     def _output(self, value: Value, taken: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """If, Loop and Scan.
 
 A branch is traced in line. A loop runs outside any trace, and calls its body's own segments. What
-changes between iterations reaches the body as a tensor, so that it is compiled once for each shape.
+changes between iterations reaches the body as a new tensor, so that it is compiled only once.
 """
 
 import itertools
@@ -13,10 +13,38 @@ import numpy as np
 import framework_core as fc
 from device_sdk import UnsupportedError, dtypes
 from device_sdk.dtypes import HostArray
-from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
+from framework_core.onnx.call import (
+    Call,
+    Lowering,
+    Value,
+    leave_trace,
+    node_by_node,
+    require,
+    setting,
+)
 from framework_core.tensor import Tensor, op
 
 _TRUE = np.array(True)
+#: If more iterations of one run need a new trace, the body's shapes keep changing.
+_MAX_TRACED = 8
+
+
+class _Body:
+    """A loop's body, for one run. Once it proves restless, it runs node by node for good."""
+
+    def __init__(self, call: Call) -> None:
+        leave_trace()
+        self._call, self._traced = call, 0
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        call = self._call
+        graph, before = call["body"], call["body"].trace_count
+        with setting(node_by_node, node_by_node.get() or "restless" in call.state):
+            results: list[Value] = graph(call.outer, *inputs)
+        self._traced += graph.trace_count > before
+        if self._traced > _MAX_TRACED:
+            call.state["restless"] = True
+        return results
 
 
 def _if(call: Call, condition: HostArray) -> tuple[Value, ...]:
@@ -40,13 +68,12 @@ def _stacked(call: Call, steps: Sequence[Sequence[Value]], first: int) -> list[T
 
 
 def _loop(call: Call, limit: Value | None = None, going: Any = None, *state: Any) -> Any:
-    leave_trace()
-    carried, steps = len(state), []
+    body, carried, steps = _Body(call), len(state), []
     for number in itertools.count() if limit is None else range(limit.item()):
         if going is not None and not going.item():
             break
         counter = op.copy(number, dtype=dtypes.int64, device=call.device)
-        going, *results = call["body"](call.outer, counter, _TRUE, *map(call.tensor, state))
+        going, *results = body(counter, _TRUE, *map(call.tensor, state))
         state = tuple(results[:carried])
         steps.append(results[carried:])
     return *state, *_stacked(call, steps, 1 + carried)
@@ -62,8 +89,7 @@ def _oriented(call: Call, side: str, count: int) -> list[tuple[int, int]]:
 
 
 def _scan(call: Call, *inputs: Value) -> Any:
-    leave_trace()
-    carried, steps = len(inputs) - call["num_scan_inputs"], []
+    body, carried, steps = _Body(call), len(inputs) - call["num_scan_inputs"], []
     require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
     state, scanned = inputs[:carried], inputs[carried:]
     sequences = [
@@ -72,7 +98,7 @@ def _scan(call: Call, *inputs: Value) -> Any:
     ]
     require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
     for items in zip(*sequences, strict=True):
-        results = call["body"](call.outer, *map(call.tensor, state), *items)
+        results = body(*map(call.tensor, state), *map(op.copy, items))
         state = tuple(results[:carried])
         steps.append(results[carried:])
     stacks = _stacked(call, steps, carried)

@@ -85,17 +85,6 @@ def test_results_match_onnx_runtime_from_run_to_run(text, feeds, optimize):
             np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-5, strict=True)
 
 
-def test_a_loops_state_may_grow():
-    model = load(
-        parsed("""(int64 n) => (y) <int64[1] start = {7}, int64[1] one = {1}> {
-        y = Loop (n, , start) <body = b (i, c, s) => (c, t) {
-            item = Reshape(i, one)
-            t = Concat <axis = 0> (s, item)
-        }>}""")
-    )
-    assert model.run({"n": 3})["y"].tolist() == [7, 0, 1, 2]
-
-
 def test_unsupported_operators_are_named_wherever_they_are():
     model = parsed(f"""(bool c, float[2, 2] x) => (z) {{
         w = acme.Magic(x)

@@ -39,5 +39,6 @@ def test_minilm_matches_onnx_runtime_at_several_shapes(device):
     model = load(path, device)
     for rows, length in sample([(3, 99), (1, 16), (2, 5), (1, 1)], 2) * 2:
         part = {name: np.ascontiguousarray(ids[:rows, :length]) for name, ids in feed.items()}
+        assert len(model.graphs(part)) == 1
         (actual,), (expected,) = model.run(part).values(), models.onnxruntime_outputs(path, part)
         np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)

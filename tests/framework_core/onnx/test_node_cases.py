@@ -7,6 +7,7 @@ from collections import defaultdict
 import numpy as np
 import onnx
 import pytest
+from support import SAMPLED
 
 import device_sdk as sdk
 import framework_core as fc
@@ -69,7 +70,7 @@ def verdict(case, optimize):
     return "passed" if device.fallback_counts() == before else "passed with host fallback"
 
 
-@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("optimize", [True] if SAMPLED else [True, False])
 def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
     results = defaultdict(list)
     for case in cases:

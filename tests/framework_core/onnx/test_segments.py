@@ -66,11 +66,23 @@ def test_a_loop_is_not_compiled_again_in_each_iteration():
         }>}""")
     )
     x = np.arange(200, dtype=np.float32)
-    few, many = (len(model.graphs({"x": x, "n": n})) for n in (100, 200))
-    assert 0 < few == many < 30  # one for each segment, and each alignment of the slice
+    few, many = (len(model.graphs({"x": x, "n": n})) for n in (3, 200))
+    assert 0 < few == many
     y, z = model.run({"x": x, "n": 200}).values()
     assert y.tolist() == [x.sum()]
     assert z.tolist() == [[2 * i, 2 * i + 2] for i in range(200)]
+
+
+def test_a_loop_whose_state_grows_stops_compiling():
+    model = load(
+        parsed("""(int64 n) => (y) <int64[1] start = {7}, int64[1] one = {1}> {
+        y = Loop (n, , start) <body = b (i, c, s) => (c, t) {
+            item = Reshape(i, one)
+            t = Concat <axis = 0> (s, item)
+        }>}""")
+    )
+    assert 0 < len(model.graphs({"n": 100})) < 12
+    assert model.run({"n": 100})["y"].tolist() == [7, *range(100)]
 
 
 def test_a_model_can_be_part_of_a_captured_function():
