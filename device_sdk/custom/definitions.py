@@ -12,7 +12,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.abi import C
 from device_sdk.custom import checks, functions, samples, signature
-from device_sdk.custom.decomposition import Decomposition
+from device_sdk.custom.decomposition import ELEMENTWISE, Decomposition
 from device_sdk.custom.evaluation import Numbers, Types
 from device_sdk.custom.intervals import Intervals
 from device_sdk.custom.signature import UNKNOWN
@@ -144,6 +144,10 @@ class CustomOp:
             ulps=declared.ulps, signed_zeros=False, compute=self._compute, steps=steps,
             formula=formula, propagate=self._propagate if decomposes else None,
         )  # fmt: skip
+        calls = checks.calls_in(*self.decomposition.terms) if self.decomposition else []
+        accumulates = any(x.extents != (...,) for x in form.inputs + form.outputs) or any(
+            call.op not in {*ELEMENTWISE, "cast"} for call in calls
+        )
         return OpDef(
             name=declared.name,
             kind="custom",
@@ -152,7 +156,7 @@ class CustomOp:
             dtypes=form.dtypes,
             rule=self,
             reference=self._reference,
-            sample=functools.partial(samples.sample, declared.name, form, self),
+            sample=functools.partial(samples.sample, declared.name, form, self, accumulates),
             bound=bound,
             decomposition=self._parts if decomposes else None,
             attributes={name: x.kind for name, x in form.attributes.items()},

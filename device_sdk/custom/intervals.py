@@ -78,12 +78,20 @@ def _around(exact: HostArray, radius: Any) -> Interval:
     return hull(exact, [exact - radius, exact + radius])
 
 
+def _rounded(x: Interval, dtype: DType) -> list[HostArray]:
+    """The ends in a float type. Hardware may reach a half type through float32."""
+    ends = [x.low, x.high]
+    if dtype in dtypes.HALVES:
+        ends += [dtypes.convert(end, dtypes.float32) for end in ends]
+    return [dtypes.widen(dtypes.convert(end, dtype)) for end in ends]
+
+
 def _stored(x: Interval, dtype: DType) -> Interval:
     """Adds what rounding to `dtype` may give: neighbours, infinity, or a flushed subnormal."""
     if dtype not in dtypes.FLOATS:
         return x
     tiny = float(dtypes.finfo(dtype).tiny)
-    ends = [x.low, x.high, *(dtypes.widen(dtypes.convert(end, dtype)) for end in x[1:])]
+    ends = [x.low, x.high, *_rounded(x, dtype)]
     return hull(x.exact, [*ends, *(np.where(np.abs(end) < tiny, 0.0, end) for end in x[1:])])
 
 
@@ -125,7 +133,9 @@ class Intervals(Numbers):
         centres = [x and x.exact for x in given]
         exact = self._exact(op, signature, centres)
         expands = op.kind == "custom" and op.decomposition is not None
-        if not (expands or any(x and np.any(x.uncertain) for x in given)):
+        if op.name == "cast" and given[0] and signature.outputs[0].dtype in dtypes.FLOATS:
+            carried = [hull(exact[0], _rounded(given[0], signature.outputs[0].dtype))]
+        elif not (expands or any(x and np.any(x.uncertain) for x in given)):
             carried = [Interval(x, x, x) for x in exact]
         elif op.name in ELEMENTWISE or op.name == "cast":
             carried = [self._elementwise(op, signature, given, exact[0])]
@@ -155,6 +165,11 @@ class Intervals(Numbers):
         if dtype not in dtypes.FLOATS or not (bound.ulps or op.name in _ROUNDED):
             return _stored(x, dtype)
         own = bound.tolerance(dtype, x.exact, inputs, signature.attributes, *self._device)
+        if op.name == "prod":  # in some order, a partial product may leave the range
+            info, axes = dtypes.finfo(dtype), signature.attributes["axes"]
+            sizes: Any = np.abs(np.asarray(inputs[0]))
+            large, small = (f(sizes, 1).prod(axes, keepdims=True) for f in (np.fmax, np.fmin))
+            x = x.untamed((large > float(info.max)) | ((small < float(info.tiny)) & (x.exact != 0)))
         # What overflows in double precision too may be finite by another formula.
         largest = float(dtypes.finfo(dtype).max)
         overflowed = np.isinf(x.exact) & _finite(op, inputs)
@@ -175,6 +190,13 @@ class Intervals(Numbers):
             return result.untamed(
                 ~((a.high < b.low) | (b.high < a.low)) & (a.uncertain | b.uncertain)
             )
+        if op.name == "tan":  # it rises, except across a pole
+            _, low, high = given[0]
+            result = result.untamed((high - low > np.pi) | (np.tan(low) > np.tan(high)))
+        if op.name == "pow":  # a negative number has only whole powers, and 1 has even NaN's
+            a, b = given
+            may_be_one = a.uncertain & (a.low <= 1) & (a.high >= 1)
+            result = result.untamed((a.low < 0) & b.uncertain | may_be_one & np.isnan(b.exact))
         if op.name == "remainder":  # it jumps wherever the quotient passes a whole number
             quotients = [np.floor(a / b) for a in given[0][1:] for b in given[1][1:]]
             result = result.untamed(np.ptp(quotients, axis=0) > 0)

@@ -77,9 +77,9 @@ def _holds_positions(dtype: DType | None) -> bool:
 
 
 def sample(
-    name: str, form: Form, rule: Callable[..., Signature], draw: Draw, dtype: DType
+    name: str, form: Form, rule: Callable[..., Signature], tame: bool, draw: Draw, dtype: DType
 ) -> Sample:
-    """The first drawn call that the rule takes."""
+    """The first drawn call that the rule takes. `tame` values do not overflow in long sums."""
     reason: object = "every call is too large"
     for attempt in _attempts(form, draw):
         try:
@@ -101,9 +101,6 @@ def sample(
             break
     else:
         raise PluginLoadError(f"{name} takes no {dtype} sample of its signature: {reason}")
-
-    # Only an op without named extents is surely free of long sums, which wild values overflow.
-    tame = any(x.extents != (...,) for x in form.inputs + form.outputs)
 
     def array(layout: Layout, indexes: object) -> HostArray:
         if indexes and limit is not None:
