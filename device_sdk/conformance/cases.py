@@ -133,7 +133,7 @@ def select(
         for area in AREAS
         for case in DRIVER_CASES
         if group_of(case) == area and area in wanted
-        if (huge or not case.endswith("/huge")) and not (quick and case in graph_cases.THOROUGH)
+        if (huge or not case.endswith("/huge")) and not (quick and case in graph_cases.LARGE[1:])
     ]
     for name in (*CATALOGUE, *custom):
         ids += _selected(name, custom, quick, huge) if name in wanted else ()
@@ -169,6 +169,11 @@ def is_kernel_case(case: str) -> bool:
 def is_huge(case: str) -> bool:
     last = case.rpartition("/")[2]
     return VARIANTS[int(last)].is_huge if is_kernel_case(case) else last == "huge"
+
+
+def patience(case: str) -> int:
+    """How many times the time-out a case may take."""
+    return 10 if is_huge(case) or case in graph_cases.LARGE else 1
 
 
 def batches(ids: Sequence[str]) -> list[list[str]]:

@@ -161,10 +161,8 @@ for _drawing in graph_shapes.SHAPES:
     _shape_case(_drawing)
 for _dtype in dtypes.ALL:
     _ops_case(_dtype)
-#: A quick run leaves these out, since each takes several compilations.
-THOROUGH = {
-    f"graph/ops_{d}" for d in dtypes.ALL if d not in (dtypes.float32, dtypes.float16, dtypes.int32)
-}
+#: These compile large graphs. A quick run has only the first.
+LARGE = tuple(dict.fromkeys(f"graph/ops_{dtype}" for dtype in (dtypes.float32, *dtypes.ALL)))
 
 
 def _frozen(device: RawDevice, graph: Subgraph, inputs: Sequence[HostArray]) -> dict[int, Memory]:

@@ -161,10 +161,11 @@ class _Step(Intervals):
         # The first witness errs away from zero throughout, as a biased function would.
         noises = [np.sign(exact), *rng.standard_normal((_WITNESSES - 1, *exact.shape), np.float32)]
         rounding = ulp(exact, out.dtype) / 2 if node.op.bound.arithmetic else 0.0
-        own = np.where(np.isfinite(exact), own + rounding, 0)
-        strays = [w + noise * own for w, noise in zip(witnesses, noises, strict=True)]
-        if np.any(wild := interval.wild):
-            strays = [np.where(wild, np.nan, w) for w in strays]
+        # A bound on a sum of many errors holds for every element, so it is several deviations.
+        own = np.where(np.isfinite(exact), own / (4 if _is_mixing(node) else 1) + rounding, 0)
+        pairs = zip(witnesses, noises, strict=True)
+        # This also makes them NaN where the interval is wild.
+        strays = [np.clip(w + noise * own, interval.low, interval.high) for w, noise in pairs]
         steps = 1 + max((x.steps for x in self.uncertain), default=0) if carried else 0
         if steps >= _STEPS:
             reach, steps = _by_witnesses(exact, strays) + own, 0

@@ -3,7 +3,7 @@
 calls, inputs = replay.record(step, operands)        # before the launch
 finding = replay.judge(device, calls, inputs, outputs)
 if finding:
-    calls, inputs, finding = replay.narrow(device, calls, inputs, finding)
+    calls, inputs, finding = replay.narrow(device, calls, inputs) or (calls, inputs, finding)
     replay.save(path, calls, inputs)
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from device_sdk._native import Array
-from device_sdk.conformance import propagation
+from device_sdk.conformance import propagation, replaying
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.propagation import Finding
 from device_sdk.conformance.replay_file import load, save
@@ -33,11 +33,14 @@ def record(step: Step, operands: Sequence[Any]) -> tuple[Subgraph, list[HostArra
     """
     count = len(step.inputs)
 
-    def is_same(output: int, given: int) -> bool:
-        x = operands[given]
-        return isinstance(x, Array) and operands[count + output]._relation(x) == IDENTICAL
+    def is_same(first: int, second: int) -> bool:
+        a, b = operands[first], operands[second]
+        return isinstance(a, Array) and isinstance(b, Array) and a._relation(b) == IDENTICAL
 
-    graph = Subgraph.of_step(step, is_same)
+    if step.op:  # a kernel may be given the same elements as several arguments
+        firsts = (next((j for j in range(i) if is_same(i, j)), i) for i in range(count))
+        step = step._replace(inputs=[step.inputs[first] for first in firsts])
+    graph = Subgraph.of_step(step, lambda output, given: is_same(count + output, given))
     positions = Subgraph.positions_in(step)
     fetched = [
         host_steps.fetch(operands[position], x.layout)
@@ -62,10 +65,10 @@ def judge(
 
 
 def narrow(
-    device: Device, calls: Subgraph, inputs: Sequence[HostArray], finding: Finding
-) -> tuple[Subgraph, Sequence[HostArray], Finding]:
-    """The first node of a wrong partition that is wrong by itself too; else what was given."""
-    from device_sdk.conformance import replaying
+    device: Device, calls: Subgraph, inputs: Sequence[HostArray]
+) -> tuple[Subgraph, list[HostArray], Finding] | None:
+    """The first node of a partition that is wrong when it is compiled by itself, if one is.
 
-    found = len(calls.nodes) > 1 and replaying.narrow(device, calls, inputs, _profile(device))
-    return found or (calls, inputs, finding)
+    It plans and launches each node in turn, for at most 20 seconds.
+    """
+    return replaying.narrow(device, calls, inputs, _profile(device))

@@ -98,7 +98,7 @@ class _Pool:
         worker.send(batch)
         for position, (case, *_) in enumerate(batch):
             try:
-                answer = worker.receive(10 if cases.is_huge(case) else 1)
+                answer = worker.receive(cases.patience(case))
                 result, spoiled = _result_of(case, answer), answer.get("spoiled", True)
             except WorkerDied as death:
                 result, spoiled = _result_of_death(case, death), True
