@@ -57,6 +57,7 @@ class OpenCLDevice(Device[cl.Buffer]):
 
     def close(self) -> None:
         self.programs.clear()
+        del self.copies  # it refers back, which would leave the context to the garbage collector
 
     def create_stream(self) -> OpenCLStream:
         return OpenCLStream(self._shared)
