@@ -87,7 +87,12 @@ def compile_partition(
     inputs = list(partition.inputs.values())
     origin = partition.nodes[-1].origin
     step = Step(
-        print, inputs, list(partition.outputs.values()), origin=origin, nodes=tuple(partition.nodes)
+        print,
+        inputs,
+        list(partition.outputs.values()),
+        origin=origin,
+        is_launch=True,
+        nodes=tuple(partition.nodes),
     )
     records = records_of(device, partition)
     fixed = [

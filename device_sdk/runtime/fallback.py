@@ -1,7 +1,6 @@
 """What happens when an op has to run on the host."""
 
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from device_sdk.errors import FallbackWarning, InvalidArgumentError, UnsupportedError
+from device_sdk.runtime import origins
 from device_sdk.runtime.device import Device
 
 _POLICIES = ("allow", "warn", "error")
@@ -42,15 +42,6 @@ def _current_policy() -> str:
     return _policy.get() or _checked(variable, "DEVICE_SDK_FALLBACK")
 
 
-def _user_stack_level() -> int:
-    """The first frame outside the SDK and its framework, counted from the caller."""
-    ours = ("device_sdk", "framework_core")
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
-        level, frame = level + 1, frame.f_back
-    return level
-
-
 @dataclass(frozen=True)
 class Fallback:
     """Why one call cannot run on its device."""
@@ -72,11 +63,12 @@ class Fallback:
                 '--strict or fallback("error")' if _policy.get() else "DEVICE_SDK_FALLBACK=error"
             )
             raise UnsupportedError(
-                f"{self.explain(device)}\nHost fallback is off. To allow it, remove {source}."
+                f"{self.explain(device)}\nHost fallback is off. To allow it, remove {source}. "
+                "`device-sdk coverage` lists all that a model lacks."
             )
         if policy == "warn" and self.op not in device._warned:
             message = f"{self.explain(device)} It runs on the host; this is said once for each op."
-            warnings.warn(message, FallbackWarning, stacklevel=_user_stack_level())
+            warnings.warn(message, FallbackWarning, stacklevel=origins.user_frame()[1])
             device._warned.add(self.op)
         with _lock:
             device._fallbacks[self.op] += 1

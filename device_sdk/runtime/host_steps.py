@@ -12,9 +12,9 @@ from device_sdk import dtypes
 from device_sdk._native import Array, Layout
 from device_sdk.dtypes import HostArray
 from device_sdk.errors import OutOfRangeError
+from device_sdk.ops.bounds import MOVED
 from device_sdk.ops.definition import OpDef, Signature
 from device_sdk.ops.indexing import check_indices
-from device_sdk.profiler.spans import fallback_span
 from device_sdk.runtime import transfer
 from device_sdk.runtime.fallback import Fallback
 
@@ -54,6 +54,8 @@ class Reference:
     fallback: Fallback
 
     def __call__(self, *operands: Any) -> None:
+        from device_sdk.profiler.spans import fallback_span  # kept out of a start with no fallback
+
         op, signature = self.op, self.signature
         outputs = operands[len(op.inputs) :]
         device = outputs[0].device
@@ -63,7 +65,10 @@ class Reference:
             for spec, values in zip(op.inputs, inputs, strict=True):
                 if spec.indexes and values is not None:
                     _check(op, device, values, signature.indexed_extent)
-            results = op.compute(inputs, signature.attributes)
+            if op.bound is MOVED:  # widening a whole table to take a row would be a waste
+                results = [np.asarray(op.reference(*inputs, **signature.attributes))]
+            else:
+                results = op.compute(inputs, signature.attributes)
             for output, values in zip(outputs, results, strict=True):
                 transfer.write(output, dtypes.convert(values, output.dtype))
 

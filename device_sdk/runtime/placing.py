@@ -72,11 +72,15 @@ class Placer:
         self.scalars: list[tuple[int, DType, Any]] = []
         self.steps: list[Step] = []
         self.placements: list[Placement] = []  # of the caller's ops, not of their parts
-        self.route: Route = "trivial"  # of the last of them
         self.origin = ""  # which the caller sets
-        self._reason = ""  # of the call that was placed last
+        self._last = -1
+        self._serving = -1  # the placement that is being worked out
         self._refusal = ""  # why the compiler, having claimed a node, did not compile it
-        self._depth = 0
+
+    @property
+    def route(self) -> Route:
+        """Of the last op. The casts of its operands come before it, and a copy to `outs` after."""
+        return self.placements[self._last].route if self.placements else "trivial"
 
     def op(self, name: str) -> OpDef:
         return self.device._plugin.op(name)
@@ -127,13 +131,8 @@ class Placer:
 
         if op is _CAST and signature.inputs[0] and signature.inputs[0].dtype == outputs[0].dtype:
             op = _COPY
-        call = Call(op, signature, inputs, outputs)
-        self._depth += 1
-        route = self.place(call)
-        self._depth -= 1
-        if not self._depth:
-            self.route = route
-            self.placements.append(Placement(call, route, self._reason, self.origin))
+        self.place(Call(op, signature, inputs, outputs))
+        self._last = len(self.placements) - 1
         for output, out in zip(outputs, outs, strict=False):
             if output.slot != out.slot:
                 self.copy(output.reshape(out.shape), out)
@@ -155,21 +154,32 @@ class Placer:
     # A call becomes steps.
 
     def place(self, call: Call) -> Route:
-        route, self._reason = self._place(call)
-        return route
+        if self._serving >= 0:
+            return self._place(call)[0]
+        self._serving = len(self.placements)
+        self.placements.append(Placement(call, *self._place(call)))
+        self._serving = -1
+        return self.placements[-1].route
 
     def again(self, claimed: Step, refusal: str = "") -> list[Step]:
         """Other steps for a claimed one: any after a `refusal`, else only those of a kernel."""
         outer, self.steps, self.origin = (self.steps, self.compiler), [], claimed.origin
-        self.compiler, self._refusal = None, refusal
-        self._depth += 1
+        self.compiler, self._refusal, self._serving = None, refusal, claimed.placement
         if refusal:
-            self.route = self.place(claimed.call)
+            route, reason = self._place(claimed.call)
+            whole = self.placements[claimed.placement]
+            if whole.call.op is claimed.op or route == "host":
+                self.placements[claimed.placement] = Placement(whole.call, route, reason)
         else:
             self._by_plugin(claimed.call)
-        self._depth -= 1
-        steps, (self.steps, self.compiler), self._refusal = self.steps, outer, ""
+        steps, (self.steps, self.compiler) = self.steps, outer
+        self._refusal, self._serving = "", -1
         return steps
+
+    def _add(self, action: Any, *operands: Any, **fields: Any) -> None:
+        self.steps.append(
+            Step(action, *operands, origin=self.origin, placement=self._serving, **fields)
+        )
 
     def _takers(self, op: OpDef) -> list[Kernel | Compiler]:
         own = self.device._plugin.kernels.get((op.qualified_name, op.version), [])
@@ -285,8 +295,8 @@ class Placer:
         for spec, value in zip(op.inputs, inputs, strict=True):
             if spec.indexes and not kernel.accepts & Accepts.BAD_INDICES:
                 check = host_steps.CheckIndices(op, call.signature.indexed_extent)
-                self.steps.append(Step(check, [value], origin=self.origin))
-        self.steps.append(Step(action, inputs, outputs, op, attributes, self.origin))
+                self._add(check, [value])
+        self._add(action, inputs, outputs, op, attributes, is_launch=True)
         for written, wanted in zip(outputs, call.outputs, strict=True):
             if written is not wanted:
                 self.copy(written, wanted)
@@ -339,8 +349,9 @@ class Placer:
         action = (host_steps.ByteCopy if by_bytes else host_steps.Reference)(
             op, signature, fallback
         )
-        step = Step(action, inputs, outputs, op, signature.attributes, self.origin)
-        self.steps.append(step if direct else step._replace(fallback=fallback))
+        self._add(
+            action, inputs, outputs, op, signature.attributes, fallback=None if direct else fallback
+        )
         return "trivial" if direct else "host"
 
     def _is_memory_operation(self, call: Call) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from device_sdk._native import Array, Executable, Layout, Program
+from device_sdk._native import Array, Layout, Program
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
-from device_sdk.runtime import memory_plan, partitions, validation
+from device_sdk.runtime import memory_plan, observers, partitions, validation
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.placing import Parts, Placer
 from device_sdk.runtime.plugin import Compiler
@@ -63,16 +63,16 @@ class Builder(Placer):
         touched = {x.slot for step in steps for x in step.values if x}
         if unmade := [x for x in results if x.slot >= first and x.slot not in touched]:
             steps = [*steps, Step(_nothing, (), unmade)]
+        final = steps
         if self.validate:
-            steps = [
-                validation.guarded(s) if isinstance(s.action, Executable) else s for s in steps
-            ]
+            final = [validation.guarded(self.device, s) if s.is_launch else s for s in final]
+        for observer in observers.active:
+            final = observer.observe(self.device, final, self.placements)
 
         ready, sizes = Step(_nothing, (), results), self.temporaries
-        final = steps
         if self.captured:
-            slots, sizes = memory_plan.share(steps, sizes, first, wanted)
-            final, ready = [step.renamed(slots) for step in steps], ready.renamed(slots)
+            slots, sizes = memory_plan.share(final, sizes, first, wanted)
+            final, ready = [step.renamed(slots) for step in final], ready.renamed(slots)
         written = {x.slot for step in steps for x in step.outputs if x.slot < first}
         program = Program(
             first,

@@ -38,6 +38,8 @@ class Step(NamedTuple):
     op: OpDef | None = None  # None for a check, and for a compiled partition
     attributes: Mapping[str, AttributeValue] = {}
     origin: str = ""  # the node or the source line that it comes from
+    placement: int = -1  # the position of the caller's op that it serves
+    is_launch: bool = False  # whether the plugin does it, whatever has since been put around that
     fallback: Fallback | None = None
     nodes: tuple["Step", ...] = ()  # of a compiled partition; their slots are numbered as before
 
@@ -73,7 +75,6 @@ class Placement(NamedTuple):
     call: Call
     route: Route
     reason: str  # why the plugin did not take it as it is; empty if it has no such kernel
-    origin: str
 
 
 @dataclass(frozen=True)

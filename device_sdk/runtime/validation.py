@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from device_sdk import layout as views
-from device_sdk._native import Array, Executable, Program
+from device_sdk._native import Array
 from device_sdk.errors import DeviceError, InvalidArgumentError
-from device_sdk.runtime import transfer
+from device_sdk.runtime import observers, transfer
+from device_sdk.runtime.device import Device
 from device_sdk.runtime.guarded import POISONS, Guarded
 from device_sdk.runtime.steps import Step
 
@@ -26,16 +27,16 @@ def is_enabled() -> bool:
     return text in ("1", "true", "on", "yes")
 
 
-def guarded(step: Step) -> Step:
+def guarded(device: Device, step: Step) -> Step:
     """The step, with its executable launched under guard."""
-    return step._replace(action=_GuardedLaunch(step))
+    return step._replace(action=_GuardedLaunch(device, step))
 
 
 class _GuardedLaunch:
-    def __init__(self, step: Step) -> None:
-        assert isinstance(step.action, Executable)
+    def __init__(self, device: Device, step: Step) -> None:
+        self.launch = observers.as_function(device, step)
         self.name, self.first = step.name, len(step.inputs)
-        self.values = values = step.values
+        self.values = step.values
         self.counted = bool(step.op and step.op.counted)
         # Within a graph, there is no telling how much of an output a count covers.
         self.complete = not any(node.op and node.op.counted for node in step.nodes)
@@ -44,13 +45,6 @@ class _GuardedLaunch:
         else:
             self.names = [f"input {i}" for i in range(self.first)]
             self.names += [f"output {i}" for i in range(len(step.outputs))]
-        scalars = [(i, v.dtype, None) for i, v in enumerate(values) if v and v.is_scalar]
-        cells = {scalar[0]: cell for cell, scalar in enumerate(scalars)}
-        places = tuple(
-            v and (-1 if i in cells else i, cells.get(i, -1), 0, v.layout)
-            for i, v in enumerate(values)
-        )
-        self.program = Program(len(values), (), tuple(scalars), ((step.action, places),), ())
 
     def __call__(self, *operands: Any) -> None:
         first = self.first
@@ -76,9 +70,7 @@ class _GuardedLaunch:
         copies: dict[int, Guarded] = {}
         arguments = list(operands)
         for i, (operand, value) in enumerate(zip(operands, self.values, strict=True)):
-            if value and isinstance(operand, bytes):
-                arguments[i] = np.frombuffer(operand, value.dtype)[0].item()
-            elif value and isinstance(operand, Array):
+            if value and isinstance(operand, Array):
                 twins = (c for j, c in copies.items() if operand._relation(operands[j]) == 1)
                 twin = next(twins, None)
                 contents = transfer.read_span(operand) if i < first else None
@@ -88,7 +80,7 @@ class _GuardedLaunch:
         for i, copy in copies.items():
             if operands[i]._constant:
                 copy.array._freeze()
-        self.program.run(operands[first].device, *arguments)
+        self.launch(*arguments)
         seen = {i: copy.inspect(writable=copy in written) for i, copy in copies.items()}
         for i, (_, damage) in seen.items():
             if damage:

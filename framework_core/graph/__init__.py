@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from device_sdk import CaptureError, DTypeError
+from device_sdk.runtime.origins import located
 from framework_core.graph.numbers import per_call
 from framework_core.tensor import Tensor
 
 if TYPE_CHECKING:
     from framework_core.graph.ir import Graph
     from framework_core.graph.static import RetraceWarning, Static
-    from framework_core.graph.tracing import located
 
 __all__ = [
     "CaptureError",
@@ -28,7 +28,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # These load on first use, which keeps them out of `import framework_core`.
-_MODULES = {"Graph": "ir", "RetraceWarning": "static", "Static": "static", "located": "tracing"}
+_MODULES = {"Graph": "ir", "RetraceWarning": "static", "Static": "static"}
 
 
 def __getattr__(name: str) -> Any:

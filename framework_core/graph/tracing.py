@@ -6,7 +6,6 @@ Each allocation has a current value in the graph. A view reads from that, and a 
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,40 +16,12 @@ from device_sdk import CaptureError, Device
 from device_sdk import layout as views
 from device_sdk._native import Array, Layout, swap_tracer
 from device_sdk.runtime import placing
+from device_sdk.runtime.origins import location
 from framework_core.autograd.variable import Leaf
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operand, Value
 from framework_core.graph.numbers import Number
 from framework_core.tensor import Tensor
-
-_OURS = ("device_sdk", "framework_core")
-
-
-class _Thread(threading.local):
-    location = ""
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def located(label: str) -> Iterator[None]:
-    """Labels the ops that are traced in this block, in place of their source lines."""
-    previous, _thread.location = _thread.location, label
-    try:
-        yield
-    finally:
-        _thread.location = previous
-
-
-def location() -> str:
-    """This thread's label, or else the innermost line of the user's code."""
-    if _thread.location:
-        return _thread.location
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @contextlib.contextmanager

@@ -81,8 +81,9 @@ def sweep(graph: Graph, visit: Visitor) -> None:
             if not is_new or revisit == _MAX_REVISITS:
                 break
             op = graph.operations.pop()
-    graph.outputs = [current(x) for x in graph.outputs]
-    remove_dead_code(graph)
+    if replaced:
+        graph.outputs = [current(x) for x in graph.outputs]
+        remove_dead_code(graph)
 
 
 def _flattened(graph: Graph, op: Operation) -> list[Value] | None:

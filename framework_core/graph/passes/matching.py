@@ -1,5 +1,6 @@
 """Finds a pattern's expression in a graph."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class Match(NamedTuple):
     operations: dict[Apply, Operation]
 
 
+@functools.cache
 def qualified(name: str) -> str:
     return name if "." in name else f"dsdk.{name}"
 
@@ -102,7 +104,9 @@ def _operation(device: Device, term: Apply, op: Operation, match: Match) -> Iter
         if match.operations[term] is op:
             yield match
         return
-    if op.name != qualified(term.op) or len(op.operands) > len(term.operands) or not _is_plain(op):
+    if op.name != qualified(term.op) or len(op.operands) > len(term.operands):
+        return
+    if not (_resembles(term, op) and _is_plain(op)):
         return
     operands = [*op.operands, *[None] * (len(term.operands) - len(op.operands))]
     for order in (operands, operands[::-1]) if op.name in _COMMUTATIVE else (operands,):
@@ -112,9 +116,23 @@ def _operation(device: Device, term: Apply, op: Operation, match: Match) -> Iter
         yield from filter(None, (_attributes(device, term, op, m) for m in found))
 
 
+def _resembles(term: Apply, op: Operation) -> bool:
+    """A quick look at the names of ops, which rules most patterns out."""
+    for inner in term.operands:
+        if type(inner) is Apply:
+            name = qualified(inner.op)
+            for x in op.operands:
+                if type(x) is Value and x.maker and x.maker.name == name:
+                    break
+            else:
+                return False
+    return True
+
+
 def matches(device: Device, pattern: Apply, root: Operation) -> Iterator[Match]:
     """The ways in which `root` computes the pattern, with no inner result that others use."""
-    for match in _operation(device, pattern, root, Match({}, {})):
+    found = _operation(device, pattern, root, Match({}, {})) if _resembles(pattern, root) else ()
+    for match in found:
         operations = set(match.operations.values())
         inside = Counter(x for op in operations for x in op.values)
         if all(op is root or op.results[0].uses == inside[op.results[0]] for op in operations):

@@ -102,6 +102,7 @@ class _Rewriter:
         self.rules: dict[str, list[Rule]] = defaultdict(list)
         for each in rules:
             self.rules[qualified(each.match.op)].append(each)
+        self.forced = placing.forced_ops()  # which must stay what they are
         self.routes: dict[Any, str] = {}
 
     def route(self, op: Operation) -> str:
@@ -144,13 +145,10 @@ class _Rewriter:
         return None
 
     def visit(self, op: Operation) -> Sequence[Value] | None:
-        start, forced = (
-            len(self.graph.operations),
-            placing.forced_ops() if op.name in self.rules else (),
-        )
+        start = len(self.graph.operations)
         for each in self.rules.get(op.name, ()):
             for match in matches(self.graph.device, each.match, op):
-                if any(term.op in forced for term in match.operations):
+                if any(term.op in self.forced for term in match.operations):
                     break
                 if (result := self.replacement(each, op, match.names)) is not None:
                     return [result]

@@ -1,28 +1,23 @@
-"""`device-sdk run`. It joins the command line through an entry point."""
+"""A model and its inputs, from a command's arguments."""
 
-import contextlib
 import re
-import time
-import warnings
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
 
-import framework_core as fc
-from device_sdk import Device, FallbackWarning, InvalidArgumentError, dtypes, files
+from device_sdk import InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.cli.common import output_file, plugin_options
+from device_sdk.cli.common import plugin_options
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import suggestion
 from device_sdk.runtime.discovery import default_device, open_target
 
 if TYPE_CHECKING:
-    from framework_core.onnx import TensorSpec
+    from framework_core.onnx import Model, TensorSpec
 
 _MADE_UP_LIMIT = 2**28  # elements
 
@@ -71,67 +66,58 @@ def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
     return np.asarray(np.random.default_rng(0).standard_normal(layout.shape)).astype(spec.dtype)
 
 
-def _save(path: Path, arrays: Mapping[str, HostArray]) -> None:
-    """As numpy.savez, which cannot take every name. The format has no bfloat16."""
-    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            plain = array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, plain, allow_pickle=False)
+def model_options(command: Any) -> Any:
+    """The arguments of `open_model`, but for `written`."""
+    decorators = (
+        click.argument("model_path", metavar="MODEL.onnx", type=click.Path(path_type=Path)),
+        click.option(
+            "--device", "target", metavar="D", help="A device, or the path of a plugin's file."
+        ),
+        click.option(
+            "--input", "paths", multiple=True, metavar="NAME=F.npy", help="An input's values."
+        ),
+        click.option(
+            "--shape",
+            "shapes",
+            multiple=True,
+            metavar="NAME=1x128",
+            help="Make up an input of this shape.",
+        ),
+        plugin_options,
+    )
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
 
 
-def _report_fallbacks(device: Device) -> None:
-    counts = device.fallback_counts()
-    click.echo(f"{sum(counts.values())} calls fell back to the host{':' if counts else '.'}")
-    for op, count in sorted(counts.items(), key=lambda item: -item[1]):
-        click.echo(f"  {op:<16}{count:>6}  {device._fallback_reasons[op]}")
-
-
-@click.command()
-@click.argument("model_path", metavar="MODEL.onnx", type=click.Path(path_type=Path))
-@click.option("--device", "target", metavar="D", help="A device, or the path of a plugin's file.")
-@click.option("--input", "paths", multiple=True, metavar="NAME=F.npy", help="An input's values.")
-@click.option(
-    "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="Make up an input of this shape."
-)
-@output_file("--output", "output", "Save the outputs as an .npz file.")
-@click.option("--strict", is_flag=True, help="Make host fallback an error.")
-@plugin_options
-def run(
+def open_model(
     model_path: Path, target: str | None, paths: Sequence[str], shapes: Sequence[str],
-    output: Path | None, strict: bool, options: Mapping[str, str],
-) -> None:  # fmt: skip
-    """Run an ONNX model on a device, and report what fell back to the host."""
+    options: Mapping[str, str], written: Mapping[str, Path | None],
+) -> tuple["Model", dict[str, HostArray]]:  # fmt: skip
+    """The model on its device, and its inputs. `written` has the command's output files by flag."""
     from framework_core.onnx import load
 
     named_paths, named_shapes = _by_name("--input", paths), _by_name("--shape", shapes)
     for name in named_paths.keys() & named_shapes.keys():
         raise InvalidArgumentError(f"{name} has both --input and --shape")
     for source in (model_path, *map(Path, named_paths.values())):
-        if output and output.exists() and source.exists() and output.samefile(source):
-            raise InvalidArgumentError(f"--output would overwrite {source}")
+        for flag, path in written.items():
+            if path and path.exists() and source.exists() and path.samefile(source):
+                raise InvalidArgumentError(f"{flag} would overwrite {source}")
     inputs = {name: _read_array(path) for name, path in named_paths.items()}
-    device = open_target(target or default_device(), options)
-    model = load(model_path, device)
+    model = load(model_path, open_target(target or default_device(), options))
     for name in (named_shapes.keys() | inputs.keys()) - model._specs.keys():
         hint = suggestion(name, model.inputs)
         raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
     for name, spec in model._specs.items():
         if name in named_shapes or (name in model.inputs and name not in inputs):
-            inputs[name] = _made_up(name, spec, named_shapes.get(name))
-
-    start = time.perf_counter()
-    warnings.simplefilter("ignore", FallbackWarning)  # the report at the end says it all
-    with fc.fallback("error") if strict else contextlib.nullcontext():
-        results = {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
-    seconds = time.perf_counter() - start
-    for name, array in results.items():
-        head = np.array2string(dtypes.widen(array.reshape(-1)[:4]), precision=5)[1:-1]
-        more = " ..." * (array.size > 4)
-        click.echo(
-            f"output {name}: {views.describe(Layout(array.dtype, array.shape))} {head}{more}"
-        )
-    click.echo(f"Ran on {device} in {seconds * 1000:.0f} ms, planning included.")
-    _report_fallbacks(device)
-    if output:
-        _save(output, results)
+            # One --shape serves every input that is declared alike, as a mask is like its ids.
+            alike = (
+                text
+                for other, text in named_shapes.items()
+                if model._specs[other].shape == spec.shape
+            )
+            inputs[name] = _made_up(
+                name, spec, named_shapes.get(name, next(alike, None) if spec.shape else None)
+            )
+    return model, inputs

@@ -1,0 +1,14 @@
+"""Tools for bringing a model up on a device: what to write next, and which op is wrong."""
+
+from device_sdk.porting.comparing import Comparison, MismatchError, compare
+from device_sdk.porting.covering import Coverage, OpCoverage, Suggestion, coverage
+
+__all__ = [
+    "Comparison",
+    "Coverage",
+    "MismatchError",
+    "OpCoverage",
+    "Suggestion",
+    "compare",
+    "coverage",
+]

@@ -1,0 +1,1 @@
+"""The commands that need the framework. They join `device-sdk` through entry points."""

@@ -1,0 +1,95 @@
+"""`device-sdk run`."""
+
+import contextlib
+import sys
+import time
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+
+import framework_core as fc
+from device_sdk import Device, FallbackWarning, InvalidArgumentError, dtypes, files
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.cli.common import output_file
+from device_sdk.dtypes import HostArray
+from framework_core.commands.inputs import model_options, open_model
+
+
+def _save(path: Path, arrays: Mapping[str, HostArray]) -> None:
+    """As numpy.savez, which cannot take every name. The format has no bfloat16."""
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def _report_outputs(results: Mapping[str, HostArray]) -> None:
+    for name, array in results.items():
+        head = np.array2string(dtypes.widen(array.reshape(-1)[:4]), precision=5)[1:-1]
+        described = views.describe(Layout(array.dtype, array.shape))
+        click.echo(f"output {name}: {described} {head}{' ...' * (array.size > 4)}")
+
+
+def _report_fallbacks(device: Device) -> None:
+    counts = device.fallback_counts()
+    click.echo(f"{sum(counts.values())} calls fell back to the host{':' if counts else '.'}")
+    for op, count in sorted(counts.items(), key=lambda item: -item[1]):
+        click.echo(f"  {op:<16}{count:>6}  {device._fallback_reasons[op]}")
+
+
+@click.command()
+@model_options
+@output_file("--output", "output", "Save the outputs as an .npz file.")
+@click.option("--strict", is_flag=True, help="Make host fallback an error.")
+@click.option("--compare", is_flag=True, help="Check each op, and save the first that is wrong.")
+@output_file("--trace", "trace", "Profile a second run, and save a trace for Perfetto.")
+def run(
+    model_path: Path, target: str | None, paths: Sequence[str], shapes: Sequence[str],
+    options: Mapping[str, str], output: Path | None, strict: bool, compare: bool,
+    trace: Path | None,
+) -> None:  # fmt: skip
+    """Run an ONNX model on a device, and report what fell back to the host."""
+    from device_sdk import porting, profiler
+
+    if output and trace and output.resolve() == trace.resolve():
+        raise InvalidArgumentError("--output and --trace name the same file")
+    written = {"--output": output, "--trace": trace}
+    model, inputs = open_model(model_path, target, paths, shapes, options, written)
+    device, start = model.device, time.perf_counter()
+    warnings.simplefilter("ignore", FallbackWarning)  # the report says it all
+
+    def once() -> dict[str, HostArray]:
+        with fc.fallback("error") if strict else contextlib.nullcontext():
+            return {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
+
+    comparison = porting.compare(device)
+    comparison._target = target or ""
+    try:
+        with comparison if compare else contextlib.nullcontext():
+            results = once()
+    except porting.MismatchError as error:
+        click.echo(error)
+        sys.exit(1)
+    _report_outputs(results)
+    included = "planning and comparing" if compare else "planning"
+    click.echo(
+        f"Ran on {device} in {(time.perf_counter() - start) * 1000:.0f} ms, {included} included."
+    )
+    if compare:
+        click.echo(f"{comparison.checked} launches on the device are within their bounds.")
+    _report_fallbacks(device)
+    if output:
+        _save(output, results)
+    if trace:
+        if compare:
+            once()  # it is planned again, now without the checks
+        with profiler.profile(device) as profile:
+            once()
+        profile.write_trace(trace)
+        click.echo(f"\n{profile.table()}\nThe trace of a second run is in {trace}.")
