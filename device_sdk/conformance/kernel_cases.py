@@ -45,24 +45,15 @@ def profile_of(context: Context, recipe: Recipe) -> Profile:
     return context.profile(recipe.op, recipe.dtype)
 
 
-def _supported_plan(trial: Trial) -> Plan:
-    plan = trial.plan()
-    if plan.fallbacks:
-        first = plan.fallbacks[0]
-        reason = first.reason.replace('"', "") or "no kernel"
-        raise CaseUnsupported(reason if first.op == trial.op.name else f"{first.op}: {reason}")
-    return plan
-
-
 @functools.cache
 def _ordinary_call_declined(device: Device, name: str, dtype: dtypes.DType, turn: int) -> str:
-    """Why the plugin runs none of a few plain calls of an op; empty if it runs one."""
+    """Why the plugin runs neither of two plain calls of an op; empty if it runs one."""
     reason = "no kernel"
-    for attempt in range(8):
+    for attempt in range(2):
         trial = Trial(Recipe(device._plugin.op(name), dtype, VARIANTS[0], (attempt,), turn), device)
         trial.upload()
         try:
-            if _supported_plan(trial).route != "trivial":
+            if trial.plan().route != "trivial":
                 return ""
         except CaseUnsupported as declined:
             reason = str(declined)
@@ -163,7 +154,7 @@ def run(context: Context, trial: Trial) -> Outcome:
     recipe, route = trial.recipe, ""
     try:
         trial.upload()
-        plan = _supported_plan(trial)
+        plan = trial.plan()
         route = plan.route
         # No kernel is involved in an empty result: that counts only if the op works otherwise.
         key = (trial.device, recipe.op.name, recipe.dtype, recipe.turn * (recipe.op.name == "cast"))

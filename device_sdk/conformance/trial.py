@@ -11,12 +11,15 @@ from device_sdk._native import Layout
 from device_sdk.conformance import compare, placement
 from device_sdk.conformance.cases import Variant
 from device_sdk.conformance.compare import Mismatch, Profile
+from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.guarded import POISONS, Guarded
+from device_sdk.runtime.planner import Builder
+from device_sdk.runtime.steps import Call, Plan, Route, Step
+from device_sdk.runtime.values import IDENTICAL
 
 T = TypeVar("T")
 _FAR = 2**32  # bytes in front of an operand, which no 32-bit offset spans
@@ -42,6 +45,27 @@ class Verdict:
 
     message: str
     mismatch: Mismatch | None = None
+
+
+class _OnDevice(Builder):
+    """Gives up at the first op that the host would have to compute, since most cases end so."""
+
+    def __init__(self, device: Device, arguments: Sequence[Any], op: OpDef) -> None:
+        super().__init__(device, arguments)
+        self._tested, self._declined = op, ""
+
+    def _by_plugin(self, call: Call) -> tuple[Route | None, list[str], list[Step]]:
+        answer = super()._by_plugin(call)
+        if call.op is self._tested:
+            self._declined = "; ".join(dict.fromkeys(answer[1]))
+        return answer
+
+    def _on_host(self, call: Call, reason: str, **keywords: Any) -> Route:
+        if call.op.name == "copy":  # another kernel may do without it
+            return super()._on_host(call, reason, **keywords)
+        if call.op is not self._tested:
+            reason = f"its decomposition needs {call.op.name}" + f": {reason}" * bool(reason)
+        raise CaseUnsupported((self._declined or reason).replace('"', "") or "no kernel")
 
 
 class Trial:
@@ -135,11 +159,17 @@ class Trial:
         given = [g.array if g else x for g, x in zip(self.inputs, self.operands, strict=True)]
         return given + [output.array for output in self.outputs]
 
-    def plan(self) -> planner.Plan:
-        arguments, count = self.arguments(), len(self.operands)
-        return planner.plan(
-            self.op, self.device, arguments[:count], arguments[count:], self.keywords
-        )
+    def plan(self) -> Plan:
+        """Raises CaseUnsupported if the host would have to compute."""
+        builder, count = _OnDevice(self.device, self.arguments(), self.op), len(self.operands)
+        if self.outputs[0] in self.inputs:
+            builder.overlaps[count, self.inputs.index(self.outputs[0])] = IDENTICAL
+        builder.emit(self.op, builder.arguments[:count], self.keywords, builder.arguments[count:])
+        plan = builder.finish()
+        for first in plan.fallbacks:
+            reason = first.reason.replace('"', "") or "no kernel"
+            raise CaseUnsupported(reason if first.op == self.op.name else f"{first.op}: {reason}")
+        return plan
 
     def damage(self) -> tuple[list[HostArray], Verdict | None]:
         """The outputs' values, and a verdict if a byte outside them has changed."""
