@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,18 +141,18 @@ def _sides(
         yield Layout(value.dtype, value.shape), o.stack_of(value)[0]
 
 
-def _check_pattern(context: Context, pattern: Pattern) -> bool:
+def check_pattern(
+    pattern: Pattern, custom_ops: Mapping[str, OpDef], entropy: Sequence[int]
+) -> bool:
     """False if no call was found that both sides take."""
-    ops = {**CATALOGUE, **context.custom_ops}
+    ops = {**CATALOGUE, **custom_ops}
     casts = any(isinstance(x, Apply) and x.op == "cast" for x in expression.walk(pattern.match))
     valid, mistyped = 0, ""
     for attempt in range(_ATTEMPTS):
-        draw = Draw(
-            [*context.entropy(), attempt], "small", ("plain", "stress")[attempt % 2], attempt
-        )
+        draw = Draw([*entropy, attempt], "small", ("plain", "stress")[attempt % 2], attempt)
         with contextlib.suppress(*_INVALID), np.errstate(all="ignore"):
             names = _bindings(pattern, ops, draw)
-            (old_type, old), (new_type, new) = _sides(pattern, context.custom_ops, names)
+            (old_type, old), (new_type, new) = _sides(pattern, custom_ops, names)
             if old_type != new_type:  # the host leaves such a match alone
                 mistyped = "its match gives {}, and its replacement {}".format(
                     *map(views.describe, (old_type, new_type))
@@ -184,6 +184,10 @@ def patterns(context: Context) -> None:
     listed = custom.patterns_of(context.device._plugin) if context.table_is_sound else ()
     if not listed:
         raise CaseUnsupported("the plugin has no patterns")
-    untested = [pattern for pattern in listed if not _check_pattern(context, pattern)]
+    untested = [
+        pattern
+        for pattern in listed
+        if not check_pattern(pattern, context.custom_ops, context.entropy())
+    ]
     if untested:
         raise CaseUnsupported(f"no operands were found for {untested[0].text}")

@@ -47,7 +47,7 @@ def _manifest(calls: Subgraph) -> dict[str, Any]:
             "origin": x.origin,
             # As text, a float may be NaN or infinite.
             "attributes": {
-                name: repr(float(value)) if kind == "float" else value
+                name: str(value) if kind == "float" else value
                 for name, kind in kinds
                 for value in [x.attributes[name]]
             },

@@ -4,6 +4,7 @@ The host's own planner adapts operands and draws the partition, so a compiler is
 would be given in use.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -78,17 +79,16 @@ class Sketch(Placer):
     ) -> list[Value]:
         """The results; or none, and then nothing is added."""
         start, results = len(self.steps), []
-        try:
+        with contextlib.suppress(DTypeError, InvalidArgumentError):
             results = self.emit(op, operands, keywords, outs)
-        except (DTypeError, InvalidArgumentError):
-            self.route = "host"
         sound = not any(
             step.op and self.config.expects_failure(f"{step.op.name}/{x.dtype}/0")
             for step in self.steps[start:]
             for x in filter(None, step.values)
         )
         actions = [step.action for step in self.steps if step.outputs]
-        if self.route == "graph" and sound and all(x == actions[0] for x in actions):
+        together = all(x == actions[0] for x in actions)
+        if results and self.route == "graph" and sound and together:
             self.steps[start:] = [step for step in self.steps[start:] if step.outputs]
             return results
         del self.steps[start:]

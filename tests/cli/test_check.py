@@ -196,10 +196,10 @@ def test_the_level_is_stated_and_can_be_required(tmp_path):
     assert " 0 failed" in printed
 
 
-def test_custom_cpu_reaches_the_fused_level():
+def test_custom_cpu_reaches_every_level():
     report = conformance.check("custom_cpu", quick=True, options={"devices": "2"}, require="fused")
     document = report.to_json()
     assert document["failures"] == []
-    assert report.ok
+    assert (report.ok, report.level, len(report.levels)) == (True, "graph", 4)
     assert document["options"] == {"devices": "2"}
     assert document["areas"]["devices"]["copy_peer"]["state"] == "passed"

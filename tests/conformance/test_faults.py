@@ -9,11 +9,13 @@ from device_sdk.conformance import cases
 
 
 def test_the_sound_specimen_passes(specimen):
-    document = conformance.check(str(specimen), quick=True).to_json()
+    document = conformance.check(str(specimen), quick=True, options={"compiler": "too"}).to_json()
     assert document["failures"] == []
-    assert document["ok"]
+    assert (document["ok"], document["levels"]) == (True, ["memory", "graph"])
+    for area in ("graph", "custom", "profiler"):
+        assert {cell["state"] for cell in document["areas"][area].values()} == {"passed"}
     for fault in FAULTS:
-        row = (document["areas"] | document["ops"])[fault.group]
+        row = (document["areas"] | document["ops"])[cases.group_of(fault.group)]
         assert any(cell.get("passed") for cell in row.values()), fault.group
 
 
@@ -25,6 +27,11 @@ def test_every_kind_has_a_fault_that_applies():
         assert building.edited(sources, fault.edits) != sources
 
 
+def test_each_quick_case_of_the_extensions_has_a_fault():
+    extensions = cases.select(["graph", "custom", "profiler"], quick=True)
+    assert set(extensions) == {fault.group for fault in FAULTS if "/" in fault.group}
+
+
 def test_a_quick_run_of_one_op_is_part_of_the_quick_and_the_full_run():
     """So a fault that the first catches, the others catch too."""
     one, quick = set(cases.select(["add"], quick=True)), set(cases.select(quick=True))
@@ -33,14 +40,13 @@ def test_a_quick_run_of_one_op_is_part_of_the_quick_and_the_full_run():
 
 def failures_of(fault, folder):
     library = str(building.build_specimen(folder, fault.edits))
-    arguments = {"quick": True, "huge": fault.needs == "huge", "jobs": 1}
+    arguments = {"quick": True, "huge": fault.needs == "huge", "jobs": 1, "options": fault.options}
     for seed in range(20 if fault.needs == "runs" else 1):
         timeout = 8 if fault.kind == "hang" else 60
         if fault.name == "count cut to int32":  # one dtype is enough, and each takes gigabytes
             arguments["case"] = f"copy/int8/{len(cases.VARIANTS) - 1}"
-        report = conformance.check(
-            library, ops=[fault.group], seed=seed, timeout=timeout, **arguments
-        )
+        arguments |= {"case": fault.group} if "/" in fault.group else {"ops": [fault.group]}
+        report = conformance.check(library, seed=seed, timeout=timeout, **arguments)
         if not report.ok:
             return report.to_json()["failures"]
     return []

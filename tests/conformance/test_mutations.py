@@ -4,15 +4,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, building, sample
+from support import building, sample, scaffolds
 
 import device_sdk as sdk
 from device_sdk import conformance
 
-KERNELS = ROOT / "templates" / "{{cookiecutter.name}}" / "kernels"
 OPS = {
     "copy.c": ["copy"],
-    "elementwise.c": ["add", "subtract", "multiply", "exp", "relu"],
+    "elementwise.c": ["add", "subtract", "multiply", "divide", "exp", "relu"],
     "matmul.c": ["matmul"],
     "softmax.c": ["softmax"],
 }
@@ -27,19 +26,16 @@ WORDS = {"++": ["--"], "-INFINITY": ["INFINITY", "0"], "fmaxf": ["fminf"], "expf
 #: Mutants that compute the same results, by a part of the changed line.
 EQUIVALENT = {
     "a <= 0 ? 0 : a": "it differs only in the sign of a zero, which relu leaves open",
-    "rank < NPU_DMA_RANK": "it declines more, and is right on the rest",
 }
 
 
-def mutants():
+def mutants(kernels):
     for name in OPS:
-        source = (KERNELS / name).read_text()
+        source = (kernels / name).read_text()
         code = re.sub(
             r"/\*.*?\*/|\".*?\"|#include.*?\n", lambda m: " " * len(m[0]), source, flags=re.S
         )
-        # The tables at the end declare what a kernel accepts; they compute nothing.
-        end = re.search(r"#define KERNEL|const dsdk_kernel \w+\[\]", code).start()
-        for token in TOKEN.finditer(code, 0, end):
+        for token in TOKEN.finditer(code):
             old = token[0]
             numbers = [str(int(old) + step) for step in (1, -1)] if old.isdigit() else []
             for new in numbers or OPERATORS.get(old) or WORDS[old]:
@@ -65,11 +61,12 @@ def is_caught(project, folder, name, mutated):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(3000)
-def test_at_least_95_percent_are_caught(scaffolded, tmp_path):
-    project = scaffolded.parents[1]
+def test_at_least_95_percent_are_caught(tmp_path):
+    project = scaffolds.build(tmp_path, "acme_mlu", "mlu").parents[1]
+    kernels = project / "kernels"
     for name in ("matmul.c", "copy.c"):
-        assert not is_caught(project, tmp_path / name, name, (KERNELS / name).read_text())
-    every = list(mutants())
+        assert not is_caught(project, tmp_path / name, name, (kernels / name).read_text())
+    every = list(mutants(kernels))
     for part in EQUIVALENT:
         assert sum(part in line for *_, line in every) == 1, part
     chosen = sample((m for m in every if not any(part in m[2] for part in EQUIVALENT)), 20)

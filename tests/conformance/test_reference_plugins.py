@@ -18,7 +18,7 @@ def test_a_full_run_has_no_failure(plugin, seed):
     """In a sampled run, the OpenCL plugin's own tests cover it."""
     report = conformance.check(plugin, seed=seed, options=OPTIONS[plugin][seed % 2])
     assert report.to_json()["failures"] == []
-    assert (report.ok, report.level) == (True, "fused")
+    assert (report.ok, report.levels) == (True, ("memory", "kernels", "fused", "graph"))
     assert report.passed >= 20_000
 
 

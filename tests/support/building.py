@@ -8,6 +8,7 @@ from pathlib import Path
 from support import ROOT, run
 
 SPECIMEN = Path(__file__).parent / "specimen"
+_objects = {}  # an edit leaves most of the specimen's files as they were
 
 
 def build(*command, **keywords):
@@ -30,11 +31,20 @@ def edited(sources, edits):
 def build_specimen(folder, edits=None, flags=()):
     folder.mkdir(parents=True, exist_ok=True)
     sources = {path.name: path.read_text() for path in SPECIMEN.iterdir()}
-    for name, text in edited(sources, edits or {}).items():
+    sources = edited(sources, edits or {})
+    for name, text in sources.items():
         (folder / name).write_text(text)
     library = folder / "libspecimen.so"
     include = f"-I{ROOT / 'device_sdk' / 'include'}"
     strict = () if edits else ("-Wall", "-Wno-unused-variable", "-Werror")
     options = ("-shared", "-fPIC", "-O1", "-fvisibility=hidden", "-pthread", *strict, *flags)
-    build("cc", *options, include, *sorted(folder.glob("*.c")), "-o", library, "-lm")
+    objects = []
+    for path in sorted(folder.glob("*.c")):
+        key = (sources[path.name], sources["specimen.h"], tuple(flags))
+        if key not in _objects or not edits:
+            build("cc", *options, include, "-c", path, "-o", path.with_suffix(".o"))
+            _objects[key] = path.with_suffix(".o").read_bytes()
+        objects.append(path.with_suffix(".o"))
+        objects[-1].write_bytes(_objects[key])
+    build("cc", *options, *objects, "-o", library, "-lm")
     return library

@@ -1,6 +1,6 @@
 """Faulty plugins. Each is the specimen with an edit that gives it a bug which backends really have.
 
-`group` is the op or area in which the suite must fail it, and `hint` a part of the diagnosis.
+`group` is the op, area or case in which the suite must fail it. `hint` is a part of the diagnosis.
 """
 
 from typing import NamedTuple
@@ -32,6 +32,12 @@ KINDS = (
     "hygiene",
     "failures",
     "precision",
+    "records",
+    "clock",
+    "wiring",
+    "constants",
+    "compilation",
+    "definitions",
 )
 
 
@@ -42,6 +48,10 @@ class Fault(NamedTuple):
     edits: dict[str, str]
     hint: str = ""
     needs: str = ""  # "huge" if only that flag can show it; "runs" for a race
+
+    @property
+    def options(self):
+        return {"compiler": "too"} if self.group.startswith("graph") else {}
 
 
 STRIDE = "v.strides[axis] = t->strides[axis];"
@@ -55,6 +65,19 @@ TOTALS = "float *totals = calloc((size_t)j->out.count, sizeof *totals);"
 RANGE = "if (index < 0 || index >= n) return -1;"
 DECODE = "return (char *)(uintptr_t)(memory ^ device->key) + offset;"
 OPENED = "**device = (dsdk_device){.host = plugin->host, .key = (uint64_t)(index + 1) << 53};"
+STAMP = "record.start = began;"
+SESSION = "if (session && session == device->trace.session) keep(device, record);"
+COLLECT = "*dropped = drain(device, collector);"
+CLOCK = "*ticks = ticks_now();"
+INNER = "source inner = {INNER, 0, places[value] + (int64_t)t->offset};"
+GROW = "code->workspace_bytes += (uint64_t)(total + 15) / 16 * 16;"
+READ = "*v = view_of(device, call->inputs[from.number]);"
+WRITE = "if (from.kind == OUTPUT) *v = view_of(device, call->outputs[from.number]);"
+SCRATCH = "char *scratch = address(device, call->workspace, call->workspace_offset);"
+PROGRESS = "status = compilation->progress(compilation->context, (n + 1.0) / graph->node_count);"
+PACK = "pack(device, graph->call->inputs[i], id)"
+STORE = "compilation->store(compilation->context, code, bytes);"
+RESOLVE = "resolve(&code->code[i].job, code->code[i].kernel);"
 DENSE = "EACH(a, {0}.rank) {0}.strides[a] = after(&{0}, a);"
 
 # fmt: off
@@ -340,5 +363,197 @@ FAULTS = [
     Fault("precision", "true stored as all ones", "less",
           {"= get(&j->x, i) < get(&j->y, i);": "= -(get(&j->x, i) < get(&j->y, i));"}),
     Fault("precision", "argmax takes the last of a tie", "argmax", {"value > top": "value >= top"}),
+
+    Fault("records", "copies are not recorded", "profiler/complete",
+          {STAMP: STAMP + "if (function == run_move) return;"}, "lost"),
+    Fault("records", "launches are not recorded", "profiler/complete",
+          {STAMP: STAMP + "if (function != run_move) return;"}, "lost"),
+    Fault("records", "every record is a copy's", "profiler/complete",
+          {"function == run_move ? DSDK_TRACE_COPY : DSDK_TRACE_KERNEL": "DSDK_TRACE_COPY"}),
+    Fault("records", "id cut to 32 bits", "profiler/complete",
+          {".correlation_id = id}": ".correlation_id = (uint32_t)id}"}, "mangled"),
+    Fault("records", "the id of the call that was queued last", "profiler/by_time_of_queuing",
+          {"struct dsdk_stream {": "static uint64_t latest; struct dsdk_stream {",
+           "head.session =": "latest = head.id; head.session =",
+           "t->function, t->id, began": "t->function, latest, began"}),
+    Fault("records", "each record kept twice", "profiler/complete",
+          {SESSION: SESSION * 2}, "repeated"),
+    Fault("records", "stop does not stop", "profiler/only_while_started",
+          {"device->trace.recording = false;": ""}),
+    Fault("records", "stop discards what was not collected", "profiler/complete",
+          {"static dsdk_status stop_trace(dsdk_device *device, dsdk_sink *sink) {":
+               "static dsdk_status stop_trace(dsdk_device *device, dsdk_sink *sink) {"
+               "trace_forget(device);"}, "lost"),
+    Fault("records", "start keeps older records", "profiler/only_while_started",
+          {"uint64_t capacity, dsdk_sink *sink) { trace_forget(device);":
+               "uint64_t capacity, dsdk_sink *sink) {"}),
+    Fault("records", "recording is decided when work runs", "profiler/by_time_of_queuing",
+          {SESSION: "if (function && device->trace.recording) keep(device, record);"}),
+    Fault("records", "only the first stream is recorded", "profiler/every_stream",
+          {"struct dsdk_device {": "struct dsdk_device { void *main;",
+           "pthread_create(&(*stream)->thread,":
+               "if (!device->main) device->main = *stream; pthread_create(&(*stream)->thread,",
+           "= trace_session(stream->device);":
+               "= stream == stream->device->main ? trace_session(stream->device) : 0;"}, "lost"),
+    Fault("records", "one switch for all devices", "profiler/per_device",
+          {"struct entry {": "static bool on; struct entry {",
+           "device->trace.recording ?": "on ?", "device->trace.recording = true;": "on = true;",
+           "device->trace.recording = false;": "on = false;"}),
+    Fault("records", "capacity ignored", "profiler/capacity", {"t->waiting >= t->room": "0"}),
+    Fault("records", "capacity off by one", "profiler/capacity", {">= t->room": "> t->room"}),
+    Fault("records", "drops are not counted", "profiler/capacity", {"t->lost++;": ""}, "dropped"),
+    Fault("records", "drops are counted for ever", "profiler/capacity",
+          {"device->trace.lost = 0;": "if (!collector) device->trace.lost = 0;"}, "dropped"),
+    Fault("records", "collect makes no room", "profiler/capacity",
+          {"device->trace.waiting = 0;": "if (!collector) device->trace.waiting = 0;"}),
+    Fault("records", "records leak when the device closes", "profiler/per_device",
+          {"close_device(dsdk_device *device) { trace_forget(device);":
+               "close_device(dsdk_device *device) {"}, "leak"),
+    Fault("records", "collect waits for the stream", "profiler/does_not_wait",
+          {"struct dsdk_device {": "struct dsdk_device { dsdk_stream *busy;",
+           "head.session =": "stream->device->busy = stream; head.session =",
+           "stream->stop = true;": "stream->stop = true; device->busy = NULL;",
+           COLLECT: "if (device->busy) stream_table.wait_stream(device, device->busy, 1ull << 40,"
+                    "sink);" + COLLECT}, "a wait"),
+
+    Fault("clock", "records in the device's ticks, the clock in the host's", "profiler/times",
+          {CLOCK: "*ticks = (ticks_now() - (5ull << 61)) * 625 / 12;"}, "different clocks"),
+    Fault("clock", "times cut to 32 bits", "profiler/times",
+          {STAMP: "record.start = (uint32_t)began;",
+           "record.end = ticks_now();": "record.end = (uint32_t)ticks_now();"}, "different clocks"),
+    Fault("clock", "start taken when the work is queued", "profiler/times",
+          {"uint64_t id, session;": "uint64_t id, session, stamp;",
+           "head.session =": "head.stamp = ticks_now(); head.session =",
+           "uint64_t began = ticks_now();": "uint64_t began = t->stamp;"}, "queued"),
+    Fault("clock", "end taken in collect", "profiler/times",
+          {"if (collector) collector->record(":
+               "e->record.end = ticks_now(); if (collector) collector->record("}),
+    Fault("clock", "a duration in place of the end", "profiler/times",
+          {"record.end = ticks_now();": "record.end = ticks_now() - began;"}),
+    Fault("clock", "work takes no time", "profiler/times",
+          {"record.end = ticks_now();": "record.end = began;"}),
+    Fault("clock", "the clock stands still when idle", "profiler/clock",
+          {"CLOCK_MONOTONIC": "CLOCK_PROCESS_CPUTIME_ID"}, "not steady"),
+
+    Fault("wiring", "inner values share two buffers", "graph/diamond",
+          {GROW: GROW + "if (n > 1 && total == sizes[n % 2]) place = places[node->outputs[0]] ="
+                 "spots[n % 2]; sizes[n % 2] = total; spots[n % 2] = place;",
+           "int64_t *places =": "int64_t sizes[2], spots[2], *places ="}, "between them"),
+    Fault("wiring", "outputs taken to be the last values, in order", "graph/outputs",
+          {"places[graph->outputs[i]]":
+               "places[graph->value_count - graph->call->output_count + i]"}),
+    Fault("wiring", "an output that is read inside is not written", "graph/outputs",
+          {"(source){OUTPUT, i, 0});":
+               "(source){OUTPUT, i, 0}); for (uint32_t n = 0; n < graph->node_count; n++) {"
+               "if (graph->nodes[n]->inputs[0] == graph->outputs[i]) {"
+               "step->sources[3] = step->sources[0]; } }"}),
+    Fault("wiring", "a value that is read twice is given once", "graph/diamond",
+          {"if (value == DSDK_NO_VALUE) continue;":
+               "if (value == DSDK_NO_VALUE || (i && value >= given && value == node->inputs[0]))"
+               "continue;"}),
+    Fault("wiring", "a view's offset ignored", "graph/views",
+          {INNER: INNER.replace("+ (int64_t)t->offset", "")}),
+    Fault("wiring", "a view's strides ignored", "graph/views",
+          {"if (from.kind == INNER) v->data": "if (from.kind == INNER && v->rank == 2 &&"
+           "v->strides[0] == 1 && n + call->output_count < code->length) {"
+           "v->strides[0] = v->shape[1]; v->strides[1] = 1; } if (from.kind == INNER) v->data"}),
+    Fault("wiring", "a graph input's offset ignored", "graph/layouts",
+          {READ: READ + "v->data -= v->strides[0] < 0 || v->strides[1] < 0 ? 0 :"
+                 "call->inputs[from.number]->offset;"}, "offset"),
+    Fault("wiring", "a graph output taken as dense", "graph/layouts",
+          {WRITE: WRITE + "if (from.kind == OUTPUT && v->rank == 2) {"
+                  "v->strides[0] = v->shape[1]; v->strides[1] = 1; }"}),
+    Fault("wiring", "scalars of the first launch built in", "graph/scalars",
+          {READ: READ + "view *kept = operand_of(&code->code[n].job, position);"
+                 "if (kept->is_scalar) *v = *kept; else if (v->is_scalar) *kept = *v;"},
+          "earlier launch"),
+    Fault("wiring", "a cast to float16 and back is folded away", "graph/conversions",
+          {INNER: "const dsdk_node *maker = value < given ? NULL : graph->nodes[value - given];"
+                  "if (maker && !strcmp(maker->op, node->op) && !strcmp(node->op, \"dsdk.cast\")) {"
+                  "value = maker->inputs[0]; t = maker->call->inputs[0]; }" + INNER}),
+    Fault("wiring", "outputs are written at once, over aliased inputs", "graph/aliasing",
+          {"if (from.kind == INNER) v->data = scratch + from.where;":
+               "if (from.kind == INNER) v->data = scratch + from.where;"
+               "for (uint32_t o = 0; o < call->output_count; o++) {"
+               "source end = code->code[code->length - call->output_count + o].sources[0];"
+               "if (from.kind == INNER && from.where == end.where) {"
+               "v->data = view_of(device, call->outputs[o]).data; } }"}),
+    Fault("wiring", "the workspace is a value too small", "graph/chain",
+          {"prepared->workspace_bytes = code->workspace_bytes;":
+               "prepared->workspace_bytes = code->workspace_bytes > 64 ?"
+               "code->workspace_bytes - 32 : code->workspace_bytes;"}, "stray"),
+    Fault("wiring", "a reduction's output is taken to have its input's shape", "graph/layers",
+          {"if (from.kind == INNER) v->data": "if (from.kind == INNER && v->rank == 2 &&"
+           "!v->strides[1]) v->strides[1] = 1; if (from.kind == INNER) v->data"}),
+    Fault("wiring", "one op is translated wrongly", "graph/ops_float32",
+          {"if (strcmp(kernel->op, op) != 0) continue;":
+               'if (strcmp(kernel->op, strcmp(op, "dsdk.round") ? op : "dsdk.relu")) continue;'}),
+    Fault("wiring", "the executable keeps its own workspace", "graph/concurrent",
+          {"struct dsdk_executable {": "struct dsdk_executable { char *own;",
+           SCRATCH: "if (!call->executable->own) call->executable->own ="
+                    "malloc(code->workspace_bytes); char *scratch = call->executable->own;"},
+          "share state", "runs"),
+    Fault("wiring", "a graph runs at launch", "graph/in_order",
+          {"return enqueue(call->stream, run_batch, &all, sizeof all, sink);":
+               "return run_batch(&all);"}, "turn"),
+
+    Fault("constants", "packed once for each position", "graph/constants",
+          {PACK: "pack(device, graph->call->inputs[i], i + 1)"}, "its id"),
+    Fault("constants", "packed once for each handle", "graph/constants",
+          {PACK: "pack(device, graph->call->inputs[i], graph->call->inputs[i]->memory)"}),
+    Fault("constants", "packed from the start of the allocation", "graph/constants",
+          {"t->offset - before), (size_t)total": "0), (size_t)total"}),
+    Fault("constants", "cleared when its first user goes", "graph/constants",
+          {"if (p && --p->users == 0) {": "if (p) memset(p->first, 0, 4);"
+           "if (p && --p->users == 0) {"}, "its id"),
+
+    Fault("compilation", "progress in percent", "graph/progress",
+          {"(n + 1.0) / graph->node_count": "100 * (n + 1.0) / graph->node_count"}),
+    Fault("compilation", "progress starts again for the second pass", "graph/progress",
+          {"give_back(device, places);": "give_back(device, places);"
+           "if (!status) status = compilation->progress(compilation->context, 0.5);"}),
+    Fault("compilation", "cancellation ignored", "graph/cancellation",
+          {PROGRESS: PROGRESS.removeprefix("status =")}, "ignored"),
+    Fault("compilation", "cancellation reported as a failure", "graph/cancellation",
+          {'dsdk_fail(sink, status, "the compilation':
+               'dsdk_fail(sink, DSDK_FAILED, "the compilation'}),
+    Fault("compilation", "cancellation leaks the program", "graph/cancellation",
+          {"give_back(device, code);": ""}, "leak"),
+    Fault("compilation", "graphs never released", "graph/chain",
+          {".release = release_graph,": ""}, "leak"),
+    Fault("compilation", "the executable points into the graph", "graph/chain",
+          {"struct dsdk_executable {": "struct dsdk_executable { const dsdk_call *call;",
+           "linked->program = code;": "linked->program = code; linked->call = graph->call;",
+           WRITE: WRITE + "if (from.kind == OUTPUT) {"
+                  "v->count = dsdk_element_count(call->executable->call->outputs[from.number]); }"},
+          "crash"),
+    Fault("compilation", "the binary holds function pointers", "graph/binary",
+          {RESOLVE: "if (!code->code[i].job.kernel)" + RESOLVE}, "crash"),
+    Fault("compilation", "the binary holds the constants' addresses", "graph/binary",
+          {"(source){INPUT, value, 0} : inner);":
+               "(source){INPUT, value, 0} : inner);"
+               "if (value < given && graph->constant_ids[value]) {"
+               "const dsdk_tensor *c = graph->call->inputs[value]; step->sources[i].kind = ABSENT;"
+               "operand_of(&step->job, (int)i)->data = address(device, c->memory, c->offset); }"}),
+    Fault("compilation", "the binary is stored without its last job", "graph/binary",
+          {STORE: "code->length--;" + STORE + "code->length++;"}),
+    Fault("compilation", "negative strides without strides", "graph/table",
+          {"NEGATIVE_STRIDES | DSDK_ACCEPTS_STRIDES |": "NEGATIVE_STRIDES |"}),
+
+    Fault("definitions", "the custom kernel ignores its attribute", "specimen.swish",
+          {"expf(-j->epsilon * a)": "expf(-a)"}),
+    Fault("definitions", "the reference has the wrong sign", "custom/definitions",
+          {"exp(-beta * x[i])": "exp(beta * x[i])"}, "disagree"),
+    Fault("definitions", "the decomposition forgets the attribute", "custom/definitions",
+          {"sigmoid(multiply(x, beta))": "sigmoid(x)"}, "disagree"),
+    Fault("definitions", "a pattern sets the wrong attribute", "custom/patterns",
+          {"swish(y, beta=1.0)": "swish(y, beta=1.001)"}, "pattern"),
+    Fault("definitions", "a pattern drops the matched scalar", "custom/patterns",
+          {"swish(y, beta=slope)": "swish(y)"}, "pattern"),
+    Fault("definitions", "a pattern takes two operands for one", "custom/patterns",
+          {"multiply(y, sigmoid(y))": "multiply(y, sigmoid(z))"}, "pattern"),
+    Fault("definitions", "a signature without outputs", "custom/table", {"-> out[...]": ""}),
+    Fault("definitions", "a kernel for an op that is not declared", "custom/table",
+          {'{"specimen.swish", swish_kernel': '{"specimen.silu", swish_kernel'}),
 ]
 # fmt: on
