@@ -4,7 +4,7 @@ import sys
 import zipfile
 
 import pytest
-from support import ROOT, SAMPLED, run
+from support import ROOT, SAMPLED, device_sdk, run
 from support.environments import Environment
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1500)]
@@ -42,6 +42,9 @@ def test_new_install_and_check(dist, tmp_path, source):
 
     command = environment.bin / "device-sdk"
     run(command, "new", "acme_npu", cwd=tmp_path)
+    device_sdk("new", "acme_npu", "--output-dir", tmp_path / "from the checkout")
+    run("diff", "-r", "acme_npu", "from the checkout/acme_npu", cwd=tmp_path)
+    assert (tmp_path / "acme_npu" / ".github" / "workflows" / "ci.yml").exists()
     assert not list((tmp_path / "acme_npu").rglob("*.pyc"))
     run(sys.executable, "-m", "pip", "wheel", "./acme_npu", cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")  # one: it depends on nothing

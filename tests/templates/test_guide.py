@@ -1,0 +1,47 @@
+"""The vendor's guide, followed to the letter."""
+
+import re
+
+import pytest
+from support import ROOT
+from support.scaffolds import VendorEnvironment
+
+GUIDE = (ROOT / "docs" / "writing-a-plugin.md").read_text()
+BLOCK = re.compile(r"([^\n]*)\n\n```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def is_shown(excerpt, printed):
+    """Whether each line was printed, in order. `...` stands for any text."""
+    lines = [" ".join(line.split()) for line in excerpt.splitlines()]
+    pattern = re.escape("...".join(lines)).replace(r"\.\.\.", ".*?")
+    return re.search(pattern, " ".join(printed.split())) is not None
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3000)
+def test_the_guides_commands_and_code_do_what_it_says(tmp_path):
+    vendor, folder, printed = VendorEnvironment(tmp_path / "venv"), tmp_path, ""
+    blocks = BLOCK.findall(GUIDE)
+    assert 2 * len(blocks) == GUIDE.count("```")
+    for lead, language, text in blocks:
+        if language == "text":
+            assert is_shown(text, printed), printed
+        elif language == "python":
+            vendor.run(vendor.python, "-c", text, cwd=folder)
+        elif language == "c":
+            (folder / re.search(r"as `(.+)`:$", lead)[1]).write_text(text)
+        else:
+            assert language == "sh"
+            printed = ""
+            for line in text.splitlines():
+                if line.startswith("cd "):
+                    folder /= line.removeprefix("cd ")
+                    continue
+                status = int(line.endswith("# exits with 1"))
+                printed += vendor.run("sh", "-c", line, cwd=folder, status=status).stdout
+            print(text, printed, sep="\n")
+
+    assert "acme_npu.squared_difference" in (folder / "trace.json").read_text()
+    (wheel,) = folder.glob("dist/*.whl")
+    assert "-py3-none-linux_" in wheel.name
+    vendor.run("sh", "-c", "clang-format --dry-run --Werror kernels/*", cwd=folder)
