@@ -88,6 +88,7 @@ def test_a_closed_plugins_functions_are_not_called(acme):
         entry.evaluate(VALUES)
 
 
+@pytest.mark.heavy
 def test_conformance_covers_a_plugins_ops(library):
     done = device_sdk("check", library, "--quick", "--ops", "acme.swish")
     assert re.search(r"\b[1-9]\d* passed", done.stdout)

@@ -97,7 +97,7 @@ MISTAKES = [
     ([*decomposed("acme.g(x)"), op("g", "x -> out", "acme.f(x)")], "acme.f -> acme.g -> acme.f"),
     ([NEGATE | {"flags": 1}, *decomposed("acme.negate(x)")], "needs DSDK_OP_SIDE_EFFECTS too"),
     (chain(40, "add({0}(x), {0}(x))"), "expands to at most 4096 calls"),
-    (chain(2000, "{}(x)")[::-1], "96 deep"),
+    (chain(600, "{}(x)")[::-1], "96 deep"),
 ]
 # fmt: on
 
