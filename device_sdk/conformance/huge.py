@@ -47,7 +47,7 @@ def _plan(
     trial: Trial, operands: list[Array], outs: list[Array], **keywords: object
 ) -> planner.Plan:
     plan = planner.plan(trial.op, trial.device, operands, outs, keywords)
-    if plan.route != "kernel":
+    if plan.route not in ("kernel", "graph"):
         raise CaseUnsupported(
             plan.fallbacks[0].reason if plan.fallbacks else "no kernel of its own"
         )

@@ -13,7 +13,7 @@ from device_sdk.conformance import propagation, symptoms
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.propagation import Finding
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
-from device_sdk.conformance.subgraph import Input, Node, Output, Read, Subgraph
+from device_sdk.conformance.subgraph import MAX_ALIGNMENT, Input, Node, Output, Read, Subgraph
 from device_sdk.dtypes import HostArray
 from device_sdk.errors import DeviceLostError, Error
 from device_sdk.runtime.device import Device
@@ -119,6 +119,12 @@ def _trial(
         return None
 
 
+def _as_input(read: Read) -> Input:
+    """With an offset as aligned as the view's, and room in front for negative strides."""
+    bits = read.offset | read.layout.low
+    return Input(read.layout, min(bits & -bits, MAX_ALIGNMENT))
+
+
 def _alone(
     graph: Subgraph, inputs: Sequence[HostArray]
 ) -> Iterator[tuple[Subgraph, list[HostArray]]]:
@@ -127,12 +133,7 @@ def _alone(
     for node, results in zip(graph.nodes, graph.results, strict=True):
         reads = list(dict.fromkeys(filter(None, node.inputs)))
         arrays = [graph.viewed(values[x.value], x) for x in reads]
-        specs = [
-            graph.inputs[x.value]
-            if x.value < len(inputs)
-            else Input(x.layout, x.offset & -x.offset)
-            for x in reads
-        ]
+        specs = [graph.inputs[x.value] if x.value < len(inputs) else _as_input(x) for x in reads]
         operands = tuple(x and Read(reads.index(x), x.layout) for x in node.inputs)
         ends = [
             Output(len(reads) + i, outputs[value].alignment if value in outputs else 0)

@@ -197,7 +197,7 @@ def check(
     if description.pop("table_is_sound"):
         if config is not None:
             configuration.read(Path(config), custom)
-    elif "." in cases.group_of(case or "").removeprefix("dsdk.") or any("." in op for op in ops):
+    elif any("." in name.lower().removeprefix("dsdk.") for name in (*ops, case or "")):
         ops, case = ["custom"], None  # which says why there is no such op
     vendor = configuration.parse(text)
 

@@ -221,7 +221,7 @@ def _failing_stream(context: Context) -> Iterator[tuple[Stream, str]]:
         indices = transfer.from_host(Array, device, np.array([5], dtypes.int32))
         for name in ("gather", "take"):
             plan = planner.plan(CATALOGUE[name], device, (x, indices), (), {})
-            if plan.route != "kernel":
+            if plan.route not in ("kernel", "graph"):
                 continue
 
             def queue() -> None:
