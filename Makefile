@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 BUILT_FROM := CMakeLists.txt pyproject.toml \
-  $(shell find device_sdk/include device_sdk/native plugins templates -type f \
+  $(shell find device_sdk/include device_sdk/native device_sdk/bridging/bridge.h plugins templates -type f \
     -not -path '*/__pycache__/*' -not -path '*/build/*')
-C_FILES = $(shell git ls-files '*.c' '*.h' '*.cl')
+C_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 
 .PHONY: demo install test test-all test-heavy lint format benchmark clean
 
@@ -24,7 +24,8 @@ $(VENV)/.opencl: | $(VENV)/.installed
 	touch $@
 
 $(VENV)/.peers: | $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0 tinygrad==0.14.0 transformers scikit-learn threadpoolctl
+	$(BIN)/pip install --quiet torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
+	  paddlepaddle==3.3.1 expecttest scikit-learn threadpoolctl
 	touch $@
 
 install: $(VENV)/.installed

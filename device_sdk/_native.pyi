@@ -26,6 +26,9 @@ def swap_interception(mask: int, flags: int, /) -> int:
     """
 
 def set_device_observer(function: Callable[[Any], None] | None, /) -> None: ...
+def bridge_table_address() -> int:
+    """Of the table that bridging/bridge.h describes."""
+
 def swap_tracer(tracer: Any, /) -> Any:
     """Sets this thread's tracer, or None, and returns the previous one.
 
@@ -62,6 +65,7 @@ class Plugin:
     def _host_allocations(self) -> int: ...
 
 class Device:
+    _address: int  # its bridge_device
     _alignment_cap: int
     def __new__(
         cls, plugin: Plugin, index: int, options: dict[str, str], cache_dir: bytes, /
@@ -124,6 +128,11 @@ class Array:
         """An array without memory, which stands for a traced value."""
     def _embody(self) -> None:
         """Gives a phantom, and so all its views, memory."""
+    @classmethod
+    def _at(cls, device: Device, address: int, layout: Layout, /) -> Self:
+        """The view whose first element has this address of a bridge's."""
+    def _give_address(self) -> int:
+        """A new address for the allocation's first byte. The bridge's table deallocates it."""
     def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self: ...
     def _alias(self) -> Self:
         """The same elements, with neither base nor tracker."""

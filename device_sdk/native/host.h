@@ -285,6 +285,15 @@ dsdk_status host_copy(host_stream *stream, host_resource *dst, uint64_t dst_offs
 dsdk_status host_fill(host_stream *stream, host_resource *dst, uint64_t offset, uint8_t value,
                       uint64_t bytes, host_error *error);
 
+/* ---- Addresses (addresses.c) --------------------------------------------------------------- */
+
+/* A range of addresses for a block, which it keeps alive. They cannot be dereferenced. */
+dsdk_status host_give_address(host_resource *block, void **address, host_error *error);
+/* Ends the range that starts at `address`. Any other is ignored. */
+void host_take_address(void *address);
+/* A new reference to the block with this address, which may be its very end; or NULL. */
+host_resource *host_block_at(const void *address, uint64_t *offset);
+
 /* ---- Streams and events (stream.c) --------------------------------------------------------- */
 
 #define HOST_FOR_EVER UINT64_MAX

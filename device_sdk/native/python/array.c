@@ -287,6 +287,8 @@ PyTypeObject ArrayType = {
             {"_import", METHOD(array_import), METH_VARARGS | METH_CLASS, NULL},
             {"_phantom", METHOD(array_phantom), METH_VARARGS | METH_CLASS, NULL},
             {"_embody", METHOD(array_embody), METH_NOARGS, NULL},
+            {"_at", METHOD(array_at), METH_FASTCALL | METH_CLASS, NULL},
+            {"_give_address", METHOD(array_give_address), METH_NOARGS, NULL},
             {"_view", METHOD(array_view), METH_VARARGS, NULL},
             {"_alias", METHOD(array_alias), METH_NOARGS, NULL},
             {"_upload", METHOD(array_upload), METH_O, NULL},

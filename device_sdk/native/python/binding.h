@@ -110,6 +110,11 @@ static inline void array_count_write(const Array *a) {
   if (a->block) a->block->writes++;
 }
 
+/* bridge.c */
+PyObject *bridge_table_address(PyObject *module, PyObject *unused);
+PyObject *array_at(PyTypeObject *type, PyObject *const *args, Py_ssize_t count);
+PyObject *array_give_address(Array *self, PyObject *unused);
+
 /* executable.c */
 /* The plugin's reason if it declined; otherwise raises. */
 PyObject *refusal(dsdk_status status, const host_error *error, Device *device);

@@ -75,6 +75,7 @@ PyTypeObject DeviceType = {
     .tp_new = device_new,
     .tp_members =
         (PyMemberDef[]){
+            {"_address", T_ULONG, offsetof(Device, host), READONLY, NULL},
             {"_alignment_cap", T_ULONGLONG, offsetof(Device, alignment_cap), READONLY, NULL},
             {0},
         },

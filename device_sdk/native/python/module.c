@@ -56,6 +56,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"set_interceptor", set_interceptor, METH_O, NULL},
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
       {"set_device_observer", set_device_observer, METH_O, NULL},
+      {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},
       {"current_tracer", current_tracer, METH_NOARGS, NULL},
       {0},

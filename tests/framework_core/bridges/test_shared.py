@@ -1,0 +1,99 @@
+"""What both bridges stand on: the address range, the private table, and the shim's build."""
+
+import re
+import sys
+
+import cffi
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import device_sdk as sdk
+import framework_core as fc
+from device_sdk import bridging
+from device_sdk._native import Layout
+from framework_core.bridges import building
+
+ffi = cffi.FFI()
+ffi.cdef(
+    "typedef int32_t dsdk_status;"
+    + re.sub(r"^#.*", "", bridging.HEADERS[0].read_text(), flags=re.M)
+)
+table = ffi.cast("bridge_table *", bridging.bridge_table_address())
+BYTE = np.dtype("uint8")
+
+
+def allocate(device, size):
+    address = ffi.new("void **")
+    assert table.allocate(ffi.cast("void *", device._address), size, address) == 0
+    return ffi.cast("char *", address[0])
+
+
+def number(pointer):
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+@given(st.lists(st.sampled_from([1, 511, 512, 513, 4096, 100_000]), min_size=1, max_size=8))
+def test_each_address_of_an_allocation_leads_to_its_bytes_and_no_other_does(sizes):
+    device = sdk.get_device("custom_cpu")
+    pointers = [allocate(device, size) for size in sizes]
+    for value, (pointer, size) in enumerate(zip(pointers, sizes, strict=True)):
+        assert table.fill(ffi.NULL, pointer, value, size) == 0
+    for value, (pointer, size) in enumerate(zip(pointers, sizes, strict=True)):
+        assert fc.Tensor._at(device, number(pointer) + size - 1, Layout(BYTE, ())).item() == value
+        with pytest.raises(sdk.InvalidArgumentError, match="not within an allocation"):
+            fc.Tensor._at(device, number(pointer) + size - 1, Layout(BYTE, (2,)))
+        assert table.fill(ffi.NULL, pointer + size, 0, 1) != 0
+        assert b"not within an allocation" in ffi.string(table.failure())
+        table.deallocate(pointer)
+        assert table.device_of(pointer) == ffi.NULL
+
+
+def test_copies_work_between_plugins_and_within_overlapping_ranges(open_device):
+    first, second = allocate(sdk.get_device("custom_cpu"), 8), allocate(open_device(), 8)
+    result = ffi.new("char[8]")
+    assert table.upload(ffi.NULL, first, b"abcdefgh", 8) == 0
+    assert table.copy(ffi.NULL, first + 2, first, 6) == 0
+    assert table.copy(ffi.NULL, second, first, 8) == 0
+    assert table.fill(ffi.NULL, second + 7, ord("!"), 1) == 0
+    assert table.download(ffi.NULL, result, second, 8) == 0
+    assert ffi.buffer(result)[:] == b"ababcde!"
+    table.deallocate(first), table.deallocate(second)
+
+
+def test_an_address_keeps_a_tensors_memory_until_it_is_given_back(spy):
+    device = spy().create().device()
+    address = (fc.arange(4, device=device) * 2)._give_address()
+    assert fc.Tensor._at(device, address + 8, Layout(np.dtype("int64"), (3,))).tolist() == [2, 4, 6]
+    table.deallocate(ffi.cast("void *", address))
+    assert device.memory_stats().allocated == 0
+
+
+def test_a_shim_is_built_once_for_each_version_and_failures_are_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path / "my cache"))
+    source, framework = tmp_path / "a shim.cpp", building.Framework("acme", "1.0", tmp_path)
+    source.write_text('#include "bridge.h"\nbridge_table table;\n')
+    library = building.shim(framework, [source], [])
+    assert list(library.parent.iterdir()) == [library]
+    with pytest.raises(
+        sdk.PluginLoadError, match=r"(?s)does not compile against acme 1\.0.*nowhere"
+    ):
+        building.shim(framework, [source], ["-lnowhere"])
+    monkeypatch.setenv("CXX", "absent++")
+    assert building.shim(framework, [source], []) == library
+    with pytest.raises(sdk.PluginLoadError, match=r"needs a C\+\+ compiler, but CXX names absent"):
+        building.shim(framework._replace(version="1.1"), [source], [])
+
+
+def test_a_missing_or_untested_framework_is_explained(monkeypatch):
+    with pytest.raises(ImportError, match='"absent_framework" extra'):
+        building.find("absent_framework", "absent", ["1.0"])
+    with pytest.raises(
+        sdk.UnsupportedError, match=f"tested with numpy 0.1, and this is numpy {np.__version__}"
+    ):
+        building.find("numpy", "numpy", ["0.1"])
+    monkeypatch.setenv("DEVICE_SDK_ALLOW_UNTESTED", "1")
+    assert building.find("numpy", "numpy", ["0.1"]).folder.samefile(
+        sys.modules["numpy"].__path__[0]
+    )
