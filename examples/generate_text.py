@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on the hub, or its folder")
     parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_file(str(model_file(arguments.model, "tokenizer.json"))).compile()
+    tokenizer = Tokenizer.from_file(str(model_file(arguments.model, "tokenizer.json")))
     prompt = list(tokenizer.encode(arguments.prompt).ids)
     if not prompt or arguments.tokens < 1:
         parser.error("there must be a prompt, and at least one token to generate")

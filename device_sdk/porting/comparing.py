@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shlex
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,18 @@ import numpy as np
 from device_sdk import Device, DeviceError, DeviceLostError, Error, InvalidArgumentError
 from device_sdk._native import Array
 from device_sdk.conformance import replay
+from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.dtypes import HostArray
 from device_sdk.porting.tool import Tool
 from device_sdk.runtime import observers, origins, transfer
 from device_sdk.runtime.steps import Placement, Step
+
+
+class _Thread(threading.local):
+    is_narrowing = False  # it plans programs of its own, which are not to be checked again
+
+
+_thread = _Thread()
 
 
 class MismatchError(DeviceError):
@@ -60,7 +69,9 @@ class Comparison(Tool):
             launch = observers.as_function(device, step)
             return step._replace(action=functools.partial(self._check, device, step, launch))
 
-        return [checked(step) if step.is_launch else step for step in steps]
+        return [
+            checked(step) if step.is_launch and not _thread.is_narrowing else step for step in steps
+        ]
 
     def _check(
         self, device: Device, step: Step, launch: Callable[..., None], *operands: Any
@@ -83,8 +94,22 @@ class Comparison(Tool):
             raise self._mismatch(
                 device, step.name, step.origin, str(error), calls, inputs
             ) from None
-        if finding := replay.judge(device, calls, inputs, outputs):
-            calls, inputs, finding = replay.narrow(device, calls, inputs, finding)
+        finding = replay.judge(device, calls, inputs, outputs)
+        # Bounds grow loose through products, so such a partition's nodes are tried singly too.
+        is_deep = not all(
+            node.name in ELEMENTWISE for node in step.nodes if node.name not in ("copy", "cast")
+        )
+        if len(step.nodes) > 1 and (finding or is_deep):
+            _thread.is_narrowing = True
+            try:
+                calls, inputs, finding = replay.narrow(device, calls, inputs) or (
+                    calls,
+                    inputs,
+                    finding,
+                )
+            finally:
+                _thread.is_narrowing = False
+        if finding:
             name = finding.node.op.name if len(calls.nodes) == 1 else step.name
             raise self._mismatch(device, name, finding.node.origin, finding.summary, calls, inputs)
         for position, x, before in kept:

@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -36,8 +37,8 @@ def _report_outputs(results: Mapping[str, HostArray]) -> None:
         click.echo(f"output {name}: {described} {head}{' ...' * (array.size > 4)}")
 
 
-def _report_fallbacks(device: Device) -> None:
-    counts = device.fallback_counts()
+def _report_fallbacks(device: Device, before: Mapping[str, int]) -> None:
+    counts = Counter(device.fallback_counts()) - Counter(before)
     click.echo(f"{sum(counts.values())} calls fell back to the host{':' if counts else '.'}")
     for op, count in sorted(counts.items(), key=lambda item: -item[1]):
         click.echo(f"  {op:<16}{count:>6}  {device._fallback_reasons[op]}")
@@ -61,7 +62,7 @@ def run(
         raise InvalidArgumentError("--output and --trace name the same file")
     written = {"--output": output, "--trace": trace}
     model, inputs = open_model(model_path, target, paths, shapes, options, written)
-    device, start = model.device, time.perf_counter()
+    device, before, start = model.device, model.device.fallback_counts(), time.perf_counter()
     warnings.simplefilter("ignore", FallbackWarning)  # the report says it all
 
     def once() -> dict[str, HostArray]:
@@ -83,7 +84,7 @@ def run(
     )
     if compare:
         click.echo(f"{comparison.checked} launches on the device are within their bounds.")
-    _report_fallbacks(device)
+    _report_fallbacks(device, before)
     if output:
         _save(output, results)
     if trace:

@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -82,3 +83,11 @@ def test_minilm_matches_onnx_runtime(tmp_path, scaffolded, device):
     fell_back = set(re.findall(r"^  (\w+) +\d+", printed, re.MULTILINE))
     assert fell_back >= {"erf", "take"} if device == "scaffolded" else not fell_back
     assert "matmul" not in fell_back
+
+
+def test_a_trace_is_written_of_a_run_after_the_first(folder):
+    result = invoke("--input", "ids=my ids.npy", "--trace", "my trace.json", "--compare")
+    assert result.exit_code == 0, result.output
+    events = json.loads((folder / "my trace.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "attention" and event["ph"] == "X" for event in events) == 2
+    assert re.search(r"^attention +1 ", result.output, re.MULTILINE)

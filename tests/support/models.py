@@ -27,7 +27,7 @@ def minilm():
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     ids = [[token for token in tokenizer.encode(text).ids if token] for text in SENTENCES]
     padded = np.array([row + [0] * (max(map(len, ids)) - len(row)) for row in ids])
     feed = {"input_ids": padded, "attention_mask": np.sign(padded), "token_type_ids": padded * 0}
