@@ -82,6 +82,10 @@ function(custom_cpu_add_simd_path name)
   target_link_libraries(custom_cpu PRIVATE custom_cpu_${name})
 endfunction()
 
+# Polynomials are long chains of dependent steps. Only with these does GCC interleave two chains.
+set_source_files_properties(kernels/simd/map.c kernels/simd/normalise.c PROPERTIES
+  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 custom_cpu_add_simd_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   custom_cpu_add_simd_path(avx2 -mavx2 -mfma -mf16c)

@@ -10,7 +10,6 @@
 #define FEW_PANELS 8
 #define CONSTANT_ROW_BLOCK (24 * STRIP_ROWS) /* of a, which stay in the L2 cache while b passes */
 #define FEWEST_SHARED_ROWS (4 * STRIP_ROWS)
-#define NEAR_PREFETCH 2048 /* bytes that cover the memory's latency */
 #define PREFETCHED_BYTES 256
 
 /* Up to these numbers of rows, packing b costs more than it saves. */
@@ -222,12 +221,14 @@ static void prefetch_rows(tile a, int64_t rows, int64_t bytes) {
 }
 
 /* A kept b comes from memory, and must arrive while the arithmetic goes on. The strips of one block
- * each fetch their share of the next, which follows it. A single strip fetches just ahead. */
+ * each fetch their share of the next, which follows it. A single strip reads at a steady pace,
+ * which the hardware follows. */
 static void plan_prefetch(const gemm *self, const block *task, product *part) {
   int64_t strips = divide_up(task->rows, STRIP_ROWS);
-  int64_t bytes = divide_up(part->columns, self->panel_columns) * part->panel_pitch;
-  part->ahead = (uintptr_t)part->b + (strips == 1 ? NEAR_PREFETCH : bytes);
-  part->ahead_step = divide_up(self->panel_bytes, strips);
+  if (strips == 1) return;
+  part->ahead =
+      (uintptr_t)part->b + divide_up(part->columns, self->panel_columns) * part->panel_pitch;
+  part->ahead_lines = divide_up(PREFETCH_TERMS * self->panel_bytes, strips * CACHE_LINE);
 }
 
 /* Adds the terms from `k` on to the columns from `column` on, in every row of the block. `part`
@@ -241,7 +242,8 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
   int64_t edge = split_off_edge(self, task, &part);
   bool is_last = k + part.depth == self->depth.extent;
   if (task->kept) plan_prefetch(self, task, &part);
-  int64_t fetched = part.ahead_step * part.depth * divide_up(part.columns, self->panel_columns);
+  int64_t fetched = part.ahead_lines * CACHE_LINE * divide_up(part.depth, PREFETCH_TERMS) *
+                    divide_up(part.columns, self->panel_columns);
   for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
     tile a = tile_from(task->a, row, k);
     if (self->stages_a && row % STAGED_A_ROWS == 0) {

@@ -6,6 +6,8 @@
 #include "kernels/simd/vector.h"
 
 #define SIGN_BIT 0x80000000u
+/* Adding this rounds to a whole number, and leaves it in the low bits. */
+#define ROUNDING_SHIFT 0x1.8p23f
 
 ALWAYS_INLINE floats magnitude(floats x) { return (floats)((words)x & ~SIGN_BIT); }
 
@@ -24,8 +26,7 @@ typedef struct {
 } exp_parts;
 
 ALWAYS_INLINE exp_parts split_exp(floats x) {
-  /* Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. */
-  const floats shift = splat(0x1.8p23f);
+  const floats shift = splat(ROUNDING_SHIFT);
   floats shifted = x * 1.44269504f + shift;
   floats n = shifted - shift;
   /* The first part of ln 2 is so short that its product with n is exact. */
@@ -79,8 +80,25 @@ ALWAYS_INLINE floats vector_sigmoid(floats x) {
   return choose(x < 0.0f, e, splat(1.0f)) / (1.0f + e);
 }
 
+/* x times the normal distribution's mass below x. The mass need only be accurate beside 1, so one
+ * polynomial serves, weighted for the absolute error of the tail. */
 ALWAYS_INLINE floats vector_gelu(floats x) {
-  return 0.5f * x * (1.0f + vector_erf(x * 0.707106781f));
+  floats a = magnitude(x);
+  floats q = -1.828161477e-05f + a * 4.128349128e-06f; /* log2 of the mass beyond a */
+  q = -5.300294725e-04f + a * q;
+  q = 7.543552296e-03f + a * q;
+  q = -5.279379436e-02f + a * q;
+  q = -4.591253189e-01f + a * q;
+  q = -1.151112585e+00f + a * q;
+  q = -1.0f + a * q;
+  floats shifted = q + ROUNDING_SHIFT, r = q - (shifted - ROUNDING_SHIFT);
+  floats p = 9.671516677e-03f + r * 1.326473878e-03f; /* 2^r */
+  p = 5.550733753e-02f + r * p;
+  p = 2.402224202e-01f + r * p;
+  p = 6.931469776e-01f + r * p;
+  p = 1.0f + r * p;
+  floats tail = (floats)(((words)p + ((words)shifted << 23)) & (words)(a < 6.0f));
+  return x * choose(x < 0.0f, tail, 1.0f - tail);
 }
 
 /* (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel where u is negative. */

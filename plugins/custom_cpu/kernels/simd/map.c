@@ -20,11 +20,14 @@
 
 ALWAYS_INLINE void map_vectors(float *out, const float *x, int64_t count, floats f(floats)) {
   int64_t i = 0;
-  /* Two chains of dependent operations at once hide their latency. */
-  for (; i + 2 * LANES <= count; i += 2 * LANES) {
+  /* Several chains of dependent operations at once hide their latency. */
+  for (; i + 4 * LANES <= count; i += 4 * LANES) {
     floats first = f(load(x + i)), second = f(load(x + i + LANES));
+    floats third = f(load(x + i + 2 * LANES)), fourth = f(load(x + i + 3 * LANES));
     store(out + i, first);
     store(out + i + LANES, second);
+    store(out + i + 2 * LANES, third);
+    store(out + i + 3 * LANES, fourth);
   }
   for (; i < count; i += LANES) {
     store_first(out + i, count - i, f(load_first(x + i, count - i, splat(0))));

@@ -144,6 +144,7 @@ typedef struct {
 /* ---- Matrix products ----------------------------------------------------------------------- */
 
 #define STRIP_ROWS 6
+#define PREFETCH_TERMS 32
 #define DOT_COLUMNS 4 /* what `dots` computes at once */
 
 /* c = a @ b + addend. The rows of a, c and addend are dense. Pitches are in bytes. */
@@ -159,10 +160,10 @@ typedef struct {
   const char *addend; /* NULL, a bias with a pitch of 0, or c itself */
   int64_t addend_pitch;
   const char *row_bias; /* NULL, or one more addend for each row */
-  /* 0, or where `strip` prefetches `ahead_step` bytes for each row of each panel. It is a number
-   * because it may pass the end of any array. */
+  /* For every PREFETCH_TERMS rows of each panel, `strip` prefetches the next `ahead_lines` cache
+   * lines from `ahead` on. That is a number, because it may pass the end of any array. */
   uintptr_t ahead;
-  int64_t ahead_step;
+  int64_t ahead_lines;
 } product;
 
 typedef struct {

@@ -2,6 +2,7 @@
 #include "kernels/simd/internal.h"
 
 #define DOT_ROWS 3
+#define LINE_BYTES 64
 
 /* Unrolling the loops over a block's rows and columns keeps its sums in registers. */
 #if defined(__clang__)

@@ -12,30 +12,40 @@ __attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t ro
 }
 
 /* Twelve sums, two vectors of b and one element of a fit in sixteen registers. */
-ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
+ALWAYS_INLINE void TYPED(add_term)(const int rows, V sums[][2], const char *a, int64_t a_pitch,
+                                   const char *b) {
+  V left = ((const V *)b)[0], right = ((const V *)b)[1];
+  UNROLLED for (int row = 0; row < rows; row++) {
+    E factor = *(const E *)(a + row * a_pitch);
+    sums[row][0] += factor * left;
+    sums[row][1] += factor * right;
+  }
+}
+
+ALWAYS_INLINE void TYPED(strip_of)(const int rows, int64_t b_pitch, const product *operands) {
   const product p = *operands; /* a copy, which stores to c cannot change */
   const char *panel = p.b;
-  uintptr_t ahead =
-      p.ahead ? p.ahead : (uintptr_t)operands; /* a cached line, in place of a branch */
+  uintptr_t ahead = p.ahead;
   for (int64_t column = 0; column < p.columns; column += 2 * V_LANES, panel += p.panel_pitch) {
     V sums[STRIP_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) {
       sums[row][0] = sums[row][1] = (V){0};
       __builtin_prefetch((E *)(p.c + row * p.c_pitch) + column);
     }
-#if T_IS_FLOAT
-#pragma GCC unroll 2
-#endif
-    for (int64_t k = 0; k < p.depth; k++) {
-      const V *b = (const V *)(panel + k * p.b_pitch);
-      V left = b[0], right = b[1];
-      __builtin_prefetch((const void *)ahead, 0, 2);
-      ahead += p.ahead_step;
-      UNROLLED for (int row = 0; row < rows; row++) {
-        E a = ((const E *)(p.a + row * p.a_pitch))[k];
-        sums[row][0] += a * left;
-        sums[row][1] += a * right;
+    const char *a = p.a, *b = panel;
+    for (int64_t left = p.depth; left > 0; left -= PREFETCH_TERMS) {
+      for (int line = 0; line < p.ahead_lines; line++, ahead += LINE_BYTES) {
+        __builtin_prefetch((const void *)ahead);
       }
+      const char *end = a + (left < PREFETCH_TERMS ? left : PREFETCH_TERMS) * sizeof(E);
+#if T_IS_FLOAT
+      for (int64_t quads = (end - a) / (4 * sizeof(E)); quads > 0; quads--) {
+        UNROLLED for (int i = 0; i < 4; i++, a += sizeof(E), b += b_pitch) {
+          TYPED(add_term)(rows, sums, a, p.a_pitch, b);
+        }
+      }
+#endif
+      for (; a < end; a += sizeof(E), b += b_pitch) TYPED(add_term)(rows, sums, a, p.a_pitch, b);
     }
     if (p.columns - column < 2 * V_LANES) {
       V edge[STRIP_ROWS][2];
@@ -66,13 +76,17 @@ ALWAYS_INLINE void TYPED(strip_of)(const int rows, const product *operands) {
 }
 
 static void TYPED(strip)(const product *p) {
+  if (T_IS_FLOAT && p->rows == STRIP_ROWS && p->b_pitch == PANEL_BYTES) { /* nearly all the work */
+    TYPED(strip_of)(STRIP_ROWS, PANEL_BYTES, p);
+    return;
+  }
   switch (p->rows) {
-    case 1: TYPED(strip_of)(1, p); break;
-    case 2: TYPED(strip_of)(2, p); break;
-    case 3: TYPED(strip_of)(3, p); break;
-    case 4: TYPED(strip_of)(4, p); break;
-    case 5: TYPED(strip_of)(5, p); break;
-    default: TYPED(strip_of)(STRIP_ROWS, p); break;
+    case 1: TYPED(strip_of)(1, p->b_pitch, p); break;
+    case 2: TYPED(strip_of)(2, p->b_pitch, p); break;
+    case 3: TYPED(strip_of)(3, p->b_pitch, p); break;
+    case 4: TYPED(strip_of)(4, p->b_pitch, p); break;
+    case 5: TYPED(strip_of)(5, p->b_pitch, p); break;
+    default: TYPED(strip_of)(STRIP_ROWS, p->b_pitch, p); break;
   }
 }
 
