@@ -127,15 +127,18 @@ def test_a_sparse_initializer_is_made_dense(indices):
 
 @pytest.mark.heavy
 def test_a_loaded_model_holds_its_weights_once(tmp_path):
-    """On custom_cpu the device's memory is the process's, so a second copy would show."""
-    model = parsed("(float[1, 4096] x) => (y) {t = MatMul(x, w) y = RMSNormalization(t, x)}", 23)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((4096, 4096), "f4"), "w"))
+    """On custom_cpu the device's memory is the process's, so a second copy would show. The
+    weights are four times the 64 MiB that the host may keep for staging."""
+    model = parsed("(float[1, 8192] x) => (y) {t = MatMul(x, w) y = RMSNormalization(t, x)}", 23)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((8192, 8192), "f4"), "w"))
     onnx.save(model, tmp_path / "model.onnx")
     source = """if True:
         import pathlib, sys, framework_core.onnx
         def pages(): return int(pathlib.Path("/proc/self/statm").read_text().split()[1])
         before = pages()
         model = framework_core.onnx.load(sys.argv[1])
+        framework_core.synchronize()
         print(pages() - before)"""
     growth = int(python(source, tmp_path / "model.onnx").stdout) * os.sysconf("SC_PAGE_SIZE")
-    assert 0.9 < growth / 2**26 < 1.5
+    (tmp_path / "model.onnx").unlink()
+    assert 0.9 < growth / 2**28 < 1.5
