@@ -1,15 +1,16 @@
 """How a device runs each op of a program, and which kernels would save the most time."""
 
 import functools
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from device_sdk import Device
 from device_sdk.porting.tool import Tool
-from device_sdk.runtime import observers
+from device_sdk.runtime import fallback, observers
 from device_sdk.runtime.steps import Placement, Step
 from device_sdk.runtime.values import Value
 
@@ -109,6 +110,33 @@ class Coverage(Tool):
     def __init__(self, devices: Sequence[str | Device]) -> None:
         super().__init__(devices)
         self._tallies: dict[_Kind, _Tally] = defaultdict(_Tally)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        fallback.listeners.append(self._note)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        fallback.listeners.remove(self._note)
+        super().__exit__(*exception)
+
+    def _note(self, device: Device, done: fallback.Fallback, seconds: float) -> None:
+        """Another framework has run an op on its CPU."""
+        if self._covers(device):
+            dtype = re.search(r"\b(?:b?float|u?int|complex)\d+|\bbool\b", done.call)
+            reason = done.reason or "no kernel"
+            kind = _Kind(
+                str(device),
+                done.op,
+                "host",
+                reason,
+                dtype[0] if dtype else "any dtype",
+                done.call,
+                (),
+            )
+            with self._lock:
+                self._tallies[kind].calls += 1
+                self._tallies[kind].parts[done.op, 0] += seconds
 
     def reset(self) -> None:
         """Forgets the calls so far, such as those of a first run that had to compile."""

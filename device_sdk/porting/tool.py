@@ -24,8 +24,10 @@ class Tool(ABC):
     def observe(
         self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
     ) -> list[Step]:
-        wanted = not self._devices or device in self._devices
-        return self._around(device, steps, placements) if wanted else list(steps)
+        return self._around(device, steps, placements) if self._covers(device) else list(steps)
+
+    def _covers(self, device: Device) -> bool:
+        return not self._devices or device in self._devices
 
     def __enter__(self) -> Self:
         if self._is_active:

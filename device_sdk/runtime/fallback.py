@@ -2,8 +2,9 @@
 
 import os
 import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -73,3 +74,21 @@ class Fallback:
         with _lock:
             device._fallbacks[self.op] += 1
             device._fallback_reasons[self.op] = self.reason or "no kernel"
+
+
+#: Each is told of the work that `elsewhere` has timed: the device, the fallback and the seconds.
+listeners: list[Callable[[Device, Fallback, float], None]] = []
+
+
+@contextmanager
+def elsewhere(device: Device, op: str, call: str, reason: str) -> Iterator[None]:
+    """Around an op that another framework runs on its own CPU, which is a fallback like any."""
+    from device_sdk.profiler.spans import fallback_span  # kept out of a start with no fallback
+
+    occasion = Fallback(op, call, reason)
+    occasion.occur(device)
+    start = time.perf_counter()
+    with fallback_span(device, op):
+        yield
+    for listener in tuple(listeners):
+        listener(device, occasion, time.perf_counter() - start)

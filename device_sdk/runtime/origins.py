@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 #: The packages whose frames are never the place to look.
-_LIBRARIES = frozenset(("device_sdk", "framework_core", "contextlib"))
+_LIBRARIES = {"device_sdk", "framework_core", "contextlib"}
 
 
 class _Thread(threading.local):
@@ -25,6 +25,11 @@ def located(label: str) -> Iterator[None]:
         yield
     finally:
         _thread.label = previous
+
+
+def skip_package(name: str) -> None:
+    """Has source lines point past a framework that stands between the user and the device."""
+    _LIBRARIES.add(name)
 
 
 def user_frame() -> tuple[FrameType, int]:
