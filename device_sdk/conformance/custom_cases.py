@@ -42,18 +42,15 @@ def table(context: Context) -> None:
     plugin, ops = context.device._plugin, _ops(context)
     for name, version in plugin.kernels:
         if "." in name and not name.startswith("dsdk."):
-            expect(
-                name in ops, f"a kernel is for {name!r}, which is no op. {suggestion(name, ops)}"
-            )
+            hint = suggestion(name, ops)
+            expect(name in ops, f"a kernel is for {name!r}, which is no op. {hint}")
             expect(version == ops[name].version, f"{name} has no version {version}")
     if "ops" not in plugin.features:
         raise CaseUnsupported("the plugin has no op table")
     for op in ops.values():
         for dtype in op.dtypes:
-            op.evaluate(
-                *(sample := op.sample(Draw(context.entropy(), "small", "plain"), dtype))[0],
-                **sample[1],
-            )
+            operands, keywords = op.sample(Draw(context.entropy(), "small", "plain"), dtype)
+            op.evaluate(*operands, **keywords)  # raises if its parts contradict one another
 
 
 def _disagreement(context: Context, op: OpDef, draw: Draw, dtype: DType) -> CaseFailed | None:

@@ -28,7 +28,7 @@ def chain(s: Sketch) -> Subgraph:
     """Each node of a chain gets the result of the one before."""
     x = s.input()
     for _ in range(4):
-        x = s.maybe(lambda x=x: s.binary(x, s.input())) or x  # type: ignore[misc]
+        x = s.maybe(s.binary, x, s.input()) or x
         x = s.unary(x)
     s.keep(x)
     return _several_nodes(s)
@@ -49,7 +49,7 @@ def outputs(s: Sketch) -> Subgraph:
     x, y = s.input(), s.input()
     first = s.binary(x, y)
     second, third = s.unary(first), s.binary(y, first)
-    s.keep(first, second, s.binary(second, third), s.maybe(lambda: s.one_of(["less"], third, x)))
+    s.keep(first, second, s.binary(second, third), s.maybe(s.one_of, ["less"], third, x))
     return _having(s, lambda graph: len(graph.outputs) > 1)
 
 
@@ -79,9 +79,9 @@ def layouts(s: Sketch) -> Subgraph:
         s.input(kind=kind) for kind in ("transposed", "offset", "gapped", "misaligned", "reversed")
     ]
     for operand in (*operands, s.input(s.shape[1:], "offset"), s.input((s.shape[0], 1))):
-        x = s.maybe(lambda x=x, y=operand: s.binary(y, x)) or x  # type: ignore[misc]
+        x = s.maybe(s.binary, operand, x) or x
     for kind in ("transposed", "misaligned"):
-        s.maybe(lambda kind=kind: s.binary(x, s.input(), s.input(kind=kind)))  # type: ignore[misc]
+        s.maybe(s.binary, x, s.input(), s.input(kind=kind))
     s.keep(x)
     return _having(s, lambda g: any(x.alignment or not x.layout.contiguous for x in g.inputs))
 
@@ -102,7 +102,7 @@ def conversions(s: Sketch) -> Subgraph:
         return s.binary(s.one_of(["cast"], narrow, dtype=s.dtype), s.input())
 
     for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.int32, dtypes.bool_):
-        s.keep(s.maybe(lambda dtype=dtype: through(dtype)))  # type: ignore[misc]
+        s.keep(s.maybe(through, dtype))
     s.keep(s.maybe(lambda: s.one_of(["where"], s.one_of(["less"], x, s.input()), x, s.input())))
     return _having(s, lambda graph: len({x.dtype for x in graph.layouts}) > 1)
 
@@ -117,8 +117,8 @@ def layers(s: Sketch) -> Subgraph:
         lambda x: s.one_of(ALONG_ROWS, x),
         lambda x: s.one_of(PRODUCTS, x, s.input((width, width))),
     ):
-        if grown := s.maybe(lambda grow=grow, x=x: grow(x)):  # type: ignore[misc]
-            x = s.maybe(lambda y=grown: s.binary(y, s.input((width,)))) or grown  # type: ignore[misc]
+        if grown := s.maybe(grow, x):
+            x = s.maybe(s.binary, grown, s.input((width,))) or grown
             count += 1
     s.keep(x if count else None)
     return _several_nodes(s)
@@ -132,8 +132,8 @@ def aliasing(s: Sketch) -> Subgraph:
     first = s.binary(x, y)
     s.keep(first, s.binary(y, s.binary(s.unary(first), x)))
     graph = s.graph()
-    ordered = sorted(graph.outputs)
-    aliased = tuple(out._replace(alias=n if n < 2 else None) for n, out in enumerate(ordered))
+    ordered, count = enumerate(sorted(graph.outputs)), len(graph.inputs)
+    aliased = tuple(out._replace(alias=n if n < count else None) for n, out in ordered)
     return dataclasses.replace(graph, outputs=aliased)
 
 
@@ -143,10 +143,9 @@ def with_constants(s: Sketch) -> Subgraph:
 
     def layer(x: Value, kind: str) -> Value:
         weight = s.input((width, width), kind, constant=True)
-        x = s.maybe(lambda: s.one_of(PRODUCTS, x, weight)) or x
-        return s.maybe(lambda: s.binary(x, s.input(kind=kind, constant=True))) or x
+        x = s.maybe(s.one_of, PRODUCTS, x, weight) or x
+        return s.maybe(s.binary, x, s.input(kind=kind, constant=True)) or x
 
-    x = s.maybe(lambda: s.unary(x)) or x
     s.keep(layer(layer(layer(x, "dense"), "offset"), "offset"))
     return _having(s, lambda graph: any(x.constant for x in graph.inputs))
 

@@ -117,11 +117,11 @@ class Sketch(Placer):
         except Declined:
             return self.one_of(BINARY, a, b, out=out)
 
-    def maybe(self, grow: Callable[[], Value]) -> Value | None:
+    def maybe(self, grow: Callable[..., Value], *arguments: Any) -> Value | None:
         """What `grow` makes, or None with nothing added."""
         start = len(self.steps)
         try:
-            return grow()
+            return grow(*arguments)
         except Declined:
             del self.steps[start:]
             return None
