@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from device_sdk import Device
 from device_sdk.porting.tool import Tool
+from device_sdk.profiler import spans  # noqa: F401 - or the first fallback's time includes this
 from device_sdk.runtime import fallback, observers
 from device_sdk.runtime.steps import Placement, Step
 from device_sdk.runtime.values import Value

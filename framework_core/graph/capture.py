@@ -225,6 +225,8 @@ class Capture:
         """Whether inputs that the graph takes to be apart are not, and one is written to."""
         if self._leaves and any(x._tracker in self._leaves and x.is_leaf for x in tensors):
             return True
+        if not self._given:
+            return False
         run = _Run(tensors)
         given = [(get(run), written) for get, written in self._given]
         seen: dict[int, list[tuple[Tensor, bool]]] = {}

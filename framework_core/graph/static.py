@@ -65,7 +65,9 @@ def _static(x: Any) -> Any:
 def _mode() -> Hashable:
     """Whether this thread records gradients, and how it autocasts."""
     flags = swap_interception(0, 0)
-    mode = record.thread.mode if flags & EVERY_OP else None
+    if not flags & EVERY_OP:
+        return flags
+    mode = record.thread.mode
     return flags, (mode.func, mode.args) if isinstance(mode, functools.partial) else mode
 
 
@@ -91,6 +93,7 @@ class Static(Generic[P, R]):
         self._cache_size, self._optimize, self._watch = cache_size, optimize, watch
         self._captures: OrderedDict[Hashable, list[Capture]] = OrderedDict()
         self._lock = threading.RLock()
+        self._latest: list[Capture] | None = None  # known to be the last of them
         self._misses = 0
         #: How often the function has been traced.
         self.trace_count = 0
@@ -113,7 +116,7 @@ class Static(Generic[P, R]):
 
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         if current_tracer() is None:
-            capture, tensors = self._capture((arguments, keywords))
+            capture, tensors = self._capture(arguments, keywords)
             if capture.once or not capture.is_entangled(tensors):
                 result: R = capture.run(tensors)
                 return result
@@ -121,19 +124,22 @@ class Static(Generic[P, R]):
 
     def graph(self, /, *arguments: P.args, **keywords: P.kwargs) -> Graph:
         """The optimised graph for these arguments, which it does not run. Print it."""
-        capture, tensors = self._capture((arguments, keywords))
+        capture, tensors = self._capture(arguments, keywords)
         if capture.once:  # the trace has changed Python state, which now needs its values
             capture.run(tensors)
         if capture.compiled is None:
             raise InvalidArgumentError("the function does nothing on a device")
         return capture.compiled.graph
 
-    def _capture(self, call: Any) -> tuple[Capture, list[Tensor]]:
+    def _capture(self, arguments: Any, keywords: Any) -> tuple[Capture, list[Tensor]]:
         leaves: list[Any] = []
-        outline = trees.flatten(call, leaves)
+        outlines = (
+            trees.flatten(arguments, leaves),
+            trees.flatten(keywords, leaves) if keywords else None,
+        )
         positions: dict[int, int] = {}
         tensors: list[Tensor] = []
-        signature: list[Any] = [outline, _mode()]
+        signature: list[Any] = [outlines, _mode()]
         for x in leaves:
             if not isinstance(x, Tensor):
                 signature.append(_static(x))
@@ -147,13 +153,16 @@ class Static(Generic[P, R]):
             known = self._captures.get(key, [])
             for capture in known:
                 if capture.serves(tensors):
-                    self._captures.move_to_end(key)
+                    if known is not self._latest:
+                        self._captures.move_to_end(key)
+                        self._latest = known
                     self._misses = 0
                     return capture, tensors
             others = [x for x in leaves if not isinstance(x, Tensor | np.ndarray)]
             watch = Watch([self._function, *others]) if self._watch else None
             self.trace_count += 1
             try:
+                outline = trees.flatten((arguments, keywords), [])
                 capture = Capture(self._function, outline, leaves, tensors, watch, self._optimize)
             except BaseException:
                 if watch:
@@ -163,7 +172,7 @@ class Static(Generic[P, R]):
         return capture, tensors
 
     def _keep(self, key: Hashable, capture: Capture, known: list[Capture]) -> None:
-        self._misses += 1
+        self._misses, self._latest = self._misses + 1, None
         if self._misses == _PATIENCE and self._watch:
             changed = known and known[0].watch and known[0].watch.change()
             reason = capture.once or f"{changed or 'the signature of its arguments'} keeps changing"

@@ -5,15 +5,20 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from device_sdk import InvalidArgumentError
+from framework_core.tensor import Tensor
 
 #: None for a leaf; else the container's class, its keys, and its items' outlines.
 Outline: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 _MAX_DEPTH = 64
+_LEAVES = frozenset((Tensor, int, float, bool, str, type(None)))  # the common ones, found quickly
 
 
 def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Outline:
     """Appends the leaves, and returns all else that there is to know."""
     kind, keys = type(tree), None
+    if kind in _LEAVES:
+        leaves.append(tree)
+        return None
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         items = tree
     elif kind is dict or (isinstance(tree, dict) and kind.__name__ == "OrderedDict"):

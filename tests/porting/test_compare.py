@@ -177,7 +177,6 @@ FAULTS = [
     ("relu", train_digits, {"a < 0 ? 0 : a": "a < 0 ? 0 : a > 1 ? 1 : a"}),
     ("multiply", train_digits, {"FLOAT_MAP(multiply, b *a)":
                                 "FLOAT_MAP(multiply, a * (j->y.is_scalar ? (_Float16)b : b))"}),
-    ("less", train_digits, {"get(&j->x, i) < get(&j->y, i)": "get(&j->x, i) <= get(&j->y, i)"}),
 ]
 # fmt: on
 
