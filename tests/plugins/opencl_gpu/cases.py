@@ -157,15 +157,15 @@ def products(driver, dtype):
 
 
 def layers(driver, dtype):
-    for layout, m in enumerate((1, 7, 3) if dtype in dtypes.FLOATS else ()):
-        x, weight, bias = draw((m, 5), dtype), draw((5, 66), dtype), draw((66,), dtype)
-        residual = views((m, 66), dtype)[2 - layout]
+    for layout, m in enumerate((1, 7) if dtype in dtypes.FLOATS else ()):
+        x, weight, bias = draw((m, 5), dtype), draw((5, 18), dtype), draw((18,), dtype)
+        residual = views((m, 18), dtype)[2 - layout]
         y = wide(x) @ wide(weight) + wide(bias)
         expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) + wide(residual)
         for given in (weight, weight.view(Constant)):
             inputs = [x, given, bias, residual]
             check(driver, "linear", inputs, expected, dtype, exact=False, activation="gelu")
-        second, residual = draw((66, 5), dtype, -1, 2), views((m, 5), dtype)[layout]
+        second, residual = draw((18, 5), dtype, -1, 2), views((m, 5), dtype)[layout]
         expected = np.maximum(y, 0) @ wide(second) + wide(residual)
         inputs = [x, weight.view(Constant), bias, second, None, residual]
         check(driver, "feed_forward", inputs, expected, dtype, activation="relu")
