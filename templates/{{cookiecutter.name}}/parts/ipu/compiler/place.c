@@ -30,7 +30,9 @@ static int64_t plan(const dsdk_graph *graph, uint32_t *last_use, block *blocks, 
   }
   for (uint32_t position = 0; position < graph->node_count; position++) {
     const dsdk_node *node = graph->nodes[position];
-    for (uint32_t i = 0; i < node->call->input_count; i++) last_use[node->inputs[i]] = position;
+    for (uint32_t i = 0; i < node->call->input_count; i++) {
+      if (node->inputs[i] != DSDK_NO_VALUE) last_use[node->inputs[i]] = position;
+    }
   }
 
   int64_t end = 0;
