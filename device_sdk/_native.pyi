@@ -29,6 +29,9 @@ def set_device_observer(function: Callable[[Any], None] | None, /) -> None: ...
 def bridge_table_address() -> int:
     """Of the table that bridging/bridge.h describes."""
 
+def apply_erf(values: Any, complement: bool, /) -> None:
+    """Replaces dense float64 values by the C library's erf of them, or erfc."""
+
 def swap_tracer(tracer: Any, /) -> Any:
     """Sets this thread's tracer, or None, and returns the previous one.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk import layout as views
-from device_sdk._native import Layout
+from device_sdk._native import Layout, apply_erf
 from device_sdk.dtypes import (
     BITS,
     FLOATS,
@@ -67,11 +67,10 @@ def _op(
     return OpDef(name, kind, doc, inputs, allowed, rule, reference, sample, bound, decomposition)
 
 
-def _vectorised(function: Callable[[float], float]) -> Callable[[HostArray], HostArray]:
-    def apply(x: HostArray) -> HostArray:
-        return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
-
-    return apply
+def _erf(x: HostArray, complement: bool = False) -> HostArray:
+    values = np.array(x, np.float64, order="C")
+    apply_erf(values.reshape(-1), complement)
+    return values
 
 
 def _power(a: HostArray, b: HostArray) -> Any:
@@ -111,7 +110,7 @@ def sigmoid(x: HostArray) -> Any:
 
 
 def gelu(x: HostArray) -> Any:
-    return x / 2 * _vectorised(math.erfc)(-x / math.sqrt(2))
+    return x / 2 * _erf(-x / math.sqrt(2), complement=True)
 
 
 def gelu_tanh(x: HostArray) -> Any:
@@ -166,7 +165,7 @@ OPS = (
     _op("sin", "x", INEXACT, np.sin, "The sine, over the whole range.", _ulps(4)),
     _op("cos", "x", INEXACT, np.cos, "The cosine, over the whole range.", _ulps(4)),
     _op("tanh", "x", INEXACT, np.tanh, "The hyperbolic tangent.", _ulps(5)),
-    _op("erf", "x", FLOATS, _vectorised(math.erf), "The error function.", Bound(16)),
+    _op("erf", "x", FLOATS, _erf, "The error function.", Bound(16)),
     _op("floor", "x", FLOATS, np.floor, "Rounds towards minus infinity."),
     _op("round", "x", FLOATS, np.rint, "Rounds to the nearest whole number, ties to even."),
     _op("add", "a b", NUMBERS, np.add, "a + b." + _WRAPS),

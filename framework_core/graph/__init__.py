@@ -1,8 +1,9 @@
 """Graphs: capture a function once, optimise it, and replay it from C."""
 
+import functools
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from device_sdk import CaptureError, DTypeError
 from device_sdk.runtime.origins import located
@@ -37,16 +38,23 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
+@overload
 def to_static(
     function: Callable[P, R], /, *, cache_size: int = 32, optimize: bool = True
-) -> "Static[P, R]":
+) -> "Static[P, R]": ...
+@overload
+def to_static(
+    *, cache_size: int = 32, optimize: bool = True
+) -> Callable[[Callable[P, R]], "Static[P, R]"]: ...
+def to_static(function: Any = None, /, *, cache_size: int = 32, optimize: bool = True) -> Any:
     """A function or a module that is traced once for each signature, and then replayed.
 
     At most `cache_size` traces are kept. Without `optimize`, only dead code is removed.
     """
     from framework_core.graph.static import Static
 
-    return Static(function, cache_size=cache_size, optimize=optimize)
+    wrap = functools.partial(Static, cache_size=cache_size, optimize=optimize)
+    return wrap if function is None else wrap(function)
 
 
 def freeze(*weights: Any) -> None:
@@ -58,7 +66,7 @@ def freeze(*weights: Any) -> None:
     for x in weights:
         if not isinstance(x, Tensor) and not hasattr(x, "named_parameters"):
             raise DTypeError(f"freeze takes tensors and modules, not {type(x).__name__}")
-        tensors += [x] if isinstance(x, Tensor) else x._arrays().values()
+        tensors += [x] if isinstance(x, Tensor) else getattr(x, "__wrapped__", x)._arrays().values()
     for x in tensors:
         x.requires_grad = False
         x._freeze()

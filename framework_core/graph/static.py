@@ -1,5 +1,6 @@
 """`to_static`: the cache of a function's traces."""
 
+import copy
 import functools
 import threading
 import types
@@ -105,7 +106,30 @@ class Static(Generic[P, R]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._function, name)
+        found = getattr(self._function, name)
+        if not isinstance(found, types.MethodType):
+            return found
+
+        @functools.wraps(found)
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            """So that `to_static(model).eval()` is still captured."""
+            result = found(*arguments, **keywords)
+            return self if result is self._function else result
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name == "trace_count"
+        if own:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._function, name, value)
+
+    def __deepcopy__(self, memo: Any) -> "Static[P, R]":
+        function = copy.deepcopy(self._function, memo)
+        return Static(
+            function, cache_size=self._cache_size, optimize=self._optimize, watch=self._watch
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)

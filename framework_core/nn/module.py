@@ -9,6 +9,12 @@ from framework_core.io.state import State, Stateful
 from framework_core.tensor import Tensor, ops
 
 
+def _unwrapped(value: Any) -> Any:
+    """The module that `to_static` has wrapped, if this is one."""
+    inner = getattr(value, "__wrapped__", None) if callable(value) else None
+    return inner if isinstance(inner, Module) else value
+
+
 def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Module):
         return list(value._members().items())
@@ -20,7 +26,8 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 def _walk(value: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Everything within a module or a container, by dotted name. It follows no way back up."""
     above = (*above, id(value))
-    for key, item in _items(value):
+    for key, member in _items(value):
+        item = _unwrapped(member)
         if id(item) not in above:
             yield f"{prefix}{key}", item
             yield from _walk(item, f"{prefix}{key}.", above)
@@ -114,7 +121,7 @@ def _replaced(value: Any, convert: Callable[[Tensor], Tensor], done: dict[int, A
     if id(value) in done:
         return done[id(value)][1]
     done[id(value)] = value, convert(value) if isinstance(value, Tensor) else value
-    holder = vars(value) if isinstance(value, Module) else value
+    holder = vars(module) if isinstance(module := _unwrapped(value), Module) else value
     items = _items(holder)
     new = [_replaced(item, convert, done) for _, item in items]
     changed = [(key, x) for (key, old), x in zip(items, new, strict=True) if x is not old]

@@ -1,6 +1,8 @@
 /* The module itself, and how failures become exceptions. */
 #include "binding.h"
 
+#include <math.h>
+
 PyObject *dtype_codes;
 static PyObject *errors, *status_exception;
 
@@ -43,6 +45,19 @@ bool check_signals(host_error *error) {
   return raised;
 }
 
+/* NumPy has no erf, and a Python call for each element would be most of a fallback's time. */
+static PyObject *apply_erf(PyObject *module, PyObject *args) {
+  Py_buffer buffer;
+  int complement;
+  if (!PyArg_ParseTuple(args, "w*p", &buffer, &complement)) return NULL;
+  double *values = buffer.buf;
+  for (size_t i = 0; i < (size_t)buffer.len / sizeof *values; i++) {
+    values[i] = complement ? erfc(values[i]) : erf(values[i]);
+  }
+  PyBuffer_Release(&buffer);
+  Py_RETURN_NONE;
+}
+
 static PyObject *import_name(const char *module_name, const char *name) {
   PyObject *module = PyImport_ImportModule(module_name);
   PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
@@ -57,6 +72,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
       {"set_device_observer", set_device_observer, METH_O, NULL},
       {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},
+      {"apply_erf", apply_erf, METH_VARARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},
       {"current_tracer", current_tracer, METH_NOARGS, NULL},
       {0},

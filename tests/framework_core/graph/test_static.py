@@ -1,6 +1,7 @@
 """What to_static promises: the eager answer on every call, or a clear error."""
 
 import collections
+import copy
 import dataclasses
 import threading
 
@@ -307,6 +308,18 @@ def test_methods_and_nested_functions_are_captured():
     for module in (first, second, first):
         close(module(fc.asarray(A)), np.exp(A) * module.factor)
     assert Scaled.forward.trace_count == 2
+
+
+def test_a_captured_module_is_still_a_part_of_its_parent():
+    model = nn.Sequential(fc.to_static(cache_size=4)(nn.Linear(4, 2)), nn.ReLU())
+    assert list(model.named_parameters()) == ["0.weight", "0.bias"]
+    assert model[0].eval() is model[0]
+    twin = copy.deepcopy(model).to(dtype=fc.float64)
+    model[0].bias = fc.zeros(2, dtype=fc.float32)
+    weight, bias = (x.numpy() for x in twin.parameters())
+    close(twin(fc.asarray(A, dtype=fc.float64)), np.maximum(A @ weight.T + bias, 0))
+    close(model(fc.asarray(A)), np.maximum(A @ weight.T, 0))
+    assert weight.dtype == np.float64
 
 
 def network():
