@@ -59,9 +59,11 @@ def _by_witnesses(exact: HostArray, witnesses: Sequence[HostArray]) -> HostArray
     spread = np.where(np.isinf(exact), np.nan, spread)  # a factor of it may be flushed to 0
     if not spread.ndim or not spread.size:
         return np.asarray(spread * 4 * _MARGIN)
-    # A few witnesses may all be close by chance. Those of a whole line are not.
-    finite = np.where(np.isfinite(spread), spread, 0)
-    usual = np.maximum(np.median(finite, -1, keepdims=True), np.median(finite))
+    # A few witnesses may all be close by chance, or all be cut off by a ReLU. Not so all those of a
+    # line, or of the tensor, that have moved.
+    moved = np.isfinite(spread) & (spread > 0)
+    lines = spread.sum(-1, keepdims=True, where=moved) / np.maximum(moved.sum(-1, keepdims=True), 1)
+    usual = np.maximum(lines, np.median(spread[moved]) if moved.any() else 0)
     return np.where(np.isfinite(spread), (spread + usual) * _MARGIN, np.nan)
 
 

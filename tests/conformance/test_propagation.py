@@ -121,3 +121,11 @@ def test_a_value_that_is_not_finite_is_out_of_bounds(wrong):
     g = Graph(normal(2, 2))
     out = g("matmul", g("tanh", 0), 1)
     assert g.judge(out, change=lambda x: np.where(np.eye(24), wrong, x)).mismatch.wrong.sum() == 24
+
+
+def test_a_fused_relu_does_not_hide_how_far_a_device_may_stray():
+    """Most results are 0 for every witness, so most witnesses have not strayed at all."""
+    x, first, second = normal(0, 3, (256, 256), np.float16, 0.25)
+    g = Graph([x, first, second - np.float16(0.002)])
+    hidden = g("relu", g("matmul", g("tanh", 0), 1))
+    assert g.judge(g("linear", hidden, 2, activation="relu")) is None
