@@ -213,7 +213,7 @@ def many(context: Context) -> None:
 
 @contextmanager
 def _failing_stream(context: Context) -> Iterator[tuple[Stream, str]]:
-    """A stream on which a kernel with a bad index is queued, and that kernel's op."""
+    """A stream on which a kernel with a bad index is queued, and the name of that launch."""
     device = context.device
     stream = device.create_stream()
     with stream:
@@ -232,7 +232,7 @@ def _failing_stream(context: Context) -> Iterator[tuple[Stream, str]]:
                 stall.behind_copies(context, stream, queue, attempts=1)
             except OutOfRangeError:
                 continue  # found by the host, or by launch itself
-            yield stream, name
+            yield stream, next(step.name for step in plan.steps if name in step.name)
             return
     raise CaseUnsupported("no kernel fails after it has been queued")
 
