@@ -1,0 +1,66 @@
+"""Makes any plugin a device of the unmodified PyTorch wheel. See docs/pytorch.md."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from device_sdk import Device, InvalidArgumentError, UnsupportedError, get_device
+from device_sdk.runtime import origins
+from device_sdk.runtime.discovery import is_path, registry
+from framework_core.bridges.torch import naming, native
+
+__all__ = ["backend", "register"]
+
+_lock = threading.Lock()
+_registered: dict[str, str] = {}  # the one plugin, and its name in PyTorch
+
+
+def register(name: str, *, alias: str | None = None) -> Any:
+    """Registers a plugin, given its name or its library's path, and returns its `torch.device`.
+
+    PyTorch knows it as `alias`, which by default is its name with any digits spelled out.
+    A process can have one plugin registered. Registering it again changes nothing.
+    """
+    if not isinstance(name, str) or not isinstance(alias, str | None):
+        raise InvalidArgumentError("register takes a plugin's name, and an alias, as strings")
+    plugin = get_device(registry.add_file(name) if is_path(name) else name)._plugin
+    library = native.build()
+    import torch
+
+    with _lock:
+        known = _registered.get(plugin.name)
+        if known is None or alias not in (None, known):
+            alias = naming.checked(alias or naming.spelled_out(plugin.name), dir(torch))
+            if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+                raise UnsupportedError(
+                    f"cannot register {alias}: PyTorch has one slot for such a device in a "
+                    f"process, and {owner} has taken it. Use a process for each."
+                )
+            devices = [get_device(f"{plugin.name}:{i}") for i in range(plugin.device_count)]
+            native.attach(library, devices)
+            _install(alias, devices)
+            _registered[plugin.name] = alias
+        return torch.device(_registered[plugin.name])
+
+
+def _install(alias: str, devices: Sequence[Device]) -> None:
+    import torch
+
+    from framework_core.bridges.torch import autocast, device_module, kernels, tensors
+
+    tensors.devices[:] = devices
+    origins.skip_package("torch")
+    torch.utils.rename_privateuse1_backend(alias)
+    torch._register_device_module(alias, device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    kernels.install()
+    autocast.install(alias)
+
+
+def backend(graph: Any, example_inputs: Sequence[Any], *, options: Any = None) -> Any:
+    """For `torch.compile(model, backend=backend)`, which also knows it as "device_sdk"."""
+    if not _registered:
+        raise UnsupportedError("call framework_core.bridges.torch.register before compiling")
+    from framework_core.bridges.torch import compiling
+
+    return compiling.compile_graph(graph, example_inputs, options or {})

@@ -1,0 +1,247 @@
+"""Eager mode. An op is served by its row, else by PyTorch's decomposition, else on the CPU."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+
+from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError
+from framework_core.bridges.torch import arguments, decompositions, fallback, rows, tensors
+from framework_core.bridges.torch.arguments import has_kernel, overload
+from framework_core.bridges.torch.rows.table import Declined, Row
+from framework_core.tensor import Tensor, op
+
+Kernel = Callable[..., Any]
+
+#: Registrations last as long as their library does.
+_libraries: list[Any] = []
+#: In-place ops that are not named after their functional form.
+_IN_PLACE = {"normal_functional": "normal_"}
+
+
+class _Thread(threading.local):
+    decomposing: frozenset[Any] = frozenset()
+
+
+_thread = _Thread()
+
+
+def library(namespace: str) -> Any:
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    return _libraries[-1]
+
+
+def entry(kernel: Kernel) -> Kernel:
+    """A function that PyTorch calls, maybe on a backward thread or under torch.compile."""
+
+    def entered(*given: Any, **keywords: Any) -> Any:
+        try:
+            # backward() leaves its caller's context here, and with it the fallback policy.
+            if torch._C._is_key_in_tls("context") and (
+                context := torch._C._get_obj_in_tls("context")
+            ):
+                return context.copy().run(kernel, *given, **keywords)
+            return kernel(*given, **keywords)
+        except OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(str(error)) from error
+
+    return entered
+
+
+class _Call:
+    """Borrows one call's tensors, and sees to it that no result shares their memory."""
+
+    def __init__(self, row: Row, values: Sequence[Any]) -> None:
+        self._row, self._blocks = row, set[int]()
+        flat = (x for value in values for x in (value if type(value) is list else (value,)))
+        self._first = next(x for x in flat if isinstance(x, torch.Tensor) and not x.is_cpu)
+
+    def operand(self, x: Any, *, listed: bool = False) -> Any:
+        if type(x) is list:
+            return [self.operand(item, listed=True) for item in x]
+        if not isinstance(x, torch.Tensor):
+            return arguments.translated(x)
+        first = self._first
+        if x.get_device() != first.get_device():
+            if not x.is_cpu or (x.ndim and not (listed and self._row.takes_cpu_indices)):
+                raise arguments.mixed(first.device, x.device)
+            if self._row.is_pointwise and first.ndim and first.is_floating_point():
+                return arguments.translated(x.item())
+            x = x.to(first.device)
+        arguments.translated(x.dtype)
+        if x.ndim > tensors.MAX_RANK:
+            raise Declined(f"a tensor has more than {tensors.MAX_RANK} dimensions")
+        borrowed = tensors.borrow(x)
+        self._blocks.add(borrowed._block)
+        return borrowed
+
+    def result(self, x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(self.result, x))
+        if not isinstance(x, Tensor):
+            return x
+        if x._block in self._blocks or x._offset or not tensors.is_dense(x._layout):
+            x = op.copy(x)
+        self._blocks.add(x._block)
+        return tensors.adopt(x)
+
+
+def _decomposed(aten: Any, given: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    outer = _thread.decomposing
+    _thread.decomposing = outer | {aten}
+    try:
+        with torch._C._DisableAutocast():
+            result = decompositions.table()[aten](*given, **keywords)
+    except NotImplementedError:
+        return NotImplemented
+    finally:
+        _thread.decomposing = outer
+    taken = {x.untyped_storage()._cdata for x in given if isinstance(x, torch.Tensor)}
+
+    def fresh(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        shared = x.untyped_storage()._cdata in taken or (0 in x.stride() and x.numel() > 1)
+        return x.clone() if shared else x
+
+    return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
+
+
+def _functional(aten: Any, row: Row | None) -> Kernel:
+    decomposes = aten in decompositions.table()
+
+    def kernel(*given: Any, **keywords: Any) -> Any:
+        reason = "PyTorch's decomposition does not cover this call"
+        if row:
+            values = arguments.bound(aten, given, keywords)
+            call = _Call(row, values)
+            try:
+                return call.result(row.function(*map(call.operand, values)))
+            except Declined as refusal:
+                reason = str(refusal)
+            except (InvalidArgumentError, DTypeError) as error:
+                return fallback.run(aten, given, keywords, str(error), valid=False)
+        if decomposes and aten not in _thread.decomposing:
+            result = _decomposed(aten, given, keywords)
+            if result is not NotImplemented:
+                return result
+        return fallback.run(aten, given, keywords, reason, valid=False)
+
+    return kernel
+
+
+def _store(result: Any, target: Any) -> Any:
+    if result.device != target.device:
+        raise arguments.mixed(result.device, target.device)
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    return tensors.copy(result, target)
+
+
+def _in_place(functional: Kernel) -> Kernel:
+    def kernel(target: Any, /, *given: Any, **keywords: Any) -> Any:
+        result = functional(target, *given, **keywords)
+        if result.shape != target.shape:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+                f"{list(result.shape)}"
+            )
+        return _store(result, target)
+
+    return kernel
+
+
+def _with_outputs(functional: Kernel, variant: Any) -> Kernel:
+    names = [x.name for x in variant._schema.arguments if x.is_out]
+    types_result = any(x.name == "dtype" and x.kwarg_only for x in variant._schema.arguments)
+
+    def kernel(*given: Any, **keywords: Any) -> Any:
+        targets = [keywords.pop(name) for name in names]
+        if types_result and keywords.get("dtype") is None:
+            keywords["dtype"] = targets[0].dtype
+        results = functional(*given, **keywords)
+        stored = tuple(
+            _store(result, target.resize_(result.shape))
+            for result, target in zip(results if names[1:] else [results], targets, strict=True)
+        )
+        return stored if names[1:] else stored[0]
+
+    return kernel
+
+
+def _filling(aten: Any, function: Callable[..., Tensor]) -> Kernel:
+    """An op with no operand but its output."""
+
+    def kernel(*given: Any, out: Any) -> Any:
+        try:
+            values = [arguments.translated(x) for x in arguments.bound(aten, given, {})[:-1]]
+            dtype, device = arguments.translated(out.dtype), tensors.devices[out.get_device()]
+            result = function(*values, dtype, None, device)
+        except (Declined, InvalidArgumentError, DTypeError) as error:
+            return fallback.run(aten, given, {"out": out}, str(error), valid=False)
+        made = tensors.adopt(result)
+        return tensors.copy(made, out.resize_(made.shape))
+
+    return kernel
+
+
+def _inputs(aten: Any) -> list[tuple[str, bool]]:
+    return [(str(x.type), x.kwarg_only) for x in aten._schema.arguments if not x.is_out]
+
+
+def _variants(aten: Any, functional: Kernel) -> Iterator[tuple[Any, Kernel]]:
+    """The op's in-place and `out=` forms. Those with no CPU kernel are made of other ops."""
+    name = aten._schema.name.removeprefix("aten::")
+    for packet in (name, _IN_PLACE.get(name, f"{name}_")):
+        forms = getattr(torch.ops.aten, packet, None)
+        for other in (getattr(forms, which) for which in (forms.overloads() if forms else ())):
+            if not other._schema.is_mutable or _inputs(other) != _inputs(aten):
+                continue
+            if other is not aten and arguments.is_dispatched(other) and has_kernel(other, "CPU"):
+                if packet == name:
+                    yield other, _with_outputs(functional, other)
+                else:
+                    yield other, _in_place(functional)
+
+
+def _kernels() -> dict[Any, Kernel]:
+    served: dict[Any, Row | None] = {
+        aten: None
+        for aten in decompositions.table()
+        if arguments.is_dispatched(aten)
+        and has_kernel(aten, "CPU")
+        and not (aten.is_view or has_kernel(aten, "CompositeImplicitAutograd"))
+    }
+    served |= {overload(name): row for name, row in rows.ROWS.items() if row.is_eager}
+    kernels: dict[Any, Kernel] = {}
+    for aten, row in served.items():
+        kernels[aten] = _functional(aten, row)
+        kernels.update(_variants(aten, kernels[aten]))
+    for name, function in rows.FILLS.items():
+        kernels[overload(name)] = _filling(overload(name), function)
+    kernels[overload("_copy_from")] = tensors.copy
+    return kernels
+
+
+def _unserved(aten: Any, /, *given: Any, **keywords: Any) -> Any:
+    return fallback.run(aten, given, keywords, "the bridge does not lower this op")
+
+
+def hide_from_dynamo(function: Kernel) -> None:
+    """torch.compile would otherwise trace it wherever compiled code runs an op eagerly."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def install() -> None:
+    aten = library("aten")
+    for each, kernel in _kernels().items():
+        aten.impl(each, entry(kernel), "PrivateUse1")
+    for key in ("Conjugate", "Negative"):  # which would resolve their flags by a copy, for ever
+        aten.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    library("_").fallback(entry(_unserved), "PrivateUse1")
+    hide_from_dynamo(entry(_unserved))

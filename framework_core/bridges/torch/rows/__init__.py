@@ -1,0 +1,15 @@
+"""ATen ops as functions of our tensors. Importing a family adds its rows to the table."""
+
+from framework_core.bridges.torch.rows import (  # noqa: F401
+    indexing,
+    normalisation,
+    pointwise,
+    products,
+    random,
+    reductions,
+    shapes,
+    windows,
+)
+from framework_core.bridges.torch.rows.table import FILLS, ROWS
+
+__all__ = ["FILLS", "ROWS"]

@@ -1,0 +1,145 @@
+/* The allocators. The host does the caching; this counts what PyTorch's storages hold. */
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <map>
+#include <mutex>
+
+#include "shim.h"
+
+namespace shim {
+namespace {
+
+using c10::CachingDeviceAllocator::DeviceStats;
+
+/* Never destroyed, because tensors may outlive the library's statics. */
+struct Books {
+  std::mutex lock;
+  std::map<c10::DeviceIndex, DeviceStats> statistics;
+  std::map<const char *, size_t> pinned;
+} &books = *new Books;
+
+struct Allocation {
+  void *address;
+  size_t bytes;
+  c10::DeviceIndex index;
+};
+
+void release(void *context) {
+  std::unique_ptr<Allocation> allocation(static_cast<Allocation *>(context));
+  host->deallocate(allocation->address);
+  std::lock_guard held(books.lock);
+  books.statistics[allocation->index].allocation[0].decrease(1);
+  books.statistics[allocation->index].allocated_bytes[0].decrease(allocation->bytes);
+}
+
+bridge_memory memory_of(c10::DeviceIndex index) {
+  bridge_memory memory;
+  check(host->memory(devices[resolve(index)], &memory));
+  return memory;
+}
+
+struct DeviceMemory final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void *address;
+    c10::DeviceIndex index = resolve(-1);
+    check(host->allocate(devices[index], bytes, &address));
+    return own(address, bytes, index);
+  }
+  void copy_data(void *dst, const void *src, size_t bytes) const override {
+    check(host->copy(nullptr, dst, src, bytes));
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {
+    for (bridge_device *device : devices) check(host->empty_cache(device));
+  }
+  /* The host knows which streams use an allocation. */
+  void recordStream(const c10::DataPtr &, c10::Stream) override {}
+  DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    auto reserved = static_cast<int64_t>(memory_of(index).reserved);
+    std::lock_guard held(books.lock);
+    DeviceStats &statistics = books.statistics[resolve(index)];
+    statistics.reserved_bytes[0].current = reserved;
+    statistics.reserved_bytes[0].peak = std::max(statistics.reserved_bytes[0].peak, reserved);
+    return statistics;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    reset(index, &c10::CachingAllocator::Stat::reset_accumulated);
+  }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    reset(index, &c10::CachingAllocator::Stat::reset_peak);
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    bridge_memory memory = memory_of(index);
+    TORCH_CHECK_NOT_IMPLEMENTED(memory.total_bytes, "the plugin does not report its capacity");
+    return {memory.free_bytes, memory.total_bytes};
+  }
+
+  static void reset(c10::DeviceIndex index, void (c10::CachingAllocator::Stat::*how)()) {
+    std::lock_guard held(books.lock);
+    DeviceStats &all = books.statistics[resolve(index)];
+    for (auto *each : {&all.allocation, &all.allocated_bytes, &all.reserved_bytes}) {
+      ((*each)[0].*how)();
+    }
+  }
+};
+
+/* Ordinary host memory: an upload has read its source when it returns. */
+struct PinnedMemory final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void *address = c10::alloc_cpu(bytes);
+    std::lock_guard held(books.lock);
+    if (address) books.pinned[static_cast<char *>(address)] = bytes;
+    return {address, address, unpin, c10::Device(c10::kCPU)};
+  }
+  void copy_data(void *dst, const void *src, size_t bytes) const override {
+    default_copy_data(dst, src, bytes);
+  }
+
+  static void unpin(void *address) {
+    std::lock_guard held(books.lock);
+    books.pinned.erase(static_cast<char *>(address));
+    c10::free_cpu(address);
+  }
+};
+
+}  // namespace
+
+c10::Allocator *allocator() {
+  static auto *one = new DeviceMemory;
+  return one;
+}
+
+c10::Allocator *pinned_allocator() {
+  static auto *one = new PinnedMemory;
+  return one;
+}
+
+bool is_pinned(const void *address) {
+  auto *byte = static_cast<const char *>(address);
+  std::lock_guard held(books.lock);
+  auto next = books.pinned.upper_bound(byte);
+  return next != books.pinned.begin() && byte < std::prev(next)->first + std::prev(next)->second;
+}
+
+c10::DataPtr own(void *address, size_t bytes, c10::DeviceIndex index) {
+  if (!address) return {nullptr, c10::Device(TYPE, index)};
+  std::lock_guard held(books.lock);
+  books.statistics[index].allocation[0].increase(1);
+  books.statistics[index].allocated_bytes[0].increase(bytes);
+  return {address, new Allocation{address, bytes, index}, release, c10::Device(TYPE, index)};
+}
+
+void resize(const c10::Storage &storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DeviceGuard guard(storage.device());
+  c10::DataPtr fresh = allocator()->allocate(bytes);
+  if (storage.data()) {
+    allocator()->copy_data(fresh.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  }
+  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace shim

@@ -1,0 +1,199 @@
+/* The current device and stream, events, generators, and PyTorch's hooks. */
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "shim.h"
+
+namespace shim {
+namespace {
+
+constexpr uint64_t FOR_EVER = UINT64_MAX;
+/* PyTorch never gives a stream back, so streams are handed out in turn from a pool. */
+constexpr c10::StreamId POOL = 8;
+
+thread_local c10::DeviceIndex current_device = 0;
+thread_local std::array<c10::StreamId, 128> current_streams{};
+
+struct Streams {
+  /* The first is the default stream. */
+  std::array<std::atomic<bridge_stream *>, 1 + POOL> known{};
+  std::atomic<uint32_t> taken{0};
+};
+Streams *streams;
+
+bridge_stream *stream_of(const c10::Stream &stream) {
+  bool inside = stream.id() >= 0 && stream.id() <= POOL;
+  auto &known = streams[resolve(stream.device_index())].known;
+  TORCH_CHECK(inside && known[stream.id()], "there is no ", stream);
+  return known[stream.id()];
+}
+
+bool is_done(dsdk_status status) {
+  if (status != DSDK_TIMEOUT) check(status);
+  return status == DSDK_OK;
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  static c10::Stream named(c10::DeviceIndex index, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, c10::Device(TYPE, index), id);
+  }
+
+  c10::DeviceType type() const override { return TYPE; }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(devices.size());
+  }
+  c10::Device getDevice() const override { return {TYPE, current_device}; }
+  void setDevice(c10::Device device) const override { current_device = resolve(device.index()); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < deviceCount()) current_device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {TYPE, std::exchange(current_device, resolve(device.index()))};
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    check(host->synchronize(devices[resolve(index)]));
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    c10::DeviceIndex index = resolve(device.index());
+    return named(index, current_streams[index]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return named(resolve(device.index()), 0);
+  }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    c10::DeviceIndex index = resolve(device.index());
+    c10::StreamId id = 1 + streams[index].taken++ % POOL;
+    if (bridge_stream *made, *none = nullptr; !streams[index].known[id]) {
+      check(host->create_stream(devices[index], &made));
+      if (!streams[index].known[id].compare_exchange_strong(none, made)) host->destroy_stream(made);
+    }
+    return named(index, id);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    c10::Stream previous = getStream(stream.device());
+    if (previous.id() == stream.id()) return previous;
+    bridge_stream *next = stream_of(stream);
+    if (previous.id()) host->pop_stream(stream_of(previous));
+    current_streams[previous.device_index()] = 0;
+    if (stream.id()) check(host->push_stream(next));
+    current_streams[previous.device_index()] = stream.id();
+    return previous;
+  }
+  bool queryStream(const c10::Stream &stream) const override {
+    return is_done(host->wait_stream(stream_of(stream), 0));
+  }
+  void synchronizeStream(const c10::Stream &stream) const override {
+    check(host->wait_stream(stream_of(stream), FOR_EVER));
+  }
+
+  void record(void **event, const c10::Stream &stream, c10::DeviceIndex,
+              c10::EventFlag) const override {
+    bridge_event *fresh;
+    check(host->record_event(stream_of(stream), &fresh));
+    host->destroy_event(static_cast<bridge_event *>(std::exchange(*event, fresh)));
+  }
+  void destroyEvent(void *event, c10::DeviceIndex) const noexcept override {
+    host->destroy_event(static_cast<bridge_event *>(event));
+  }
+  void block(void *event, const c10::Stream &stream) const override {
+    check(host->order_after(stream_of(stream), static_cast<bridge_event *>(event)));
+  }
+  bool queryEvent(void *event) const override {
+    return is_done(host->wait_event(static_cast<bridge_event *>(event), 0));
+  }
+  void synchronizeEvent(void *event) const override {
+    check(host->wait_event(static_cast<bridge_event *>(event), FOR_EVER));
+  }
+};
+
+/* A Philox key, and how many blocks of its sequence have been used. */
+struct Generator final : c10::GeneratorImpl {
+  uint64_t words[2] = {c10::default_rng_seed_val, 0};
+
+  explicit Generator(c10::DeviceIndex index)
+      : GeneratorImpl({TYPE, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  void set_current_seed(uint64_t seed) override { words[0] = seed, words[1] = 0; }
+  uint64_t current_seed() const override { return words[0]; }
+  void set_offset(uint64_t offset) override { words[1] = offset; }
+  uint64_t get_offset() const override { return words[1]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return words[0];
+  }
+  void set_state(const c10::TensorImpl &state) override {
+    at::detail::check_rng_state(state);
+    TORCH_CHECK(state.numel() == sizeof words, "this device's RNG state has 16 bytes");
+    memcpy(words, state.data(), sizeof words);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    at::TensorBase state = at::detail::empty_cpu({sizeof words}, c10::kByte);
+    memcpy(state.mutable_data_ptr(), words, sizeof words);
+    return state.getIntrusivePtr();
+  }
+  Generator *clone_impl() const override {
+    auto *copy = new Generator(device_.index());
+    memcpy(copy->words, words, sizeof words);
+    return copy;
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  Guard guard;
+  std::vector<at::Generator> generators;
+
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::DeviceIndex deviceCount() const override { return guard.deviceCount(); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device; }
+  void setCurrentDevice(c10::DeviceIndex index) const override { current_device = resolve(index); }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
+    return std::exchange(current_device, resolve(index));
+  }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
+    return exchangeDevice(index);
+  }
+  const at::Generator &getDefaultGenerator(c10::DeviceIndex index) const override {
+    return generators[resolve(index)];
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Generator>(resolve(index));
+  }
+  c10::Device getDeviceFromPtr(void *address) const override {
+    auto found = std::find(devices.begin(), devices.end(), host->device_of(address));
+    TORCH_CHECK(found != devices.end(), address, " is not an address of this device");
+    return {TYPE, static_cast<c10::DeviceIndex>(found - devices.begin())};
+  }
+  bool isPinnedPtr(const void *address) const override { return is_pinned(address); }
+  c10::Allocator *getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  void resizePrivateUse1Bytes(const c10::Storage &storage, size_t bytes) const override {
+    resize(storage, bytes);
+  }
+};
+
+}  // namespace
+
+c10::DeviceIndex resolve(c10::DeviceIndex index) {
+  TORCH_CHECK(index < static_cast<int>(devices.size()), "there is no ", c10::Device(TYPE, index),
+              ": the plugin has ", devices.size(), " device(s)");
+  return index < 0 ? current_device : index;
+}
+
+void register_device() {
+  auto *hooks = new Hooks;
+  streams = new Streams[devices.size()];
+  for (c10::DeviceIndex index = 0; index < hooks->deviceCount(); index++) {
+    streams[index].known[0] = host->current_stream(devices[index]);
+    hooks->generators.push_back(hooks->getNewGenerator(index));
+  }
+  at::RegisterPrivateUse1HooksInterface(hooks);
+  c10::impl::registerDeviceGuard(TYPE, &hooks->guard);
+  c10::SetAllocator(TYPE, allocator());
+}
+
+}  // namespace shim

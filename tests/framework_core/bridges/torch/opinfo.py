@@ -1,0 +1,150 @@
+"""Runs PyTorch's OpInfo samples in float32 on a device, against the CPU.
+
+    python opinfo.py RESULTS [--plugin NAME] [--samples N] [--share N] [--only NAME ...]
+
+Each entry adds a line of JSON to RESULTS, and a run goes on after the entries that are there.
+An entry is announced before it runs, so that one which ends the process is known as a crash.
+"""
+
+import argparse
+import collections
+import json
+import random
+import traceback
+import warnings
+from pathlib import Path
+
+#: Their values are random or were never written, so only shapes and dtypes are compared.
+BY_SHAPE = {
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+    "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "uniform",
+    "nn.functional.alpha_dropout", "nn.functional.dropout", "nn.functional.dropout2d",
+    "nn.functional.dropout3d", "nn.functional.feature_alpha_dropout.with_train",
+    "normal.in_place", "normal.number_mean",
+}  # fmt: skip
+
+
+def is_random(name, sample):
+    keywords = sample.kwargs
+    if name == "nn.functional.multi_head_attention_forward":
+        return sample.args[9] > 0  # dropout_p
+    if name == "nn.functional.rrelu":
+        return keywords.get("training", False)
+    if name.startswith("nn.functional.fractional_max_pool"):
+        return keywords.get("_random_samples") is None
+    if name in ("svd_lowrank", "pca_lowrank"):
+        return True
+    return name in BY_SHAPE or keywords.get("dropout_p", 0) > 0
+
+
+def moved(x, device):
+    """A copy with the same strides and offset, in a copy of the whole storage."""
+    if isinstance(x, str | torch.device) and str(x) == "cpu":
+        return device
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.layout != torch.strided:
+        return x.to(device)
+    whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def call(entry, sample, device):
+    def move(x):
+        if type(x) in (list, tuple):
+            return type(x)(map(move, x))
+        return {k: move(v) for k, v in x.items()} if type(x) is dict else moved(x, device)
+
+    first, rest, keywords = move((sample.input, sample.args, sample.kwargs))
+    if entry.name == "tensor_split":  # whose indices must be on the CPU
+        rest = sample.args
+    return entry.op(first, *rest, **keywords)
+
+
+def compare(actual, expected, by_shape):
+    for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if not isinstance(b, torch.Tensor):
+            torch.testing.assert_close(a, b) if isinstance(b, float) else _same(a, b)
+        elif by_shape:
+            _same((a.shape, a.dtype), (b.shape, b.dtype))
+        else:
+            torch.testing.assert_close(a.cpu(), b, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def _same(a, b):
+    assert a == b, f"{a} is not {b}"
+
+
+def judge(entry, device, limit):
+    """match, differs or raises, with the reason; or unrun, if the CPU runs no sample."""
+    torch.manual_seed(0)
+    try:
+        samples = list(entry.sample_inputs("cpu", torch.float32))
+    except Exception as error:
+        return "unrun", f"no samples: {error}"
+    if limit and len(samples) > limit:
+        samples = random.Random(0).sample(samples, limit)
+    verdict = "unrun", "there are no samples"
+    for sample in samples:
+        try:
+            expected = call(entry, sample, torch.device("cpu"))
+        except Exception as error:
+            verdict = verdict if verdict[0] == "match" else ("unrun", f"on the CPU: {error}")
+            continue
+        try:
+            actual = call(entry, sample, device)
+        except Exception:
+            return "raises", f"{sample.summary()}\n{traceback.format_exc(-2)}"
+        try:
+            compare(actual, expected, is_random(entry.full_name, sample))
+        except Exception as error:
+            return "differs", f"{sample.summary()}\n{error}"
+        verdict = "match", ""
+    return verdict
+
+
+def read(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {record["name"]: record for record in map(json.loads, lines)}
+
+
+def main():
+    global torch, tree_leaves
+    parser = argparse.ArgumentParser()
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--plugin", default="custom_cpu")
+    parser.add_argument("--samples", type=int, help="at most this many of each entry")
+    parser.add_argument("--share", type=int, help="a seeded choice of this many entries")
+    parser.add_argument("--only", nargs="+")
+    options = parser.parse_args()
+
+    import torch
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.utils._pytree import tree_leaves
+
+    from framework_core.bridges.torch import register
+
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    device = register(options.plugin)
+    counts = torch.get_device_module(device).fallback_counts
+    entries = [x for x in op_db if torch.float32 in x.supported_dtypes("cpu")]
+    if options.share:
+        entries = random.Random(0).sample(entries, options.share)
+    done = read(options.results)
+    with options.results.open("a", buffering=1) as log:
+        for entry in entries:
+            name = entry.full_name
+            if name in done or (options.only and name not in options.only):
+                continue
+            print(json.dumps({"name": name, "verdict": "crash"}), file=log)
+            before = collections.Counter(counts())
+            verdict, reason = judge(entry, device, options.samples)
+            fallbacks = sorted(collections.Counter(counts()) - before)
+            record = {"name": name, "verdict": verdict, "reason": reason, "fallbacks": fallbacks}
+            print(json.dumps(record), file=log)
+
+
+if __name__ == "__main__":
+    main()
