@@ -10,7 +10,16 @@ from device_sdk.abi import HEADER, ffi
 from device_sdk.ops import CATALOGUE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = ["README.md", "python-plugins.md", "profiling.md", "runtime.md", "tensors.md", "training.md"]
+RUN = [
+    "README.md",
+    "python-plugins.md",
+    "profiling.md",
+    "runtime.md",
+    "tensors.md",
+    "training.md",
+    "graphs.md",
+    "porting.md",
+]
 ABI_NAME = r"\b(?:dsdk|DSDK)_\w+"
 
 

@@ -12,8 +12,8 @@ BLOCK = re.compile(r"([^\n]*)\n\n```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 def is_shown(excerpt, printed):
     """Whether each line was printed, in order. `...` stands for any text."""
-    lines = [" ".join(line.split()) for line in excerpt.splitlines()]
-    pattern = re.escape("...".join(lines)).replace(r"\.\.\.", ".*?")
+    pieces = (piece for line in excerpt.splitlines() for piece in line.split("..."))
+    pattern = ".*?".join(re.escape(" ".join(piece.split())) for piece in pieces)
     return re.search(pattern, " ".join(printed.split())) is not None
 
 
