@@ -14,7 +14,8 @@ from device_sdk.conformance.symptoms import show
 from device_sdk.conformance.trial import Recipe, Trial
 from device_sdk.errors import Error
 
-_SECONDS = 1.5  # for shrinking one failure
+#: For shrinking one failure: of this process's CPU time, and on a busy machine or a slow device.
+_CPU_SECONDS, _SECONDS = 1.5, 10
 
 _BY_TWIST = {
     "bad_index": "an index out of range goes unnoticed, or touches memory",
@@ -62,13 +63,13 @@ def _still_failing(
 
 
 def shrink(context: Context, outcome: Outcome) -> Outcome:
-    deadline = time.monotonic() + _SECONDS
+    budget, deadline = time.process_time() + _CPU_SECONDS, time.monotonic() + _SECONDS
     while not outcome.trial.recipe.variant.is_huge:
         recipe = dataclasses.replace(outcome.trial.recipe, choices=outcome.trial.choices)
         candidates = (
             _still_failing(context, simpler, recipe, empty=_has_empty_operand(outcome.trial))
             for simpler in _simpler(recipe)
-            if time.monotonic() < deadline
+            if time.process_time() < budget and time.monotonic() < deadline
         )
         smaller = next(filter(None, candidates), None)
         if smaller is None:
