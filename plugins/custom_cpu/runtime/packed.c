@@ -48,7 +48,8 @@ const char *packed_find(dsdk_device *device, dsdk_memory memory, const packed_ke
     uint64_t start = trace_begin(ticket);
     key->pack(context, copy->data);
     trace_end(ticket, DSDK_TRACE_RANGE, "pack weights", start);
-    trace_counter(ticket, "packed bytes", (double)(device->packed_bytes += bytes));
+    uint64_t total = atomic_fetch_add(&device->packed_bytes, bytes) + bytes;
+    trace_counter(ticket, "packed bytes", (double)total);
     copy->key = *key;
     copy->next = constant->copies;
     constant->copies = copy;
@@ -67,5 +68,6 @@ void packed_drop(dsdk_device *device, allocation *constant) {
     host_free(device->host, copy);
   }
   trace_ticket ticket = trace_ticket_for(&device->tracer, 0);
-  trace_counter(&ticket, "packed bytes", (double)device->packed_bytes);
+  uint64_t total = atomic_load(&device->packed_bytes);
+  trace_counter(&ticket, "packed bytes", (double)total);
 }
