@@ -53,6 +53,8 @@ def _install(alias: str, devices: Sequence[Device]) -> None:
     torch.utils.rename_privateuse1_backend(alias)
     torch._register_device_module(alias, device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # nn.Transformer would otherwise choose nested tensors, which the device does not have.
+    torch.backends.mha.set_fastpath_enabled(False)
     kernels.install()
     autocast.install(alias)
 

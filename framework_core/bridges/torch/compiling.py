@@ -48,9 +48,8 @@ def _placed(nodes: Sequence[Node]) -> dict[Node, Any]:
 class _Program:
     """One forward or backward graph. A step is a segment, or a node that PyTorch runs eagerly."""
 
-    _boxed_call = True
-
     def __init__(self, module: Any, example_inputs: Any, *, freeze: bool = False) -> None:
+        self._boxed_call = True  # on the instance, because Dynamo's wrappers copy its __dict__
         graph = module.graph
         self._inputs = graph.find_nodes(op="placeholder")
         self._output = graph.output_node()

@@ -11,6 +11,7 @@ from torch import accelerator
 from framework_core.bridges.torch import tensors
 
 _PROCESS = os.getpid()
+_initialized = True  # without which checkpointing would not keep the generators' states
 
 Event, Stream = torch.Event, torch.Stream
 current_device = accelerator.current_device_index

@@ -8,7 +8,14 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError
-from framework_core.bridges.torch import arguments, decompositions, fallback, rows, tensors
+from framework_core.bridges.torch import (
+    arguments,
+    composites,
+    decompositions,
+    fallback,
+    rows,
+    tensors,
+)
 from framework_core.bridges.torch.arguments import has_kernel, overload
 from framework_core.bridges.torch.rows.table import Declined, Row
 from framework_core.tensor import Tensor, op
@@ -142,9 +149,12 @@ def _store(result: Any, target: Any) -> Any:
     return tensors.copy(result, target)
 
 
-def _in_place(functional: Kernel) -> Kernel:
+def _in_place(functional: Kernel, variant: Any) -> Kernel:
+    # PyTorch leaves out arguments that have their defaults, which the functional form may lack.
+    defaults = [x.default_value for x in variant._schema.arguments[1:] if not x.kwarg_only]
+
     def kernel(target: Any, /, *given: Any, **keywords: Any) -> Any:
-        result = functional(target, *given, **keywords)
+        result = functional(target, *given, *defaults[len(given) :], **keywords)
         if result.shape != target.shape:
             raise RuntimeError(
                 f"output with shape {list(target.shape)} doesn't match the broadcast shape "
@@ -202,10 +212,7 @@ def _variants(aten: Any, functional: Kernel) -> Iterator[tuple[Any, Kernel]]:
             if not other._schema.is_mutable or _inputs(other) != _inputs(aten):
                 continue
             if other is not aten and arguments.is_dispatched(other) and has_kernel(other, "CPU"):
-                if packet == name:
-                    yield other, _with_outputs(functional, other)
-                else:
-                    yield other, _in_place(functional)
+                yield other, (_with_outputs if packet == name else _in_place)(functional, other)
 
 
 def _kernels() -> dict[Any, Kernel]:
@@ -223,6 +230,8 @@ def _kernels() -> dict[Any, Kernel]:
         kernels.update(_variants(aten, kernels[aten]))
     for name, function in rows.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
+    for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():
+        kernels[overload(name)] = composite
     kernels[overload("_copy_from")] = tensors.copy
     return kernels
 
@@ -241,6 +250,8 @@ def install() -> None:
     aten = library("aten")
     for each, kernel in _kernels().items():
         aten.impl(each, entry(kernel), "PrivateUse1")
+    for name, composite in composites.DIFFERENTIABLE.items():
+        aten.impl(name, entry(composite), "AutogradPrivateUse1")
     for key in ("Conjugate", "Negative"):  # which would resolve their flags by a copy, for ever
         aten.impl("_copy_from", torch.library.fallthrough_kernel, key)
     library("_").fallback(entry(_unserved), "PrivateUse1")

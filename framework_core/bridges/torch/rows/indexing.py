@@ -69,6 +69,14 @@ def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
     return result if x.shape else result[0]
 
 
+@row("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
+    if indices.ndim > 1 or indices.dtype != dtypes.int64 or getattr(value, "shape", ()):
+        raise InvalidArgumentError("it takes a vector of int64 and one value")
+    key = [*[None] * axis_of(x, dim), lifted(indices)]
+    return fc.reshape(_index_put(lifted(x), key, value, False), x.shape)
+
+
 @row("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     if weight.ndim != 2:

@@ -104,7 +104,7 @@ def _batch_norm_of(
     return cast(result, x.dtype), filled(0, (0,), x, dtype), filled(0, (0,), x, dtype)
 
 
-@row("native_batch_norm")
+@row("native_batch_norm _native_batch_norm_legit")
 def _batch_norm(x: Tensor, *rest: Any) -> Any:
     *parameters, training, momentum, epsilon = rest
     if training:

@@ -138,6 +138,16 @@ def _rounded(x: Tensor, decimals: int) -> Any:
     return op.round(x * scale) / scale if decimals >= 0 else op.round(x / scale) * scale
 
 
+@row("nan_to_num")
+def _finite(x: Tensor, nan: Any, above: Any, below: Any) -> Any:
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    most = float(dtypes.finfo(x.dtype).max)
+    result = op.where(x == math.inf, most if above is None else above, x)
+    result = op.where(x == -math.inf, -most if below is None else below, result)
+    return op.where(op.isnan(x), nan or 0.0, result)
+
+
 def _form(approximate: str, exact: Function, tanh: Function) -> Function:
     if approximate not in ("none", "tanh"):
         raise InvalidArgumentError("approximate is none or tanh")

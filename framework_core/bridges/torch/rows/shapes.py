@@ -53,6 +53,13 @@ def padded(x: Tensor, widths: list[int], value: Any) -> Any:
     return result
 
 
+@row("roll")
+def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Any:
+    if len(shifts) != max(len(dims), 1):
+        raise InvalidArgumentError("there must be a shift for each dimension")
+    return fc.roll(x, shifts, axis=dims or None) if x.size else x
+
+
 def _fill(x: Tensor, value: Any = 0) -> Any:
     if isinstance(value, Tensor) and value.shape:
         raise InvalidArgumentError("the value must be 0-d")

@@ -213,7 +213,21 @@ def _bins(x: Tensor, extent: int, count: int) -> Tensor:
     """[extent, count]: the share that each element has in each of an adaptive pool's bins."""
     bins, elements = iota(count, x), iota(extent, x)[:, None]
     start, end = bins * extent // count, ((bins + 1) * extent + count - 1) // count
-    return cast((start <= elements) & (elements < end), x.dtype) / cast(end - start, x.dtype)  # type: ignore[no-any-return]
+    return op.divide(
+        cast((start <= elements) & (elements < end), x.dtype), cast(end - start, x.dtype)
+    )
+
+
+@row("_adaptive_avg_pool3d")
+def _adaptive_average(x: Tensor, counts: list[int]) -> Any:
+    if x.ndim not in (4, 5) or not x.size or min(counts) < 1:
+        raise InvalidArgumentError("the rank or an extent is wrong")
+    result = wide(floating(x))
+    for axis, count in enumerate(counts, -3):
+        shares, last = _bins(result, x.shape[axis], count), fc.moveaxis(result, axis, -1)
+        terms = op.where(shares > 0, last[..., None] * shares, 0.0)  # NaN stays in its bins
+        result = fc.moveaxis(op.sum(terms, axes=-2), -1, axis)
+    return op.copy(result, dtype=x.dtype)
 
 
 @row("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")

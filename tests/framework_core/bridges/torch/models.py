@@ -80,7 +80,7 @@ def finetune(device, prepare=lambda model: model):
     """Dropout is off, because a device draws other numbers than the CPU."""
 
     def losses(model, batch):
-        optimiser, history = torch.optim.AdamW(model.parameters(), lr=1e-4), []
+        optimiser, history = torch.optim.AdamW(model.parameters(), lr=1e-5), []
         for _ in range(10):
             vectors = embed(model, batch)
             wanted = torch.tensor([1, 2, 0], device=vectors.device)

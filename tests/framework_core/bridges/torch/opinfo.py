@@ -1,6 +1,6 @@
 """Runs PyTorch's OpInfo samples in float32 on a device, against the CPU.
 
-    python opinfo.py RESULTS [--plugin NAME] [--samples N] [--share N] [--only NAME ...]
+    python opinfo.py RESULTS [--plugin NAME] [--samples N] [--share N] [--form FORM]
 
 Each entry adds a line of JSON to RESULTS, and a run goes on after the entries that are there.
 An entry is announced before it runs, so that one which ends the process is known as a crash.
@@ -50,7 +50,36 @@ def moved(x, device):
     return whole.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def call(entry, sample, device):
+def plain(entry, first, rest, keywords):
+    return entry.op(first, *rest, **keywords)
+
+
+def in_place(entry, first, rest, keywords):
+    """Into a view with gaps, which must keep their values."""
+    base = first.new_full((*first.shape, 2), 7)
+    base[..., 1] = first
+    entry.inplace_variant(base[..., 1], *rest, **keywords)
+    return base
+
+
+def with_out(entry, first, rest, keywords):
+    out = tree_map(lambda x: x.new_empty(0), plain(entry, first, rest, keywords))
+    entry.op(first, *rest, **keywords, out=out)
+    return out
+
+
+def gradient(entry, first, rest, keywords):
+    inputs = [x for x in tree_leaves((first, rest)) if getattr(x, "dtype", 0) == torch.float32]
+    [x.requires_grad_() for x in inputs]
+    results = [x for x in tree_leaves(plain(entry, first, rest, keywords)) if x.requires_grad]
+    weights = [torch.linspace(1, 2, x.numel()).view(x.shape).to(x) for x in results]
+    return torch.autograd.grad(results, inputs, weights, allow_unused=True)
+
+
+FORMS = {form.__name__: form for form in (plain, in_place, with_out, gradient)}
+
+
+def call(form, entry, sample, device):
     def move(x):
         if type(x) in (list, tuple):
             return type(x)(map(move, x))
@@ -59,7 +88,7 @@ def call(entry, sample, device):
     first, rest, keywords = move((sample.input, sample.args, sample.kwargs))
     if entry.name == "tensor_split":  # whose indices must be on the CPU
         rest = sample.args
-    return entry.op(first, *rest, **keywords)
+    return form(entry, first, rest, keywords)
 
 
 def compare(actual, expected, by_shape):
@@ -76,7 +105,7 @@ def _same(a, b):
     assert a == b, f"{a} is not {b}"
 
 
-def judge(entry, device, limit):
+def judge(form, entry, device, limit):
     """match, differs or raises, with the reason; or unrun, if the CPU runs no sample."""
     torch.manual_seed(0)
     try:
@@ -88,12 +117,12 @@ def judge(entry, device, limit):
     verdict = "unrun", "there are no samples"
     for sample in samples:
         try:
-            expected = call(entry, sample, torch.device("cpu"))
+            expected = call(form, entry, sample, torch.device("cpu"))
         except Exception as error:
             verdict = verdict if verdict[0] == "match" else ("unrun", f"on the CPU: {error}")
             continue
         try:
-            actual = call(entry, sample, device)
+            actual = call(form, entry, sample, device)
         except Exception:
             return "raises", f"{sample.summary()}\n{traceback.format_exc(-2)}"
         try:
@@ -110,18 +139,19 @@ def read(path):
 
 
 def main():
-    global torch, tree_leaves
+    global torch, tree_leaves, tree_map
     parser = argparse.ArgumentParser()
     parser.add_argument("results", type=Path)
     parser.add_argument("--plugin", default="custom_cpu")
     parser.add_argument("--samples", type=int, help="at most this many of each entry")
     parser.add_argument("--share", type=int, help="a seeded choice of this many entries")
+    parser.add_argument("--form", choices=FORMS, default="plain")
     parser.add_argument("--only", nargs="+")
     options = parser.parse_args()
 
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
-    from torch.utils._pytree import tree_leaves
+    from torch.utils._pytree import tree_leaves, tree_map
 
     from framework_core.bridges.torch import register
 
@@ -140,7 +170,7 @@ def main():
                 continue
             print(json.dumps({"name": name, "verdict": "crash"}), file=log)
             before = collections.Counter(counts())
-            verdict, reason = judge(entry, device, options.samples)
+            verdict, reason = judge(FORMS[options.form], entry, device, options.samples)
             fallbacks = sorted(collections.Counter(counts()) - before)
             record = {"name": name, "verdict": verdict, "reason": reason, "fallbacks": fallbacks}
             print(json.dumps(record), file=log)

@@ -1,0 +1,46 @@
+"""Fused ops that PyTorch expects of an accelerator, written in its own simpler ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def _biased(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + bias
+
+
+def _lstm_cell(x: Any, h: Any, c: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
+    admit, keep, candidate, emit = (_biased(x, x_bias) + _biased(h, h_bias)).chunk(4, 1)
+    c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * c.tanh(), c, c.new_empty(0)
+
+
+def _gru_cell(x: Any, h: Any, state: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
+    x, h = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
+    candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+    return candidate + (x[1] + h[1]).sigmoid() * (state - candidate), state.new_empty(0)
+
+
+def _unscale(gradients: Sequence[Any], found: Any, factor: Any) -> None:
+    for gradient in gradients:
+        found.masked_fill_(~gradient.isfinite().all(), 1.0)
+        gradient.mul_(factor.reshape(()))
+
+
+def _update_scale(
+    scale: Any, streak: Any, found: Any, growth: float, backoff: float, interval: int
+) -> Any:
+    failed = found.reshape(()) != 0
+    due, grown = streak + 1 == interval, scale * growth
+    streak.copy_(torch.where(failed | due, 0, streak + 1))
+    grown = torch.where(due & grown.isfinite(), grown, scale)
+    return scale.copy_(torch.where(failed, scale * backoff, grown))
+
+
+#: Autograd goes through their parts.
+DIFFERENTIABLE = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
+PLAIN = {
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_amp_update_scale_": _update_scale,
+}

@@ -1,0 +1,125 @@
+"""A process can register one device, so all that needs PyTorch runs in others."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SAMPLED, python, run, scaffolds
+
+import device_sdk as sdk
+from framework_core.bridges.torch import backend, naming, register
+
+from . import opinfo
+
+HERE = Path(__file__).parent
+#: The OpInfo entries that do not match the CPU, and why.
+EXCEPTIONS = {
+    **dict.fromkeys(
+        ("sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"),
+        ("raises", "a device holds no sparse tensors"),
+    ),
+    **dict.fromkeys(
+        (
+            "jiterator_unary",
+            "jiterator_binary",
+            "jiterator_4inputs_with_extra_args",
+            "jiterator_binary_return_by_ref",
+            "jiterator_2inputs_2outputs",
+        ),
+        ("unrun", "it is for CUDA alone, and fails on the CPU too"),
+    ),
+}
+
+
+@given(st.from_regex("[a-z][a-z0-9_]{0,12}[0-9][a-z0-9_]{0,3}", fullmatch=True))
+def test_any_name_with_digits_gets_a_legal_alias(name):
+    assert naming.checked(naming.spelled_out(name), ()).replace("_", "").isalpha()
+
+
+@pytest.mark.parametrize("alias", ["acme2", "Acme", "a:b", "", "ipu", "opencl", "cuda"])
+def test_an_alias_that_pytorch_cannot_use_is_refused(alias):
+    with pytest.raises(sdk.InvalidArgumentError, match="PyTorch"):
+        naming.checked(alias, ["cuda"])
+
+
+def test_mistakes_before_registration_are_explained():
+    with pytest.raises(sdk.PluginLoadError, match="custom_cpu"):
+        register("custom_cpv")
+    with pytest.raises(sdk.UnsupportedError, match="register before"):
+        backend(None, [])
+
+
+@pytest.mark.heavy
+def test_a_slot_that_another_extension_has_taken_is_explained():
+    source = """
+import pytest, torch, device_sdk
+from framework_core.bridges.torch import register
+torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+with pytest.raises(device_sdk.UnsupportedError, match="another extension has taken"):
+    register("custom_cpu")
+"""
+    python(source)
+
+
+@pytest.mark.heavy
+def test_a_library_with_a_digit_in_its_name_takes_the_one_slot(tmp_path):
+    source = """
+import sys, pytest, torch, device_sdk
+from framework_core.bridges.torch import register
+device = register(sys.argv[1])
+assert device == register("acme2") == torch.device("acme_two")
+with pytest.raises(device_sdk.UnsupportedError, match="one slot.*acme_two has taken it"):
+    register("custom_cpu")
+kept = torch.ones(2).acme_two(1) + 1
+print(kept)
+"""
+    done = python(source, scaffolds.build(tmp_path, "acme2", "mlu"))
+    assert done.stdout == "tensor([2., 2.], device='acme_two:1')\n"
+
+
+@pytest.mark.heavy
+def test_what_people_do_with_a_device():
+    run(sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "usage.py")
+
+
+def judged(results, *options):
+    run(sys.executable, "-P", HERE / "opinfo.py", results, *options, timeout=3000)
+    return opinfo.read(results).values()
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3000)
+def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
+    records = judged(tmp_path / "results", *["--share=120", "--samples=6"] * SAMPLED)
+    assert len(records) == (120 if SAMPLED else 677)
+    for record in records:
+        assert record["verdict"] == EXCEPTIONS.get(record["name"], ["match"])[0], record
+    whole = [x for x in records if x["verdict"] == "match" and not x["fallbacks"]]
+    assert len(whole) / len(records) >= 380 / 677
+
+
+def models(plugin, *checks):
+    run(sys.executable, "-P", HERE / "models.py", plugin, *checks)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("plugin", ["custom_cpu", "opencl_gpu"])
+def test_real_models_match_the_cpu(plugin):
+    if SAMPLED and plugin == "opencl_gpu":
+        models(plugin, "minilm")
+    else:
+        models(plugin, "minilm", "minilm_compiled", "distilgpt2", "resnet")
+
+
+@pytest.mark.heavy
+def test_fine_tuning_follows_the_cpu():
+    models("custom_cpu", "finetune", *["finetune_compiled"] * (not SAMPLED))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["ipu"] if SAMPLED else ["npu", "ipu"])
+def test_minilm_runs_on_a_new_project(tmp_path, kind):
+    library = scaffolds.build(tmp_path, f"acme_{kind}", kind)
+    models(library, "minilm", *["minilm_compiled"] * (not SAMPLED))
