@@ -177,9 +177,8 @@ class Placer:
         return steps
 
     def _add(self, action: Any, *operands: Any, **fields: Any) -> None:
-        self.steps.append(
-            Step(action, *operands, origin=self.origin, placement=self._serving, **fields)
-        )
+        step = Step(action, *operands, **fields)
+        self.steps.append(step._replace(origin=self.origin, placement=self._serving))
 
     def _takers(self, op: OpDef) -> list[Kernel | Compiler]:
         own = self.device._plugin.kernels.get((op.qualified_name, op.version), [])

@@ -86,8 +86,8 @@ class _Lowering:
         if user and user.name == "graph.update" and user.values[1] is result:
             whole = user.values[0]
             if whole.source[0] in self.places and self.is_free(self.place(whole).slot, time, user):
-                place = self.place(whole)
-                return place.viewed(user.attributes["layout"], user.attributes["offset"])
+                base: Place = self.place(whole)
+                return base.viewed(user.attributes["layout"], user.attributes["offset"])
         return None
 
     def run_op(self, op: Operation, time: int) -> None:
