@@ -20,6 +20,7 @@ from device_sdk.conformance.result import Result
 # sat through: for one op and dtype, and for the run. A hang counts as several crashes.
 _CELL_LIMIT, _RUN_LIMIT, _HANG = 3, 100, 3
 _TABLE_CASES = ("abi/kernel_table", "custom/table")
+_LOADING = 30  # seconds that a plugin may take to load, however short a case's time-out
 _SHRUNK = 12  # failures, each of another op
 
 
@@ -192,7 +193,7 @@ def check(
     text = "" if config is None else configuration.read(Path(config))
     given, saved = dict(options or {}), "" if replay is None else os.fspath(Path(replay))
     settings = {"target": target, "options": given, "seed": seed, "config": text, "describe": False}
-    description, first_exit = _describe(settings | {"replay": saved}, timeout)
+    description, first_exit = _describe(settings | {"replay": saved}, max(timeout, _LOADING))
     custom = description["plugin"]["custom_ops"]
     if description.pop("table_is_sound"):
         if config is not None:
