@@ -1,0 +1,94 @@
+"""What the shim calls around a kernel's row: making its tensors, and taking its results."""
+
+import contextlib
+import ctypes
+import traceback
+from collections.abc import Callable
+
+import device_sdk as sdk
+from device_sdk import Device, dtypes
+from device_sdk._native import Layout
+from device_sdk.dtypes import Shape
+from device_sdk.runtime.fallback import elsewhere
+from framework_core.autograd.formula import reshaped
+from framework_core.tensor import Tensor, op
+
+#: Paddle's error codes, from which it makes the built-in exception of the same meaning.
+_CODES = {
+    MemoryError: 5,
+    IndexError: 3,
+    ValueError: 1,
+    TypeError: 13,
+    sdk.UnsupportedError: 9,
+    BaseException: 10,
+}
+
+
+def _layout(dtype: dtypes.DType, shape: Shape, strides: Shape | None) -> Layout:
+    return Layout(dtype, shape) if strides is None else Layout(dtype, shape, strides)
+
+
+def _absent(device: Device, layout: Layout | None) -> Tensor | None:
+    """An input without memory: it is empty, or a gradient kernel is to read only its shape."""
+    if layout is None:
+        return None
+    return Tensor._phantom(device, layout) if layout.size else Tensor._allocate(device, layout)
+
+
+def _uploaded(device: Device, address: int, layout: Layout) -> Tensor:
+    x = Tensor._allocate(device, layout)
+    x._upload(ctypes.string_at(address + layout.low, layout.high - layout.low))
+    return x
+
+
+def _fit(x: Tensor, expected: Layout | None) -> tuple[Tensor, str, Shape]:
+    """Paddle decides the axes of extent 1, and the result decides all else."""
+    if expected is not None and _core(expected.shape) == _core(x.shape):
+        x = reshaped(x, expected.shape)
+    return x, x.dtype.name, x.shape
+
+
+def _core(shape: Shape) -> list[int]:
+    return [extent for extent in shape if extent != 1]
+
+
+def _adopt(x: Tensor) -> int:
+    """The address of dense memory that nothing else refers to."""
+    is_own = x._sharers <= 1 + (x._base is not None) and not x._offset and x._layout.contiguous
+    return (x if is_own else op.copy(x))._give_address()
+
+
+def _store(x: Tensor, address: int) -> None:
+    target = Tensor._at(x.device, address, Layout(x.dtype, x.shape))
+    if x._relation(target) != 1:
+        op.copy(x, out=target)
+
+
+def _fall_back(
+    device: Device, name: str, operands: str, reason: str | None, is_possible: bool
+) -> Callable[[], None]:
+    """Applies the fallback policy, and returns what ends the span."""
+    call = f"Paddle's {name}({operands})"
+    if not is_possible:
+        raise sdk.UnsupportedError(
+            f"neither {device} nor the CPU has a kernel for {call}: {reason}"
+        )
+    span = contextlib.ExitStack()
+    span.enter_context(
+        elsewhere(device, f"paddle.{name}", call, reason or "the bridge has no lowering for it")
+    )
+    return span.close
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    if isinstance(error, sdk.Error | Warning):
+        return code, "".join(traceback.format_exception_only(error)).strip()
+    return code, "".join(traceback.format_exception(error)).strip()
+
+
+#: In the order of the shim's `Hooks`.
+HOOKS = (
+    dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, _fit, _adopt, _store, _fall_back,
+    _explain,
+)  # fmt: skip

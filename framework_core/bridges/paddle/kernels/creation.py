@@ -1,0 +1,142 @@
+"""Constant and random tensors, and dropout."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk import Device, InvalidArgumentError, dtypes
+from device_sdk.dtypes import DType
+from framework_core import random
+from framework_core.autograd.formula import widened
+from framework_core.bridges.paddle.kernels.table import Ints, add, cast, filled, number, row
+from framework_core.tensor import Tensor
+from framework_core.tensor import ops as o
+
+
+@row("full", dtypes.ALL)
+def _full(shape: Ints, value: Any, dtype: DType, *, device: Device) -> Any:
+    return o.copy(number(value, dtype), shape=shape, dtype=dtype, device=device)
+
+
+@row("fill", dtypes.ALL)
+def _fill(x: Tensor, value: Any, *, in_place: bool) -> Any:
+    if in_place:
+        return o.copy(number(value, x.dtype), shape=x.shape, dtype=x.dtype, out=x)
+    return filled(x, value)
+
+
+@row("assign_value", dtypes.REAL)
+def _assign_value(shape: Ints, dtype: DType, values: Any, *, device: Device) -> Any:
+    return fc.asarray(np.array(values).astype(dtype).reshape(shape), device=device)
+
+
+def _steps(start: Any, end: Any, step: Any, dtype: DType, device: Device) -> Any:
+    start, end, step = (number(x, dtype) for x in (start, end, step))
+    if step == 0:
+        raise InvalidArgumentError("arange: the step cannot be 0")
+    length = -((start - end) // step) if type(step) is int else math.ceil((end - start) / step)
+    working = dtypes.float32 if dtype in dtypes.HALVES else dtype
+    return cast(o.iota(length=max(length, 0), dtype=working, device=device) * step + start, dtype)
+
+
+@row("eye", dtypes.REAL_NUMBERS)
+def _eye(rows: int, columns: int, dtype: DType, *, device: Device) -> Any:
+    return fc.eye(int(rows), int(rows if columns == -1 else columns), dtype=dtype, device=device)
+
+
+# fmt: off
+add(dtypes.ALL, {
+    "full_like": lambda x, value, dtype, *, device: _full(
+        x.shape, value, dtype or x.dtype, device=device),
+    "full_with_tensor": lambda value, shape, dtype: fc.broadcast_to(
+        cast(fc.reshape(value, ()), dtype), shape),
+})
+add(dtypes.REAL_NUMBERS, {
+    "arange": lambda start, end, step, *, dtype, device: _steps(start, end, step, dtype, device),
+    "arange_tensor": lambda start, end, step: _steps(
+        start.item(), end.item(), step.item(), start.dtype, start.device),
+})
+add(dtypes.FLOATS, {
+    "linspace": lambda start, stop, count, dtype: fc.linspace(
+        start.item(), stop.item(), count.item(), dtype=dtype, device=start.device),
+})
+# fmt: on
+
+
+def _drawn(draw: Any, shape: Ints, dtype: DType, key: int, device: Device) -> Any:
+    """Half types are drawn as float32."""
+    working = dtypes.float32 if dtype in dtypes.HALVES else dtype
+    return draw(shape, dtype=working, device=device, generator=random.Generator(key % 2**64))
+
+
+@row("uniform")
+def _uniform(
+    shape: Ints, dtype: DType, low: float, high: float, seed: int, *, key: int, device: Device
+) -> Any:
+    return cast(
+        _drawn(random.uniform, shape, dtype, seed or key, device) * (high - low) + low, dtype
+    )
+
+
+@row("gaussian")
+def _gaussian(
+    shape: Ints, mean: float, std: float, seed: int, dtype: DType, *, key: int, device: Device
+) -> Any:
+    return cast(_drawn(random.normal, shape, dtype, seed or key, device) * std + mean, dtype)
+
+
+@row("uniform_inplace")
+def _uniform_inplace(
+    x: Tensor, low: float, high: float, seed: int, diagonal: int, step: int, value: float, *,
+    key: int,
+) -> Any:  # fmt: skip
+    if diagonal:
+        return "it sets a diagonal"
+    return _uniform(x.shape, x.dtype, low, high, seed, key=key, device=x.device)
+
+
+@row("gaussian_inplace")
+def _gaussian_inplace(x: Tensor, mean: float, std: float, seed: int, *, key: int) -> Any:
+    return _gaussian(x.shape, mean, std, seed, x.dtype, key=key, device=x.device)
+
+
+@row("randint", dtypes.SIGNED)
+def _randint(low: int, high: int, shape: Ints, dtype: DType, *, key: int, device: Device) -> Any:
+    """From 63 bits, so that the remainder has no bias to speak of."""
+    upper, lower = cast(random.Generator(key).bits((2, *shape), device=device), dtypes.int64)
+    return cast(((upper >> 1 << 32) | lower) % (high - low) + low, dtype)
+
+
+@row("bernoulli")
+def _bernoulli(x: Tensor, *, key: int) -> Any:
+    return cast(_drawn(random.uniform, x.shape, x.dtype, key, x.device) < x, x.dtype)
+
+
+def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
+    """Without a mask, this is inference."""
+    upscales = mode == "upscale_in_train"
+    if mask is None:
+        return x if upscales else x * (1 - p)
+    scaled = cast(widened(x) * (1 / (1 - p)), x.dtype) if upscales and p < 1 else x
+    return o.where(mask, scaled, 0.0)
+
+
+@row("dropout")
+def _dropout(
+    x: Tensor, given: Tensor | None, p: float, is_test: bool, mode: str, seed: int,
+    is_fixed: bool, *, key: int,
+) -> Any:  # fmt: skip
+    if is_test:
+        return _kept(x, None, p, mode), None
+    key = given.item() if given is not None else seed if is_fixed else key
+    mask = random.bernoulli(
+        x.shape, 1 - p, device=x.device, generator=random.Generator(key % 2**64)
+    )
+    return _kept(x, mask, p, mode), cast(mask, fc.uint8)
+
+
+@row("dropout_grad")
+def _dropout_grad(mask: Tensor, g: Tensor, p: float, is_test: bool, mode: str) -> Any:
+    return _kept(g, None if is_test else cast(mask, dtypes.bool_), p, mode)

@@ -1,0 +1,163 @@
+"""Reductions, scans and sorting."""
+
+import math
+from typing import Any
+
+import framework_core as fc
+from device_sdk import dtypes
+from device_sdk.dtypes import DType
+from framework_core.autograd.formula import reshaped, widened
+from framework_core.bridges.paddle.kernels.table import (
+    Function,
+    Ints,
+    add,
+    along,
+    at_least_1d,
+    backward,
+    cast,
+    filled,
+    row,
+)
+from framework_core.tensor import Tensor
+from framework_core.tensor import ops as o
+
+
+def _over(x: Tensor, axes: Ints, everything: bool = False) -> Ints:
+    """No axes mean all."""
+    if everything or not axes or not x.ndim:
+        return tuple(range(x.ndim))
+    return tuple(axis % x.ndim for axis in axes)
+
+
+def _kept(y: Tensor, x: Tensor, over: Ints) -> Tensor:
+    return reshaped(y, tuple(1 if axis in over else n for axis, n in enumerate(x.shape)))
+
+
+def _reduce(op: Function, x: Tensor, axes: Ints, keep: bool, everything: bool = False) -> Any:
+    return op(x, axes=_over(x, axes, everything), keepdims=keep)
+
+
+def _of_nothing(x: Tensor, over: Ints, value: float) -> Any:
+    """What Paddle gives for an empty tensor, where the catalogue has no element to choose."""
+    return filled(x, value, tuple(1 if axis in over else n for axis, n in enumerate(x.shape)))
+
+
+def _extreme(op: Function) -> Function:
+    return lambda x, axes, keep: (
+        _reduce(op, x, axes, keep) if x.size else _of_nothing(x, _over(x, axes), 0)
+    )
+
+
+def _sum(x: Tensor, axes: Ints, dtype: DType | None, keep: bool) -> Any:
+    dtype = dtype or (x.dtype if x.dtype in dtypes.FLOATS else dtypes.int64)
+    return cast(_reduce(o.sum, cast(x, dtype), axes, keep), dtype)
+
+
+def _grad(name: str, x: Tensor, out: Any, g: Tensor, axes: Ints, everything: bool) -> Any:
+    return backward(name, g, [x], out=out, axes=_over(x, axes, everything))
+
+
+def _shared_grad(name: str) -> Function:
+    return lambda x, out, g, axes, keep, everything: (
+        _grad(name, x, out, g, axes, everything) if x.size else filled(x)
+    )
+
+
+def _position(op: Function) -> Function:
+    def lowered(x: Tensor, axis: int, keep: bool, flatten: bool, dtype: DType | None) -> Any:
+        if flatten or not x.ndim:
+            x, axis = reshaped(x, (x.size,)), 0
+        return cast(op(x, axis=axis) if x.size else _of_nothing(x, _over(x, (axis,)), 0), dtype)
+
+    return lowered
+
+
+def _cumsum(x: Tensor, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Any:
+    if flatten or not x.ndim:
+        x, axis = reshaped(x, (x.size,)), 0
+    order = along(axis, x.ndim, slice(None, None, -1 if reverse else 1))
+    x = x[order]
+    if exclusive:
+        shifted = filled(x)
+        shifted[along(axis, x.ndim, slice(1, None))] = x[along(axis, x.ndim, slice(None, -1))]
+        x = shifted
+    return cast(o.cumsum(x, axis=axis), x.dtype)[order]
+
+
+@row("logsumexp")
+def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
+    if not x.size:
+        return _of_nothing(x, _over(x, axes, everything), -math.inf)
+    top = _reduce(o.max, x, axes, True, everything)
+    top = o.where(o.abs(top) == math.inf, 0.0, top)
+    return o.log(_reduce(o.sum, o.exp(x - top), axes, True, everything)) + top
+
+
+@row("logsumexp_grad")
+def _logsumexp_grad(x: Tensor, out: Tensor, g: Tensor, axes: Ints, keep: bool, whole: bool) -> Any:
+    over = _over(x, axes, whole)
+    return _kept(g, x, over) * o.exp(x - _kept(out, x, over))
+
+
+@row("p_norm")
+def _p_norm(x: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool) -> Any:
+    if p not in (1, 2):
+        return f"its order is {p}"
+    wide = widened(x)
+    total = _reduce(o.sum, o.abs(wide) if p == 1 else wide * wide, (axis,), keep, whole)
+    return cast(total if p == 1 else o.sqrt(total), x.dtype)
+
+
+@row("p_norm_grad")
+def _p_norm_grad(
+    x: Tensor, out: Tensor, g: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool
+) -> Any:
+    if p not in (1, 2):
+        return f"its order is {p}"
+    g, out = (_kept(y, x, _over(x, (axis,), whole)) for y in (g, out))
+    return g * (o.sign(x) if p == 1 else o.where(out == 0, 0.0, x / out))
+
+
+def _sorted(x: Tensor, axis: int, descending: bool, count: int | None = None) -> Any:
+    x = at_least_1d(x)
+    order = fc.argsort(x, axis=axis, descending=descending)[along(axis, x.ndim, slice(count))]
+    return o.gather(x, order, axis=axis), order
+
+
+def _unsorted(x: Tensor, order: Tensor, g: Tensor, axis: int) -> Any:
+    return backward("gather", at_least_1d(g), [at_least_1d(x), at_least_1d(order)], axis=axis)
+
+
+# fmt: off
+add(dtypes.REAL, {
+    "sum": _sum,
+    "any": lambda x, axes, keep: _reduce(o.any, cast(x, dtypes.bool_), axes, keep),
+    "all": lambda x, axes, keep: _reduce(o.all, cast(x, dtypes.bool_), axes, keep),
+})
+add(dtypes.REAL_NUMBERS, {
+    "max amax": _extreme(o.max),
+    "min amin": _extreme(o.min),
+    "prod": lambda x, axes, keep, whole: cast(_reduce(o.prod, x, axes, keep, whole), x.dtype),
+    "argmax": _position(o.argmax),
+    "argmin": _position(o.argmin),
+    "cumsum": _cumsum,
+    "argsort": lambda x, axis, descending, stable: _sorted(x, axis, descending),
+    "topk": lambda x, count, axis, largest, ordered: _sorted(x, axis, largest, count),
+})
+add(dtypes.FLOATS, {
+    "mean": lambda x, axes, keep: _reduce(o.mean, x, axes, keep),
+    "mean_all": lambda x: o.mean(x),
+    "squared_l2_norm": lambda x: cast(o.sum((wide := widened(x)) * wide), x.dtype),
+    "squared_l2_norm_grad": lambda x, g: x * (reshaped(g, ()) * 2),
+    "sum_grad": lambda x, g, axes, keep, whole: _grad("sum", x, None, g, axes, whole),
+    "mean_grad": lambda x, g, axes, keep, whole: _grad("mean", x, None, g, axes, whole),
+    "mean_all_grad": lambda x, g: _grad("mean", x, None, g, (), True),
+    "prod_grad": _shared_grad("prod"),
+    "max_grad amax_grad": _shared_grad("max"),
+    "min_grad amin_grad": _shared_grad("min"),
+    "cumsum_grad": lambda x, g, axis, flatten, exclusive, reverse: reshaped(
+        _cumsum(g, axis, flatten, exclusive, not reverse), x.shape),
+    "argsort_grad": lambda order, x, g, axis, descending, stable: _unsorted(x, order, g, axis),
+    "topk_grad": lambda x, order, g, count, axis, largest, ordered: _unsorted(x, order, g, axis),
+})
+# fmt: on

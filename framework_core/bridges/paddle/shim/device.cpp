@@ -1,0 +1,246 @@
+// Paddle's device interface, served by the host. A failure is thrown, since a C_Status would lose
+// the plugin's message.
+#include "shim.h"
+
+#include <cstdlib>
+
+#include "paddle/phi/backends/device_ext.h"
+
+namespace shim {
+namespace {
+
+thread_local int current_card;
+
+// Paddle records an event again and again. Each of the host's is recorded once.
+struct Event {
+  bridge_event *latest = nullptr;
+};
+
+bridge_stream *ours(C_Stream stream) { return reinterpret_cast<bridge_stream *>(stream); }
+bridge_event *&latest(C_Event event) { return reinterpret_cast<Event *>(event)->latest; }
+Card &card_of(C_Device device) { return cards.at(device->id); }
+
+C_Status done(dsdk_status status) {
+  check(status);
+  return C_SUCCESS;
+}
+
+C_Status queried(dsdk_status status) { return status == DSDK_TIMEOUT ? C_FAILED : done(status); }
+
+C_Status wait(bridge_stream *stream) {
+  return closed ? C_SUCCESS : done(host->wait_stream(stream, UINT64_MAX));
+}
+
+// A call without a stream is complete when it returns.
+template <typename Call>
+C_Status blocking(C_Device device, Call call) {
+  bridge_stream *stream = card_of(device).first_stream;
+  check(call(stream));
+  return wait(stream);
+}
+
+C_Status synchronize(C_Device device) {
+  if (closed) return C_SUCCESS;
+  Card &card = card_of(device);
+  bridge_memory memory;
+  check(host->synchronize(card.device));
+  check(host->memory(card.device, &memory));
+  int64_t reserved = memory.reserved;
+  count("Reserved", device->id, reserved - card.reserved.exchange(reserved));
+  return C_SUCCESS;
+}
+
+void serve_devices(C_DeviceInterface &table) {
+  table.initialize = table.finalize = [] { return C_SUCCESS; };
+  table.init_device = table.deinit_device = [](C_Device) { return C_SUCCESS; };
+  table.set_device = [](C_Device device) {
+    if (static_cast<size_t>(device->id) >= cards.size()) return C_ERROR;
+    current_card = device->id;
+    return C_SUCCESS;
+  };
+  table.get_device = [](C_Device device) {
+    device->id = current_card;
+    return C_SUCCESS;
+  };
+  table.get_device_count = [](size_t *count) {
+    *count = cards.size();
+    return C_SUCCESS;
+  };
+  table.get_device_list = [](size_t *devices) {
+    for (size_t i = 0; i < cards.size(); i++) devices[i] = i;
+    return C_SUCCESS;
+  };
+  table.synchronize_device = synchronize;
+  table.is_float16_supported = table.is_bfloat16_supported = [](C_Device, bool *supported) {
+    *supported = true;
+    return C_SUCCESS;
+  };
+}
+
+void serve_memory(C_DeviceInterface &table) {
+  table.device_memory_allocate = [](C_Device device, void **address, size_t bytes) {
+    *address = allocate(device->id, bytes);
+    return C_SUCCESS;
+  };
+  table.device_memory_deallocate = [](C_Device, void *address, size_t) {
+    if (!closed) host->deallocate(address);
+    return C_SUCCESS;
+  };
+  table.host_memory_allocate = [](C_Device, void **address, size_t bytes) {
+    return (*address = std::malloc(bytes ? bytes : 1)) ? C_SUCCESS : C_FAILED;
+  };
+  table.host_memory_deallocate = [](C_Device, void *address, size_t) {
+    std::free(address);
+    return C_SUCCESS;
+  };
+  table.device_memory_stats = [](C_Device device, size_t *total, size_t *free) {
+    bridge_memory memory = {};
+    if (!closed) check(host->memory(card_of(device).device, &memory));
+    *total = memory.total_bytes;
+    *free = memory.free_bytes;
+    return C_SUCCESS;
+  };
+  table.device_min_chunk_size = [](C_Device, size_t *bytes) {
+    *bytes = 512;
+    return C_SUCCESS;
+  };
+  table.device_memory_set = [](C_Device device, void *to, unsigned char value, size_t bytes) {
+    return blocking(device, [&](auto stream) { return host->fill(stream, to, value, bytes); });
+  };
+}
+
+void serve_copies(C_DeviceInterface &table) {
+  table.memory_copy_h2d = [](C_Device device, void *to, const void *from, size_t bytes) {
+    return blocking(device, [&](auto stream) { return host->upload(stream, to, from, bytes); });
+  };
+  table.memory_copy_d2h = [](C_Device device, void *to, const void *from, size_t bytes) {
+    return done(host->download(card_of(device).first_stream, to, from, bytes));
+  };
+  table.memory_copy_d2d = [](C_Device device, void *to, const void *from, size_t bytes) {
+    return blocking(device, [&](auto stream) { return host->copy(stream, to, from, bytes); });
+  };
+  table.memory_copy_p2p = [](C_Device target, C_Device source, void *to, const void *from,
+                             size_t bytes) {
+    check(host->synchronize(card_of(source).device));
+    return blocking(target, [&](auto stream) { return host->copy(stream, to, from, bytes); });
+  };
+  table.async_memory_copy_h2d = [](C_Device, C_Stream stream, void *to, const void *from,
+                                   size_t bytes) {
+    return done(host->upload(ours(stream), to, from, bytes));
+  };
+  table.async_memory_copy_d2h = [](C_Device, C_Stream stream, void *to, const void *from,
+                                   size_t bytes) {
+    return done(host->download(ours(stream), to, from, bytes));
+  };
+  table.async_memory_copy_d2d = [](C_Device, C_Stream stream, void *to, const void *from,
+                                   size_t bytes) {
+    return done(host->copy(ours(stream), to, from, bytes));
+  };
+}
+
+void serve_streams(C_DeviceInterface &table) {
+  table.create_stream = [](C_Device device, C_Stream *result) {
+    Card &card = card_of(device);
+    bridge_stream *stream = card.first_stream;
+    if (card.streams++) check(host->create_stream(card.device, &stream));
+    *result = reinterpret_cast<C_Stream>(stream);
+    return C_SUCCESS;
+  };
+  table.destroy_stream = [](C_Device device, C_Stream stream) {
+    if (closed || ours(stream) == card_of(device).first_stream) return C_SUCCESS;
+    host->destroy_stream(ours(stream));
+    card_of(device).streams--;
+    return C_SUCCESS;
+  };
+  table.query_stream = [](C_Device device, C_Stream stream) {
+    return queried(host->wait_stream(stream ? ours(stream) : card_of(device).first_stream, 0));
+  };
+  table.synchronize_stream = [](C_Device device, C_Stream stream) {
+    if (closed) return C_SUCCESS;
+    return wait(stream ? ours(stream) : card_of(device).first_stream);
+  };
+}
+
+void serve_events(C_DeviceInterface &table) {
+  table.create_event = [](C_Device, C_Event *event) {
+    *event = reinterpret_cast<C_Event>(new Event);
+    return C_SUCCESS;
+  };
+  table.record_event = [](C_Device device, C_Stream stream, C_Event event) {
+    if (closed) return C_SUCCESS;
+    bridge_event *recorded;
+    check(host->record_event(stream ? ours(stream) : card_of(device).first_stream, &recorded));
+    std::swap(latest(event), recorded);
+    host->destroy_event(recorded);
+    return C_SUCCESS;
+  };
+  table.destroy_event = [](C_Device, C_Event event) {
+    if (!closed) host->destroy_event(latest(event));
+    delete reinterpret_cast<Event *>(event);
+    return C_SUCCESS;
+  };
+  table.query_event = [](C_Device, C_Event event) {
+    return closed ? C_SUCCESS : queried(host->wait_event(latest(event), 0));
+  };
+  table.synchronize_event = [](C_Device, C_Event event) {
+    return closed ? C_SUCCESS : done(host->wait_event(latest(event), UINT64_MAX));
+  };
+  table.stream_wait_event = [](C_Device device, C_Stream stream, C_Event event) {
+    bridge_stream *waiting = stream ? ours(stream) : card_of(device).first_stream;
+    return done(host->order_after(waiting, latest(event)));
+  };
+}
+
+// Reads (name, table's address, [(device, its address), ...]), which `register` has left in sys.
+const char *read_offer() {
+  PyObject *offer = PySys_GetObject("_device_sdk_paddle"), *devices, *object;
+  unsigned long long address;
+  const char *name;
+  if (!offer || !PyArg_ParseTuple(offer, "sKO!", &name, &address, &PyList_Type, &devices)) {
+    return nullptr;
+  }
+  host = reinterpret_cast<const bridge_table *>(address);
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(devices); i++) {
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(devices, i), "OK", &object, &address)) return nullptr;
+    Card &card = cards.emplace_back();
+    card.object = Py_NewRef(object);
+    card.device = reinterpret_cast<bridge_device *>(address);
+    card.first_stream = host->current_stream(card.device);
+  }
+  return strdup(name);
+}
+
+}  // namespace
+
+void *allocate(int index, size_t bytes) {
+  Card &card = cards.at(index);
+  // Paddle does not say for which stream. A cached block may still be in use on the first one.
+  if (card.streams > 1) wait(card.first_stream);
+  void *address;
+  check(host->push_stream(card.first_stream));
+  dsdk_status status = host->allocate(card.device, bytes, &address);
+  host->pop_stream(card.first_stream);
+  check(status);
+  return address;
+}
+
+}  // namespace shim
+
+// Paddle calls this while it is being imported.
+EXPORTED void InitPlugin(CustomRuntimeParams *params) {
+  PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
+  PyGILState_STATE state = PyGILState_Ensure();
+  const char *name = shim::read_offer();
+  PyErr_Clear();
+  PyGILState_Release(state);
+  if (!name) return;
+  params->device_type = const_cast<char *>(name);
+  params->sub_device_type = const_cast<char *>("device-sdk");
+  shim::serve_devices(*params->interface);
+  shim::serve_memory(*params->interface);
+  shim::serve_copies(*params->interface);
+  shim::serve_streams(*params->interface);
+  shim::serve_events(*params->interface);
+}
+
+EXPORTED void dsdk_paddle_close() { shim::closed = true; }

@@ -1,0 +1,117 @@
+"""A process can register one plugin with Paddle, so the checks in on_device/ run in their own."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support import SAMPLED, python, run
+
+from device_sdk import UnsupportedError
+from framework_core.bridges.paddle import kernels
+
+CHECKS = Path(__file__).with_name("on_device")
+REGISTER = "from framework_core.bridges import paddle as bridge\nbridge.register('custom_cpu')\n"
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("checks", ["kernels", "models", "behaviour"])
+@pytest.mark.parametrize("plugin", ["custom_cpu", "opencl_gpu", "scaffolded"])
+def test_paddle_runs_on_a_plugin_and_exits_cleanly(plugin, checks, request):
+    if SAMPLED and (plugin, checks) in (("opencl_gpu", "kernels"), ("scaffolded", "behaviour")):
+        pytest.skip("not in the sample")
+    is_new = plugin == "scaffolded"
+    variables = {
+        "PADDLE_TEST_PLUGIN": request.getfixturevalue(plugin) if is_new else plugin,
+        "DEVICE_SDK_FALLBACK": "allow" if is_new else "error",
+    }
+    options = ["-q", "-s", "-c", "/dev/null", "--rootdir=.", "--noconftest", "-pno:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *options, f"check_{checks}.py"]
+    print(run(*command, env=variables, cwd=CHECKS, timeout=1700).stdout)
+
+
+@pytest.mark.heavy
+def test_the_validation_layer_names_a_faulty_kernel_under_paddle_and_the_exit_is_clean():
+    source = """
+import numpy as np
+from support import interpreter
+from device_sdk.ops import CATALOGUE
+from framework_core.bridges import paddle as bridge
+
+compute = interpreter.compute
+def faulty(call, inputs):
+    if call.op == "dsdk.cos":
+        raise RuntimeError("the cosine unit is on fire")
+    results = compute(call, inputs)
+    if call.op == "dsdk.sin":
+        return [results[0] * np.float32(1.001)]
+    return results
+interpreter.compute = faulty
+prepare = interpreter.prepare
+idle = interpreter.Executable(lambda on: None)
+interpreter.prepare = lambda device, call: idle if call.op == "dsdk.exp" else prepare(device, call)
+bridge.register(interpreter.create(kernels=CATALOGUE))
+
+import paddle
+from device_sdk import porting
+x = paddle.to_tensor([1.0, 2.0])
+def attempt(function):
+    try:
+        function(x).numpy()
+    except RuntimeError as error:
+        print(" ".join(str(error).split()))
+attempt(paddle.cos)
+attempt(paddle.exp)
+with porting.compare(folder=None):
+    attempt(paddle.sin)
+print((x + x).tolist())
+"""
+    done = python(source, env={"DEVICE_SDK_VALIDATE": "1", "PYTHONPATH": CHECKS.parents[3]})
+    failed, unwritten, wrong, after = done.stdout.splitlines()
+    assert "the cosine unit is on fire" in failed
+    assert "validation: exp(float32[2]) did not write" in unwritten
+    assert "sin is wrong" in wrong
+    assert f"at <string>:{source.splitlines().index('        function(x).numpy()') + 1}" in wrong
+    assert after == "[2.0, 4.0]"
+
+
+@pytest.mark.heavy
+def test_the_exit_is_clean_with_live_tensors_and_a_child_is_left_alone():
+    source = f"""{REGISTER}
+import os, paddle, device_sdk
+x, stream, event = paddle.ones([512, 512]), paddle.device.Stream(), paddle.device.Event()
+with paddle.device.stream_guard(stream):
+    y = x @ x
+event.record(stream)
+assert "CUSTOM_DEVICE_ROOT" not in os.environ
+try:
+    bridge.register("opencl_gpu")
+except device_sdk.UnsupportedError as error:
+    print(error)
+"""
+    done = python(source)
+    assert "custom_cpu is registered with Paddle" in done.stdout
+    assert "Error" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "variables", "message"),
+    [
+        ("import sys; sys.modules['paddle'] = sys", {}, "Call register before `import paddle`"),
+        ("", {"VERSION": "2.6.2"}, "tested with paddlepaddle 3.3, and this is paddlepaddle 2.6.2"),
+        ("", {"CXX": "absent++"}, "needs a C++ compiler, but CXX names absent++"),
+    ],
+)
+def test_what_stands_in_the_way_of_registering_is_explained(tmp_path, before, variables, message):
+    (tmp_path / "paddle").mkdir()
+    (tmp_path / "paddle" / "__init__.py").touch()
+    (tmp_path / "paddlepaddle-0.dist-info").mkdir()
+    metadata = f"Name: paddlepaddle\nVersion: {variables.get('VERSION', '3.3.1')}\n"
+    (tmp_path / "paddlepaddle-0.dist-info" / "METADATA").write_text(metadata)
+    variables = {**variables, "PYTHONPATH": tmp_path, "DEVICE_SDK_CACHE_DIR": tmp_path}
+    assert message in python(f"{before}\n{REGISTER}", env=variables, status=1).stderr
+
+
+def test_a_kernel_whose_arguments_have_changed_is_refused():
+    with pytest.raises(UnsupportedError, match="kernel scale has 5 arguments, and the bridge's 4"):
+        list(kernels.entries([("scale", "float32", 5, 0)]))
