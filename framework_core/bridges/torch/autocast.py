@@ -7,6 +7,7 @@ import torch
 
 from framework_core.bridges.torch import kernels
 from framework_core.bridges.torch.arguments import overload
+from framework_core.bridges.torch.tracing import untraced
 
 _HALF = """
     _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding
@@ -47,8 +48,7 @@ def _casting(aten: Any, device_type: str, choose: Callable[[list[Any]], Any]) ->
         with torch._C._ExcludeDispatchKeyGuard(_KEY):
             return aten(*map(cast, given), **keywords)
 
-    kernels.hide_from_dynamo(kernel)
-    return kernel
+    return untraced(kernel)
 
 
 def install(device_type: str) -> None:

@@ -1,6 +1,6 @@
 """Fused ops that PyTorch expects of an accelerator, written in its own simpler ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,11 @@ def _update_scale(
 
 
 #: Autograd goes through their parts.
-DIFFERENTIABLE = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
-PLAIN = {
+DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
+}
+PLAIN: dict[str, Callable[..., Any]] = {
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_amp_update_scale_": _update_scale,
 }

@@ -9,6 +9,7 @@ import torch
 from torch import accelerator
 
 from framework_core.bridges.torch import tensors
+from framework_core.bridges.torch.tracing import untraced
 
 _PROCESS = os.getpid()
 _initialized = True  # without which checkpointing would not keep the generators' states
@@ -57,6 +58,7 @@ def get_amp_supported_dtype() -> list[Any]:
     return [torch.float16, torch.bfloat16]
 
 
+@untraced
 def fallback_counts(device: Any = None) -> dict[str, int]:
     """How often each op has run elsewhere: ATen's on PyTorch's CPU, the catalogue's on the host."""
     return tensors.devices[_index(device)].fallback_counts()
@@ -72,22 +74,27 @@ def stream(which: Any) -> Any:
     return contextlib.nullcontext() if which is None else which
 
 
+@untraced
 def manual_seed(seed: int) -> None:
     _generator().manual_seed(seed)
 
 
+@untraced
 def manual_seed_all(seed: int) -> None:
     for index in range(device_count()):
         _generator(index).manual_seed(seed)
 
 
+@untraced
 def initial_seed() -> int:
     return int(_generator().initial_seed())
 
 
+@untraced
 def get_rng_state(device: Any = None) -> Any:
     return _generator(device).get_state()
 
 
+@untraced
 def set_rng_state(new_state: Any, device: Any = None) -> None:
     _generator(device).set_state(new_state)

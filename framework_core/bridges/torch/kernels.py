@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError
 from framework_core.bridges.torch import (
@@ -18,6 +17,7 @@ from framework_core.bridges.torch import (
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
 from framework_core.bridges.torch.rows.table import Declined, Row
+from framework_core.bridges.torch.tracing import untraced
 from framework_core.tensor import Tensor, op
 
 Kernel = Callable[..., Any]
@@ -54,7 +54,7 @@ def entry(kernel: Kernel) -> Kernel:
         except OutOfMemoryError as error:
             raise torch.OutOfMemoryError(str(error)) from error
 
-    return entered
+    return untraced(entered)
 
 
 class _Call:
@@ -240,12 +240,6 @@ def _unserved(aten: Any, /, *given: Any, **keywords: Any) -> Any:
     return fallback.run(aten, given, keywords, "the bridge does not lower this op")
 
 
-def hide_from_dynamo(function: Kernel) -> None:
-    """torch.compile would otherwise trace it wherever compiled code runs an op eagerly."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-
-
 def install() -> None:
     aten = library("aten")
     for each, kernel in _kernels().items():
@@ -255,4 +249,3 @@ def install() -> None:
     for key in ("Conjugate", "Negative"):  # which would resolve their flags by a copy, for ever
         aten.impl("_copy_from", torch.library.fallthrough_kernel, key)
     library("_").fallback(entry(_unserved), "PrivateUse1")
-    hide_from_dynamo(entry(_unserved))

@@ -14,6 +14,7 @@ def build() -> Path:
     """Needs PyTorch installed, but does not import it."""
     framework = building.find("torch", "torch", TESTED)
     sources = sorted(Path(__file__).with_name("shim").iterdir())
+    # Optimising would lengthen the build, and PyTorch's libraries do the work.
     flags = ["-std=c++20", "-O0", "-isystem", str(framework.folder / "include")]
     flags += [f"-L{framework.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
     return building.shim(framework, sources, flags)

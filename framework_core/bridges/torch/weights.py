@@ -20,6 +20,7 @@ class _Copy(NamedTuple):
     frozen: Tensor
 
 
+#: By storage, so that they go when a model is deleted or leaves the device.
 _copies = WeakIdKeyDictionary()
 
 
@@ -38,11 +39,12 @@ def frozen(parameter: Any) -> Tensor:
     source = tensors.borrow(parameter)
     if not isinstance(parameter, torch.nn.Parameter) or not source._layout.contiguous:
         return source
-    state = (source._block, source._offset, source._layout, source._writes)
-    copy: _Copy | None = _copies.get(parameter)
+    known: dict[Any, _Copy] = _copies.setdefault(parameter.untyped_storage(), {})
+    place, state = (source._offset, source._layout), (source._block, source._writes)
+    copy = known.get(place)
     if copy is None or copy.state != state:
         copy = _Copy(source, state, op.copy(source))
         copy.frozen._freeze()
         source.device.current_stream().synchronize()  # other streams may read it
-        _copies[parameter] = copy
+        known[place] = copy
     return copy.frozen

@@ -25,7 +25,7 @@ def _unsigned(indices: Tensor, extent: int) -> Tensor:
     """A negative index stays an error, where the catalogue would count from the end."""
     if indices.size and indices.dtype not in (dtypes.int32, dtypes.int64):
         raise DTypeError("indices are int32 or int64")
-    return op.where(indices < 0, indices - extent, indices) if indices.size else _none(indices)
+    return op.where(indices < 0, -1 - extent, indices) if indices.size else _none(indices)
 
 
 def _none(indices: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
 
 @row("index_fill.int_Scalar index_fill.int_Tensor")
 def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
-    if indices.ndim > 1 or indices.dtype != dtypes.int64 or getattr(value, "shape", ()):
+    if indices.ndim > 1 or indices.dtype != dtypes.int64 or getattr(value, "ndim", 0):
         raise InvalidArgumentError("it takes a vector of int64 and one value")
     key = [*[None] * axis_of(x, dim), lifted(indices)]
     return fc.reshape(_index_put(lifted(x), key, value, False), x.shape)

@@ -105,8 +105,9 @@ def _batch_norm_of(
 
 
 @row("native_batch_norm _native_batch_norm_legit")
-def _batch_norm(x: Tensor, *rest: Any) -> Any:
-    *parameters, training, momentum, epsilon = rest
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
+) -> Any:
     if training:
         raise Declined("it is training")
-    return _batch_norm_of(x, *parameters, momentum, epsilon)
+    return _batch_norm_of(x, weight, bias, mean, variance, *rest)

@@ -36,7 +36,7 @@ def _cat(parts: list[Tensor], dim: int) -> Any:
 
 
 @row("constant_pad_nd")
-def padded(x: Tensor, widths: list[int], value: Any) -> Any:
+def padded(x: Tensor, widths: list[int], value: Any) -> Tensor:
     """`widths` has the last axis's first. A negative one crops."""
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise InvalidArgumentError("there must be two widths for each axis")
@@ -147,10 +147,6 @@ def _replacing(view: Function) -> Function:
     return lowered
 
 
-def _converted(x: Tensor, dtype: Any, *_: Any) -> Any:
-    return op.copy(x) if dtype in (None, x.dtype) else cast(x, dtype)
-
-
 def _or(dtype: Any, default: Any) -> Any:
     return default if dtype is None else dtype
 
@@ -171,7 +167,7 @@ rows({
     "slice_scatter": _replacing(_slice),
     "select_scatter": _replacing(_select),
     "diagonal_scatter": _replacing(_diagonal),
-    "_to_copy": _converted,
+    "_to_copy": lambda x, dtype, *_: cast(x, _or(dtype, x.dtype)),
     "copy": lambda x, source, _: op.copy(cast(source, x.dtype), shape=x.shape),
     "repeat": fc.tile,
     "full": _full,

@@ -3,6 +3,8 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
+
 #include "shim.h"
 
 namespace shim {
@@ -27,6 +29,16 @@ bridge_stream *stream_of(const c10::Stream &stream) {
   auto &known = streams[resolve(stream.device_index())].known;
   TORCH_CHECK(inside && known[stream.id()], "there is no ", stream);
   return known[stream.id()];
+}
+
+struct Event {
+  bridge_event *handle;
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  ~Event() { host->destroy_event(handle); }
+};
+
+bridge_event *handle_of(void *event) {
+  return event ? static_cast<Event *>(event)->handle : nullptr;
 }
 
 bool is_done(dsdk_status status) {
@@ -92,22 +104,28 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void record(void **event, const c10::Stream &stream, c10::DeviceIndex,
-              c10::EventFlag) const override {
-    bridge_event *fresh;
-    check(host->record_event(stream_of(stream), &fresh));
-    host->destroy_event(static_cast<bridge_event *>(std::exchange(*event, fresh)));
+              c10::EventFlag flag) const override {
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) synchronizeStream(stream); /* it is timed */
+    bridge_event *handle;
+    check(host->record_event(stream_of(stream), &handle));
+    delete static_cast<Event *>(std::exchange(*event, new Event{handle}));
   }
   void destroyEvent(void *event, c10::DeviceIndex) const noexcept override {
-    host->destroy_event(static_cast<bridge_event *>(event));
+    delete static_cast<Event *>(event);
   }
   void block(void *event, const c10::Stream &stream) const override {
-    check(host->order_after(stream_of(stream), static_cast<bridge_event *>(event)));
+    check(host->order_after(stream_of(stream), handle_of(event)));
   }
   bool queryEvent(void *event) const override {
-    return is_done(host->wait_event(static_cast<bridge_event *>(event), 0));
+    return is_done(host->wait_event(handle_of(event), 0));
   }
   void synchronizeEvent(void *event) const override {
-    check(host->wait_event(static_cast<bridge_event *>(event), FOR_EVER));
+    check(host->wait_event(handle_of(event), FOR_EVER));
+  }
+  double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
+    TORCH_CHECK(start && end, "both events must have been recorded");
+    auto between = static_cast<Event *>(end)->time - static_cast<Event *>(start)->time;
+    return std::chrono::duration<double, std::milli>(between).count();
   }
 };
 

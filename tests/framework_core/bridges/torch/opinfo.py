@@ -1,4 +1,4 @@
-"""Runs PyTorch's OpInfo samples in float32 on a device, against the CPU.
+"""Runs PyTorch's OpInfo samples on a device, against the CPU.
 
     python opinfo.py RESULTS [--plugin NAME] [--samples N] [--share N] [--form FORM]
 
@@ -23,6 +23,8 @@ BY_SHAPE = {
     "nn.functional.dropout3d", "nn.functional.feature_alpha_dropout.with_train",
     "normal.in_place", "normal.number_mean",
 }  # fmt: skip
+#: Relative and absolute. It is 1e-4 for the other inexact types.
+BOUNDS = {"torch.float16": 1e-2, "torch.bfloat16": 5e-2}
 
 
 def is_random(name, sample):
@@ -76,7 +78,16 @@ def gradient(entry, first, rest, keywords):
     return torch.autograd.grad(results, inputs, weights, allow_unused=True)
 
 
-FORMS = {form.__name__: form for form in (plain, in_place, with_out, gradient)}
+def compiled(entry, first, rest, keywords):
+    if all(x.is_cpu for x in tree_leaves((first, rest)) if isinstance(x, torch.Tensor)):
+        return plain(entry, first, rest, keywords)
+    torch.compiler.reset()
+    function = entry.op
+    run = torch.compile(lambda *x, **named: function(*x, **named), backend="device_sdk")
+    return run(first, *rest, **keywords)
+
+
+FORMS = {form.__name__: form for form in (plain, in_place, with_out, gradient, compiled)}
 
 
 def call(form, entry, sample, device):
@@ -98,18 +109,19 @@ def compare(actual, expected, by_shape):
         elif by_shape:
             _same((a.shape, a.dtype), (b.shape, b.dtype))
         else:
-            torch.testing.assert_close(a.cpu(), b, rtol=1e-4, atol=1e-4, equal_nan=True)
+            bound = BOUNDS.get(str(b.dtype), 1e-4 * (b.is_floating_point() or b.is_complex()))
+            torch.testing.assert_close(a.cpu(), b, rtol=bound, atol=bound, equal_nan=True)
 
 
 def _same(a, b):
     assert a == b, f"{a} is not {b}"
 
 
-def judge(form, entry, device, limit):
+def judge(form, entry, device, dtype, limit):
     """match, differs or raises, with the reason; or unrun, if the CPU runs no sample."""
     torch.manual_seed(0)
     try:
-        samples = list(entry.sample_inputs("cpu", torch.float32))
+        samples = list(entry.sample_inputs("cpu", dtype))
     except Exception as error:
         return "unrun", f"no samples: {error}"
     if limit and len(samples) > limit:
@@ -146,6 +158,7 @@ def main():
     parser.add_argument("--samples", type=int, help="at most this many of each entry")
     parser.add_argument("--share", type=int, help="a seeded choice of this many entries")
     parser.add_argument("--form", choices=FORMS, default="plain")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--only", nargs="+")
     options = parser.parse_args()
 
@@ -159,7 +172,8 @@ def main():
     torch.set_num_threads(1)
     device = register(options.plugin)
     counts = torch.get_device_module(device).fallback_counts
-    entries = [x for x in op_db if torch.float32 in x.supported_dtypes("cpu")]
+    dtype = getattr(torch, options.dtype)
+    entries = [x for x in op_db if dtype in x.supported_dtypes("cpu")]
     if options.share:
         entries = random.Random(0).sample(entries, options.share)
     done = read(options.results)
@@ -170,7 +184,7 @@ def main():
                 continue
             print(json.dumps({"name": name, "verdict": "crash"}), file=log)
             before = collections.Counter(counts())
-            verdict, reason = judge(FORMS[options.form], entry, device, options.samples)
+            verdict, reason = judge(FORMS[options.form], entry, device, dtype, options.samples)
             fallbacks = sorted(collections.Counter(counts()) - before)
             record = {"name": name, "verdict": verdict, "reason": reason, "fallbacks": fallbacks}
             print(json.dumps(record), file=log)

@@ -1,5 +1,6 @@
 """A process can register one device, so all that needs PyTorch runs in others."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -10,8 +11,6 @@ from support import SAMPLED, python, run, scaffolds
 
 import device_sdk as sdk
 from framework_core.bridges.torch import backend, naming, register
-
-from . import opinfo
 
 HERE = Path(__file__).parent
 #: The OpInfo entries that do not match the CPU, and why.
@@ -86,7 +85,7 @@ def test_what_people_do_with_a_device():
 
 def judged(results, *options):
     run(sys.executable, "-P", HERE / "opinfo.py", results, *options, timeout=3000)
-    return opinfo.read(results).values()
+    return {x["name"]: x for x in map(json.loads, results.read_text().splitlines())}.values()
 
 
 @pytest.mark.heavy
@@ -100,8 +99,19 @@ def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
     assert len(whole) / len(records) >= 380 / 677
 
 
-def models(plugin, *checks):
-    run(sys.executable, "-P", HERE / "models.py", plugin, *checks)
+@pytest.mark.heavy
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
+@pytest.mark.parametrize("form", ["in_place", "with_out"])
+def test_the_forms_that_write_match_the_cpu(tmp_path, form):
+    records = judged(tmp_path / "results", f"--form={form}", "--samples=2")
+    failed = {x["name"] for x in records if x["verdict"] not in ("match", "unrun")}
+    assert failed <= {"addbmm", *EXCEPTIONS}  # on the CPU, addbmm_ may resize its operand
+    assert sum(x["verdict"] == "match" for x in records) >= 150
+
+
+def models(plugin, *checks, fallback="error"):
+    variables = {"DEVICE_SDK_FALLBACK": fallback}
+    run(sys.executable, "-P", HERE / "models.py", plugin, *checks, env=variables)
 
 
 @pytest.mark.heavy
@@ -121,5 +131,6 @@ def test_fine_tuning_follows_the_cpu():
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["ipu"] if SAMPLED else ["npu", "ipu"])
 def test_minilm_runs_on_a_new_project(tmp_path, kind):
+    """A new project has few kernels, so the host runs the others."""
     library = scaffolds.build(tmp_path, f"acme_{kind}", kind)
-    models(library, "minilm", *["minilm_compiled"] * (not SAMPLED))
+    models(library, "minilm", *["minilm_compiled"] * (not SAMPLED), fallback="allow")

@@ -6,6 +6,7 @@ import io
 import math
 import pickle
 import threading
+import time
 
 import pytest
 import torch
@@ -412,6 +413,14 @@ def test_streams_and_events_order_work():
     assert event.query()
 
 
+def test_timed_events_measure_the_time_between_them():
+    start, end = (torch.Event(DEVICE, enable_timing=True) for _ in range(2))
+    start.record()
+    time.sleep(0.01)
+    end.record()
+    assert start.elapsed_time(end) >= 10
+
+
 def test_several_devices():
     assert MODULE.device_count() == 2
     with MODULE.device(1):
@@ -484,10 +493,35 @@ def test_compiled_inference_fuses_and_sees_every_change_of_a_weight():
         close(run(x), model(x))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("freeze", [True, False])
+def test_frozen_copies_are_optional_and_leave_with_their_model(freeze):
+    def allocated():
+        gc.collect()
+        return sdk.get_device("custom_cpu").memory_stats().allocated / 2**20
+
+    before = allocated()
+    layer = nn.Linear(512, 512).to(DEVICE)
+    compiled(layer, options={"freeze": freeze})(torch.ones(1, 512, device=DEVICE))
+    assert allocated() - before == pytest.approx(1 + freeze, abs=0.1)
+    layer.cpu()
+    assert allocated() - before < 0.1
+
+
+def test_compiled_code_follows_autocast():
+    x, weight = torch.randn(3, 8, device=DEVICE), torch.randn(4, 8, device=DEVICE)
+
+    def function(x, weight):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return F.linear(x, weight).relu()
+
+    close(gradients(compiled(function), x, weight), gradients(function, x, weight))
+
+
 def test_compiled_code_keeps_aliases_strides_and_mutations():
     def function(x, y):
         x[1:].mul_(2)
-        return x[0], (y.t() + 1), y.clone(), y + 1, y + 1, y.flip(0)
+        return x[0], (y.t() + 1), y.clone(), y + 1, y + 1, y.flip(0), y.double()
 
     def use(function, x, y):
         results = function(x, y)
@@ -519,6 +553,15 @@ def test_compiled_dropout_draws_anew_and_follows_the_seed():
     first, second = run(x).tolist(), run(x).tolist()
     torch.manual_seed(0)
     assert run(x).tolist() == first != second
+
+
+def test_compiled_code_may_seed():
+    def function(x):
+        torch.manual_seed(1)
+        return x + torch.rand_like(x)
+
+    x = torch.zeros(8, device=DEVICE)
+    close(compiled(function)(x), function(x))
 
 
 def test_the_tools_see_pytorchs_work():
