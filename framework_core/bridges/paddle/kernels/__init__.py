@@ -11,6 +11,7 @@ from framework_core.bridges.paddle.kernels import (
     indexing,
     layers,
     movement,
+    norms,
     optimizers,
     reductions,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "indexing",
     "layers",
     "movement",
+    "norms",
     "optimizers",
     "reductions",
 ]

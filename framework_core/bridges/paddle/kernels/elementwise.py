@@ -87,7 +87,7 @@ add(dtypes.FLOATS, {
     **_same(f"{_BY_INPUT} {_BY_OUTPUT} tan expm1 floor ceil trunc divide atan2"),
     **{f"{name}_grad": _from_input(name) for name in [*_BY_INPUT.split(), "abs"]},
     **{f"{name}_grad": _from_output(name) for name in _BY_OUTPUT.split()},
-    **{f"{name}_grad": _binary_grad(name) for name in ("maximum", "minimum", "atan2")},
+    **{f"{x}_grad": _binary_grad(x) for x in ("maximum", "minimum", "atan2", "remainder")},
     "elementwise_pow": o.pow,
     "elementwise_pow_grad": lambda x, y, g, *, outs: backward(
         "pow", g, [x, y], outs, out=None if outs[1] is False else x**y),

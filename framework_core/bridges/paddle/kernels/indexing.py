@@ -205,6 +205,8 @@ add(dtypes.ALL, {"index_elementwise_put index_elementwise_put_with_tensor": _put
 add(dtypes.REAL, {
     "gather index_select": _take,
     "gather_nd": _gather_nd,
+    "index_sample": lambda x, indices: o.gather(x, unwrapped(indices, x.shape[1]), axis=1),
+    "repeat_interleave": lambda x, count, axis, size: fc.repeat(x, count, axis=axis),
     "index_elementwise_get": lambda x, indices, *selection: o.take(
         _span(x), _places(x, indices, *selection), axis=0),
     "take_along_axis": lambda x, indices, axis: o.gather(
@@ -217,6 +219,10 @@ add(dtypes.REAL_NUMBERS, {"scatter_nd_add": _scatter_nd_add, "index_add": _add_s
 add(dtypes.FLOATS, {
     "gather_grad index_select_grad": _take_grad,
     "index_elementwise_get_grad": _get_grad,
+    "index_sample_grad": lambda x, indices, g: _take_along_axis_grad(x, indices, g, 1),
+    "repeat_interleave_grad": lambda x, g, count, axis, size: o.sum(
+        reshaped(g, (*x.shape[: axis % x.ndim + 1], count, *x.shape[axis % x.ndim + 1 :])),
+        axes=axis % x.ndim + 1),
     "gather_nd_grad": lambda x, indices, g: _scatter_nd_add(filled(x), indices, g),
 })
 # fmt: on

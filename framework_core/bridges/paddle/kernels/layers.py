@@ -1,13 +1,11 @@
-"""Products, softmax, losses and norms."""
+"""Products, softmax and losses."""
 
-import math
 from typing import Any
 
 from device_sdk import dtypes
-from framework_core.autograd.formula import reshaped, widened
+from framework_core.autograd.formula import reshaped, sum_to, widened
 from framework_core.bridges.paddle.kernels.table import (
     Function,
-    Ints,
     Outs,
     add,
     at_least_1d,
@@ -16,7 +14,6 @@ from framework_core.bridges.paddle.kernels.table import (
     row,
     unwrapped,
 )
-from framework_core.manipulation import moveaxis
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
 
@@ -63,6 +60,17 @@ add(dtypes.REAL_NUMBERS, {
 add(dtypes.FLOATS, {
     "bmm": o.matmul,
     "bmm_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
+    "mv": o.matmul,
+    "mv_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
+    "addmm": lambda c, x, y, beta, alpha: (x @ y) * alpha + (c * beta if beta else 0.0),
+    "addmm_grad": lambda c, x, y, g, alpha, beta, *, outs: (
+        sum_to(g * beta, c.shape), *backward("matmul", g * alpha, [x, y], outs[1:])),
+    "label_smooth": lambda label, prior, share: label * (1 - share) + (
+        share / max(label.shape[-1], 1) if prior is None else prior * share),
+    "label_smooth_grad": lambda g, share: g * (1 - share),
+    "bce_loss": lambda x, label: (
+        (label - 1) * o.maximum(o.log1p(-x), -100.0) - label * o.maximum(o.log(x), -100.0)),
+    "bce_loss_grad": lambda x, label, g: g * (x - label) / o.maximum((1 - x) * x, 1e-12),
     "dot": lambda x, y: o.sum(x * y, axes=-1),
     "dot_grad": lambda x, y, g, *, outs: backward("multiply", g[..., None], [x, y], outs),
     "softmax": _softmax("softmax"),
@@ -116,93 +124,6 @@ def _cross_entropy_grad(
     return o.scatter_add(softmax, classes, -1.0, axis=axis) * o.where(counted, g, 0.0)
 
 
-def _moments(x: Tensor, axes: Ints) -> tuple[Any, Any]:
-    wide = widened(x)
-    mean = o.mean(wide, axes=axes, keepdims=True)
-    centred = wide - mean
-    return mean, o.mean(centred * centred, axes=axes, keepdims=True)
-
-
-def _as_rows(x: Tensor, first: int, *parameters: Tensor | None) -> list[Any]:
-    rows = reshaped(x, (math.prod(x.shape[:first]), math.prod(x.shape[first:])))
-    return [rows, *(p if p is None else reshaped(p, (p.size,)) for p in parameters)]
-
-
-def _like(results: Any, operands: Any) -> list[Any]:
-    pairs = zip(results, operands, strict=True)
-    return [y if y is None else cast(reshaped(y, x.shape), x.dtype) for y, x in pairs]
-
-
-@row("layer_norm")
-def _layer_norm(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, first: int
-) -> Any:
-    operands = _as_rows(x, first, scale, bias)
-    (y,) = _like([o.layer_norm(*operands, epsilon=epsilon)], [x])
-    return y, *(reshaped(each, x.shape[:first]) for each in _moments(operands[0], (1,)))
-
-
-@row("layer_norm_grad")
-def _layer_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
-    g: Tensor, epsilon: float, first: int, *, outs: Outs,
-) -> Any:  # fmt: skip
-    operands, g = _as_rows(x, first, scale, bias), _as_rows(g, first)[0]
-    return _like(backward("layer_norm", g, operands, outs, epsilon=epsilon), (x, scale, bias))
-
-
-def _channels_first(x: Tensor, order: str) -> Tensor:
-    return moveaxis(x, -1, 1) if order.endswith("C") and x.ndim > 2 else x
-
-
-def _restored(x: Any, order: str) -> Any:
-    return moveaxis(x, 1, -1) if x is not None and order.endswith("C") and x.ndim > 2 else x
-
-
-@row("batch_norm")
-def _batch_norm(
-    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, bias: Tensor | None,
-    is_test: bool, momentum: float, epsilon: float, order: str, is_frozen: bool, is_trained: bool,
-) -> Any:  # fmt: skip
-    """It also gives the running statistics, and the batch's mean and inverse deviation."""
-    if not x.size:
-        return "its input is empty"
-    x, nothing = _channels_first(x, order), mean[:0]
-    used, statistics = [mean, variance], [mean, variance, nothing, nothing]
-    if not is_frozen and (is_trained or not is_test):
-        used = [reshaped(each, mean.shape) for each in _moments(x, (0, *range(2, x.ndim)))]
-        pairs = zip((mean, variance), used, strict=True)
-        running = [cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
-        statistics = [*running, used[0], o.rsqrt(used[1] + epsilon)]
-    y = cast(o.batch_norm(x, *used, scale, bias, epsilon=epsilon), x.dtype)
-    return _restored(y, order), *statistics, nothing
-
-
-@row("batch_norm_grad")
-def _batch_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
-    batch_mean: Tensor, inverse: Tensor, reserve: Any, g: Tensor, momentum: float, epsilon: float,
-    order: str, is_test: bool, is_frozen: bool, is_trained: bool, *, outs: Outs,
-) -> Any:  # fmt: skip
-    if not x.size:
-        return "its input is empty"
-    x, g = _channels_first(x, order), _channels_first(g, order)
-    if is_frozen or (is_test and not is_trained):
-        wanted = (outs[0], False, False, *outs[1:])
-        dx, _, _, *rest = backward(
-            "batch_norm", g, [x, mean, variance, scale, bias], wanted, epsilon=epsilon
-        )
-        return _restored(dx, order), *rest
-    axes, each = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
-    normal = (widened(x) - reshaped(batch_mean, each)) * reshaped(inverse, each)
-    g = widened(g)
-    moment, total = o.sum(g * normal, axes=axes), o.sum(g, axes=axes)
-    share = x.shape[1] / x.size
-    centred = g - reshaped(total * share, each) - normal * reshaped(moment * share, each)
-    dx = centred * reshaped(inverse if scale is None else inverse * scale, each)
-    return _restored(cast(dx, x.dtype), order), moment, total
-
-
 @row("sigmoid_cross_entropy_with_logits")
 def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalise: bool, ignored: int) -> Any:
     if weight is not None or normalise:
@@ -217,3 +138,16 @@ def _logistic_loss_grad(
     if weight is not None or normalise:
         return "it is weighted or normalised"
     return o.where(label == ignored, 0.0, g * (o.sigmoid(x) - label))
+
+
+@row("huber_loss")
+def _huber_loss(x: Tensor, label: Tensor, delta: float) -> Any:
+    residual = label - x
+    near = o.minimum(error := o.abs(residual), delta)
+    return near * (error - near * 0.5), residual
+
+
+@row("huber_loss_grad")
+def _huber_loss_grad(residual: Tensor, g: Tensor, delta: float) -> Any:
+    slope = g * o.clip(residual, -delta, delta)
+    return -slope, slope

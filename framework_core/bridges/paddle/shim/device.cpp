@@ -3,6 +3,7 @@
 #include "shim.h"
 
 #include <cstdlib>
+#include <memory>
 
 #include "paddle/phi/backends/device_ext.h"
 
@@ -11,13 +12,12 @@ namespace {
 
 thread_local int current_card;
 
-// Paddle records an event again and again. Each of the host's is recorded once.
-struct Event {
-  bridge_event *latest = nullptr;
-};
+// Paddle records an event again and again, while its collector's thread polls it. Each of the
+// host's is recorded once, so this holds the latest.
+using Event = std::shared_ptr<bridge_event>;
 
 bridge_stream *ours(C_Stream stream) { return reinterpret_cast<bridge_stream *>(stream); }
-bridge_event *&latest(C_Event event) { return reinterpret_cast<Event *>(event)->latest; }
+Event latest(C_Event event) { return std::atomic_load(reinterpret_cast<Event *>(event)); }
 Card &card_of(C_Device device) { return cards.at(device->id); }
 
 C_Status done(dsdk_status status) {
@@ -170,24 +170,30 @@ void serve_events(C_DeviceInterface &table) {
     if (closed) return C_SUCCESS;
     bridge_event *recorded;
     check(host->record_event(stream ? ours(stream) : card_of(device).first_stream, &recorded));
-    std::swap(latest(event), recorded);
-    host->destroy_event(recorded);
+    Event owned(recorded, [](bridge_event *x) {
+      if (!closed) host->destroy_event(x);
+    });
+    std::atomic_store(reinterpret_cast<Event *>(event), owned);
     return C_SUCCESS;
   };
   table.destroy_event = [](C_Device, C_Event event) {
-    if (!closed) host->destroy_event(latest(event));
     delete reinterpret_cast<Event *>(event);
     return C_SUCCESS;
   };
+  // The collector's thread polls without a pause, and cannot take an exception. A failure counts
+  // as complete: the stream's next wait reports it.
   table.query_event = [](C_Device, C_Event event) {
-    return closed ? C_SUCCESS : queried(host->wait_event(latest(event), 0));
+    if (closed) return C_SUCCESS;
+    uint64_t patience_ns = PyGILState_GetThisThreadState() ? 0 : 1000000;
+    return host->wait_event(latest(event).get(), patience_ns) == DSDK_TIMEOUT ? C_FAILED
+                                                                              : C_SUCCESS;
   };
   table.synchronize_event = [](C_Device, C_Event event) {
-    return closed ? C_SUCCESS : done(host->wait_event(latest(event), UINT64_MAX));
+    return closed ? C_SUCCESS : done(host->wait_event(latest(event).get(), UINT64_MAX));
   };
   table.stream_wait_event = [](C_Device device, C_Stream stream, C_Event event) {
     bridge_stream *waiting = stream ? ours(stream) : card_of(device).first_stream;
-    return done(host->order_after(waiting, latest(event)));
+    return done(host->order_after(waiting, latest(event).get()));
   };
 }
 

@@ -1,10 +1,11 @@
 """A process can register one plugin with Paddle, so the checks in on_device/ run in their own."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
-from support import SAMPLED, python, run
+from support import ROOT, SAMPLED, python, run
 
 from device_sdk import UnsupportedError
 from framework_core.bridges.paddle import kernels
@@ -92,6 +93,14 @@ except device_sdk.UnsupportedError as error:
     done = python(source)
     assert "custom_cpu is registered with Paddle" in done.stdout
     assert "Error" not in done.stderr
+
+
+@pytest.mark.heavy
+def test_the_pages_examples_run():
+    page = (ROOT / "docs" / "paddle.md").read_text()
+    output = python("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S))).stdout
+    assert output.startswith("custom_cpu:0\n")
+    assert "paddle.lgamma" in output
 
 
 @pytest.mark.parametrize(

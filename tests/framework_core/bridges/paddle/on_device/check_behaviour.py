@@ -108,7 +108,7 @@ def test_paddles_fallback_is_right_counted_and_warned_of_once():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: F.group_norm(x.reshape([2, 2, 6]), 2, weight=x[0, :2], bias=x[1, :2]),
+        lambda x: F.prelu(x - 2, x[0, :1]),
         lambda x: F.interpolate(x.reshape([1, 1, 4, 6]), scale_factor=2, mode="bilinear"),
         lambda x: F.adaptive_avg_pool2d(x.reshape([1, 1, 4, 6]), 3),
         lambda x: paddle.einsum("ij,kj->ik", x, x),

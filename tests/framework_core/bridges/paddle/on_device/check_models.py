@@ -131,13 +131,13 @@ def test_resnet_matches_through_paddle_inference(resnet, tmp_path):
 def test_memory_is_flat_over_a_thousand_steps():
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4))
     optimizer = paddle.optimizer.Adam(parameters=model.parameters())
-    seen = []
-    for step in range(1, 1001):
+    seen, steps = [], 100 if SAMPLED else 1000
+    for step in range(1, steps + 1):
         x = paddle.to_tensor(RNG.normal(size=(4, 8)).astype("float32"))
         F.cross_entropy(model(x), paddle.arange(4)).backward()
         optimizer.step()
         optimizer.clear_grad()
-        if step % 100 == 0:
+        if step % (steps // 10) == 0:
             gc.collect()
             paddle.device.synchronize()
             memory = DEVICE.memory_stats()
