@@ -160,6 +160,11 @@ def may_overlap_itself(layout: Layout) -> bool:
     return False
 
 
+def span(layout: Layout) -> Layout:
+    """Every element from a view's lowest address to its highest. It starts at `layout.low`."""
+    return Layout(layout.dtype, ((layout.high - layout.low) // layout.dtype.itemsize,))
+
+
 def host_view(memory: HostArray, layout: Layout, offset: int) -> HostArray:
     """A NumPy view with this layout, whose first element is `offset` bytes into `memory`."""
     if layout.size == 0:

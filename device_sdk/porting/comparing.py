@@ -128,7 +128,7 @@ class Comparison(Tool):
             origin if origin == line or "site-packages" in line else f"{origin}, run from {line}"
         )
         lines = [
-            f"{device}: {op} is wrong, after {self.checked} launches that were right.",
+            f"{device}: {op} is wrong, in launch {self.checked + 1}.",
             f"  {fault}",
             f"  at {where}",
         ]

@@ -1,6 +1,7 @@
 """Turns a partition into the ABI's records, and those into an executable."""
 
 import hashlib
+import os
 import struct
 import sys
 import threading
@@ -116,12 +117,16 @@ def compile_partition(
             device.synchronize()  # the compiler may read the constants
         name = _binary_name(device, records, fixed) if device._plugin.stores_binaries else ""
         binary = binaries.read(device._plugin.name, name) if name else None
-        if binary is None or compilation.run(binary) is not None:
+        loaded = binary is not None and compilation.run(binary) is None
+        if not loaded:
             title = f"{device}: compiling {len(records.nodes)} nodes"
             if (reason := run(compilation, title)) is not None:
                 return kernels.quoted(reason)
             if name and (binary := compilation.binary):
                 binaries.write(device._plugin.name, name, binary)
+        if os.environ.get("DEVICE_SDK_LOG") == "debug":
+            how = "loaded from the cache" if loaded else "compiled"
+            print(f"{device}: {step.name} was {how}", file=sys.stderr)
         _executables[key] = executable
     return step._replace(action=executable)
 

@@ -125,7 +125,8 @@ def is_path(target: str) -> bool:
 def split_device(name: str) -> tuple[str, int | None]:
     match = re.fullmatch(r"([a-z][a-z0-9_-]*)(?::([0-9]{1,9}))?", name.strip().lower())
     if not match:
-        raise InvalidArgumentError(f"{name!r} is not a device: write NAME or NAME:INDEX")
+        hint = ". To load a plugin's file, list it in DEVICE_SDK_PLUGINS" * is_path(name)
+        raise InvalidArgumentError(f"{name!r} is not a device: write NAME or NAME:INDEX{hint}")
     return match[1], None if match[2] is None else int(match[2])
 
 

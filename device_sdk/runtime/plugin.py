@@ -126,6 +126,8 @@ class Plugin(_native.Plugin):
         found = CATALOGUE.get(name) or self.custom_ops().get(name)
         if found is None:
             hint = suggestion(name, self.custom_ops() if "." in name else CATALOGUE)
+            if "." in name and (owner := name.partition(".")[0]) != self.name:
+                hint = f"Its operands must be on a device of {owner}."
             raise UnsupportedError(f"{self} has no op {name!r}. {hint}")
         return found
 

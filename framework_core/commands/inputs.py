@@ -56,14 +56,15 @@ def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
 
 
 def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
-    """Seeded normal values for floats. Integers are 1, which suits ids and masks alike."""
+    """Normal values for floats, seeded by name. Integers are 1, which suits ids and masks alike."""
     layout = Layout(spec.dtype, _shape(name, spec, text))
     if layout.size > _MADE_UP_LIMIT:
         raise InvalidArgumentError(f"{name}: at most {_MADE_UP_LIMIT} elements can be made up")
     click.echo(f"input {name}: {views.describe(layout)}, made up")
     if spec.dtype not in dtypes.FLOATS:
         return np.ones(layout.shape, spec.dtype)
-    return np.asarray(np.random.default_rng(0).standard_normal(layout.shape)).astype(spec.dtype)
+    rng = np.random.default_rng(list(name.encode()))
+    return np.asarray(rng.standard_normal(layout.shape)).astype(spec.dtype)
 
 
 def model_options(command: Any) -> Any:

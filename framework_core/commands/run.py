@@ -83,7 +83,7 @@ def run(
         f"Ran on {device} in {(time.perf_counter() - start) * 1000:.0f} ms, {included} included."
     )
     if compare:
-        click.echo(f"{comparison.checked} launches on the device are within their bounds.")
+        click.echo(f"Launches on the device that are within their bounds: {comparison.checked}.")
     _report_fallbacks(device, before)
     if output:
         _save(output, results)

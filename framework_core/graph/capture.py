@@ -159,6 +159,10 @@ class Capture:
             gc.collect()
         if self.watch:
             self.watch.excuse_tallies()
+            if self.watch.has_drawn():
+                self.once = (
+                    "it draws random numbers from Python or NumPy, not framework_core.random"
+                )
             if name := self.watch.change():
                 self.once = f"it changes {name}"
         if tracer.oldest_node < self._since:

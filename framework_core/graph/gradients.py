@@ -42,7 +42,8 @@ class Backward:
         self.saved: list[Value] = []
         self.shared: list[int] = []  # the positions of the forward graph's inputs that it reads
         self.failure: Error | None = None
-        start = len(graph.operations)
+        self._compiled: dict[tuple[int, ...], tuple[Compiled, list[int]]] = {}
+        start, known = len(graph.operations), set(tracer.buffers)
         before = [(buffer, buffer.value, buffer.input) for buffer in tracer.buffers.values()]
         stored = {buffer.input for buffer in tracer.buffers.values() if buffer.is_written}
         seeds = [Value(layout) for layout in self.layouts]
@@ -57,12 +58,56 @@ class Backward:
             )
             self.targets = list(totals)
             outputs = [tracer.read(ops.copy(total.value)) for total in totals.values()]
-            self.compiled = Compiled(self._moved(graph, start, seeds, outputs, stored))
+            self._graph = self._moved(graph, start, seeds, outputs, stored)
         except Error as error:  # it matters only if the caller asks for gradients
             self.failure = type(error)(*error.args)
         del graph.operations[start:]
         for buffer, value, given in before:
             buffer.value = value if value is not None or given is not None else buffer.input
+        # A custom op's gradient has leaves of its own, which are no state of the function.
+        tracer.gradients.clear()
+        for block in tracer.buffers.keys() - known:
+            if tracer.buffers[block].source is None:
+                del tracer.buffers[block]
+
+    def compiled(self, given: tuple[int, ...]) -> tuple[Compiled, list[int]]:
+        """For the gradients of these results alone; and the targets that those reach.
+
+        Gradients are linear in the results'. So what only the other results lead to is zero, and is
+        not computed: 0 times an infinite slope would be NaN.
+        """
+        if given not in self._compiled:
+            whole, graph = self._graph, Graph(self._graph.device)
+            seeds = whole.inputs[-len(self.layouts) :]
+            live = {seeds[position] for position in given}
+            idle = set(seeds) - live
+            new = {x: graph.input(x.type) for x in whole.inputs if x not in idle}
+
+            def operand(x: Value) -> Value:
+                if x in new:
+                    return new[x]
+                zero = graph.call("copy", 0, shape=views.span(x.layout).shape, dtype=x.layout.dtype)
+                return graph.view(zero, x.layout, -x.layout.low)
+
+            for op in whole:
+                if not live.isdisjoint(op.values):
+                    live.update(op.results)
+                elif not idle.isdisjoint(op.values) and not op.has_side_effects:
+                    idle.update(op.results)
+                    continue
+                graph.location = op.location
+                operands = [operand(x) if isinstance(x, Value) else x for x in op.operands]
+                new.update(
+                    zip(
+                        op.results,
+                        graph.add(op.name, *operands, **op.attributes).results,
+                        strict=True,
+                    )
+                )
+            reached = [i for i, x in enumerate(whole.outputs) if x not in idle]
+            graph.outputs = [new[whole.outputs[i]] for i in reached]
+            self._compiled[given] = Compiled(graph), reached
+        return self._compiled[given]
 
     def _moved(
         self, forward: Graph, start: int, seeds: list[Value], outputs: list[Value], stored: set[Any]
@@ -114,8 +159,7 @@ class _Joint(Node):
         self.seeds: dict[int, Tensor] = {}
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
-        recipe, device = self.recipe, gradient.value.device
-        given, self.seeds = self.seeds, {}
+        recipe, given, self.seeds = self.recipe, self.seeds, {}
         if recipe.failure:
             raise type(recipe.failure)(*recipe.failure.args)
         if self.inputs is None:
@@ -126,19 +170,16 @@ class _Joint(Node):
         for x, writes in self.inputs:
             if isinstance(x, Array) and x._writes != writes:
                 raise AutogradError(
-                    f"the gradient of to_static needs {views.describe(x._layout)}, which has "
-                    "since been changed in place. Change a copy instead."
+                    "the gradient of a captured function needs an argument or a parameter, "
+                    f"{views.describe(x._layout)}, which has since been changed in place. "
+                    "Change a copy instead."
                 )
-        seeds = [
-            ops.copy(
-                given.get(position, 0.0), shape=layout.shape, dtype=layout.dtype, device=device
-            )
-            for position, layout in enumerate(recipe.layouts)
-        ]
-        totals = recipe.compiled.run([*(x for x, _ in self.inputs), *seeds])
+        compiled, reached = recipe.compiled(tuple(sorted(given)))
+        seeds = [ops.copy(given[position]) for position in sorted(given)]
+        totals = compiled.run([*(x for x, _ in self.inputs), *seeds])
         if not retain:
             self.inputs = None
-        return zip(self.edges, [Gradient(x, True) for x in totals], strict=True)
+        return [(self.edges[i], Gradient(x, True)) for i, x in zip(reached, totals, strict=True)]
 
 
 class _Result(Node):

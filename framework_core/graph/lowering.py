@@ -21,10 +21,7 @@ def constants_of(graph: Graph) -> list[Value]:
 
 
 def _span(place: Place) -> Place:
-    """Every element from the lowest address to the highest."""
-    layout = place.layout
-    count = (layout.high - layout.low) // layout.dtype.itemsize
-    return place.viewed(Layout(layout.dtype, (count,)), layout.low)
+    return place.viewed(views.span(place.layout), place.layout.low)
 
 
 class _Lowering:
@@ -145,7 +142,7 @@ class _Lowering:
                     self.update(op, time)
                 elif op.name == "graph.empty":
                     layout = op.results[0].layout
-                    span = _span(Place(layout)).layout
+                    span = views.span(layout)
                     self.define(
                         op.results[0], self.builder.temporary(span).viewed(layout, -layout.low)
                     )

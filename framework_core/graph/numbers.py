@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar, final
 
 from device_sdk import CaptureError, DTypeError
 from device_sdk._native import current_tracer
+from device_sdk.runtime.origins import location
 
 N = TypeVar("N", int, float)
 
@@ -25,8 +26,9 @@ class Number:
 
     def _refuse(self, *others: object) -> NoReturn:
         raise CaptureError(
-            "this number changes from call to call, so a captured function can neither branch on "
-            "it nor convert it. Use Python's operators on it, or framework_core.graph.per_call."
+            f"{location()}: this number changes from call to call, so it can be a scalar operand, "
+            "but not a condition, an index or a shape. Use a tensor for those; and for a function "
+            "of it, such as math.sqrt, per_call(float, function, number)."
         )
 
     __bool__ = __float__ = __int__ = __index__ = __complex__ = _refuse

@@ -234,6 +234,4 @@ class Tracer:
 
 
 def _span(x: Array) -> Array:
-    """Every element from the view's lowest address to its highest."""
-    layout = x._layout
-    return x._view(Layout(x.dtype, ((layout.high - layout.low) // x.dtype.itemsize,)), layout.low)
+    return x._view(views.span(x._layout), x._layout.low)

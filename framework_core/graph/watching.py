@@ -8,9 +8,10 @@ import contextlib
 import dis
 import functools
 import operator
+import random
 import sys
 import types
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ MAX_ITEMS, MAX_ARRAY_BYTES = 4096, 4096
 _MAX_PLACES = 200_000
 _PLAIN = frozenset((bool, int, float, complex, str, bytes))
 _ABSENT = object()
+#: Library modules whose objects merely hold the user's values.
+_HOLDERS = ("argparse", "collections", "types")
 
 
 class _Place(NamedTuple):
@@ -74,6 +77,7 @@ class _Search:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.places: list[_Place] = []
         self.tensors: list[Tensor] = []
+        self.generators: list[Callable[[], Any]] = []  # each reads the state of one
         self.waiting = [(root, "", False) for root in roots]
         seen: dict[int, Any] = {}
         while self.waiting:
@@ -96,7 +100,11 @@ class _Search:
         elif isinstance(x, np.ndarray):
             if x.nbytes <= MAX_ARRAY_BYTES:
                 self.places.append(_Place(name, lambda: (x.tobytes(),), is_tally))
-        elif isinstance(x, dict | list | tuple):
+        elif isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
+            self.generators.append(x.getstate)
+        elif type(x).__module__.startswith("numpy.random"):
+            self.generators.append(functools.partial(_numpy_state, x))
+        elif isinstance(x, dict | list | tuple | set | frozenset | deque | bytearray):
             self.container(x, name, is_tally)
         elif isinstance(x, types.FunctionType):
             self.function(x)
@@ -111,7 +119,11 @@ class _Search:
                 self.attributes(kind, kind.__name__)
         elif hasattr(type(x), "_watched"):
             self.follow([("", x._watched)], "")
-        elif isinstance(x, Stateful | types.SimpleNamespace) or not _is_library(type(x).__module__):
+        elif (
+            isinstance(x, Stateful)
+            or type(x).__module__ in _HOLDERS
+            or not _is_library(type(x).__module__)
+        ):
             self.follow([("", type(x))], "")
             self.attributes(x, name)
 
@@ -120,8 +132,8 @@ class _Search:
             self.places.append(_Place(name, lambda: (len(x),), is_tally))
             return
         if isinstance(x, dict):
-            self.places.append(_Place(name, x.values, is_tally))
-        elif isinstance(x, list):
+            self.places.append(_Place(name, lambda: (*x, *x.values()), is_tally))
+        elif not isinstance(x, tuple | frozenset):
             self.places.append(_Place(name, x.__iter__, is_tally))
         self.follow(x.items() if isinstance(x, dict) else enumerate(x), name)
 
@@ -141,6 +153,19 @@ class _Search:
             read = functools.partial(map, members.get, list(own))
         self.places.append(_Place(f"an attribute of {name}", read, restore=restore))
         self.follow(own.items(), name)
+        kinds = () if isinstance(x, type) else type(x).__mro__
+        slots = [
+            k
+            for kind in kinds
+            for k, v in vars(kind).items()
+            if type(v) is types.MemberDescriptorType and "__slots__" in vars(kind)
+        ]
+        if slots:
+            values = functools.partial(
+                map, functools.partial(getattr, x), slots, [_ABSENT] * len(slots)
+            )
+            self.places.append(_Place(f"an attribute of {name}", values))
+            self.follow(zip(slots, values(), strict=True), name)
 
     def function(self, x: types.FunctionType) -> None:
         loads, cells = _loads(x.__code__), x.__closure__ or ()
@@ -149,12 +174,25 @@ class _Search:
             for name, cell in zip(x.__code__.co_freevars, cells, strict=True)
         }
         if not _is_library(x.__globals__.get("__name__")):
+            self.attributes(x, x.__name__)
             for name in loads.keys() & x.__globals__.keys() - readers.keys():
                 readers[name] = functools.partial(map, x.__globals__.get, (name,), (_ABSENT,))
         for name, read in readers.items():
             self.places.append(_Place(name, read, loads[name] < 2))
             self.follow([(name, value) for value in read()], "", loads[name] < 2)
         self.follow((("defaults", x.__defaults__), ("defaults", x.__kwdefaults__)), x.__name__)
+
+
+def _numpy_state(x: Any) -> str:
+    """Of a Generator, a RandomState or a bit generator."""
+    source = getattr(x, "bit_generator", x)
+    state = (
+        source.get_state(legacy=False)
+        if hasattr(source, "get_state")
+        else getattr(source, "state", None)
+    )
+    with np.printoptions(threshold=sys.maxsize):
+        return repr(state)
 
 
 def _restore(members: dict[str, Any], before: dict[str, Any]) -> None:
@@ -168,8 +206,17 @@ class Watch:
     """A snapshot, taken before a trace."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._places = [(place, tuple(place.read())) for place in _Search(roots).places]
-        self._keep(self._places)
+        search = _Search(roots)
+        self._keep([(place, tuple(place.read())) for place in search.places])
+        readers = [random.getstate, *search.generators]
+        if "numpy.random" in sys.modules:
+            readers.append(functools.partial(_numpy_state, np.random.get_bit_generator()))
+        self._generators = [(read, read()) for read in readers]
+
+    def has_drawn(self) -> bool:
+        """Whether one of Python's or NumPy's random generators has moved on."""
+        generators, self._generators = self._generators, []
+        return any(read() != then for read, then in generators)
 
     def _keep(self, places: list[tuple[_Place, tuple[Any, ...]]]) -> None:
         self._places = places

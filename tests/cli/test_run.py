@@ -34,6 +34,13 @@ def test_outputs_are_saved(folder):
     np.testing.assert_allclose(np.load("out.npz")["hidden"], expected, atol=1e-5)
 
 
+def test_made_up_inputs_differ(folder):
+    difference = models.parsed("(float[8] a, float[8] b) => (float[8] c) { c = Sub(a, b) }")
+    onnx.save(difference, "my model.onnx")
+    assert invoke("--output", "out.npz").exit_code == 0
+    assert np.load("out.npz")["c"].all()
+
+
 def test_a_shape_makes_up_an_input(folder):
     assert "output hidden: float32[1,128,8]" in invoke("--shape", "ids=1X128").output
 

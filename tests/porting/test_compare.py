@@ -126,9 +126,7 @@ def test_the_command_names_the_node_and_check_replays_it_without_the_model(tmp_p
     )
     onnx.save(model, tmp_path / "model.onnx")
     command = ("run", "model.onnx", "--compare", "--strict", "--device")
-    assert (
-        "2 launches on the device are within" in device_sdk(*command, specimen, cwd=tmp_path).stdout
-    )
+    assert "within their bounds: 2." in device_sdk(*command, specimen, cwd=tmp_path).stdout
     printed = device_sdk(*command, faulty, cwd=tmp_path, status=1).stdout
     assert "layer_norm is wrong" in printed
     assert re.search(r"at node .?norm.? \(LayerNormalization\)$", printed, re.MULTILINE)

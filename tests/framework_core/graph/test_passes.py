@@ -236,6 +236,17 @@ def test_a_plugins_pattern_applies_where_its_kernel_accepts(open_device):
     assert len(varying) == 3
 
 
+def test_a_custom_ops_own_gradient_flows_out_of_a_captured_function(open_device):
+    x = fc.asarray(X, device=swish_device(open_device))
+    x.requires_grad = True
+    f = fc.to_static(lambda x: fc.custom_op("interpreter.swish")(x))
+    for count in (1, 2):
+        fc.sum(f(x)).backward()
+        gate = 1 / (1 + np.exp(-X))
+        np.testing.assert_allclose(x.grad.numpy(), count * gate * (1 + X * (1 - gate)), 1e-4, 1e-6)
+    assert f.trace_count == 1
+
+
 def test_patterns_that_undo_each_other_come_to_an_end(open_device):
     device = swish_device(open_device, Pattern("add(a, b)", "add(b, a)"))
     assert ops_of(lambda x, r: x + r, device, X + R, X, R) == ["add"]

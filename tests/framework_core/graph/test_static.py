@@ -1,8 +1,10 @@
 """What to_static promises: the eager answer on every call, or a clear error."""
 
+import argparse
 import collections
 import copy
 import dataclasses
+import random as python_random
 import threading
 
 import numpy as np
@@ -163,6 +165,47 @@ def test_changes_to_python_state_are_noticed(monkeypatch):
     close(f(x), A * 6 * A + 1)
     offsets[:] = 4
     close(f(x), A * 6 * A + 5)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: int
+
+
+def attributed():
+    pass
+
+
+attributed.k = 2
+
+
+@pytest.mark.parametrize(
+    ("state", "read", "change"),
+    [
+        (Slotted(2), lambda s: s.k, lambda s: setattr(s, "k", 3)),
+        (argparse.Namespace(k=2), lambda s: s.k, lambda s: setattr(s, "k", 3)),
+        (attributed, lambda s: s.k, lambda s: setattr(s, "k", 3)),
+        (collections.deque([2]), lambda s: s[-1], lambda s: s.append(3)),
+        (collections.UserDict(k=2), lambda s: s["k"], lambda s: s.update(k=3)),
+        ({0, 1}, len, lambda s: s.add(2)),
+        ({2: None}, max, lambda s: s.update({3: s.pop(2)})),
+        (bytearray([2]), max, lambda s: s.__setitem__(0, 3)),
+    ],
+)
+def test_each_kind_of_holder_is_watched(state, read, change):
+    f = fc.to_static(lambda x: x * read(state))
+    for _ in range(2):
+        close(f(fc.asarray(A)), A * 2)
+    change(state)
+    close(f(fc.asarray(A)), A * 3)
+    assert f.trace_count == 2
+
+
+def test_random_numbers_from_python_and_numpy_are_not_frozen():
+    rng = np.random.default_rng(0)
+    for draw in (lambda: python_random.random(), lambda: rng.random(), lambda: np.random.rand()):
+        f = fc.to_static(lambda x, draw=draw: x * draw())
+        assert len({f(fc.ones(())).item() for _ in range(3)}) == 3
 
 
 def test_a_function_that_changes_python_state_is_traced_again_and_says_so():
@@ -437,6 +480,18 @@ def test_gradients_flow_through_a_captured_function():
     assert f.trace_count == 1
     with fc.no_grad():
         assert not f(x)[0].requires_grad
+
+
+def test_a_result_that_is_not_used_has_no_part_in_the_gradients():
+    w = leaf(B)
+    f = fc.to_static(lambda a: (a * 2, fc.sqrt(a)[::-1], w * a))
+    a = leaf(np.zeros_like(A))
+    fc.sum(f(a)[0]).backward()
+    close(a.grad, np.full(A.shape, 2))
+    assert w.grad is None
+    doubled, _, product = f(a)
+    fc.sum(doubled + product).backward()
+    close(a.grad, 4 + B)
 
 
 def test_backward_through_a_captured_function_checks_what_it_saved():
