@@ -1,9 +1,11 @@
-"""Fused ops that PyTorch expects of an accelerator, written in its own simpler ones."""
+"""Ops that PyTorch expects of an accelerator, written in its own simpler ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from framework_core.bridges.torch.tensors import is_ours
 
 
 def _biased(x: Any, bias: Any) -> Any:
@@ -38,6 +40,16 @@ def _update_scale(
     return scale.copy_(torch.where(failed, scale * backoff, grown))
 
 
+def _can_replace_data(old: Any, new: Any) -> bool:
+    """Otherwise `module.to` makes new parameters, which unties shared ones."""
+    return all(
+        (x.is_cpu or is_ours(x))
+        and x.layout == torch.strided
+        and not (x.is_quantized or x.is_nested)
+        for x in (old, new)
+    )
+
+
 #: Autograd goes through their parts.
 DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
@@ -46,4 +58,5 @@ DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
 PLAIN: dict[str, Callable[..., Any]] = {
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_amp_update_scale_": _update_scale,
+    "_has_compatible_shallow_copy_type": _can_replace_data,
 }

@@ -1,5 +1,6 @@
 """Eager mode. An op is served by its row, else by PyTorch's decomposition, else on the CPU."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -232,6 +233,8 @@ def _kernels() -> dict[Any, Kernel]:
         kernels[overload(name)] = _filling(overload(name), function)
     for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():
         kernels[overload(name)] = composite
+    # Its kernel for all devices refuses those that it does not know.
+    kernels[overload("mode.values")] = functools.partial(_unserved, overload("mode.values"))
     kernels[overload("_copy_from")] = tensors.copy
     return kernels
 

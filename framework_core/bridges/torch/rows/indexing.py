@@ -4,6 +4,7 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
+from device_sdk.ops.rules import with_extent
 from framework_core.bridges.torch.rows.table import (
     Declined,
     axis_of,
@@ -67,6 +68,18 @@ def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
     axis, source = axis_of(x, dim), lifted(x)
     result = op.take(source, _unsigned(lifted(indices), source.shape[axis]), axis=axis)
     return result if x.shape else result[0]
+
+
+@row("index_add")
+def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> Any:
+    same_dtype(x, source)
+    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    if indices.ndim > 1 or source.shape != with_extent(target.shape, axis, indices.size):
+        raise InvalidArgumentError("the source must have a slice for each index")
+    column = fc.reshape(indices, with_extent((1,) * target.ndim, axis, indices.size))
+    source = source if alpha == 1 else source * cast(alpha, x.dtype)
+    result = op.scatter_add(target, _unsigned(column, target.shape[axis]), source, axis=axis)
+    return fc.reshape(result, x.shape)
 
 
 @row("index_fill.int_Scalar index_fill.int_Tensor")

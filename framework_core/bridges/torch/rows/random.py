@@ -141,7 +141,9 @@ def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any)
 
 @row("native_dropout_backward")
 def _kept(x: Tensor, mask: Tensor, scale: float) -> Any:
-    return cast(wide(x) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype)
+    return cast(
+        wide(floating(x)) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype
+    )
 
 
 def _scale(x: Tensor, scale: float) -> Tensor:

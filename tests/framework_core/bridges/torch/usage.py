@@ -164,6 +164,19 @@ def test_save_and_load_follow_map_location(start, target):
     close(dict(loaded), dict(state))
 
 
+def test_moving_a_model_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for device in (DEVICE, torch.device("cpu"), DEVICE):
+        before = weight.tolist()
+        model.to(device)(torch.ones(2, device=device)).sum().backward()
+        optimiser.step()
+        assert model[0].weight is model[1].weight is weight
+        assert weight.device.type == weight.grad.device.type == device.type
+        assert weight.tolist() != before
+
+
 def test_a_loader_pins_memory_and_copies_without_blocking():
     (batch,) = torch.utils.data.DataLoader(torch.arange(4.0), batch_size=4, pin_memory=True)
     assert batch.is_pinned()
