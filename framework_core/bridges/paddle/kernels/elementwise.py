@@ -5,8 +5,10 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 import framework_core as fc
-from device_sdk import dtypes
+from device_sdk import InvalidArgumentError, dtypes
 from framework_core.autograd.formula import sum_to
 from framework_core.bridges.paddle.kernels.table import (
     Function,
@@ -45,8 +47,13 @@ def _aligned_grad(name: str, x: Tensor, y: Tensor, g: Tensor, axis: int, outs: O
     return backward(name, g, [x, y], outs)
 
 
-def _logical(function: Function) -> Function:
-    return lambda x, y: function(cast(x, dtypes.bool_), cast(y, dtypes.bool_))
+def _compared(op: Function) -> Function:
+    """In `x.equal_(x)` Paddle relabels the second operand as bool. Its CPU kernel then raises."""
+    return lambda x, y: op(x, y) if x.dtype == y.dtype else "its operands differ in dtype"
+
+
+def _logical(op: Function) -> Function:
+    return _compared(lambda x, y: op(cast(x, dtypes.bool_), cast(y, dtypes.bool_)))
 
 
 def _scale(x: Tensor, scale: Any, bias: Any, bias_after: bool) -> Any:
@@ -58,8 +65,13 @@ def _scale(x: Tensor, scale: Any, bias: Any, bias_after: bool) -> Any:
     return x * scale + bias if bias_after else (x + bias) * scale
 
 
-def _bounds(x: Tensor, low: Any, high: Any) -> tuple[Any, Any]:
-    return number(low, x.dtype), number(high, x.dtype)
+def _clip(x: Tensor, low: Any, high: Any) -> Any:
+    if low > high:
+        raise InvalidArgumentError(f"clip: max ({high}) is below min ({low})")
+    if x.dtype in dtypes.INTEGERS:  # a bound that was left out is far beyond the type's range
+        limits = np.iinfo(x.dtype)
+        low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (low, high))
+    return o.clip(x, low, high)
 
 
 def _within(x: Tensor, low: float, high: float, g: Tensor) -> Any:
@@ -135,7 +147,7 @@ add(dtypes.REAL_NUMBERS, {
     **_same("add subtract multiply maximum minimum remainder floor_divide abs sign"),
     "square": lambda x: x * x,
     "scale": _scale,
-    "clip": lambda x, low, high: o.clip(x, *_bounds(x, low, high)),
+    "clip": _clip,
     "add_n": lambda xs: functools.reduce(operator.add, xs),
     "increment": lambda x, step: x + number(step, x.dtype),
     "isnan": fc.isnan,
@@ -143,9 +155,10 @@ add(dtypes.REAL_NUMBERS, {
     "isfinite": fc.isfinite,
 })
 add(dtypes.REAL, {
-    **_same("equal not_equal less_equal greater_equal where"),
-    "less_than": o.less,
-    "greater_than": o.greater,
+    **{x: _compared(op) for x, op in _same("equal not_equal less_equal greater_equal").items()},
+    "less_than": _compared(o.less),
+    "greater_than": _compared(o.greater),
+    "where": o.where,
     "logical_and": _logical(o.bitwise_and),
     "logical_or": _logical(o.bitwise_or),
     "logical_xor": _logical(o.bitwise_xor),

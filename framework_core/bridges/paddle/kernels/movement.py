@@ -101,7 +101,7 @@ def _all_pads(pads: Ints, order: str) -> Ints:
 
 
 def _sliced(x: Tensor, window: Sequence[Ints], dropped: Ints) -> Tensor:
-    """What set_value writes to. Its lists are (starts, ends, steps, axes)."""
+    """The window (starts, ends, steps, axes), without the axes that an integer has indexed."""
     view = _window(x, window[3], *window[:3])
     return reshaped(view, tuple(n for axis, n in enumerate(view.shape) if axis not in dropped))
 
@@ -168,7 +168,8 @@ add(dtypes.ALL, {
     "transpose": lambda x, axes: fc.permute_dims(x, axes),
     "transpose_grad": lambda g, axes: fc.permute_dims(
         g, tuple(sorted(range(g.ndim), key=lambda i: axes[i] % g.ndim))),
-    "slice": lambda x, axes, starts, ends, flags, dropped: _window(x, axes, starts, ends),
+    "slice": lambda x, axes, starts, ends, flags, dropped: _sliced(
+        x, (starts, ends, (), axes), dropped),
     "slice_grad": lambda x, g, axes, starts, ends, flags, dropped: _spread(
         x, g, axes, starts, ends),
     "strided_slice": lambda x, axes, starts, ends, steps: _window(x, axes, starts, ends, steps),

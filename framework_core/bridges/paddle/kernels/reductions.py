@@ -49,7 +49,7 @@ def _extreme(op: Function) -> Function:
 
 
 def _sum(x: Tensor, axes: Ints, dtype: DType | None, keep: bool) -> Any:
-    dtype = dtype or (x.dtype if x.dtype in dtypes.FLOATS else dtypes.int64)
+    dtype = dtype or (dtypes.int64 if x.dtype in (dtypes.bool_, dtypes.int32) else x.dtype)
     return cast(_reduce(o.sum, cast(x, dtype), axes, keep), dtype)
 
 

@@ -5,26 +5,30 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLED, python, run
+from support import ROOT, SAMPLED, python, run, scaffolds
 
 from device_sdk import UnsupportedError
 from framework_core.bridges.paddle import kernels
 
 CHECKS = Path(__file__).with_name("on_device")
 REGISTER = "from framework_core.bridges import paddle as bridge\nbridge.register('custom_cpu')\n"
+RUNS = [
+    (plugin, checks)
+    for plugin in ("custom_cpu", "opencl_gpu", "scaffolded")
+    for checks in ("kernels", "models", "behaviour")
+    if not SAMPLED or plugin == "custom_cpu" or checks == "models"
+]
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("checks", ["kernels", "models", "behaviour"])
-@pytest.mark.parametrize("plugin", ["custom_cpu", "opencl_gpu", "scaffolded"])
+@pytest.mark.parametrize(("plugin", "checks"), RUNS)
 def test_paddle_runs_on_a_plugin_and_exits_cleanly(plugin, checks, request):
-    if SAMPLED and (plugin, checks) in (("opencl_gpu", "kernels"), ("scaffolded", "behaviour")):
-        pytest.skip("not in the sample")
     is_new = plugin == "scaffolded"
     variables = {
         "PADDLE_TEST_PLUGIN": request.getfixturevalue(plugin) if is_new else plugin,
         "DEVICE_SDK_FALLBACK": "allow" if is_new else "error",
+        "MALLOC_PERTURB_": "165",  # so that no unwritten result is 0 by luck
     }
     options = ["-q", "-s", "-c", "/dev/null", "--rootdir=.", "--noconftest", "-pno:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *options, f"check_{checks}.py"]
@@ -93,6 +97,21 @@ except device_sdk.UnsupportedError as error:
     done = python(source)
     assert "custom_cpu is registered with Paddle" in done.stdout
     assert "Error" not in done.stderr
+
+
+@pytest.mark.heavy
+def test_each_card_of_a_plugin_is_a_device(tmp_path):
+    source = """
+import sys
+from framework_core.bridges import paddle as bridge
+name = bridge.register(sys.argv[1])
+import paddle
+x = paddle.to_tensor([1.0, 2.0], place=f"{name}:1") * 2
+y = x.to(f"{name}:0") + 1
+print(x.place, y.place, y.tolist())
+"""
+    output = python(source, scaffolds.build(tmp_path, "acme_mlu", "mlu")).stdout
+    assert output == "Place(acme_mlu:1) Place(acme_mlu:0) [3.0, 5.0]\n"
 
 
 @pytest.mark.heavy

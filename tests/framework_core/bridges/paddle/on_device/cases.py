@@ -69,12 +69,14 @@ CASES = [
     *each("P.$(a, -1), P.$(a, -1, keepdim=True)", "max min amax amin", "t*"),
     *each("P.$(a), P.$(a, [0, 1])", "max min amax amin", "t3,4"),
     ("P.prod(a), P.prod(a, -1, keepdim=True)", "p*"),
-    *each("P.$(a, [0, 2]), P.$(a, 1)", "sum mean prod amax logsumexp", "fn,2,4"),
+    *each("P.$(a, [0, 2]), P.$(a, 1)", "sum mean prod logsumexp", "fn,2,4"),
+    ("P.amax(a, [0, 2]), P.amax(a, 1)", "f3,2,4"),
     *each("P.$(a), P.$(a, -1)", "sum prod cumsum", "j*"),
     *each("P.$(a, -1)", "max min argmax argmin", "j*"),
     *each("P.$(a), P.$(a, -1, keepdim=True)", "any all sum", "b*"),
     ("C.mean_all(a), C.squared_l2_norm(a)", "f*"),
     ("P.sum(a, dtype='float64'), P.argmax(a), C.cumsum(a, -1, False, True, True)", "f3,4"),
+    ("P.sum(a.astype('uint8')), P.sum(a.astype('int16')), P.clip(a, min=1)", "i3,4"),
     ("P.argmax(a, 1, True, 'int32')", "fn,4"),
     ("P.cumsum(a), P.cumsum(a, 0)", "f*"),
     ("C.p_norm(a, 2.0, -1, 1e-12, False, False), C.p_norm(a, 1.0, 0, 1e-12, True, True)", "fn,4"),
@@ -177,6 +179,12 @@ EAGER_CASES = [
     ("put(a, ..., 7.0), put(a, ..., b)", "Fn Fn"),
     ("a.clone().fill_(3), a.clone().uniform_(2, 2.000001), a.clone().normal_(2.0, 0.0)", "F*"),
     ("C.check_finite_and_unscale_([a, b], c)[1], a", "F* N* P"),
+    ("C.sgd_(a, c, b, None, False)[0]", "F* F* P"),
+    ("*C.momentum_(a, b, b + 1, c, None, 0.9, False, '', 0.0, False, 1.0)[:2]", "F* F* P"),
+    *[(f"*C.{name}(a, b, c, b + 1, b * b, None, c / 2, c / 3, None, None, 0.9, 0.99, 1e-8, {extra}"
+       "False, 1000, False, False, False)[:3]", "F* F* P1")
+      for name, extra in [("adam_", ""), ("adamw_", "1.0, 0.1, True, ")]],
+    ("P.expand_as(a, b), P.roll(a, 1), P.gather(b, P.zeros([], 'int64'))", "f f2,n"),
     *[(f"stepped(P.optimizer.{optimizer}, a, b)", "F* F*") for optimizer in (
         "SGD, dict(weight_decay=0.1)",
         "Momentum, dict(momentum=0.8)",

@@ -34,9 +34,6 @@ IN_PLACE = {
 @settings(derandomize=True, deadline=None, max_examples=25, database=None)
 @given(st.tuples(st.slices(4), st.slices(6)), st.booleans())
 def test_an_op_in_place_on_a_view_changes_just_that_part_of_its_base(name, key, transposed):
-    key = tuple(
-        slice(*s.indices(n)[:2], abs(s.step or 1)) for s, n in zip(key, X.shape, strict=True)
-    )
     if not X[key].size:
         key = np.s_[1:3, :]
     change, formula = IN_PLACE[name]
@@ -85,6 +82,36 @@ def test_an_index_out_of_range_raises_and_the_device_goes_on(call):
     with pytest.raises(IndexError):
         call(x, lambda value: paddle.to_tensor([value])).numpy()
     np.testing.assert_array_equal((x + x).numpy(), X + X)
+
+
+def test_calls_that_paddles_cpu_refuses_are_refused():
+    x = paddle.to_tensor(X)
+    with pytest.raises(ValueError, match="below min"):
+        paddle.clip(x, 3, 1)
+    with sdk.fallback("allow"), pytest.raises(ValueError, match="type of data"):
+        x.equal_(x)
+
+
+def dynamic(x, i):
+    y = x[i] * 2
+    while y.sum() < 500:
+        y = y * 2
+    if y[0] > 3:
+        y = y + x[i : i + 2].sum(0)
+    return y, x[:, i], x.argmax(1, keepdim=True), paddle.zeros([paddle.shape(x)[0], 2]), x[::-1][i:]
+
+
+def test_a_static_program_may_branch_loop_and_have_open_shapes():
+    def run():
+        specs = [paddle.static.InputSpec([None, 6]), paddle.static.InputSpec([], "int64")]
+        function = paddle.jit.to_static(dynamic, input_spec=specs, full_graph=True)
+        return [y.numpy() for y in function(paddle.to_tensor(X), paddle.to_tensor(1))]
+
+    before = bridge.kernel_counts()["argmax"]
+    results = run()
+    assert bridge.kernel_counts()["argmax"] == before + 1
+    expected = on("cpu", lambda: dynamic(paddle.to_tensor(X), paddle.to_tensor(1)))
+    assert_same(results, [y.numpy() for y in expected])
 
 
 def test_running_out_of_memory_is_a_memory_error():

@@ -138,7 +138,7 @@ def test_a_call_gives_what_it_gives_on_the_cpu(run, expression, specs, variant):
 def test_every_kernel_was_reached():
     kernels = set(bridge.kernel_counts())
     print({variant: len(names) for variant, names in REACHED.items()}, "of", len(kernels))
-    print("NO EMPTY", *sorted(kernels - REACHED["empty"]))
-    print("NO 0-d", *sorted(kernels - REACHED["0-d"]))
     assert len(kernels) >= 150
     assert not kernels - REACHED["plain"]
+    assert kernels - REACHED["empty"] <= {"arange", "assign_raw", "assign_value", "increment"}
+    assert len(REACHED["0-d"]) >= 200  # most of the others need an axis
