@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILT_FROM := CMakeLists.txt pyproject.toml \
   $(shell find device_sdk/include device_sdk/native device_sdk/bridging/bridge.h plugins templates -type f \
     -not -path '*/__pycache__/*' -not -path '*/build/*')
@@ -38,13 +39,13 @@ demo: install
 	$(BIN)/device-sdk check demo_npu
 
 test: install $(VENV)/.opencl
-	$(BIN)/pytest
+	$(PYTEST)
 
 # With TEST_SAMPLE=1 each heavy job runs a seeded sample of itself.
 test-all: test test-heavy
 
 test-heavy: install $(VENV)/.opencl $(VENV)/.peers
-	$(BIN)/pytest -m heavy --durations=10
+	$(PYTEST) -m heavy --durations=20
 
 lint: install
 	$(BIN)/ruff check

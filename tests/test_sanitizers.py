@@ -41,11 +41,13 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     # Older TSan runtimes cannot cope with the address randomisation of newer kernels.
     python = ("setarch", platform.machine(), "-R", "env", *(f"{k}={v}" for k, v in env.items()))
     python = (*python, environment.python, "-P", "-m")
-    files = ("allocator", "streams", "dispatch", "faults", "validation")
+    files = ("allocator", "streams", "dispatch", "faults", "validation", "compiler")
     tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
     tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
     tests += [ROOT / "tests" / "test_layout.py", *(ROOT / "tests/framework_core").glob("autograd")]
     tests += [ROOT / "tests" / "profiler" / "test_session.py"]
+    framework = ROOT / "tests" / "framework_core"
+    tests += [framework / "graph" / "test_static.py", framework / "bridges" / "test_shared.py"]
     outcomes = [
         run(*python, "pytest", "-x", "-p", "no:cacheprovider", *tests, status=None, cwd=tmp_path)
     ]

@@ -7,7 +7,7 @@ import pytest
 
 from device_sdk import dtypes
 from device_sdk.conformance import cases, kernel_cases
-from device_sdk.conformance.config import Config
+from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.trial import Trial
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.runtime.discovery import registry
@@ -18,6 +18,7 @@ from device_sdk.runtime.plugin import Plugin
 def device():
     plugin = Plugin(registry.find("custom_cpu").require().table_address).create({})
     plugin.kernels = {k: v for k, v in plugin.kernels.items() if k[0][5:] in PRIMITIVES}
+    plugin.compiler = None
     yield plugin.device()
     plugin.close()
 
@@ -29,7 +30,8 @@ def test_a_decomposition_conforms(device, name, quick):
     for number, case in enumerate(cases.select([name], quick=quick)):
         if np.dtype(cases.cell_of(case)[1]) in dtypes.COMPLEX:
             continue
-        context = SimpleNamespace(device=device, config=Config(), case=case, stall_copies=1)
+        context = SimpleNamespace(device=device, case=case, stall_copies=1)
+        context.profile = lambda op, dtype: Profile(False, 0)
         context.entropy = lambda number=number: [number]
         outcome = kernel_cases.run(context, Trial(kernel_cases.recipe_of(context), device))
         assert outcome.verdict is None, f"{case}: {outcome.verdict.message}"
