@@ -84,7 +84,8 @@ def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any)
 
 @row("index_fill.int_Scalar index_fill.int_Tensor")
 def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
-    if indices.ndim > 1 or indices.dtype != dtypes.int64 or getattr(value, "ndim", 0):
+    is_one = not (isinstance(value, Tensor) and value.shape)
+    if indices.ndim > 1 or indices.dtype != dtypes.int64 or not is_one:
         raise InvalidArgumentError("it takes a vector of int64 and one value")
     key = [*[None] * axis_of(x, dim), lifted(indices)]
     return fc.reshape(_index_put(lifted(x), key, value, False), x.shape)
