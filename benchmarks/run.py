@@ -4,7 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("eager", "matmul", "convolution", "graphs", "minilm", "opencl", "training", "profiling")
+NAMES = (
+    "eager",
+    "matmul",
+    "convolution",
+    "graphs",
+    "minilm",
+    "opencl",
+    "training",
+    "profiling",
+    "paddle_bridge",
+    "torch_bridge",
+)
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:
