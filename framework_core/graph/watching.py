@@ -210,7 +210,9 @@ class Watch:
         self._keep([(place, tuple(place.read())) for place in search.places])
         readers = [random.getstate, *search.generators]
         if "numpy.random" in sys.modules:
-            readers.append(functools.partial(_numpy_state, np.random.get_bit_generator()))
+            readers.append(
+                functools.partial(_numpy_state, sys.modules["numpy.random"].get_bit_generator())
+            )
         self._generators = [(read, read()) for read in readers]
 
     def has_drawn(self) -> bool:
