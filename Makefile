@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BUILT_FROM := CMakeLists.txt pyproject.toml \
   $(shell find device_sdk/include device_sdk/native device_sdk/bridging/bridge.h plugins templates -type f \
     -not -path '*/__pycache__/*' -not -path '*/build/*')

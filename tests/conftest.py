@@ -25,6 +25,18 @@ for name in (
     os.environ.pop(f"DEVICE_SDK_{name}", None)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest jobs start first, so that no process is left to finish one alone."""
+    longest = (
+        "test_sanitizers.py",
+        "test_bridge.py",
+        "test_paddle.py",
+        "test_oclgrind.py",
+        "test_kinds.py",
+    )
+    items.sort(key=lambda item: (*longest, item.path.name).index(item.path.name))
+
+
 @pytest.fixture(autouse=True)
 def no_host_fallback():
     """A test whose subject is fallback turns it on again."""

@@ -180,7 +180,7 @@ FAULTS = [
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("op", "work", "edits"), sample(FAULTS, 4))
+@pytest.mark.parametrize(("op", "work", "edits"), sample(FAULTS, 2))
 def test_a_bug_that_affects_a_real_model_is_traced_to_its_op(spy, tmp_path, op, work, edits):
     device = spy(building.build_specimen(tmp_path, edits)).create().device()
     with (

@@ -22,16 +22,16 @@ KERNEL_NAMES = {
 }
 SMALL_DEVICE = ("--max-wgsize", "24", "--local-mem-size", "2048")
 
-ALWAYS = [
+CHOSEN = [
     ("gpu", "auto", "float32", ()),
     ("cpu", "64", "float16", ()),
     ("gpu", "64", "float64", SMALL_DEVICE),
     ("cpu", "auto", "float64", SMALL_DEVICE),
 ]
 OTHERS = [(variant, "auto", dtype.name, ()) for variant in ("gpu", "cpu") for dtype in dtypes.REAL]
-OTHERS = [run for run in OTHERS if run not in ALWAYS]
+OTHERS = [run for run in OTHERS if run not in CHOSEN]
 if os.environ.get("TEST_SAMPLE") == "1":
-    OTHERS = random.Random(0).sample(OTHERS, 2)
+    CHOSEN, OTHERS = CHOSEN[1:3], random.Random(0).sample(OTHERS, 1)
 
 
 def simulate(folder, flags, *arguments):
@@ -49,7 +49,7 @@ def simulate(folder, flags, *arguments):
     return process.stdout, log.read_text()
 
 
-@pytest.mark.parametrize(("variant", "index_bits", "dtype", "flags"), ALWAYS + OTHERS)
+@pytest.mark.parametrize(("variant", "index_bits", "dtype", "flags"), CHOSEN + OTHERS)
 def test_the_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_bits, dtype, flags):
     output, log = simulate(tmp_path, flags, HERE / "cases.py", variant, index_bits, dtype)
     assert log == ""

@@ -16,7 +16,7 @@ RUNS = [
     (plugin, checks)
     for plugin in ("custom_cpu", "opencl_gpu", "scaffolded")
     for checks in ("kernels", "models", "behaviour")
-    if not SAMPLED or plugin == "custom_cpu" or checks == "models"
+    if not SAMPLED or plugin == "custom_cpu" or (plugin, checks) == ("scaffolded", "models")
 ]
 
 

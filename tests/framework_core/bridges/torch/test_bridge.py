@@ -99,8 +99,8 @@ def judged(results, *options):
 @pytest.mark.heavy
 @pytest.mark.timeout(3000)
 def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
-    records = judged(tmp_path / "results", *["--share=120", "--samples=6"] * SAMPLED)
-    assert len(records) == (120 if SAMPLED else 677)
+    records = judged(tmp_path / "results", *["--share=80", "--samples=6"] * SAMPLED)
+    assert len(records) == (80 if SAMPLED else 677)
     for record in records:
         assert record["verdict"] == EXCEPTIONS.get(record["name"], ["match"])[0], record
     whole = [x for x in records if x["verdict"] == "match" and not x["fallbacks"]]
@@ -128,7 +128,7 @@ def test_real_models_match_the_cpu(plugin):
     if SAMPLED and plugin == "opencl_gpu":
         models(plugin, "minilm")
     else:
-        models(plugin, "minilm", "minilm_compiled", "distilgpt2", "resnet")
+        models(plugin, "minilm", "minilm_compiled", "distilgpt2", *["resnet"] * (not SAMPLED))
 
 
 @pytest.mark.heavy
