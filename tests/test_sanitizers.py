@@ -3,10 +3,14 @@
 import platform
 
 import pytest
-from support import ROOT, SAMPLED, run
+from support import ROOT, SAMPLED, run, sample
 from support.environments import Environment
 
+from device_sdk.conformance import cases
+from device_sdk.ops import CATALOGUE
+
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
+SAMPLE = ("--quick", "--ops", ",".join([*cases.AREAS, "linear", *sample(CATALOGUE, 12)]))
 
 
 def library(name):
@@ -43,8 +47,9 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     python = (*python, environment.python, "-P", "-m")
     files = ("allocator", "streams", "dispatch", "faults", "validation", "compiler")
     tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
-    tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
-    tests += [ROOT / "tests" / "test_layout.py", *(ROOT / "tests/framework_core").glob("autograd")]
+    if not SAMPLED:
+        tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
+        tests += [ROOT / "tests" / "test_layout.py", ROOT / "tests" / "framework_core" / "autograd"]
     tests += [ROOT / "tests" / "profiler" / "test_session.py"]
     framework = ROOT / "tests" / "framework_core"
     tests += [framework / "graph" / "test_static.py", framework / "bridges" / "test_shared.py"]
@@ -53,7 +58,7 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     ]
     paths = ["auto"] if SAMPLED else ["auto", "portable"]
     for simd in paths:
-        options = ("--option", "devices=2", "--option", f"simd={simd}", *["--quick"] * SAMPLED)
+        options = ("--option", "devices=2", "--option", f"simd={simd}", *SAMPLE * SAMPLED)
         command = (*python, "device_sdk", "check", "custom_cpu", *options)
         outcomes.append(run(*command, status=None, cwd=tmp_path, timeout=2400))
 
