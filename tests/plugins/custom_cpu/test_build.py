@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from device_sdk_custom_cpu import library_path
+from support import SAMPLED
 
 ROOT = Path(__file__).parents[3]
 
@@ -27,10 +28,8 @@ def test_the_library_exports_one_symbol_and_imports_none_from_the_host():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("compiler", ["clang"] if SAMPLED else ["gcc", "clang"])
 def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, compiler):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
     source, build = tmp_path / "source", tmp_path / "build"
     shutil.copytree(ROOT / "plugins/custom_cpu", source, ignore=shutil.ignore_patterns("build"))
     shutil.copy(ROOT / "device_sdk/include/device_sdk.h", tmp_path)
