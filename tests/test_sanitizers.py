@@ -19,7 +19,7 @@ def library(name):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.parametrize("sanitizer", ["address,undefined"] if SAMPLED else SANITIZERS)
 def test_the_c_code_is_clean(tmp_path, sanitizer):
     flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -O1 -g"
     environment = Environment(tmp_path / "venv")

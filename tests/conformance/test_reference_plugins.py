@@ -1,9 +1,10 @@
 """The reference plugins pass the whole suite, with nothing declared."""
 
 import pytest
-from support import SAMPLED
+from support import SAMPLED, sample
 
 from device_sdk import conformance
+from device_sdk.ops import CATALOGUE
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3000)]
 OPTIONS = {
@@ -16,10 +17,12 @@ OPTIONS = {
 @pytest.mark.parametrize("plugin", ["custom_cpu"] if SAMPLED else OPTIONS)
 def test_a_full_run_has_no_failure(plugin, seed):
     """In a sampled run, the OpenCL plugin's own tests cover it."""
-    report = conformance.check(plugin, seed=seed, options=OPTIONS[plugin][seed % 2])
+    ops = ["graph", *sample(CATALOGUE, 16)] if SAMPLED else []
+    report = conformance.check(plugin, ops=ops, seed=seed, options=OPTIONS[plugin][seed % 2])
     assert report.to_json()["failures"] == []
-    assert (report.ok, report.levels) == (True, ("memory", "kernels", "fused", "graph"))
-    assert report.passed >= 20_000
+    assert report.ok
+    assert SAMPLED or report.levels == ("memory", "kernels", "fused", "graph")
+    assert report.passed >= (2000 if SAMPLED else 20_000)
 
 
 @pytest.mark.parametrize("ops", [["argmax"]] if SAMPLED else [["memory", "copy", "add", "argmax"]])

@@ -38,4 +38,10 @@ def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, com
     run("cmake", "--build", build, "--parallel", "2")
     library = build / "libcustom_cpu.so"
     assert symbols(library, "--defined-only") == ["dsdk_plugin_entry"]
-    run(Path(sys.executable).with_name("device-sdk"), "check", library, "--quick")
+    run(
+        Path(sys.executable).with_name("device-sdk"),
+        "check",
+        library,
+        "--quick",
+        *["--ops", "linear,add"] * SAMPLED,
+    )

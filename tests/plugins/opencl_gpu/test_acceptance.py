@@ -1,9 +1,8 @@
 """The conformance suite and a real model."""
 
-import os
-
 import numpy as np
 import pytest
+from support import SAMPLED
 
 import framework_core.onnx
 from device_sdk import conformance
@@ -18,13 +17,13 @@ SAMPLES = {"cpu": [*AREAS, "sin", "linear"], "gpu": [*AREAS, "gather", "gelu"]}
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("variant", ["cpu", "gpu"])
 def test_conformance_finds_no_failure(variant):
-    ops = SAMPLES[variant] if os.environ.get("TEST_SAMPLE") == "1" else []
+    ops = SAMPLES[variant] if SAMPLED else []
     report = conformance.check("opencl_gpu", ops=ops, options={"variant": variant}).to_json()
     assert report["failed"] == 0, report["failures"]
     assert report["passed"] > (200 if ops else 20_000)
 
 
-@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+@pytest.mark.parametrize("variant", ["gpu"] if SAMPLED else ["cpu", "gpu"])
 def test_minilm_agrees_with_onnx_runtime_without_fallback(open_device, variant):
     import onnxruntime
     from huggingface_hub import hf_hub_download

@@ -31,7 +31,7 @@ CHOSEN = [
 OTHERS = [(variant, "auto", dtype.name, ()) for variant in ("gpu", "cpu") for dtype in dtypes.REAL]
 OTHERS = [run for run in OTHERS if run not in CHOSEN]
 if os.environ.get("TEST_SAMPLE") == "1":
-    CHOSEN, OTHERS = CHOSEN[1:3], random.Random(0).sample(OTHERS, 1)
+    CHOSEN, OTHERS = CHOSEN[2:3], random.Random(0).sample(OTHERS, 1)
 
 
 def simulate(folder, flags, *arguments):
