@@ -64,6 +64,7 @@ typedef struct dsdk_device dsdk_device;
 typedef struct dsdk_stream dsdk_stream;
 typedef struct dsdk_event dsdk_event;
 typedef struct dsdk_executable dsdk_executable;
+typedef struct dsdk_communicator dsdk_communicator;
 
 /* One allocation: any 64 bits, zero included. The host never dereferences a handle or does
  * arithmetic on it; a place in device memory is a handle and a byte offset. */
@@ -608,6 +609,83 @@ typedef struct dsdk_profiler_table {
    * steady rate: the host reads it around a trace, and maps it onto its own. */
   dsdk_status (*read_clock)(dsdk_device *device, uint64_t *ticks, dsdk_sink *sink);
 } dsdk_profiler_table;
+
+/* ---- Extension: collectives ---------------------------------------------------------------- */
+
+#define DSDK_COLLECTIVE_EXTENSION "dsdk.collective"
+#define DSDK_COLLECTIVE_VERSION 1
+
+/* A part is `count` elements, and N is the number of ranks. In place means that `src` and `dst`
+ * are the same part, or that the one part is this rank's own among the N. */
+#define DSDK_COLLECTIVE_ALL_REDUCE 0     /* one part to one; every rank gets the same bits */
+#define DSDK_COLLECTIVE_REDUCE 1         /* one part to one; only rank `peer` has a `dst` */
+#define DSDK_COLLECTIVE_BROADCAST 2      /* one part to one; only rank `peer` has a `src` */
+#define DSDK_COLLECTIVE_ALL_GATHER 3     /* one part to N, in rank order */
+#define DSDK_COLLECTIVE_REDUCE_SCATTER 4 /* N parts to one: rank i gets all parts i, reduced */
+#define DSDK_COLLECTIVE_ALL_TO_ALL 5     /* N parts to N: part i goes to rank i; never in place */
+#define DSDK_COLLECTIVE_SEND 6           /* `src` to another rank, `peer` */
+#define DSDK_COLLECTIVE_RECEIVE 7        /* `dst` from `peer`, in the order of its sends */
+
+/* In any order. NaN propagates, integers wrap, and on bools these are or, and, and, or. */
+#define DSDK_REDUCTION_SUM 0
+#define DSDK_REDUCTION_PRODUCT 1
+#define DSDK_REDUCTION_MIN 2
+#define DSDK_REDUCTION_MAX 3
+
+/* One rank's side of a collective. Operands are dense, at any multiple of the element's size,
+ * and overlap only if they are in place. */
+typedef struct dsdk_collective {
+  uint32_t size;
+  uint32_t kind;      /* DSDK_COLLECTIVE_ALL_REDUCE, ... */
+  dsdk_dtype dtype;   /* never complex: the host passes pairs of floats */
+  uint32_t reduction; /* DSDK_REDUCTION_SUM, ...; 0 where the kind reduces nothing */
+  uint32_t peer;      /* 0 where the kind names none */
+  uint32_t reserved;
+  uint64_t count; /* may be 0, and then there is no valid handle */
+  dsdk_memory src;
+  uint64_t src_offset;
+  dsdk_memory dst;
+  uint64_t dst_offset;
+} dsdk_collective;
+
+/* One rank's place among those that join a communicator. Each rank is a process. */
+typedef struct dsdk_membership {
+  uint32_t size;
+  uint32_t rank;
+  uint32_t rank_count;    /* at least 2 */
+  uint32_t machine_count; /* over which the ranks are spread */
+  const void *unique_id;  /* what create_unique_id wrote on rank 0 */
+  uint64_t timeout_ns;    /* how long joining, and each collective, may wait for another rank */
+} dsdk_membership;
+
+/* The door for a vendor's communication library. The host starts the ranks and carries the unique
+ * id between them. What the plugin declines goes through host memory instead.
+ *
+ * Every rank queues the same collectives on a communicator, in the same order. One that waits for
+ * a rank past the time-out, or finds that the ranks disagree, fails with DSDK_FAILED as other
+ * queued work does, and so does every later one. Every function is mandatory. */
+typedef struct dsdk_collective_table {
+  uint32_t size;
+  uint32_t unique_id_bytes; /* from 1 to 65536 */
+
+  /* Names a new communicator. The id may never be used, so it holds no resource. */
+  dsdk_status (*create_unique_id)(dsdk_device *device, void *unique_id, dsdk_sink *sink);
+  /* Every rank calls this at about the same time, and it may wait for them. Ranks that the library
+   * cannot connect are DSDK_UNSUPPORTED. A device may belong to several communicators. */
+  dsdk_status (*create_communicator)(dsdk_device *device, const dsdk_membership *membership,
+                                     dsdk_communicator **communicator, dsdk_sink *sink);
+  /* Its work has finished or failed. Does not wait for other ranks. */
+  void (*destroy_communicator)(dsdk_device *device, dsdk_communicator *communicator);
+
+  /* Runs or queues a group: collectives that make progress together, so that a rank can send and
+   * receive at once. None writes what another uses. Ranks group alike, but for sends and receives.
+   * `stream` is as for upload; the host orders the groups of one communicator after each other.
+   * DSDK_UNSUPPORTED may depend only on kind, dtype and reduction, so that all ranks decline. */
+  dsdk_status (*launch)(dsdk_device *device, dsdk_stream *stream, dsdk_communicator *communicator,
+                        const dsdk_collective *const *collectives, uint32_t count, dsdk_sink *sink);
+  /* Makes this rank's unfinished and later collectives fail soon, whatever the other ranks do. */
+  void (*abort)(dsdk_device *device, dsdk_communicator *communicator);
+} dsdk_collective_table;
 
 /* ---- The entry point, and helpers that compile into the plugin ----------------------------- */
 
