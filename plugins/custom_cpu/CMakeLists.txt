@@ -59,6 +59,8 @@ add_library(custom_cpu SHARED
   graph/layout.c
   graph/run.c
   graph/translate.c)
+file(GLOB collectives CONFIGURE_DEPENDS collectives/*.c)
+target_sources(custom_cpu PRIVATE ${collectives})
 target_link_libraries(custom_cpu PRIVATE custom_cpu_options Threads::Threads m)
 
 # Compiles the inner loops once more, with the further arguments as compiler flags.
