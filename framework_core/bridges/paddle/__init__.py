@@ -113,8 +113,8 @@ def _offering(offer: object, folder: Path) -> Iterator[None]:
 
 
 def _add_kernels(shim: ctypes.PyDLL, device_type: str) -> list[str]:
-    for function in (shim.dsdk_paddle_start, shim.dsdk_paddle_add, shim.dsdk_paddle_counts):
-        function.restype = ctypes.py_object
+    for function in ("start", "add", "add_foreign", "counts"):
+        getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object
     rows = set()
     survey = shim.dsdk_paddle_start(device_type.encode(), ctypes.py_object(calls.HOOKS))
     for name, dtype, model, row in kernels.entries(survey):
@@ -126,4 +126,5 @@ def _add_kernels(shim: ctypes.PyDLL, device_type: str) -> list[str]:
         )
         if row:
             rows.add(name)
+    shim.dsdk_paddle_add_foreign(device_type.encode(), ctypes.py_object(kernels.computes))
     return sorted(rows)

@@ -18,6 +18,7 @@ from framework_core.bridges.paddle.kernels import (
 from framework_core.bridges.paddle.kernels.table import ROWS, Row
 
 __all__ = [
+    "computes",
     "convolution",
     "creation",
     "elementwise",
@@ -38,6 +39,11 @@ _PLUMBING = re.compile(
 )
 
 
+def computes(name: str) -> bool:
+    """Whether the CPU's kernel can stand in for the device's."""
+    return not _PLUMBING.fullmatch(name)
+
+
 def entries(
     survey: Iterable[tuple[str, str, int, int]],
 ) -> Iterator[tuple[str, str, str, Row | None]]:
@@ -46,7 +52,7 @@ def entries(
     for (name, dtype), (arity, is_served) in known.items():
         row = ROWS.get(name)
         if row is None or dtype not in row.dtypes:
-            if not is_served and not _PLUMBING.fullmatch(name):
+            if not is_served and computes(name):
                 yield name, dtype, dtype, None
             continue
         if row.arity not in (None, arity):

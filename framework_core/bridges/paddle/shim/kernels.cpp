@@ -134,15 +134,17 @@ std::string text_of(const Call &call) {
   return text;
 }
 
-void fall_back(const Kernel &kernel, const Call &call, PyObject *device, bridge_stream *stream,
-               PyObject *reason) {
+// Runs `on_cpu` without the GIL, if the fallback policy allows it.
+template <typename Body>
+void fall_back(const std::string &name, const std::string &operands, PyObject *device,
+               PyObject *reason, bool is_possible, Body on_cpu) {
   ToPython convert;
-  Ref leave = invoke(hooks.fall_back, device, convert(kernel.name), convert(text_of(call)), reason,
-                     convert(kernel.cpu.IsValid()));
+  Ref leave = invoke(hooks.fall_back, device, convert(name), convert(operands), reason,
+                     convert(is_possible));
   std::exception_ptr failure;
   PyThreadState *thread = PyEval_SaveThread();
   try {
-    CpuCall(call, stream).run(kernel.cpu);
+    on_cpu();
   } catch (const std::exception &) {
     failure = std::current_exception();
   }
@@ -167,7 +169,8 @@ void run(Kernel &kernel, const Call &call) {
   Gil gil;
   Ref results = kernel.row ? call_row(kernel, call, card.object) : borrowed(Py_None);
   if (!kernel.row || PyUnicode_Check(static_cast<PyObject *>(results))) {
-    return fall_back(kernel, call, card.object, stream, results);
+    return fall_back(kernel.name, text_of(call), card.object, results, kernel.cpu.IsValid(),
+                     [&] { CpuCall(call, stream).run(kernel.cpu); });
   }
   deliver(call, results);
   kernel.calls++;
@@ -192,6 +195,34 @@ const phi::Kernel *cpu_kernel(const std::string &name, phi::DataType dtype) {
   const phi::KernelKeyMap &known = phi::KernelFactory::Instance().kernels().at(name);
   auto found = known.find({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype});
   return found == known.end() ? nullptr : &found->second;
+}
+
+[[noreturn]] void refuse_eagerly() {
+  fail(common::UNIMPLEMENTED, "this device holds only dense tensors");
+}
+
+// A device kernel that is the CPU's, and asks Paddle for its tensors there. Without one, a program
+// would choose the CPU's kernel by itself, where nothing counts or forbids it.
+phi::Kernel kept_on_cpu(const std::string &name, const phi::Kernel &cpu) {
+  auto in_program = [name, cpu](phi::KernelContext *context) {
+    if (closed) fail(common::UNAVAILABLE, "the device is closed, since Python is exiting");
+    for (size_t i = 0; i < context->InputsSize(); i++) {  // eager mode moves none to the CPU
+      const phi::TensorBase *x = context->MutableInputAt(i);
+      if (x && x->initialized() && phi::is_custom_place(x->place())) refuse_eagerly();
+    }
+    phi::Place place = context->GetDeviceContext<phi::DeviceContext>().GetPlace();
+    phi::KernelContext there = *context;
+    there.SetDeviceContext(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
+    Gil gil;
+    Ref reason = ToPython()(std::string("the device holds only dense tensors"));
+    fall_back(name, "...", cards.at(place.GetDeviceId()).object, reason, true,
+              [&] { cpu(&there); });
+  };
+  phi::Kernel ours(in_program, reinterpret_cast<void *>(refuse_eagerly));
+  phi::KernelArgsDef &defs = *ours.mutable_args_def() = cpu.args_def();
+  for (auto &def : defs.input_defs()) def.backend = phi::Backend::CPU;
+  for (auto &def : defs.output_defs()) def.backend = phi::Backend::CPU;
+  return ours;
 }
 
 }  // namespace
@@ -295,6 +326,26 @@ EXPORTED PyObject *dsdk_paddle_add(const char *device_type, const char *name,
   Py_RETURN_NONE;
 } catch (const std::exception &error) {
   return PyErr_Format(PyExc_RuntimeError, "%s: %s", name, error.what());
+}
+
+// Registers the kernels that take more than dense tensors, if `is_wanted(name)`.
+EXPORTED PyObject *dsdk_paddle_add_foreign(const char *device_type, PyObject *is_wanted) try {
+  auto backend = phi::TransToPhiBackend(phi::CustomPlace(device_type, 0));
+  for (auto &[name, known] : phi::KernelFactory::Instance().kernels()) {
+    if (!PyObject_IsTrue(invoke(is_wanted, ToPython()(name)))) continue;
+    for (auto &[key, cpu] : phi::KernelKeyMap(known)) {
+      Signature signature;
+      if (key.backend() != phi::Backend::CPU || read_signature(cpu.args_def(), signature) ||
+          cpu.GetKernelRegisteredType() != phi::KernelRegisteredType::FUNCTION ||
+          known.count({phi::Backend::CUSTOM, key.layout(), key.dtype()})) {
+        continue;
+      }
+      known.emplace(phi::KernelKey(backend, key.layout(), key.dtype()), kept_on_cpu(name, cpu));
+    }
+  }
+  Py_RETURN_NONE;
+} catch (const std::exception &error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
 // (name, calls) for each kernel whose row has run.

@@ -180,6 +180,40 @@ def test_strict_mode_forbids_paddles_fallback_and_coverage_lists_it(is_static):
         function(x)
 
 
+def through_an_array(x):
+    rows, i = [], paddle.zeros([], "int64")
+    while i < paddle.full([], 4, "int64"):
+        rows.append(x[i] * 2)
+        i = i + 1
+    return paddle.concat(rows)
+
+
+def through_a_sparse_tensor(x):
+    places = paddle.to_tensor([[0, 1, 2, 3, 4, 5]])
+    return paddle.sparse.sin(paddle.sparse.sparse_coo_tensor(places, x[1], [6])).to_dense()
+
+
+@pytest.mark.parametrize(
+    ("function", "kernel", "expected"),
+    [
+        (through_an_array, "create_array", X.ravel() * 2),
+        (through_a_sparse_tensor, "sparse_coo_tensor", np.sin(X[1])),
+    ],
+)
+def test_a_program_that_leaves_dense_tensors_is_counted_or_forbidden(function, kernel, expected):
+    program, x = paddle.jit.to_static(function, full_graph=True), paddle.to_tensor(X)
+    with sdk.fallback("error"), pytest.raises(NotImplementedError, match=kernel):
+        program(x)
+    with sdk.fallback("allow"):
+        assert_same([program(x).numpy()], [expected])
+    assert paddle_fallbacks()[f"paddle.{kernel}"] == 1
+
+
+def test_eager_mode_refuses_sparse_tensors():
+    with sdk.fallback("allow"), pytest.raises(NotImplementedError, match="only dense"):
+        paddle.to_tensor(X).to_sparse_coo(2)
+
+
 def test_the_profiler_and_compare_see_the_ops_under_paddles():
     x = paddle.to_tensor(X)
     with sdk.fallback("allow"), profiler.profile() as profile:
