@@ -46,7 +46,7 @@ def register(name: str, *, alias: str | None = None) -> Any:
 def _install(alias: str, devices: Sequence[Device]) -> None:
     import torch
 
-    from framework_core.bridges.torch import autocast, device_module, kernels, tensors
+    from framework_core.bridges.torch import autocast, device_module, kernels, storages, tensors
 
     tensors.devices[:] = devices
     origins.skip_package("torch")
@@ -56,6 +56,7 @@ def _install(alias: str, devices: Sequence[Device]) -> None:
     # nn.Transformer would otherwise choose nested tensors, which the device does not have.
     torch.backends.mha.set_fastpath_enabled(False)
     kernels.install()
+    storages.install()
     autocast.install(alias)
 
 

@@ -124,6 +124,13 @@ def test_older_views_follow_a_storage_that_grows():
     assert torch.add(view, 1, out=out).tolist() == out.tolist() == [2, 8]
 
 
+@pytest.mark.parametrize("place", [DEVICE, "cpu"], ids=str)
+def test_a_storage_swaps_its_bytes(place):
+    x = torch.tensor([1, 0x01020304], dtype=torch.int32, device=place)
+    x.untyped_storage().byteswap(x.dtype)
+    assert x.tolist() == [0x01000000, 0x04030201]
+
+
 def test_a_storage_that_has_shrunk_is_an_error_to_read():
     x = torch.ones(1000, device=DEVICE)
     x.untyped_storage().resize_(0)
