@@ -10,7 +10,8 @@ import numpy as np
 import framework_core as fc  # the rest of the namespace imports this module, and is used late
 from device_sdk import Device, DTypeError, InvalidArgumentError, Stream, dtypes, get_device
 from device_sdk import layout as views
-from device_sdk.dtypes import HostArray
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
 from device_sdk.runtime import transfer
 from device_sdk.runtime.dispatch import Mode, make_op
@@ -35,6 +36,7 @@ class Tensor(Variable):
     __slots__ = ("__weakref__",)
     __array_ufunc__ = None  # NumPy's operators defer to ours
     __hash__ = None  # type: ignore[assignment]
+    _is_sharded = False
 
     if TYPE_CHECKING:  # the operators are native ops, bound below
 
@@ -51,6 +53,20 @@ class Tensor(Variable):
         __lt__ = __le__ = __gt__ = __ge__ = _operator
         __eq__ = __ne__ = _operator  # type: ignore[assignment]
         __abs__ = __invert__ = __neg__
+
+    # What a sharded tensor does otherwise, so that code built on these keeps it sharded.
+
+    def _blank(self, layout: Layout) -> "Tensor":
+        """New memory, into which this tensor and others like it will be written."""
+        return Tensor._allocate(self.device, layout)
+
+    def _filled(self, value: "Tensor | complex", dtype: DType) -> "Tensor":
+        """A tensor of this shape, in the same place, that holds one value."""
+        return op.copy(value, shape=self.shape, dtype=dtype, device=self.device)
+
+    def _whole(self) -> "Tensor":
+        """All the values, in this process. No gradient need flow through it."""
+        return self
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> types.ModuleType:
         if api_version not in (None, *API_VERSIONS):
