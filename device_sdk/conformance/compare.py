@@ -85,13 +85,11 @@ def _judge(
     """Which elements are right, and the tolerance."""
     discrete = actual.dtype not in dtypes.INEXACT
     stored = actual.view(np.uint8) if actual.dtype == bool else actual
-    if discrete and op.kind != "custom":
-        return stored == dtypes.convert(exact, actual.dtype), 0.0
     bound, bits = op.bound, profile.matmul_fraction_bits
     tolerance = bound.tolerance(
         actual.dtype, exact, inputs, signature.attributes, bits, profile.repeats
     )
-    if discrete:  # a decomposition may round a value that lies near a tie either way
+    if discrete:  # a value that lies near a tie may round either way
         near = (tolerance > 0) & (np.abs(stored.astype(np.float64) - exact) <= tolerance)
         return (stored == dtypes.convert(exact, actual.dtype)) | near, tolerance
     if profile.factor != 1 or profile.extra_ulps:

@@ -4,10 +4,12 @@ from device_sdk.ops import (
     convolution,
     elementwise,
     indexing,
+    integer_products,
     movement,
     normalisation,
     pooling,
     products,
+    quantisation,
     reductions,
     special,
     training,
@@ -25,6 +27,8 @@ _FAMILIES = (
     pooling,
     special,
     training,
+    quantisation,
+    integer_products,
 )
 
 CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}

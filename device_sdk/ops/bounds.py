@@ -49,7 +49,8 @@ class Precision:
 class Bound:
     """`ulps` units in the last place of the result, plus what `conditioning` allows.
 
-    With neither, the result is the correctly rounded one. Integer results always are.
+    With neither, the result is the correctly rounded one. An integer result has no `ulps`, and
+    is exact unless the op `requantises`: then `conditioning` gives whole steps.
     `conditioning(precision, result, *inputs, **attributes)` gives an absolute error for each
     element, and `formula` says the same for the reference page.
     """
@@ -59,6 +60,7 @@ class Bound:
     formula: str = ""
     signed_zeros: bool = True  # whether a zero must have the reference's sign
     arithmetic: bool = True  # False where elements only move, so that no subnormal is flushed
+    requantises: bool = False  # whether an integer output is the rounding of an inexact value
 
     def __str__(self) -> str:
         parts = [f"{self.ulps:g} ULP"] * bool(self.ulps) + [self.formula] * bool(self.formula)
@@ -73,9 +75,13 @@ class Bound:
         matmul_fraction_bits: int = 0,
         repeats: int = 1,
     ) -> HostArray:
-        """The absolute error allowed in each element of an inexact output of `dtype`."""
+        """The absolute error allowed in each element of an output of `dtype`."""
         with np.errstate(all="ignore"):
             ulps = self.ulps
+            if dtype not in dtypes.INEXACT:
+                if not self.requantises:
+                    return np.zeros(())
+                dtype, ulps = dtypes.float32, 0
             if dtype in dtypes.HALVES:
                 ulps = min(ulps, 1)  # computed in float32, then rounded once
             elif ulps and dtypes.finfo(dtype).bits == 64:

@@ -34,7 +34,7 @@ def _checked_groups(groups: int, **counts: int) -> int:
     return groups
 
 
-def _forward_rule(
+def forward_rule(
     x: Layout, weight: Layout, bias: Layout | None, *,
     stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
 ) -> Signature:  # fmt: skip
@@ -101,7 +101,7 @@ def _grad_matrices(shape: Shape, groups: int) -> Shape:
     return (shape[0], groups, shape[1] // groups, shape[2] * shape[3])
 
 
-def _forward(
+def forward(
     x: HostArray, weight: HostArray, bias: HostArray | None, *, groups: int, **steps: Shape
 ) -> Any:
     window = Window(x.shape[2:], weight.shape[2:], **steps)
@@ -127,7 +127,7 @@ def _weight_grad(x: HostArray, grad: HostArray, *, groups: int, **steps: Shape) 
 
 
 @rules.in_float32
-def _forward_parts(o: Any, x: Any, weight: Any, bias: Any, *, groups: int, **steps: Shape) -> Any:
+def forward_parts(o: Any, x: Any, weight: Any, bias: Any, *, groups: int, **steps: Shape) -> Any:
     window = Window(x.shape[2:], weight.shape[2:], **steps)
     columns = reshaped(o, window.unfold_parts(o, x), _column_matrices(x.shape, window, groups))
     y = o.matmul(reshaped(o, weight, _weight_matrices(weight.shape, groups)), columns)
@@ -166,7 +166,7 @@ def _bound(reference: Callable[..., Any], terms: Callable[..., int], formula: st
     return Bound(1, error, f"(S(n) + 2 P) {formula}", signed_zeros=False)
 
 
-def _draw_layer(draw: Draw) -> tuple[Window, Shape, Shape, Shape, dict[str, Any]]:
+def draw_layer(draw: Draw) -> tuple[Window, Shape, Shape, Shape, dict[str, Any]]:
     """A window, the shapes of x, weight and the output, and the keywords that all three take."""
     batch, depth, filters, *size = windows.draw_extents(draw, 2)
     groups = draw.choice((1, 1, 1, 2, 3, 0))
@@ -187,27 +187,27 @@ def _draw_factor(draw: Draw, shape: Shape, dtype: DType, *, finite: bool) -> Hos
 
 
 def _forward_sample(draw: Draw, dtype: DType) -> Sample:
-    window, x, weight, _, keywords = _draw_layer(draw)
+    window, x, weight, _, keywords = draw_layer(draw)
     images, bias = (draw.array(shape, dtype, tame=True) for shape in (x, weight[:1]))
     factor = _draw_factor(draw, weight, dtype, finite=any(window.padding))
     return Sample([images, factor, draw.choice((None, bias, bias))], keywords)
 
 
 def _input_grad_sample(draw: Draw, dtype: DType) -> Sample:
-    window, _, weight, out, keywords = _draw_layer(draw)
+    window, _, weight, out, keywords = draw_layer(draw)
     factor = _draw_factor(draw, weight, dtype, finite=not window.is_identity)
     grad = draw.array(out, dtype, tame=True)
     return Sample([grad, factor], {"input_size": window.input_size, **keywords})
 
 
 def _weight_grad_sample(draw: Draw, dtype: DType) -> Sample:
-    window, x, _, out, keywords = _draw_layer(draw)
+    window, x, _, out, keywords = draw_layer(draw)
     factor = _draw_factor(draw, out, dtype, finite=any(window.padding))
     images = draw.array(x, dtype, tame=True)
     return Sample([images, factor], {"kernel_size": window.kernel_size, **keywords})
 
 
-_ATTRIBUTES = {"stride": "ints", "padding": "ints", "dilation": "ints", "groups": "int"}
+ATTRIBUTES = {"stride": "ints", "padding": "ints", "dilation": "ints", "groups": "int"}
 _ACCUMULATES = " Half types accumulate in float32."
 
 # A kernel may multiply padding or skip it, as vendors' libraries do, and 0 * infinity is NaN.
@@ -219,10 +219,10 @@ OPS = (
           "left, bottom, right). Whether a weight that is not finite makes NaN of padding is "
           "unspecified." + _ACCUMULATES,
           (Input("x"), Input("weight"), Input("bias", optional=True)), dtypes.FLOATS,
-          _forward_rule, _forward, _forward_sample,
-          _bound(_forward, lambda x, weight, groups: math.prod(weight[1:]),
+          forward_rule, forward, _forward_sample,
+          _bound(forward, lambda x, weight, groups: math.prod(weight[1:]),
                  "conv2d(|x|, |weight|, |bias|)"),
-          _forward_parts, _ATTRIBUTES),
+          forward_parts, ATTRIBUTES),
     OpDef("conv2d_input_grad", "composite",
           "The gradient of conv2d with respect to an x of input_size (h, w), which is a transposed "
           "convolution. 0 for a pixel in no window. Whether a weight that is not finite makes NaN "
@@ -231,7 +231,7 @@ OPS = (
           _input_grad_rule, _input_grad, _input_grad_sample,
           _bound(_input_grad, lambda grad, w, groups: grad[1] // groups * math.prod(w[2:]),
                  "conv2d_input_grad(|grad|, |weight|)"),
-          _input_grad_parts, {"input_size": "ints", **_ATTRIBUTES}),
+          _input_grad_parts, {"input_size": "ints", **ATTRIBUTES}),
     OpDef("conv2d_weight_grad", "composite",
           "The gradient of conv2d with respect to a weight of kernel_size (kh, kw). 0 for an empty "
           "batch. Whether a grad that is not finite makes NaN of padding is unspecified."
@@ -240,6 +240,6 @@ OPS = (
           _weight_grad_rule, _weight_grad, _weight_grad_sample,
           _bound(_weight_grad, lambda x, grad, groups: grad[0] * math.prod(grad[2:]),
                  "conv2d_weight_grad(|x|, |grad|)"),
-          _weight_grad_parts, {"kernel_size": "ints", **_ATTRIBUTES}),
+          _weight_grad_parts, {"kernel_size": "ints", **ATTRIBUTES}),
 )
 # fmt: on

@@ -17,7 +17,7 @@ from device_sdk.ops.bounds import Bound, Precision, underflow
 from device_sdk.ops.definition import Input, OpDef, Signature
 from device_sdk.ops.sampling import Draw, Sample
 
-_ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
+ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": elementwise.gelu,
@@ -31,7 +31,7 @@ def _check_inner(left: int, right: int) -> None:
         raise InvalidArgumentError(f"the inner extents {left} and {right} differ")
 
 
-def _matmul_rule(a: Layout, b: Layout) -> Signature:
+def matmul_rule(a: Layout, b: Layout) -> Signature:
     dtype = rules.common_dtype((a, b), dtypes.NUMBERS)
     if not a.shape or not b.shape:
         raise InvalidArgumentError("a 0-d tensor is not a matrix")
@@ -51,14 +51,14 @@ def _matmul_rule(a: Layout, b: Layout) -> Signature:
     return Signature(inputs, [Layout(dtype, (*batch, m, n))], result_shape=result)
 
 
-def _matrix_extents(draw: Draw) -> Shape:
+def matrix_extents(draw: Draw) -> Shape:
     if draw.sizes == "large":  # past every cache block, in all three directions at once
         return tuple(draw.choice((1, 97, 150, 261, 395, 530)) for _ in range(3))
     return draw.extents(3, elements=300_000)
 
 
 def _matmul_sample(draw: Draw, dtype: DType) -> Sample:
-    batch, (m, k, n) = draw.batch(), _matrix_extents(draw)
+    batch, (m, k, n) = draw.batch(), matrix_extents(draw)
     if dtype in dtypes.INTEGERS and m * k * n > 2_000_000:  # NumPy has no BLAS for integers
         k = k // 16 + 1
     return Sample([draw.array(batch + shape, dtype, tame=True) for shape in ((m, k), (k, n))])
@@ -97,7 +97,7 @@ def _layer_signature(
         if copied and math.prod(given) != math.prod(result):
             residual = _repeated_columns(given, result, dtype)
         dense += copied
-    attributes = {"activation": rules.one_of(activation, list(_ACTIVATIONS), "activation")}
+    attributes = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
     return Signature([*inputs, residual], [out], attributes, result, dense)
 
 
@@ -111,7 +111,7 @@ def _repeated_columns(given: Shape, result: Shape, dtype: DType) -> Layout:
     )
 
 
-def _linear_rule(
+def linear_rule(
     x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *,
     activation: str = "none",
 ) -> Signature:  # fmt: skip
@@ -126,7 +126,7 @@ def _linear(
     x: HostArray, weight: HostArray, bias: HostArray | None, residual: HostArray | None, *,
     activation: str,
 ) -> Any:  # fmt: skip
-    return _plus(_ACTIVATIONS[activation](_plus(x @ weight, bias)), residual)
+    return _plus(ACTIVATIONS[activation](_plus(x @ weight, bias)), residual)
 
 
 def _perhaps(draw: Draw, shape: Shape, dtype: DType) -> HostArray | None:
@@ -134,11 +134,11 @@ def _perhaps(draw: Draw, shape: Shape, dtype: DType) -> HostArray | None:
 
 
 def _linear_sample(draw: Draw, dtype: DType) -> Sample:
-    m, k, n = _matrix_extents(draw)
+    m, k, n = matrix_extents(draw)
     x, weight = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, n)))
     bias = _perhaps(draw, (n,), dtype)
     residual = draw.array((m, n), dtype, tame=True) if draw.flag() else None
-    return Sample([x, weight, bias, residual], {"activation": draw.in_turn(list(_ACTIVATIONS))})
+    return Sample([x, weight, bias, residual], {"activation": draw.in_turn(list(ACTIVATIONS))})
 
 
 def _linear_error(
@@ -176,7 +176,7 @@ def _feed_forward(
 
 def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
     if draw.sizes == "large":
-        (m, k, h), n = _matrix_extents(draw), draw.choice((1, 97, 150, 261))
+        (m, k, h), n = matrix_extents(draw), draw.choice((1, 97, 150, 261))
     else:
         m, k, h, n = draw.extents(4, elements=600_000)
     x, weight1 = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, h)))
@@ -185,7 +185,7 @@ def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
     weight1 = dtypes.convert(dtypes.widen(weight1) / math.sqrt(max(k, 1)), dtype)
     weight2 = dtypes.convert(draw.rng.normal(0, max(h, 1) ** -0.5, (h, n)), dtype)
     bias1, bias2, residual = (_perhaps(draw, shape, dtype) for shape in ((h,), (n,), (m, n)))
-    keywords = {"activation": draw.in_turn(list(_ACTIVATIONS))}
+    keywords = {"activation": draw.in_turn(list(ACTIVATIONS))}
     return Sample([x, weight1, bias1, weight2, bias2, residual], keywords)
 
 
@@ -309,13 +309,13 @@ OPS = (
     OpDef("matmul", "primitive",
           "a[..., m, k] times b[..., k, n]. All three tensors have the same leading axes, if any. "
           "0 where k is 0. Integers wrap; half types accumulate in float32.",
-          (Input("a"), Input("b")), dtypes.NUMBERS, _matmul_rule, np.matmul, _matmul_sample,
+          (Input("a"), Input("b")), dtypes.NUMBERS, matmul_rule, np.matmul, _matmul_sample,
           Bound(1, _matmul_error, "(S(k) + 2 P) |a| @ |b|", signed_zeros=False)),
     OpDef("linear", "composite",
           "activation(x[m, k] @ weight[k, n] + bias[n]) + residual[m, n]. activation is none, "
           "relu, gelu or gelu_tanh. A weight stored as [n, k] arrives transposed by its strides.",
           (Input("x"), Input("weight"), Input("bias", optional=True), _RESIDUAL), dtypes.FLOATS,
-          _linear_rule, _linear, _linear_sample,
+          linear_rule, _linear, _linear_sample,
           Bound(2, _linear_error, "the errors of matmul, add and the activation", False),
           _linear_parts, {"activation": "string"}),
     OpDef("feed_forward", "composite",

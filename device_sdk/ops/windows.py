@@ -162,7 +162,7 @@ class Window:
                 positions = o.where(inside, positions, self.pixels)
         return positions.reshape((self.taps, self.count))
 
-    def unfold_parts(self, o: Any, x: Any, fill: float = 0.0) -> Any:
+    def unfold_parts(self, o: Any, x: Any, fill: float = 0) -> Any:
         flat = reshaped(o, x, (*x.shape[:2], self.pixels))
         if self.is_identity:
             return flat[:, :, None]

@@ -22,17 +22,23 @@ CONSTANT: dict[str, str] = {
     name: reason
     for reason, names in {
         "it has no float operand": "iota random_bits bitwise_and bitwise_or bitwise_xor "
-        "bitwise_invert bitwise_left_shift bitwise_right_shift",
+        "bitwise_invert bitwise_left_shift bitwise_right_shift integer_matmul integer_conv2d",
         "its result is a truth value": "equal not_equal less less_equal greater greater_equal "
         "isnan signbit any all",
         "its result is a position": "argmax argmin argsort nonzero",
-        "it is a step function": "floor ceil round trunc sign floor_divide",
+        "it is a step function": "floor ceil round trunc sign floor_divide quantize",
     }.items()
     for name in names.split()
 }
 
 #: Ops without a rule, which raise an error when an operand requires gradients.
-REFUSED = {"max_pool2d_grad": "it is a gradient itself, and second derivatives are not offered"}
+REFUSED = {
+    "max_pool2d_grad": "it is a gradient itself, and second derivatives are not offered",
+    **dict.fromkeys(
+        ("dequantize", "dynamic_quantize", "quantized_linear", "quantized_conv2d"),
+        "it is for inference; framework_core.quantization trains with a straight-through estimator",
+    ),
+}
 
 
 def _like(x: Any, g: Tensor) -> Any:
