@@ -124,6 +124,8 @@ def judge(form, entry, device, dtype, limit):
         samples = list(entry.sample_inputs("cpu", dtype))
     except Exception as error:
         return "unrun", f"no samples: {error}"
+    if form is in_place:  # which cannot make its operand larger
+        samples = [sample for sample in samples if not sample.broadcasts_input]
     if limit and len(samples) > limit:
         samples = random.Random(0).sample(samples, limit)
     verdict = "unrun", "there are no samples"

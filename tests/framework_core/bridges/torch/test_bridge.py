@@ -111,9 +111,9 @@ def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 @pytest.mark.parametrize("form", ["in_place", "with_out"])
 def test_the_forms_that_write_match_the_cpu(tmp_path, form):
-    records = judged(tmp_path / "results", f"--form={form}", "--samples=2")
+    records = judged(tmp_path / "results", f"--form={form}", "--samples=4")
     failed = {x["name"] for x in records if x["verdict"] not in ("match", "unrun")}
-    assert failed <= {"addbmm", *EXCEPTIONS}  # on the CPU, addbmm_ may resize its operand
+    assert failed <= set(EXCEPTIONS)
     assert sum(x["verdict"] == "match" for x in records) >= 150
 
 
