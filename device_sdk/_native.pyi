@@ -29,6 +29,7 @@ def set_device_observer(function: Callable[[Any], None] | None, /) -> None: ...
 def bridge_table_address() -> int:
     """Of the table that bridging/bridge.h describes."""
 
+def create_unique_id(device: Device, /) -> bytes: ...
 def apply_erf(values: Any, complement: bool, /) -> None:
     """Replaces dense float64 values by the C library's erf of them, or erfc."""
 
@@ -149,6 +150,27 @@ class Array:
         """Promises that the allocation's bytes will not change."""
     def _relation(self, other: Array, /) -> int:
         """0 for disjoint views, 1 for identical ones, 2 for any other overlap."""
+
+class Communicator:
+    device: _device.Device
+    rank: int
+    rank_count: int
+    digest: int  # of the collectives so far but sends and receives; equal on ranks that agreed
+    def __new__(
+        cls,
+        device: Device,
+        unique_id: bytes,
+        rank: int,
+        rank_count: int,
+        machine_count: int,
+        timeout_ns: int,
+        /,
+    ) -> Self: ...
+    def launch(self, *collectives: tuple[int, Array | None, Array | None, int, int]) -> None:
+        """Queues one group on the current stream. UnsupportedError if the plugin declines."""
+    def abort(self) -> None: ...
+    def close(self) -> None:
+        """Waits for its groups and destroys it. Their failure stays on the stream."""
 
 #: A layout, an alignment and flags; in a graph also an offset, and the constant that it is within.
 _Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]

@@ -14,8 +14,14 @@ _CLASSES: dict[int, type[errors.Error]] = {
     9: errors.CancelledError,
 }
 
+#: The kinds of collective in the header's order, and then a group of several kinds.
+COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"),
+    *("send", "receive", "exchange"),
+)
+
 # The host's own labels, in the order of host.h; ops follow as they are first launched.
-_labels = ["", "upload", "download", "memory copy"]
+_labels = ["", "upload", "download", "memory copy", *COLLECTIVES]
 _numbers = {name: number for number, name in enumerate(_labels)}
 _lock = threading.Lock()
 

@@ -680,7 +680,8 @@ typedef struct dsdk_collective_table {
   /* Runs or queues a group: collectives that make progress together, so that a rank can send and
    * receive at once. None writes what another uses. Ranks group alike, but for sends and receives.
    * `stream` is as for upload; the host orders the groups of one communicator after each other.
-   * DSDK_UNSUPPORTED may depend only on kind, dtype and reduction, so that all ranks decline. */
+   * DSDK_UNSUPPORTED may depend only on kind, dtype and reduction, so that all ranks decline;
+   * sends and receives are declined all or none. A profiler records it as DSDK_TRACE_KERNEL. */
   dsdk_status (*launch)(dsdk_device *device, dsdk_stream *stream, dsdk_communicator *communicator,
                         const dsdk_collective *const *collectives, uint32_t count, dsdk_sink *sink);
   /* Makes this rank's unfinished and later collectives fail soon, whatever the other ranks do. */

@@ -10,6 +10,7 @@ static dsdk_status perform(host_plugin *plugin, host_request *r) {
   const dsdk_core_table *core = &plugin->core;
   const dsdk_memory_table *memory = &plugin->memory;
   const dsdk_stream_table *streams = &plugin->streams;
+  const dsdk_collective_table *collectives = &plugin->collectives;
   dsdk_device *device = r->device ? r->device->handle : NULL;
   dsdk_sink *sink = &r->sink;
 
@@ -58,10 +59,17 @@ static dsdk_status perform(host_plugin *plugin, host_request *r) {
     case CALL_STOP_PROFILER: return plugin->profiler.stop(device, sink);
     case CALL_COLLECT: return plugin->profiler.collect(device, r->in, &r->amount, sink);
     case CALL_READ_CLOCK: return plugin->profiler.read_clock(device, &r->amount, sink);
+    case CALL_CREATE_UNIQUE_ID: return collectives->create_unique_id(device, r->out, sink);
+    case CALL_CREATE_COMMUNICATOR:
+      return collectives->create_communicator(device, r->in, r->out, sink);
+    case CALL_LAUNCH_COLLECTIVES:
+      return collectives->launch(device, r->stream, r->out, r->in, r->count, sink);
     case CALL_DEALLOCATE: core->deallocate(device, r->memory); break;
     case CALL_DEALLOCATE_PINNED: memory->deallocate_pinned(device, r->out); break;
     case CALL_DESTROY_EVENT: streams->destroy_event(device, r->out); break;
     case CALL_RELEASE: r->kernel->release(device, r->out); break;
+    case CALL_ABORT: collectives->abort(device, r->out); break;
+    case CALL_DESTROY_COMMUNICATOR: collectives->destroy_communicator(device, r->out); break;
     case CALL_DESTROY_STREAM: streams->destroy_stream(device, r->stream); break;
     case CALL_CLOSE_DEVICE: core->close_device(device); break;
     case CALL_DESTROY_PLUGIN: core->destroy_plugin(plugin->handle); break;

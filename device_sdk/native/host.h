@@ -18,13 +18,22 @@ enum {
   HOST_MAX_DEVICES = 1024, /* of one plugin */
   HOST_MAX_STREAMS = 64,   /* of one device: a resource has one bit for each */
   HOST_MAX_OPERANDS = 32,  /* of one op; a compiled graph may have more */
+  HOST_MAX_GROUP = 4096,   /* collectives that are launched together */
   HOST_BINS = 8 * 64,      /* size classes: eight for each power of two */
   HOST_TEXT = 4096,
   HOST_INTERRUPTED = -1, /* a status: the caller's `interrupted` or a callback step said stop */
 };
 
 /* The low 16 bits of a correlation id say what was queued. Ops are numbered from HOST_LABELS. */
-enum { HOST_LABEL_NONE, HOST_LABEL_UPLOAD, HOST_LABEL_DOWNLOAD, HOST_LABEL_COPY, HOST_LABELS };
+enum {
+  HOST_LABEL_NONE,
+  HOST_LABEL_UPLOAD,
+  HOST_LABEL_DOWNLOAD,
+  HOST_LABEL_COPY,
+  HOST_LABEL_COLLECTIVE,                                                  /* plus the kind */
+  HOST_LABEL_GROUP = HOST_LABEL_COLLECTIVE + DSDK_COLLECTIVE_RECEIVE + 1, /* of several kinds */
+  HOST_LABELS,
+};
 
 /* Accompanies one operation, and describes its failure. */
 typedef struct host_error {
@@ -73,6 +82,7 @@ typedef struct host_plugin {
   dsdk_kernel *kernels;
   uint32_t kernel_count;
   dsdk_profiler_table profiler;
+  dsdk_collective_table collectives;
   dsdk_graph_table graph;
   dsdk_kernel graph_kernel; /* launches and releases what the graph table compiled */
 
@@ -107,7 +117,7 @@ static inline void host_leave(host_plugin *plugin) { atomic_fetch_sub(&plugin->u
 
 /* ---- Resources (resource.c) ---------------------------------------------------------------- */
 
-typedef enum { HOST_BLOCK, HOST_STAGING, HOST_EXECUTABLE, HOST_EVENT } host_kind;
+typedef enum { HOST_BLOCK, HOST_STAGING, HOST_EXECUTABLE, HOST_EVENT, HOST_COMMUNICATOR } host_kind;
 
 /* Something of the plugin's that queued work may use. When its last reference is dropped it waits
  * until each stream that used it has passed, and is then cached or destroyed. */
@@ -121,13 +131,14 @@ typedef struct host_resource {
   uint64_t epoch;                      /* of its retirement */
 
   dsdk_memory memory;       /* of a block */
-  void *pointer;            /* staging memory, or the plugin's event or executable */
+  void *pointer;            /* staging memory, or an object of the plugin's */
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
   bool phantom;              /* a block that stands for a traced value, and has no memory */
   uint64_t writes;           /* to a block, counted by the binding under the GIL */
   const dsdk_kernel *kernel; /* of an executable */
+  uint64_t timeout_ns;       /* of a communicator */
 } host_resource;
 
 static inline host_resource *host_retain(host_resource *resource) {
@@ -313,6 +324,36 @@ dsdk_status host_order_after(host_stream *stream, host_resource *event, host_err
 host_stream *host_current_stream(host_device *device);
 bool host_push_stream(host_stream *stream);
 void host_pop_stream(host_stream *stream);
+
+/* ---- Collectives (collective.c) ------------------------------------------------------------ */
+
+/* Its owner drops `resource` in the end. */
+typedef struct host_communicator {
+  host_device *device;
+  pthread_mutex_t order;   /* held while a group is queued */
+  pthread_mutex_t life;    /* held while it is aborted, which must not wait for `order` */
+  host_resource *resource; /* NULL once it is left; changes under both locks */
+  host_stream *last;       /* where the latest group went */
+  /* Of the collectives so far but sends and receives: ranks that agreed have the same. */
+  _Atomic uint64_t digest;
+} host_communicator;
+
+typedef struct host_collective {
+  dsdk_collective call;     /* its handles are filled in at launch */
+  host_resource *src, *dst; /* either may be NULL */
+  uint64_t bytes;           /* that it reads and writes */
+} host_collective;
+
+/* `unique_id` has room for the table's unique_id_bytes. */
+dsdk_status host_unique_id(host_device *device, void *unique_id, host_error *error);
+dsdk_status host_join(host_device *device, const dsdk_membership *membership,
+                      host_communicator *communicator, host_error *error);
+/* Queues at least one collective, after the communicator's earlier groups on any stream. */
+dsdk_status host_launch_group(host_communicator *communicator, host_stream *stream,
+                              host_collective *group, uint32_t count, host_error *error);
+void host_abort(host_communicator *communicator);
+/* Waits for its groups and destroys it. Their failure stays for the user's own wait. */
+dsdk_status host_leave_communicator(host_communicator *communicator, host_error *error);
 
 /* ---- Programs (program.c) ------------------------------------------------------------------ */
 

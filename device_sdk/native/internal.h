@@ -51,11 +51,16 @@ typedef enum {
   CALL_STOP_PROFILER,
   CALL_COLLECT,
   CALL_READ_CLOCK,
+  CALL_CREATE_UNIQUE_ID,
+  CALL_CREATE_COMMUNICATOR,
+  CALL_LAUNCH_COLLECTIVES,
   /* From here on, calls are made on a lost device too. */
   CALL_DEALLOCATE,
   CALL_DEALLOCATE_PINNED,
   CALL_DESTROY_EVENT,
   CALL_RELEASE,
+  CALL_ABORT,
+  CALL_DESTROY_COMMUNICATOR,
   CALL_DRAIN_STREAM,
   CALL_DESTROY_STREAM,
   CALL_CLOSE_DEVICE,
@@ -78,6 +83,7 @@ struct host_request {
     const dsdk_compilation *compilation;
     const void *binary;
     void (*release)(void *owner);
+    uint32_t count;
   };
   dsdk_sink sink;
 };
@@ -130,6 +136,13 @@ dsdk_status allocate_staging(host_device *device, uint64_t bytes, host_resource 
                              host_error *error);
 /* Makes a call that needs device memory: if there is none, releases the cache and tries again. */
 dsdk_status call_with_retry(host_device *device, host_request *request, host_error *error);
+
+/* ---- collective.c. No other thread is using the device. ------------------------------------ */
+
+/* How long a stream may take to drain before the device's communicators are aborted. It is twice
+ * their longest time-out, so that a plugin's own account of a missing rank comes first. */
+uint64_t communicators_patience(host_device *device);
+void communicators_abort(host_device *device);
 
 /* ---- profile.c ----------------------------------------------------------------------------- */
 

@@ -5,7 +5,7 @@
 
 #include "internal.h"
 
-enum { MAX_OPTIONS = 1024, MAX_KERNELS = 65536 };
+enum { MAX_OPTIONS = 1024, MAX_KERNELS = 65536, MAX_UNIQUE_ID = 65536 };
 
 static atomic_uint fork_generation;
 static _Atomic(host_plugin *) newest_plugin;
@@ -131,6 +131,25 @@ static dsdk_status read_compiler(host_plugin *plugin, host_error *error) {
   return DSDK_OK;
 }
 
+static dsdk_status read_collectives(host_plugin *plugin, host_error *error) {
+  dsdk_collective_table *table = &plugin->collectives;
+  if (!read_extension(plugin, DSDK_COLLECTIVE_EXTENSION, DSDK_COLLECTIVE_VERSION, table,
+                      sizeof *table)) {
+    return DSDK_OK;
+  }
+  REQUIRE(*table, "collective table", create_unique_id)
+  REQUIRE(*table, "collective table", create_communicator)
+  REQUIRE(*table, "collective table", destroy_communicator)
+  REQUIRE(*table, "collective table", launch)
+  REQUIRE(*table, "collective table", abort)
+  if (table->unique_id_bytes == 0 || table->unique_id_bytes > MAX_UNIQUE_ID) {
+    return host_fail(error, DSDK_FAILED,
+                     "the unique_id_bytes of its collective table is %u, not from 1 to %d",
+                     table->unique_id_bytes, MAX_UNIQUE_ID);
+  }
+  return DSDK_OK;
+}
+
 static dsdk_status read_kernels(host_plugin *plugin, host_error *error) {
   dsdk_kernel_table table;
   if (!read_extension(plugin, DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, &table, sizeof table)) {
@@ -182,6 +201,7 @@ static dsdk_status read_extensions(host_plugin *plugin, host_error *error) {
     REQUIRE(*profiler, "profiler table", collect)
     REQUIRE(*profiler, "profiler table", read_clock)
   }
+  HOST_TRY(read_collectives(plugin, error));
   HOST_TRY(read_compiler(plugin, error));
   return read_kernels(plugin, error);
 }
@@ -280,6 +300,16 @@ static bool is_mapped(host_device *device) {
   return false;
 }
 
+/* A collective whose library keeps no time-out would wait for a missing rank for ever. */
+static dsdk_status drain(host_stream *stream, host_error *error) {
+  host_device *device = stream->device;
+  host_request request = {.name = CALL_DRAIN_STREAM, .stream = stream->handle};
+  dsdk_status status = wait_in_slices(device, &request, communicators_patience(device), error);
+  if (status != DSDK_TIMEOUT) return status;
+  communicators_abort(device);
+  return wait_in_slices(device, &request, HOST_FOR_EVER, error);
+}
+
 dsdk_status host_plugin_close(host_plugin *plugin, host_error *error) {
   if (!plugin->created || plugin->fork_generation != fork_generation) return DSDK_OK;
   if (atomic_exchange(&plugin->closing, true)) return DSDK_OK;
@@ -295,9 +325,8 @@ dsdk_status host_plugin_close(host_plugin *plugin, host_error *error) {
   for (uint32_t i = 0; i < plugin->device_count; i++) {
     host_device *device = plugin->devices[i];
     for (uint32_t s = 0; device && s < device->stream_count && device->streams[s]->bit; s++) {
-      host_request drain = {.name = CALL_DRAIN_STREAM, .stream = device->streams[s]->handle};
       bool known = device->lost;
-      dsdk_status status = wait_in_slices(device, &drain, HOST_FOR_EVER, first ? &later : error);
+      dsdk_status status = drain(device->streams[s], first ? &later : error);
       if (status == HOST_INTERRUPTED || status == DSDK_CANCELLED) return status;
       if (!first && !known) first = status;
     }

@@ -178,6 +178,7 @@ dsdk_status profile_submit(host_device *device, host_request *request, host_erro
   host_record record = {.kind = HOST_RECORD_COPY,
                         .correlation_id = request->sink.correlation_id,
                         .bytes = request->amount};
+  if (request->name == CALL_LAUNCH_COLLECTIVES) record.kind = HOST_RECORD_LAUNCH;
   if (request->name == CALL_LAUNCH) {
     const dsdk_call *call = request->in;
     record.kind = HOST_RECORD_LAUNCH;

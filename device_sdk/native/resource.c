@@ -41,7 +41,8 @@ void resource_destroy(host_resource *resource) {
   static const host_slot_name calls[] = {[HOST_BLOCK] = CALL_DEALLOCATE,
                                          [HOST_STAGING] = CALL_DEALLOCATE_PINNED,
                                          [HOST_EXECUTABLE] = CALL_RELEASE,
-                                         [HOST_EVENT] = CALL_DESTROY_EVENT};
+                                         [HOST_EVENT] = CALL_DESTROY_EVENT,
+                                         [HOST_COMMUNICATOR] = CALL_DESTROY_COMMUNICATOR};
   if (resource->phantom) return;
   if (resource->kind == HOST_STAGING && !resource->pinned) {
     free(resource->pointer);

@@ -137,6 +137,7 @@ class Registry:
         self.lock = threading.RLock()
         self.settings: list[options.Setting] = []
         self.devices: dict[str, Device] = {}
+        self.own: Device | None = None  # see `adopt`
         self._sources: list[Source] | None = None
 
     def sources(self) -> list[Source]:
@@ -226,12 +227,19 @@ class Registry:
 
     def device(self, spec: str) -> Device:
         name, given = split_device(spec)
-        index = given or 0
         with self.lock:
             plugin = self.plugin(name)
+            usual = self.own.index if self.own and self.own._plugin is plugin else 0
+            index = usual if given is None else given
             plugin.device_options[index] = self.options_of(plugin, index)
             self.devices[spec] = device = plugin.device(index)
         return device
+
+    def adopt(self, device: Device) -> None:
+        """Makes a rank's device the default, and what its plugin's name means without an index."""
+        with self.lock:
+            self.own = device
+            self.devices.clear()
 
     def target(self, target: str, settings: Mapping[str, str]) -> tuple[Plugin, int]:
         """What a command's TARGET names, configured but not yet created, and the device index."""
@@ -245,6 +253,8 @@ os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.R
 
 
 def default_device() -> str:
+    if registry.own is not None:
+        return str(registry.own)
     return os.environ.get("DEVICE_SDK_DEVICE") or "custom_cpu:0"
 
 

@@ -103,6 +103,7 @@ class Plugin(_native.Plugin):
             "ops": self._extension("dsdk.op", 1),
             "graph": self.compiler,
             "profiler": self._extension("dsdk.profiler", 1),
+            "collectives": self._extension("dsdk.collective", 1),
         }
         self.features = frozenset(name for name, present in features.items() if present)
         for kernel in map(Kernel._make, self._kernels()):

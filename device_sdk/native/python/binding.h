@@ -49,7 +49,7 @@ typedef struct {
 typedef struct Program Program;
 
 extern PyTypeObject LayoutType, PluginType, DeviceType, StreamType, EventType, ArrayType,
-    ExecutableType, CompilationType, ProgramType, OpType;
+    ExecutableType, CompilationType, ProgramType, OpType, CommunicatorType;
 
 static inline const int64_t *layout_shape(const Layout *l) { return l->words + 1; }
 static inline const int64_t *layout_strides(const Layout *l) { return l->words + 1 + l->rank; }
@@ -114,6 +114,9 @@ static inline void array_count_write(const Array *a) {
 PyObject *bridge_table_address(PyObject *module, PyObject *unused);
 PyObject *array_at(PyTypeObject *type, PyObject *const *args, Py_ssize_t count);
 PyObject *array_give_address(Array *self, PyObject *unused);
+
+/* communicator.c */
+PyObject *create_unique_id(PyObject *module, PyObject *args);
 
 /* executable.c */
 /* The plugin's reason if it declined; otherwise raises. */

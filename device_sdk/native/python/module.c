@@ -72,6 +72,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
       {"set_device_observer", set_device_observer, METH_O, NULL},
       {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},
+      {"create_unique_id", create_unique_id, METH_VARARGS, NULL},
       {"apply_erf", apply_erf, METH_VARARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},
       {"current_tracer", current_tracer, METH_NOARGS, NULL},
@@ -79,8 +80,9 @@ PyMODINIT_FUNC PyInit__native(void) {
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "device_sdk._native",
                                    .m_size = -1, .m_methods = functions};
-  PyTypeObject *types[] = {&LayoutType, &PluginType,     &DeviceType,      &StreamType,  &EventType,
-                           &ArrayType,  &ExecutableType, &CompilationType, &ProgramType, &OpType};
+  PyTypeObject *types[] = {&LayoutType,  &PluginType, &DeviceType,      &StreamType,
+                           &EventType,   &ArrayType,  &ExecutableType,  &CompilationType,
+                           &ProgramType, &OpType,     &CommunicatorType};
   if (!(errors = PyImport_ImportModule("device_sdk.errors")) ||
       !(status_exception = import_name("device_sdk.status", "exception")) ||
       !(dtype_codes = import_name("device_sdk.dtypes", "PACKED_CODES"))) {
