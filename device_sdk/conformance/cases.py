@@ -1,4 +1,4 @@
-"""Which cases there are. A case is `AREA/NAME`, or `OP/DTYPE/VARIANT` for a kernel."""
+"""Which cases there are. A case is `AREA/NAME[/VARIANT]`, or a kernel's `OP/DTYPE/VARIANT`."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,10 +7,13 @@ from typing import NamedTuple
 from device_sdk import dtypes
 from device_sdk.conformance import (
     abi_cases,
+    collective_cases,  # noqa: F401 - they register
+    communicator_cases,  # noqa: F401
     custom_cases,
     graph_cases,
     memory_cases,
     profiler_cases,
+    ranks,
     sharing_cases,
     stream_cases,
 )
@@ -25,7 +28,8 @@ CORE_AREAS = tuple(
     for module in (abi_cases, memory_cases, stream_cases, sharing_cases)
     for area in module.AREAS
 )
-AREAS = (*CORE_AREAS, *graph_cases.AREAS, *custom_cases.AREAS, *profiler_cases.AREAS)
+AREAS = (*CORE_AREAS, *graph_cases.AREAS, *custom_cases.AREAS, *profiler_cases.AREAS, ranks.AREA)
+_THOROUGH_CASES = {*graph_cases.LARGE[1:], *ranks.THOROUGH}
 #: Each worker ends with this case, after it has used the plugin for the others.
 EXIT_CASE = "abi/clean_exit"
 REPLAY_CASE = "replay/file"
@@ -133,7 +137,7 @@ def select(
         for area in AREAS
         for case in DRIVER_CASES
         if group_of(case) == area and area in wanted
-        if (huge or not case.endswith("/huge")) and not (quick and case in graph_cases.LARGE[1:])
+        if (huge or not case.endswith("/huge")) and not (quick and case in _THOROUGH_CASES)
     ]
     for name in (*CATALOGUE, *custom):
         ids += _selected(name, custom, quick, huge) if name in wanted else ()
@@ -166,6 +170,10 @@ def is_kernel_case(case: str) -> bool:
     return is_op(group_of(case))
 
 
+def is_across_ranks(case: str) -> bool:
+    return group_of(case) == ranks.AREA
+
+
 def is_huge(case: str) -> bool:
     last = case.rpartition("/")[2]
     return VARIANTS[int(last)].is_huge if is_kernel_case(case) else last == "huge"
@@ -179,5 +187,6 @@ def patience(case: str) -> int:
 def batches(ids: Sequence[str]) -> list[list[str]]:
     """Cases that are best run by one worker. Huge ones come last, all together, to spare memory."""
     ordinary = (case for case in ids if not is_huge(case))
-    grouped = [list(batch) for _, batch in itertools.groupby(ordinary, cell_of)]
+    runs = itertools.groupby(ordinary, lambda case: is_across_ranks(case) or cell_of(case))
+    grouped = [list(batch) for _, batch in runs]
     return [batch for batch in (*grouped, [c for c in ids if is_huge(c)]) if batch]

@@ -23,13 +23,16 @@ from device_sdk.runtime.discovery import get_device, registry
 class Context:
     """The plugin under test, within one worker process."""
 
-    def __init__(self, target: str, options: Mapping[str, str], seed: int, config: Config) -> None:
-        self.plugin, self.index = registry.target(target, options)
-        self.seed = seed
+    def __init__(self, settings: Mapping[str, Any], config: Config) -> None:
+        self.settings = settings
+        self.plugin, self.index = registry.target(settings["target"], settings["options"])
+        self.seed: int = settings["seed"]
+        self.timeout: float = settings["timeout"]
         self.config = config
         self.case = ""
         self.carried = ""  # from the same case in an earlier process
         self.carry = ""  # which a case sets to be run again in a later one
+        self.route = ""  # which a case sets to say how it ran
         self.stall_copies = 2  # as many as last kept a stream busy for long enough
 
     @functools.cached_property
@@ -71,7 +74,7 @@ class Context:
         return [self.seed, zlib.crc32(self.case.encode())]
 
     def start(self, case: str, carried: str = "") -> None:
-        self.case, self.carried, self.carry = case, carried, ""
+        self.case, self.carried, self.carry, self.route = case, carried, "", ""
         self.__dict__.pop("_rng", None)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""The runner's handle on one worker process."""
+"""The runner's handle on one worker process, and a worker's on another rank."""
 
 import json
 import os
@@ -19,7 +19,7 @@ class WorkerDied(Exception):
 
 
 class Worker:
-    def __init__(self, settings: Mapping[str, Any], timeout: float) -> None:
+    def __init__(self, settings: Mapping[str, Any], timeout: float, role: str = "worker") -> None:
         self._timeout = timeout
         self._answers, write_end = os.pipe()
         self._buffer = b""
@@ -27,7 +27,7 @@ class Worker:
         # Workers already fill the cores. The user's switches would change what is tested.
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "DEVICE_SDK_FORCE_HOST": ""}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "device_sdk.conformance.worker", str(write_end)],
+            [sys.executable, "-P", "-m", f"device_sdk.conformance.{role}", str(write_end)],
             stdin=subprocess.PIPE,
             stdout=self._output,
             stderr=self._output,
@@ -46,6 +46,10 @@ class Worker:
                 data = data[self._process.stdin.write(data) :]
         except BrokenPipeError:
             pass  # receive says why
+
+    def has_answered(self, seconds: float) -> bool:
+        """Whether `receive` would have an answer, or a death, at once."""
+        return b"\n" in self._buffer or bool(select.select([self._answers], [], [], seconds)[0])
 
     def receive(self, patience: float = 1) -> Any:
         """The next answer, within `patience` times the time-out."""

@@ -74,6 +74,18 @@ def level_text(document: Document) -> str:
     return f"{document['level']}{also}{required}"
 
 
+def collectives_text(document: Document) -> str:
+    sizes = document["certified_ranks"]
+    if sizes is None:
+        return ""
+    if sizes:
+        return f"certified with {' and '.join(map(str, sizes))} ranks"
+    cells = document["areas"]["collectives"].values()
+    reasons = [cell["reasons"][0] for cell in cells if cell["state"] == "unsupported"]
+    failed = any(cell["state"] in ("failed", "expected_failure") for cell in cells)
+    return "NOT CERTIFIED" + ("" if failed else f": {reasons[0]}")
+
+
 def verdict_text(document: Document) -> str:
     counts = ("passed", "failed", "unsupported", "expected_failures", "skipped")
     shown = (key for key in counts if document[key] or key in counts[:3])
@@ -94,6 +106,8 @@ def _summary(document: Document) -> Iterator[str]:
     yield from _names("KERNELS THAT DECLINED EVERY CASE", document["idle_kernels"])
     if document["idle_compiler"]:
         yield "THE COMPILER DECLINED EVERY GRAPH"
+    if text := collectives_text(document):
+        yield f"Collectives: {text}"
     for name, cell in document["areas"].get("replay", {}).items():
         yield from _names(f"Not tested: the replay {name}", cell["reasons"])
     for op, row in document["ops"].items() if document["mode"] == "partial" else ():
@@ -180,6 +194,7 @@ def as_html(document: Document) -> str:
         profile=profile_text(document["device"]),
         dtypes=[str(dtype) for dtype in dtypes.ALL],
         level=level_text(document),
+        collectives=collectives_text(document),
         kinds={op: CATALOGUE[op].kind if op in CATALOGUE else "custom" for op in document["ops"]},
         failures=by_cell,
     )

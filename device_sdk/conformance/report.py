@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import device_sdk
-from device_sdk.conformance import cases
+from device_sdk.conformance import cases, ranks
+from device_sdk.conformance.collective_calls import KINDS
 from device_sdk.conformance.config import LEVELS, Config, Waiver
 from device_sdk.conformance.result import Result
 from device_sdk.ops import PRIMITIVES, PRIMITIVES_VERSION
@@ -138,6 +139,16 @@ class Report:
         tried = "graph" in self._description["plugin"]["features"] and len(self._area("graph")) > 1
         return tried and not self._compiled_something()
 
+    def _certified_ranks(self) -> list[int] | None:
+        """With how many ranks the collectives are proven. None if absent, or not run."""
+        results = self._area(ranks.AREA)
+        if len(results) < 2 or all(result.message == ranks.ABSENT for result in results):
+            return None
+        if any(result.status not in ("passed", "unsupported") for result in results):
+            return []
+        moved = {r.route for r in results if cases.cell_of(r.case)[1] in KINDS}
+        return [size for size in ranks.SIZES if any(str(size) in route for route in moved)]
+
     @property
     def _level_met(self) -> bool:
         return (
@@ -210,6 +221,7 @@ class Report:
             "missing_primitives": self._lacking(),
             "idle_kernels": self._idle_kernels(),
             "idle_compiler": self._is_compiler_idle(),
+            "certified_ranks": self._certified_ranks(),
             "mode": run.mode,
             "seed": run.seed,
             "seconds": run.seconds,

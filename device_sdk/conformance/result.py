@@ -22,6 +22,8 @@ class Result:
 class CaseFailed(Exception):
     """Ends a case as failed."""
 
+    spoils = True  # the worker, unless it is a kernel's case
+
     def __init__(self, message: str, fault: str = "", details: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.fault = fault

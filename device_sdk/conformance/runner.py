@@ -71,11 +71,15 @@ class _Pool:
                 batch = self._queue.popleft()
             except IndexError:
                 break
-            cell = cases.cell_of(batch[0].case)
-            if self._incidents[cell] < _CELL_LIMIT and self._incidents.total() < _RUN_LIMIT:
-                return batch
-            for case, *_ in batch:
-                self._record(Result(case, "skipped", "earlier cases crashed or hung too often"))
+            is_over, left = self._incidents.total() >= _RUN_LIMIT, []
+            for task in batch:
+                if is_over or self._incidents[cases.cell_of(task.case)] >= _CELL_LIMIT:
+                    reason = "earlier cases crashed or hung too often"
+                    self._record(Result(task.case, "skipped", reason))
+                else:
+                    left.append(task)
+            if left:
+                return left
         return []
 
     def _drive(self) -> None:
@@ -101,6 +105,8 @@ class _Pool:
             try:
                 answer = worker.receive(cases.patience(case))
                 result, spoiled = _result_of(case, answer), answer.get("spoiled", True)
+                if spoiled and cases.is_across_ranks(case):  # which costs as much as a crash
+                    self._incidents[cases.cell_of(case)] += _HANG if result.fault == "a hang" else 1
             except WorkerDied as death:
                 result, spoiled = _result_of_death(case, death), True
                 self._incidents[cases.cell_of(case)] += _HANG if death.hung else 1
@@ -192,7 +198,8 @@ def check(
         raise errors.InvalidArgumentError("a level is judged on all ops, so none can be selected")
     text = "" if config is None else configuration.read(Path(config))
     given, saved = dict(options or {}), "" if replay is None else os.fspath(Path(replay))
-    settings = {"target": target, "options": given, "seed": seed, "config": text, "describe": False}
+    settings: dict[str, Any] = {"target": target, "options": given, "seed": seed, "config": text}
+    settings |= {"timeout": timeout, "describe": False}
     description, first_exit = _describe(settings | {"replay": saved}, max(timeout, _LOADING))
     custom = description["plugin"]["custom_ops"]
     if description.pop("table_is_sound"):

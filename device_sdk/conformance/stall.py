@@ -15,6 +15,8 @@ from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device, Stream
 
 NEVER_BUSY = "the stream could not be stalled: its work is done by the time that it is queued"
+#: How many large uploads each attempt queues.
+UPLOADS = (8, 24, 64)
 
 
 def behind_uploads(device: RawDevice, scenario: Callable[[Callable[[], None]], None]) -> None:
@@ -27,7 +29,7 @@ def behind_uploads(device: RawDevice, scenario: Callable[[Callable[[], None]], N
         raise CaseUnsupported("the plugin has no streams")
     ballast = np.ones(device.fitting(16 * MIB), np.uint8)
     memory = device.allocate(ballast.size)
-    for count in (8, 24, 64):
+    for count in UPLOADS:
         for _ in range(count):
             device.upload(memory, ballast)
         marker, confirmed = device.record(), []

@@ -20,6 +20,7 @@ from device_sdk.conformance import (
     explain,
     kernel_cases,
     propagation,
+    ranks,
     replay_file,
     replaying,
 )
@@ -74,6 +75,7 @@ def _kernel_case(context: Context, result: Result, *, shrink: bool) -> None:
 
 def _clean_exit(context: Context) -> None:
     """Closing the device and destroying the plugin succeed, and leak nothing."""
+    ranks.dismiss(context)
     context.plugin.close()
     if count := context.plugin._host_allocations():
         message = f"it kept {count} blocks of host memory after destroy_plugin"
@@ -105,12 +107,12 @@ def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, A
     except CaseFailed as failure:
         result.status, result.message = "failed", str(failure)
         result.fault, result.details = failure.fault, list(failure.details)
-        spoiled = function is not None
+        spoiled = function is not None and failure.spoils
     except Error as error:
         result.status, result.message, spoiled = "failed", str(error), True
     if function and result.status == "failed":
         result.details.append(f"What must hold: {function.__doc__}")
-    result.carry = context.carry
+    result.carry, result.route = context.carry, result.route or context.route
     result.seconds = round(time.perf_counter() - start, 5)
     return {"result": vars(result), "spoiled": spoiled}
 
@@ -122,7 +124,7 @@ def main() -> None:
         settings = json.loads(sys.stdin.readline())
         try:
             vendor = config.parse(settings["config"])
-            context = Context(settings["target"], settings["options"], settings["seed"], vendor)
+            context = Context(settings, vendor)
             if settings["describe"]:
                 if settings["replay"]:  # a bad file is no fault of the plugin
                     replay_file.load(settings["replay"], context.device._plugin.op)
