@@ -1,6 +1,7 @@
 /* The entry point and the core table: start reading here. */
 #include "runtime/plugin.h"
 
+#include "collectives/collectives.h"
 #include "graph/compiler.h"
 #include "kernels/registry.h"
 #include "kernels/simd/path.h"
@@ -87,6 +88,7 @@ static const void *get_extension(dsdk_plugin *plugin, const char *name, uint32_t
       {DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, plugin->kernels},
       {DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, &graph_table},
       {DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, &profiler_table},
+      {DSDK_COLLECTIVE_EXTENSION, DSDK_COLLECTIVE_VERSION, &collective_table},
   };
   for (size_t i = 0; i < sizeof extensions / sizeof *extensions; i++) {
     if (strcmp(name, extensions[i].name) == 0 && version == extensions[i].version) {

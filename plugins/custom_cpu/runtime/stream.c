@@ -137,6 +137,17 @@ static void *worker_main(void *argument) {
   return NULL;
 }
 
+/* NULL if the host is out of memory. */
+static task *create_task(dsdk_stream *stream, task_function *run, const void *arguments,
+                         size_t size, uint64_t correlation_id) {
+  task *entry = host_allocate(stream->host, sizeof *entry + size);
+  if (!entry) return NULL;
+  entry->run = run;
+  entry->correlation_id = correlation_id;
+  memcpy(entry->arguments, arguments, size);
+  return entry;
+}
+
 dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *arguments, size_t size,
                           int64_t cost, dsdk_sink *sink) {
   monitor_lock(&stream->monitor);
@@ -148,15 +159,28 @@ dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *argumen
     monitor_unlock(&stream->monitor);
     return DSDK_OK;
   }
-  task *entry = host_allocate(stream->host, sizeof *entry + size);
+  task *entry = create_task(stream, run, arguments, size, sink->correlation_id);
   if (!entry) {
     monitor_unlock(&stream->monitor);
     return out_of_host_memory(sink);
   }
-  entry->run = run;
-  entry->correlation_id = sink->correlation_id;
-  memcpy(entry->arguments, arguments, size);
   enqueue_and_unlock(stream, entry);
+  return DSDK_OK;
+}
+
+dsdk_status stream_submit_waiting(dsdk_stream *stream, bool (*attempt)(void *arguments),
+                                  task_function *run, void *arguments, size_t size,
+                                  dsdk_sink *sink) {
+  /* Made first, because work that has begun cannot be refused. */
+  task *entry = create_task(stream, run, arguments, size, sink->correlation_id);
+  if (!entry) return out_of_host_memory(sink);
+  monitor_lock(&stream->monitor);
+  if (attempt && is_idle(stream) && attempt(entry->arguments)) {
+    monitor_unlock(&stream->monitor);
+    host_free(stream->host, entry);
+  } else {
+    enqueue_and_unlock(stream, entry);
+  }
   return DSDK_OK;
 }
 

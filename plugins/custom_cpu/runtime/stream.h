@@ -2,6 +2,8 @@
 #ifndef RUNTIME_STREAM_H
 #define RUNTIME_STREAM_H
 
+#include <stdbool.h>
+
 #include "device_sdk.h"
 
 extern const dsdk_stream_table stream_table;
@@ -13,5 +15,12 @@ typedef dsdk_status task_function(void *arguments, dsdk_sink *sink);
  * is at most SMALL_COST, runs it at once instead; a failure is still left for the next wait. */
 dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *arguments, size_t size,
                           int64_t cost, dsdk_sink *sink);
+
+/* The same for work that waits for another process, which only the stream's thread may do for
+ * long. If the stream is idle, `attempt` (which may be NULL) begins the work at once, and `run` is
+ * queued only if that returns false. */
+dsdk_status stream_submit_waiting(dsdk_stream *stream, bool (*attempt)(void *arguments),
+                                  task_function *run, void *arguments, size_t size,
+                                  dsdk_sink *sink);
 
 #endif

@@ -2,7 +2,6 @@
 
 #include <sched.h>
 #include <signal.h>
-#include <time.h>
 #include <unistd.h>
 
 #define SECOND UINT64_C(1000000000)
@@ -46,6 +45,10 @@ uint64_t monotonic_ns(void) {
   return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
 }
 
+struct timespec timespec_of(uint64_t ns) {
+  return (struct timespec){.tv_sec = (time_t)(ns / SECOND), .tv_nsec = (long)(ns % SECOND)};
+}
+
 deadline deadline_after(uint64_t timeout_ns) {
   if (timeout_ns == 0) return 0;
   deadline start = monotonic_ns();
@@ -58,16 +61,30 @@ static void relax(void) {
 #endif
 }
 
-bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value) {
+bool spin_until(bool (*is_ready)(void *context), void *context) {
   deadline limit = deadline_after(SPIN_NS);
   do {
     for (int i = 0; i < SPINS_PER_ROUND; i++) {
-      if (atomic_load(word) != value) return true;
+      if (is_ready(context)) return true;
       relax();
     }
     sched_yield(); /* the thread that we wait for may need this CPU */
   } while (monotonic_ns() < limit);
-  return atomic_load(word) != value;
+  return is_ready(context);
+}
+
+typedef struct {
+  const _Atomic uint64_t *word;
+  uint64_t value;
+} watch;
+
+static bool has_changed(void *context) {
+  const watch *self = context;
+  return atomic_load(self->word) != self->value;
+}
+
+bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value) {
+  return spin_until(has_changed, &(watch){word, value});
 }
 
 void monitor_init(monitor *self) {
@@ -100,6 +117,6 @@ void monitor_wake_all(monitor *self) { pthread_cond_broadcast(&self->changed); }
 bool monitor_wait(monitor *self, deadline limit) {
   if (limit == NEVER) return pthread_cond_wait(&self->changed, &self->mutex) == 0;
   if (limit == 0) return false;
-  struct timespec time = {.tv_sec = (time_t)(limit / SECOND), .tv_nsec = (long)(limit % SECOND)};
+  struct timespec time = timespec_of(limit);
   return pthread_cond_timedwait(&self->changed, &self->mutex, &time) == 0;
 }

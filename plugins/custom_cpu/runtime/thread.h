@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <time.h>
 
 #include "device_sdk.h"
 
@@ -16,11 +17,13 @@ int available_cpus(void);
 dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                          dsdk_sink *sink);
 
-/* Polls for about as long as sleeping and being woken would take. Returns whether `*word` has
- * changed from `value`. */
+/* Polls for about as long as sleeping and being woken would take. Returns the last answer. */
+bool spin_until(bool (*is_ready)(void *context), void *context);
+/* The same, for `*word` to differ from `value`. */
 bool spin_until_changed(const _Atomic uint64_t *word, uint64_t value);
 
 uint64_t monotonic_ns(void);
+struct timespec timespec_of(uint64_t ns);
 
 /* A time on that clock. */
 typedef uint64_t deadline;
