@@ -5,9 +5,11 @@ from device_sdk_opencl_gpu.kernels import (
     convolution,
     elementwise,
     indexing,
+    integer_products,
     movement,
     normalisation,
     products,
+    quantisation,
     reductions,
     windows,
 )
@@ -22,6 +24,8 @@ _FAMILIES = (
     normalisation,
     convolution,
     windows,
+    quantisation,
+    integer_products,
 )
 
 KERNELS = tuple(kernel for family in _FAMILIES for kernel in family.KERNELS)

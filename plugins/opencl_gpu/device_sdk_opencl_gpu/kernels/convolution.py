@@ -11,10 +11,10 @@ from device_sdk_opencl_gpu.kernels import sources, steps, windows
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
 from device_sdk_opencl_gpu.kernels.windows import Layer, WindowAxis, strides_of
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
-_TILES = {
+TILES = {
     "gpu": Tiles(group=256, span=16, rows=4, vectors=1, depth=16),
     "cpu": Tiles(group=1, span=32, rows=6, vectors=8, depth=128),
 }
@@ -47,9 +47,9 @@ def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
     return tiles.group // across * tiles.rows, across * width
 
 
-def _fitted(profile: Profile, itemsize: int) -> Tiles:
+def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
     """The tiles, made small enough for the device."""
-    tiles, width = _TILES[profile.variant], profile.width(itemsize)
+    width = profile.width(itemsize)
     if profile.variant == "gpu":  # near square
         group = min(tiles.group, profile.group)
         tiles = tiles._replace(group=group, span=1 << group.bit_length() // 2)
@@ -70,13 +70,21 @@ def _fitted(profile: Profile, itemsize: int) -> Tiles:
         tiles = smaller
 
 
-def _reach(tensor: Tensor) -> list[int]:
+def even_tile(profile: Profile, program: Program, tiles: Tiles, rows: int) -> tuple[int, int]:
+    """The rows and columns of each tile, for a product with so many rows."""
+    height, width = _tile_shape(profile.variant, tiles._replace(group=program.group), program.width)
+    if profile.variant == "cpu":  # tiles of equal height, in whole blocks
+        height = ceil_div(rows, ceil_div(rows, height) * tiles.rows) * tiles.rows
+    return height, width
+
+
+def reach(tensor: Tensor) -> list[int]:
     """The lowest and the highest offset of an element."""
     ends = [stride * (n - 1) for n, stride in zip(tensor.shape, strides_of(tensor), strict=True)]
     return [sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)]
 
 
-def _share(profile: Profile, items: int, outputs: int, terms: int) -> int:
+def share_of(profile: Profile, items: int, outputs: int, terms: int) -> int:
     """How many terms each work-group takes."""
     wanted = max(profile.parallelism // items, terms // _LONGEST_SHARE)
     shares = min(wanted, terms // _SHORTEST_SHARE, _MOST_SHARES, _MOST_PARTIALS // outputs)
@@ -86,26 +94,24 @@ def _share(profile: Profile, items: int, outputs: int, terms: int) -> int:
 def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]) -> Executable:
     """In all three ops the second input is the factor, and the first has the images."""
     variant, itemsize = device.profile.variant, sources.computed(layer.x.dtype).itemsize
-    tiles = _fitted(device.profile, itemsize)
+    tiles = fitted(device.profile, TILES[variant], itemsize)
     shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
-    files = ("pixels.cl", "convolution.cl", f"convolution_{variant}.cl")
+    files = ("pixels.cl", "places.cl", "convolution.cl", f"convolution_{variant}.cl")
     program = layer.program(device, sources.Source(files, shape, tiles.group))
     results = (2 if layer.bias else ABSENT, OUT, WORKSPACE)
     made, partials = [], 0
     for product in products:
         columns, terms = Space(simplify(product.columns), 1), Space(simplify(product.terms), 1)
         groups, rows = product.groups.extent, product.rows.extent
-        height, width = _tile_shape(variant, tiles._replace(group=program.group), program.width)
-        if variant == "cpu":  # tiles of equal height, in whole blocks
-            height = ceil_div(rows, ceil_div(rows, height) * tiles.rows) * tiles.rows
+        height, width = even_tile(device.profile, program, tiles, rows)
         items = groups * ceil_div(rows, height) * ceil_div(columns.runs, width) * program.group
         outputs = groups * rows * columns.runs
-        share = _share(device.profile, items, outputs, terms.runs)
+        share = share_of(device.profile, items, outputs, terms.runs)
         shares = max(ceil_div(terms.runs, share), 1)
 
         plan = [*columns.fields(), *terms.fields(), groups, rows, *product.origin]
         plan += [*product.groups.strides, *product.rows.strides, product.top, product.left]
-        plan += [*product.images.shape[2:], *_reach(product.images), product.along_terms]
+        plan += [*product.images.shape[2:], *reach(product.images), product.along_terms]
         plan += [height, width, share, shares]
         made.append(steps.step(device, program, "convolve", items * shares, (1, 0, *results), plan))
         if shares > 1:
@@ -114,50 +120,50 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
     return steps.executable(device, layer.call, made, partials * itemsize)
 
 
-def _counts(layer: Layer) -> tuple[int, int, int]:
+def counts(layer: Layer) -> tuple[int, int, int]:
     """The groups, and the channels and filters in each."""
     groups = layer.call.attributes["groups"]
     return groups, layer.x.shape[1] // groups, layer.y.shape[1] // groups
 
 
-def _is_depthwise(layer: Layer) -> bool:
+def is_depthwise(layer: Layer) -> bool:
     """Such a product would fill a sliver of each tile."""
-    groups, channels, filters = _counts(layer)
+    groups, channels, filters = counts(layer)
     return groups > 1 and channels == 1 and 1 <= filters <= 8
 
 
-def _unfolded(layer: Layer) -> tuple[list[Axis], list[Axis]]:
+def unfolded(layer: Layer) -> tuple[list[Axis], list[Axis]]:
     """The axes of the windows and of the taps. Their first slots are y and the weight."""
     x, y, weight = map(strides_of, (layer.x, layer.y, layer.weight))
     return (
         [Axis(layer.x.shape[0], (y[0], x[0], 0, 0)), *layer.unfolded(y[2:], taps=False)],
-        [Axis(_counts(layer)[1], (weight[1], x[1], 0, 0)), *layer.unfolded(weight[2:], taps=True)],
+        [Axis(counts(layer)[1], (weight[1], x[1], 0, 0)), *layer.unfolded(weight[2:], taps=True)],
     )
 
 
 def _forward(device: OpenCLDevice, call: Call) -> Executable:
     images, factor = steps.required(call, 2)
     layer = Layer(call, images, call.outputs[0], factor, call.inputs[2])
-    if _is_depthwise(layer):
+    if is_depthwise(layer):
         return windows.depthwise(device, layer)
-    (groups, channels, filters), (offset, top, left) = _counts(layer), layer.corner
+    (groups, channels, filters), (offset, top, left) = counts(layer), layer.corner
     x, y, weight, bias = (*map(strides_of, (images, layer.y, factor)), layer.bias_stride)
     rows = Axis(filters, (weight[0], 0, bias, y[1]))
     stack = Axis(groups, (filters * weight[0], channels * x[1], filters * bias, filters * y[1]))
-    product = _Product(images, *_unfolded(layer), rows, stack, (0, offset, 0, 0), top, left)
+    product = _Product(images, *unfolded(layer), rows, stack, (0, offset, 0, 0), top, left)
     return _executable(device, layer, [product])
 
 
 def _weight_grad(device: OpenCLDevice, call: Call) -> Executable:
     images, factor = steps.required(call, 2)
     layer = Layer(call, images, factor, call.outputs[0])
-    if _is_depthwise(layer):
+    if is_depthwise(layer):
         return windows.depthwise_weight_grad(device, layer)
-    (groups, channels, filters), (offset, top, left) = _counts(layer), layer.corner
+    (groups, channels, filters), (offset, top, left) = counts(layer), layer.corner
     x, y, weight = map(strides_of, (images, factor, layer.weight))
     rows = Axis(filters, (y[1], 0, 0, weight[0]))
     stack = Axis(groups, (filters * y[1], channels * x[1], 0, filters * weight[0]))
-    terms, columns = _unfolded(layer)
+    terms, columns = unfolded(layer)
     product = _Product(images, columns, terms, rows, stack, (0, offset, 0, 0), top, left, True)
     return _executable(device, layer, [product])
 
@@ -192,11 +198,11 @@ def _input_grad(device: OpenCLDevice, call: Call) -> Executable:
     """One product for each pair of phases, so that no work is spent on the gaps of a stride."""
     images, factor = steps.required(call, 2)
     layer = Layer(call, call.outputs[0], images, factor)
-    if _is_depthwise(layer):
+    if is_depthwise(layer):
         return windows.depthwise_input_grad(device, layer)
     if math.prod(min(axis.stride, axis.pixels) for axis in layer.axes) > _MOST_PHASES:
         raise UnsupportedError(f"its strides would take more than {_MOST_PHASES} launches")
-    groups, channels, filters = _counts(layer)
+    groups, channels, filters = counts(layer)
     x, y, weight = map(strides_of, (layer.x, images, factor))
     rows = Axis(channels, (weight[1], 0, 0, x[1]))
     stack = Axis(groups, (filters * weight[0], filters * y[1], 0, channels * x[1]))

@@ -4,26 +4,6 @@
 
 #define ROW_VECTORS (DEPTH / WIDTH)
 
-/* The places of up to WIDTH terms or columns, slot by slot. The last one fills the rest. */
-typedef struct {
-  Indices own, image, y, x;
-  bool own_is_dense, image_is_dense;
-} Places;
-
-INLINE void find_places(Places *places, constant Space *space, index_t first, int count,
-                        index4 origin) {
-  places->own_is_dense = places->image_is_dense = count >= WIDTH;
-  for (int i = 0; i < WIDTH; i++) {
-    index4 at = origin + find_run(space, first + SMALLER(i, count - 1)).at;
-    places->own.parts[i] = at.s0;
-    places->image.parts[i] = at.s1;
-    places->y.parts[i] = at.s2;
-    places->x.parts[i] = at.s3;
-    places->own_is_dense &= at.s0 == places->own.parts[0] + i;
-    places->image_is_dense &= at.s1 == places->image.parts[0] + i;
-  }
-}
-
 INLINE void pack(constant ConvolutionPlan *plan, OPERAND(images), const Places *columns,
                  const Places *terms, int depth, local value_v *panel) {
   for (int k = 0; k < depth; k++) {

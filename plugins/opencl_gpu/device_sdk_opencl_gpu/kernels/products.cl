@@ -8,13 +8,7 @@
 /* `added` has the residual in its first slot. */
 INLINE void store_result(RESULT_OPERANDS, Run run, Run added, int activation, value_v y) {
 #if IS_FLOAT
-  y += LOAD(bias, run, s2);
-  switch (activation) {
-    case ACTIVATION_RELU: y = maximum(y, SPLAT(0)); break;
-    case ACTIVATION_GELU: y = gelu(y); break;
-    case ACTIVATION_GELU_TANH: y = gelu_tanh(y); break;
-  }
-  y += LOAD(residual, added, s0);
+  y = activate(activation, y + LOAD(bias, run, s2)) + LOAD(residual, added, s0);
 #endif
   STORE(out, run, s3, y);
 }

@@ -13,12 +13,13 @@ DEFAULT_TILES = {
     "gpu": Tiles(group=256, span=16, rows=4, vectors=1, depth=16),
     "cpu": Tiles(group=1, span=44, rows=6, vectors=1, depth=128),
 }
-_ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh")
-_CONSTANTS = teams.CONSTANTS | sources.numbered("ACTIVATION", _ACTIVATIONS)
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh")
+ACTIVATION_CONSTANTS = sources.numbered("ACTIVATION", ACTIVATIONS)
+_CONSTANTS = teams.CONSTANTS | ACTIVATION_CONSTANTS
 
 
 def files(variant: str) -> tuple[str, ...]:
-    return ("activations.cl", "teams.cl", "products.cl", f"matmul_{variant}.cl")
+    return ("activations.cl", "activate.cl", "teams.cl", "products.cl", f"matmul_{variant}.cl")
 
 
 def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
@@ -61,7 +62,7 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     k = Axis(a_inner.extent, (a_inner.strides[0], b_inner.strides[0], 0, 0, 0))
     m, n = _with_stride(m, 1, 0), _with_stride(n, 0, 0)
     operands = (0, 1, 2 if bias else ABSENT, 3 if residual else ABSENT, OUT)
-    activation = _ACTIVATIONS.index(call.attributes.get("activation", "none"))
+    activation = ACTIVATIONS.index(call.attributes.get("activation", "none"))
     rows, columns = _tile_shape(variant, tiles._replace(group=program.group), program.width)
     if variant == "cpu":  # tiles of equal height, in whole blocks
         rows = ceil_div(m.extent, ceil_div(m.extent, rows) * tiles.rows) * tiles.rows

@@ -74,10 +74,10 @@ def workspace_size(teams: Teams, program: Program) -> int:
     return 0 if teams.shares == 1 else teams.shares * teams.outputs.runs * program.width * 8
 
 
-def reduction(
-    device: OpenCLDevice, call: Call, program: Program, name: str, teams: Teams,
-    operands: Sequence[int], plan: Sequence[int],
-) -> Executable:  # fmt: skip
+def passes(
+    device: OpenCLDevice, program: Program, name: str, teams: Teams, operands: Sequence[int],
+    plan: Sequence[int],
+) -> list[steps.Step]:  # fmt: skip
     """One launch or two. The workspace follows `operands`, and `plan` follows the TeamPlan."""
     launches = [first := split(device, teams)]
     if first.shares > 1:
@@ -86,10 +86,18 @@ def reduction(
             dataclasses.replace(teams, members=members, turns=first.shares, reads_partials=True)
         )
     operands = (*operands, steps.WORKSPACE)
-    made = [
+    return [
         steps.step(device, program, name, t.items, operands, [*t.fields(), *plan]) for t in launches
     ]
-    return steps.executable(device, call, made, workspace_size(first, program))
+
+
+def reduction(
+    device: OpenCLDevice, call: Call, program: Program, name: str, teams: Teams,
+    operands: Sequence[int], plan: Sequence[int],
+) -> Executable:  # fmt: skip
+    """An executable that is just the `passes`."""
+    made = passes(device, program, name, teams, operands, plan)
+    return steps.executable(device, call, made, workspace_size(split(device, teams), program))
 
 
 def _power_of_two(least: int) -> int:

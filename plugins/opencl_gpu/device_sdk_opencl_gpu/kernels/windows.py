@@ -56,17 +56,19 @@ class Layer(NamedTuple):
     def bias_stride(self) -> int:
         return strides_of(self.bias)[0]
 
-    def program(self, device: OpenCLDevice, source: sources.Source) -> Program:
+    def program(
+        self, device: OpenCLDevice, source: sources.Source, dtype: sources.DType | None = None
+    ) -> Program:
         """Offsets are worked out for padding too, so the index type must reach over it."""
         padding = self.call.attributes["padding"]
         size = [n + sum(padding[axis::2]) for axis, n in enumerate(self.x.shape[2:])]
         padded = [
             dataclasses.replace(t, shape=(*(max(n, 1) for n in t.shape[:2]), *size))
             for t in (*self.call.inputs, *self.call.outputs)
-            if t and t is not self.weight and t is not self.bias
+            if t and t is not self.weight and len(t.shape) == 4
         ]
         call = dataclasses.replace(self.call, inputs=(*self.call.inputs, *padded))
-        return sources.program(device, source, self.x.dtype, call)
+        return sources.program(device, source, self.x.dtype if dtype is None else dtype, call)
 
     def unfolded(self, own: Sequence[int], *, taps: bool) -> list[Axis]:
         """The axes of the windows or of the taps, with the slots of convolution.cl."""
