@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError
+from device_sdk import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk import layout as views
 from device_sdk._native import current_tracer, swap_interception
 from framework_core.autograd import record
@@ -167,6 +167,8 @@ class Static(Generic[P, R]):
         for x in leaves:
             if not isinstance(x, Tensor):
                 signature.append(_static(x))
+            elif x._is_sharded:
+                raise CaptureError("to_static cannot capture sharded tensors; call the function")
             elif (position := positions.setdefault(id(x), len(tensors))) < len(tensors):
                 signature.append(position)
             else:

@@ -10,7 +10,13 @@ from typing import NamedTuple
 from device_sdk import InvalidArgumentError, files
 from device_sdk.runtime import validation
 from framework_core.graph.ir import Graph
-from framework_core.graph.passes import fusions, rewriting, simplify
+from framework_core.graph.passes import (
+    fusions,
+    integer_layers,
+    integer_products,
+    rewriting,
+    simplify,
+)
 from framework_core.graph.passes.editing import remove_dead_code
 from framework_core.graph.verify import InvalidGraphError, verify
 
@@ -37,10 +43,12 @@ PASSES = (
     Pass("common-subexpressions", simplify.merge_common_subexpressions),
     Pass("plugin-patterns", _plugin_patterns),
     _rewriting("identities", fusions.identities),
+    Pass("integer-products", integer_products.use_integers),
     _rewriting("layer-norm-and-gelu", fusions.recognitions),
     _rewriting("convolution-with-batch-norm", fusions.convolutions),
     Pass("plugin-patterns", _plugin_patterns),
     _rewriting("attention", fusions.attentions),
+    Pass("integer-layers", integer_layers.fuse_layers),
     _rewriting("scale-into-matmul", lambda: (*fusions.scales(), *fusions.linears()[:1])),
     _rewriting("linear", fusions.linears),
     Pass("plugin-patterns", _plugin_patterns),

@@ -14,7 +14,7 @@ from framework_core.graph.ir import Operation, Value
 from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
 _WIDE = (dtypes.float32, dtypes.float64)
 
 
@@ -26,21 +26,21 @@ def plugin_patterns(device: Device) -> tuple[expression.Pattern, ...]:
     return tuple(custom.patterns_of(device._plugin))
 
 
-def _is_tensor(x: Any, rank: int | None = None) -> bool:
+def is_tensor(x: Any, rank: int | None = None) -> bool:
     return isinstance(x, Value) and isinstance(x.type, Layout) and rank in (None, len(x.type.shape))
 
 
-def _are_constant(*operands: Any) -> bool:
-    return all(x is None or (_is_tensor(x) and x.data is not None) for x in operands)
+def are_constant(*operands: Any) -> bool:
+    return all(x is None or (is_tensor(x) and x.data is not None) for x in operands)
 
 
-def _factor(x: Any) -> float | None:
+def factor_of(x: Any) -> float | None:
     """A constant by which one can scale earlier or later, with no more than rounding to show."""
     number = number_of(x)
     return float(number) if isinstance(number, int | float) and 1e-6 <= abs(number) <= 1e6 else None
 
 
-def _on_the_device(device: Device, op: Operation, route: str) -> bool:
+def on_the_device(device: Device, op: Operation, route: str) -> bool:
     return route != "host"
 
 
@@ -58,13 +58,13 @@ def identities() -> list[Rule]:
         *(rule(match, "x", takes=always, when=_is_exact) for match in same),
         rule("copy(x)", "x", takes=always),
         rule("cast(x, dtype=dtype)", "x", takes=always),
-        rule("pow(x, 2)", "multiply(x, x)", takes=_on_the_device, when=_is_exact),
+        rule("pow(x, 2)", "multiply(x, x)", takes=on_the_device, when=_is_exact),
     ]
 
 
 def _is_exact(x: Any) -> bool:
     """Complex products of infinities make NaN."""
-    return _is_tensor(x) and x.layout.dtype not in dtypes.COMPLEX
+    return is_tensor(x) and x.layout.dtype not in dtypes.COMPLEX
 
 
 def _halved(x: str, gate: str) -> Iterator[str]:
@@ -108,7 +108,7 @@ def _normalised_convolution(
     o: Emitter, x: Value, w: Value, b: Any, mean: Value, variance: Value, gain: Any, shift: Any,
     e: float, **window: Any,
 ) -> Value | None:  # fmt: skip
-    if not _are_constant(w, b, mean, variance, gain, shift) or w.layout.dtype not in _WIDE:
+    if not are_constant(w, b, mean, variance, gain, shift) or w.layout.dtype not in _WIDE:
         return None
     scale = o.divide(1.0 if gain is None else gain, o.sqrt(o.add(variance, e)))
     bias = o.multiply(o.subtract(0.0 if b is None else b, mean), scale)
@@ -122,14 +122,14 @@ def _normalised_convolution(
 def convolutions() -> list[Rule]:
     window = ", ".join(f"{key}={key}" for key in ("stride", "padding", "dilation", "groups"))
     match = f"batch_norm(conv2d(x, w, b, {window}), mean, variance, gain, shift, epsilon=e)"
-    return [rule(match, _normalised_convolution, takes=_on_the_device)]
+    return [rule(match, _normalised_convolution, takes=on_the_device)]
 
 
 def _attention(
     o: Emitter, q: Any, kt: Any, v: Any, mask: Any = None, **scales: Any
 ) -> Value | None:
-    factors = {name: _factor(x) for name, x in scales.items()}
-    if None in factors.values() or not _is_tensor(kt) or (rank := len(kt.layout.shape)) < 2:
+    factors = {name: factor_of(x) for name, x in scales.items()}
+    if None in factors.values() or not is_tensor(kt) or (rank := len(kt.layout.shape)) < 2:
         return None
     scale = math.prod(1 / x if name == "over" else x for name, x in factors.items() if x)
     key = o.graph.view(kt, views.permute(kt.layout, (*range(rank - 2), -1, -2)))
@@ -142,7 +142,7 @@ def _with_residual(op: str, operands: str, attributes: str = "") -> Rule:
     inner = ", ".join([*operands.split(), *named])
 
     def build(o: Emitter, residual: Any, **names: Any) -> Value | None:
-        if not _is_tensor(residual):
+        if not is_tensor(residual):
             return None
         given = [names[name] for name in operands.split()]
         keywords = {key: names[key] for key in attributes.split()}
@@ -166,7 +166,7 @@ def attentions() -> list[Rule]:
 
 def _biased(o: Emitter, x: Any, w: Any, b: Any) -> Value | None:
     """A bias varies along the last axis alone, whatever its rank."""
-    if not _is_tensor(b) or not b.layout.shape or b.layout.size != b.layout.shape[-1]:
+    if not is_tensor(b) or not b.layout.shape or b.layout.size != b.layout.shape[-1]:
         return None
     flat = views.reshape(b.layout, (b.layout.size,))
     return flat and o.linear(x, w, o.graph.view(b, flat))
@@ -175,7 +175,7 @@ def _biased(o: Emitter, x: Any, w: Any, b: Any) -> Value | None:
 @functools.cache
 def linears() -> list[Rule]:
     rules = [rule("add(matmul(x, w), b)", _biased)]
-    for name in _ACTIVATIONS:
+    for name in ACTIVATIONS:
         rules.append(rule(f"{name}(matmul(x, w))", f"linear(x, w, activation={name!r})"))
         rules.append(rule(f"{name}(linear(x, w, b))", f"linear(x, w, b, activation={name!r})"))
     rules.append(_with_residual("linear", "x w b", "activation"))
@@ -184,8 +184,8 @@ def linears() -> list[Rule]:
 
 def _scaled(o: Emitter, x: Any, w: Any, b: Any = None, **scale: Any) -> Value | None:
     ((name, given),) = scale.items()
-    factor = _factor(given)
-    if factor is None or not _are_constant(w, b) or w.layout.dtype not in _WIDE:
+    factor = factor_of(given)
+    if factor is None or not are_constant(w, b) or w.layout.dtype not in _WIDE:
         return None
     scaling = o.divide if name == "over" else o.multiply
     if b is None:
@@ -201,7 +201,7 @@ def scales() -> list[Rule]:
         "{}(multiply(x, before), w{})",
     )
     products = (("matmul", ""), ("linear", ", b"))
-    return [rule(f.format(*p), _scaled, takes=_on_the_device) for f in forms for p in products]
+    return [rule(f.format(*p), _scaled, takes=on_the_device) for f in forms for p in products]
 
 
 @functools.cache

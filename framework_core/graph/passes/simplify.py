@@ -81,8 +81,15 @@ def _with_literals(graph: Graph, op: Operation) -> Sequence[Value] | None:
     return None
 
 
-def fold_constants(graph: Graph) -> None:
-    sweep(graph, lambda op: fold(graph, op) or _with_literals(graph, op))
+def fold_constants(graph: Graph, *, dequantising: bool = False) -> None:
+    """A weight stays in 8 bits, for an integer product to find, unless `dequantising`."""
+
+    def visit(op: Operation) -> Sequence[Value] | None:
+        if op.name == "dsdk.dequantize" and not dequantising:
+            return None
+        return fold(graph, op) or _with_literals(graph, op)
+
+    sweep(graph, visit)
 
 
 def _identity(op: Operation) -> Hashable:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,25 +17,33 @@ from framework_core.tensor import Tensor, op
 
 
 def _convolved(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis]
-) -> Tensor:
+    call: Call, x: Tensor, weight: Tensor, others: Sequence[Tensor | None], axes: Sequence[Axis],
+    name: str = "conv2d", fill: Any = 0,
+) -> Any:  # fmt: skip
     if len(axes) == 1:
-        return _convolved(call, x[:, :, None], weight[:, :, None], bias, [Axis(), *axes])[:, :, 0]
+        planes = x[:, :, None], weight[:, :, None]
+        return _convolved(call, *planes, others, [Axis(), *axes], name)[:, :, 0]
     if len(axes) == 2:
-        return op.conv2d(x, weight, bias, groups=call["group"], **windows.planar(axes))
+        return call.op(name, x, weight, *others, groups=call["group"], **windows.planar(axes))
     # Along the first axis, windows join the batch and taps join the channels.
     (batch, channels), first = x.shape[:2], axes[0]
-    slabs = fc.moveaxis(windows.unfolded(call, x, 2, first), 2, 1)
+    slabs = fc.moveaxis(windows.unfolded(call, x, 2, first, fill), 2, 1)
     slabs = fc.reshape(slabs, (batch * first.windows, channels * first.kernel, *x.shape[3:]))
     filters = fc.reshape(weight, (len(weight), weight.shape[1] * first.kernel, *weight.shape[3:]))
-    y = _convolved(call, slabs, filters, bias, axes[1:])
+    y = _convolved(call, slabs, filters, others, axes[1:], name, fill)
     return fc.moveaxis(fc.reshape(y, (batch, first.windows, *y.shape[1:])), 1, 2)
 
 
-def convolve(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _convolved(
-        call, x, weight, bias, windows.sliding_axes(call, x.shape[2:], weight.shape[2:])
-    )
+def convolve(
+    call: Call, name: str, x: Tensor, weight: Tensor, *others: Tensor | None, fill: Any = 0
+) -> Any:
+    """One of the catalogue's convolutions, at any rank. `fill` is what its padding holds."""
+    axes = windows.sliding_axes(call, x.shape[2:], weight.shape[2:])
+    return _convolved(call, x, weight, others, axes, name, fill)
+
+
+def _conv(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return convolve(call, "conv2d", x, weight, bias)
 
 
 def _transposed_axes(call: Call, x: Tensor, weight: Tensor) -> list[Axis]:
@@ -66,7 +75,7 @@ def _spread(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     return padded(spread, [(0, 0), (0, 0), *widths])
 
 
-def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     axes, groups = _transposed_axes(call, x, weight), call["group"]
     is_gradient = x.shape[2:] == tuple(a.windows for a in axes) and all(a.after >= 0 for a in axes)
     if is_gradient and len(axes) <= 2:
@@ -82,7 +91,7 @@ def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None =
     mirrored = fc.reshape(mirrored, (groups * filters, channels // groups, *kernel))
     spread = _spread(x, axes)
     plain = [Axis(n, a.kernel, 1, a.dilation) for n, a in zip(spread.shape[2:], axes, strict=True)]
-    return _convolved(call, spread, mirrored, bias, plain)
+    return _convolved(call, spread, mirrored, [bias], plain)
 
 
 def _col2im(call: Call, columns: Tensor, image: HostArray, block: HostArray) -> Tensor:
@@ -104,6 +113,6 @@ def _col2im(call: Call, columns: Tensor, image: HostArray, block: HostArray) -> 
 
 LOWERINGS: dict[str, Lowering] = {
     "Col2Im": _col2im,
-    "Conv": convolve,
+    "Conv": _conv,
     "ConvTranspose": _conv_transpose,
 }

@@ -1,6 +1,5 @@
-"""Quantised operators, in terms of the catalogue's float and int32 ops."""
+"""Quantised operators. What the catalogue's 8-bit ops do not cover is done in floats or int32."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import framework_core as fc
 from device_sdk import dtypes
 from device_sdk.dtypes import DType
 from device_sdk.layout import normalise_axis
+from device_sdk.ops.quantisation import BYTES
 from framework_core.manipulation import along
 from framework_core.onnx.call import Call, Lowering, require
 from framework_core.onnx.operators.convolution import convolve
@@ -50,72 +50,90 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     return wide if zero is None else wide - _along(fc.astype(zero, dtypes.int32), axis, x.ndim)
 
 
+def _are_single(*parameters: Tensor | None) -> bool:
+    return all(p is None or p.size == 1 for p in parameters)
+
+
+def _are_vectors(*parameters: Tensor | None) -> bool:
+    return all(p is None or p.size == 1 or p.ndim == 1 for p in parameters)
+
+
+def _is_by_axis(call: Call, *parameters: Tensor | None) -> bool:
+    """Whether they are for the whole tensor or for each slice, and not for each block."""
+    return _are_single(*parameters) or (_are_vectors(*parameters) and not call.get("block_size"))
+
+
 def _quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = (call.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
     precision = call.get("precision") or (
         scale.dtype if scale.dtype in dtypes.FLOATS else dtypes.float32
     )
-    ratio = call.cast(x, precision) / call.cast(_parameter(call, scale, x), precision)
+    x, scale = call.cast(x, precision), call.cast(scale, precision)
+    if dtype in BYTES and precision == dtypes.float32 and _is_by_axis(call, scale, zero):
+        zero = call.tensor(np.zeros((), dtype)) if zero is None else zero
+        return op.quantize(x, scale, zero, axis=call.get("axis", 1))
+    ratio = x / _parameter(call, scale, x)
     return _saturated(ratio, None if zero is None else _parameter(call, zero, x), dtype)
 
 
 def _dequantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
-    steps = fc.astype(x, dtypes.float32)
-    if zero is not None:
-        steps = steps - fc.astype(_parameter(call, zero, x), dtypes.float32)
-    return call.cast(
-        steps * widened(_parameter(call, scale, x)), call.get("output_dtype") or scale.dtype
-    )
+    axis = call.get("axis", 1)
+    if x.dtype in (*BYTES, dtypes.int32) and _is_by_axis(call, scale, zero):
+        if x.dtype == dtypes.int32 and zero is not None:
+            x, zero = x - _along(zero, axis, x.ndim), None
+        y = op.dequantize(x, scale, zero, axis=axis)
+    else:
+        steps = fc.astype(x, dtypes.float32)
+        if zero is not None:
+            steps = steps - fc.astype(_parameter(call, zero, x), dtypes.float32)
+        y = steps * widened(_parameter(call, scale, x))
+    return call.cast(y, call.get("output_dtype") or scale.dtype)
 
 
-def _dynamic_quantize(call: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = (
-        (op.minimum(op.min(x), 0.0), op.maximum(op.max(x), 0.0)) if x.size else (op.sum(x),) * 2
-    )
-    scale = op.where(low == high, 1.0, (high - low) / 255.0)
-    zero = _saturated(-low / scale, None, fc.uint8)
-    return _saturated(x / scale, zero, fc.uint8), scale, zero
+def _dynamic_quantize(call: Call, x: Tensor) -> Any:
+    return op.dynamic_quantize(x)
 
 
 def _matmul_integer(
     call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
+    if _are_single(a_zero) and _are_vectors(b_zero):
+        return op.integer_matmul(a, b, a_zero, b_zero)
     return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
 
 
 def _conv_integer(
     call: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
-) -> Tensor:
-    """In the narrowest float type that holds every sum exactly."""
-    exact = dtypes.float32 if math.prod(w.shape[1:]) * 255**2 < 2**24 else dtypes.float64
-    images, filters = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
-    return fc.astype(
-        convolve(call, fc.astype(images, exact), fc.astype(filters, exact)), dtypes.int32
-    )
-
-
-def _requantised(sums: Tensor, a: Tensor, b: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
-    """`a` and `b` are the scales of the two factors."""
-    scale = widened(a) * widened(b) / _along(widened(y_scale), -2, sums.ndim)
-    zero = _along(y_zero, -2, sums.ndim)
-    return _saturated(fc.astype(sums, dtypes.float32) * scale, zero, y_zero.dtype)
+) -> Any:
+    fill = 0 if x_zero is None else x_zero
+    return convolve(call, "integer_conv2d", x, w, x_zero, w_zero, fill=fill)
 
 
 def _qlinear_matmul(
     call: Call, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
     b_zero: Tensor, y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
+    if _are_single(a_scale, a_zero, y_scale, y_zero) and _are_vectors(b_scale, b_zero):
+        if b.ndim == 2:
+            scales = (a_scale, b_scale, None, None, y_scale, y_zero)
+            return op.quantized_linear(a, b, a_zero, b_zero, *scales)
+        sums = op.integer_matmul(a, b, a_zero, b_zero)
+        y = op.dequantize(sums, _along(widened(a_scale), 0, 1) * widened(b_scale), axis=-1)
+        return op.quantize(y, y_scale, y_zero)
     sums = _matmul_integer(call, a, b, a_zero, b_zero)
-    return _requantised(sums, _along(a_scale, -2, 2), _along(b_scale, -1, 2), y_scale, y_zero)
+    scale = _along(widened(a_scale), -2, 2) * _along(widened(b_scale), -1, 2)
+    ratio = fc.astype(sums, dtypes.float32) * (scale / _along(widened(y_scale), -2, sums.ndim))
+    return _saturated(ratio, _along(y_zero, -2, sums.ndim), y_zero.dtype)
 
 
 def _qlinear_conv(
     call: Call, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor,
     w_zero: Tensor, y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    sums = _conv_integer(call, x, w, x_zero, w_zero)
-    sums = sums if bias is None else sums + _along(bias, 1, x.ndim)
-    return _requantised(sums, x_scale, _along(w_scale, 1, x.ndim), y_scale, y_zero)
+) -> Any:  # fmt: skip
+    if bias is not None:
+        bias = op.dequantize(bias, _along(x_scale, 0, 1) * w_scale)
+    others = (x_zero, w_zero, x_scale, w_scale, bias, None, y_scale, y_zero)
+    return convolve(call, "quantized_conv2d", x, w, *others, fill=x_zero)
 
 
 LOWERINGS: dict[str, Lowering] = {

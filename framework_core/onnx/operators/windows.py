@@ -99,9 +99,9 @@ def trailing(table: HostArray, count: int) -> HostArray:
     return table.reshape(*table.shape, *[1] * count)
 
 
-def unfolded(call: Call, x: Tensor, position: int, axis: Axis) -> Any:
-    """x with [windows, kernel] in place of one axis, and zeros for padding."""
+def unfolded(call: Call, x: Tensor, position: int, axis: Axis, fill: Any = 0) -> Any:
+    """x with [windows, kernel] in place of one axis, and `fill` for padding."""
     taken = call.op("take", x, axis.taps().clip(0, axis.extent - 1), axis=position)
     if (inside := axis.inside()).all():
         return taken
-    return call.op("where", trailing(inside, x.ndim - 1 - position), taken, 0)
+    return call.op("where", trailing(inside, x.ndim - 1 - position), taken, fill)
