@@ -60,7 +60,7 @@ def test_a_library_exports_one_symbol_and_imports_only_from_the_c_library(vendor
 #: The areas in which each project must pass cases, so that it shows what its kind is meant to.
 AREAS = {
     "c_npu": {"streams", "custom"},
-    "c_mlu": {"streams", "devices", "profiler"},
+    "c_mlu": {"streams", "devices", "profiler", "collectives"},
     "c_ipu": {"graph"},
     "python_npu": {"memory"},
     "python_mlu": {"devices"},

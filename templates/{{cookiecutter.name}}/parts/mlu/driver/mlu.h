@@ -18,6 +18,10 @@ typedef enum {
   MLU_NO_RESOURCES,
   MLU_NOT_READY,
   MLU_BAD_INDEX, /* for a kernel to return */
+  MLU_PEER_LOST, /* this and the rest come from mcl.h */
+  MLU_PEER_TIMEOUT,
+  MLU_MISMATCH,
+  MLU_ABORTED,
 } mlu_result;
 
 typedef struct mlu_card mlu_card;

@@ -15,6 +15,7 @@ const extension extensions[] = {
     {DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, &kernel_table},
     {DSDK_OP_EXTENSION, DSDK_OP_VERSION, &op_table},
     {DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, &profiler_table},
+    {DSDK_COLLECTIVE_EXTENSION, DSDK_COLLECTIVE_VERSION, &collective_table},
     {0},
 };
 

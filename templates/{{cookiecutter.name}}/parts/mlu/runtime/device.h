@@ -20,6 +20,7 @@ extern const dsdk_option_spec *const options[1];
 extern const dsdk_memory_table memory_table;
 extern const dsdk_stream_table stream_table;
 extern const dsdk_profiler_table profiler_table;
+extern const dsdk_collective_table collective_table;
 
 /* A driver's result as a status. */
 dsdk_status checked(mlu_result result, dsdk_sink *sink);

@@ -12,6 +12,10 @@ const char *mlu_describe(mlu_result result) {
       [MLU_NO_RESOURCES] = "the driver is out of resources",
       [MLU_NOT_READY] = "not ready",
       [MLU_BAD_INDEX] = "an index is out of range",
+      [MLU_PEER_LOST] = "another rank has died, failed or left",
+      [MLU_PEER_TIMEOUT] = "another rank did not answer within the time-out",
+      [MLU_MISMATCH] = "the ranks disagree",
+      [MLU_ABORTED] = "the communicator was aborted",
   };
   return texts[result];
 }
