@@ -5,7 +5,8 @@
  * bits of the keywords. Python is called only on a miss, or for an argument of an unusual type.
  *
  * A framework can put an interceptor in front of that, for autograd or autocast, and a tracer
- * behind the interceptor, in place of the program. */
+ * behind the interceptor, in place of the program. A phantom with a method `_stand_in`, such as a
+ * sharded tensor, takes the place of both tracer and program in the calls that it is part of. */
 #include "binding.h"
 
 /* How Python's operators call an op. They answer NotImplemented for foreign operands. */
@@ -25,7 +26,7 @@ enum { KEY_WORDS = 640, KEYWORD_WORDS = 40 };
 typedef struct {
   PyObject *arguments[HOST_MAX_OPERANDS]; /* operands, then outputs */
   Py_ssize_t operand_count, count;
-  PyObject *out;
+  PyObject *out, *phantom;
   Device *device;
   bool tracked;
   size_t length;
@@ -48,6 +49,7 @@ static Reading read_array(Op *self, Call *call, Array *array) {
   }
   call->device = array->device;
   call->tracked |= array_tracker(array) != NULL;
+  if (is_phantom(array) && !call->phantom) call->phantom = (PyObject *)array;
   const Layout *layout = array->layout;
   for (Py_ssize_t i = 0; i < Py_SIZE(layout); i++) put(call, layout->words[i]);
   put(call, (int64_t)array_alignment(array) << 1 | (array->block && array->block->constant));
@@ -145,6 +147,7 @@ static Reading read_call(Op *self, Call *call, PyObject *const *args, Py_ssize_t
   call->operand_count = count;
   call->count = 0;
   call->out = self->mode == IN_PLACE && count ? args[0] : NULL;
+  call->phantom = NULL;
   call->device = NULL;
   call->tracked = false;
   call->length = 3;
@@ -241,10 +244,11 @@ static PyObject *intercept(Op *self, Call *call, PyObject *names, PyObject *cons
   return result;
 }
 
-static PyObject *trace(Op *self, Call *call, PyObject *names, PyObject *const *values) {
+static PyObject *delegate(Op *self, Call *call, PyObject *names, PyObject *const *values) {
   Py_ssize_t operands = call->operand_count;
-  return PyObject_CallMethod(tracer, "call", "OONNNO", self->name, call->device,
-                             tuple_of(call->arguments, operands),
+  return PyObject_CallMethod(call->phantom ? call->phantom : tracer,
+                             call->phantom ? "_stand_in" : "call", "OONNNO", self->name,
+                             call->device, tuple_of(call->arguments, operands),
                              tuple_of(call->arguments + operands, call->count - operands),
                              dict_of(names, values), self->result_type);
 }
@@ -262,13 +266,15 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
     return intercept(self, &call, names, args + count);
   }
   PyObject *program = NULL;
-  if (!tracer && !(program = find_program(self, &call, names, args + count))) return NULL;
+  if (call.phantom && !PyObject_HasAttrString(call.phantom, "_stand_in")) call.phantom = NULL;
+  if (!tracer && !call.phantom && !(program = find_program(self, &call, names, args + count)))
+    return NULL;
   for (Py_ssize_t i = call.operand_count; i < call.count; i++) {
     array_count_write((Array *)call.arguments[i]);
   }
   PyObject *result =
       program ? program_run((Program *)program, call.device, call.arguments, self->result_type)
-              : trace(self, &call, names, args + count);
+              : delegate(self, &call, names, args + count);
   Py_XDECREF(program);
   if (result == Py_None && call.out) Py_SETREF(result, Py_NewRef(call.out));
   return result;

@@ -33,5 +33,6 @@ PyObject *array_embody(Array *self, PyObject *unused) {
 PyObject *raise_phantom(void) {
   return raise_error("CaptureError",
                      "this tensor has no values: it belongs to a trace that failed, or that is "
-                     "going on in another thread");
+                     "going on in another thread; or it is sharded, and this needs a plain "
+                     "tensor, such as its gather() or local()");
 }
