@@ -75,6 +75,9 @@ class DataLoader(Stateful):
     Workers are threads, and together keep `workers * prefetch_factor` batches ahead. The order
     depends only on `seed` and the epoch; without a seed, the default generator gives one.
     `collate` turns a list of samples into NumPy arrays, which may be in tuples, lists and dicts.
+
+    With a `world_size`, each step takes `batch_size * world_size` samples, of which this loader
+    gives the share of `rank`. A last, short step is evened out with the epoch's first samples.
     """
 
     _NUMBERS: ClassVar = {"seed": "uint64", "epoch": "uint64", "position": "uint64"}
@@ -83,12 +86,19 @@ class DataLoader(Stateful):
         self, dataset: Dataset, batch_size: int = 1, *, shuffle: bool = False,
         seed: int | None = None, drop_last: bool = False, workers: int = 0,
         prefetch_factor: int = 2, collate: Callable[[list[Any]], Any] | None = None,
-        device: str | Device | None = None,
+        device: str | Device | None = None, rank: int = 0, world_size: int = 1,
     ) -> None:  # fmt: skip
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise DTypeError(f"a {type(dataset).__name__} lacks __len__ or __getitem__")
         self._dataset, self._collate = dataset, collate or _stacked
-        self._batch_size = _at_least("batch_size", batch_size, 1)
+        self._rank, self._ranks = _at_least("rank", rank, 0), _at_least("world_size", world_size, 1)
+        if rank >= world_size:
+            raise InvalidArgumentError(f"there is no rank {rank} among {world_size}")
+        if shuffle and seed is None and world_size > 1:
+            raise InvalidArgumentError(
+                "ranks that share shuffled data need a seed, the same on all"
+            )
+        self._step = _at_least("batch_size", batch_size, 1) * self._ranks
         self._workers = _at_least("workers", workers, 0)
         self._ahead = self._workers * _at_least("prefetch_factor", prefetch_factor, 1)
         self._shuffle, self._drop_last = shuffle, drop_last
@@ -97,7 +107,7 @@ class DataLoader(Stateful):
             seed = int(default_generator.bits(2, device=device).numpy().view(np.uint64)[0])
         self.seed = checked_seed(seed or 0)
         self.epoch = 0  # that of the next batch
-        self.position = 0  # how many of its samples have been handed out
+        self.position = 0  # how many of its samples have been handed out, to all ranks
         self._resuming = False
 
     def load_state_dict(self, state: State) -> None:
@@ -106,7 +116,7 @@ class DataLoader(Stateful):
         self._resuming = True
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._dataset), self._batch_size)
+        whole, rest = divmod(len(self._dataset), self._step)
         return whole + bool(rest and not self._drop_last)
 
     def _order(self, epoch: int) -> HostArray:
@@ -118,6 +128,11 @@ class DataLoader(Stateful):
         counter = (2**63 + epoch * ((count + 1) // 2)) % 2**64
         (bits,) = CATALOGUE["random_bits"].evaluate(self.seed, counter, length=2 * count)
         return np.argsort(bits.view(np.uint64), kind="stable")
+
+    def _share(self, order: HostArray, start: int) -> HostArray:
+        count = min(self._step, len(order) - start)
+        end = start + count + -count % self._ranks
+        return order.take(np.arange(start + self._rank, end, self._ranks), mode="wrap")
 
     def _sample(self, index: int) -> Any:
         try:
@@ -151,12 +166,12 @@ class DataLoader(Stateful):
         if self.position and not self._resuming:  # the last epoch was left unfinished
             self.epoch, self.position = self.epoch + 1, 0
         self._resuming = False
-        epoch, position, size = self.epoch, self.position, self._batch_size
+        epoch, position, size = self.epoch, self.position, self._step
         order = self._order(epoch)
         if position > len(order):
             raise CheckpointError(f"the loader was at sample {position}, of only {len(order)}")
         end = len(order) - (size - 1 if self._drop_last else 0)
-        batches = (order[start : start + size] for start in range(position, end, size))
+        batches = (self._share(order, start) for start in range(position, end, size))
         if position >= end:
             self.epoch, self.position = epoch + 1, 0
         for batch, uploaded in self._loaded(batches):

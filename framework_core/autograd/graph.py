@@ -6,7 +6,7 @@ cycle: device memory is freed as soon as the last tensor of a graph is.
 
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from device_sdk import UnsupportedError
@@ -82,7 +82,7 @@ class Gradient:
     def within(self, window: Window) -> Tensor:
         """The part of the sum that a view covers, which may be written to."""
         if not (self.owned and self.value._layout == window.base):
-            private = Tensor._allocate(self.value.device, window.base)
+            private = self.value._blank(window.base)
             self.value, self.owned = ops.copy(self.value, out=private), True
         return self.value._view(window.view, window.shift)
 
@@ -101,6 +101,10 @@ class Node:
         self.writes = base_of(result)._writes  # an empty view has no memory to ask
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        raise NotImplementedError
+
+    def targets(self) -> Iterable["Node | Leaf"]:
+        """All that `backward` may send a gradient to."""
         raise NotImplementedError
 
 
@@ -138,6 +142,9 @@ class Call(Node):
         partials = self.rule.apply(values, self.edges)
         return zip(self.edges.values(), [Gradient(x, False) for x in partials], strict=True)
 
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [edge.target for edge in self.edges.values()]
+
 
 class Write(Node):
     """A base after part of it was overwritten. An absent edge leads to constants."""
@@ -158,6 +165,9 @@ class Write(Node):
             flow.append((self.old, gradient))
         return flow
 
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [edge.target for edge in (self.old, self.new) if edge]
+
 
 class Move(Node):
     """A copy to another device."""
@@ -170,6 +180,9 @@ class Move(Node):
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         return [(self.edge, Gradient(transfer.to_device(gradient.value, self.device), True))]
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [self.edge.target]
 
 
 def _without_repeats(window: Window, gradient: Gradient) -> tuple[Window, Gradient]:
@@ -217,6 +230,9 @@ def _accumulate(total: Gradient | None, window: Window | None, part: Gradient) -
 
 
 def _deposit(leaf: Leaf, total: Gradient) -> None:
+    value = total.value._whole() if leaf.fit is None else leaf.fit(total.value)
+    if value is not total.value:
+        total = Gradient(value, True)
     with leaf.lock:
         if leaf.grad is not None:
             leaf.grad = ops.add(leaf.grad, total.value)
@@ -226,9 +242,34 @@ def _deposit(leaf: Leaf, total: Gradient) -> None:
             leaf.grad = ops.copy(total.value)
 
 
-def flow_back(flow: Flow, retain: bool, since: int = 0) -> dict[Node | Leaf, Gradient]:
-    """The totals of leaves, and of nodes before `since`. Newer nodes are visited first."""
-    totals: dict[Node | Leaf, Gradient] = {}
+Totals = dict[Node | Leaf, Gradient]
+
+
+def last_steps(root: Node | Leaf) -> dict[Leaf, int]:
+    """For each leaf behind `root`, the time of the node after which its total is complete."""
+    if isinstance(root, Leaf):
+        return {root: 0}
+    times: dict[Leaf, int] = {}
+    waiting, seen = [root], {root}
+    while waiting:
+        node = waiting.pop()
+        for target in node.targets():
+            if isinstance(target, Leaf):
+                times[target] = min(node.time, times.get(target, node.time))
+            elif target not in seen:
+                seen.add(target)
+                waiting.append(target)
+    return times
+
+
+def flow_back(
+    flow: Flow, retain: bool, since: int = 0, before: Callable[[Node, Totals], None] | None = None
+) -> Totals:
+    """The totals of leaves, and of nodes before `since`. Newer nodes are visited first.
+
+    `before` sees each node ahead of its turn, and may take complete totals away.
+    """
+    totals: Totals = {}
     waiting: list[tuple[int, Node]] = []
     tracer = None if since else current_tracer()
     with intercepting(RECORDING | EVERY_OP, 0):
@@ -241,9 +282,19 @@ def flow_back(flow: Flow, retain: bool, since: int = 0) -> dict[Node | Leaf, Gra
             if not waiting:
                 return totals
             node = heapq.heappop(waiting)[1]
+            if before is not None:
+                before(node, totals)
             if tracer is not None:
                 tracer.ran_backward, tracer.oldest_node = True, min(tracer.oldest_node, node.time)
             flow = node.backward(totals.pop(node), retain)
+
+
+def _plain_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
+    return flow_back([(edge, seed)], retain)
+
+
+#: Gives the totals that are still to be deposited. Data parallelism puts its own in this place.
+run_pass = _plain_pass
 
 
 def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
@@ -251,7 +302,7 @@ def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
     with intercepting(RECORDING | EVERY_OP, 0):
         if seed is None:
             seed = ops.copy(1.0, shape=root.shape, dtype=root.dtype, device=root.device)
-        totals = flow_back([(Edge.of(root, "backward"), Gradient(seed, False))], retain)
+        totals = run_pass(Edge.of(root, "backward"), Gradient(seed, False), retain)
         while totals:
             leaf, total = totals.popitem()
             assert isinstance(leaf, Leaf)

@@ -6,7 +6,7 @@ share the tracker of their base, so taking one costs nothing, and a write throug
 
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -42,10 +42,11 @@ def no_grad() -> Iterator[None]:
 class Leaf:
     """Where the gradient of a tensor that the user marked accumulates."""
 
-    __slots__ = ("lock", "stored")
+    __slots__ = ("fit", "lock", "stored")
 
     def __init__(self) -> None:
         self.stored: Any = None
+        self.fit: Callable[[Any], Any] | None = None  # places a sharded leaf's gradient
         self.lock = threading.Lock()  # an op lets other threads run, which may be adding too
 
     @property

@@ -1,6 +1,6 @@
 """Gradients through a captured function: its backward pass is a second graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from device_sdk import Error
@@ -26,6 +26,9 @@ class Through(Node):
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         return [(self.edge, gradient)]
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [self.edge.target]
 
 
 class Backward:
@@ -181,6 +184,9 @@ class _Joint(Node):
             self.inputs = None
         return [(self.edges[i], Gradient(x, True)) for i, x in zip(reached, totals, strict=True)]
 
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [edge.target for edge in self.edges]
+
 
 class _Result(Node):
     __slots__ = ("joint", "position")
@@ -193,6 +199,9 @@ class _Result(Node):
         value = self.joint.seeds[self.position] = gradient.value
         nothing = Tensor._allocate(value.device, Layout(value.dtype, (0,)))
         return [(Edge(self.joint, None), Gradient(nothing, False))]
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [self.joint]
 
 
 def record(
