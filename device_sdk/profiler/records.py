@@ -25,14 +25,14 @@ _LABEL_BITS, _STREAMS = 16, 64  # a correlation id is a sequence number, a strea
 _SLACK = 10_000_000  # nanoseconds by which a coarse clock may put work outside its profile
 
 #: The kinds of event in which the host queues work, and those in which a device does it.
-QUEUING, WORKING = _CALLS[:2], _WORK[:2]
+QUEUING, WORKING = _CALLS[:2], (*_WORK[:2], "collective")
 
 
 class Event(NamedTuple):
     """Something that happened. Times are nanoseconds from the start of the profile.
 
-    On a thread: launch, copy call, wait, prepare, fallback and range. On a device: kernel, copy and
-    device range. A value at one moment: counter and memory.
+    On a thread: launch, copy call, wait, prepare, fallback and range. On a device: kernel, copy,
+    collective and device range. A value at one moment: counter and memory.
     """
 
     kind: str
@@ -151,6 +151,8 @@ class Timeline:
             kind = _WORK[number]
             name = self._recording.names[place : place + length].decode(errors="replace")
             name = name or label_in(correlation)
+            if kind == "kernel" and label_in(correlation) in status.COLLECTIVES:
+                kind = "collective"
             if kind == "counter":
                 if math.isfinite(value):
                     yield Event(kind, name, start, start, self._device, value=value)

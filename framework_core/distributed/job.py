@@ -1,0 +1,207 @@
+"""This process's place in the job: its rank, its device and its groups, from `init` to its exit."""
+
+import atexit
+import math
+import os
+import sys
+import zlib
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
+from device_sdk.layout import as_int
+from device_sdk.runtime.discovery import default_device, registry, split_device
+from framework_core.distributed import cores, launch
+from framework_core.distributed.groups import Group
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+class Job:
+    """One rank on its own."""
+
+    def __init__(self, ranks: int = 1, own: int = 0) -> None:
+        self.world = Group(range(ranks), own)
+        self.groups: dict[tuple[int, ...], Group] = {}
+
+    @property
+    def device(self) -> Device:
+        return get_device()
+
+    def open(self, name: str, index: int | None) -> Device:
+        return get_device(f"{name}:{index or 0}")
+
+    def connect(self, group: Group) -> None:
+        """Meets the other members of a group."""
+
+
+class _LaunchedJob(Job):
+    def __init__(self, timeout: float) -> None:
+        with launch.meeting("distributed.init", timeout):
+            self._comm, self._owns_mpi = launch.start_mpi()
+            from mpi4py import MPI
+
+            local = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+        assert isinstance(local, MPI.Intracomm)
+        super().__init__(self._comm.size, self._comm.rank)
+        self._local, self._timeout, self._process = local, timeout, os.getpid()
+        self._neighbours = local.group.Translate_ranks(range(local.size), self._comm.group)
+        self._connected: list[Group] = []
+        self._failure: str | None = None
+        self._show_exception, sys.excepthook = sys.excepthook, self._raised
+        atexit.register(self._exit)
+
+    def open(self, name: str, index: int | None) -> Device:
+        from framework_core.distributed.channel import Channel
+
+        self._failure = "distributed.init did not finish"
+        own = zlib.crc32(np.array(sorted(os.sched_getaffinity(0))).tobytes())
+        masks = Channel(self._local, self._neighbours).share(np.array([own]), self._timeout)
+        sharers = np.flatnonzero(masks == own).tolist()
+        if registry.is_created(registry.find(name)):  # its threads are there already
+            sharers = [self._local.rank]
+        with cores.sharing(sharers.index(self._local.rank), len(sharers)):
+            count = registry.plugin(name).device_count
+            device = super().open(name, self._local.rank % count if index is None else index)
+        if self.world.size > 1:
+            self._join(self.world, self._comm, device)
+        return device
+
+    def connect(self, group: Group) -> None:
+        self.device.current_stream().record()  # which refuses a forked child, as MPI would not
+        # With the members as the tag, ranks that list different ones never meet.
+        tag = zlib.crc32(np.array(group.ranks).tobytes()) % 2**15
+        with launch.meeting(f"new_group({list(group.ranks)})", self._timeout):
+            comm = self._comm.Create_group(self._comm.group.Incl(group.ranks), tag)
+        self._join(group, comm, self.device)
+
+    def _join(self, group: Group, comm: "MPI.Intracomm", device: Device) -> None:
+        self._failure = f"it could not join {group}"
+        group._join(comm, device, self._neighbours[0], self._timeout)
+        self._connected.append(group)
+        self._failure = None
+
+    def _raised(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            self._show_exception(kind, error, trace)
+        finally:
+            if os.getpid() == self._process:
+                launch.end_job(f"it raised {kind.__name__}: {error}")
+
+    def _exit(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._failure is not None and self.world.size > 1:
+            launch.end_job(self._failure)
+        try:
+            self._leave()
+        except BaseException as error:
+            launch.end_job(str(error) or type(error).__name__)
+
+    def _leave(self) -> None:
+        """Exiting is a last collective, so a rank that waits for this one learns that it is gone.
+
+        It has no time-out, since another rank may have much left to do alone.
+        """
+        from mpi4py import MPI
+
+        from framework_core.distributed.channel import EXIT, Call, complete
+
+        stagings = [(group, group._staging) for group in self._connected if group._staging]
+        for _, staging in stagings:
+            staging.settle()
+        self.device.synchronize()
+        farewells = []
+        for group, staging in stagings:
+            farewells.append(staging.channel.agree(Call(EXIT, history=group._history)))
+            staging.failure = "this rank has left the job"
+            if group._communicator is not None:
+                group._communicator.close()
+        if not MPI.Is_finalized():
+            complete(farewells, math.inf, Call(EXIT))
+            if self._owns_mpi:
+                MPI.Finalize()
+
+
+_job: Job | None = None
+_alone = Job()
+
+
+def current() -> Job:
+    if _job is not None:
+        return _job
+    if launch.is_launched():
+        raise InvalidArgumentError("this is one of several ranks: call distributed.init first")
+    return _alone
+
+
+def group_or_world(group: Group | None) -> Group:
+    """A group that this rank belongs to."""
+    if group is None:
+        return (_job or current()).world
+    if not isinstance(group, Group):
+        raise DTypeError(f"a group comes from new_group, and is not {type(group).__name__}")
+    if group.rank < 0:
+        raise InvalidArgumentError(f"rank {rank()} is not in {group}")
+    return group
+
+
+def init(device: str | Device | None = None, *, timeout: float = 300.0) -> Device:
+    """Joins the other ranks, and opens this rank's device, which becomes the default.
+
+    Given a plugin's name without an index, the ranks of a machine take its devices in turn.
+    `timeout` is the seconds that a rank waits for another before it fails.
+    """
+    global _job
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidArgumentError(f"the time-out is a positive number of seconds, not {timeout!r}")
+    if device is None:
+        device = os.environ.get("DEVICE_SDK_DEVICE") or split_device(default_device())[0]
+    name, index = split_device(str(device))
+    if _job is not None:
+        own = _job.device
+        if name != own._plugin.name or index not in (None, own.index):
+            raise InvalidArgumentError(f"distributed.init has already given this rank {own}")
+        return own
+    registry.find(name)
+    job = _LaunchedJob(timeout) if launch.is_launched() else _alone
+    registry.adopt(job.open(name, index))
+    _job = job
+    return job.device
+
+
+def rank() -> int:
+    """This process's number in the job."""
+    return current().world.rank
+
+
+def world_size() -> int:
+    """The number of ranks in the job."""
+    return current().world.size
+
+
+def new_group(ranks: Iterable[int]) -> Group:
+    """The group of these ranks, in this order. Its members call this together; others need not.
+
+    A group lasts as long as the job, and the same ranks give the same group again.
+    """
+    job = current()
+    if not isinstance(ranks, Iterable):
+        raise DTypeError(f"new_group takes a list of ranks, not {type(ranks).__name__}")
+    members = tuple(as_int(each, "a rank") for each in ranks)
+    if not members or len(set(members) & set(job.world.ranks)) != len(members):
+        raise InvalidArgumentError(
+            f"a group has distinct ranks from 0 to {job.world.size - 1}, not {list(members)}"
+        )
+    if members not in job.groups:
+        group = Group(members, job.world.rank)
+        if group.rank >= 0 and group.size > 1:
+            job.connect(group)
+        job.groups[members] = group
+    return job.groups[members]
