@@ -1,6 +1,8 @@
 """Functions that make tensors. Default dtypes are NumPy's: int64, float64 and complex128."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,30 +61,36 @@ def promoted(x1: Tensor | complex, x2: Tensor | complex) -> list[Tensor]:
     ]
 
 
-def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:
-    return {"dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+def _like(
+    make: Callable[..., Tensor], x: Tensor, value: complex | Tensor, dtype: Any, device: DeviceLike
+) -> Tensor:
+    """What `make` gives for the shape of `x`; or, if `x` is sharded, `value` with its placements."""
+    dtype, target = x.dtype if dtype is None else dtype, get_device(device or x.device)
+    if x._is_sharded and target is x.device:
+        return x._filled(value, dtypes.as_dtype(dtype))
+    return make(x.shape, dtype=dtype, device=target)
 
 
 @checked
 def empty_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    return empty(x.shape, **_like(x, dtype, device))
+    return _like(empty, x, 0.0, dtype, device)
 
 
 @checked
 def full_like(
     x: Tensor, /, fill_value: complex | Tensor, *, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:
-    return full(x.shape, fill_value, **_like(x, dtype, device))
+    return _like(functools.partial(full, fill_value=fill_value), x, fill_value, dtype, device)
 
 
 @checked
 def zeros_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    return zeros(x.shape, **_like(x, dtype, device))
+    return _like(zeros, x, 0.0, dtype, device)
 
 
 @checked
 def ones_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    return ones(x.shape, **_like(x, dtype, device))
+    return _like(ones, x, 1.0, dtype, device)
 
 
 def _number(value: Any, *kinds: type) -> Any:

@@ -71,7 +71,7 @@ def _part(x: Tensor, which: int) -> Tensor:
 
 
 def _complex_like(x: Tensor, real_part: Tensor, imaginary_part: Tensor) -> Tensor:
-    result = Tensor._allocate(x.device, Layout(x.dtype, x.shape))
+    result = x._blank(Layout(x.dtype, x.shape))
     op.copy(real_part, out=_part(result, 0))
     op.copy(imaginary_part, out=_part(result, 1))
     return result

@@ -115,7 +115,7 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
         raise InvalidArgumentError(f"the shapes may differ only on axis {axis}")
     shape = with_extent(rest, axis, sum(x.shape[axis] for x in arrays))
     dtype = dtypes.promote({x.dtype for x in arrays})
-    result = Tensor._allocate(first.device, Layout(dtype, shape))
+    result = next((x for x in arrays if x._is_sharded), first)._blank(Layout(dtype, shape))
     start = 0
     for x in arrays:
         op.copy(x, dtype=dtype, out=along(result, axis, slice(start, start + x.shape[axis])))

@@ -43,7 +43,7 @@ def _within(name: str, value: float, limit: float = math.inf) -> float:
 
 def _accumulator(x: Tensor) -> Any:
     dtype = dtypes.float32 if x.dtype in dtypes.HALVES else x.dtype
-    return ops.copy(0.0, shape=x.shape, dtype=dtype, device=x.device)
+    return x._filled(0.0, dtype)
 
 
 class Optimizer(Stateful):

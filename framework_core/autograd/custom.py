@@ -1,7 +1,7 @@
 """Gradients through custom ops: the user's function, else the decomposition's."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from device_sdk import UnsupportedError, dtypes
@@ -10,7 +10,7 @@ from device_sdk.custom import decomposition_of
 from device_sdk.ops.definition import OpDef
 from framework_core.autograd.formula import sum_to, widened, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node, backward
-from framework_core.autograd.variable import RECORDING, AutogradError, intercepting
+from framework_core.autograd.variable import RECORDING, AutogradError, Leaf, intercepting
 from framework_core.custom import custom_op
 from framework_core.tensor import Tensor, ops
 
@@ -44,6 +44,9 @@ class _Output(Node):
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         return [(Edge(self.call, None), _Shares(self.position, gradient.value))]
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [self.call]
 
 
 class _CustomCall(Node):
@@ -83,6 +86,9 @@ class _CustomCall(Node):
             for i, edge in self.edges.items()
             if partials[i] is not None
         ]
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [edge.target for edge in self.edges.values()]
 
     def _fitted(self, name: str, partial: Any, operand: Tensor) -> Tensor:
         """A gradient in its operand's shape and dtype."""

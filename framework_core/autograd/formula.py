@@ -104,6 +104,8 @@ def widened(x: Any) -> Any:
 
 
 def zeros(shape: Shape, like: Tensor) -> Tensor:
+    if like._is_sharded:  # whose blanks are zeros, and take their placement from the first write
+        return like._blank(Layout(like.dtype, shape))
     result: Tensor = ops.copy(0.0, shape=shape, dtype=like.dtype, device=like.device)
     return result
 

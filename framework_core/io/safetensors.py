@@ -3,10 +3,11 @@
 The `safetensors` package does not say which tensor a truncated file has lost.
 """
 
+import functools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -39,7 +40,10 @@ class _Entry(NamedTuple):
 
 
 def write(path: PathLike, tensors: State, metadata: Mapping[str, str] | None = None) -> None:
-    """Writes tensors or NumPy arrays. The file appears whole or not at all."""
+    """Writes tensors or NumPy arrays. The file appears whole or not at all.
+
+    If any tensor is sharded, every rank calls this, and rank 0 writes.
+    """
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise DTypeError("metadata must map strings to strings")
@@ -57,11 +61,20 @@ def write(path: PathLike, tensors: State, metadata: Mapping[str, str] | None = N
         header[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    values = (np.ascontiguousarray(x) for _, x in ordered)
+    sharded: Any = next((x for _, x in ordered if isinstance(x, Tensor) and x._is_sharded), None)
+    if sharded is None:
+        _store(path, text, values)
+    else:
+        sharded._write_once(functools.partial(_store, path, text), values)
+
+
+def _store(path: PathLike, header: bytes, values: Iterable[HostArray]) -> None:
     try:
         with files.replacing(Path(path)) as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for _, x in ordered:
-                file.write(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+            file.write(len(header).to_bytes(8, "little") + header)
+            for x in values:
+                file.write(x.reshape(-1).view(np.uint8).data)
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
 

@@ -1,0 +1,123 @@
+"""Chooses, among the ways that an op's rule allows, the one that moves the fewest bytes."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from device_sdk import dtypes
+from device_sdk._native import Layout
+from device_sdk.dtypes import Shape
+from device_sdk.ops import CATALOGUE
+from framework_core.distributed.sharding.geometry import TERMS, WHOLE, Part, Split, Spread, nests
+from framework_core.distributed.sharding.resharding import cost
+from framework_core.distributed.sharding.rules import REDUCTIONS, RULES, Axes, Labels
+
+
+class Operand(NamedTuple):
+    layout: Layout
+    spread: Spread
+
+
+class Plan(NamedTuple):
+    operands: tuple[Spread, ...]  # what each must be resharded to
+    result: Layout
+    spread: Spread
+    contracted: tuple[int, ...]  # the dims that split a label which the result lacks
+
+
+class _Way(NamedTuple):
+    """A way to run an op along one dim."""
+
+    operands: tuple[Part, ...]
+    result: Part
+    contracts: bool = False
+
+
+def _aligned(labels: Labels, shapes: Sequence[Shape], result: Shape) -> list[Axes]:
+    """One label for each axis of each operand. An axis that is broadcast has none."""
+    given = [
+        [*[None] * len(shape), *axes][len(axes) :]
+        for axes, shape in zip(labels.operands, shapes, strict=False)
+    ]
+    pairs = [list(zip(*both, strict=True)) for both in zip(given, shapes, strict=True)]
+    long = {
+        label
+        for label, n in itertools.chain(*pairs, zip(labels.result, result, strict=True))
+        if n > 1
+    }
+    return [[None if n == 1 and label in long else label for label, n in axes] for axes in pairs]
+
+
+def _ways(
+    name: str, labels: Labels, operands: Sequence[Any], result: Layout, dim: int, out: Spread | None
+) -> Iterator[_Way]:
+    """Everything whole; each split that a tensor of the call has already; and terms left as such."""
+    yield _Way((WHOLE,) * len(operands), WHOLE)
+    tensors = {i: x for i, x in enumerate(operands) if isinstance(x, Operand)}
+    shapes = [tensors[i].layout.shape if i in tensors else () for i in range(len(operands))]
+    axes = _aligned(labels, shapes, result.shape)
+    present = [(axes[i], x.spread[dim]) for i, x in tensors.items()]
+    present += [(labels.result, out[dim])] if out else []
+    found = [(own[part.axis], part.bounds) for own, part in present if isinstance(part, Split)]
+    for label, bounds in dict.fromkeys(item for item in found if item[0] is not None):
+        parts = [Split(own.index(label), bounds) if label in own else WHOLE for own in axes]
+        if label in labels.result:
+            yield _Way(tuple(parts), Split(labels.result.index(label), bounds))
+        elif name in REDUCTIONS:
+            lazy = REDUCTIONS[name] == "sum" and result.dtype not in dtypes.HALVES
+            yield _Way(tuple(parts), TERMS if lazy else WHOLE, True)
+        elif result.dtype != dtypes.bool_:
+            yield _Way(
+                tuple(TERMS if i in labels.added else p for i, p in enumerate(parts)), TERMS, True
+            )
+    linear = [tensors.get(i) for i in labels.linear]
+    if all(x and x.layout.dtype == result.dtype for x in linear) and any(
+        x and x.spread[dim] is TERMS for x in linear
+    ):
+        yield _Way((TERMS,) * len(operands), TERMS)
+
+
+def _price(
+    way: _Way, operands: Sequence[Any], result: Layout, dim: int, out: Spread | None, ranks: int
+) -> tuple[float, int]:
+    """The bytes that move; then, to break ties, how much of the work every rank repeats."""
+    moves = [
+        (x.layout, x.spread[dim], part)
+        for x, part in zip(operands, way.operands, strict=True)
+        if isinstance(x, Operand)
+    ]
+    moves += [(result, way.result, out[dim])] if out else []
+    moved = sum(x.size * x.dtype.itemsize * cost(old, new, ranks) for x, old, new in moves)
+    return moved, not any(isinstance(part, Split) for part in (*way.operands, way.result))
+
+
+@functools.lru_cache(4096, typed=True)
+def plan(
+    name: str, mesh: Shape, operands: tuple[Any, ...], out: Spread | None, /, **keywords: Any
+) -> Plan | None:
+    """An operand is an `Operand`, the type of a scalar, or None. Without a plan, all is whole."""
+    layouts = [x.layout if isinstance(x, Operand) else x for x in operands]
+    signature = CATALOGUE[name].signature(layouts, keywords)
+    result = Layout(signature.outputs[0].dtype, signature.result_shapes[0])
+    if any(isinstance(x, Layout) and not x.size for x in (*layouts, result)):
+        return None
+    ranks = [len(x.shape) if isinstance(x, Layout) else 0 for x in layouts]
+    labels = RULES[name](ranks, len(result.shape), **keywords)
+    choices = [
+        [
+            (_price(way, operands, result, dim, out, extent), way)
+            for way in _ways(name, labels, operands, result, dim, out)
+        ]
+        for dim, extent in enumerate(mesh)
+    ]
+    plans = []
+    for choice in itertools.product(*choices):
+        prices, ways = zip(*choice, strict=True)
+        spreads = tuple(zip(*(way.operands for way in ways), strict=True))
+        spread = tuple(way.result for way in ways)
+        if all(map(nests, (*spreads, spread))):
+            contracted = tuple(dim for dim, way in enumerate(ways) if way.contracts)
+            total = tuple(map(sum, zip(*prices, strict=True)))
+            plans.append((total, Plan(spreads, result, spread, contracted)))
+    return min(plans, key=lambda priced: priced[0])[1]

@@ -1,0 +1,307 @@
+"""The sharded tensor, and the path of an op that has one among its operands."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+
+from device_sdk import CaptureError, Device
+from device_sdk import layout as views
+from device_sdk._native import Array, Layout, current_tracer, swap_interception
+from device_sdk.dtypes import DType, HostArray
+from device_sdk.runtime.placing import check_outputs
+from framework_core import dlpack
+from framework_core.autograd.graph import Edge, Flow, Gradient, Node
+from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, Variable, intercepting
+from framework_core.distributed.sharding import planning, running
+from framework_core.distributed.sharding.geometry import TERMS, Spread, local_shape, summed
+from framework_core.distributed.sharding.mesh import Mesh
+from framework_core.distributed.sharding.placements import Placement, describe
+from framework_core.distributed.sharding.resharding import resharded
+from framework_core.distributed.sharding.rules import RULES
+from framework_core.distributed.sharding.storage import Storage
+from framework_core.io import CheckpointError
+from framework_core.tensor import Tensor, op, ops
+
+
+def _refuse_capture() -> None:
+    if current_tracer() is not None:
+        raise CaptureError("to_static cannot capture sharded tensors; call the function itself")
+
+
+@contextmanager
+def locally() -> Iterator[None]:
+    """For work on a rank's parts, which neither autograd nor autocast may see."""
+    _refuse_capture()
+    with intercepting(RECORDING | EVERY_OP, 0):
+        yield
+
+
+class ShardedTensor(Tensor):
+    """A tensor whose values lie on the ranks of a mesh. Its shape is that of the whole.
+
+    Every rank must do the same things with it, in the same order, reading its values included.
+    """
+
+    __slots__ = ("_storage",)
+    _storage: Storage
+    _is_sharded = True
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._storage.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One for each axis of the mesh."""
+        return describe(self._spread, self.shape, self.mesh.shape)
+
+    def local(self) -> Tensor:
+        """A copy of this rank's part, through which no gradient flows."""
+        with locally():
+            return op.copy(self._storage.read(self, self._spread))
+
+    def gather(self) -> Tensor:
+        """A plain tensor with all the values, on every rank. Gradients flow through it."""
+        return recorded(self, self._whole())
+
+    def numpy(self) -> HostArray:
+        with locally():
+            return self._storage.read(self, self.mesh._everywhere).numpy()
+
+    def __repr__(self) -> str:
+        values = super().__repr__() if self.size else repr(self._whole())
+        values = values.replace("\n ", "\n" + " " * len(" Sharded")).removesuffix(")")
+        return f"Sharded{values}, mesh={self.mesh}, placements={list(self.placements)})"
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **keywords: Any) -> Any:
+        return self._map() if copy is False else self._whole().__dlpack__(copy=copy, **keywords)
+
+    def _set_requires_grad(self, wanted: bool) -> None:
+        Variable.requires_grad.fset(self, wanted)  # type: ignore[attr-defined]
+        if self.is_leaf:
+            self._tracker.fit = functools.partial(_fitted, self.mesh, summed(self._spread))
+
+    requires_grad = Variable.requires_grad.setter(_set_requires_grad)  # type: ignore[attr-defined]
+
+    @property
+    def _spread(self) -> Spread:
+        return self._storage.spread_of(self)
+
+    # What a plain tensor does with its own memory.
+
+    @classmethod
+    def _allocate(cls, device: Any, layout: Layout, /) -> Any:
+        return Tensor._allocate(device, layout)
+
+    def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self:
+        view = super()._view(layout, byte_shift)
+        view._storage = self._storage
+        return view
+
+    def _alias(self) -> Self:
+        alias = super()._alias()
+        alias._storage = self._storage
+        return alias
+
+    def _blank(self, layout: Layout) -> Tensor:
+        dense = layout if layout.contiguous else views.span(layout)
+        return _tensor(self.device, layout, Storage(self.mesh, dense, self.mesh._everywhere, None))
+
+    def _filled(self, value: Tensor | complex, dtype: DType) -> Tensor:
+        spread = summed(self._spread)
+        shape = local_shape(self.shape, spread, self.mesh.position)
+        local = Tensor._allocate(self.device, Layout(dtype, shape))
+        result = assembled(local, self.mesh, self.shape, spread)
+        return op.copy(value, shape=self.shape, dtype=dtype, out=result)
+
+    def _whole(self) -> Tensor:
+        return _own_part(self, self.mesh, self.mesh._everywhere)
+
+    def _span(self) -> Self:
+        layout = self._layout
+        return self if layout.contiguous else self._view(views.span(layout), layout.low)
+
+    def _download(self, target: Any, /) -> None:
+        self._span()._whole()._download(target)
+
+    def _upload(self, source: Any, /) -> None:
+        with locally():
+            span = self._span()
+            values = Tensor._allocate(self.device, span._layout)
+            values._upload(source)
+            op.copy(values, out=span)
+
+    def _map(self) -> NoReturn:
+        raise dlpack.SharingError("a sharded tensor has no one memory to share; gather() it")
+
+    def _write_once(self, write: Callable[..., None], values: Iterator[HostArray]) -> None:
+        """Rank 0 writes a file of values that all ranks gather in turn. All learn how it went."""
+        failure = ""
+        if not any(self.mesh.position):
+            try:
+                write(values)
+            except CheckpointError as error:
+                failure = str(error)
+        deque(values, maxlen=0)
+        if failure := self.mesh._first_text(failure):
+            raise CheckpointError(failure)
+
+    def _stand_in(
+        self, name: str, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
+        keywords: dict[str, Any], kind: type[Array],
+    ) -> Any:  # fmt: skip
+        """The native host calls this in place of an op's program."""
+        _refuse_capture()
+        keywords.pop("out", None)
+        keywords.pop("device", None)
+        if outs:  # so that every rank raises, whatever its part
+            definition = device._plugin.op(name)
+            layouts = [x._layout if isinstance(x, Array) else _kind(x) for x in operands]
+            signature = definition.signature(layouts, keywords)
+            check_outputs(definition, signature, [(x._layout, x._constant) for x in outs])
+        home = next((x for x in outs if isinstance(x, ShardedTensor)), self)
+        return _call(name, home.mesh, device, operands, outs, keywords)
+
+
+def _kind(x: Any) -> type | None:
+    return None if x is None else type(x)
+
+
+def _tensor(device: Device, layout: Layout, storage: Storage) -> ShardedTensor:
+    result = ShardedTensor._phantom(device, layout)
+    result._storage = storage
+    return result
+
+
+def assembled(local: Tensor, mesh: Mesh, shape: tuple[int, ...], spread: Spread) -> ShardedTensor:
+    """The tensor of which `local` is this rank's part. It takes over the memory."""
+    layout = Layout(local.dtype, shape)
+    return _tensor(local.device, layout, Storage(mesh, layout, spread, local))
+
+
+def _storage_on(x: Any, mesh: Mesh) -> Storage | None:
+    return x._storage if isinstance(x, ShardedTensor) and x.mesh.shape == mesh.shape else None
+
+
+def _spread_on(x: Tensor, mesh: Mesh) -> Spread:
+    """A plain tensor counts as replicated, and so does one on another mesh, once gathered."""
+    storage = _storage_on(x, mesh)
+    return storage.spread_of(x) if storage else mesh._everywhere
+
+
+def _part(x: Tensor, mesh: Mesh, spread: Spread) -> Tensor:
+    if storage := _storage_on(x, mesh):
+        return storage.read(x, spread)
+    return resharded(x._whole(), mesh, x.shape, mesh._everywhere, spread)
+
+
+def _own_part(x: Tensor, mesh: Mesh, spread: Spread) -> Tensor:
+    """This rank's part under `spread`, dense and in new memory."""
+    with locally():
+        part = _part(x, mesh, spread)
+        held = x._storage.local if isinstance(x, ShardedTensor) else x
+        is_new = held is not None and part._block != held._block
+        fills = part._layout.contiguous and part._layout.high == part._bytes
+        return part._alias() if is_new and fills else op.copy(part)
+
+
+def placed(x: Tensor, mesh: Mesh, spread: Spread) -> ShardedTensor:
+    """A copy of any tensor with this spread. Nothing is recorded."""
+    return assembled(_own_part(x, mesh, spread), mesh, x.shape, spread)
+
+
+def _fitted(mesh: Mesh, spread: Spread, gradient: Tensor) -> Tensor:
+    storage = _storage_on(gradient, mesh)
+    if storage and storage.local is not None and storage.spread_of(gradient) == spread:
+        return gradient
+    return placed(gradient, mesh, spread)
+
+
+class _Reshard(Node):
+    """The gradient goes back to where the source was. That of each term is the sum's."""
+
+    __slots__ = ("edge", "home")
+
+    def __init__(self, source: Tensor, result: Tensor) -> None:
+        super().__init__("shard_tensor", result)
+        self.edge = Edge.of(source, self.name)
+        self.home = (
+            (source.mesh, summed(source._spread)) if isinstance(source, ShardedTensor) else None
+        )
+
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [self.edge.target]
+
+    def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        given = gradient.value
+        value = given._whole() if self.home is None else _fitted(*self.home, given)
+        return [(self.edge, gradient if value is given else Gradient(value, True))]
+
+
+def recorded(source: Tensor, copy: Any) -> Any:
+    """Lets gradients flow from a copy in another place back to its source."""
+    if source.requires_grad and swap_interception(0, 0) & RECORDING:
+        copy._tracker = _Reshard(source, copy)
+    return copy
+
+
+def _operand(x: Any, mesh: Mesh, spread: Spread) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    if storage := _storage_on(x, mesh):
+        storage.settle(x, spread)
+    return _part(x, mesh, spread)
+
+
+def _store(out: Tensor, part: Tensor, mesh: Mesh, spread: Spread) -> None:
+    if not out.size:
+        return
+    if storage := _storage_on(out, mesh):
+        storage.write(out, part, spread)
+    else:
+        op.copy(resharded(part, mesh, out.shape, spread, mesh._everywhere), out=out)
+
+
+def _call_whole(
+    name: str, mesh: Mesh, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
+    keywords: dict[str, Any],
+) -> Any:  # fmt: skip
+    wholes = [_operand(x, mesh, mesh._everywhere) for x in operands]
+    made = getattr(ops, name)(*wholes, **keywords, device=device)
+    results = made if isinstance(made, tuple) else (made,)
+    for out, result in zip(outs, results, strict=False):
+        _store(out, result, mesh, mesh._everywhere)
+    if outs:
+        return None
+    tensors = tuple(assembled(x, mesh, x.shape, mesh._everywhere) for x in results)
+    return tensors if isinstance(made, tuple) else tensors[0]
+
+
+def _call(
+    name: str, mesh: Mesh, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
+    keywords: dict[str, Any],
+) -> Any:  # fmt: skip
+    if name not in RULES:
+        return _call_whole(name, mesh, device, operands, outs, keywords)
+    out = outs[0] if outs else None
+    storage = _storage_on(out, mesh)
+    is_open = out is None or (storage and storage.local is None)
+    described = tuple(
+        planning.Operand(x._layout, _spread_on(x, mesh)) if isinstance(x, Tensor) else _kind(x)
+        for x in operands
+    )
+    wanted = None if is_open else _spread_on(outs[0], mesh)
+    plan = planning.plan(name, mesh.shape, described, wanted, **keywords)
+    if plan is None:
+        return _call_whole(name, mesh, device, operands, outs, keywords)
+    parts = [_operand(x, mesh, spread) for x, spread in zip(operands, plan.operands, strict=True)]
+    target = storage.target(outs[0], plan.spread) if storage else None
+    part = running.run(name, plan, mesh, device, operands, parts, keywords, target)
+    if out is not None:
+        return _store(out, part, mesh, plan.spread) if target is None else None
+    result = assembled(part, mesh, plan.result.shape, plan.spread)
+    if result.size == 1 and TERMS in plan.spread:  # so that one rank alone can print a loss
+        result._storage.settle(result, mesh._everywhere)
+    return result
