@@ -33,6 +33,7 @@ add_library(custom_cpu SHARED
   runtime/stream.c
   runtime/thread.c
   runtime/trace.c
+  kernels/activation.c
   kernels/attention.c
   kernels/convolution.c
   kernels/elementwise.c
@@ -55,6 +56,12 @@ add_library(custom_cpu SHARED
   kernels/staged.c
   kernels/tile.c
   kernels/window.c
+  kernels/integer/convolution.c
+  kernels/integer/epilogue.c
+  kernels/integer/gemm.c
+  kernels/integer/matmul.c
+  kernels/integer/panels.c
+  kernels/integer/quantise.c
   graph/compiler.c
   graph/layout.c
   graph/run.c
@@ -69,10 +76,12 @@ function(custom_cpu_add_simd_path name)
     kernels/simd/convert.c
     kernels/simd/copy.c
     kernels/simd/fold.c
+    kernels/simd/integer.c
     kernels/simd/map.c
     kernels/simd/normalise.c
     kernels/simd/path.c
     kernels/simd/product.c
+    kernels/simd/quantise.c
     kernels/simd/unfold.c
     kernels/simd/window.c)
   target_compile_definitions(custom_cpu_${name} PRIVATE SIMD_PATH=${name})

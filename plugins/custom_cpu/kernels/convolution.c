@@ -150,10 +150,6 @@ static int64_t largest_divisor(int64_t number, int64_t most) {
   return divisor;
 }
 
-static bool is_identity(const window_axis *axis) {
-  return axis->taps == 1 && axis->stride == 1 && axis->before == 0 && axis->windows == axis->pixels;
-}
-
 static void plan_unfolding(convolution_plan *plan, const layer *l) {
   int size = plan->staged.type.size;
   int64_t image = l->groups * l->channels * pixel_count(&l->shape);
@@ -171,7 +167,7 @@ static void plan_correlation(convolution_plan *plan, dsdk_device *device, const 
   staged_operand(&plan->staged, 1, l->x, NULL);
   staged_operand(&plan->staged, OUT, l->y, joined ? channels_first : NULL);
   plan_unfolding(plan, l);
-  plan->unfolds = joined || !is_identity(&l->shape.down) || !is_identity(&l->shape.across);
+  plan->unfolds = joined || !is_pointwise(&l->shape);
   plan->staged.compute = correlate;
 
   loop groups =

@@ -7,17 +7,28 @@
 typedef struct {
   const dsdk_executable *plan;
   operands at;
-  _Alignas(16) char scalars[MAX_OPERANDS][16];
+  _Alignas(16) char scalars[CALL_OPERANDS][16];
 } launch;
 
-static const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position) {
-  return position == OUT ? call->outputs[0] : call->inputs[position - 1];
+static uint32_t operand_count(const dsdk_call *call) {
+  return call->input_count + call->output_count;
+}
+
+const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position) {
+  if (position == OUT) return call->outputs[0];
+  if (position <= call->input_count) return call->inputs[position - 1];
+  return position < operand_count(call) ? call->outputs[position - call->input_count] : NULL;
 }
 
 void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]) {
-  for (uint32_t i = 0; i < MAX_OPERANDS; i++) {
-    tensors[i] = i <= call->input_count ? operand_of(call, i) : NULL;
+  for (uint32_t i = 0; i < MAX_OPERANDS; i++) tensors[i] = operand_of(call, i);
+}
+
+const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name) {
+  for (uint32_t i = 0; i < call->attribute_count; i++) {
+    if (strcmp(call->attributes[i]->name, name) == 0) return call->attributes[i];
   }
+  return NULL;
 }
 
 dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsdk_executable *plan,
@@ -28,7 +39,7 @@ dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsd
   memcpy(copy, plan, plan_bytes);
   copy->pool = device->pool;
   copy->has_workspace = workspace_bytes > 0;
-  for (uint32_t i = 0; i <= call->input_count; i++) {
+  for (uint32_t i = 0; i < operand_count(call); i++) {
     const dsdk_tensor *tensor = operand_of(call, i);
     copy->in_memory[i] = tensor && !(tensor->flags & DSDK_TENSOR_SCALAR) && !is_empty(tensor);
   }
@@ -39,7 +50,7 @@ dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsd
 
 static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
   launch *self = arguments;
-  for (int i = 0; i < MAX_OPERANDS; i++) {
+  for (int i = 0; i < CALL_OPERANDS; i++) {
     if (!self->plan->in_memory[i]) self->at.data[i] = self->scalars[i];
   }
   uint64_t start = trace_begin(&self->at.ticket);
@@ -55,7 +66,7 @@ dsdk_status kernel_launch(dsdk_device *device, const dsdk_call *call, dsdk_sink 
   self.at.ticket = trace_ticket_for(&device->tracer, sink->correlation_id);
   self.at.workspace =
       plan->has_workspace ? memory_address(call->workspace, call->workspace_offset) : NULL;
-  for (uint32_t i = 0; i <= call->input_count; i++) {
+  for (uint32_t i = 0; i < operand_count(call); i++) {
     const dsdk_tensor *tensor = operand_of(call, i);
     if (plan->in_memory[i]) {
       self.at.data[i] = memory_address(tensor->memory, tensor->offset);

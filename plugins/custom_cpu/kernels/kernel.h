@@ -7,11 +7,13 @@
 #include "runtime/host.h"
 #include "runtime/plugin.h"
 
-/* The addresses of one launch: the output at OUT, and then the inputs. An operand that is absent
- * or empty has an address all the same, at which nothing may be accessed. */
+#define CALL_OPERANDS 11 /* a loop walks only MAX_OPERANDS of them */
+
+/* The addresses of one launch: the output at OUT, the inputs, and then any further outputs. An
+ * operand that is absent or empty has an address all the same, at which nothing may be accessed. */
 typedef struct {
-  char *data[MAX_OPERANDS];
-  dsdk_memory memory[MAX_OPERANDS]; /* of those that are in memory */
+  char *data[CALL_OPERANDS];
+  dsdk_memory memory[CALL_OPERANDS]; /* of those that are in memory */
   char *workspace;
   trace_ticket ticket;
 } operands;
@@ -23,7 +25,11 @@ static inline void operands_move(operands *to, int position, const operands *fro
 }
 
 /* The call's tensors in that order, and NULL for the rest. */
+const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position);
 void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]);
+
+/* The call's attribute of that name, or NULL if the op has none. */
+const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name);
 
 static inline bool is_constant(const dsdk_tensor *tensor) {
   return tensor->flags & DSDK_TENSOR_CONSTANT;
@@ -53,7 +59,7 @@ struct dsdk_executable {
   thread_pool *pool;
   int64_t cost; /* see SMALL_COST */
   bool has_workspace;
-  bool in_memory[MAX_OPERANDS]; /* not absent, empty or a host scalar */
+  bool in_memory[CALL_OPERANDS]; /* not absent, empty or a host scalar */
 };
 
 /* The usual context of a range_function. */

@@ -1,4 +1,5 @@
 /* matmul, linear and feed_forward. */
+#include "kernels/activation.h"
 #include "kernels/gemm.h"
 #include "kernels/registry.h"
 #include "runtime/host.h"
@@ -28,22 +29,6 @@ static dsdk_status describe_product(const simd_path *simd, const dsdk_tensor *co
       .has_residual = residual != NULL,
       .b_is_constant = is_constant(b)};
   return format_for_arithmetic(simd, out, &problem->type, sink);
-}
-
-static dsdk_status describe_activation(const simd_path *simd, const dsdk_call *call,
-                                       gemm_problem *problem, dsdk_sink *sink) {
-  static const struct {
-    const char *name;
-    map_op op;
-  } activations[] = {{"relu", MAP_RELU}, {"gelu", MAP_GELU}, {"gelu_tanh", MAP_GELU_TANH}};
-  const char *name = call->attribute_count ? call->attributes[0]->string_value : "none";
-  if (strcmp(name, "none") == 0) return DSDK_OK;
-  for (size_t i = 0; i < sizeof activations / sizeof *activations; i++) {
-    if (strcmp(name, activations[i].name) != 0) continue;
-    problem->activation = simd->maps[problem->type.compute][activations[i].op];
-    return DSDK_OK;
-  }
-  return dsdk_fail(sink, DSDK_UNSUPPORTED, "the activation %s is not fused", name);
 }
 
 /* ---- matmul and linear --------------------------------------------------------------------- */
@@ -91,7 +76,8 @@ static dsdk_status prepare_matmul(dsdk_device *device, const dsdk_call *call,
   list_operands(call, tensors);
   gemm_problem problem;
   dsdk_status status = describe_product(device->simd, tensors, &problem, sink);
-  if (status == DSDK_OK) status = describe_activation(device->simd, call, &problem, sink);
+  if (status != DSDK_OK) return status;
+  status = find_activation(device->simd, call, problem.type.compute, &problem.activation, sink);
   if (status != DSDK_OK) return status;
 
   /* Vectors run along the output's rows, so those should be its long, dense direction. */
@@ -158,7 +144,8 @@ static dsdk_status prepare_feed_forward(dsdk_device *device, const dsdk_call *ca
   const dsdk_tensor *outward[] = {t[OUT], &hidden, t[WEIGHT2], t[BIAS2], t[RESIDUAL]};
   gemm_problem first, second;
   dsdk_status status = describe_product(device->simd, inward, &first, sink);
-  if (status == DSDK_OK) status = describe_activation(device->simd, call, &first, sink);
+  if (status != DSDK_OK) return status;
+  status = find_activation(device->simd, call, first.type.compute, &first.activation, sink);
   if (status == DSDK_OK) status = describe_product(device->simd, outward, &second, sink);
   if (status != DSDK_OK) return status;
 

@@ -1,12 +1,5 @@
 #include "kernels/window.h"
 
-const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name) {
-  for (uint32_t i = 0; i < call->attribute_count; i++) {
-    if (strcmp(call->attributes[i]->name, name) == 0) return call->attributes[i];
-  }
-  return NULL;
-}
-
 window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor *y,
                  const int64_t kernel_size[2]) {
   const dsdk_attribute *dilation = find_attribute(call, "dilation");

@@ -2,11 +2,8 @@
 #ifndef KERNELS_WINDOW_H
 #define KERNELS_WINDOW_H
 
-#include "device_sdk.h"
+#include "kernels/kernel.h"
 #include "kernels/simd/path.h"
-
-/* The call's attribute of that name, or NULL if the op has none. */
-const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name);
 
 /* From the op's images, its result, the kernel's height and width, and the call's attributes. */
 window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor *y,
@@ -15,5 +12,14 @@ window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor 
 static inline int64_t pixel_count(const window *w) { return w->down.pixels * w->across.pixels; }
 static inline int64_t window_count(const window *w) { return w->down.windows * w->across.windows; }
 static inline int64_t tap_count(const window *w) { return w->down.taps * w->across.taps; }
+
+static inline bool is_identity(const window_axis *axis) {
+  return axis->taps == 1 && axis->stride == 1 && axis->before == 0 && axis->windows == axis->pixels;
+}
+
+/* Whether each pixel is a window of its own. */
+static inline bool is_pointwise(const window *w) {
+  return is_identity(&w->down) && is_identity(&w->across);
+}
 
 #endif

@@ -17,6 +17,7 @@ typedef struct {
   const char *first;   /* the constant's first element */
   void (*widen)(void); /* the conversion that the elements pass through, if any */
   int64_t element_bytes;
+  int64_t flip; /* the bits that are inverted in each element */
   int64_t extents[PACKED_RANK], strides[PACKED_RANK];
 } packed_key;
 

@@ -4,6 +4,7 @@
 #include "kernels/simd/internal.h"
 
 #define SHORT_ROW 256 /* bytes; a call of memcpy pays only for longer rows */
+#define BYTE_BLOCK 8
 
 /* `size` is a constant wherever these are inlined, so each memcpy is one move. */
 ALWAYS_INLINE void copy_elements(tile dst, tile src, int64_t rows, int64_t columns, int size) {
@@ -56,15 +57,55 @@ ALWAYS_INLINE void transpose_block(char *to, int64_t to_pitch, const char *from,
   store(to + 3 * to_pitch, zip_high(ac_high, bd_high));
 }
 
+typedef uint8_t bytes16 __attribute__((vector_size(16)));
+typedef uint64_t halves __attribute__((vector_size(16)));
+
+ALWAYS_INLINE bytes16 zip_low_bytes(bytes16 a, bytes16 b) {
+  return (bytes16){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3],
+                   a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+}
+ALWAYS_INLINE bytes16 zip_high_bytes(bytes16 a, bytes16 b) {
+  return (bytes16){a[8],  b[8],  a[9],  b[9],  a[10], b[10], a[11], b[11],
+                   a[12], b[12], a[13], b[13], a[14], b[14], a[15], b[15]};
+}
+
+ALWAYS_INLINE bytes16 load_half(const char *from) {
+  uint64_t half;
+  memcpy(&half, from, sizeof half);
+  return (bytes16)(halves){half, 0};
+}
+
+/* BYTE_BLOCK rows by BYTE_BLOCK columns of bytes. */
+ALWAYS_INLINE void transpose_bytes(char *to, int64_t to_pitch, const char *from, int64_t pitch) {
+  bytes16 x[4];
+  for (int i = 0; i < 4; i++) {
+    x[i] = zip_low_bytes(load_half(from + i * pitch), load_half(from + (i + 4) * pitch));
+  }
+  bytes16 y[] = {zip_low_bytes(x[0], x[2]), zip_high_bytes(x[0], x[2]), zip_low_bytes(x[1], x[3]),
+                 zip_high_bytes(x[1], x[3])};
+  bytes16 z[] = {zip_low_bytes(y[0], y[2]), zip_high_bytes(y[0], y[2]), zip_low_bytes(y[1], y[3]),
+                 zip_high_bytes(y[1], y[3])};
+  for (int i = 0; i < BYTE_BLOCK; i++) {
+    uint64_t row = ((halves)z[i / 2])[i % 2];
+    memcpy(to + i * to_pitch, &row, sizeof row);
+  }
+}
+
 /* From dense columns to dense rows, at least one block of them. Blocks overlap at the edges. */
-static void transpose(tile dst, tile src, int64_t rows, int64_t columns) {
-  for (int64_t j = 0; j < columns; j += LANES) {
-    int64_t column = j < columns - LANES ? j : columns - LANES;
-    char *to = dst.data + column * 4;
+ALWAYS_INLINE void transpose(tile dst, tile src, int64_t rows, int64_t columns, int size) {
+  const int height = size == 1 ? BYTE_BLOCK : 4, width = size == 1 ? BYTE_BLOCK : LANES;
+  for (int64_t j = 0; j < columns; j += width) {
+    int64_t column = j < columns - width ? j : columns - width;
+    char *to = dst.data + column * size;
     const char *from = src.data + column * src.column_stride;
-    for (int64_t i = 0; i < rows; i += 4) {
-      int64_t row = i < rows - 4 ? i : rows - 4;
-      transpose_block(to + row * dst.row_stride, dst.row_stride, from + row * 4, src.column_stride);
+    for (int64_t i = 0; i < rows; i += height) {
+      int64_t row = i < rows - height ? i : rows - height;
+      if (size == 1) {
+        transpose_bytes(to + row * dst.row_stride, dst.row_stride, from + row, src.column_stride);
+      } else {
+        transpose_block(to + row * dst.row_stride, dst.row_stride, from + row * 4,
+                        src.column_stride);
+      }
     }
   }
 }
@@ -77,7 +118,10 @@ ALWAYS_INLINE void copy_sized(tile dst, tile src, int64_t rows, int64_t columns,
   } else if (whole_vectors && src.column_stride == 0) {
     fill_rows(dst, src, rows, bytes, size);
   } else if (whole_vectors && size == 4 && src.row_stride == 4 && rows >= 4) {
-    transpose(dst, src, rows, columns);
+    transpose(dst, src, rows, columns, 4);
+  } else if (size == 1 && dst.column_stride == 1 && src.row_stride == 1 && rows >= BYTE_BLOCK &&
+             columns >= BYTE_BLOCK) {
+    transpose(dst, src, rows, columns, 1);
   } else {
     copy_elements(dst, src, rows, columns, size);
   }

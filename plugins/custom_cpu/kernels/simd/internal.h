@@ -25,6 +25,13 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+/* Unrolling the loops over a block's rows and columns keeps its sums in registers. */
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 6")
+#endif
+
 /* Defines a map_routine from an expression in x. */
 #define UNARY_MAP(name, In, Out, expression)                           \
   static void name(void *out, const void *const in[], int64_t count) { \
@@ -55,5 +62,7 @@ extern norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT];
 extern const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT];
 extern const product_routines *const SIMD(products)[COMPUTE_TYPE_COUNT];
 extern const window_routines *const SIMD(windows)[COMPUTE_TYPE_COUNT];
+extern const integer_routines SIMD(integers);
+extern const quantising_routines SIMD(quantising);
 
 #endif

@@ -18,5 +18,7 @@ const simd_path SIMD(path) = {
     .pack = SIMD(pack),
     .unfold = SIMD(unfold),
     .windows = SIMD(windows),
+    .integers = &SIMD(integers),
+    .quantising = &SIMD(quantising),
     .panel_bytes = PANEL_BYTES,
 };

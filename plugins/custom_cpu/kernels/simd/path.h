@@ -237,6 +237,72 @@ typedef struct {
   void (*fold)(void *planes, const void *matrix, int64_t count, const window *shape);
 } window_routines;
 
+/* ---- 8-bit products ------------------------------------------------------------------------ */
+
+/* These multiply an unsigned a by a signed b, exactly. Stored bytes become such by an exclusive or
+ * with `flip`. A panel has as many columns as one of float32, and is a sequence of steps. */
+#define INTEGER_STEP 8 /* terms */
+#define INTEGER_STRIP_ROWS 4
+#define INTEGER_BLOCK_COLUMNS 64  /* from one row of sums to the next */
+#define INTEGER_FILTER_COLUMNS 16 /* what `filter` computes at once */
+
+/* sums = start + a @ panel, for the panel's full width. */
+typedef struct {
+  int64_t rows, steps;
+  const char *a; /* as `take` leaves it */
+  int64_t a_pitch;
+  const char *panel;
+  const int32_t *terms; /* in the narrow form, the first term of each step */
+  const uint32_t *start;
+  uint32_t *sums;
+} integer_product;
+
+/* A piece of a panel. */
+typedef struct {
+  const uint8_t *b; /* dense rows of the panel's width */
+  uint8_t flip;
+  int64_t first_term, steps;
+  char *panel; /* in the narrow form, NULL only counts the steps */
+  int32_t *terms;
+  uint32_t *column_sums; /* added to */
+} integer_packing;
+
+typedef struct {
+  int size; /* of an element of either factor */
+  void (*take)(void *out, const uint8_t *a, int64_t count, uint8_t flip);
+  int64_t (*pack)(const integer_packing *piece); /* returns the steps that it made */
+  void (*multiply)(const integer_product *operands);
+} integer_form;
+
+typedef struct {
+  /* The narrow form is faster, but large values of b take further steps. It may be NULL. */
+  const integer_form *wide, *narrow;
+  uint32_t (*sum_row)(const uint8_t *a, int64_t count, uint8_t flip);
+  /* sums[i][j] -= by_row[i] * by_column[j] */
+  void (*subtract_outer)(uint32_t *sums, const uint32_t *by_row, const uint32_t *by_column,
+                         int64_t rows, int64_t columns);
+  /* sums[j] = start[j] + the sum of pixels[t][j] * weights[t][j]. The weights fit in 16 bits, and
+   * their rows are spaced as sums are. */
+  void (*filter)(uint32_t *sums, const uint32_t *start, const uint8_t *const pixels[],
+                 const uint32_t *weights, int64_t taps, int64_t columns, uint8_t flip);
+} integer_routines;
+
+/* ---- Quantisation -------------------------------------------------------------------------- */
+
+typedef struct {
+  float low, high;
+  bool has_nan;
+} value_range;
+
+typedef struct {
+  /* By the integer type. The inputs are x, its scales and its zero points. */
+  map_routine *quantise[TYPE_COUNT], *dequantise[TYPE_COUNT];
+  void (*extend_range)(value_range *range, const float *x, int64_t count);
+  /* Dense rows of sums[i][j] * scales[j] + bias[j]. */
+  void (*rescale)(float *out, const uint32_t *sums, const float *scales, const float *bias,
+                  int64_t rows, int64_t columns);
+} quantising_routines;
+
 /* ---- A path -------------------------------------------------------------------------------- */
 
 /* Tables are indexed by compute type and then by op, and hold NULL where an op has no meaning. */
@@ -255,6 +321,8 @@ typedef struct simd_path {
   pack_routine *pack;
   unfold_routine *unfold;
   const window_routines *const *windows;
+  const integer_routines *integers;
+  const quantising_routines *quantising;
   int panel_bytes;
 } simd_path;
 

@@ -4,13 +4,6 @@
 #define DOT_ROWS 3
 #define LINE_BYTES 64
 
-/* Unrolling the loops over a block's rows and columns keeps its sums in registers. */
-#if defined(__clang__)
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 6")
-#endif
-
 #define E T_WRAPPING /* an element */
 #define V TYPED(vector)
 #define V_LANES (VECTOR_BYTES / (int)sizeof(E))

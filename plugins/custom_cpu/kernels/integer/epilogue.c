@@ -1,0 +1,125 @@
+#include "kernels/integer/epilogue.h"
+
+#include "kernels/activation.h"
+
+/* ---- Planning ------------------------------------------------------------------------------ */
+
+loop output_loop(const dsdk_call *call, uint32_t axis) {
+  const dsdk_tensor *tensors[] = {[OUT] = call->outputs[0],
+                                  [IN_RESIDUAL] = operand_of(call, RESIDUAL)};
+  return loop_along(tensors, IN_RESIDUAL + 1, OUT, axis);
+}
+
+static loop_nest plan_rows(const dsdk_call *call, axis_set axes) {
+  const dsdk_tensor *out = call->outputs[0];
+  int64_t strides[DSDK_MAX_RANK], count = 1;
+  for (uint32_t axis = out->rank; axis-- > 0;) {
+    strides[axis] = count;
+    if (axes & only_axis(axis)) count *= out->shape[axis];
+  }
+  dsdk_tensor in_order = {
+      .dtype = out->dtype, .rank = out->rank, .shape = out->shape, .strides = strides};
+  const dsdk_tensor *tensors[] = {
+      [OUT] = out, [X] = &in_order, [IN_RESIDUAL] = operand_of(call, RESIDUAL)};
+  return nest_over(tensors, IN_RESIDUAL + 1, X, axes);
+}
+
+dsdk_status epilogue_plan(epilogue *self, const simd_path *simd, const dsdk_call *call,
+                          axis_set row_axes, uint32_t axis, dsdk_sink *sink) {
+  const dsdk_tensor *out = call->outputs[0];
+  *self = (epilogue){.simd = simd,
+                     .rows = plan_rows(call, row_axes),
+                     .columns = output_loop(call, axis),
+                     .out_type = format_for_moving(simd, out),
+                     .float_type = {.size = 4, .compute_size = 4, .copy = simd->copy},
+                     .has_x_zero = operand_of(call, X_ZERO) != NULL,
+                     .has_weight_zero = operand_of(call, WEIGHT_ZERO) != NULL,
+                     .has_scales = operand_of(call, X_SCALE) != NULL,
+                     .has_bias = operand_of(call, BIAS) != NULL,
+                     .x_flip = flip_to_unsigned(operand_of(call, X)),
+                     .weight_flip = flip_to_signed(operand_of(call, WEIGHT)),
+                     .zero_stride = byte_stride(operand_of(call, WEIGHT_ZERO), 0),
+                     .scale_stride = byte_stride(operand_of(call, WEIGHT_SCALE), 0),
+                     .bias_stride = byte_stride(operand_of(call, BIAS), 0)};
+  self->columns.strides[IN_CHANNELS] = 1;
+  if (operand_of(call, RESIDUAL)) self->add_residual = simd->maps[TYPE_FLOAT32][MAP_ADD];
+  if (operand_of(call, OUT_SCALE))
+    self->requantise = simd->quantising->quantise[quantised_type(out)];
+  return find_activation(simd, call, TYPE_FLOAT32, &self->activation, sink);
+}
+
+/* ---- Running ------------------------------------------------------------------------------- */
+
+void epilogue_begin(const epilogue *self, const operands *at, column_block *block) {
+  block->x_zero = x_zero_of(self, at) ^ self->x_flip;
+  if (!self->has_bias) memset(block->bias, 0, sizeof block->bias);
+  if (!self->requantise) return;
+  float scale = *(const float *)at->data[OUT_SCALE];
+  for (int i = 0; i < TILE_ELEMENTS; i++) block->out_scales[i] = scale;
+  memset(block->out_zeros, *(const uint8_t *)at->data[OUT_ZERO], sizeof block->out_zeros);
+}
+
+static void read_floats(const epilogue *self, char *data, int64_t stride, int64_t first,
+                        int64_t count, float *to) {
+  tile line = {.data = data + first * stride, .column_stride = stride};
+  tile_load(&self->float_type, &line, 1, count, (char *)to, 0);
+}
+
+void epilogue_select(const epilogue *self, const operands *at, const int64_t offsets[],
+                     int64_t count, column_block *block) {
+  int64_t first = offsets[IN_CHANNELS];
+  block->count = count;
+  block->out = at->data[OUT] + offsets[OUT];
+  block->residual = at->data[RESIDUAL] + offsets[IN_RESIDUAL];
+  block->has_weight_zeros = false;
+  memset(block->weight_zeros, 0, sizeof block->weight_zeros);
+  for (int64_t i = 0; (self->has_weight_zero || self->weight_flip) && i < count; i++) {
+    char stored =
+        self->has_weight_zero ? at->data[WEIGHT_ZERO][(first + i) * self->zero_stride] : 0;
+    block->weight_zeros[i] = (uint32_t)(int8_t)(stored ^ self->weight_flip);
+    block->has_weight_zeros |= block->weight_zeros[i] != 0;
+  }
+  if (!self->has_scales) return;
+  float x_scale = *(const float *)at->data[X_SCALE];
+  read_floats(self, at->data[WEIGHT_SCALE], self->scale_stride, first, count, block->scales);
+  for (int64_t i = 0; i < count; i++) block->scales[i] *= x_scale;
+  if (!self->has_bias) return;
+  read_floats(self, at->data[BIAS], self->bias_stride, first, count, block->bias);
+}
+
+/* Finishes rows that are evenly spaced in the output and the residual. */
+static void finish_run(const epilogue *self, const column_block *block, const cursor *at,
+                       int64_t rows, uint32_t *sums) {
+  const loop *down = &self->rows.loops[0];
+  int64_t columns = block->count, count = rows * columns;
+  tile out = tile_of(block->out + at->offsets[OUT], down, &self->columns, OUT);
+  if (!self->has_scales) {
+    tile_store(&self->out_type, &out, rows, columns, (char *)sums,
+               INTEGER_BLOCK_COLUMNS * sizeof *sums);
+    return;
+  }
+  _Alignas(CACHE_LINE) float values[TILE_ELEMENTS];
+  char *spare = (char *)sums;
+  self->simd->quantising->rescale(values, sums, block->scales, block->bias, rows, columns);
+  if (self->activation) convert(self->activation, values, values, count);
+  if (self->add_residual) {
+    tile residual =
+        tile_of(block->residual + at->offsets[IN_RESIDUAL], down, &self->columns, IN_RESIDUAL);
+    const void *terms[] = {values, tile_read(&self->float_type, residual, rows, columns, spare)};
+    self->add_residual(values, terms, count);
+  }
+  if (self->requantise) {
+    self->requantise(spare, (const void *[]){values, block->out_scales, block->out_zeros}, count);
+  }
+  tile_write(&self->out_type, out, rows, columns, self->requantise ? spare : (char *)values);
+}
+
+void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
+                     int64_t rows, uint32_t *sums) {
+  for (int64_t row = 0, run; row < rows; row += run) {
+    cursor at;
+    cursor_seek(&at, &self->rows, first_row + row);
+    run = min64(rows - row, self->rows.loops[0].extent - at.indices[0]);
+    finish_run(self, block, &at, run, sums + row * INTEGER_BLOCK_COLUMNS);
+  }
+}

@@ -1,0 +1,58 @@
+/* From the exact sums of an 8-bit product to its output: the scales, the bias, the activation, the
+ * residual and requantisation, all while the sums are in the L1 cache. */
+#ifndef KERNELS_INTEGER_EPILOGUE_H
+#define KERNELS_INTEGER_EPILOGUE_H
+
+#include "kernels/integer/operands.h"
+
+/* Sums come in bands of at most this many rows, which are INTEGER_BLOCK_COLUMNS apart. */
+#define BAND_ROWS (TILE_ELEMENTS / INTEGER_BLOCK_COLUMNS)
+
+/* The output is seen as a matrix with a column for each channel. */
+typedef struct {
+  const simd_path *simd;
+  loop_nest rows; /* each step is 1 */
+  loop columns;
+  format out_type, float_type;
+  bool has_x_zero, has_weight_zero, has_scales, has_bias;
+  uint8_t x_flip, weight_flip;
+  int64_t zero_stride, scale_stride, bias_stride;      /* from one channel to the next */
+  map_routine *activation, *add_residual, *requantise; /* or NULL */
+} epilogue;
+
+/* The output's rows run along `row_axes`, in row-major order, and its channels along `axis`. */
+dsdk_status epilogue_plan(epilogue *self, const simd_path *simd, const dsdk_call *call,
+                          axis_set row_axes, uint32_t axis, dsdk_sink *sink);
+
+/* The loop along an axis of the output, with the strides of the output and the residual. */
+loop output_loop(const dsdk_call *call, uint32_t axis);
+
+/* The zero point of x as it is stored. */
+static inline uint8_t x_zero_of(const epilogue *self, const operands *at) {
+  return self->has_x_zero ? *(const uint8_t *)at->data[X_ZERO] : 0;
+}
+
+/* What one task knows of its columns. */
+typedef struct {
+  int64_t count;
+  char *out, *residual; /* their first rows */
+  /* After the flips. Those past `count` are zero. */
+  uint32_t x_zero, weight_zeros[INTEGER_BLOCK_COLUMNS];
+  bool has_weight_zeros; /* that are not zero */
+  float scales[INTEGER_BLOCK_COLUMNS], bias[INTEGER_BLOCK_COLUMNS];
+  float out_scales[TILE_ELEMENTS];
+  uint8_t out_zeros[TILE_ELEMENTS];
+} column_block;
+
+/* Readies a block for any number of calls of epilogue_select. */
+void epilogue_begin(const epilogue *self, const operands *at, column_block *block);
+
+/* Moves it to `count` columns. `offsets` are those of a cursor at the first. */
+void epilogue_select(const epilogue *self, const operands *at, const int64_t offsets[],
+                     int64_t count, column_block *block);
+
+/* Writes the output of a band. The sums are lost. */
+void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
+                     int64_t rows, uint32_t *sums);
+
+#endif
