@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 _MADE_UP_LIMIT = 2**28  # elements
 
+model_argument = click.argument("model_path", metavar="MODEL.onnx", type=click.Path(path_type=Path))
+device_option = click.option(
+    "--device", "target", metavar="D", help="A device, or the path of a plugin's file."
+)
+
 
 def _by_name(flag: str, pairs: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
@@ -70,10 +75,8 @@ def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
 def model_options(command: Any) -> Any:
     """The arguments of `open_model`, but for `written`."""
     decorators = (
-        click.argument("model_path", metavar="MODEL.onnx", type=click.Path(path_type=Path)),
-        click.option(
-            "--device", "target", metavar="D", help="A device, or the path of a plugin's file."
-        ),
+        model_argument,
+        device_option,
         click.option(
             "--input", "paths", multiple=True, metavar="NAME=F.npy", help="An input's values."
         ),

@@ -9,7 +9,7 @@ from framework_core.io.state import State, Stateful
 from framework_core.tensor import Tensor, ops
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """The module that `to_static` has wrapped, if this is one."""
     inner = getattr(value, "__wrapped__", None) if callable(value) else None
     return inner if isinstance(inner, Module) else value
@@ -27,7 +27,7 @@ def _walk(value: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator
     """Everything within a module or a container, by dotted name. It follows no way back up."""
     above = (*above, id(value))
     for key, member in _items(value):
-        item = _unwrapped(member)
+        item = unwrapped(member)
         if id(item) not in above:
             yield f"{prefix}{key}", item
             yield from _walk(item, f"{prefix}{key}.", above)
@@ -88,7 +88,9 @@ class Module(Stateful):
         if dtype is not None and (dtype := dtypes.as_dtype(dtype)) not in dtypes.FLOATS:
             raise DTypeError(f"a module's dtype must be a float, not {dtype}")
 
-        def converted(x: Tensor) -> Tensor:
+        def converted(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
             result = source = x.detach()
             if device is not None:
                 result = result.to_device(device)
@@ -97,7 +99,7 @@ class Module(Stateful):
             result.requires_grad = x.is_leaf
             return x if result is source else result
 
-        _replaced(self, converted, {})
+        replaced(self, converted, {})
         return self
 
     def __repr__(self) -> str:
@@ -116,14 +118,26 @@ def _is_leaf(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_leaf
 
 
-def _replaced(value: Any, convert: Callable[[Tensor], Tensor], done: dict[int, Any]) -> Any:
-    """`done` keeps shared tensors shared. It holds the originals, so that no id is used again."""
+def named_modules(module: Module) -> dict[str, Module]:
+    """Under every name that each has. The module's own is empty."""
+    return {"": module} | {name: x for name, x in _walk(module) if isinstance(x, Module)}
+
+
+def replaced(value: Any, convert: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    """Puts what `convert` gives in the place of everything within a module or a container.
+
+    `done` keeps what is shared so. It holds the originals, so that no id is used again.
+    """
     if id(value) in done:
         return done[id(value)][1]
-    done[id(value)] = value, convert(value) if isinstance(value, Tensor) else value
-    holder = vars(module) if isinstance(module := _unwrapped(value), Module) else value
+    module = unwrapped(value)
+    if (substitute := convert(module)) is not module:
+        done[id(value)] = value, substitute
+        return substitute
+    done[id(value)] = value, value
+    holder = vars(module) if isinstance(module, Module) else value
     items = _items(holder)
-    new = [_replaced(item, convert, done) for _, item in items]
+    new = [replaced(item, convert, done) for _, item in items]
     changed = [(key, x) for (key, old), x in zip(items, new, strict=True) if x is not old]
     if changed and isinstance(value, tuple):
         done[id(value)] = value, getattr(value, "_make", tuple)(new)

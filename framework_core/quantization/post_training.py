@@ -1,0 +1,94 @@
+"""Post-training quantisation of an ONNX model, from its file to the new one."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from device_sdk import Device, InvalidArgumentError, UnsupportedError, files, get_device
+from framework_core.onnx.loader import spec_of
+from framework_core.quantization import opening
+from framework_core.quantization.measuring import Measurer
+from framework_core.quantization.network import Network, names_in
+from framework_core.quantization.observer import check_percentile
+from framework_core.quantization.placement import Placement, place
+from framework_core.quantization.products import find_products
+from framework_core.quantization.qdq import Writer
+from framework_core.quantization.report import Report
+from framework_core.quantization.samples import Samples
+
+PathLike = str | os.PathLike[str]
+
+
+def _check_output(output: Path, sources: Iterable[Path]) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        problem = "it is a folder" if output.is_dir() else "its folder does not exist"
+        raise InvalidArgumentError(f"cannot write {output}: {problem}")
+    for source in sources:
+        if output.exists() and source.exists() and output.samefile(source):
+            raise InvalidArgumentError(f"the output would overwrite {source}")
+
+
+def _check_layers(network: Network, placement: Placement, left: list[str]) -> None:
+    if not placement.layers:
+        reasons = ["every layer is skipped"] if placement.skipped else left
+        listed = "; ".join(reasons) or "the model has no Conv, Gemm or MatMul"
+        raise UnsupportedError(f"there is nothing to quantise: {listed}")
+    for layer in placement.layers:
+        values = (network.value(layer.node.input[1]), layer.bias(network))
+        if not all(np.isfinite(x).all() for x in values if x is not None):
+            raise InvalidArgumentError(f"the weights of {layer.name!r} hold NaN or infinity")
+
+
+def quantize_onnx(
+    model: PathLike | ModelProto, /, calibration: PathLike | Mapping[str, Any], output: PathLike, *,
+    percentile: float | None = None, skip: Iterable[str] = (), signed_weights: bool = False,
+    device: str | Device | None = None,
+) -> Report:  # fmt: skip
+    """Writes a float32 model to `output` as a QDQ model, and reports each layer's error.
+
+    `calibration` is an .npz file or a dict, with the samples of each input along the first axis.
+    Ranges are min-max, or clip all beyond `percentile` at either end. `skip` names layers and
+    tensors that stay float. Weights are stored as uint8 around 128, or with `signed_weights` as
+    int8 around 0. Calibration runs on `device`.
+    """
+    check_percentile(percentile)
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    target, path = get_device(device), Path(output).expanduser()
+    proto, sources = opening.read(model)
+    if isinstance(calibration, str | os.PathLike):
+        sources.add(Path(calibration).expanduser())
+    _check_output(path, sources)
+    known = names_in(proto.graph)
+    network = Network(opening.normalised(proto, target), target)
+    del proto
+    if not network.inputs:
+        raise UnsupportedError("the model has no input to calibrate it with")
+    with contextlib.ExitStack() as stack:
+        specs = {info.name: spec_of(info, "input") for info in network.inputs}
+        samples = Samples(calibration, specs, stack)
+        opening.unflatten_softmaxes(network, next(samples.batches(1))[1])
+        products, left = find_products(network)
+        placement = place(network, products, skip, known)
+        _check_layers(network, placement, left)
+        measurer = Measurer(network, placement, samples)
+        ranges = measurer.ranges(percentile)
+        writer = Writer(network, placement, ranges, signed_weights)
+        nodes, rounded = writer.model()
+        layers, outputs = measurer.errors(writer, nodes, rounded)
+    try:
+        with files.replacing(path) as file:
+            file.write(network.export(nodes).SerializeToString())
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
+    used = {name for product in placement.skipped for name in (product.name, *product.aliases)}
+    notes = (
+        *(f"Left in float: {line}" for line in left),
+        *(f"{name} is no part of a layer: it stays float" for name in skip if name not in used),
+        *(f"{name} is 0 in every calibration sample" for name, x in ranges.items() if not any(x)),
+    )
+    return Report(layers, outputs, tuple(x.name for x in placement.skipped), notes, samples.count)

@@ -1,0 +1,44 @@
+"""What quantising a model did to it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class LayerError(NamedTuple):
+    """Errors are root mean squares, over that of the float result: 0.01 is 1%, or 40 dB."""
+
+    operator: str
+    alone: float  # with float inputs, and only this layer quantised
+    accumulated: float  # in the quantised model
+    effect: float  # on the worst output, with only this layer quantised; on a few samples
+
+
+@dataclass(frozen=True)
+class Report:
+    """Measured on the calibration samples. Print it."""
+
+    #: The quantised layers in order, by the names that `skip` takes.
+    layers: dict[str, LayerError]
+    #: The error of each output of the model. It is NaN where the shapes differ.
+    outputs: dict[str, float]
+    skipped: tuple[str, ...]
+    notes: tuple[str, ...]
+    samples: int
+
+    def __str__(self) -> str:
+        width = max(map(len, ("layer", *self.layers)))
+        lines = [f"{'layer':<{width}}  operator    alone  accumulated   effect"]
+        lines += [
+            f"{name:<{width}}  {operator:<8}  {alone:7.2%}  {accumulated:11.2%}  {effect:7.2%}"
+            for name, (operator, alone, accumulated, effect) in self.layers.items()
+        ]
+        worst = sorted(self.layers, key=lambda name: -self.layers[name].effect)[:3]
+        lines += [
+            "",
+            f"Errors are relative to the float model, over {self.samples} samples.",
+            *(f"Output {name}: {error:.2%}" for name, error in self.outputs.items()),
+            f"Largest effects on the output, to skip first: {', '.join(worst)}",
+            *([f"Skipped: {', '.join(self.skipped)}"] if self.skipped else []),
+            *self.notes,
+        ]
+        return "\n".join(lines)
