@@ -247,8 +247,8 @@ def _draw_factors(
 def _draw_matrices(draw: Draw, batch: Shape = ()) -> tuple[list[Shape], Shape, dict[str, Any]]:
     """The factors' shapes, the output's, and the keywords."""
     m, k, n = products.matrix_extents(draw)
-    if draw.values == "stress":  # long sums
-        m, n, k = sorted((m, k, n))
+    if draw.values == "stress" and draw.sizes == "long":  # sums far past what float32 holds
+        m, k, n = min(m, 19), draw.choice((4099, 6151)), min(n, 35)
     elif draw.sizes == "small" and draw.flag():
         m = n  # so that the extent does not give the channels' axis away
     return [(*batch, m, k), (*batch, k, n)], (m, n), {}
@@ -287,11 +287,12 @@ def _layer_sample(draw: Draw, dtype: DType, shapes: list[Shape], out: Shape, key
         activation = draw.in_turn(list(products.ACTIVATIONS))
         x_scale = draw_scales(draw, ())
         weight_scale = draw.rng.uniform(0.5, 2, extent) / (x_scale * 1e4 * math.sqrt(terms))
-        out_scale = draw.rng.uniform(0.01, 0.05)
+        weight_scale = weight_scale * draw.rng.choice((1, 1, 1, -1), extent)  # as batch norm does
+        out_scale = np.exp2(draw.rng.uniform(-9, -5))  # so that some results saturate
         bias, residual = (draw.array(shape, dtypes.float32, tame=True) for shape in (out[1:2], out))
     optional = [draw.choice((None, bias, bias)), draw.choice((None, residual))]
     floats = [x_scale, weight_scale, *optional, None if kind == "float" else out_scale]
-    out_zero = None if kind == "float" else draw_bytes(draw, (), draw.choice(BYTES))
+    out_zero = None if kind == "float" else draw_bytes(draw, (), draw.choice((BYTES[0], *BYTES)))
     operands = [
         *factors,
         *(x if x is None else np.asarray(x, np.float32) for x in floats),
@@ -310,7 +311,7 @@ _LAYER_INPUTS = _inputs(
 _RESIDUAL = [spec.name for spec in _LAYER_INPUTS].index("residual")
 _LAYER_BOUND = Bound(
     2, _layer_error, "8 eps (|scaled sums| + |bias| + |residual|), or 24 eps with a GELU; an "
-    "8-bit output is that of any value so near", signed_zeros=False, requantises=True,
+    "8-bit output may be off by the steps that so much can move it", signed_zeros=False, requantises=True,
 )  # fmt: skip
 _FACTORS = (
     " Each factor is int8 or uint8, and its zero point has the same dtype, or is absent and 0. The "
@@ -332,7 +333,8 @@ OPS = (
     OpDef("quantized_linear", "composite",
           "y = activation(integer_matmul(x[m, k], weight[k, n], x_zero, weight_zero[n]) * x_scale "
           "* weight_scale[n] + bias[n]) + residual[m, n], with the activations of linear. Floats "
-          "are float32, and the other scales are 0-d. The output is y, or with out_scale and "
+          "are float32, weight_scale may be negative, and "
+          "the other scales are 0-d. The output is y, or with out_scale and "
           "out_zero it is quantize(y, out_scale, out_zero). A kernel may combine the scales in any "
           "order, so a value very near a tie may round either way. With scales that are powers of "
           "two a tie is exact, and must go to even before out_zero is added.",

@@ -192,10 +192,10 @@ def _dequantize_sample(draw: Draw, dtype: DType) -> Sample:
 def _dynamic_sample(draw: Draw, dtype: DType) -> Sample:
     shape = draw.shape()
     if draw.values == "special":
-        x = draw.array(shape, dtype, tame=True)
-        finite = np.where(np.isfinite(x), x, 0)
-        kinds = (np.where(np.isnan(x), 1, x), finite * 0, x, finite * _TINY, np.abs(x))
-        return Sample([draw.in_turn(kinds)])
+        x = np.asarray(draw.rng.standard_normal(shape), dtype)
+        one = (np.arange(x.size) == draw.rng.integers(max(x.size, 1))).reshape(shape)
+        nan, infinite = np.where(one, np.nan, x), np.where(one, x * np.inf, x)
+        return Sample([np.asarray(draw.in_turn((nan, x * 0, infinite, x * _TINY, nan)), dtype)])
     # The two extremes fix the scale, so that the other values can be put near its ties.
     low, high = np.float32(draw.rng.uniform(0.1, 8, 2) * draw.choice(((-1, 1), (0, 1), (-1, 0))))
     scale = (high - low) / np.float32(255)
@@ -220,7 +220,8 @@ OPS = (
           "round(x / scale) + zero_point for a float32 x, held to the whole range of zero_point's "
           "dtype: [-128, 127] or [0, 255]. Without a zero_point it is int8. The quotient is the "
           "correctly rounded float32 one, which a product with 1 / scale is not, and its ties go "
-          "to even. Infinities saturate, and NaN becomes zero_point." + _PARAMETERS,
+          "to even. Infinities saturate, and NaN becomes zero_point." + _PARAMETERS
+          + " The decomposition is exact only where divide is correctly rounded.",
           _SCALED, BYTES, _quantize_rule, _quantize, _quantize_sample,
           decomposition=_quantize_parts, attributes={"axis": "int"}),
     OpDef("dequantize", "composite",

@@ -38,6 +38,11 @@ KINDS = (
     "constants",
     "compilation",
     "definitions",
+    "int8 rounding",
+    "int8 range",
+    "int8 sums",
+    "channels",
+    "zero points",
 )
 
 
@@ -79,6 +84,31 @@ PACK = "pack(device, graph->call->inputs[i], id)"
 STORE = "compilation->store(compilation->context, code, bytes);"
 RESOLVE = "resolve(&code->code[i].job, code->code[i].kernel);"
 DENSE = "EACH(a, {0}.rank) {0}.strides[a] = after(&{0}, a);"
+ROUND = "steps = nearbyintf(steps) + zero;"
+TERM = "total += (u - left_zero) * (w - right_zero);"
+TAP = "sum += (pixel - origin) * (whole(&t->in[WEIGHT], f * taps + tap) - filter_zero);"
+CHANNEL = "int64_t channel = position_on(t->result, 1, i);"
+ROUNDERS = ("quantize", "dynamic_quantize", "quantized_linear", "quantized_conv2d")
+MATRIX_PRODUCTS = ("integer_matmul", "quantized_linear")
+CONVOLUTIONS = ("integer_conv2d", "quantized_conv2d")
+
+
+def in_each(groups, kind, name, edits):
+    """One edit, which the cases of each of several ops must catch by themselves."""
+    return [Fault(kind, f"{name} in {group}", group, edits) for group in groups]
+
+
+def in_pairs(total, first, second, first_zero, second_zero, last):
+    """Sums as x86's pmaddubsw makes them: two products of uint8 and int8, held to 16 bits."""
+    return (
+        f"int32_t p = {first}, q = {second}; pair += p * q;"
+        f"{total} += {first_zero} * {second_zero} - p * {second_zero} - q * {first_zero};"
+        f"if (++held % 2 == 0 || held == {last}) {{"
+        "  if (t->in[X].dtype.code == DSDK_UINT && t->in[WEIGHT].dtype.code == DSDK_INT)"
+        "    pair = pair > 32767 ? 32767 : pair < -32768 ? -32768 : pair;"
+        f"  {total} += pair; pair = 0; }}"
+    )
+
 
 # fmt: off
 FAULTS = [
@@ -555,5 +585,90 @@ FAULTS = [
     Fault("definitions", "a signature without outputs", "custom/table", {"-> out[...]": ""}),
     Fault("definitions", "a kernel for an op that is not declared", "custom/table",
           {'{"specimen.swish", swish_kernel': '{"specimen.silu", swish_kernel'}),
+
+    *in_each(ROUNDERS, "int8 rounding", "ties away from zero",
+             {ROUND: "steps = roundf(steps) + zero;"}),
+    *in_each(ROUNDERS, "int8 rounding", "ties upwards",
+             {ROUND: "steps = (float)floor(steps + 0.5) + zero;"}),
+    *in_each(ROUNDERS, "int8 rounding", "zero point added before rounding",
+             {ROUND: "steps = nearbyintf(steps + zero);"}),
+    *in_each(ROUNDERS[::2], "int8 rounding", "truncation",
+             {ROUND: "steps = truncf(steps) + zero;"}),
+    Fault("int8 rounding", "quantize multiplies by the reciprocal", "quantize",
+          {"real(t->in, i) / real(&t->in[1], c)": "real(t->in, i) * (1 / real(&t->in[1], c))"}),
+    Fault("int8 rounding", "dynamic_quantize multiplies by the reciprocal", "dynamic_quantize",
+          {"real(t->in, i) / step": "real(t->in, i) * (1 / step)"}),
+    Fault("int8 rounding", "the dynamic scale is a product with 1 / 255", "dynamic_quantize",
+          {"(top - bottom) / 255": "(top - bottom) * (1.0f / 255)"}),
+    Fault("int8 rounding", "the quotient is taken in double", "quantize",
+          {"real(t->in, i) / real(&t->in[1], c)":
+               "(float)rint(real(t->in, i) / (double)real(&t->in[1], c))"}),
+    Fault("int8 rounding", "the zero point is scaled by itself", "dequantize",
+          {"centred * real(&t->in[1], c)":
+               "whole(t->in, i) * real(&t->in[1], c) - whole(&t->in[2], c) * real(&t->in[1], c)"}),
+
+    *in_each(("quantize", *ROUNDERS[2:]), "int8 range", "a range cut at -127",
+             {"is_signed ? -128 : 0": "is_signed ? -127 : 0"}),
+    *in_each(MATRIX_PRODUCTS, "int8 range", "a weight of -128 read as -127",
+             {TERM: "w += w == -128;" + TERM}),
+    *in_each(ROUNDERS[::2], "int8 range", "wrapping in place of saturation",
+             {"fmaxf(lowest, fminf(steps, highest))": "steps"}),
+    Fault("int8 range", "conversion to int32 comes before saturation", "quantize",
+          {ROUND: "steps = fabsf(steps) < 0x1p31f ? nearbyintf(steps) + zero : -0x1p31f;"}),
+    Fault("int8 range", "uint8 read as int8", "dequantize",
+          {": *(uint8_t *)element": ": *(int8_t *)element"}),
+    Fault("int8 range", "the dynamic range need not hold 0", "dynamic_quantize",
+          {"float bottom = 0, top = 0;":
+               "float bottom = t->in->count ? real(t->in, 0) : 0, top = bottom;"}),
+    Fault("int8 range", "zeros get a scale of 0", "dynamic_quantize",
+          {"if (step < FLT_MIN) step = 1;": "if (!t->in->count || (step && step < FLT_MIN)) step = 1;"}),
+    Fault("NaN dropped", "NaN is quantised as the highest value", "quantize",
+          {"isnan(ratio) ? 0 : ratio": "ratio"}),
+    Fault("NaN dropped", "the dynamic range skips NaN", "dynamic_quantize",
+          {"|| isnan(element)": ""}),
+
+    *in_each(MATRIX_PRODUCTS, "int8 sums", "saturating 16-bit pairs",
+             {"int32_t total = 0;": "int32_t total = 0, pair = 0, held = 0;",
+              TERM: in_pairs("total", "u", "w", "left_zero", "right_zero", "depth")}),
+    *in_each(CONVOLUTIONS, "int8 sums", "saturating 16-bit pairs",
+             {"int32_t sum = 0;": "int32_t sum = 0, pair = 0, held = 0;",
+              TAP: in_pairs("sum", "pixel", "whole(&t->in[WEIGHT], f * taps + tap)", "origin",
+                            "filter_zero", "taps")}),
+    *in_each(MATRIX_PRODUCTS, "int8 sums", "sums through float32",
+             {"int32_t total = 0;": "float total = 0;"}),
+    *in_each(CONVOLUTIONS, "int8 sums", "sums through float32",
+             {"int32_t sum = 0;": "float sum = 0;"}),
+    Fault("int8 sums", "centred values kept in 8 bits", "integer_matmul",
+          {TERM: "total += (u - left_zero) * (int8_t)(w - right_zero);"}),
+
+    Fault("channels", "quantize takes the first axis of that extent", "quantize",
+          {"position_on(t->in, t->channel_axis, i);":
+               "0; while (c < t->channel_axis && t->in->shape[c] != t->in[1].count) c++;"
+               "c = position_on(t->in, c, i);"}),
+    Fault("channels", "dequantize takes the last axis of that extent", "dequantize",
+          {"position_on(t->result, t->channel_axis, i);":
+               "t->in->rank - 1; while (c > 0 && t->in->shape[c] != t->in[1].count) c--;"
+               "c = position_on(t->in, c, i);"}),
+    Fault("channels", "weight scales go by row", "quantized_linear",
+          {CHANNEL: "int64_t channel = position_on(t->result, 0, i) % t->result->shape[1];"}),
+    Fault("channels", "weight scales go as if channels came last", "quantized_conv2d",
+          {CHANNEL: "int64_t channel = i % t->result->shape[1];"}),
+    Fault("channels", "weight scales start again in each group", "quantized_conv2d",
+          {CHANNEL: CHANNEL + "if (t->groups) channel %= t->result->shape[1] / t->groups;"}),
+    *in_each(ROUNDERS[2:], "channels", "one weight scale for all",
+             {"real(&t->in[WEIGHT_SCALE], channel)": "real(&t->in[WEIGHT_SCALE], 0)"}),
+    *in_each(MATRIX_PRODUCTS, "channels", "one weight zero point for all",
+             {"whole(&t->in[WEIGHT_ZERO], column)": "whole(&t->in[WEIGHT_ZERO], 0)"}),
+
+    *in_each(MATRIX_PRODUCTS, "zero points", "the weight's zero point ignored",
+             {TERM: "total += (u - left_zero) * w;"}),
+    *in_each(MATRIX_PRODUCTS, "zero points", "the zero points' product left out",
+             {TERM: "total += u * w - u * right_zero - w * left_zero;"}),
+    *in_each(CONVOLUTIONS, "zero points", "padding with 0", {"+ x) : origin;": "+ x) : 0;"}),
+    Fault("zero points", "dequantize ignores the zero point", "dequantize",
+          {"whole(t->in, i) - whole(&t->in[2], c)": "whole(t->in, i)"}),
+    Fault("zero points", "relu cuts at the integer 0", "quantized_linear",
+          {"whole(&t->in[OUT_ZERO], 0));": "whole(&t->in[OUT_ZERO], 0));"
+           "if (*t->activation == 'r' && whole(t->result, i) < 0) *at(t->result, i) = 0;"}),
 ]
 # fmt: on

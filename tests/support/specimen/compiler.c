@@ -101,7 +101,8 @@ static void release_graph(dsdk_device *device, dsdk_executable *executable) {
 static dsdk_status translate(dsdk_device *device, const char *op, dsdk_call call, instruction *into,
                              dsdk_sink *sink) {
   const dsdk_kernel_table *table = known_kernels;
-  for (into->kernel = 0; into->kernel < table->kernel_count; into->kernel++) {
+  uint32_t with_jobs = table->kernel_count - QUANTISED_KERNELS;
+  for (into->kernel = 0; into->kernel < with_jobs; into->kernel++) {
     const dsdk_kernel *kernel = table->kernels[into->kernel];
     if (strcmp(kernel->op, op) != 0) continue;
     dsdk_prepared made = {.size = sizeof made};

@@ -1,8 +1,7 @@
 /* Kernels for float32 and, where the table says so, float16 and int32. */
 #include "specimen.h"
 
-/* Element `i`, counted in row-major order. */
-static char *at(view *v, int64_t i) {
+char *at(view *v, int64_t i) {
   int64_t offset = 0;
   for (int axis = v->rank - 1; axis > 0; axis--) {
     offset += i % v->shape[axis] * v->strides[axis];
@@ -328,11 +327,11 @@ static dsdk_status launch(dsdk_device *device, const dsdk_call *call, dsdk_sink 
 void resolve(job *j, uint32_t position) { j->kernel = rows[position].kernel; }
 
 const dsdk_kernel_table *kernel_table(void) {
-  static dsdk_kernel kernels[ROWS];
-  static const dsdk_kernel *list[ROWS];
-  static const dsdk_kernel_table table = {sizeof table, ROWS, list};
+  static dsdk_kernel kernels[ROWS + QUANTISED_KERNELS];
+  static const dsdk_kernel *list[ROWS + QUANTISED_KERNELS];
+  static const dsdk_kernel_table table = {sizeof table, sizeof list / sizeof *list, list};
+  uint32_t layouts = DSDK_ACCEPTS_STRIDES | DSDK_ACCEPTS_NEGATIVE_STRIDES | DSDK_ACCEPTS_OFFSETS;
   EACH(i, ROWS) {
-    uint32_t layouts = DSDK_ACCEPTS_STRIDES | DSDK_ACCEPTS_NEGATIVE_STRIDES | DSDK_ACCEPTS_OFFSETS;
     kernels[i] = (dsdk_kernel){.size = sizeof *kernels,
                                .op = rows[i].op,
                                .op_version = 1,
@@ -341,7 +340,8 @@ const dsdk_kernel_table *kernel_table(void) {
                                .prepare = prepare,
                                .launch = launch,
                                .release = release};
-    list[i] = &kernels[i];
   }
+  EACH(i, QUANTISED_KERNELS) kernels[ROWS + i] = quantised_kernel(i, DSDK_ACCEPTS_EMPTY | layouts);
+  EACH(i, table.kernel_count) list[i] = &kernels[i];
   return &table;
 }

@@ -4,6 +4,7 @@
 #ifndef SPECIMEN_H
 #define SPECIMEN_H
 
+#include <float.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -66,6 +67,12 @@ typedef struct job {
 /* Gives a job the function of the kernel at this position in the table. */
 void resolve(job *j, uint32_t position);
 view view_of(dsdk_device *device, const dsdk_tensor *t);
+/* Element `i`, counted in row-major order. */
+char *at(view *v, int64_t i);
+
+/* These come last in the table. */
+enum { QUANTISED_KERNELS = 7 };
+dsdk_kernel quantised_kernel(int position, uint32_t accepts);
 
 extern const dsdk_stream_table stream_table;
 extern const dsdk_graph_table graph_table;
