@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 
 from device_sdk import InvalidArgumentError, UnsupportedError
 from device_sdk.dtypes import DType, Shape
-from framework_core.onnx.operators import OPERATORS
+from framework_core.onnx.operators import OPERATORS, microsoft
 
 OLDEST_OPSET, NEWEST_OPSET = 9, min(29, onnx.defs.onnx_opset_version())
 _MAX_NODES, _MAX_DEPTH = 1_000_000, 64
@@ -48,6 +48,8 @@ def opsets_of(owner: onnx.ModelProto | FunctionProto) -> Opsets:
 
 
 def _schema(kind: str, domain: str, opset: int) -> OpSchema | None:
+    if domain == microsoft.DOMAIN:
+        return microsoft.SCHEMAS.get(kind) if opset == 1 else None
     try:
         return onnx.defs.get_schema(kind, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the latter for a damaged name or version

@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM_INT8 = "model_quantized.onnx"
 SENTENCES = [
     "A chip vendor writes the backend once.",
     "Hi.",
@@ -22,8 +23,8 @@ LIGHT_NETWORKS = (
 )  # fmt: skip
 
 
-def minilm():
-    """The real model's path, and tokenised, padded sentences."""
+def minilm(file="model.onnx"):
+    """The real model's path, and tokenised, padded sentences. In int8 it is MINILM_INT8."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -31,7 +32,7 @@ def minilm():
     ids = [[token for token in tokenizer.encode(text).ids if token] for text in SENTENCES]
     padded = np.array([row + [0] * (max(map(len, ids)) - len(row)) for row in ids])
     feed = {"input_ids": padded, "attention_mask": np.sign(padded), "token_type_ids": padded * 0}
-    return hf_hub_download(MINILM, "onnx/model.onnx"), feed
+    return hf_hub_download(MINILM, f"onnx/{file}"), feed
 
 
 def tiny_encoder():
@@ -121,9 +122,13 @@ def light_network(name, seed=0):
     return result
 
 
-def onnxruntime_outputs(model, feed):
+def onnxruntime_outputs(model, feed, *, optimize=True):
+    """Its optimiser turns QDQ into uint8 by int8 products, which saturate without VNNI."""
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(3)
+    options = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source).run(None, feed)
+    return onnxruntime.InferenceSession(source, options).run(None, feed)

@@ -10,12 +10,11 @@ import numpy as np
 from device_sdk import Device, dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.dtypes import HostArray
 from device_sdk.ops.quantisation import BYTES, saturated
 from framework_core.graph.ir import Graph, Operation, Value
 from framework_core.graph.passes import simplify
 from framework_core.graph.passes.editing import sweep
-from framework_core.graph.passes.fusions import is_tensor, on_the_device
+from framework_core.graph.passes.fusions import are_constant, is_tensor, on_the_device
 from framework_core.graph.passes.matching import number_of
 from framework_core.graph.passes.rewriting import NATIVE, Emitter, Rule, always, rewrite, rule
 
@@ -83,6 +82,20 @@ def _quantised(o: Emitter, x: Any) -> _Quantised | None:
     return _Quantised(o.graph.view(dense, layout, first), scale, zero, axis)
 
 
+def _is_all(x: Value | None, number: int) -> bool:
+    return x is not None and x.data is not None and bool(np.all(x.data.host() == number))
+
+
+def _plainest(o: Emitter, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None) -> list[Any]:
+    """The operands of a product, with as few zero points as give the same sums.
+
+    A uint8 weight around 128 is an int8 one around 0, which is what most hardware multiplies.
+    """
+    if _is_all(w_zero, 128) and are_constant(w):
+        w, w_zero = o.cast(o.bitwise_xor(w, 128), dtype=BYTES[0]), None
+    return [x, w, *(None if _is_all(zero, 0) else zero for zero in (x_zero, w_zero))]
+
+
 def _factors(o: Emitter, x: Any, w: Any, channels: int) -> tuple[list[Any], list[Value]] | None:
     """The operands of an integer product, and their scales. w may have one for each channel."""
     left, right = _quantised(o, x), _quantised(o, w)
@@ -90,7 +103,7 @@ def _factors(o: Emitter, x: Any, w: Any, channels: int) -> tuple[list[Any], list
         return None
     if right.axis is not None and right.axis != channels % len(w.layout.shape):
         return None
-    return [left.values, right.values, left.zero, right.zero], [left.scale, right.scale]
+    return _plainest(o, left.values, right.values, left.zero, right.zero), [left.scale, right.scale]
 
 
 def _fused(
@@ -137,10 +150,6 @@ def _looked_up(o: Emitter, table: Any, indices: Value, axis: int) -> Value | Non
     return o.graph.view(rows, Layout(dtypes.float32, shape))
 
 
-def _constant(x: Any) -> HostArray | None:
-    return x.data.host() if is_tensor(x) and x.data else None
-
-
 def _grid(scale: Any, zero: Value | None) -> tuple[float, int] | None:
     """A constant scale and zero point, whose products with 8-bit values are normal numbers."""
     step, origin = number_of(scale), 0 if zero is None else number_of(zero)
@@ -182,17 +191,13 @@ def _rules() -> list[Rule]:
     ]
 
 
-def _without_zeros(graph: Graph, op: Operation) -> Sequence[Value] | None:
-    """A product without those zero points that are known to be 0, which spares a kernel work."""
+def _simplified(graph: Graph, op: Operation) -> Sequence[Value] | None:
     if op.name not in _PRODUCTS:
         return None
-    operands = list(op.operands)
-    for position, zero in enumerate(operands[2:4], 2):
-        if (values := _constant(zero)) is not None and not values.any():
-            operands[position] = None
-    return (
-        None if operands == op.operands else graph.add(op.name, *operands, **op.attributes).results
-    )
+    given = [*op.operands, None, None][:4]
+    if (plainest := _plainest(Emitter(graph), *given)) == given:
+        return None
+    return graph.add(op.name, *plainest, *op.operands[4:], **op.attributes).results
 
 
 def use_integers(graph: Graph) -> None:
@@ -200,4 +205,4 @@ def use_integers(graph: Graph) -> None:
     if is_quantised(graph):
         rewrite(graph, _rules())
         simplify.fold_constants(graph, dequantising=True)
-        sweep(graph, functools.partial(_without_zeros, graph))
+        sweep(graph, functools.partial(_simplified, graph))

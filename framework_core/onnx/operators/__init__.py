@@ -7,6 +7,7 @@ from framework_core.onnx.operators import (
     convolution,
     elementwise,
     indexing,
+    microsoft,
     normalisation,
     pooling,
     products,
@@ -20,8 +21,8 @@ from framework_core.onnx.operators import (
 )
 
 _FAMILIES = (
-    attention, control, convolution, elementwise, indexing, normalisation, pooling, products,
-    quantisation, random, recurrent, reductions, resampling, searching, shaping,
+    attention, control, convolution, elementwise, indexing, microsoft, normalisation, pooling,
+    products, quantisation, random, recurrent, reductions, resampling, searching, shaping,
 )  # fmt: skip
 
 OPERATORS = {

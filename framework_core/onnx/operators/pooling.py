@@ -9,6 +9,7 @@ import numpy as np
 import framework_core as fc
 from device_sdk import UnsupportedError, dtypes
 from device_sdk.dtypes import HostArray
+from device_sdk.ops.quantisation import BYTES
 from framework_core.onnx.call import Call, Lowering, require
 from framework_core.onnx.operators import windows
 from framework_core.onnx.operators.windows import Axis
@@ -47,6 +48,8 @@ def _max_pool(call: Call, x: Tensor) -> Any:
     require(_all_hold_pixels(axes), "a window holds only padding")
     if len(axes) <= 2 and x.dtype in dtypes.FLOATS and call.output_count == 1:
         return _planar(op.max_pool2d, x, axes, **windows.planar(axes))
+    if len(axes) <= 2 and x.dtype in BYTES and call.output_count == 1:  # exact, and much faster
+        return call.cast(_max_pool(call, call.cast(x, dtypes.float32)), x.dtype)
     results = [x, _numbered(call, x)] if call.output_count > 1 else [x]
     # The last axis goes first, so that the first of equal pixels wins.
     for position, axis in reversed(list(enumerate(axes, 2))):

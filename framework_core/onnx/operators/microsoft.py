@@ -1,0 +1,140 @@
+"""The operators of the domain com.microsoft that ONNX Runtime's quantiser writes.
+
+Each is a standard operator between a dequantize and a quantize, which the passes then fuse. The
+onnx package has no schemas for them, so those are here too.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from onnx.defs import OpSchema
+
+import framework_core as fc
+from framework_core.onnx.call import Call, Lowering, Operator, require
+from framework_core.onnx.operators import elementwise, normalisation, pooling, products
+from framework_core.tensor import Tensor, op
+
+DOMAIN = "com.microsoft"
+_STANDARD = {
+    **elementwise.LOWERINGS, **normalisation.LOWERINGS, **pooling.LOWERINGS, **products.LOWERINGS
+}  # fmt: skip
+
+
+def _standard(kind: str, call: Call, *inputs: Tensor | None) -> Any:
+    return Operator(_STANDARD[kind])(call, inputs)[0]
+
+
+def _requantised(call: Call, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+    zero = call.tensor(np.zeros((), like.dtype)) if zero is None else zero
+    return op.quantize(y, scale, zero)
+
+
+def _floats(*inputs: Any) -> list[Tensor]:
+    """From a tensor, its scale and its zero point in turn."""
+    require(len(inputs) % 3 == 0, "each input needs a scale and a zero point")
+    return [op.dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+
+
+def _unary(compute: Callable[[Call, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda call, x, x_scale, x_zero, y_scale, y_zero=None: _requantised(
+        call, compute(call, *_floats(x, x_scale, x_zero)), y_scale, y_zero, x
+    )
+
+
+def _binary(kind: str) -> Callable[..., Tensor]:
+    def lowering(call: Call, *inputs: Any) -> Tensor:
+        y_scale, y_zero = (*inputs, None)[6:8]
+        y = _standard(kind, call, *_floats(*inputs[:6]))
+        return _requantised(call, y, y_scale, y_zero, inputs[0])
+
+    return lowering
+
+
+def _pool(kind: str) -> Callable[..., Tensor]:
+    def pool(call: Call, x: Tensor) -> Any:
+        if not call["channels_last"]:
+            return _standard(kind, call, x)
+        return fc.moveaxis(_standard(kind, call, fc.moveaxis(x, -1, 1)), 1, -1)
+
+    return _unary(pool)
+
+
+def _softmax(call: Call, x: Tensor) -> Any:
+    return _standard("Softmax", replace(call, version=call["opset"]), x)
+
+
+def _concat(call: Call, y_scale: Tensor, y_zero: Tensor, *inputs: Any) -> Tensor:
+    parts = [op.quantize(x, y_scale, y_zero) for x in _floats(*inputs)]
+    return fc.concat(parts, axis=call["axis"])
+
+
+def _where(call: Call, condition: Tensor, *inputs: Any) -> Tensor:
+    return op.quantize(op.where(condition, *_floats(*inputs[:6])), *inputs[6:])
+
+
+def _gemm(call: Call, *inputs: Any) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = (*inputs, None, None, None)[:9]
+    left = op.dequantize(a, a_scale, a_zero)
+    right = op.dequantize(b, b_scale, b_zero, axis=0 if call["transB"] else 1)
+    if c is not None:  # it is added to the integer sums, so alpha scales it too
+        c = fc.astype(c, fc.float32) * (fc.reshape(a_scale, ()) * b_scale)
+    plain = replace(call, attributes={**call.attributes, "beta": call["alpha"]})
+    y = _standard("Gemm", plain, left, right, c)
+    return y if y_scale is None else _requantised(call, y, y_scale, y_zero, a)
+
+
+def _on_the_device(lowering: Lowering) -> Lowering:
+    return lambda call, *inputs: lowering(
+        call, *(x if x is None else call.tensor(x) for x in inputs)
+    )
+
+
+def _schema(kind: str, inputs: str, attributes: dict[str, Any]) -> OpSchema:
+    """In `inputs`, ? marks an optional one and * any number. An attribute is given by its default,
+    or else by its type and whether it is required."""
+    options = OpSchema.FormalParameterOption
+    marks = {"?": options.Optional, "*": options.Variadic}
+    formal = [
+        OpSchema.FormalParameter(
+            name.rstrip("?*"), "tensor(float)", param_option=marks.get(name[-1], options.Single)
+        )
+        for name in inputs.split()
+    ]
+    declared = [
+        OpSchema.Attribute(name, given[0], required=given[1])
+        if isinstance(given, tuple)
+        else OpSchema.Attribute(name, helper.make_attribute(name, given))
+        for name, given in attributes.items()
+    ]
+    output = OpSchema.FormalParameter("y", "tensor(float)")
+    return OpSchema(kind, DOMAIN, 1, inputs=formal, outputs=[output], attributes=declared)
+
+
+_INT, _INTS = OpSchema.AttrType.INT, OpSchema.AttrType.INTS
+_ONE = "x x_scale x_zero_point? y_scale y_zero_point?"
+_TWO = "a a_scale a_zero_point? b b_scale b_zero_point? y_scale y_zero_point?"
+
+# fmt: off
+_TABLE: dict[str, tuple[Lowering, str, dict[str, Any]]] = {
+    "QGemm": (_gemm, "a a_scale a_zero_point b b_scale b_zero_point c? y_scale? y_zero_point?",
+              {"alpha": 1.0, "transA": 0, "transB": 0}),
+    "QLinearAdd": (_binary("Add"), _TWO, {}),
+    "QLinearAveragePool": (_pool("AveragePool"), _ONE, {
+        "kernel_shape": (_INTS, True), "pads": (_INTS, False), "strides": (_INTS, False),
+        "auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "channels_last": 0}),
+    "QLinearConcat": (_concat, "y_scale y_zero_point inputs*", {"axis": (_INT, True)}),
+    "QLinearGlobalAveragePool": (_pool("GlobalAveragePool"), _ONE, {"channels_last": 0}),
+    "QLinearLeakyRelu": (_unary(lambda call, x: _standard("LeakyRelu", call, x)), _ONE,
+                         {"alpha": 0.01}),
+    "QLinearMul": (_binary("Mul"), _TWO, {}),
+    "QLinearSigmoid": (_unary(lambda call, x: op.sigmoid(x)), _ONE, {}),
+    "QLinearSoftmax": (_unary(_softmax), _ONE, {"axis": -1, "opset": (_INT, True)}),
+    "QLinearWhere": (_where, f"condition {_TWO}", {}),
+}
+# fmt: on
+
+LOWERINGS = {f"{DOMAIN}.{kind}": _on_the_device(row[0]) for kind, row in _TABLE.items()}
+SCHEMAS = {kind: _schema(kind, *row[1:]) for kind, row in _TABLE.items()}
