@@ -6,6 +6,7 @@ Values are small whole numbers, so that most results are exact in every dtype an
 
 import math
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -276,7 +277,8 @@ FAMILIES = [
 ]  # fmt: skip
 
 
-def main(variant, index_bits, *names):
+def report(variant, index_bits, jobs):
+    """Calls each job with a driver. Prints the device, and the kernels that ran."""
     launched, launcher = set(), steps.launcher
 
     def recording(device, call, made):
@@ -285,12 +287,12 @@ def main(variant, index_bits, *names):
 
     steps.launcher = recording
     driver = Driver(variant=variant, index_bits=index_bits)
-    for name in names:
-        for family in FAMILIES:
-            family(driver, np.dtype(name))
+    for job in jobs:
+        job(driver)
     print(driver.device.found.name)
     print(*sorted(launched))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    chosen = map(np.dtype, sys.argv[3:])
+    report(*sys.argv[1:3], [partial(family, dtype=d) for d in chosen for family in FAMILIES])

@@ -42,27 +42,33 @@ class Driver:
         self._constants = {}
 
     def prepare(self, op, inputs, out, **attributes):
-        """An input is an array with any strides, a NumPy scalar for a host scalar, or None."""
-        tensors = tuple(None if x is None else _tensor(x, out.shape) for x in inputs)
-        call = Call(f"dsdk.{op}", tensors, (_tensor(out, out.shape),), attributes)
+        """An input is an array with any strides, a NumPy scalar for a host scalar, or None.
+
+        `out` is an array, or a tuple of them.
+        """
+        outputs = tuple(_tensor(x, x.shape) for x in _several(out))
+        tensors = tuple(None if x is None else _tensor(x, outputs[0].shape) for x in inputs)
+        call = Call(f"dsdk.{op}", tensors, outputs, attributes)
         (kernel,) = (kernel for kernel in self.plugin.kernels if kernel.op == call.op)
         return kernel.prepare(self.device, call)
 
     def queue(self, op, inputs, out, stream=None, correlation_id=0, **attributes):
-        """Returns the output's operand."""
+        """Returns the output's operand, or a tuple of them."""
         on = Submission(stream or self.stream, correlation_id)
         executable = self.prepare(op, inputs, out, **attributes)
-        target = self.place(out, on)
-        operands = [target if x is out else self.place(x, on) for x in inputs]
+        targets = [self.place(x, on) for x in _several(out)]
+        operands = [targets[0] if x is _several(out)[0] else self.place(x, on) for x in inputs]
         size = executable.workspace_size
         workspace = Operand(self.device.allocate(size), 0, None) if size else ABSENT
-        executable.launch(Launch(on.stream, correlation_id, operands, [target], workspace))
-        return target
+        executable.launch(Launch(on.stream, correlation_id, operands, targets, workspace))
+        return tuple(targets) if isinstance(out, tuple) else targets[0]
 
     def run(self, op, inputs, out, **attributes):
         """Overwrites all that `out` spans, gaps included, with what the device then holds."""
-        target = self.queue(op, inputs, out, **attributes)
-        self.device.download(_span(out).data, target.memory, 0, self.on)
+        targets = self.queue(op, inputs, _several(out), **attributes)
+        for x, target in zip(_several(out), targets, strict=True):
+            if x.size:
+                self.device.download(_span(x).data, target.memory, 0, self.on)
         assert self.stream.wait(600)
         return out
 
@@ -109,6 +115,10 @@ def graph_of(inputs, nodes, outputs):
         aliases=tuple(positions.get(id(out)) for out in outputs.values()),
         constants=(None,) * len(inputs),
     )
+
+
+def _several(out):
+    return out if isinstance(out, tuple) else (out,)
 
 
 def _tensor(x, shape):

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import SAMPLED
+from support import SAMPLED, models
 
 import framework_core.onnx
 from device_sdk import conformance
+from device_sdk.profiler import profile
 
 pytestmark = pytest.mark.heavy
 
@@ -35,3 +36,23 @@ def test_minilm_agrees_with_onnx_runtime_without_fallback(open_device, variant):
     model = framework_core.onnx.load(path, device=open_device(variant=variant))
     expected = onnxruntime.InferenceSession(path).run(None, feed)[0]
     np.testing.assert_allclose(model.run(feed)["last_hidden_state"].numpy(), expected, 0, 1e-4)
+
+
+@pytest.mark.parametrize("variant", ["gpu"] if SAMPLED else ["cpu", "gpu"])
+def test_int8_minilm_runs_in_integers_and_embeds_as_the_float32_one_does(open_device, variant):
+    from huggingface_hub import hf_hub_download
+
+    path, feed = models.minilm()
+    device = open_device(variant=variant)
+    model = framework_core.onnx.load(
+        hf_hub_download(models.MINILM, "onnx/model_quantized.onnx"), device=device
+    )
+    with profile(device) as profiled:
+        actual = model.run(feed)["last_hidden_state"].numpy()
+    launches = [event.name for event in profiled.events if event.kind == "launch"]
+    assert launches.count("quantized_linear") == 36  # 6 in each of 6 layers
+    states = actual, models.onnxruntime_outputs(path, feed)[0]
+    ours, theirs = ((x * feed["attention_mask"][..., None]).sum(1) for x in states)
+    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    print(cosines)
+    assert cosines.min() >= 0.98

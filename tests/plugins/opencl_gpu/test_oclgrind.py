@@ -11,6 +11,7 @@ import pytest
 from device_sdk_opencl_gpu import kernels
 
 from device_sdk import dtypes
+from plugins.opencl_gpu import int8_cases
 
 pytestmark = pytest.mark.heavy
 
@@ -30,8 +31,15 @@ CHOSEN = [
 ]
 OTHERS = [(variant, "auto", dtype.name, ()) for variant in ("gpu", "cpu") for dtype in dtypes.REAL]
 OTHERS = [run for run in OTHERS if run not in CHOSEN]
+INT8 = [
+    ("gpu", "64", SMALL_DEVICE),
+    ("gpu", "auto", ()),
+    ("cpu", "64", ()),
+    ("cpu", "auto", SMALL_DEVICE),
+]
 if os.environ.get("TEST_SAMPLE") == "1":
     CHOSEN, OTHERS = CHOSEN[2:3], random.Random(0).sample(OTHERS, 1)
+    INT8 = INT8[:1]
 
 
 def simulate(folder, flags, *arguments):
@@ -56,7 +64,16 @@ def test_the_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_
     device, launched = output.splitlines()
     assert "Oclgrind" in device
     if dtype.startswith("float"):
-        assert set(launched.split()) == KERNEL_NAMES
+        assert set(launched.split()) == KERNEL_NAMES - int8_cases.KERNELS
+
+
+@pytest.mark.parametrize(("variant", "index_bits", "flags"), INT8)
+def test_the_8_bit_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_bits, flags):
+    output, log = simulate(tmp_path, flags, HERE / "int8_cases.py", variant, index_bits)
+    assert log == ""
+    device, launched = output.splitlines()
+    assert "Oclgrind" in device
+    assert set(launched.split()) >= int8_cases.KERNELS
 
 
 def test_a_race_does_reach_the_log(tmp_path):

@@ -29,22 +29,31 @@ static float divide_exactly(float a, float b) {
 /* Adding this to a small float rounds it to a whole number, ties to even, in the low bits. */
 #define ROUNDER 0x1.8p23f
 
-/* Far enough out to saturate with any zero point. */
-INLINE value_v limited(value_v x) { return minimum(maximum(x, SPLAT(-512)), SPLAT(512)); }
+/* These two are fabs and all, which some runtimes do not inline. */
+INLINE value_v size_of(value_v x) { return AS(float, AS(uint, x) & 0x7FFFFFFFu); }
+INLINE bool is_all(mask_v mask) {
+#if WIDTH == 4
+  return mask.s0 & mask.s1 & mask.s2 & mask.s3;
+#else
+  long2 halves = as_long2(convert_char16(mask));
+  return (halves.s0 & halves.s1) == -1;
+#endif
+}
+
+/* Far enough out to saturate with any zero point. NaN stays. */
+INLINE value_v limited(value_v x) {
+  x = x < -512.0f ? SPLAT(-512) : x;
+  return x > 512.0f ? SPLAT(512) : x;
+}
 
 /* x / scale, rounded as IEEE's quotient would be, plus `zero`, saturated; `zero` for NaN. A product
  * with the reciprocal settles all but the few elements that it leaves within 8 ulps of a tie. */
 INLINE bytes_v quantised(value_v x, value_v scale, short_v zero, int flip) {
   value_v reciprocal = 1.0f / scale, steps = limited(x * reciprocal);
   value_v rounded = steps + ROUNDER;
-  mask_v settled = (fabs(steps - (rounded - ROUNDER)) < 0.5f - fabs(steps) * 0x1p-20f) &
-                   (fabs(reciprocal) >= FLT_MIN) & (fabs(reciprocal) <= FLT_MAX);
-  mask_v agreed = settled;
-#pragma unroll
-  for (int left = WIDTH; left > 1; left /= 2) {
-    agreed = (mask_v)(agreed.even, agreed.even) & (mask_v)(agreed.odd, agreed.odd);
-  }
-  if (!agreed.s0) {
+  mask_v settled = (size_of(steps - (rounded - ROUNDER)) < 0.5f - size_of(steps) * 0x1p-20f) &
+                   (size_of(reciprocal) >= FLT_MIN) & (size_of(reciprocal) <= FLT_MAX);
+  if (!is_all(settled)) {
     divisible_uint a = {AS(uint, x)}, b = {AS(uint, scale)}, done = {AS(uint, settled)};
 #pragma unroll 1
     for (int i = 0; i < WIDTH; i++) {

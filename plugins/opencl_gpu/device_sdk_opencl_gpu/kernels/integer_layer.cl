@@ -3,9 +3,9 @@
 
 typedef VECTOR(uint) sums_v;
 
-#define RESULT_OPERANDS                                                      \
-  OPERAND(x_scale), OPERAND(weight_scale), OPERAND(bias), OPERAND(residual), \
-      OPERAND(out_scale), OPERAND(out_zero), OPERAND(out)
+#define RESULT_OPERANDS                                                                          \
+  OPERAND(x_scale), OPERAND(weight_scale), OPERAND(bias), OPERAND(residual), OPERAND(out_scale), \
+      OPERAND(out_zero), OPERAND(out)
 #define PASS_RESULT                                                                               \
   PASS(x_scale), PASS(weight_scale), PASS(bias), PASS(residual), PASS(out_scale), PASS(out_zero), \
       PASS(out)
@@ -15,7 +15,7 @@ typedef VECTOR(uint) sums_v;
   OPERAND(factor), OPERAND(images), OPERAND(factor_zero), OPERAND(image_zero), RESULT_OPERANDS
 
 typedef struct {
-  Space terms; /* with the slots of convolution.cl */
+  Space terms;                                               /* with the slots of convolution.cl */
   index_t origin, top, left, height, width, lowest, highest; /* of the images, as there */
   index_t factor_flip, image_flip, out_flip;
   index_t factor_zero_stride, image_zero_stride, scale_stride, bias_stride; /* for each channel */

@@ -11,7 +11,7 @@ typedef struct {
   Space columns;  /* with the slots of convolution.cl */
   Space results;  /* the same columns in out, the residual and the channel's number */
   index_t rows;
-  Strides row_strides; /* out, the residual, the factor */
+  Strides row_strides;    /* out, the residual, the factor */
   index_t is_convolution; /* whether rows are channels, and columns are pixels */
   index_t along_terms;
   index_t tile_rows, tile_columns;

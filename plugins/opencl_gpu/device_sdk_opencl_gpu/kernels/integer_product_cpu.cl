@@ -3,7 +3,8 @@
 
 #define TERM_VECTORS (2 * DEPTH / WIDTH)
 
-/* For each pair, the sum of its two products. Compilers make one instruction of this. */
+/* For each pair, the sum of its two products. On x86, LLVM makes one instruction of this, but only
+ * if the result is not added to directly: it would then take the two products apart. */
 INLINE uint8 multiply_pairs(int8 a, int8 b) {
   int16 products = convert_int16(as_short16(a)) * convert_int16(as_short16(b));
   return as_uint8(products.even + products.odd);
@@ -32,7 +33,8 @@ INLINE void pack(constant Layer *layer, OPERAND(images), short_v zero, const Pla
                  const Places *terms, int depth, bool is_plain, local int_v *panel) {
   for (int k = 0; k < depth; k += 2) {
     short_v first = load_term(layer, PASS(images), zero, columns, terms, k, is_plain), second = 0;
-    if (k + 1 < depth) second = load_term(layer, PASS(images), zero, columns, terms, k + 1, is_plain);
+    if (k + 1 < depth)
+      second = load_term(layer, PASS(images), zero, columns, terms, k + 1, is_plain);
     *panel++ = (int16)(paired(first.lo, second.lo), paired(first.hi, second.hi));
   }
 }
@@ -40,21 +42,21 @@ INLINE void pack(constant Layer *layer, OPERAND(images), short_v zero, const Pla
 /* `count` is a constant, so that the sums stay in registers. */
 INLINE void multiply_block(local sums_v *block, local const int *rows, int count,
                            local const int_v *panel, int pairs) {
-  uint8 left[ROWS], right[ROWS];
+  sums_v sums[ROWS];
 #pragma unroll
-  for (int i = 0; i < ROWS; i++) left[i] = right[i] = 0;
+  for (int i = 0; i < ROWS; i++) sums[i] = 0;
 #pragma unroll 1
-  for (int k = 0; k < pairs; k++) {
-    local const int8 *halves = (local const int8 *)(panel + k);
+  for (local const int *end = rows + pairs; rows < end; rows++) {
+    int_v b = *panel++;
 #pragma unroll
     for (int i = 0; i < ROWS; i++) {
       if (i >= count) continue;
-      left[i] += multiply_pairs((int8)rows[i * DEPTH + k], halves[0]);
-      right[i] += multiply_pairs((int8)rows[i * DEPTH + k], halves[1]);
+      int8 a = rows[i * DEPTH];
+      sums[i] += (sums_v)(multiply_pairs(a, b.lo), multiply_pairs(a, b.hi));
     }
   }
 #pragma unroll
-  for (int i = 0; i < ROWS; i++) block[i] += (sums_v)(left[i], right[i]);
+  for (int i = 0; i < ROWS; i++) block[i] += sums[i];
 }
 
 KERNEL integer_product(PRODUCT_OPERANDS, OPERAND(partials), constant ProductPlan *plan) {
@@ -71,7 +73,8 @@ KERNEL integer_product(PRODUCT_OPERANDS, OPERAND(partials), constant ProductPlan
     int count = SMALLER(tile.columns - v * WIDTH, WIDTH);
     find_places(&columns[v], &plan->columns, first, count,
                 (index4)(0, tile.at.s3, layer->top, layer->left));
-    zeros[v] = flipped(load_uchar(PASS(image_zero), first * stride, stride, count), layer->image_flip);
+    zeros[v] =
+        flipped(load_uchar(PASS(image_zero), first * stride, stride, count), layer->image_flip);
     for (int row = 0; row < plan->tile_rows; row++) sums[v][row] = 0;
   }
 
