@@ -3,6 +3,8 @@
 import re
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from support import device_sdk, scaffolds
 
 import device_sdk as sdk
 import framework_core as fc
+import framework_core.onnx
 from device_sdk.profiler import profile
 from device_sdk.runtime.discovery import Source
 from device_sdk.runtime.plugin import Plugin
@@ -58,6 +61,35 @@ def test_the_npu_states_its_limits(npu):
     assert (matrix + matrix * 127).tolist() == [[-128, -128]] * 2
     with pytest.raises(sdk.UnsupportedError, match="takes only float32 and float16"):
         matrix @ matrix
+
+
+@pytest.mark.parametrize("x_dtype", [np.int8, np.uint8])
+def test_a_quantised_models_product_runs_on_the_npu_in_integers(npu, x_dtype):
+    limits = np.iinfo(x_dtype)
+    x = RNG.integers(limits.min, limits.max + 1, (5, 300)).astype(x_dtype)
+    constants = {
+        "x_scale": np.float32(0.5),
+        "x_zero": x_dtype(3),
+        "weight": RNG.integers(-128, 128, (300, 7), np.int8),
+        "scales": np.exp2(-np.arange(7, dtype=np.float32)),
+        "zeros": np.arange(-3, 4, dtype=np.int8),
+    }
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        layer ({x.dtype}[5, 300] x) => (float[5, 7] y) {{
+            left = DequantizeLinear(x, x_scale, x_zero)
+            right = DequantizeLinear <axis = 1> (weight, scales, zeros)
+            y = MatMul(left, right)
+        }}""")
+    for name, value in constants.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    with fc.fallback("allow"), profile(npu) as profiled:  # the host scales the sums
+        result = framework_core.onnx.load(proto, npu).run({"x": x})["y"].numpy()
+    launches = [event.name for event in profiled.events if event.kind == "launch"]
+    assert [name for name in launches if "matmul" in name] == ["integer_matmul"]
+    assert [op for op in npu.fallback_counts() if "matmul" in op or "linear" in op] == []
+    sums = (x - np.int64(3)) @ (constants["weight"].astype(np.int64) - constants["zeros"])
+    np.testing.assert_array_equal(result, sums * 0.5 * constants["scales"])
 
 
 def test_the_npu_widens_every_float16_exactly(npu):

@@ -78,6 +78,20 @@ typedef struct {
 uint64_t npu_matmul_workspace(const npu_matmul_task *task);
 npu_result npu_matmul(npu_context *context, const npu_matmul_task *task);
 
+/* The integer unit: (a[batches, m, k] - a_zero) times (b[batches, k, n] - b_zero[n]), as int32.
+ * Each factor is int8 or uint8, and so is its zero point, which may be left out with an address
+ * of 0. The sums are exact, and wrap. */
+typedef struct {
+  npu_address values, zero;
+  int is_signed;
+} npu_factor;
+typedef struct {
+  int64_t batches, m, k, n;
+  npu_factor a, b;
+  npu_address out;
+} npu_integer_matmul_task;
+npu_result npu_integer_matmul(npu_context *context, const npu_integer_matmul_task *task);
+
 /* Along each row of x[rows, length], of a float dtype. `out` may be x. */
 #define NPU_ROW_BUFFER 16384 /* the longest row, in elements */
 typedef struct {

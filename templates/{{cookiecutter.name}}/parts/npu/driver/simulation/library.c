@@ -96,6 +96,35 @@ npu_result npu_matmul(npu_context *context, const npu_matmul_task *task) {
   return submit(context, run_matmul, task, sizeof *task);
 }
 
+/* With its top bit flipped, an int8 reads as 128 more. That cancels against its zero point. */
+static void run_integer_matmul(const void *opaque) {
+  const npu_integer_matmul_task *task = opaque;
+  const uint8_t *a = sim_pointer(task->a.values), *b = sim_pointer(task->b.values);
+  const uint8_t *a_zero = task->a.zero ? sim_pointer(task->a.zero) : NULL;
+  const uint8_t *b_zero = task->b.zero ? sim_pointer(task->b.zero) : NULL;
+  uint8_t a_flip = task->a.is_signed ? 128 : 0, b_flip = task->b.is_signed ? 128 : 0;
+  int64_t k = task->k, n = task->n;
+  uint32_t *restrict sums = sim_pointer(task->out); /* unsigned, so that they may wrap */
+  for (int64_t row = 0; row < task->batches * task->m; row++, sums += n) {
+    const uint8_t *matrix = b + row / task->m * k * n;
+    uint32_t total = 0;
+    for (int64_t j = 0; j < n; j++) sums[j] = 0;
+    for (int64_t p = 0; p < k; p++) {
+      int factor = (a[row * k + p] ^ a_flip) - ((a_zero ? *a_zero : 0) ^ a_flip);
+      for (int64_t j = 0; j < n; j++) sums[j] += (uint32_t)(factor * (matrix[p * n + j] ^ b_flip));
+      total += (uint32_t)factor;
+    }
+    for (int64_t j = 0; j < n; j++)
+      sums[j] -= total * (uint32_t)((b_zero ? b_zero[j] : 0) ^ b_flip);
+  }
+}
+
+npu_result npu_integer_matmul(npu_context *context, const npu_integer_matmul_task *task) {
+  npu_address factors = task->a.values | task->a.zero | task->b.values | task->b.zero;
+  if ((factors | task->out) % NPU_ALIGNMENT) return NPU_INVALID;
+  return submit(context, run_integer_matmul, task, sizeof *task);
+}
+
 static void run_softmax(const void *opaque) {
   const npu_softmax_task *task = opaque;
   const void *x = sim_pointer(task->x);
