@@ -64,7 +64,7 @@ def promoted(x1: Tensor | complex, x2: Tensor | complex) -> list[Tensor]:
 def _like(
     make: Callable[..., Tensor], x: Tensor, value: complex | Tensor, dtype: Any, device: DeviceLike
 ) -> Tensor:
-    """What `make` gives for the shape of `x`; or, if `x` is sharded, `value` with its placements."""
+    """What `make` gives for the shape of `x`; for a sharded `x`, `value` with its placements."""
     dtype, target = x.dtype if dtype is None else dtype, get_device(device or x.device)
     if x._is_sharded and target is x.device:
         return x._filled(value, dtypes.as_dtype(dtype))

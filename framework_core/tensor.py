@@ -193,10 +193,15 @@ class Tensor(Variable):
     def __repr__(self) -> str:
         if self._is_phantom:
             return f"<traced {views.describe(self._layout)} on {self.device}>"
-        values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        return self._text("Tensor(", ")")
+
+    def _text(self, prefix: str, suffix: str) -> str:
+        values = np.array2string(self.numpy(), separator=", ", prefix=prefix)
         shape = "" if self.size and "..." not in values else f", shape={self.shape}"
         tracked = ", requires_grad=True" if self.requires_grad else ""
-        return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}'{tracked})"
+        return (
+            f"{prefix}{values}{shape}, dtype={self.dtype}, device='{self.device}'{tracked}{suffix}"
+        )
 
 
 class _TensorOps(Protocol):

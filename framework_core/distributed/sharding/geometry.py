@@ -73,9 +73,9 @@ def nests(spread: Spread) -> bool:
 def local_shape(shape: Shape, spread: Spread, position: Shape) -> Shape:
     """The shape of what the rank at this position in the mesh holds."""
     extents = list(shape)
-    for dim, split in outermost_first(spread):
-        if extents[split.axis]:
-            extents[split.axis] = extents[split.axis] // split.period * split.share(position[dim])
+    for dim, split in splits(spread):
+        if split.period:
+            extents[split.axis] = extents[split.axis] * split.share(position[dim]) // split.period
     return tuple(extents)
 
 
@@ -144,7 +144,7 @@ def local_view(cuts: Spread, view: Layout, offset: int, position: Shape) -> tupl
         share, period = cut.share(position[dim]), cut.period
         first = first // period * share + first % period - cut.bounds[position[dim]]
         strides = tuple(
-            now if given % period else now // period * share
+            now if given % period else now * share // period
             for given, now in zip(view.strides, strides, strict=True)
         )
     return Layout(view.dtype, shape, strides), first

@@ -96,7 +96,7 @@ def check_form(placements: Sequence[Placement], mesh: Shape) -> None:
         isinstance(p, Placement) for p in placements
     ):
         raise DTypeError(
-            f"placements are a list of Shard(axis), Replicate() or Partial(), not {placements!r:.80}"
+            f"placements are a list of Shard, Replicate or Partial, not {placements!r:.80}"
         )
     if len(placements) != len(mesh):
         raise InvalidArgumentError(

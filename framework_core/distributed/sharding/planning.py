@@ -52,7 +52,7 @@ def _aligned(labels: Labels, shapes: Sequence[Shape], result: Shape) -> list[Axe
 def _ways(
     name: str, labels: Labels, operands: Sequence[Any], result: Layout, dim: int, out: Spread | None
 ) -> Iterator[_Way]:
-    """Everything whole; each split that a tensor of the call has already; and terms left as such."""
+    """All whole; each split that a tensor of the call has already; and terms left as terms."""
     yield _Way((WHOLE,) * len(operands), WHOLE)
     tensors = {i: x for i, x in enumerate(operands) if isinstance(x, Operand)}
     shapes = [tensors[i].layout.shape if i in tensors else () for i in range(len(operands))]

@@ -71,9 +71,8 @@ class ShardedTensor(Tensor):
             return self._storage.read(self, self.mesh._everywhere).numpy()
 
     def __repr__(self) -> str:
-        values = super().__repr__() if self.size else repr(self._whole())
-        values = values.replace("\n ", "\n" + " " * len(" Sharded")).removesuffix(")")
-        return f"Sharded{values}, mesh={self.mesh}, placements={list(self.placements)})"
+        place = f", mesh={self.mesh}, placements={list(self.placements)})"
+        return self._text("ShardedTensor(", place)
 
     def __dlpack__(self, /, *, copy: bool | None = None, **keywords: Any) -> Any:
         return self._map() if copy is False else self._whole().__dlpack__(copy=copy, **keywords)
