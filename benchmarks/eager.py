@@ -30,7 +30,7 @@ def main() -> None:
     )
     for timing in timings.values():
         timing.rounds[:] = [seconds / CALLS for seconds in timing.rounds]
-    report("eager add of 16 floats", timings, time_at_most=1.0)
+    report("eager add of 16 floats", timings, time_at_most=0.6)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Captured graphs on custom_cpu: fusion and replay against eager PyTorch, and compile time."""
-
-import gc
-import time
+"""Captured graphs on custom_cpu: fusion and replay against eager PyTorch."""
 
 import numpy as np
 import torch
@@ -29,24 +26,6 @@ def chain(xp):
     return lambda a, b: xp.exp(a * b + a) * b - a
 
 
-def layers(count):
-    """Five ops for each layer, among them some for every kind of pass."""
-
-    def function(x, w, b):
-        for layer in range(count // 5):
-            x = fc.tanh(functional.relu(x @ w + b) * (1 + layer / count))
-        return x
-
-    return function
-
-
-def compile_seconds(count, tensors):
-    gc.collect()
-    start = time.perf_counter()
-    fc.to_static(layers(count))(*tensors).numpy()
-    return time.perf_counter() - start
-
-
 def main() -> None:
     torch.set_num_threads(THREADS)
     rng = np.random.default_rng(0)
@@ -68,11 +47,6 @@ def main() -> None:
     small = rng.uniform(-0.5, 0.5, (2, 4, 4)).astype(np.float32)
     graph = compare("1,000 small ops", ours, theirs, small, calls=20, time_at_most=0.2)
     assert sum(op.definition is not None for op in graph) == 1000
-
-    tensors = [fc.asarray(x) for x in (*small, small[0, 0])]
-    few, many = (min(compile_seconds(n, tensors) for _ in range(3)) for n in (1000, 10_000))
-    print(f"trace, compile and first run: 1,000 nodes {few:.2f} s, 10,000 nodes {many:.2f} s")
-    print(f"    {many / few / 10:.2f}x the time for each node")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ _PAUSE = 0.25  # seconds; OpenBLAS spins for about a tenth of a second
 @dataclass(frozen=True)
 class Timing:
     rounds: list[float]  # seconds for one call
+    what = "time"
 
     @property
     def median(self) -> float:
@@ -25,7 +26,14 @@ class Timing:
 
     def __str__(self) -> str:
         scale, unit = (1e3, "ms") if self.median >= 1e-3 else (1e6, "us")
-        return f"{self.median * scale:.3g} {unit}"
+        return f"{self.median:.3g} s" if self.median >= 1 else f"{self.median * scale:.3g} {unit}"
+
+
+class Bytes(Timing):
+    what = "memory"
+
+    def __str__(self) -> str:
+        return f"{self.median / 2**20:.1f} MiB"
 
 
 def race(
@@ -58,7 +66,7 @@ def report(
     if rate_at_least is not None:
         ratios = sorted(1 / ratio for ratio in ratios)
     ratio = statistics.median(ratios)
-    what, verdict = "time", ""
+    what, verdict = ours.what, ""
     if rate_at_least is not None:
         met = "met" if ratio >= rate_at_least else "NOT MET"
         what, verdict = "rate", f"; target at least {rate_at_least:g}x: {met}"

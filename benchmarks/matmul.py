@@ -6,13 +6,15 @@ from harness import race, report
 
 import framework_core as fc
 
-#: The batch, m, k and n; whether the right operand is stored transposed; the target.
+#: The batch, m, k and n; whether the right operand is stored transposed.
 CASES = (
-    ((), 1024, 1024, 1024, False, 0.8),
-    ((), 1, 1024, 1024, False, None),
-    ((), 1, 1024, 1024, True, None),
-    ((), 16, 1024, 1024, False, None),
-    ((96,), 128, 32, 128, True, None),
+    ((), 1024, 1024, 1024, False),
+    ((), 1, 1024, 1024, False),
+    ((), 1, 1024, 1024, True),
+    ((), 16, 1024, 1024, False),
+    ((), 1024, 1024, 16, False),
+    ((), 1024, 16, 1024, False),
+    ((96,), 128, 32, 128, True),
 )
 FLOPS_PER_TURN = 10**10
 MOST_CALLS = 200
@@ -27,7 +29,7 @@ def repeating(a, b, calls, wait=lambda: None):
     return run
 
 
-def compare(batch, m, k, n, transposed, target) -> None:
+def compare(batch, m, k, n, transposed) -> None:
     rng = np.random.default_rng(0)
     a = rng.standard_normal((*batch, m, k), np.float32)
     stored = rng.standard_normal((*batch, n, k) if transposed else (*batch, k, n), np.float32)
@@ -52,7 +54,7 @@ def compare(batch, m, k, n, transposed, target) -> None:
         timing.rounds[:] = [seconds / calls for seconds in timing.rounds]
     work = f"matmul {[*a.shape]} @ {[*stored.shape]}{'.mT' * transposed}"
     rate = flops / timings["custom_cpu"].median / 1e9
-    report(f"{work} at {rate:.0f} GFLOP/s", timings, rate_at_least=target)
+    report(f"{work} at {rate:.0f} GFLOP/s", timings, rate_at_least=0.95)
 
 
 def main() -> None:

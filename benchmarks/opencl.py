@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 from harness import race, report
+from peers import minilm, session, tokens
 
 import framework_core as fc
+import framework_core.onnx
 
 CALLS = 5000
 rng = np.random.default_rng(0)
@@ -65,12 +67,9 @@ def clblast_product(bare, a, b):
     return run, bare.read(buffers[2], a)
 
 
-def tinygrad_product(bare, a, b):
-    # pyopencl's extension module leads to its own loader, and so to the same runtimes.
-    os.environ.update(DEV="CL", OPENCL_PATH=cl._cl.__file__)
+def tinygrad_product(a, b):
     from tinygrad import Device, Tensor, TinyJit
 
-    assert Device["CL"].device_name == bare.device.name
     operands, product = (
         [Tensor(x).realize() for x in (a, b)],
         TinyJit(lambda x, y: (x @ y).realize()),
@@ -91,7 +90,7 @@ def matmul(device, bare):
     contenders = {
         "opencl_gpu": (lambda: (x @ y, device.synchronize()), (x @ y).numpy()),
         "CLBlast": clblast_product(bare, a, b),
-        "tinygrad": tinygrad_product(bare, a, b),
+        "tinygrad": tinygrad_product(a, b),
     }
     expected = a @ b
     for _, result in contenders.values():
@@ -100,6 +99,23 @@ def matmul(device, bare):
     report("float32 matmul of 1024", timings, rate_at_least=2)
     rates = (f"{name} {2 * 1024**3 / t.median / 1e9:.0f}" for name, t in timings.items())
     print(f"    GFLOP/s: {', '.join(rates)}")
+
+
+def whole_model(device):
+    from tinygrad import Tensor, TinyJit
+    from tinygrad.nn.onnx import OnnxRunner
+
+    feed, runner = tokens(1, 128), OnnxRunner(minilm())
+    model = framework_core.onnx.load(minilm(), device)
+    compiled = TinyJit(lambda **inputs: runner(inputs)["last_hidden_state"].realize())
+    contenders = {
+        "opencl_gpu": lambda: model.run(feed)["last_hidden_state"].numpy(),
+        "tinygrad": lambda: compiled(**{k: Tensor(x).realize() for k, x in feed.items()}).numpy(),
+    }
+    (expected,) = session(minilm()).run(None, feed)
+    for run in [*contenders.values()] * 3:  # the JIT replays from the third call on
+        np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-4)
+    report("MiniLM 1x128", race(contenders), time_at_most=0.5)
 
 
 def adds(device, bare, size, calls):
@@ -133,7 +149,14 @@ def main() -> None:
     print(f"{device}: {device.info.name}, which is a {device.info.type}")
     report("queued eager add of 16 floats", adds(device, bare, 16, CALLS), time_at_most=3)
     report("add of 2^24 floats", adds(device, bare, 2**24, 5), rate_at_least=0.8)
+
+    # pyopencl's extension module leads to its own loader, and so to the same runtimes.
+    os.environ.update(DEV="CL", OPENCL_PATH=cl._cl.__file__)
+    from tinygrad import Device
+
+    assert Device["CL"].device_name == bare.device.name
     matmul(device, bare)
+    whole_model(device)
 
 
 if __name__ == "__main__":
