@@ -50,6 +50,7 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     if not SAMPLED:
         tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
         tests += [ROOT / "tests" / "test_layout.py", ROOT / "tests" / "framework_core" / "autograd"]
+        tests += [ROOT / "tests" / "plugins" / "custom_cpu" / "test_collectives.py"]
     tests += [ROOT / "tests" / "profiler" / "test_session.py"]
     framework = ROOT / "tests" / "framework_core"
     tests += [framework / "graph" / "test_static.py", framework / "bridges" / "test_shared.py"]

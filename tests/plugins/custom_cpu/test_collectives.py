@@ -317,12 +317,12 @@ def test_an_abort_wakes_every_rank(connect):
 def test_all_who_join_learn_why_it_failed(create_plugin, places, timeout, text):
     device = create_plugin().device(0)
     name = create_unique_id(device)
-    files = len(os.listdir("/proc/self/fd"))
+    files = len(list(Path("/proc/self/fd").iterdir()))
     joins = (lambda p=p: Communicator(device, name, *p, timeout=timeout) for p in places)
     for outcome in together(*joins):
         assert text in str(outcome)
     assert segments() == []
-    assert len(os.listdir("/proc/self/fd")) <= files
+    assert len(list(Path("/proc/self/fd").iterdir())) <= files
 
 
 # ---- Processes ---------------------------------------------------------------------------------
