@@ -25,5 +25,7 @@ def list_plugins(as_json: bool) -> None:
             click.secho(textwrap.indent(f"unavailable: {plugin.error}", "  "), fg="red")
         for name, info in plugin.devices.items():
             click.echo(f"  {name}  {info.name} ({info.type}), driver {info.driver_version}")
+        if plugin.extensions:
+            click.echo(f"  extensions: {', '.join(plugin.extensions)}")
         for key, description in plugin.options.items():
             click.secho(f"  option {key}: {description}", dim=True)

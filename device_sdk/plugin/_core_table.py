@@ -12,6 +12,7 @@ from typing import Any
 from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.errors import PluginLoadError
 from device_sdk.plugin import (
+    _collective_table,
     _graph_table,
     _kernel_table,
     _memory_table,
@@ -40,6 +41,7 @@ _EXTENSIONS = {
     EXTENSIONS["OP"]: _op_table,
     EXTENSIONS["GRAPH"]: _graph_table,
     EXTENSIONS["PROFILER"]: _profiler_table,
+    EXTENSIONS["COLLECTIVE"]: _collective_table,
 }
 
 

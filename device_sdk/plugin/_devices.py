@@ -4,13 +4,16 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 from uuid import UUID
 
 from device_sdk.abi import C
 from device_sdk.errors import InvalidArgumentError, UnsupportedError
 from device_sdk.plugin._streams import Stream, Submission
 from device_sdk.plugin._traces import TraceRecord
+
+if TYPE_CHECKING:
+    from device_sdk.plugin._collectives import Communicator, Membership
 
 Memory = TypeVar("Memory")
 
@@ -135,3 +138,17 @@ class Device(ABC, Generic[Memory]):
     def read_clock(self) -> int:
         """The device's clock now, without waiting for queued work. Any origin, any steady rate."""
         raise UnsupportedError("the device has no profiler")
+
+    def create_unique_id(self) -> bytes:
+        """Names a new communicator, in at most 1024 bytes. It may never be used.
+
+        The collectives extension is this method and the next.
+        """
+        raise UnsupportedError("the device has no collectives")
+
+    def create_communicator(self, membership: "Membership") -> "Communicator[Memory]":
+        """Every rank calls this at about the same time, and it may wait for them.
+
+        For ranks that the library cannot connect, raise `UnsupportedError`.
+        """
+        raise UnsupportedError("the device has no collectives")

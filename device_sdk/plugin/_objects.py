@@ -30,6 +30,15 @@ def overrides(device_class: type[Device[Any]], method: str) -> bool:
     return getattr(device_class, method) is not getattr(Device, method)
 
 
+def offers(device_class: type[Device[Any]], methods: Sequence[str], what: str) -> bool:
+    """Whether a device has methods that come all or none."""
+    missing = [name for name in methods if not overrides(device_class, name)]
+    if 0 < len(missing) < len(methods):
+        owner = device_class.__name__
+        raise TypeError(f"{owner} has part of {what}, and also needs {', '.join(missing)}")
+    return not missing
+
+
 def checked(value: T, expected: type, source: str) -> T:
     """Catches a forgotten `return` where it was forgotten, and not in some later call."""
     if not isinstance(value, expected):

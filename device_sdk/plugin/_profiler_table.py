@@ -4,7 +4,7 @@ from typing import Any
 
 from device_sdk.abi import ffi
 from device_sdk.plugin._callbacks import Arena
-from device_sdk.plugin._objects import OK, devices, listed, overrides
+from device_sdk.plugin._objects import OK, devices, listed, offers
 from device_sdk.plugin._plugins import Plugin
 from device_sdk.plugin._traces import TraceRecord
 
@@ -12,12 +12,8 @@ _METHODS = ("start_profiling", "stop_profiling", "collect_records", "read_clock"
 
 
 def table(plugin: Plugin, arena: Arena) -> Any:
-    missing = [name for name in _METHODS if not overrides(plugin.device_class, name)]
-    if len(missing) == len(_METHODS):
+    if not offers(plugin.device_class, _METHODS, "a profiler"):
         return None
-    if missing:
-        owner = plugin.device_class.__name__
-        raise TypeError(f"{owner} has part of a profiler, and also needs {', '.join(missing)}")
     return arena.struct(
         "dsdk_profiler_table", start=start, stop=stop, collect=collect, read_clock=read_clock
     )

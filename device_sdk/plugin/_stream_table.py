@@ -27,8 +27,12 @@ def table(plugin: Plugin, arena: Arena) -> Any:
     )
 
 
+def seconds(timeout_ns: int) -> float:
+    return min(timeout_ns / 1e9, _LONGEST_WAIT)
+
+
 def _wait(waited: Stream | Event, timeout_ns: int) -> int:
-    finished = waited.wait(min(timeout_ns / 1e9, _LONGEST_WAIT))
+    finished = waited.wait(seconds(timeout_ns))
     return OK if checked(finished, bool, "wait") else int(C.DSDK_TIMEOUT)
 
 

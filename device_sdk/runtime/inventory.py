@@ -6,6 +6,8 @@ from device_sdk.errors import Error
 from device_sdk.runtime.device import DeviceInfo
 from device_sdk.runtime.discovery import Source, registry
 
+_EXTENSIONS = ("streams", "kernels", "ops", "graph", "profiler", "collectives")
+
 
 @dataclass(frozen=True, kw_only=True)
 class PluginInfo:
@@ -14,6 +16,7 @@ class PluginInfo:
     error: str | None = None
     version: str | None = None
     threading: str | None = None
+    extensions: tuple[str, ...] = ()
     options: dict[str, str] = field(default_factory=dict)  # each key's help
     devices: dict[str, DeviceInfo] = field(default_factory=dict)  # by NAME:INDEX
 
@@ -33,12 +36,14 @@ def _inspect(source: Source) -> PluginInfo:
         raise
     except Error as failure:
         error = str(failure).removeprefix(f"{plugin} is unavailable: ")
+    offered = plugin.features | ({"kernels"} if plugin.kernels else set())
     return PluginInfo(
         name=plugin.name,
         origin=source.origin,
         error=error,
         version=plugin.version,
         threading=plugin.threading,
+        extensions=tuple(name for name in _EXTENSIONS if name in offered),
         options={key: spec.help for key, spec in plugin.option_specs.items()},
         devices=devices,
     )

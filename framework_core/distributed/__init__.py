@@ -13,18 +13,36 @@ from framework_core.distributed.collectives import (
     send,
     start_all_reduce,
 )
+from framework_core.distributed.data_parallel import DataParallel
 from framework_core.distributed.groups import Group, Pending
 from framework_core.distributed.job import init, new_group, rank, world_size
+from framework_core.distributed.sharding import (
+    Mesh,
+    Partial,
+    Replicate,
+    Shard,
+    ShardedTensor,
+    from_local,
+    shard_module,
+    shard_tensor,
+)
 
 __all__ = [
+    "DataParallel",
     "Group",
+    "Mesh",
+    "Partial",
     "Pending",
+    "Replicate",
+    "Shard",
+    "ShardedTensor",
     "all_gather",
     "all_reduce",
     "all_to_all",
     "barrier",
     "broadcast",
     "exchange",
+    "from_local",
     "init",
     "new_group",
     "rank",
@@ -32,6 +50,8 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "send",
+    "shard_module",
+    "shard_tensor",
     "start_all_reduce",
     "world_size",
 ]

@@ -5,15 +5,14 @@ Each is ordered on the current stream, as an op is. Roots and peers count within
 
 from collections.abc import Mapping
 
-from device_sdk import CaptureError, DTypeError, InvalidArgumentError, dtypes
+from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk import layout as views
-from device_sdk._native import Layout, current_tracer, swap_interception
+from device_sdk._native import Layout, swap_interception
 from device_sdk.dtypes import Shape
 from device_sdk.runtime.collectives import Collective, Kind, Reduction
-from device_sdk.runtime.origins import location
 from framework_core.autograd.variable import RECORDING, AutogradError
 from framework_core.distributed import job
-from framework_core.distributed.groups import Group, Pending, assign, dense_on
+from framework_core.distributed.groups import Group, Pending, assign, dense_on, refuse_capture
 from framework_core.distributed.job import group_or_world
 from framework_core.tensor import Tensor
 
@@ -21,16 +20,8 @@ _REDUCTIONS = dict(zip(("sum", "prod", "min", "max"), Reduction, strict=True))
 _ALL_REDUCE, _SUM = Kind.ALL_REDUCE, Reduction.SUM
 
 
-def _refuse_capture(name: str) -> None:
-    if current_tracer() is not None:
-        raise CaptureError(
-            f"{location()}: a captured function cannot hold {name}, since a replay would leave it "
-            "out. Call it between captured functions."
-        )
-
-
 def _check(name: str, x: Tensor, *, written: bool = False) -> None:
-    _refuse_capture(name)
+    refuse_capture(name)
     if not isinstance(x, Tensor):
         raise DTypeError(f"{name} takes a tensor, not {type(x).__name__}")
     if x._is_phantom:
@@ -207,7 +198,7 @@ def _exchange(
 
 def barrier(*, group: Group | None = None) -> None:
     """Returns when every rank has called it, and has finished the work of its device."""
-    _refuse_capture("barrier")
+    refuse_capture("barrier")
     group = group_or_world(group)
     if group._staging is not None:
         group._staging.settle()

@@ -6,16 +6,25 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from device_sdk import Device, Event, Stream, UnsupportedError
-from device_sdk._native import Layout
+from device_sdk import CaptureError, Device, Event, Stream, UnsupportedError
+from device_sdk._native import Layout, current_tracer
 from device_sdk.runtime import transfer
 from device_sdk.runtime.collectives import Collective, Communicator, create_unique_id
+from device_sdk.runtime.origins import location
 from framework_core.tensor import Tensor, ops
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
     from framework_core.distributed.staging import Staging
+
+
+def refuse_capture(name: str) -> None:
+    if current_tracer() is not None:
+        raise CaptureError(
+            f"{location()}: a captured function cannot hold {name}, since a replay would leave it "
+            "out. Call it between captured functions."
+        )
 
 
 def assign(target: Tensor, source: Tensor) -> None:
@@ -46,6 +55,7 @@ class Pending:
 
     def wait(self) -> None:
         """Orders the current stream's later work after the collective."""
+        refuse_capture("Pending.wait")
         if self._done is not None:
             self._stand_in.device.current_stream().wait(self._done())
         if self._copies:

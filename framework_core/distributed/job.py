@@ -129,7 +129,8 @@ class _LaunchedJob(Job):
                 MPI.Finalize()
 
 
-_job: Job | None = None
+_job: Job | None = None  # once it has its device
+_launched: Job | None = None  # kept, so that another plugin can be tried if one does not open
 _alone = Job()
 
 
@@ -158,7 +159,7 @@ def init(device: str | Device | None = None, *, timeout: float = 300.0) -> Devic
     Given a plugin's name without an index, the ranks of a machine take its devices in turn.
     `timeout` is the seconds that a rank waits for another before it fails.
     """
-    global _job
+    global _job, _launched
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidArgumentError(f"the time-out is a positive number of seconds, not {timeout!r}")
     if device is None:
@@ -170,7 +171,9 @@ def init(device: str | Device | None = None, *, timeout: float = 300.0) -> Devic
             raise InvalidArgumentError(f"distributed.init has already given this rank {own}")
         return own
     registry.find(name)
-    job = _LaunchedJob(timeout) if launch.is_launched() else _alone
+    if _launched is None and launch.is_launched():
+        _launched = _LaunchedJob(timeout)
+    job = _launched or _alone
     registry.adopt(job.open(name, index))
     _job = job
     return job.device

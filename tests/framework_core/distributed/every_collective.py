@@ -19,7 +19,7 @@ def values_of(rank, dtype, shape):
     if dtype in dtypes.INTEGERS:
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
     values = np.array(
-        random.integers(-3, 4, shape) if dtype != bool else random.random(shape) < 0.5
+        random.integers(-3, 4, shape) if dtype.kind != "b" else random.random(shape) < 0.5
     )
     if dtype in dtypes.COMPLEX:
         values = np.array(values + 1j * random.integers(-3, 4, shape))

@@ -1,0 +1,85 @@
+"""Serves `Communicator` objects as a dsdk_collective_table."""
+
+from typing import Any
+
+from device_sdk.abi import ffi
+from device_sdk.plugin._callbacks import Arena, Handles
+from device_sdk.plugin._calls import read_dtype
+from device_sdk.plugin._collectives import Collective, Communicator, Membership
+from device_sdk.plugin._kernels import Operand
+from device_sdk.plugin._objects import OK, allocations, checked, devices, offers, submission
+from device_sdk.plugin._plugins import Plugin
+from device_sdk.plugin._stream_table import seconds
+from device_sdk.runtime.collectives import Kind, Reduction
+
+_LONGEST_ID, _PREFIX = 1024, 2  # in C an id has a fixed size, so it starts with its length
+
+_communicators = Handles[Communicator[Any]]("dsdk_communicator *")
+
+
+def table(plugin: Plugin, arena: Arena) -> Any:
+    methods = ("create_unique_id", "create_communicator")
+    if not offers(plugin.device_class, methods, "the collectives extension"):
+        return None
+    return arena.struct(
+        "dsdk_collective_table",
+        unique_id_bytes=_PREFIX + _LONGEST_ID,
+        create_unique_id=create_unique_id,
+        create_communicator=create_communicator,
+        destroy_communicator=destroy_communicator,
+        launch=launch,
+        abort=abort,
+    )
+
+
+def create_unique_id(device: Any, out: Any, sink: Any) -> int:
+    given = checked(devices[device].create_unique_id(), bytes, "create_unique_id")
+    if len(given) > _LONGEST_ID:
+        raise TypeError(f"a unique id has at most {_LONGEST_ID} bytes, not {len(given)}")
+    whole = len(given).to_bytes(_PREFIX) + given.ljust(_LONGEST_ID, b"\0")
+    ffi.memmove(out, whole, len(whole))
+    return OK
+
+
+def create_communicator(device: Any, place: Any, out: Any, sink: Any) -> int:
+    whole = bytes(ffi.buffer(place.unique_id, _PREFIX + _LONGEST_ID))
+    membership = Membership(
+        rank=place.rank,
+        rank_count=place.rank_count,
+        machine_count=place.machine_count,
+        unique_id=whole[_PREFIX:][: int.from_bytes(whole[:_PREFIX])],
+        timeout=seconds(place.timeout_ns),
+    )
+    created = devices[device].create_communicator(membership)
+    out[0] = _communicators.add(checked(created, Communicator, "create_communicator"))
+    return OK
+
+
+def destroy_communicator(device: Any, communicator: Any) -> None:
+    _communicators.pop(communicator).close()
+
+
+def _read(given: Any) -> Collective[Any]:
+    def operand(memory: int, offset: int) -> Operand[Any] | None:
+        found = allocations.get(memory) if given.count else None
+        return None if found is None else Operand(found.memory, offset, None)
+
+    return Collective(
+        kind=Kind(given.kind),
+        dtype=read_dtype(given.dtype),
+        count=given.count,
+        reduction=Reduction(given.reduction),
+        peer=given.peer,
+        src=operand(given.src, given.src_offset),
+        dst=operand(given.dst, given.dst_offset),
+    )
+
+
+def launch(device: Any, stream: Any, communicator: Any, group: Any, count: int, sink: Any) -> int:
+    collectives = [_read(group[i]) for i in range(count)]
+    _communicators[communicator].launch(collectives, submission(stream, sink))
+    return OK
+
+
+def abort(device: Any, communicator: Any) -> None:
+    _communicators[communicator].abort()

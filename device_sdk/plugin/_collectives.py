@@ -1,0 +1,61 @@
+"""The door for a vendor's communication library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from device_sdk.dtypes import DType
+from device_sdk.plugin._kernels import Operand
+from device_sdk.plugin._streams import Submission
+from device_sdk.runtime.collectives import Kind, Reduction
+
+Memory = TypeVar("Memory")
+CollectiveKind = Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """One rank's place among those that join a communicator. Each rank is a process."""
+
+    rank: int
+    rank_count: int  # at least 2
+    machine_count: int  # over which the ranks are spread
+    unique_id: bytes  # what `create_unique_id` returned on rank 0
+    timeout: float  # seconds that joining, and each collective, may wait for another rank
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Collective(Generic[Memory]):
+    """One rank's side of a collective. The header says how many parts each kind's operands have."""
+
+    kind: CollectiveKind
+    dtype: DType  # never complex
+    count: int  # elements in one part; with 0 there are no operands
+    reduction: Reduction
+    peer: int  # the root, or the other end of a send or a receive
+    src: Operand[Memory] | None  # dense; None where this rank has none
+    dst: Operand[Memory] | None
+
+
+class Communicator(ABC, Generic[Memory]):
+    """Every rank queues the same collectives on it, in the same order.
+
+    One that waits past the time-out, or finds that the ranks disagree, fails as other work does,
+    and so does every later one.
+    """
+
+    @abstractmethod
+    def launch(self, group: Sequence[Collective[Memory]], on: Submission) -> None:
+        """Runs or queues collectives that make progress together.
+
+        To have them go through host memory, raise `UnsupportedError`. That may depend only on
+        kind, dtype and reduction, and sends and receives are declined all or none.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Makes this rank's unfinished and later collectives fail soon."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """The last call. Its work has finished or failed. Do not wait for other ranks."""
