@@ -181,12 +181,15 @@ def is_huge(case: str) -> bool:
 
 def patience(case: str) -> int:
     """How many times the time-out a case may take."""
-    return 10 if is_huge(case) or case in graph_cases.LARGE else 1
+    return 10 if is_huge(case) or case in graph_cases.LARGE else 1 + is_across_ranks(case)
 
 
 def batches(ids: Sequence[str]) -> list[list[str]]:
-    """Cases that are best run by one worker. Huge ones come last, all together, to spare memory."""
+    """Cases that are best run by one worker. Huge ones come last, all together, to spare memory.
+
+    Those across ranks come first, since only a new worker can lead them.
+    """
     ordinary = (case for case in ids if not is_huge(case))
     runs = itertools.groupby(ordinary, lambda case: is_across_ranks(case) or cell_of(case))
-    grouped = [list(batch) for _, batch in runs]
+    grouped = sorted((list(batch) for _, batch in runs), key=lambda b: not is_across_ranks(b[0]))
     return [batch for batch in (*grouped, [c for c in ids if is_huge(c)]) if batch]

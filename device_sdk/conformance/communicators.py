@@ -158,7 +158,7 @@ class Member:
 
     @functools.cached_property
     def accepted(self) -> dict[str, Collective]:
-        """For each kind that the plugin takes at all, the first dtype and reduction that it does."""
+        """For each kind that the plugin takes, the first dtype and reduction in which it does."""
         found, world = {}, self.world
         for kind in KINDS:
             for what in every_collective([kind]):

@@ -24,7 +24,6 @@ class Context:
     """The plugin under test, within one worker process."""
 
     def __init__(self, settings: Mapping[str, Any], config: Config) -> None:
-        self.settings = settings
         self.plugin, self.index = registry.target(settings["target"], settings["options"])
         self.seed: int = settings["seed"]
         self.timeout: float = settings["timeout"]

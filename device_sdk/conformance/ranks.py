@@ -1,13 +1,14 @@
-"""Runs one case in several processes. The worker is rank 0, and starts the others."""
+"""Runs one case in several processes. The worker is rank 0, and the others are forks of it."""
 
 import contextlib
 import functools
+import gc
 import json
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import select
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+from device_sdk.conformance.config import Config
 from device_sdk.conformance.context import DRIVER_CASES, Context
 from device_sdk.conformance.process import Worker, WorkerDied
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
@@ -16,6 +17,7 @@ from device_sdk.errors import Error
 AREA = "collectives"
 SIZES = (2, 3)
 ABSENT = "the plugin has no collectives"
+_forks: list[Worker] = []
 
 
 class WrongResult(CaseFailed):
@@ -61,7 +63,8 @@ class Team:
 class _Leader(Team):
     def __init__(self, context: Context) -> None:
         super().__init__(context, 0)
-        self._peers: list[Worker] = []
+        self._peers = _forks
+        self._used = 0  # how many of them have had a case
         self._early: dict[int, Any] = {}  # messages that have been read, but not yet awaited
 
     @contextlib.contextmanager
@@ -75,7 +78,7 @@ class _Leader(Team):
 
     def _read(self, rank: int) -> Any:
         with self._talking_to(rank) as peer:
-            message = peer.receive(0.75)  # before the runner gives up on this process
+            message = peer.receive()
         if "failed" in message:
             raise _PeerFailed(f"rank {rank} of {self.size}: {message['failed']}", message["fault"])
         return message
@@ -101,10 +104,7 @@ class _Leader(Team):
                 self._early[rank] = self._read(rank)
 
     def run(self, case: str, size: int) -> None:
-        for rank in range(len(self._peers) + 1, size):
-            settings = {**self.context.settings, "rank": rank, "leader": os.getpid()}
-            self._peers.append(Worker(settings, self.context.timeout, "follower"))
-        self.size = size
+        self.size, self._used = size, max(self._used, size - 1)
         with self._ending_on_failure():
             for peer in self._peers[: size - 1]:
                 peer.send([case, size])
@@ -135,9 +135,9 @@ class _Leader(Team):
 
     def dismiss(self) -> None:
         """Every rank releases what it has kept, and the others exit."""
-        self.size = len(self._peers) + 1
+        self.size = self._used + 1
         with self._ending_on_failure():
-            for peer in self._peers:
+            for peer in self._peers[: self._used]:
                 peer.send(None)
             self.forget_all()
             self._await("ended")
@@ -147,7 +147,7 @@ class _Leader(Team):
         self._end()
 
     def _end(self) -> None:
-        self._early.clear()
+        self._early, self._used = {}, 0
         while self._peers:
             self._peers.pop().close()
 
@@ -156,22 +156,22 @@ class _PeerFailed(CaseFailed):
     pass
 
 
-class Follower(Team):
-    def __init__(self, context: Context, rank: int, answers: TextIO) -> None:
+class _Follower(Team):
+    def __init__(self, context: Context, rank: int, answers: TextIO, orders: TextIO) -> None:
         super().__init__(context, rank)
-        self._answers = answers
+        self._answers, self._orders = answers, orders
 
     def _say(self, **message: Any) -> None:
         print(json.dumps(message), file=self._answers)
 
     def exchange(self, value: Any = None) -> list[Any]:
         self._say(value=value)
-        values: list[Any] = json.loads(sys.stdin.readline())
+        values: list[Any] = json.loads(self._orders.readline())
         return values
 
     def serve(self) -> None:
         try:
-            while task := json.loads(sys.stdin.readline()):
+            while task := json.loads(self._orders.readline()):
                 self.exchange()
                 ending = "passed"
                 try:
@@ -183,7 +183,23 @@ class Follower(Team):
             self._say(ended="dismissed")
         except (CaseFailed, Error) as failure:
             self._say(failed=str(failure), fault=getattr(failure, "fault", ""))
-            sys.stdin.read()  # its work may still be running, so it waits to be killed
+            self._orders.read()  # its work may still be running, so it waits to be killed
+
+
+def fork(settings: Mapping[str, Any], answers: int) -> int:
+    """Makes the other ranks, before the plugin is loaded. Each process gets its own rank back."""
+    gc.freeze()  # so that a collection does not copy their pages
+    for rank in range(1, max(SIZES)):
+        if not (peer := Worker.fork(settings["timeout"], answers, _forks)):
+            return rank
+        _forks.append(peer)
+    return 0
+
+
+def follow(settings: Mapping[str, Any], rank: int, answers: TextIO) -> None:
+    with open(0, closefd=False) as orders:  # sys.stdin may hold what rank 0 was sent
+        select.select([orders], [], [])  # a rank that is never needed loads no plugin
+        _Follower(Context(settings, Config()), rank, answers, orders).serve()
 
 
 RankCase = Callable[[Team], None]

@@ -64,11 +64,11 @@ class _Pool:
             self._results[result.case] = result
             self._progress(result)
 
-    def _next_batch(self) -> list[Task]:
+    def _next_batch(self, rest: Sequence[Task] = ()) -> list[Task]:
         """Cases that are past a limit on crashes are recorded as skipped on the way."""
         while not self._stopping:
             try:
-                batch = self._queue.popleft()
+                batch, rest = rest or self._queue.popleft(), ()
             except IndexError:
                 break
             is_over, left = self._incidents.total() >= _RUN_LIMIT, []
@@ -83,23 +83,25 @@ class _Pool:
         return []
 
     def _drive(self) -> None:
-        while batch := self._next_batch():
+        batch: list[Task] = []
+        while batch := self._next_batch(batch):
+            settings = {**self._settings, "leads_ranks": cases.is_across_ranks(batch[0].case)}
             with self._lock:
                 if self._stopping:
                     return
-                self._live.add(worker := Worker(self._settings, self._timeout))
+                self._live.add(worker := Worker.start(settings, self._timeout))
             try:
-                while batch and self._serve(worker, batch):
-                    batch = self._next_batch()
-                if not batch:
-                    self.exits.append(_exit(worker))
+                while self._serve(worker, batch):
+                    if not (batch := self._next_batch()):
+                        self.exits.append(_exit(worker))
+                        break
             finally:
                 with self._lock:
                     self._live.remove(worker)
                 worker.close()
 
     def _serve(self, worker: Worker, batch: list[Task]) -> bool:
-        """False if the worker must be replaced. The rest of the batch then goes back."""
+        """False if the worker must be replaced. The batch is then cut to its rest."""
         worker.send(batch)
         for position, (case, *_) in enumerate(batch):
             try:
@@ -112,7 +114,7 @@ class _Pool:
                 self._incidents[cases.cell_of(case)] += _HANG if death.hung else 1
             self._record(result)
             if spoiled:
-                self._queue.extendleft(filter(None, [batch[position + 1 :]]))
+                del batch[: position + 1]
                 return False
         return True
 
@@ -142,7 +144,7 @@ def _exit(worker: Worker) -> Result:
 
 
 def _describe(settings: Mapping[str, Any], timeout: float) -> tuple[dict[str, Any], Result]:
-    worker = Worker({**settings, "describe": True}, timeout)
+    worker = Worker.start({**settings, "describe": True}, timeout)
     try:
         answer: dict[str, Any] = worker.receive()
         if "error" in answer:

@@ -25,6 +25,7 @@ from device_sdk.conformance import (
     replaying,
 )
 from device_sdk.conformance.context import DRIVER_CASES, Context
+from device_sdk.conformance.process import die_with
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
 from device_sdk.conformance.trial import Trial
 from device_sdk.errors import Error
@@ -122,6 +123,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with os.fdopen(int(sys.argv[1]), "w", buffering=1) as answers, fallback("error"):
         settings = json.loads(sys.stdin.readline())
+        die_with(settings["parent"])
+        if settings.get("leads_ranks") and (rank := ranks.fork(settings, answers.fileno())):
+            ranks.follow(settings, rank, answers)
+            return
         try:
             vendor = config.parse(settings["config"])
             context = Context(settings, vendor)
