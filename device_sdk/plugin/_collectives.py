@@ -57,5 +57,5 @@ class Communicator(ABC, Generic[Memory]):
     def abort(self) -> None:
         """Makes this rank's unfinished and later collectives fail soon."""
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """The last call. Its work has finished or failed. Do not wait for other ranks."""

@@ -54,6 +54,7 @@ class _LaunchedJob(Job):
         self._failure: str | None = None
         self._show_exception, sys.excepthook = sys.excepthook, self._raised
         atexit.register(self._exit)
+        launch.post_witness()
 
     def open(self, name: str, index: int | None) -> Device:
         from framework_core.distributed.channel import Channel
@@ -125,8 +126,9 @@ class _LaunchedJob(Job):
                 group._communicator.close()
         if not MPI.Is_finalized():
             complete(farewells, math.inf, Call(EXIT))
-            if self._owns_mpi:
-                MPI.Finalize()
+        launch.dismiss_witness()
+        if self._owns_mpi and not MPI.Is_finalized():
+            MPI.Finalize()
 
 
 _job: Job | None = None  # once it has its device

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -29,11 +30,49 @@ def is_launched() -> bool:
     return _number(_RANKS) is not None if size is None else size > 1
 
 
+def _line(message: str) -> str:
+    return f"device-sdk: rank {_number(_RANKS)} ends the job: {message}"
+
+
+#: Unless it reads a line, it prints its argument and has the launcher abort, as MPI_Abort would.
+_WITNESS = 'exec 3<&0; (read -r _ <&3 || { echo "$1" >&2; echo cmd=abort exitcode=1; }) &'
+_to_witness: list[int] = []
+
+
+def post_witness() -> None:
+    """Leaves a shell behind that speaks if this process ends before `dismiss_witness`.
+
+    When a rank ends by `_exit`, MPICH's launcher kills the others without a word, and reports
+    that rank's status, which may be 0.
+    """
+    if (launcher := _number(("PMI_FD",))) is None:
+        return
+    theirs, ours = os.pipe()
+    _to_witness.append(ours)
+    os.register_at_fork(after_in_child=lambda: _to_witness and os.close(_to_witness.pop()))
+    words = [
+        "/bin/sh",
+        "-c",
+        _WITNESS,
+        "sh",
+        _line("its process was killed, crashed or called _exit"),
+    ]
+    with contextlib.suppress(OSError):  # the job can do without
+        subprocess.run(words, stdin=theirs, stdout=launcher, check=False)
+    os.close(theirs)
+
+
+def dismiss_witness() -> None:
+    with contextlib.suppress(OSError, IndexError):
+        os.write(_to_witness.pop(), b"\n")
+
+
 def _report(message: str) -> None:
+    dismiss_witness()
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(f"device-sdk: rank {_number(_RANKS)} ends the job: {message}\n")
+        sys.stderr.write(_line(message) + "\n")
         sys.stderr.flush()
     time.sleep(0.1)  # a launcher that is ending a job forwards no more output
 

@@ -45,10 +45,12 @@ def test_two_ranks(machines, path):
 @pytest.mark.parametrize(
     ("plugin", "ranks", "machines", "path"),
     [
-        ("opencl_gpu", 3, 1, "staged"),
-        *sample([("custom_cpu", 3, 1, "plugin"), ("custom_cpu", 4, 1, "plugin")], 1),
-        *sample([("custom_cpu", 4, 2, "staged"), ("opencl_gpu", 2, 1, "staged")], 0),
-    ],
+        ("custom_cpu", 3, 2, "staged"),
+        ("custom_cpu", 3, 1, "plugin"),
+        ("custom_cpu", 4, 1, "plugin"),
+        ("opencl_gpu", 2, 1, "staged"),
+        ("opencl_gpu", 4, 1, "staged"),
+    ][: 1 if SAMPLED else None],
 )
 def test_every_dtype_and_reduction(plugin, ranks, machines, path):
     assert mpiexec(ranks, EVERY, plugin, "whole", machines=machines).stdout == f"{path}\n"
@@ -61,7 +63,7 @@ def test_what_a_library_declines_is_staged_and_each_rank_has_a_device(unreachabl
 device = distributed.init("linked")
 rank = distributed.rank()
 assert device is sdk.get_device() is sdk.get_device("linked") is distributed.init("linked")
-kinds = (np.float32, "linked"), (np.int32, "linked"), (np.float32, "linked:0"), (np.float32, "custom_cpu")
+kinds = ("f4", "linked"), ("i4", "linked"), ("f4", "linked:0"), ("f4", "custom_cpu")
 tensors = [fc.asarray(np.array([rank + 1, 7], dtype), device=where) for dtype, where in kinds]
 for pending in [distributed.start_all_reduce(x) for x in tensors]:
     pending.wait()
@@ -111,12 +113,12 @@ say(*sorted({event.kind for event in trace.events if event.name == "all_reduce"}
 def test_counts_past_32_bits(machines):
     source = """
 distributed.init("custom_cpu")
-x = fc.full(2**31 + 5 if sys.argv[1] == "whole" else 2**24 + 5, distributed.rank() + 1, dtype=fc.int8)
+x = fc.full(int(sys.argv[1]), distributed.rank() + 1, dtype=fc.int8)
 x[-1] = 20
 distributed.all_reduce(x)
 assert x[-3:].tolist() == [3, 3, 40] and int(fc.min(x)) == 3 == int(fc.max(x[:-1]))
 """
-    mpiexec(2, START + source, "sample" if SAMPLED else "whole", machines=machines)
+    mpiexec(2, START + source, 2 ** (24 if SAMPLED else 31) + 5, machines=machines)
 
 
 @pytest.mark.heavy

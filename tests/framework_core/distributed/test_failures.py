@@ -12,10 +12,10 @@ SCRIPT = Path(__file__).with_name("failing.py")
 PATHS = {"plugin": ("custom_cpu", 1), "staged": ("custom_cpu", 2), "opencl": ("opencl_gpu", 1)}
 #: What the message must say.
 FAULTS = {
-    "killed": ["BAD TERMINATION|rank 1"],
+    "killed": ["rank 1"],
     "raises": ["KeyError: 'oops'", "rank 1 ends the job"],
     "exits": ["rank 1", "exit|left|destroyed"],
-    "vanishes": ["rank 1|another rank|BAD TERMINATION"],
+    "vanishes": ["rank 1"],
     "absent": ["all_reduce", r"\b3(\.0+)? s"],
     "kind": ["disagree", "all.reduce", "broadcast"],
     "count": ["disagree", r"\b3\b", r"\b4\b"],
