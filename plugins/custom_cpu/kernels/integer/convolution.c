@@ -45,52 +45,53 @@ static int64_t pixel_under(const window_axis *axis, int64_t number, int64_t tap)
 }
 
 static bool is_inside(const window_axis *axis, int64_t pixel) {
-  return pixel >= 0 && pixel < axis->pixels;
+  return (uint64_t)pixel < (uint64_t)axis->pixels;
 }
 
 /* The line of pixels under one row of a window's taps, or NULL in the padding. */
-static const char *line_under(const convolution_plan *plan, const char *images, position at,
-                              int64_t tap) {
-  const window *shape = &plan->shape;
+static inline const char *line_under(const window *shape, int64_t pixel_bytes, const char *images,
+                                     position at, int64_t tap) {
   int64_t y = pixel_under(&shape->down, at.down, tap);
   if (!is_inside(&shape->down, y)) return NULL;
-  return images + (at.image * shape->down.pixels + y) * shape->across.pixels * plan->pixel_bytes;
+  return images + (at.image * shape->down.pixels + y) * shape->across.pixels * pixel_bytes;
 }
 
 /* ---- As a product -------------------------------------------------------------------------- */
 
-static void copy_taps(const convolution_plan *plan, char *to, const char *line, int64_t number,
-                      uint8_t zero) {
-  const window_axis *across = &plan->shape.across;
-  int64_t channels = plan->gemm.weight.channels.extent, first = pixel_under(across, number, 0);
-  bool is_one_run = across->dilation == 1 && channels == plan->pixel_bytes;
-  if (line && is_one_run && first >= 0 && first + across->taps <= across->pixels) {
-    memcpy(to, line + first * channels, (size_t)(across->taps * channels));
-    return;
-  }
-  for (int64_t tap = 0; tap < across->taps; tap++, to += channels) {
-    int64_t x = pixel_under(across, number, tap);
-    if (line && is_inside(across, x)) {
-      memcpy(to, line + x * plan->pixel_bytes, (size_t)channels);
-    } else {
-      memset(to, zero, (size_t)channels);
-    }
-  }
+/* Most runs are too short for a call of memcpy. What passes the end is overwritten by the next. */
+static void copy_run(char *to, const char *from, int64_t count) {
+  for (int64_t i = 0; i < count; i += ROW_SLACK) memcpy(to + i, from + i, ROW_SLACK);
+}
+
+static void fill_run(char *to, uint8_t value, int64_t count) {
+  for (int64_t i = 0; i < count; i += ROW_SLACK) memset(to + i, value, ROW_SLACK);
 }
 
 static tile unfold_rows(const integer_gemm *gemm, char *images, uint8_t zero, int64_t first,
                         int64_t count, char *buffer) {
   const convolution_plan *plan = (const convolution_plan *)gemm;
-  const window *shape = &plan->shape;
-  int64_t run = shape->across.taps * gemm->weight.channels.extent;
-  position at = position_of(shape, first);
+  const window shape = plan->shape; /* a copy, which stores to the buffer cannot change */
+  int64_t channels = gemm->weight.channels.extent, pixel_bytes = plan->pixel_bytes;
+  bool taps_touch = shape.across.dilation == 1 && channels == pixel_bytes;
+  position at = position_of(&shape, first);
   char *to = buffer;
-  for (int64_t row = 0; row < count; row++, advance(&at, shape)) {
-    for (int64_t tap = 0; tap < shape->down.taps; tap++, to += run) {
-      copy_taps(plan, to, line_under(plan, images, at, tap), at.across, zero);
+  for (int64_t row = 0; row < count; row++, advance(&at, &shape)) {
+    int64_t left = pixel_under(&shape.across, at.across, 0);
+    bool is_one_run = taps_touch && left >= 0 && left + shape.across.taps <= shape.across.pixels;
+    int64_t runs = is_one_run ? 1 : shape.across.taps;
+    int64_t bytes = is_one_run ? shape.across.taps * channels : channels;
+    for (int64_t down = 0; down < shape.down.taps; down++) {
+      const char *line = line_under(&shape, pixel_bytes, images, at, down);
+      for (int64_t run = 0, x = left; run < runs; run++, x += shape.across.dilation, to += bytes) {
+        if (line && is_inside(&shape.across, x)) {
+          copy_run(to, line + x * pixel_bytes, bytes);
+        } else {
+          fill_run(to, zero, bytes);
+        }
+      }
     }
   }
-  return (tile){buffer, shape->down.taps * run, 1};
+  return (tile){buffer, term_count(&gemm->weight), 1};
 }
 
 /* For a window of one tap that visits every pixel. */
@@ -132,12 +133,12 @@ static void load_filters(const convolution_plan *plan, const char *weight,
 
 static void find_taps(const convolution_plan *plan, const char *images, position at,
                       const uint8_t *padding, const uint8_t **taps) {
-  const window_axis across = plan->shape.across;
-  for (int64_t down = 0; down < plan->shape.down.taps; down++) {
-    const uint8_t *line = (const uint8_t *)line_under(plan, images, at, down);
-    for (int64_t tap = 0; tap < across.taps; tap++) {
-      int64_t x = pixel_under(&across, at.across, tap);
-      *taps++ = line && is_inside(&across, x) ? line + x * plan->pixel_bytes : padding;
+  const window shape = plan->shape;
+  int64_t pixel_bytes = plan->pixel_bytes, left = pixel_under(&shape.across, at.across, 0);
+  for (int64_t down = 0; down < shape.down.taps; down++) {
+    const uint8_t *line = (const uint8_t *)line_under(&shape, pixel_bytes, images, at, down);
+    for (int64_t tap = 0, x = left; tap < shape.across.taps; tap++, x += shape.across.dilation) {
+      *taps++ = line && is_inside(&shape.across, x) ? line + x * pixel_bytes : padding;
     }
   }
 }
@@ -221,8 +222,8 @@ static void plan_reorder(convolution_plan *plan, const simd_path *simd, const ds
   map_step step = copying_step(simd, x);
   mapping_plan(&plan->reorder, &step, (const dsdk_tensor *[]){&to, &from});
   plan->pixel_bytes = pixel;
-  /* The depthwise loop reads whole vectors, past the last channel. */
-  reserve(&plan->images_bytes, x->shape[0] * image + INTEGER_FILTER_COLUMNS);
+  /* Both ways read whole vectors, past the last channel. */
+  reserve(&plan->images_bytes, x->shape[0] * image + max64(INTEGER_FILTER_COLUMNS, ROW_SLACK));
   plan->gemm.base.cost += plan->reorder.cost;
 }
 

@@ -87,39 +87,58 @@ void epilogue_select(const epilogue *self, const operands *at, const int64_t off
   read_floats(self, at->data[BIAS], self->bias_stride, first, count, block->bias);
 }
 
-/* Finishes rows that are evenly spaced in the output and the residual. */
-static void finish_run(const epilogue *self, const column_block *block, const cursor *at,
-                       int64_t rows, uint32_t *sums) {
+int64_t epilogue_locate(const epilogue *self, const column_block *block, int64_t row,
+                        tile found[2]) {
   const loop *down = &self->rows.loops[0];
+  cursor at;
+  cursor_seek(&at, &self->rows, row);
+  found[0] = tile_of(block->out + at.offsets[OUT], down, &self->columns, OUT);
+  found[1] = tile_of(block->residual + at.offsets[IN_RESIDUAL], down, &self->columns, IN_RESIDUAL);
+  return down->extent - at.indices[0];
+}
+
+/* The last step of the arithmetic writes straight to a float output whose rows are dense. */
+static void scale_sums(const epilogue *self, const column_block *block, tile out, tile residual,
+                       int64_t rows, uint32_t *sums) {
+  _Alignas(CACHE_LINE) float values[TILE_ELEMENTS], addends[TILE_ELEMENTS];
   int64_t columns = block->count, count = rows * columns;
-  tile out = tile_of(block->out + at->offsets[OUT], down, &self->columns, OUT);
-  if (!self->has_scales) {
-    tile_store(&self->out_type, &out, rows, columns, (char *)sums,
-               INTEGER_BLOCK_COLUMNS * sizeof *sums);
-    return;
+  tile buffer = {(char *)values, columns * (int64_t)sizeof(float), sizeof(float)};
+  bool is_in_place = !self->requantise && out.column_stride == sizeof(float);
+  tile result = is_in_place ? out : buffer;
+  if (self->add_residual && residual.column_stride != sizeof(float)) {
+    tile_load(&self->float_type, &residual, rows, columns, (char *)addends, buffer.row_stride);
+    residual = (tile){(char *)addends, buffer.row_stride, sizeof(float)};
   }
-  _Alignas(CACHE_LINE) float values[TILE_ELEMENTS];
-  char *spare = (char *)sums;
-  self->simd->quantising->rescale(values, sums, block->scales, block->bias, rows, columns);
-  if (self->activation) convert(self->activation, values, values, count);
-  if (self->add_residual) {
-    tile residual =
-        tile_of(block->residual + at->offsets[IN_RESIDUAL], down, &self->columns, IN_RESIDUAL);
-    const void *terms[] = {values, tile_read(&self->float_type, residual, rows, columns, spare)};
-    self->add_residual(values, terms, count);
+  const tile *addend = self->add_residual && !self->activation ? &residual : NULL;
+  self->simd->quantising->rescale(self->activation ? &buffer : &result, sums, block->scales,
+                                  block->bias, addend, rows, columns);
+  if (self->activation && !is_in_place && !self->add_residual) {
+    convert(self->activation, values, values, count);
+  } else if (self->activation) {
+    for (int64_t row = 0; row < rows; row++) {
+      char *line = tile_from(buffer, row, 0).data, *to = tile_from(result, row, 0).data;
+      convert(self->activation, self->add_residual ? line : to, line, columns);
+      if (!self->add_residual) continue;
+      self->add_residual(to, (const void *[]){line, tile_from(residual, row, 0).data}, columns);
+    }
   }
   if (self->requantise) {
-    self->requantise(spare, (const void *[]){values, block->out_scales, block->out_zeros}, count);
+    self->requantise(sums, (const void *[]){values, block->out_scales, block->out_zeros}, count);
+    result.data = (char *)sums;
   }
-  tile_write(&self->out_type, out, rows, columns, self->requantise ? spare : (char *)values);
+  tile_write(&self->out_type, out, rows, columns, result.data);
 }
 
 void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
                      int64_t rows, uint32_t *sums) {
-  for (int64_t row = 0, run; row < rows; row += run) {
-    cursor at;
-    cursor_seek(&at, &self->rows, first_row + row);
-    run = min64(rows - row, self->rows.loops[0].extent - at.indices[0]);
-    finish_run(self, block, &at, run, sums + row * INTEGER_BLOCK_COLUMNS);
+  for (int64_t row = 0, run; row < rows; row += run, sums += run * INTEGER_BLOCK_COLUMNS) {
+    tile found[2];
+    run = min64(rows - row, epilogue_locate(self, block, first_row + row, found));
+    if (self->has_scales) {
+      scale_sums(self, block, found[0], found[1], run, sums);
+    } else {
+      tile_store(&self->out_type, &found[0], run, block->count, (char *)sums,
+                 INTEGER_BLOCK_COLUMNS * sizeof *sums);
+    }
   }
 }

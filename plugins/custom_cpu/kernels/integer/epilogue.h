@@ -51,6 +51,10 @@ void epilogue_begin(const epilogue *self, const operands *at, column_block *bloc
 void epilogue_select(const epilogue *self, const operands *at, const int64_t offsets[],
                      int64_t count, column_block *block);
 
+/* Finds the output and the residual from `row` on. Returns for how many rows those tiles hold. */
+int64_t epilogue_locate(const epilogue *self, const column_block *block, int64_t row,
+                        tile found[2]);
+
 /* Writes the output of a band. The sums are lost. */
 void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
                      int64_t rows, uint32_t *sums);

@@ -55,7 +55,7 @@ int64_t integer_gemm_plan(integer_gemm *self, dsdk_device *device, const loop_ne
   reserve(used, sizeof(staged_rows));
   self->rows_at = reserve(used, height * pitch);
   self->row_sums_at = reserve(used, height * (int64_t)sizeof(uint32_t));
-  self->source_at = reserve(used, min64(height, BAND_ROWS) * terms);
+  self->source_at = reserve(used, min64(height, BAND_ROWS) * terms + ROW_SLACK);
   /* A constant is packed block by block too, if there is no room to keep it. */
   self->panels_at = reserve(used, block_panels_bytes(simd, &self->weight));
   return self->slot_bytes * pool_slots(device->pool, self->work);
@@ -105,6 +105,13 @@ static void stage_rows(const gemm_job *job, const task *block, int64_t number) {
   }
 }
 
+/* The cache lines of a band from `column` on, whether they run along its rows or its columns. */
+static prefetch_walk lines_of(tile band, int64_t column) {
+  bool by_rows = llabs(band.row_stride) > llabs(band.column_stride);
+  return (prefetch_walk){(uintptr_t)tile_from(band, 0, column).data,
+                         by_rows ? band.row_stride : band.column_stride};
+}
+
 static void multiply_block(const integer_gemm *self, const task *block, bool is_kept) {
   const simd_path *simd = self->device->simd;
   const integer_panels *panels = &block->panels;
@@ -115,17 +122,21 @@ static void multiply_block(const integer_gemm *self, const task *block, bool is_
   }
   integer_product part = {.a_pitch = pitch_of(self, panels->form)};
 
-  /* A kept weight comes from memory. Each call fetches its share of the next block, which follows
-   * this one. That is a number, because it may pass the end of the copy. */
-  int64_t end = first_step(panels, block->first_panel + count) * panels->step_bytes;
-  int64_t bytes = end - first_step(panels, block->first_panel) * panels->step_bytes;
-  int64_t calls = count * divide_up(block->rows, BAND_ROWS);
-  int64_t lines = is_kept && block->rows > BAND_ROWS ? divide_up(bytes, calls * CACHE_LINE) : 0;
-  uintptr_t ahead = (uintptr_t)(panels->data + end);
+  /* A kept weight comes from memory, so the next block, which follows this one, is fetched at the
+   * pace of the arithmetic. The hardware keeps up with a single strip by itself. */
+  int64_t strips = divide_up(block->rows, INTEGER_STRIP_ROWS);
+  part.by_step.address = (uintptr_t)sums;
+  if (is_kept && strips > 1) {
+    int64_t end = first_step(panels, block->first_panel + count) * panels->step_bytes;
+    part.by_step =
+        (prefetch_walk){(uintptr_t)(panels->data + end), divide_up(panels->step_bytes, strips)};
+  }
 
   for (int64_t row = 0; row < block->rows; row += BAND_ROWS) {
     part.rows = min64(BAND_ROWS, block->rows - row);
     part.a = block->scratch + self->rows_at + row * part.a_pitch;
+    tile targets[2];
+    epilogue_locate(&self->epilogue, &block->columns, block->first_row + row, targets);
     for (int64_t i = 0; i < count; i++) {
       int64_t step = first_step(panels, block->first_panel + i);
       part.steps = first_step(panels, block->first_panel + i + 1) - step;
@@ -133,10 +144,10 @@ static void multiply_block(const integer_gemm *self, const task *block, bool is_
       part.terms = panels->terms ? panels->terms + step : NULL;
       part.start = start + i * width;
       part.sums = sums + i * width;
-      for (int64_t line = 0; line < lines; line++, ahead += CACHE_LINE) {
-        __builtin_prefetch((const void *)ahead, 0, 2);
-      }
+      for (int j = 0; j < 2; j++) part.by_row[j] = lines_of(targets[j], i * width);
       panels->form->multiply(&part);
+      part.by_step.address +=
+          (uintptr_t)(part.by_step.stride * part.steps * divide_up(part.rows, INTEGER_STRIP_ROWS));
     }
     if (block->columns.has_weight_zeros) {
       const uint32_t *row_sums = (const uint32_t *)(block->scratch + self->row_sums_at);

@@ -10,6 +10,8 @@
 
 typedef struct integer_gemm integer_gemm;
 
+#define ROW_SLACK 16 /* bytes past the rows in `buffer` that a row_source may write */
+
 /* Finds up to BAND_ROWS rows of x, from `first` on, as they are stored and with dense terms: where
  * they are, or in `buffer`. `x` is the batch's matrix, and `zero` its stored zero point. */
 typedef tile row_source(const integer_gemm *self, char *x, uint8_t zero, int64_t first,

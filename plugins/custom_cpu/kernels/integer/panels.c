@@ -5,8 +5,9 @@
 #define PIECE_STEPS 32 /* that are gathered at once */
 #define WIDEST_PANEL 16
 
-/* A narrow step takes half the time of a wide one, but large weights need several. */
-#define MOST_NARROW_STEPS 1.75
+/* A narrow step takes little more than half the time of a wide one, but large weights need
+ * several. This is the most for each wide step. */
+#define MOST_NARROW_STEPS 1.5
 
 /* Copies `count` terms of one panel, from `first` on, into dense rows. */
 static void gather(const simd_path *simd, const weight_layout *layout, char *b, int64_t columns,

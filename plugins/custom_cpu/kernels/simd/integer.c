@@ -17,12 +17,19 @@ ALWAYS_INLINE mask widen_signed(const uint8_t *from, uint8_t flip) {
 /* ---- Products ------------------------------------------------------------------------------ */
 
 typedef words strip_sums[INTEGER_STRIP_ROWS][2];
-typedef void add_terms(int rows, strip_sums sums, const char *a, const integer_product *p);
+typedef void add_terms(int rows, strip_sums sums, const char *a, integer_product *p);
 
-ALWAYS_INLINE void multiply_strip(const int rows, add_terms add, const integer_product *p,
+ALWAYS_INLINE void prefetch_next(prefetch_walk *walk) {
+  __builtin_prefetch((const void *)walk->address, 0, 2);
+  walk->address += (uintptr_t)walk->stride;
+}
+
+ALWAYS_INLINE void multiply_strip(const int rows, add_terms add, integer_product *p,
                                   int64_t first) {
   strip_sums sums;
   UNROLLED for (int row = 0; row < rows; row++) {
+    prefetch_next(&p->by_row[0]);
+    prefetch_next(&p->by_row[1]);
     sums[row][0] = load_words(p->start);
     sums[row][1] = load_words(p->start + LANES);
   }
@@ -35,7 +42,7 @@ ALWAYS_INLINE void multiply_strip(const int rows, add_terms add, const integer_p
 }
 
 ALWAYS_INLINE void multiply_rows(add_terms add, const integer_product *operands) {
-  const integer_product p = *operands; /* a copy, which stores to the sums cannot change */
+  integer_product p = *operands; /* a copy, which stores to the sums cannot change */
   int64_t row = 0;
   for (; row + INTEGER_STRIP_ROWS <= p.rows; row += INTEGER_STRIP_ROWS) {
     multiply_strip(INTEGER_STRIP_ROWS, add, &p, row);
@@ -60,9 +67,10 @@ ALWAYS_INLINE void accumulate(words *sum, words term) {
 /* ---- The wide form: both factors in 16 bits ------------------------------------------------ */
 
 ALWAYS_INLINE void add_wide_terms(const int rows, strip_sums sums, const char *a,
-                                  const integer_product *p) {
+                                  integer_product *p) {
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++) {
+    prefetch_next(&p->by_step);
     UNROLLED for (int pair = 0; pair < INTEGER_STEP / 2; pair++, a += 4, b += PANEL_BYTES) {
       words left = load_words(b), right = load_words(b + VECTOR_BYTES);
       UNROLLED for (int row = 0; row < rows; row++) {
@@ -101,17 +109,18 @@ static const integer_form wide_form = {
 /* ---- The narrow form: both factors in 8 bits ----------------------------------------------- */
 #if defined(__AVX2__)
 
-/* Four products are added in 16 bits before they are widened, which doubles the rate. The left
- * factors are at most 255, so nothing can saturate or wrap if the positive right factors of the
- * four add up to no more than this, and likewise the negative ones. Packing sees to that: what does
- * not fit is left for a further step over the same terms. */
+/* Four products are added in 16 bits before they are widened, which nearly doubles the rate. The
+ * left factors are at most 255, so nothing can saturate or wrap if the positive right factors of
+ * the four add up to no more than this, and likewise the negative ones. Packing sees to that: what
+ * does not fit is left for a further step over the same terms. */
 #define ROOM 128
 
 ALWAYS_INLINE void add_narrow_terms(const int rows, strip_sums sums, const char *a,
-                                    const integer_product *p) {
+                                    integer_product *p) {
   const words ones = 0x00010001 + (words){0};
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++, b += 2 * PANEL_BYTES) {
+    prefetch_next(&p->by_step);
     const char *terms = a + p->terms[step];
     UNROLLED for (int row = 0; row < rows; row++) {
       __m256i early = (__m256i)repeat_word(terms + row * p->a_pitch);

@@ -246,6 +246,11 @@ typedef struct {
 #define INTEGER_BLOCK_COLUMNS 64  /* from one row of sums to the next */
 #define INTEGER_FILTER_COLUMNS 16 /* what `filter` computes at once */
 
+typedef struct {
+  uintptr_t address;
+  int64_t stride;
+} prefetch_walk;
+
 /* sums = start + a @ panel, for the panel's full width. */
 typedef struct {
   int64_t rows, steps;
@@ -255,6 +260,9 @@ typedef struct {
   const int32_t *terms; /* in the narrow form, the first term of each step */
   const uint32_t *start;
   uint32_t *sums;
+  /* Prefetches, as numbers because they may pass the end of any array: one that moves on with each
+   * step of each strip, and two that move on with each row. */
+  prefetch_walk by_step, by_row[2];
 } integer_product;
 
 /* A piece of a panel. */
@@ -298,9 +306,10 @@ typedef struct {
   /* By the integer type. The inputs are x, its scales and its zero points. */
   map_routine *quantise[TYPE_COUNT], *dequantise[TYPE_COUNT];
   void (*extend_range)(value_range *range, const float *x, int64_t count);
-  /* Dense rows of sums[i][j] * scales[j] + bias[j]. */
-  void (*rescale)(float *out, const uint32_t *sums, const float *scales, const float *bias,
-                  int64_t rows, int64_t columns);
+  /* out[i][j] = sums[i][j] * scales[j] + bias[j] + addend[i][j]. Both tiles have dense rows, and
+   * `addend` may be NULL. */
+  void (*rescale)(const tile *out, const uint32_t *sums, const float *scales, const float *bias,
+                  const tile *addend, int64_t rows, int64_t columns);
 } quantising_routines;
 
 /* ---- A path -------------------------------------------------------------------------------- */

@@ -87,11 +87,14 @@ static void extend_range(value_range *range, const float *x, int64_t count) {
   range->has_nan |= sum_of_lanes(choose(unordered, splat(1), splat(0))) > 0;
 }
 
-static void rescale(float *out, const uint32_t *sums, const float *scales, const float *bias,
-                    int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; row++, out += columns, sums += INTEGER_BLOCK_COLUMNS) {
+static void rescale(const tile *out, const uint32_t *sums, const float *scales, const float *bias,
+                    const tile *addend, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row++, sums += INTEGER_BLOCK_COLUMNS) {
+    float *y = (float *)(out->data + row * out->row_stride);
+    const float *more = addend ? (const float *)(addend->data + row * addend->row_stride) : NULL;
     INDEPENDENT for (int64_t i = 0; i < columns; i++) {
-      out[i] = (float)(int32_t)sums[i] * scales[i] + bias[i];
+      float value = (float)(int32_t)sums[i] * scales[i] + bias[i];
+      y[i] = addend ? value + more[i] : value;
     }
   }
 }
