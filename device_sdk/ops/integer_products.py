@@ -148,7 +148,7 @@ class _Layer:
         self.scales = [x_scale, along(weight_scale, 1, sums.ndim)]
         self.step = self.scales[0] * self.scales[1]
         bias = 0.0 if bias is None else along(bias, 1, sums.ndim)
-        self.terms = [sums * self.step, bias, 0.0 if residual is None else residual]
+        self.terms: list[Any] = [sums * self.step, bias, 0.0 if residual is None else residual]
         self.activation = activation
         self.y = products.ACTIVATIONS[activation](self.terms[0] + bias) + self.terms[2]
 
@@ -177,7 +177,7 @@ def _layer_error(p: Precision, result: HostArray, *operands: Any, **attributes: 
     layer = _Layer(*operands, **attributes)
     # Up to six roundings, GELU's own error and its slope of 1.13, and then the division.
     relative = (24 if layer.activation.startswith("gelu") else 8) * p.compute
-    error = relative * sum(map(np.abs, layer.terms)) + underflow(p)
+    error: Any = relative * sum(map(np.abs, layer.terms)) + underflow(p)
     if layer.out_zero is None:
         return error
     error = error + 256 * p.compute * layer.out_scale  # a kernel may add out_zero as a float
@@ -278,6 +278,7 @@ def _layer_sample(draw: Draw, dtype: DType, shapes: list[Shape], out: Shape, key
     factors = _draw_factors(draw, shapes, out[1], dtype, slight=kind == "ties")
     extent = draw.choice(((), out[1:2], out[1:2]))
     terms = max(math.prod(shapes[1]) // max(out[1], 1), 1)
+    x_scale: Any
     if kind == "ties":  # powers of two, so that nothing is rounded before the last step
         activation = draw.choice(("none", "relu"))
         x_scale, weight_scale = 0.25, np.exp2(draw.rng.integers(-4, -2, extent))
@@ -311,7 +312,8 @@ _LAYER_INPUTS = _inputs(
 _RESIDUAL = [spec.name for spec in _LAYER_INPUTS].index("residual")
 _LAYER_BOUND = Bound(
     2, _layer_error, "8 eps (|scaled sums| + |bias| + |residual|), or 24 eps with a GELU; an "
-    "8-bit output may be off by the steps that so much can move it", signed_zeros=False, requantises=True,
+    "8-bit output may be off by the steps that so much can move it", signed_zeros=False,
+    requantises=True,
 )  # fmt: skip
 _FACTORS = (
     " Each factor is int8 or uint8, and its zero point has the same dtype, or is absent and 0. The "

@@ -151,7 +151,7 @@ def _near_ties(draw: Draw, steps: Any, scale: Any) -> HostArray:
     """Floats of about `steps` times `scale`. Many quotients are ties, or one place from one."""
     shape = np.shape(steps)
     ties = np.asarray((np.floor(steps) + 0.5) * scale, np.float32)
-    moved = np.nextafter(ties, draw.rng.choice(np.float32([-np.inf, np.inf]), shape))
+    moved = np.nextafter(ties, draw.rng.choice(np.array([-np.inf, np.inf], np.float32), shape))
     kinds = draw.rng.choice(3, shape, p=(0.3, 0.4, 0.3))
     return np.asarray(np.choose(kinds, [steps * scale, ties, moved]), np.float32)
 
@@ -197,12 +197,13 @@ def _dynamic_sample(draw: Draw, dtype: DType) -> Sample:
         nan, infinite = np.where(one, np.nan, x), np.where(one, x * np.inf, x)
         return Sample([np.asarray(draw.in_turn((nan, x * 0, infinite, x * _TINY, nan)), dtype)])
     # The two extremes fix the scale, so that the other values can be put near its ties.
-    low, high = np.float32(draw.rng.uniform(0.1, 8, 2) * draw.choice(((-1, 1), (0, 1), (-1, 0))))
+    signs = draw.choice(((-1, 1), (0, 1), (-1, 0)))
+    low, high = (draw.rng.uniform(0.1, 8, 2) * signs).astype(np.float32)
     scale = (high - low) / np.float32(255)
     x = _near_ties(draw, draw.rng.uniform(low / scale + 1, high / scale - 1, shape), scale)
     if x.size:
         x.flat[draw.rng.integers(x.size)] = low or high
-        x.flat[draw.rng.choice((x.size - 1, draw.rng.integers(x.size)))] = high or low
+        x.flat[draw.rng.choice((x.size - 1, int(draw.rng.integers(x.size))))] = high or low
     return Sample(
         [x * np.float32(2.0 ** draw.rng.integers(-90, 90) if draw.values == "wide" else 1)]
     )

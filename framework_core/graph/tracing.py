@@ -108,7 +108,8 @@ class Tracer:
         if found is None:
             if x._is_phantom:
                 raise CaptureError(
-                    f"{location()}: this tensor belongs to another trace, and has no values"
+                    f"{location()}: this tensor has no values: it belongs to another trace, "
+                    "or is sharded"
                 )
             whole = _whole(x)
             found = self.buffers[x._block] = Buffer(whole, whole)

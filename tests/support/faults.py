@@ -621,7 +621,7 @@ FAULTS = [
           {"float bottom = 0, top = 0;":
                "float bottom = t->in->count ? real(t->in, 0) : 0, top = bottom;"}),
     Fault("int8 range", "zeros get a scale of 0", "dynamic_quantize",
-          {"if (step < FLT_MIN) step = 1;": "if (!t->in->count || (step && step < FLT_MIN)) step = 1;"}),
+          {"if (step < FLT_MIN)": "if (!t->in->count || (step && step < FLT_MIN))"}),
     Fault("NaN dropped", "NaN is quantised as the highest value", "quantize",
           {"isnan(ratio) ? 0 : ratio": "ratio"}),
     Fault("NaN dropped", "the dynamic range skips NaN", "dynamic_quantize",

@@ -59,9 +59,7 @@ def _quantised(o: Emitter, x: Any) -> _Quantised | None:
     source, offset = x.source
     if op := source.made_by("dsdk.dequantize"):
         assert op.signature is not None
-        values, scale, zero = (*op.values, None)[:3]
-        assert values is not None
-        assert scale is not None
+        values, scale, zero = *op.values[:2], next(iter(op.values[2:]), None)
         seen = op.signature.inputs[1]
         axis: Any = op.signature.attributes["axis"] if seen and seen.shape else None
         found = _Quantised(values, scale, zero, axis) if values.layout.dtype in BYTES else None
@@ -141,10 +139,8 @@ def _looked_up(o: Emitter, table: Any, indices: Value, axis: int) -> Value | Non
     flat = indices if indices.layout.contiguous else o.copy(indices)
     flat = o.graph.view(flat, Layout(flat.layout.dtype, (flat.layout.size,)))
     if channels == axis:
-        scale, zero = (
-            o.take(p, flat) if p and p.layout.size > 1 else p  # type: ignore[assignment]
-            for p in (scale, zero)
-        )
+        scale = o.take(scale, flat) if scale.layout.size > 1 else scale
+        zero = o.take(zero, flat) if zero and zero.layout.size > 1 else zero
     rows = o.dequantize(o.take(values, flat, axis=axis), scale, zero, axis=channels or 0)
     shape = (*table.layout.shape[:axis], *indices.layout.shape, *table.layout.shape[axis + 1 :])
     return o.graph.view(rows, Layout(dtypes.float32, shape))

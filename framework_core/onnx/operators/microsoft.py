@@ -46,9 +46,9 @@ def _unary(compute: Callable[[Call, Tensor], Tensor]) -> Callable[..., Tensor]:
 
 def _binary(kind: str) -> Callable[..., Tensor]:
     def lowering(call: Call, *inputs: Any) -> Tensor:
-        y_scale, y_zero = (*inputs, None)[6:8]
+        y_zero = inputs[7] if len(inputs) > 7 else None
         y = _standard(kind, call, *_floats(*inputs[:6]))
-        return _requantised(call, y, y_scale, y_zero, inputs[0])
+        return _requantised(call, y, inputs[6], y_zero, inputs[0])
 
     return lowering
 
@@ -75,8 +75,11 @@ def _where(call: Call, condition: Tensor, *inputs: Any) -> Tensor:
     return op.quantize(op.where(condition, *_floats(*inputs[:6])), *inputs[6:])
 
 
-def _gemm(call: Call, *inputs: Any) -> Any:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = (*inputs, None, None, None)[:9]
+def _gemm(
+    call: Call, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
+    b_zero: Tensor, c: Tensor | None = None, y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+) -> Any:  # fmt: skip
     left = op.dequantize(a, a_scale, a_zero)
     right = op.dequantize(b, b_scale, b_zero, axis=0 if call["transB"] else 1)
     if c is not None:  # it is added to the integer sums, so alpha scales it too
