@@ -49,7 +49,7 @@ def post_witness() -> None:
         return
     theirs, ours = os.pipe()
     _to_witness.append(ours)
-    os.register_at_fork(after_in_child=lambda: _to_witness and os.close(_to_witness.pop()))
+    os.register_at_fork(after_in_child=_forget_witness)
     words = [
         "/bin/sh",
         "-c",
@@ -60,6 +60,11 @@ def post_witness() -> None:
     with contextlib.suppress(OSError):  # the job can do without
         subprocess.run(words, stdin=theirs, stdout=launcher, check=False)
     os.close(theirs)
+
+
+def _forget_witness() -> None:
+    if _to_witness:
+        os.close(_to_witness.pop())
 
 
 def dismiss_witness() -> None:
