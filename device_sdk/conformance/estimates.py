@@ -163,6 +163,13 @@ class NodeEstimator(Intervals):
     ) -> Estimate:  # fmt: skip
         node, interval = self.node, carried or Interval(exact, exact, exact)
         if out.dtype not in dtypes.FLOATS:
+            if node.op.bound.requantises:
+                slack, limits = self._own_error(exact, out.dtype), np.iinfo(out.dtype)
+                low, high = (
+                    np.clip(end, limits.min, limits.max).astype(out.dtype)
+                    for end in (interval.low - slack, interval.high + slack)
+                )
+                interval = Interval(exact, low, high)
             return Estimate(interval, _at_the_ends(interval, rng))
         widened = self.profile.factor != 1 or self.profile.extra_ulps
         own = self._own_error(exact, out.dtype) if rng or widened or not carried else None

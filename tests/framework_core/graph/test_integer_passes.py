@@ -1,13 +1,16 @@
 """Float code around quantised tensors becomes integer kernels, and computes what NumPy does."""
 
+import contextlib
 import math
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import interpreter
 
 import framework_core as fc
+from device_sdk import porting
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from framework_core.graph import freeze
 from framework_core.tensor import ops
@@ -203,3 +206,26 @@ def test_the_graph_uses_the_integer_kernels_that_a_device_has(open_device, kerne
     device = open_device(kernels=[*PRIMITIVES, *kernels])
     names = ops_of(lambda x: ops.linear(real(x), weight(x), constant(BIAS, x)), device, Y + BIAS)
     assert names == expected
+
+
+@pytest.mark.parametrize(("steps", "is_sound"), [(1, True), (2, False)])
+def test_compare_follows_a_near_tie_through_a_compiled_graph(
+    open_device, monkeypatch, steps, is_sound
+):
+    compute = interpreter.compute
+
+    def shifted(call, inputs):
+        results = compute(call, inputs)
+        return [results[0] + steps] if call.op == "dsdk.quantized_linear" else results
+
+    def f(x):  # 5 * 0.1 / 0.2
+        product = real(x, np.float32(0.1), None) @ real(
+            constant(np.int8([[1]]), x), np.float32(1), None
+        )
+        return real(eight_bits(product, np.float32(0.2)))
+
+    monkeypatch.setattr(interpreter, "compute", shifted)
+    x = fc.asarray(np.int8([[5]]), device=open_device(interpreter.Interpreter()))
+    outcome = contextlib.nullcontext() if is_sound else pytest.raises(porting.MismatchError)
+    with outcome, porting.compare(folder=None):
+        fc.to_static(f)(x)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from support import device_sdk, models, sample
+from support import SAMPLED, device_sdk, models, sample
 from support.traces import read_trace
 
 import device_sdk as sdk
@@ -192,17 +192,18 @@ def quantised_by_onnx_runtime(path, form, signed, per_channel, feed):
         q.quantize_static(proto, path, Reader(), chosen, activation_type=kind, **options)
 
 
-FORMS = [
-    (form, signed, per_channel)
+FILES = [
+    (device, form, signed, per_channel)
+    for device in DEVICES
     for form in ("QDQ", "QOperator", "dynamic")
     for signed in (False, True)
     for per_channel in (False, True)
+    if device == DEVICES[0] or (signed and per_channel)
 ]
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("device", sample(DEVICES, 1))
-@pytest.mark.parametrize(("form", "signed", "per_channel"), FORMS)
+@pytest.mark.parametrize(("device", "form", "signed", "per_channel"), sample(FILES, 4))
 def test_a_file_from_onnx_runtimes_quantiser_is_one_kernel_a_layer(
     tmp_path, device, form, signed, per_channel
 ):
@@ -228,7 +229,7 @@ def cosines(first, second, mask):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", sample(DEVICES, 1))
 def test_int8_minilm_embeds_a_sentence_as_float32_does(device):
     (path, feed), (original, _) = models.minilm(models.MINILM_INT8), models.minilm()
     model = load(path, device)
@@ -241,7 +242,7 @@ def test_int8_minilm_embeds_a_sentence_as_float32_does(device):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("device", sample(DEVICES, 1))
+@pytest.mark.parametrize("device", DEVICES[:1] if SAMPLED else DEVICES)
 def test_int8_minilm_runs_strictly_as_integer_kernels(tmp_path, device):
     """A padded batch shares its scales, so it is held to ONNX Runtime's run of the same file."""
     path, feed = models.minilm(models.MINILM_INT8)
