@@ -10,7 +10,7 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk.abi import C
-from device_sdk.conformance import launching, ranks, stall
+from device_sdk.conformance import launching, profiler_cases, ranks, stall
 from device_sdk.conformance.collective_calls import Call, Collective, record
 from device_sdk.conformance.communicators import (
     Communicator,
@@ -271,6 +271,21 @@ def late_rank(team: Team) -> None:
             time.sleep(0.02 * (team.rank == late))
             world.launch(call)
             _finish(member, ", with a late rank")
+
+
+@rank_case(2, quick=False)
+def recorded(team: Team) -> None:
+    """A profiler records a group as DSDK_TRACE_KERNEL, with the id of its launch."""
+    what, wanted = _accepted(team)[0], 0xA5C3 << 48 | 77
+    with new_member(team) as member:
+        session = profiler_cases.Session(team.context, member.device, itertools.count(1))
+        calls = _ready(member.world, [what])
+        session.start()
+        member.agree(member.world.attempt(calls, correlation_id=wanted), f"launch of {what}")
+        succeeded(member.outcome(), what)
+        session.stop()
+        kinds = {each.kind for each in session.collect() if each.id == wanted}
+        expect(C.DSDK_TRACE_KERNEL in kinds, f"{what} has no kernel record with its id")
 
 
 def _dependent(team: Team) -> Collective:

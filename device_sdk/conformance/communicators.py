@@ -181,7 +181,9 @@ class Communicator:
         member.calls.append(call)
         return call
 
-    def attempt(self, calls: Iterable[Any], stream: Any = None) -> Answer | None:
+    def attempt(
+        self, calls: Iterable[Any], stream: Any = None, correlation_id: int = 0
+    ) -> Answer | None:
         """Launches one group, unless this rank has no part in it."""
         member, device = self.member, self.member.device
         with Arena(member.driver.growth) as arena:
@@ -190,7 +192,9 @@ class Communicator:
                 return None
             listed = arena.array("dsdk_collective *", records)
             arguments = (device.handle, stream or device.stream, self.handle, listed, len(records))
-            return member.driver.attempt(member.table, "launch", *arguments)
+            return member.driver.attempt(
+                member.table, "launch", *arguments, correlation_id=correlation_id
+            )
 
     def launch(self, *calls: Any, stream: Any = None) -> None:
         if answer := self.attempt(calls, stream):

@@ -38,7 +38,7 @@ class Work(NamedTuple):
     id: int
 
 
-class _Session:
+class Session:
     """A device with its profiler, and work that has an id for each call."""
 
     def __init__(self, context: Context, device: RawDevice, ids: Iterator[int]) -> None:
@@ -132,10 +132,10 @@ class _Session:
 
 
 @contextlib.contextmanager
-def _session(context: Context) -> Iterator[_Session]:
+def _session(context: Context) -> Iterator[Session]:
     with context.driver() as driver:
         # Every bit of an id counts, and ids are not consecutive.
-        yield _Session(context, driver.open(), itertools.count(0xA5C3 << 48 | 77, 2**33 + 257))
+        yield Session(context, driver.open(), itertools.count(0xA5C3 << 48 | 77, 2**33 + 257))
 
 
 def _own(work: Work, records: Iterable[Record]) -> list[Record]:
@@ -178,7 +178,7 @@ def complete(context: Context) -> None:
             _expect_exactly([], session.collect(), ", since the last collect")
 
 
-def _ticks_per_second(session: _Session, since: tuple[float, int]) -> float:
+def _ticks_per_second(session: Session, since: tuple[float, int]) -> float:
     time.sleep(max(since[0] + 0.02 - time.perf_counter(), 0))
     return (session.clock() - since[1]) / (time.perf_counter() - since[0])
 
@@ -382,7 +382,7 @@ def per_device(context: Context) -> None:
         if driver.device_count < 2:
             raise CaseUnsupported("the plugin has one device")
         other = driver.open((driver.index + 1) % driver.device_count)
-        second = _Session(context, other, itertools.count(1000))
+        second = Session(context, other, itertools.count(1000))
         first.start()
         ours = [first.upload()]
         second.upload()
