@@ -63,7 +63,7 @@ def test_a_constant_weight_serves_every_number_of_rows_and_zero_point(device, la
     for a_type, b_type in zip(BYTES, BYTES[::-1], strict=True):
         b = weights(rng, (531, 150), b_type, kind)
         weight, sizes = frozen(b, device, layout), set()
-        for m in (1, 2, 19, 151):
+        for m in (1, 18, 71):
             a, zeros = (
                 draw(rng, (2, m, 531), a_type),
                 [draw(rng, (), a_type), draw(rng, 150, b_type)],

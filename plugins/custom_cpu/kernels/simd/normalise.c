@@ -185,13 +185,30 @@ static double centre_of(const softmax_state *state) {
   return state->largest == -INFINITY ? 0 : state->largest;
 }
 
+/* Replaces x by x * factor + added, and returns the largest of those. `added` may be NULL. */
+ALWAYS_INLINE float scale_scores(float *x, const float *added, int64_t count, float factor) {
+  floats largest[] = {splat(-INFINITY), splat(-INFINITY)};
+  int64_t i = 0;
+  for (; i + 2 * LANES <= count; i += 2 * LANES) {
+    UNROLLED for (int j = 0; j < 2; j++) {
+      int64_t at = i + j * LANES;
+      floats score = added ? load(x + at) * factor + load(added + at) : load(x + at) * factor;
+      store(x + at, score);
+      largest[j] = at_least(largest[j], score);
+    }
+  }
+  float result = largest_lane(at_least(largest[0], largest[1]));
+  for (; i < count; i++) {
+    x[i] = added ? x[i] * factor + added[i] : x[i] * factor;
+    result = x[i] > result ? x[i] : result;
+  }
+  return result;
+}
+
 static double weigh_float32(void *scores, const void *added, int64_t count, double scale,
                             softmax_state *state) {
-  float *x = scores, factor = (float)scale;
-  const float *mask = added;
-  INDEPENDENT for (int64_t i = 0; i < count; i++) x[i] =
-      mask ? x[i] * factor + mask[i] : x[i] * factor;
-  double shrink = raise_largest(state, largest_of(x, count));
+  float *x = scores;
+  double shrink = raise_largest(state, scale_scores(x, added, count, (float)scale));
   state->total += sum_of(vector_exp_of_negative, x, (float)centre_of(state), count, x);
   return shrink;
 }
