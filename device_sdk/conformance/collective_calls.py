@@ -33,7 +33,7 @@ class Collective(NamedTuple):
     kind: str
     dtype: DType
     reduction: str = ""
-    count: int = 5
+    length: int = 5  # of a part, in elements
     placement: str = "apart"  # or "offset", in one allocation; or "in place"
     root: int = 0  # or the sender
     hop: int = 1  # from the sender to the receiver
@@ -44,7 +44,7 @@ class Collective(NamedTuple):
         return self.placement == "in place" and self.kind not in ("all_to_all", "send")
 
     def __str__(self) -> str:
-        words = [f"{self.kind} of {self.count} {self.dtype}", self.reduction]
+        words = [f"{self.kind} of {self.length} {self.dtype}", self.reduction]
         words += ["in place" if self.is_in_place else "at offsets" * (self.placement != "apart")]
         words += [f"{'from' if self.kind == 'send' else 'root'} {self.root}"] * (
             self.kind in ROOTED
@@ -68,7 +68,7 @@ def _values(what: Collective, shape: tuple[int, ...], rng: np.random.Generator) 
         return np.frombuffer(bits, what.dtype).reshape(shape)
     values = (1 + rng.random(shape)) * np.ldexp(rng.integers(2, size=shape) - 0.5, 1)
     values = np.ldexp(values, rng.integers(-3, 3, shape))
-    if what.count > _PERIOD:
+    if what.length > _PERIOD:
         values = np.rint(values * 8) / 8  # sums are exact, and so quick to compare
     if what.special:
         specials = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0])
@@ -85,7 +85,7 @@ def _reduced(what: Collective, values: HostArray) -> tuple[HostArray, HostArray 
         return function.reduce(values, dtype=what.dtype), None
     wide = values.astype(np.float64)
     exact = function.reduce(wide)
-    scale = function.reduce(np.abs(wide)) * (what.reduction in ("sum", "product"))
+    scale = function.reduce(np.abs(wide)) if what.reduction in ("sum", "product") else 0.0
     eps = float(dtypes.finfo(what.dtype).eps)
     return exact, np.where(np.isfinite(exact), len(values) * eps * scale, 0)
 
@@ -116,7 +116,7 @@ class Call:
         self.device, self.what, self._rank, self._size = device, what, rank, size
         self._receiver = (what.root + what.hop) % size
         parts = size if what.kind in ("reduce_scatter", "all_to_all") else 1
-        values = _values(what, (size, parts, min(what.count, _PERIOD)), rng)
+        values = _values(what, (size, parts, min(what.length, _PERIOD)), rng)
         reads = what.kind not in ("broadcast", "send") or rank == what.root
         with np.errstate(all="ignore"):
             self._exact, self._bound = self._result(values)
@@ -145,7 +145,7 @@ class Call:
     ) -> tuple[_Region | None, _Region | None, list[int]]:
         """The operands, and the sizes of their allocations. Offsets differ between ranks."""
         what, item = self.what, self.what.dtype.itemsize
-        part = what.count * item
+        part = what.length * item
         gaps = GUARD + item * rng.integers(0, 9, (self._size, 2))[self._rank]
         lengths, first = (src_parts * part, dst_parts * part), int(gaps[0])
         if what.placement == "apart":
@@ -165,8 +165,8 @@ class Call:
 
     def _spread(self, parts: HostArray) -> HostArray:
         """Whole parts, one after the other, from a period of each."""
-        if self.what.count > _PERIOD:
-            parts = np.tile(parts, self.what.count // _PERIOD + 1)[:, : self.what.count]
+        if self.what.length > _PERIOD:
+            parts = np.tile(parts, self.what.length // _PERIOD + 1)[:, : self.what.length]
         return np.ascontiguousarray(parts).reshape(-1)
 
     def records(self, arena: Arena) -> Iterator[Any]:
@@ -177,7 +177,7 @@ class Call:
                 return
             kind, peer = ("send", self._receiver) if self._rank == peer else ("receive", peer)
         reduction = getattr(C, f"DSDK_REDUCTION_{(what.reduction or 'sum').upper()}")
-        fields = {"reduction": reduction, "peer": peer, "count": what.count}
+        fields = {"reduction": reduction, "peer": peer, "count": what.length}
         for name, region in (("src", self._src), ("dst", self._dst)):
             if region:
                 fields |= {name: self._handles[region.allocation], f"{name}_offset": region.offset}

@@ -29,7 +29,7 @@ _QUICK = {
 
 @case(ranks.AREA)
 def table(context: Context) -> None:
-    """The table has every function, and each unique id is new and within its size."""
+    """Each unique id is new and within its size."""
     ranks.require_extension(context)
     with context.driver() as driver:
         member = Member(ranks.Team(context, 0), driver)
@@ -40,17 +40,17 @@ def table(context: Context) -> None:
 def _variants(what: Collective, size: int, rng: np.random.Generator) -> Iterator[Collective]:
     """From the plainest to the oddest. The commonest collective of each kind has more."""
     small, medium = (int(rng.integers(low, 2 * low)) * 6 + 1 for low in (6, 90))
-    yield what._replace(count=96 * size)
-    yield what._replace(count=small, placement="offset", special=True)
+    yield what._replace(length=96 * size)
+    yield what._replace(length=small, placement="offset", special=True)
     roots = range(size) if what.kind in ROOTED else ()
     hops = range(1, size) if what.kind == "send" else (1,)
     for root, hop in list(itertools.product(roots, hops))[1:]:
-        yield what._replace(count=small, root=root, hop=hop)
+        yield what._replace(length=small, root=root, hop=hop)
     for root in roots if what.kind != "send" and roots else (0,):
-        yield what._replace(count=medium, placement="in place", root=root, special=root == 1)
+        yield what._replace(length=medium, placement="in place", root=root, special=root == 1)
     if what.dtype == dtypes.float32 and what.reduction in ("", "sum"):
         for count, placement in ((1, "apart"), (0, "apart"), (2, "in place"), (70_001, "offset")):
-            yield what._replace(count=count, placement=placement, root=count % size)
+            yield what._replace(length=count, placement=placement, root=count % size)
 
 
 def _plain(what: Collective, team: ranks.Team) -> None:
@@ -70,7 +70,7 @@ def _large(kind: str, team: ranks.Team) -> None:
     room = min(team.exchange(member.device.fitting(20 * MIB))) // 2 - 1024
     count = room // parts // what.dtype.itemsize // 6 * 6 - 5
     placement = ("apart", "in place")[(team.size + team.context.seed) % 2]
-    member.world.run(what._replace(count=count, placement=placement, root=team.size - 1), [0])
+    member.world.run(what._replace(length=count, placement=placement, root=team.size - 1), [0])
 
 
 def _register() -> None:

@@ -1,9 +1,9 @@
 """Collectives among other work: order, groups, several communicators, time-outs and abort."""
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +95,7 @@ def in_order(team: Team) -> None:
         succeeded(member.outcome(), "a collective on a stalled stream")
 
     # Whatever its role, a rank that is not stalled has to wait for one that is.
-    varied = [what._replace(count=301, root=root) for what in collectives for root in (0, 1)]
+    varied = [what._replace(length=301, root=root) for what in collectives for root in (0, 1)]
     calls = [member.world.prepare(what, [i]) for i, what in enumerate(varied)]
     for call in calls:
         call.upload(junk=True)
@@ -173,7 +173,7 @@ def back_to_back(team: Team) -> None:
     collectives, member = _accepted(team), kept_member(team)
     counts = itertools.cycle((3, 1500, 40, 1))
     varied = [
-        what._replace(count=next(counts), root=root) for what in collectives for root in (0, 0, 2)
+        what._replace(length=next(counts), root=root) for what in collectives for root in (0, 0, 2)
     ]
     for position, call in enumerate(_ready(member.world, varied)):
         if position % 3 == 0 and team.rank == 1:
@@ -188,7 +188,7 @@ def groups(team: Team) -> None:
     collectives = _accepted(team)
     with new_member(team, growth=24) as member:
         varied = [
-            what._replace(count=7 + 100 * root, root=root, placement=placement)
+            what._replace(length=7 + 100 * root, root=root, placement=placement)
             for root, placement in enumerate(("apart", "in place", "offset"))
             for what in collectives
         ]
@@ -205,7 +205,7 @@ def ring(team: Team) -> None:
     count = min(team.exchange(member.device.fitting(5 * MIB))) // send.dtype.itemsize - 201
     for sends_first in (True, False):
         size = count if sends_first else 3001
-        calls = _ready(member.world, [send._replace(count=size, root=r) for r in range(team.size)])
+        calls = _ready(member.world, [send._replace(length=size, root=r) for r in range(team.size)])
         calls.sort(key=lambda call: (call.what.root == team.rank) != sends_first)
         member.world.launch(*calls)
         _finish(member, ", around a ring")
@@ -218,7 +218,9 @@ def message_order(team: Team) -> None:
     if not (send := member.accepted.get("send")):
         raise CaseUnsupported("every send is declined")
     for grouping in range(3):  # on one rank, on the other, and on both
-        calls = _ready(member.world, [send._replace(count=n) for n in (9, 9, 0, 2000, 9)], grouping)
+        calls = _ready(
+            member.world, [send._replace(length=n) for n in (9, 9, 0, 2000, 9)], grouping
+        )
         for group in [calls] if grouping != team.rank else [[call] for call in calls]:
             member.world.launch(*group)
         _finish(member, ", one of five in a row", "messages overtake each other")
@@ -236,7 +238,7 @@ def several(team: Team) -> None:
             salt: member.device.create_stream() if member.driver.streams else None for salt in own
         }
         for turn in range(2):
-            chosen = [what._replace(count=33, root=turn) for what in collectives[turn::3]]
+            chosen = [what._replace(length=33, root=turn) for what in collectives[turn::3]]
             calls = {salt: _ready(each, chosen, 4 * turn + salt) for salt, each in own.items()}
             for position, salt in itertools.product(range(len(chosen)), own):
                 own[salt].launch(calls[salt][position], stream=streams[salt])
@@ -370,9 +372,9 @@ def abort(team: Team) -> None:
         if team.rank == 1:
             began, fault = time.monotonic(), "abort is ignored"
             if driver.core.threading == C.DSDK_THREADING_CONCURRENT:
-                with ThreadPoolExecutor(1) as thread:  # launch itself may wait
-                    thread.submit(lambda: (time.sleep(0.02), world.abort()))
-                    answer = _outcome(world, first)
+                (timer := threading.Timer(0.02, world.abort)).start()  # launch itself may wait
+                answer = _outcome(world, first)
+                timer.join()
             elif driver.streams:
                 world.launch(first)
                 time.sleep(0.02)

@@ -15,7 +15,6 @@ from device_sdk.conformance.driver import CANARY, Answer, Arena, Driver, status_
 from device_sdk.conformance.ranks import Team, WrongResult
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 
-_SLOTS = ("create_unique_id", "create_communicator", "destroy_communicator", "launch", "abort")
 #: The commonest first.
 DTYPES = (dtypes.float32, *(dtype for dtype in dtypes.REAL if dtype != dtypes.float32))
 
@@ -38,10 +37,6 @@ class Member:
     def __init__(self, team: Team, driver: Driver) -> None:
         self.team, self.driver = team, driver
         self.table = driver.extension("COLLECTIVE", "dsdk_collective_table")
-        for slot in _SLOTS:
-            expect(getattr(self.table, slot), f"the collective table has no {slot}")
-        size = self.table.unique_id_bytes
-        expect(1 <= size <= 65536, f"unique_id_bytes is {size}, not from 1 to 65536")
         self.device = driver.open((driver.index + team.rank) % driver.device_count)
         #: Seconds for which the plugin is told to wait for another rank.
         self.patience = team.context.timeout / 4

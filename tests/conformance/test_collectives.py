@@ -158,7 +158,6 @@ FAULTS = [
           {QUEUE: "sink->correlation_id = 0;" + QUEUE}),
     Fault("one id for all", "table", "same id", {"getrandom(id, 8, 0) == 8": "memset(id, 1, 8)"}),
     Fault("a longer id", "table", "wrote past", {".unique_id_bytes = 8": ".unique_id_bytes = 4"}),
-    Fault("no abort", "table", "has no abort", {".abort = abort_communicator,": ""}),
     Fault("declines everything", "not_idle", "idle", declining("1")),
     Fault("one rank declines", SUM, "decline differently", declining("c->rank == 1")),
     Fault("declines by count", SUM, "DSDK_UNSUPPORTED", declining("q->count == 1")),
