@@ -114,7 +114,8 @@ class Integer(nn.Module):
                 f"the layer {name!r} has seen no input: train or calibrate the model first, or "
                 "give its name to `skip` of `prepare`"
             )
-        factor, bias = np.ones(len(weight), np.float32), _host(layer.bias)
+        factor: HostArray = np.ones(len(weight), np.float32)
+        bias = _host(layer.bias)
         with np.errstate(all="ignore"):
             if norm is not None:
                 factor = _host(norm.weight, 1) / np.sqrt(_host(norm.running_var) + norm.epsilon)

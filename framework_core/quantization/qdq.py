@@ -38,7 +38,7 @@ class Writer:
     def _dequantised(self, name: str, codes: HostArray, scale: HostArray, axis: int) -> NodeProto:
         """Layers that share a weight share its codes, unless their scales had to differ."""
         if (key := (name, axis, scale.tobytes())) not in self._stored:
-            zero = np.zeros(scale.shape, codes.dtype)
+            zero: HostArray = np.zeros(scale.shape, codes.dtype)
             if codes.dtype == np.int8 and not self._signed:
                 # ONNX Runtime's products of uint8 and int8 saturate on x86 without VNNI.
                 codes, zero = (x.view(np.uint8) ^ np.uint8(128) for x in (codes, zero))

@@ -90,6 +90,7 @@ def test_integer_layers_compute_what_training_simulated(x):
     graph.freeze(converted)
     static = fc.to_static(converted)
     assert products([static.graph(x)]) == [*["quantized_conv2d"] * 2, "quantized_linear"]
+    assert "dsdk.relu" not in str(static.graph(x))
     assert distance(static(x), converted(x)) < 1e-3
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import SAMPLED, digits, models
+from support import SAMPLED, digits, models, sample
 from support.quantizing import distance, normal, products
 
 from framework_core.onnx import load
@@ -47,7 +47,7 @@ def trained():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("percentile", [None, 99.99])
+@pytest.mark.parametrize("percentile", sample([None, 99.99], 1))
 def test_the_digits_lose_at_most_one_point(trained, tmp_path, percentile, device):
     (images, _), (held_out, labels) = digits.arrays()
     path, feed = tmp_path / "int8.onnx", {"images": held_out}
