@@ -404,6 +404,7 @@ def test_a_rank_killed_while_joining_is_noticed_and_leaves_nothing(job, victim):
     assert (job.is_named(), segments()) == (False, [])
 
 
+@pytest.mark.heavy
 def test_shared_memory_that_cannot_be_had_is_an_error_on_every_rank(job):
     process = job.spawn(0, 2, before="resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
     text = r"rank 0 cannot allocate \d+ bytes of shared memory"
@@ -412,6 +413,7 @@ def test_shared_memory_that_cannot_be_had_is_an_error_on_every_rank(job):
     assert re.search(text, process.stdout.readline())
 
 
+@pytest.mark.heavy
 def test_two_processes_cannot_have_one_rank(job):
     for _ in range(2):
         job.spawn(1, 3)
@@ -420,6 +422,7 @@ def test_two_processes_cannot_have_one_rank(job):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.heavy
 def test_a_rank_of_another_user_is_not_admitted(job):
     stranger = job.spawn(1, 2, before="os.setuid(65534)")
 
