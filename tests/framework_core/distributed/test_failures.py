@@ -29,7 +29,7 @@ FAULTS = {
     "caught": ["disagree"],
     "unread": ["disagree"],
 }
-QUICK = [("plugin", "raises"), ("staged", "count")]
+QUICK = [("staged", "count")]
 SLOW = [
     *((path, fault) for path in ("plugin", "staged") for fault in FAULTS),
     *(("opencl", fault) for fault in ("killed", "exits", "dtype", "unread")),
