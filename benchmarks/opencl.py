@@ -14,6 +14,7 @@ from peers import minilm, session, tokens
 
 import framework_core as fc
 import framework_core.onnx
+from framework_core.tensor import op
 
 CALLS = 5000
 rng = np.random.default_rng(0)
@@ -118,6 +119,26 @@ def whole_model(device):
     report("MiniLM 1x128", race(contenders), time_at_most=0.5)
 
 
+def int8(device):
+    """Against our own float32. The tests check the model's embeddings."""
+    a, b = rng.integers(-128, 128, (2, 1024, 1024), np.int8)
+    x, y, p, q = (fc.asarray(m, device=device) for m in (a, b, a.astype("f4"), b.astype("f4")))
+    np.testing.assert_array_equal(op.integer_matmul(x, y).numpy(), a.astype("f8") @ b)
+    products = {
+        "int8": lambda: (op.integer_matmul(x, y), device.synchronize()),
+        "float32": lambda: (p @ q, device.synchronize()),
+    }
+    report("int8 matmul of 1024", race(products))
+
+    feed = tokens(1, 128)
+    ours, floats = (fc.onnx.load(minilm(name), device) for name in ("model_quantized", "model"))
+    models = {
+        "int8": lambda: ours.run(feed)["last_hidden_state"].numpy(),
+        "float32": lambda: floats.run(feed)["last_hidden_state"].numpy(),
+    }
+    report("int8 MiniLM 1x128", race(models))
+
+
 def adds(device, bare, size, calls):
     """Each contender queues `calls` adds, and then waits."""
     a, b = rng.standard_normal((2, size), np.float32)
@@ -149,6 +170,7 @@ def main() -> None:
     print(f"{device}: {device.info.name}, which is a {device.info.type}")
     report("queued eager add of 16 floats", adds(device, bare, 16, CALLS), time_at_most=3)
     report("add of 2^24 floats", adds(device, bare, 2**24, 5), rate_at_least=0.8)
+    int8(device)
 
     # pyopencl's extension module leads to its own loader, and so to the same runtimes.
     os.environ.update(DEV="CL", OPENCL_PATH=cl._cl.__file__)

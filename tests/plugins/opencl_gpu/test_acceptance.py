@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import SAMPLED, models
+from support import SAMPLED, models, sample
 
 import framework_core.onnx
 from device_sdk import conformance
@@ -38,21 +38,25 @@ def test_minilm_agrees_with_onnx_runtime_without_fallback(open_device, variant):
     np.testing.assert_allclose(model.run(feed)["last_hidden_state"].numpy(), expected, 0, 1e-4)
 
 
-@pytest.mark.parametrize("variant", ["gpu"] if SAMPLED else ["cpu", "gpu"])
-def test_int8_minilm_runs_in_integers_and_embeds_as_the_float32_one_does(open_device, variant):
-    from huggingface_hub import hf_hub_download
-
-    path, feed = models.minilm()
+@pytest.mark.parametrize("variant", ["cpu"] if SAMPLED else ["cpu", "gpu"])
+def test_int8_minilm_runs_in_integers_and_embeds_as_its_peers_do(open_device, variant):
+    """A batch shares each dynamic scale with its padding, so float32 is compared on sentences."""
+    (path, feed), (original, _) = models.minilm(models.MINILM_INT8), models.minilm()
     device = open_device(variant=variant)
-    model = framework_core.onnx.load(
-        hf_hub_download(models.MINILM, "onnx/model_quantized.onnx"), device=device
-    )
+    model = framework_core.onnx.load(path, device=device)
+
+    def least_cosine(peer, feed):
+        states = (
+            model.run(feed)["last_hidden_state"].numpy(),
+            *models.onnxruntime_outputs(peer, feed),
+        )
+        a, b = ((x * feed["attention_mask"][..., None]).sum(1) for x in states)
+        return min((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+
     with profile(device) as profiled:
-        actual = model.run(feed)["last_hidden_state"].numpy()
+        assert least_cosine(path, feed) >= 0.998
     launches = [event.name for event in profiled.events if event.kind == "launch"]
     assert launches.count("quantized_linear") == 36  # 6 in each of 6 layers
-    states = actual, models.onnxruntime_outputs(path, feed)[0]
-    ours, theirs = ((x * feed["attention_mask"][..., None]).sum(1) for x in states)
-    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-    print(cosines)
-    assert cosines.min() >= 0.98
+    for row, length in sample(enumerate(feed["attention_mask"].sum(1)), 1):
+        alone = {name: ids[row : row + 1, :length] for name, ids in feed.items()}
+        assert least_cosine(original, alone) >= 0.98

@@ -13,6 +13,7 @@ from support import SAMPLED, windows
 from plugins.opencl_gpu import int8_cases as cases
 
 TINY = np.finfo(float32).tiny
+whole_job_only = pytest.mark.skipif(SAMPLED, reason="it builds a program of its own")
 
 
 @pytest.fixture(
@@ -43,7 +44,8 @@ def test_quotients_near_ties_round_as_ieee_division_does(driver):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("ulps", [3] if SAMPLED else [-3, 3])
+@whole_job_only
+@pytest.mark.parametrize("ulps", [-3, 3])
 def test_ties_survive_a_device_whose_division_is_inexact(monkeypatch, ulps):
     exact, text = "1.0f / scale", sources.text
     assert exact in text("bytes.cl")
@@ -63,12 +65,14 @@ def test_the_smallest_range_that_has_a_scale_of_its_own(driver):
         cases.check_dynamic(driver, x)
 
 
+@pytest.mark.heavy
 @settings(max_examples=25)
 @given(st.integers(1, 270), st.integers(0, 600), st.integers(1, 140), st.integers(0, 59))
 def test_products_of_any_shape(driver, m, k, n, turn):
     cases.check_matmul(driver, m, k, n, turn)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("m", "k", "n"), [(70, 1031, 1100), (1, 40_001, 1)])
 def test_the_largest_products_are_exact_and_wrap(driver, m, k, n):
     a, b = np.full((m, k), 255, uint8), np.full((k, n), -128, int8)
@@ -89,13 +93,15 @@ def test_a_constant_weight_is_packed_once_for_any_rows_and_zero_points(driver):
 
 
 @pytest.mark.heavy
-@settings(max_examples=15 if SAMPLED else 100)
+@whole_job_only
+@settings(max_examples=100)
 @given(windows.layers(), st.integers(0, 59))
 def test_convolutions_of_any_geometry(driver, layer, turn):
     cases.check_convolution(driver, *layer, turn)
 
 
 @pytest.mark.heavy
+@whole_job_only
 def test_three_programs_serve_every_shape_and_signedness(driver):
     for turn, layer in enumerate(windows.LAYERS):
         cases.check_convolution(driver, *layer, turn)

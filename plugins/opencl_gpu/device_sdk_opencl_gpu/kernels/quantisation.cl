@@ -58,5 +58,6 @@ KERNEL choose_scale(OPERAND(x), OPERAND(scale), OPERAND(zero), OPERAND(partials)
   float range = above.s0 + below.s0;
   float step = range < 255 * FLT_MIN ? 1 : divide_exactly(range, 255);
   *ELEMENTS(float, scale) = step;
-  *ELEMENTS(uchar, zero) = quantised(SPLAT(below.s0), SPLAT(step), (short_v)0, 0).s0;
+  float origin = divide_exactly(below.s0, step); /* from 0 to 255, or NaN */
+  *ELEMENTS(uchar, zero) = IS_NAN(origin) ? 0 : (uchar)as_uint(origin + ROUNDER);
 }
