@@ -274,7 +274,11 @@ def test_ranks_that_hang_in_the_plugin_end_with_the_check(ending, tmp_path, mark
     stuck = tmp_path / "messages" / "stuck"
     hang = 'if (c->rank == 1) { fclose(fopen(FOLDER "/stuck", "w")); for (;;) pause(); }'
     command = [sys.executable, "-m", "device_sdk", "check", plugin(tmp_path, altered(hang))]
-    with subprocess.Popen([*command, "--case", f"collectives/{SUM}", "--timeout", "900"]) as check:
+    command += ["--case", f"collectives/{SUM}", "--timeout", "900"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # SIG_IGN is inherited
+    check = subprocess.Popen(command)
+    signal.signal(signal.SIGINT, previous)
+    with check:
         try:
             wait_until(stuck.exists)
             assert len(processes_with(mark)) == 4  # the command, and three ranks
