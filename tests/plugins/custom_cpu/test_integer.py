@@ -96,6 +96,7 @@ def test_no_partial_sum_saturates(device, terms, column):
 
 
 @pytest.mark.parametrize("value", [-128, -32, 32, 127])
+@pytest.mark.heavy
 def test_long_sums_wrap(device, value):
     a, b = np.full((2, 270_001), 255, np.uint8), np.full((270_001, 16), value, np.int8)
     y = ops.integer_matmul(*on(device, a), frozen(b, device))
@@ -156,6 +157,7 @@ def test_linear_layers_that_cross_blocks(device, m, k, n, kind):
 
 @pytest.mark.parametrize("kind", [None, "outliers"])
 @pytest.mark.parametrize(("x", "weight", "keywords"), LAYERS)
+@pytest.mark.heavy
 def test_convolutions_that_cross_blocks(device, x, weight, keywords, kind):
     check_layer(device, "conv2d", x, weight, kind, keywords)
 
