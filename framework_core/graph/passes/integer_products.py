@@ -59,7 +59,8 @@ def _quantised(o: Emitter, x: Any) -> _Quantised | None:
     source, offset = x.source
     if op := source.made_by("dsdk.dequantize"):
         assert op.signature is not None
-        values, scale, zero = *op.values[:2], next(iter(op.values[2:]), None)
+        values, scale = op.values[:2]
+        zero = op.values[2] if len(op.values) > 2 else None
         seen = op.signature.inputs[1]
         axis: Any = op.signature.attributes["axis"] if seen and seen.shape else None
         found = _Quantised(values, scale, zero, axis) if values.layout.dtype in BYTES else None
