@@ -45,8 +45,7 @@ def shard_tensor(x: Tensor, /, mesh: Mesh, placements: Placements) -> ShardedTen
 
     `x` is sharded already, or is a plain tensor with the same values on every rank.
     """
-    result: ShardedTensor = recorded(x, placed(x, mesh, _spread(x, x.shape, mesh, placements)))
-    return result
+    return recorded(x, placed(x, mesh, _spread(x, x.shape, mesh, placements)))
 
 
 @checked

@@ -35,7 +35,8 @@ class Mesh:
         self.position: Shape = tuple(map(int, np.unravel_index(job.rank(), self.shape)))
         self._everywhere: Spread = (WHOLE,) * len(self.shape)
         self._agree()
-        grid, own = np.arange(ranks).reshape(self.shape), self.position
+        grid: Any = np.arange(ranks).reshape(self.shape)
+        own = self.position
         lines = (grid[(*own[:dim], slice(None), *own[dim + 1 :])] for dim in range(grid.ndim))
         self._groups = [
             job.new_group(line.tolist()) if line.size < ranks else None for line in lines

@@ -1,7 +1,7 @@
 """Runs a planned op on this rank's parts of its operands."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from framework_core.distributed.sharding.planning import Plan
 from framework_core.distributed.sharding.resharding import zeros
 from framework_core.distributed.sharding.rules import REDUCTIONS
 from framework_core.manipulation import broadcast_to
-from framework_core.tensor import Tensor, op, ops
+from framework_core.tensor import Tensor, op
 
 
 def _identity(name: str, dtype: DType) -> float:
@@ -80,6 +80,6 @@ def run(
         result = _taken(plan, mesh, parts[0], parts[1], wholes[0].shape, keywords.get("axis", 0))
     else:
         keywords = keywords | {"shape": shape} if name == "copy" else keywords
-        result = getattr(ops, name)(*parts, **keywords, out=out, device=device)
-        return result
+        function: Callable[..., Tensor] = getattr(op, name)
+        return function(*parts, **keywords, out=out, device=device)
     return result if out is None else op.copy(result, out=out)

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from device_sdk import CaptureError, Device
 from device_sdk import layout as views
@@ -23,6 +23,8 @@ from framework_core.distributed.sharding.rules import RULES
 from framework_core.distributed.sharding.storage import Storage
 from framework_core.io import CheckpointError
 from framework_core.tensor import Tensor, op, ops
+
+T = TypeVar("T", bound=Tensor)
 
 
 def _refuse_capture() -> None:
@@ -239,7 +241,7 @@ class _Reshard(Node):
         return [(self.edge, gradient if value is given else Gradient(value, True))]
 
 
-def recorded(source: Tensor, copy: Any) -> Any:
+def recorded(source: Tensor, copy: T) -> T:
     """Lets gradients flow from a copy in another place back to its source."""
     if source.requires_grad and swap_interception(0, 0) & RECORDING:
         copy._tracker = _Reshard(source, copy)

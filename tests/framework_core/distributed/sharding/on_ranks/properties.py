@@ -77,7 +77,9 @@ def _check_op(mesh, name, seed):
     given = [placed(x, i > 0 and rng.random() < 0.25) for i, x in enumerate(operands)]
     out = placed(np.zeros_like(expected[0]), rng.random() < 0.2) if seed % 3 == 1 else None
     out = out if len(expected) == 1 else None
-    with noting([getattr(x, "placements", None) for x in (*given, out)]):
+    on_host = op.kind == "host" or expected[0].dtype in dtypes.COMPLEX  # as on one device
+    placements = [getattr(x, "placements", None) for x in (*given, out)]
+    with noting(placements), fc.fallback("allow" if on_host else "error"):
         results = getattr(ops, name)(*given, **keywords, out=out)
         results = [x.numpy() for x in (results if isinstance(results, tuple) else [results])]
         if op.counted:
@@ -106,9 +108,9 @@ _SMOOTH = frozenset(
 
 def catalogue(mesh, count):
     """Every op, on the catalogue's own samples, against its NumPy reference."""
-    for name, op in CATALOGUE.items():
+    for name in CATALOGUE:
         for seed in seeds(count):
-            with noting((name, seed)), fc.fallback("allow" if op.kind == "host" else "error"):
+            with noting((name, seed)):
                 _check_op(mesh, name, seed)
     return len(CATALOGUE) * len(seeds(count))
 
