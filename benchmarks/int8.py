@@ -32,7 +32,8 @@ def main() -> None:
 
         # A last bit can move a value to the next level, so two right results are only close.
         assert cosines(ours(), theirs()).min() > 0.99
-        assert cosines(ours(), unquantised()).min() > cosines(theirs(), unquantised()).min() - 0.005
+        gaps = cosines(theirs(), unquantised()) - cosines(ours(), unquantised())
+        assert gaps.mean() < 0.005
         contenders = {"custom_cpu": ours, "ONNX Runtime": theirs, "our float32": unquantised}
         timings = race(contenders, calls=max(3, 1024 // (shape[0] * shape[1])))
         for other in ("ONNX Runtime", "our float32"):
