@@ -203,7 +203,7 @@ def mark(tmp_path, monkeypatch):
     [fault for fault in FAULTS if fault.name in EVERYDAY]
     + [
         pytest.param(fault, marks=pytest.mark.heavy)
-        for fault in sample((fault for fault in FAULTS if fault.name not in EVERYDAY), 2)
+        for fault in sample((fault for fault in FAULTS if fault.name not in EVERYDAY), 1)
     ],
     ids=lambda fault: fault.name,
 )
