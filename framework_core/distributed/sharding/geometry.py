@@ -30,7 +30,7 @@ class Split(NamedTuple):
 
     def encloses(self, other: "Split") -> bool:
         """Whether every rank's range is made of whole periods of the other."""
-        return self.axis == other.axis and all(b % other.period == 0 for b in self.bounds)
+        return self.axis == other.axis and all(b % (other.period or 1) == 0 for b in self.bounds)
 
     def scaled(self, axis: int, factor: int, divisor: int = 1) -> "Split":
         return Split(axis, tuple(bound * factor // divisor for bound in self.bounds))

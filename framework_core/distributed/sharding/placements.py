@@ -111,12 +111,12 @@ def resolve(placements: Sequence[Placement], shape: Shape, mesh: Shape) -> Sprea
         _split(p, shape, ranks) if isinstance(p, Shard) else TERMS if p == Partial() else WHOLE
         for p, ranks in zip(placements, mesh, strict=True)
     ]
-    if not math.prod(shape):
-        return tuple(parts)
     for axis, extent in enumerate(shape):
         dims = [dim for dim, split in splits(tuple(parts)) if split.axis == axis]
-        if len(dims) > 1 and all(
-            placements[d] in (Shard(axis), Shard(axis - len(shape))) for d in dims
+        if (
+            extent
+            and len(dims) > 1
+            and all(placements[d] in (Shard(axis), Shard(axis - len(shape))) for d in dims)
         ):
             factors = _factors(extent, tuple(mesh[dim] for dim in dims))
             for level, dim in enumerate(dims):

@@ -97,6 +97,13 @@ def test_an_axis_sharded_twice_is_divided_by_the_first_mesh_axis_first():
     np.testing.assert_array_equal(parts, np.arange(12).reshape(6, 2))
 
 
+def test_an_empty_tensor_can_be_sharded_twice_on_any_axis():
+    for axis, expected in enumerate([(0, 8), (0, 2)]):
+        spread = resolve([Shard(axis)] * 2, (0, 8), (2, 2))
+        assert geometry.nests(spread)
+        assert geometry.local_shape((0, 8), spread, (1, 1)) == expected
+
+
 def test_only_ops_that_need_everything_lack_a_rule():
     assert set(CATALOGUE) - set(RULES) == {"iota", "random_bits", "nonzero", "dynamic_quantize"}
     assert set(RULES) <= set(CATALOGUE)
