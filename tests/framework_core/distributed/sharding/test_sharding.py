@@ -32,7 +32,8 @@ def single_process_losses():
 
 def test_a_program_runs_unchanged_as_one_rank():
     jobs = ("behaviour", "losses=3", "views=10")
-    results = json.loads(run(sys.executable, SCRIPT, "custom_cpu", "1", *jobs).stdout)
+    done = run(sys.executable, SCRIPT, "custom_cpu", "1", *jobs, env={"PYTHONPATH": ROOT / "tests"})
+    results = json.loads(done.stdout)
     np.testing.assert_allclose(results["losses"], single_process_losses()[:3], 0, 1e-4)
 
 
