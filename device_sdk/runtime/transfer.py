@@ -1,12 +1,13 @@
 """Moves arrays between the host and devices, whatever their strides."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
 
 from device_sdk import layout as views
 from device_sdk._native import Array, Layout
-from device_sdk.dtypes import HostArray
+from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.runtime.device import Device
 
 A = TypeVar("A", bound=Array)
@@ -39,6 +40,27 @@ def from_host(kind: type[A], device: Device, values: HostArray) -> A:
     array = kind._allocate(device, Layout(values.dtype, values.shape))
     write(array, values)
     return array
+
+
+class Feeder:
+    """Uploads many arrays, with little host memory: it never gets far ahead of the device."""
+
+    _AHEAD = 8 << 20  # bytes in staging memory, which the host keeps afterwards
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._staged = device, 0
+
+    def array(self, kind: type[A], dtype: DType, shape: Shape, pieces: Iterable[HostArray]) -> A:
+        """`pieces` are its elements, flat and in order. They may all share one buffer."""
+        array, offset = kind._allocate(self._device, Layout(dtype, shape)), 0
+        for piece in pieces:
+            if self._staged >= self._AHEAD:
+                self._device.current_stream().synchronize()
+                self._staged = 0
+            write(array._view(Layout(dtype, piece.shape), offset), piece)
+            offset += piece.nbytes
+            self._staged += piece.nbytes
+        return array
 
 
 def to_device(array: A, device: Device) -> A:

@@ -1,10 +1,11 @@
 """Turns protos into graphs: checks nodes, numbers values, and puts functions' bodies in line.
 
-Nothing that it returns refers to the model's proto, which holds a copy of every weight.
+Nothing that it returns refers to the model's proto, which may hold a copy of every weight.
 """
 
 import functools
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,14 +17,14 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-import framework_core as fc
 from device_sdk import Device, InvalidArgumentError, UnsupportedError
-from device_sdk.dtypes import HostArray
 from device_sdk.errors import suggestion
+from device_sdk.runtime import transfer
 from framework_core.onnx import library, reader
 from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
 from framework_core.onnx.operators import OPERATORS
+from framework_core.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -91,24 +92,28 @@ class Loader:
     """Without `upload`, constants stay on the host, so that it can work during a trace."""
 
     def __init__(
-        self, functions: library.Library, device: Device, path: Path | None, *,
+        self, functions: library.Library, device: Device, source: reader.Source | Path | None, *,
         optimize: bool, upload: bool = True,
     ) -> None:  # fmt: skip
-        self._library, self._device, self._path = functions, device, path
+        self._library, self._device = functions, device
+        self._source = source if isinstance(source, reader.Source) else reader.Source(source)
+        self._feeder = transfer.Feeder(device)
         self._optimize, self._upload = optimize, upload
         self._slots = itertools.count(ABSENT + 1)
         self._constants: dict[int, Value] = {}
+        # By the identity of an attribute, which is kept alive: a function's calls share constants.
+        self._literals: dict[int, tuple[AttributeProto, int]] = {}
 
     def model(self, proto: GraphProto, opsets: library.Opsets) -> Graph:
         return self._graph(proto, _Scope(opsets))
 
-    def _constant(self, values: HostArray, slot: int | None = None) -> int:
-        limit = HOST_LIMIT if values.dtype.kind in "iub" else _MAX_SCALES * (values.ndim < 2)
+    def _constant(self, values: reader.Contents, slot: int | None = None) -> int:
+        limit = HOST_LIMIT if values.dtype.kind in "iub" else _MAX_SCALES * (len(values.shape) < 2)
         slot = slot or next(self._slots)
-        if values.size <= limit or not self._upload:
-            self._constants[slot] = values
+        if math.prod(values.shape) <= limit or not self._upload:
+            self._constants[slot] = values.array()
         else:
-            self._constants[slot] = tensor = fc.asarray(values, device=self._device)
+            self._constants[slot] = tensor = self._feeder.array(Tensor, *values)
             tensor._freeze()
         return slot
 
@@ -117,14 +122,11 @@ class Loader:
         inputs = {info.name: next(self._slots) for info in proto.input}
         require(len(inputs) == len(proto.input), "two inputs have the same name")
         scope.names.update(inputs)
-        for name, values in itertools.chain(
-            ((t.name, reader.array_of(t, self._path)) for t in proto.initializer),
-            (
-                (t.values.name, reader.dense_array_of(t, self._path))
-                for t in proto.sparse_initializer
-            ),
+        for name, tensor in (
+            *((t.name, t) for t in proto.initializer),
+            *((t.values.name, t) for t in proto.sparse_initializer),
         ):
-            scope.names[name] = self._constant(values, inputs.get(name))
+            scope.names[name] = self._constant(self._source.contents(tensor), inputs.get(name))
         nodes = self._nodes(proto.node, scope)
         outputs = self._outputs([info.name for info in proto.output], scope)
         declared = [
@@ -167,13 +169,13 @@ class Loader:
         if body is not None:
             return self._inline(body, inputs, complete, scope, nodes)
         assert schema is not None
-        if (name := library.full_name(proto)) in library.TYPED_FUNCTIONS:
+        if (name := library.full_name(proto)) == "Constant":
+            return [self._literal(complete)]
+        if name in library.TYPED_FUNCTIONS:
             operator, attributes = self._typed(proto, inputs, complete, schema, scope), {}
         else:
             inner = replace(scope, label="")
             attributes = {key: self._attribute(key, a, inner) for key, a in complete.items()}
-            if name == "Constant":
-                return [self._constant(_literal(attributes))]
             operator = OPERATORS[name]
         wanted = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
         call = Call(self._device, schema.since_version, attributes, wanted)
@@ -182,6 +184,21 @@ class Loader:
         outputs = [next(self._slots) for _ in proto.output]
         nodes.append(Node(scope.label, operator, call, inputs, outputs[: call.output_count]))
         return outputs
+
+    def _literal(self, attributes: Attributes) -> int:
+        """The value of a Constant node."""
+        require(len(attributes) == 1, "it must have exactly one value")
+        ((name, attribute),) = attributes.items()
+        if "string" in name:
+            raise UnsupportedError("strings are not supported")
+        if id(attribute) not in self._literals:
+            value = onnx.helper.get_attribute_value(attribute)
+            if name in _LITERALS:
+                contents = reader.Contents.of(np.asarray(value, _LITERALS[name]))
+            else:
+                contents = self._source.contents(value)
+            self._literals[id(attribute)] = attribute, self._constant(contents)
+        return self._literals[id(attribute)][1]
 
     def _attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -192,9 +209,8 @@ class Loader:
         if isinstance(value, GraphProto):
             return self._graph(value, scope)
         if isinstance(value, onnx.TensorProto):
-            return reader.array_of(value, self._path)
-        if isinstance(value, onnx.SparseTensorProto):
-            return reader.dense_array_of(value, self._path)
+            require(math.prod(value.dims) == 1, f"the attribute {name} must hold one value")
+            return self._source.array(value)
         return tuple(map(_decoded, value)) if isinstance(value, list) else _decoded(value)
 
     def _inline(
@@ -251,19 +267,10 @@ class Loader:
         nodes: list[Node] = []
         attributes = {a.name: a for a in node.attribute}
         made = iter(self._inline(body, inputs, attributes, _Scope(opsets), nodes))
-        nothing = self._constant(np.zeros(0, bool))
+        nothing = self._constant(reader.Contents.of(np.zeros(0, bool)))
         outputs = [next(made) if name else nothing for name in node.output]
         return Graph(nodes, [*filter(None, inputs)], outputs, self._constants, self._optimize)
 
 
 def _decoded(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _literal(attributes: Mapping[str, Any]) -> HostArray:
-    """The value of a Constant node."""
-    require(len(attributes) == 1, "it must have exactly one value")
-    ((name, value),) = attributes.items()
-    if "string" in name:
-        raise UnsupportedError("strings are not supported")
-    return np.asarray(value, _LITERALS.get(name))

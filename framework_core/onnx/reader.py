@@ -1,17 +1,29 @@
-"""Reads an ONNX file, and the tensors in it and beside it."""
+"""Reads an ONNX file, and the tensors in it and beside it.
 
+Nothing is mapped into memory, so a file that changes later cannot touch what was read from it.
+"""
+
+import contextlib
 import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from device_sdk import InvalidArgumentError, UnsupportedError, dtypes
-from device_sdk.dtypes import DType, HostArray
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray, Shape
+from framework_core.onnx.skimming import Skimmer
 
-_LIMIT = 2**31  # bytes of a protobuf message, and of a sparse tensor made dense
+_LIMIT = 2**31  # bytes of a protobuf message
+_PIECE = 2**20  # bytes that are read at a time
+#: A small file must not unfold into any amount of memory. So sparse and external tensors may take
+#: so many times the bytes that are stored for them, and all together `_SPARE` bytes more.
+_SPARSE_GROWTH, _EXTERNAL_GROWTH, _SPARE = 1024, 8, 2**28
 _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 
 
@@ -20,21 +32,6 @@ def _refuse_pointer(file: Path, head: bytes, expected: str) -> None:
         raise InvalidArgumentError(
             f"{file} is a Git LFS pointer, not {expected}: run `git lfs pull`"
         )
-
-
-def read_model(file: Path) -> onnx.ModelProto:
-    """Without its external data."""
-    try:
-        if file.stat().st_size >= _LIMIT:
-            raise InvalidArgumentError(f"{file} is over 2 GiB: keep its weights as external data")
-        data = file.read_bytes()
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
-    _refuse_pointer(file, data[:64], "a model")
-    try:
-        return onnx.load_model_from_string(data)
-    except DecodeError as error:
-        raise InvalidArgumentError(f"{file} is damaged, or is no ONNX model: {error}") from None
 
 
 def dtype_of(element_type: int, what: str) -> DType:
@@ -56,50 +53,179 @@ def _confined(model: Path, location: str) -> Path:
     raise InvalidArgumentError(f"{location!r} leads out of the model's folder")
 
 
-def _external(tensor: onnx.TensorProto, dtype: DType, model: Path) -> HostArray:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    file = _confined(model, str(entries.get("location", "")))
-    count = math.prod(tensor.dims)
-    offset, length = int(entries.get("offset", 0)), count * dtype.itemsize
-    if offset < 0 or int(entries.get("length", length)) != length:
-        raise InvalidArgumentError(f"its offset or length does not suit its {length} bytes")
-    if not file.is_file():
-        raise InvalidArgumentError(f"there is no file {file}")
-    with file.open("rb") as stream:
-        _refuse_pointer(file, stream.read(64), "the weights")
-        if offset + length > file.stat().st_size:
-            raise InvalidArgumentError(f"{file} ends before byte {offset + length}")
-        stream.seek(offset)
-        return np.frombuffer(stream.read(length), dtype).reshape(tuple(tensor.dims))
-
-
-def array_of(tensor: onnx.TensorProto, model: Path | None) -> HostArray:
-    """`model` is the file that the tensor comes from, if any."""
-    what = f"the tensor {tensor.name!r}"
-    dtype = dtype_of(tensor.data_type, what)
-    if any(n < 0 for n in tensor.dims):
-        raise InvalidArgumentError(f"{what} is damaged: an extent is negative")
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+def _pieces(stream: BinaryIO, span: range, dtype: DType) -> Iterator[HostArray]:
+    """Each is overwritten by the next."""
+    buffer = np.empty(min(len(span), _PIECE), np.uint8)
+    for start in span[::_PIECE]:
+        piece = buffer[: span.stop - start]
         try:
-            return onnx.numpy_helper.to_array(tensor)
+            stream.seek(start)
+            count = stream.readinto(piece)  # type: ignore[attr-defined]
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot read {stream.name}: {error.strerror}") from None
+        if count != len(piece):
+            raise InvalidArgumentError(f"{stream.name} changed while it was read")
+        yield piece != 0 if dtype == dtypes.bool_ else piece.view(dtype)
+
+
+def _external_pieces(file: Path, span: range, dtype: DType) -> Iterator[HostArray]:
+    with _unchanged(file) as (stream, _):
+        yield from _pieces(stream, span, dtype)
+
+
+@contextlib.contextmanager
+def _unchanged(file: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """An open file, and its size. To replace it meanwhile is harmless, and to write it an error."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if file.exists() and not file.is_file():  # a pipe or a device might never end
+                raise InvalidArgumentError(f"cannot read {file}: it is not a regular file")
+            stream = stack.enter_context(file.open("rb"))
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
+        before = os.fstat(stream.fileno())
+        yield stream, before.st_size
+        after = os.fstat(stream.fileno())
+        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise InvalidArgumentError(f"{file} changed while it was read")
+
+
+class Contents(NamedTuple):
+    """A tensor's elements in flat pieces, which can be gone through once."""
+
+    dtype: DType
+    shape: Shape
+    pieces: Iterable[HostArray]
+
+    @classmethod
+    def of(cls, values: HostArray) -> "Contents":
+        flat, step = values.reshape(-1), _PIECE // values.itemsize
+        return cls(values.dtype, values.shape, (flat[i:][:step] for i in range(0, flat.size, step)))
+
+    def array(self) -> HostArray:
+        values, start = np.empty(math.prod(self.shape), self.dtype), 0
+        for piece in self.pieces:
+            values[start : start + piece.size] = piece
+            start += piece.size
+        return values.reshape(self.shape)
+
+
+def _checked_shape(dims: Iterable[int], dtype: DType, what: str) -> Shape:
+    shape = tuple(dims)
+    if any(n < 0 for n in shape):
+        raise InvalidArgumentError(f"{what} is damaged: an extent is negative")
+    try:
+        Layout(dtype, tuple(n or 1 for n in shape))
+    except (InvalidArgumentError, UnsupportedError) as error:
+        raise type(error)(f"{what} has an impossible shape: {error}") from None
+    return shape
+
+
+class Source:
+    """Reads the tensors of one model. `path` is its file, if it has one."""
+
+    def __init__(self, path: Path | None = None, skimmer: Skimmer | None = None) -> None:
+        self._path, self._skimmer, self._spare = path, skimmer, _SPARE
+        #: The files of external data so far.
+        self.files: set[Path] = set()
+
+    def contents(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Contents:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return Contents.of(self._dense(tensor))
+        what = f"the tensor {tensor.name!r}"
+        dtype = dtype_of(tensor.data_type, what)
+        shape = _checked_shape(tensor.dims, dtype, what)
+        length = math.prod(shape) * dtype.itemsize
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if self._path is None:
+                raise InvalidArgumentError(f"{what} is external: load the model by its path")
+            try:
+                file, span = self._external(tensor, length, self._path)
+            except (OSError, ValueError) as error:
+                message = f"cannot read the external data of {what}: {error}"
+                raise InvalidArgumentError(message) from None
+            self._spend(length, what)
+            return Contents(dtype, shape, _external_pieces(file, span, dtype))
+        if self._skimmer and (inside := self._skimmer.span(tensor.raw_data)):
+            if len(inside) != length or tensor.HasField("segment"):
+                raise InvalidArgumentError(
+                    f"{what} is damaged: {len(inside)} bytes do not make {dtype}{list(shape)}"
+                )
+            return Contents(dtype, shape, _pieces(self._skimmer.stream, inside, dtype))
+        try:
+            values = onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise InvalidArgumentError(f"{what} is damaged: {error}") from None
-    if model is None:
-        raise InvalidArgumentError(f"{what} is external: load the model by its path")
-    try:
-        return _external(tensor, dtype, model)
-    except (OSError, ValueError) as error:
-        raise InvalidArgumentError(f"cannot read the external data of {what}: {error}") from None
+        return Contents.of(np.asarray(values.view("u1") != 0) if dtype == dtypes.bool_ else values)
 
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> HostArray:
+        return self.contents(tensor).array()
 
-def dense_array_of(sparse: onnx.SparseTensorProto, model: Path | None) -> HostArray:
-    what, shape = f"the sparse tensor {sparse.values.name!r}", tuple(sparse.dims)
-    values, indices = array_of(sparse.values, model), array_of(sparse.indices, model)
-    if math.prod(shape) * values.itemsize >= _LIMIT:
-        raise UnsupportedError(f"{what} is over 2 GiB when it is made dense")
-    try:
+    def _spend(self, length: int, what: str) -> None:
+        self._spare -= length
+        if self._spare < 0:
+            raise UnsupportedError(
+                f"{what} takes {length:,} bytes, too many for what is stored: sparse tensors may "
+                f"grow {_SPARSE_GROWTH} times, external data may be read {_EXTERNAL_GROWTH} times, "
+                f"and all together may take {_SPARE >> 20} MiB more"
+            )
+
+    def _external(self, tensor: onnx.TensorProto, length: int, model: Path) -> tuple[Path, range]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file = _confined(model, str(entries.get("location", "")))
+        offset = int(entries.get("offset", 0))
+        if offset < 0 or int(entries.get("length", length)) != length:
+            raise InvalidArgumentError(f"its offset or length does not suit its {length} bytes")
+        if not file.is_file():
+            raise InvalidArgumentError(f"there is no file {file}")
+        size = file.stat().st_size
+        if file not in self.files:
+            with file.open("rb") as stream:
+                _refuse_pointer(file, stream.read(64), "the weights")
+            self.files.add(file)
+            self._spare += _EXTERNAL_GROWTH * size
+        if offset + length > size:
+            raise InvalidArgumentError(f"{file} ends before byte {offset + length}")
+        return file, range(offset, offset + length)
+
+    def _dense(self, sparse: onnx.SparseTensorProto) -> HostArray:
+        what = f"the sparse tensor {sparse.values.name!r}"
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        shape = _checked_shape(sparse.dims, values.dtype, what)
+        fitting = (values.size,), (values.size, len(shape))
+        if values.ndim != 1 or indices.shape not in fitting or indices.dtype.kind != "i":
+            raise InvalidArgumentError(f"{what} is damaged: it needs an index for each value")
+        self._spare += _SPARSE_GROWTH * values.nbytes
+        self._spend(math.prod(shape) * values.itemsize, what)
         dense = np.zeros(shape, values.dtype)
-        (dense.reshape(-1) if indices.ndim == 1 else dense)[(*np.atleast_2d(indices.T),)] = values
-    except (ValueError, IndexError) as error:
-        raise InvalidArgumentError(f"{what} is damaged: {error}") from None
-    return dense
+        try:
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index((*indices.T,), shape)
+            if (flat < 0).any():
+                raise IndexError("an index is negative")
+            dense.reshape(-1)[flat] = values
+        except (ValueError, IndexError) as error:
+            raise InvalidArgumentError(f"{what} is damaged: {error}") from None
+        return dense
+
+
+@contextlib.contextmanager
+def opened(file: Path, *, skim: bool = True) -> Iterator[tuple[onnx.ModelProto, Source]]:
+    """Only the source can read external tensors and, with `skim`, large ones."""
+    with _unchanged(file) as (stream, size):
+        if size >= _LIMIT:
+            raise InvalidArgumentError(f"{file} is over 2 GiB: keep its weights as external data")
+        skimmer = Skimmer(stream)
+        try:
+            _refuse_pointer(file, stream.read(64), "a model")
+            stream.seek(0)
+            proto = onnx.load_model_from_string(skimmer.model(size) if skim else stream.read(size))
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
+        except DecodeError as error:
+            raise InvalidArgumentError(f"{file} is damaged, or is no ONNX model: {error}") from None
+        yield proto, Source(file, skimmer if skim else None)
+
+
+def read_model(file: Path) -> onnx.ModelProto:
+    with opened(file, skim=False) as (proto, _):
+        return proto

@@ -54,9 +54,10 @@ class Network:
     def __init__(self, proto: ModelProto, device: Device) -> None:
         graph = proto.graph
         self.device, self._taken = device, names_in(graph)
-        self.constants = {x.name: reader.array_of(x, None) for x in graph.initializer}
+        source = reader.Source()
+        self.constants = {x.name: source.array(x) for x in graph.initializer}
         for sparse in graph.sparse_initializer:
-            self.constants[sparse.values.name] = reader.dense_array_of(sparse, None)
+            self.constants[sparse.values.name] = source.array(sparse)
         for field in ("initializer", "sparse_initializer"):
             graph.ClearField(field)
         self._shell = ModelProto.FromString(proto.SerializeToString())  # free of the weights

@@ -34,24 +34,22 @@ def _external(proto: ModelProto) -> Iterator[TensorProto]:
 
 def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Path]]:
     """A copy with all its weights inside, and the files that it came from."""
-    path = None
+    sources, source = set(), reader.Source()
     if isinstance(model, ModelProto):
         proto = ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, str | os.PathLike):
-        proto = reader.read_model(path := Path(model).expanduser())
+        with reader.opened(path := Path(model).expanduser(), skim=False) as (proto, source):
+            sources.add(path)
     else:
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
-    external, sources = list(_external(proto)), {path} if path else set()
+    external = list(_external(proto))
     sizes = (math.prod(x.dims) * reader.dtype_of(x.data_type, x.name).itemsize for x in external)
     if sum(sizes) > _LIMIT:
         raise UnsupportedError("a model with 2 GB of weights or more cannot be quantised")
     for tensor in external:
-        values = reader.array_of(tensor, path)
-        assert path is not None
-        sources.update(path.parent / e.value for e in tensor.external_data if e.key == "location")
-        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    return proto, sources
+        tensor.CopyFrom(onnx.numpy_helper.from_array(source.array(tensor), tensor.name))
+    return proto, sources | source.files
 
 
 def _refuse_quantised(proto: ModelProto) -> None:
