@@ -42,7 +42,7 @@ def test_importing_the_framework_does_not_load_sharding():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("device", "mesh"), [("opencl_gpu", "2")] if SAMPLED else EVERYWHERE)
+@pytest.mark.parametrize(("device", "mesh"), [("custom_cpu", "2")] if SAMPLED else EVERYWHERE)
 def test_an_annotated_transformer_follows_one_process_with_megatrons_collectives(device, mesh):
     losses = on_ranks(device, mesh, f"losses={STEPS}", "collectives")["losses"]
     expected = single_process_losses()
