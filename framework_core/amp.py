@@ -20,7 +20,7 @@ __all__ = ["LossScaler", "autocast"]
 
 #: Ops that run in the half type, and ops whose range or precision needs float32.
 _NARROW = frozenset(
-    ("matmul", "linear", "feed_forward", "attention", "conv2d", "conv2d_input_grad")
+    ("matmul", "linear", "feed_forward", "attention", "conv2d", "fused_conv2d", "conv2d_input_grad")
 )
 _WIDE = frozenset(
     "softmax log_softmax cross_entropy layer_norm sum prod cumsum "  # noqa: SIM905

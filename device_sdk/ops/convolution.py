@@ -14,6 +14,7 @@ from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules, windows
 from device_sdk.ops.bounds import Bound, Precision
 from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.products import ACTIVATIONS
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.ops.windows import Window, reshaped
 
@@ -207,6 +208,57 @@ def _weight_grad_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([images, factor], {"kernel_size": window.kernel_size, **keywords})
 
 
+def _fused_rule(
+    x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, activation: str = "none",
+) -> Signature:  # fmt: skip
+    dtype = rules.common_dtype((x, weight, bias, residual), dtypes.FLOATS)
+    plain = forward_rule(
+        rules.view(x, dtype), weight, bias,
+        stride=stride, padding=padding, dilation=dilation, groups=groups,
+    )  # fmt: skip
+    added = rules.optional_view(residual, dtype, plain.outputs[0].shape)
+    named = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
+    return Signature([*plain.inputs, added], plain.outputs, {**plain.attributes, **named})
+
+
+def _fused(
+    x: HostArray, weight: HostArray, bias: HostArray | None, residual: HostArray | None, *,
+    activation: str, **geometry: Any,
+) -> Any:  # fmt: skip
+    y = forward(x, weight, bias, **geometry)
+    return ACTIVATIONS[activation](y if residual is None else y + residual)
+
+
+@rules.in_float32
+def _fused_parts(
+    o: Any, x: Any, weight: Any, bias: Any, residual: Any, *, activation: str, **geometry: Any
+) -> Any:
+    y = o.conv2d(x, weight, bias, **geometry)
+    y = y if residual is None else o.add(y, residual)
+    return y if activation == "none" else getattr(o, activation)(y)
+
+
+def _fused_error(
+    p: Precision, result: HostArray, *inputs: Any, activation: str, **geometry: Any
+) -> Any:
+    # The residual is one more term of the sum, and GELU's slope is 1.13.
+    x, weight, bias, residual = (x if x is None else np.abs(x) for x in inputs)
+    terms = _fused(x, weight, bias, residual, activation="none", **geometry)
+    relative = p.summing(math.prod(weight.shape[1:]) + 3) + 2 * p.product
+    return 1.2 * (relative + 12 * p.compute) * terms
+
+
+def _fused_sample(draw: Draw, dtype: DType) -> Sample:
+    operands, keywords = _forward_sample(draw, dtype)
+    window = {key: keywords[key] for key in _STEPS}
+    x, weight = (np.shape(operand) for operand in operands[:2])
+    out = (x[0], weight[0], *Window(x[2:], weight[2:], **window).output_size)
+    residual = draw.choice((None, *[draw.array(out, dtype, tame=True)] * 2))
+    activation = draw.in_turn(list(ACTIVATIONS))
+    return Sample([*operands, residual], {**keywords, "activation": activation})
+
+
 ATTRIBUTES = {"stride": "ints", "padding": "ints", "dilation": "ints", "groups": "int"}
 _ACCUMULATES = " Half types accumulate in float32."
 
@@ -223,6 +275,14 @@ OPS = (
           _bound(forward, lambda x, weight, groups: math.prod(weight[1:]),
                  "conv2d(|x|, |weight|, |bias|)"),
           forward_parts, ATTRIBUTES),
+    OpDef("fused_conv2d", "composite",
+          "activation(conv2d(x, weight, bias) + residual[n, f, oh, ow]), with the activations of "
+          "linear. Unlike there, the residual is added before the activation." + _ACCUMULATES,
+          (Input("x"), Input("weight"), Input("bias", optional=True),
+           Input("residual", optional=True)), dtypes.FLOATS,
+          _fused_rule, _fused, _fused_sample,
+          Bound(2, _fused_error, "the errors of conv2d, add and the activation", False),
+          _fused_parts, {**ATTRIBUTES, "activation": "string"}),
     OpDef("conv2d_input_grad", "composite",
           "The gradient of conv2d with respect to an x of input_size (h, w), which is a transposed "
           "convolution. 0 for a pixel in no window. Whether a weight that is not finite makes NaN "

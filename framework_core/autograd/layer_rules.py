@@ -127,11 +127,11 @@ def _channel_sum(g: Tensor) -> Any:
     return o.sum(g, axes=(0, *range(2, g.ndim)))
 
 
-def _convolution(*partials: Formula) -> Rule:
+def _convolution(*partials: Formula, **shared: Formula) -> Rule:
     def steps(stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
         return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
 
-    return Rule(*partials, steps=steps)
+    return Rule(*partials, steps=steps, **shared)
 
 
 def _input_grad(grad: Tensor, weight: Tensor, x: Layout, steps: dict[str, Any]) -> Any:
@@ -140,6 +140,15 @@ def _input_grad(grad: Tensor, weight: Tensor, x: Layout, steps: dict[str, Any]) 
 
 def _weight_grad(x: Tensor, grad: Tensor, weight: Layout, steps: dict[str, Any]) -> Any:
     return o.conv2d_weight_grad(x, grad, kernel_size=weight.shape[2:], **steps)
+
+
+def _before_fused_activation(
+    g: Tensor, x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: str, steps: Any
+) -> Any:
+    if activation == "none":
+        return g
+    total = widened(o.fused_conv2d(x, weight, bias, residual, **steps))
+    return o.cast(_SLOPES[activation](g, total), dtype=g.dtype)
 
 
 def _window(kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
@@ -203,6 +212,12 @@ RULES: dict[str, Any] = {
         lambda g, weight, layouts, steps: _input_grad(g, weight, layouts[0], steps),
         lambda g, x, layouts, steps: _weight_grad(x, g, layouts[1], steps),
         _channel_sum),
+    "fused_conv2d": _convolution(
+        lambda inner, weight, layouts, steps: _input_grad(inner, weight, layouts[0], steps),
+        lambda inner, x, layouts, steps: _weight_grad(x, inner, layouts[1], steps),
+        lambda inner: _channel_sum(inner),
+        lambda inner: inner,
+        inner=_before_fused_activation),
     "conv2d_input_grad": _convolution(
         lambda g, weight, steps: o.conv2d(g, weight, **steps),
         lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps)),

@@ -183,6 +183,23 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.heavy
+def test_fused_convolution_agrees_with_pytorch():
+    import torch
+
+    gelu = torch.nn.functional.gelu
+    activations = {"none": torch.clone, "relu": torch.relu, "gelu": gelu}
+    activations["gelu_tanh"] = lambda y: gelu(y, approximate="tanh")
+    for seed in range(12):
+        operands, keywords = sample("fused_conv2d", seed)
+        x, weight, bias, residual = (t if t is None else torch.tensor(t) for t in operands)
+        rest = {key: keywords[key] for key in ("stride", "dilation", "groups")}
+        y = torch.conv2d(padded(torch, x, keywords["padding"]), weight, bias, **rest)
+        for name, activation in activations.items():
+            actual = evaluate("fused_conv2d", *operands, **{**keywords, "activation": name})
+            assert_close(actual, activation(y if residual is None else y + residual))
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("sizes", ["scalar", "small", "prime", "tile"])
 def test_convolution_agrees_with_pytorch_forward_and_backward(sizes):
     import torch

@@ -58,6 +58,14 @@ def check_convolution(device, layer, dtype=np.float32, channels_last=False):
     shape, filters, keywords = layer
     x, weight, bias = (whole_numbers(s, dtype) for s in (shape, filters, filters[:1]))
     grad = check(device, "conv2d", [x, weight, bias], channels_last, **keywords)
+    check(
+        device,
+        "fused_conv2d",
+        [x, weight, bias, grad],
+        channels_last,
+        activation="relu",
+        **keywords,
+    )
     for name, operands, size in [
         ("conv2d_input_grad", [grad, weight], {"input_size": shape[2:]}),
         ("conv2d_weight_grad", [x, grad], {"kernel_size": filters[2:]}),

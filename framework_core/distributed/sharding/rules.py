@@ -147,6 +147,7 @@ RULES: dict[str, Rule] = {
     "batch_norm": _batch_norm,
     "cross_entropy": _fixed("n.", "n", result="n"),
     "conv2d": _fixed("nc..", "fc..", "f", result="nf..", added=[2]),
+    "fused_conv2d": _fixed("n...", "f...", "f", "nf..", result="nf.."),
     "conv2d_input_grad": _fixed("nf..", "fc..", result="nc.."),
     "conv2d_weight_grad": _fixed("nc..", "nf..", result="fc.."),
     **dict.fromkeys(("quantize", "dequantize"), _scaled),

@@ -53,6 +53,7 @@ PASSES = (
     _rewriting("linear", fusions.linears),
     Pass("plugin-patterns", _plugin_patterns),
     _rewriting("feed-forward", fusions.feed_forwards),
+    _rewriting("convolution-layers", fusions.convolution_layers),
 )
 
 

@@ -15,6 +15,7 @@ from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
+_WINDOW = ("stride", "padding", "dilation", "groups")
 _WIDE = (dtypes.float32, dtypes.float64)
 
 
@@ -120,7 +121,7 @@ def _normalised_convolution(
 
 @functools.cache
 def convolutions() -> list[Rule]:
-    window = ", ".join(f"{key}={key}" for key in ("stride", "padding", "dilation", "groups"))
+    window = ", ".join(f"{key}={key}" for key in _WINDOW)
     match = f"batch_norm(conv2d(x, w, b, {window}), mean, variance, gain, shift, epsilon=e)"
     return [rule(match, _normalised_convolution, takes=on_the_device)]
 
@@ -202,6 +203,19 @@ def scales() -> list[Rule]:
     )
     products = (("matmul", ""), ("linear", ", b"))
     return [rule(f.format(*p), _scaled, takes=on_the_device) for f in forms for p in products]
+
+
+@functools.cache
+def convolution_layers() -> list[Rule]:
+    window = ", ".join(f"{key}={key}" for key in _WINDOW)
+    forms = [(f"add(conv2d(x, w, b, {window}), r)", f"fused_conv2d(x, w, b, r, {window})")]
+    for name in ACTIVATIONS:
+        last = f"{window}, activation={name!r}"
+        forms += [
+            (f"{name}(conv2d(x, w, b, {window}))", f"fused_conv2d(x, w, b, {last})"),
+            (f"{name}(fused_conv2d(x, w, b, r, {window}))", f"fused_conv2d(x, w, b, r, {last})"),
+        ]
+    return [rule(*form, when=lambda r=None, **_: r is None or is_tensor(r)) for form in forms]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-/* conv2d and its gradients. Each is a matrix product for each group of channels:
+/* Convolution and its gradients. Each is a matrix product for each group of channels:
  *
  *   y            = weight [filters, rows] @ unfolded x [rows, windows]
  *   weight's     = y's [filters, windows] @ unfolded x, transposed
@@ -6,6 +6,7 @@
  *                  with a stride, the folded product of the transposed weight and y's
  *
  * Unfolding happens while the product packs its panels, so the unfolded x is never stored. */
+#include "kernels/activation.h"
 #include "kernels/gemm.h"
 #include "kernels/planes.h"
 #include "kernels/registry.h"
@@ -24,9 +25,11 @@
 #define FOLDED_BYTES (4 << 20)     /* of the product that waits to be folded */
 #define FOLD_COST 4
 
-/* What all three ops know of the convolution. */
+/* What all the ops know of the convolution. */
 typedef struct {
-  const dsdk_tensor *x, *weight, *y; /* or their gradients */
+  const dsdk_tensor *x, *weight, *y;  /* or their gradients */
+  const dsdk_tensor *bias, *residual; /* or NULL */
+  map_routine *activation;
   window shape;
   int64_t images, groups, channels, filters; /* the last two within a group */
 } layer;
@@ -79,7 +82,7 @@ static void pack_transposed(const void *context, const char *images, int64_t k, 
   }
 }
 
-/* In all three ops the second input is the left factor. */
+/* In all the ops the second input is the left factor. */
 static operands factors(const operands *at) {
   operands given = *at;
   given.data[GEMM_A] = at->data[2];
@@ -141,7 +144,10 @@ static const int channels_first[] = {1, 0, 2, 3};
 /* A loop of the product, from strides in elements. */
 static loop along(const convolution_plan *plan, int64_t extent, int64_t out, int64_t a, int64_t b) {
   int size = plan->staged.type.size;
-  return (loop){extent, 1, {[OUT] = out * size, [GEMM_A] = a * size, [GEMM_B] = b * size}};
+  return (loop){
+      extent,
+      1,
+      {[OUT] = out * size, [GEMM_A] = a * size, [GEMM_B] = b * size, [GEMM_RESIDUAL] = out * size}};
 }
 
 static int64_t largest_divisor(int64_t number, int64_t most) {
@@ -157,8 +163,7 @@ static void plan_unfolding(convolution_plan *plan, const layer *l) {
 }
 
 /* The weight is staged already. `l->x` is the call's first input, and `l->y` its output. */
-static void plan_correlation(convolution_plan *plan, dsdk_device *device, const layer *l,
-                             bool has_bias) {
+static void plan_correlation(convolution_plan *plan, dsdk_device *device, const layer *l) {
   int size = plan->staged.type.size;
   int64_t pixels = pixel_count(&l->shape), windows = window_count(&l->shape);
   int64_t depth = l->channels * tap_count(&l->shape), width = device->simd->panel_bytes / size;
@@ -166,6 +171,7 @@ static void plan_correlation(convolution_plan *plan, dsdk_device *device, const 
   int64_t columns = joined ? l->images * windows : windows;
   staged_operand(&plan->staged, 1, l->x, NULL);
   staged_operand(&plan->staged, OUT, l->y, joined ? channels_first : NULL);
+  staged_operand(&plan->staged, GEMM_RESIDUAL, l->residual, joined ? channels_first : NULL);
   plan_unfolding(plan, l);
   plan->unfolds = joined || !is_pointwise(&l->shape);
   plan->staged.compute = correlate;
@@ -179,7 +185,9 @@ static void plan_correlation(convolution_plan *plan, dsdk_device *device, const 
                           .rows = along(plan, l->filters, columns, depth, 0),
                           .columns = along(plan, columns, 1, 0, plan->unfolds ? 0 : 1),
                           .depth = along(plan, depth, 0, 1, plan->unfolds ? 0 : pixels),
-                          .has_row_bias = has_bias,
+                          .has_row_bias = l->bias != NULL,
+                          .has_addend = l->residual != NULL,
+                          .activation = l->activation,
                           .b_is_made = plan->unfolds};
   problem.rows.strides[GEMM_BIAS] = size;
   problem.batch.loops[0].strides[GEMM_BIAS] = l->filters * size;
@@ -187,14 +195,12 @@ static void plan_correlation(convolution_plan *plan, dsdk_device *device, const 
 }
 
 /* Each of these returns the bytes of its buffer. */
-typedef int64_t planner(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
-                        const layer *l);
+typedef int64_t planner(convolution_plan *plan, dsdk_device *device, const layer *l);
 
-static int64_t plan_forward(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
-                            const layer *l) {
+static int64_t plan_forward(convolution_plan *plan, dsdk_device *device, const layer *l) {
   staged_operand(&plan->staged, 2, l->weight, NULL);
-  staged_operand(&plan->staged, GEMM_BIAS, call->inputs[2], NULL);
-  plan_correlation(plan, device, l, call->inputs[2] != NULL);
+  staged_operand(&plan->staged, GEMM_BIAS, l->bias, NULL);
+  plan_correlation(plan, device, l);
   return 0;
 }
 
@@ -248,9 +254,7 @@ static int64_t plan_folding(convolution_plan *plan, dsdk_device *device, const l
   return images * product * size;
 }
 
-static int64_t plan_input_grad(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
-                               const layer *l) {
-  (void)call;
+static int64_t plan_input_grad(convolution_plan *plan, dsdk_device *device, const layer *l) {
   if (l->shape.down.stride > 1 || l->shape.across.stride > 1) return plan_folding(plan, device, l);
   stage_weight(plan, l, (const int[]){0, 2, 1, 3, 4});
   layer backwards = {.x = l->y,
@@ -260,15 +264,13 @@ static int64_t plan_input_grad(convolution_plan *plan, dsdk_device *device, cons
                      .groups = l->groups,
                      .channels = l->filters,
                      .filters = l->channels};
-  plan_correlation(plan, device, &backwards, false);
+  plan_correlation(plan, device, &backwards);
   return 0;
 }
 
 /* A small weight would be one task with a long sum, so the batch is cut into shares. Their number
  * does not depend on the threads, and so neither does the result. */
-static int64_t plan_weight_grad(convolution_plan *plan, dsdk_device *device, const dsdk_call *call,
-                                const layer *l) {
-  (void)call;
+static int64_t plan_weight_grad(convolution_plan *plan, dsdk_device *device, const layer *l) {
   staged_operand(&plan->staged, 1, l->x, NULL);
   staged_operand(&plan->staged, 2, l->y, channels_first);
   staged_operand(&plan->staged, OUT, l->weight, NULL);
@@ -303,8 +305,13 @@ typedef struct {
 static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *call,
                                        dsdk_prepared *prepared, dsdk_sink *sink) {
   const convolution_op *op = call->kernel_data;
-  const dsdk_tensor *tensors[] = {call->outputs[0], call->inputs[0], call->inputs[1]};
-  layer l = {.x = tensors[op->x], .weight = tensors[op->weight], .y = tensors[op->y]};
+  const dsdk_tensor *tensors[MAX_OPERANDS];
+  list_operands(call, tensors);
+  layer l = {.x = tensors[op->x],
+             .weight = tensors[op->weight],
+             .y = tensors[op->y],
+             .bias = tensors[GEMM_BIAS],
+             .residual = tensors[GEMM_RESIDUAL]};
   l.shape = window_of(call, l.x, l.y, l.weight->shape + 2);
   l.images = l.x->shape[0];
   l.groups = find_attribute(call, "groups")->int_value;
@@ -317,7 +324,9 @@ static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *cal
   convolution_plan plan = {.simd = device->simd, .passes = 1};
   dsdk_status status = staged_begin(&plan.staged, device, call, sink);
   if (status != DSDK_OK) return status;
-  int64_t buffer_bytes = op->plan(&plan, device, call, &l);
+  status = find_activation(device->simd, call, plan.staged.type.compute, &l.activation, sink);
+  if (status != DSDK_OK) return status;
+  int64_t buffer_bytes = op->plan(&plan, device, &l);
   return staged_publish(&plan.staged, sizeof plan, plan.passes * plan.gemm.cost,
                         plan.gemm.workspace_bytes + buffer_bytes, device, call, prepared, sink);
 }
@@ -330,6 +339,7 @@ static const convolution_op weight_grad = {
 
 const dsdk_kernel convolution_kernels[] = {
     KERNEL("conv2d", prepare_convolution, &forward),
+    KERNEL("fused_conv2d", prepare_convolution, &forward),
     KERNEL("conv2d_input_grad", prepare_convolution, &input_grad),
     KERNEL("conv2d_weight_grad", prepare_convolution, &weight_grad),
     {0},

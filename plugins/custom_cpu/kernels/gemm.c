@@ -31,7 +31,8 @@ static bool is_small(const gemm *self, const gemm_problem *problem) {
   int64_t outputs = problem->rows.extent * columns->extent, k = problem->depth.extent;
   return outputs <= SMALL_TERMS && k < SHORTEST_DOT && outputs * k <= SMALL_TERMS &&
          nest_iterations(&problem->batch) == 1 && !problem->b_is_made && !problem->has_row_bias &&
-         !self->stages_a && !self->stages_out && is_dense(type, columns, GEMM_B) &&
+         !problem->has_addend && !self->stages_a && !self->stages_out &&
+         is_dense(type, columns, GEMM_B) &&
          (!problem->has_bias || is_dense(type, columns, GEMM_BIAS)) &&
          (!problem->has_residual || is_dense(type, columns, GEMM_RESIDUAL));
 }
@@ -126,6 +127,7 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
                  .panel_columns = panel_columns(simd, type),
                  .has_bias = problem->has_bias,
                  .has_row_bias = problem->has_row_bias,
+                 .has_addend = problem->has_addend,
                  .activation = problem->activation,
                  .add_residual = problem->has_residual ? simd->maps[type->compute][MAP_ADD] : NULL,
                  .depth = problem->depth,
@@ -153,12 +155,13 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
 
 /* ---- Running ------------------------------------------------------------------------------- */
 
-/* One task. `out` has the compute type and dense rows, and so has `bias` unless it is NULL. */
+/* One task. `out` has the compute type and dense rows. So has `start`, the bias or the addend,
+ * unless its data is NULL. */
 typedef struct {
   int64_t rows, columns;
-  tile a, b, out, residual;
+  tile a, b, out, start, residual;
   const char *kept; /* the block's group of the packed constant, or NULL */
-  const char *bias, *row_bias;
+  const char *row_bias;
   const gemm_packer *packer;
   int64_t first_column;
   char *scratch;
@@ -253,8 +256,9 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     part.a = self->stages_a ? staged + row % STAGED_A_ROWS * part.a_pitch : a.data;
     part.rows = min64(STRIP_ROWS, task->rows - row);
     part.c = tile_from(task->out, row, column).data;
-    part.addend = k > 0 ? part.c : task->bias ? task->bias + column * size : NULL;
-    part.addend_pitch = k > 0 ? part.c_pitch : 0;
+    tile addend = k > 0 ? task->out : task->start;
+    part.addend = addend.data ? tile_from(addend, row, column).data : NULL;
+    part.addend_pitch = addend.row_stride;
     part.row_bias = k == 0 && task->row_bias ? task->row_bias + row * size : NULL;
     int64_t next = row + STRIP_ROWS;
     if (!self->stages_a && next < task->rows) {
@@ -317,7 +321,8 @@ static void multiply_by_dots(const gemm *self, const block *task) {
                   .b_pitch = task->b.column_stride,
                   .c = task->out.data,
                   .c_pitch = task->out.row_stride,
-                  .addend = task->bias,
+                  .addend = task->start.data,
+                  .addend_pitch = task->start.row_stride,
                   .row_bias = task->row_bias};
   for (int64_t k = 0; k < self->depth.extent; k += part.depth) {
     part.depth = min64(self->depth.step, self->depth.extent - k);
@@ -358,8 +363,11 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
     }
     if (self->has_bias) {
       tile bias = tile_of(data[GEMM_BIAS] + at.offsets[GEMM_BIAS], rows, columns, GEMM_BIAS);
-      task.bias = tile_read(&self->type, bias, 1, task.columns, task.scratch + self->bias_at);
+      const char *line =
+          tile_read(&self->type, bias, 1, task.columns, task.scratch + self->bias_at);
+      task.start = (tile){(char *)line, 0, size};
     }
+    if (self->has_addend) task.start = task.residual;
     (self->method == GEMM_DOTS ? multiply_by_dots : multiply_by_strips)(self, &task);
     tile_write(&self->type, out, task.rows, task.columns, task.out.data);
   }

@@ -16,6 +16,7 @@ typedef struct {
   bool has_bias;
   bool has_row_bias; /* instead: a dense value of the compute type for each row */
   bool has_residual, b_is_constant;
+  bool has_addend;         /* instead: one with dense rows of the compute type, before activation */
   bool b_is_made;          /* by a gemm_packer. Only the batch has strides for b then. */
   map_routine *activation; /* or NULL */
 } gemm_problem;
@@ -33,7 +34,7 @@ typedef struct {
   format type;
   const product_routines *routines;
   int64_t panel_bytes, panel_columns;
-  bool has_bias, has_row_bias;
+  bool has_bias, has_row_bias, has_addend;
   map_routine *activation, *add_residual; /* or NULL */
 
   gemm_method method;

@@ -1,5 +1,6 @@
 #include "kernels/planes.h"
 
+#include "kernels/activation.h"
 #include "kernels/staged.h"
 #include "kernels/window.h"
 #include "runtime/host.h"
@@ -7,6 +8,7 @@
 #define BAND_BYTES (96 << 10) /* of one panel; a task's three stay in the L2 cache */
 #define TAPS_PER_COST 2
 #define NONE (-1)
+#define RESIDUAL 4 /* its position in fused_conv2d */
 
 /* The position of each operand in the call. A gradient has the name of what it belongs to. */
 typedef struct {
@@ -26,15 +28,15 @@ static const roles roles_of[BAND_COUNT] = {
 typedef struct {
   staged_plan staged;
   band_routine *routine;
-  map_routine *add;
+  map_routine *add, *activation; /* the latter may be NULL */
   roles has;
   window shape;
-  bool counts_padding;
+  bool counts_padding, has_residual;
   int64_t images, channels; /* without a weight, all planes count as one image's */
   int64_t panel_bytes, lanes;
   int64_t band_rows, bands; /* rows of the output if it is x_grad, else rows of windows */
   /* Where each panel lies in a thread's share of the workspace. */
-  int64_t x_at, y_at, x_grad_at, weight_at, bias_at, total_at, slot_bytes;
+  int64_t x_at, y_at, x_grad_at, residual_at, weight_at, bias_at, total_at, slot_bytes;
   work_split work;
 } planes_plan;
 
@@ -102,6 +104,14 @@ static void run_band(const planes_plan *plan, const operands *at, band b, plane_
   if (has->y != OUT) load_panel(plan, b.y, y, windows, planes);
   if (has->x_grad == OUT) memset(b.x_grad, 0, (size_t)(pixels * plan->panel_bytes));
   plan->routine(&b);
+  if (plan->has_residual) {
+    char *added = b.y + (plan->residual_at - plan->y_at);
+    tile residual = y;
+    residual.data = at->data[RESIDUAL] + (y.data - at->data[OUT]);
+    load_panel(plan, added, residual, windows, planes);
+    plan->add(b.y, (const void *[]){b.y, added}, windows * plan->lanes);
+  }
+  if (plan->activation) convert(plan->activation, b.y, b.y, windows * plan->lanes);
   if (has->y == OUT) store_panel(plan, b.y, y, windows, planes);
   if (has->x_grad == OUT) {
     tile out = across_planes(plan, at->data[OUT], planes, length, first * across->pixels);
@@ -205,6 +215,7 @@ static int64_t choose_bands(planes_plan *plan) {
   plan->x_at = reserve_panel(plan, plan->has.x != NONE ? pixels : 0);
   plan->y_at = reserve_panel(plan, windows);
   plan->x_grad_at = reserve_panel(plan, plan->has.x_grad != NONE ? pixels : 0);
+  plan->residual_at = reserve_panel(plan, plan->has_residual ? windows : 0);
   plan->weight_at = reserve_panel(plan, plan->has.weight != NONE ? taps : 0);
   plan->total_at = reserve_panel(plan, plan->has.weight == OUT ? taps : 0);
   plan->bias_at = reserve_panel(plan, 1);
@@ -216,6 +227,9 @@ dsdk_status prepare_planes(dsdk_device *device, const dsdk_call *call, band_op o
   planes_plan plan = {.has = roles_of[op], .shape = *shape};
   dsdk_status status = staged_begin(&plan.staged, device, call, sink);
   if (status != DSDK_OK) return status;
+  status = find_activation(device->simd, call, plan.staged.type.compute, &plan.activation, sink);
+  if (status != DSDK_OK) return status;
+  plan.has_residual = operand_of(call, RESIDUAL) != NULL;
   staged_operand(&plan.staged, OUT, call->outputs[0], NULL);
   for (uint32_t i = 0; i < call->input_count; i++) {
     staged_operand(&plan.staged, (int)i + 1, call->inputs[i], NULL);

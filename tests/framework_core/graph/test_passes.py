@@ -202,6 +202,29 @@ def test_batch_norm_folds_into_a_convolution(device):
     assert ops_of(f, device, expected.transpose(0, 3, 1, 2), x) == ["conv2d"]
 
 
+@pytest.mark.parametrize(
+    ("tail", "names"),
+    [
+        (lambda y, r, relu: relu(y), ["fused_conv2d"]),
+        (lambda y, r, relu: r + y, ["fused_conv2d"]),
+        (lambda y, r, relu: relu(y + r[0, :, :1, :1]), ["fused_conv2d"]),
+        (lambda y, r, relu: relu(y) + r, ["fused_conv2d", "add"]),
+        (lambda y, r, relu: relu(relu(y) + r), ["fused_conv2d", "add", "relu"]),
+        (lambda y, r, relu: relu(y + r) * y, ["conv2d", "add", "relu", "multiply"]),
+    ],
+)
+def test_a_convolution_takes_a_residual_and_then_an_activation(device, tail, names):
+    x = RNG.normal(size=(2, 4, 3, 3)).astype(np.float32)
+    y = np.einsum("nchw,fc->nfhw", x, W)
+    r = RNG.normal(size=y.shape).astype(np.float32)
+    (w,) = frozen(device, W[..., None, None])
+
+    def f(x, r):
+        return tail(F.conv2d(x, w), r, F.relu)
+
+    assert ops_of(f, device, tail(y, r, lambda y: np.maximum(y, 0)), x, r) == names
+
+
 def swish_device(open_device, *patterns, dtype=np.float32):
     def prepare(device, call):
         if call.outputs[0].dtype != dtype:
