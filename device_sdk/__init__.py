@@ -19,7 +19,7 @@ from device_sdk.runtime.discovery import configure, get_device
 from device_sdk.runtime.fallback import fallback
 from device_sdk.runtime.inventory import PluginInfo, list_plugins
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 __all__ = [
     "CancelledError",
@@ -40,6 +40,7 @@ __all__ = [
     "PluginLoadError",
     "Stream",
     "UnsupportedError",
+    "__version__",
     "configure",
     "fallback",
     "get_device",

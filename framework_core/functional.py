@@ -78,8 +78,8 @@ def _spread(residual: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None
 
 @checked
 def linear(
-    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *,
-    activation: str = "none",
+    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *,
+    residual: Tensor | None = None, activation: str = "none",
 ) -> Tensor:  # fmt: skip
     """`activation(x @ weight + bias) + residual`, with `weight` of shape [inputs, outputs]."""
     return op.linear(x, weight, bias, _spread(residual, x, weight), activation=activation)
@@ -88,7 +88,7 @@ def linear(
 @checked
 def feed_forward(
     x: Tensor, /, weight1: Tensor, bias1: Tensor | None, weight2: Tensor,
-    bias2: Tensor | None = None, residual: Tensor | None = None, *, activation: str,
+    bias2: Tensor | None = None, *, activation: str, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`activation(x @ weight1 + bias1) @ weight2 + bias2 + residual`."""
     residual = _spread(residual, x, weight2)
@@ -96,8 +96,8 @@ def feed_forward(
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, /, mask: Tensor | None = None,
-    residual: Tensor | None = None, *, scale: float | None = None, causal: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, /, mask: Tensor | None = None, *,
+    residual: Tensor | None = None, scale: float | None = None, causal: bool = False,
 ) -> Tensor:  # fmt: skip
     """Scaled dot-product attention, plus `residual`.
 
@@ -139,7 +139,7 @@ def avg_pool2d(
 
 @checked
 def batch_norm(
-    x: Tensor, /, running_mean: Tensor, running_variance: Tensor,
+    x: Tensor, /, running_mean: Tensor, running_var: Tensor,
     weight: Tensor | None = None, bias: Tensor | None = None, *,
     training: bool = False, momentum: float = 0.1, epsilon: float = 1e-5,
 ) -> Tensor:  # fmt: skip
@@ -147,7 +147,7 @@ def batch_norm(
 
     Training uses the batch's statistics, and moves the running ones towards them by `momentum`.
     """
-    wide, mean, variance = widened(x), running_mean, running_variance
+    wide, mean, variance = widened(x), running_mean, running_var
     if training:
         if x.ndim < 2 or not x.shape[1:2] == mean.shape == variance.shape:
             raise InvalidArgumentError("x must be [batch, channels, ...], the others [channels]")
@@ -162,7 +162,7 @@ def batch_norm(
     if training:
         with no_grad():
             unbiased = variance * (count / (count - 1))
-            for running, new in ((running_mean, mean), (running_variance, unbiased)):
+            for running, new in ((running_mean, mean), (running_var, unbiased)):
                 running[...] = running + (new - running) * momentum
     return y if wide is x else op.cast(y, dtype=x.dtype)
 

@@ -56,7 +56,7 @@ def _literal(what: str, text: str) -> str:
     help="python: a synchronous prototype of that kind, with no build step.",
 )
 @click.option("--vendor", help="Who holds the copyright.  [default: The NAME authors]")
-@click.option("--license", "--licence", help="The licence's name.  [default: Proprietary]")
+@click.option("--license", help="The licence's name.  [default: Proprietary]")
 @click.option(
     "--output-dir",
     type=click.Path(file_okay=False, path_type=Path),

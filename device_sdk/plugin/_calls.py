@@ -19,7 +19,7 @@ def read_call(call: Any, op: str, op_version: int, *, outputs: bool = True) -> C
         tuple(read_tensor(x) if x else None for x in inputs),
         tuple(read_tensor(call.outputs[i]) for i in range(call.output_count * outputs)),
         {text_of(attribute.name): _value(attribute) for attribute in attributes},
-        op_version,
+        op_version=op_version,
     )
 
 

@@ -170,7 +170,7 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     created = _plugins[handle]
     info = created.infos[index]
     derived = uuid.uuid5(uuid.NAMESPACE_OID, f"{created.plugin.name}:{index}:{info.name}")
-    flags = C.DSDK_DEVICE_NO_CACHING * (not info.caching)
+    flags = C.DSDK_DEVICE_NO_CACHING * (not info.cacheable)
     flags |= C.DSDK_DEVICE_FLUSHES_SUBNORMALS * info.flushes_subnormals
     ours = ffi.new("dsdk_device_info *")
     ours.size = out.size

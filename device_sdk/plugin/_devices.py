@@ -36,7 +36,7 @@ class DeviceInfo:
     uuid: UUID | None = None  # by default derived from the plugin's name, this name and the index
     alignment: int = 16  # of every allocation, in bytes
     max_allocation: int = 0  # in bytes; 0 for no limit
-    caching: bool = True  # whether the host may keep freed memory for reuse
+    cacheable: bool = True  # whether the host may keep freed memory for reuse
     flushes_subnormals: bool = False
     matmul_fraction_bits: int = 0  # that products keep of a float32: 10 for TF32, 0 for all
     index_bits: int = 64  # with 32, kernels get no operand that spans 2^31 elements or more

@@ -34,6 +34,7 @@ class Tensor:
     shape: Shape
     strides: Shape  # in elements, and signed; 0 where the operand is broadcast
     alignment: int  # a power of two that divides the offset of every launch
+    _: KW_ONLY
     is_scalar: bool = False  # one value in host memory; all its strides are 0
     is_constant: bool = False  # its allocation's bytes stay as they are until it is deallocated
 
@@ -51,6 +52,7 @@ class Call:
     inputs: tuple[Tensor | None, ...]  # None for an absent optional input
     outputs: tuple[Tensor, ...]
     attributes: Mapping[str, Any]  # each an int, a float, a str or a tuple of ints
+    _: KW_ONLY
     op_version: int = 1
 
 

@@ -17,6 +17,7 @@ from device_sdk._native import Array
 from device_sdk.conformance import replay
 from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.dtypes import HostArray
+from device_sdk.handles import make
 from device_sdk.porting.tool import Tool
 from device_sdk.runtime import observers, origins, transfer
 from device_sdk.runtime.steps import Placement, Step
@@ -54,6 +55,8 @@ def _claim_path(folder: Path, op: str) -> Path:
 
 class Comparison(Tool):
     """From `compare`."""
+
+    _MADE_BY = "compare"
 
     def __init__(self, devices: Sequence[str | Device], folder: Path | None) -> None:
         super().__init__(devices)
@@ -164,4 +167,4 @@ def compare(*devices: str | Device, folder: str | os.PathLike[str] | None = ".")
     """
     if folder is not None and Path(folder).is_file():
         raise InvalidArgumentError(f"{folder} is a file, not a folder")
-    return Comparison(devices, None if folder is None else Path(folder))
+    return make(Comparison, devices, None if folder is None else Path(folder))

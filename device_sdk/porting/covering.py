@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 from device_sdk import Device
+from device_sdk.handles import make
 from device_sdk.porting.tool import Tool
 from device_sdk.profiler import spans  # noqa: F401 - or the first fallback's time includes this
 from device_sdk.runtime import fallback, observers
@@ -107,6 +108,8 @@ def _kind(device: Device, placement: Placement, steps: Sequence[Step]) -> _Kind:
 
 class Coverage(Tool):
     """From `coverage`. Print it, or read `ops` and `suggestions`."""
+
+    _MADE_BY = "coverage"
 
     def __init__(self, devices: Sequence[str | Device]) -> None:
         super().__init__(devices)
@@ -246,4 +249,4 @@ class Coverage(Tool):
 
 def coverage(*devices: str | Device) -> Coverage:
     """Within the block, each op on these devices (or on all) is waited for, timed and counted."""
-    return Coverage(devices)
+    return make(Coverage, devices)

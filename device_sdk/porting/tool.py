@@ -1,27 +1,27 @@
 """What the porting tools share: each observes the programs of some devices within a block."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
 from device_sdk import Device, InvalidArgumentError, get_device
+from device_sdk.handles import Handle
 from device_sdk.runtime import dispatch, observers
 from device_sdk.runtime.steps import Placement, Step
 
 
-class Tool(ABC):
+class Tool(metaclass=Handle):
     def __init__(self, devices: Sequence[str | Device]) -> None:
         self._devices = [get_device(device) for device in devices]
         self._lock = threading.Lock()
         self._is_active = False  # a program that another thread was planning may outlive the block
 
-    @abstractmethod
     def _around(
         self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
-    ) -> list[Step]: ...
+    ) -> list[Step]:
+        raise NotImplementedError
 
-    def observe(
+    def _observe(
         self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
     ) -> list[Step]:
         return self._around(device, steps, placements) if self._covers(device) else list(steps)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +28,8 @@ _SLACK = 10_000_000  # nanoseconds by which a coarse clock may put work outside 
 QUEUING, WORKING = _CALLS[:2], (*_WORK[:2], "collective")
 
 
-class Event(NamedTuple):
+@dataclass(slots=True)
+class Event:
     """Something that happened. Times are nanoseconds from the start of the profile.
 
     On a thread: launch, copy call, wait, prepare, fallback and range. On a device: kernel, copy,
@@ -39,6 +40,7 @@ class Event(NamedTuple):
     name: str
     start: int
     end: int
+    _: KW_ONLY
     device: str | None = None
     thread: int | None = None  # the system's id
     stream: int | None = None
@@ -132,11 +134,13 @@ class Timeline:
             if stream is not None:
                 queued[correlation] = start - began
             yield Event(
-                _CALLS[kind], name, start - began, end - began, device, thread, stream,
-                0 if stream is None else correlation, amount, allocated,
+                _CALLS[kind], name, start - began, end - began, device=device, thread=thread,
+                stream=stream, correlation_id=0 if stream is None else correlation, bytes=amount,
+                value=allocated,
             )  # fmt: skip
         for start, _, _, _, allocated, *_ in self._rows("memory"):
-            yield Event("memory", "memory", start - began, start - began, device, value=allocated)
+            moment = start - began
+            yield Event("memory", "memory", moment, moment, device=device, value=allocated)
         if self._times is not None:
             yield from self._device_events(queued)
 
@@ -155,9 +159,11 @@ class Timeline:
                 kind = "collective"
             if kind == "counter":
                 if math.isfinite(value):
-                    yield Event(kind, name, start, start, self._device, value=value)
+                    yield Event(kind, name, start, start, device=self._device, value=value)
                 continue
             # Calibration errs by microseconds, but no work starts before it is asked for.
             start = max(start, queued.get(correlation, -1) + 1)
-            stream = _stream_in(correlation)
-            yield Event(kind, name, start, max(start, end), self._device, None, stream, correlation)
+            yield Event(
+                kind, name, start, max(start, end), device=self._device,
+                stream=_stream_in(correlation), correlation_id=correlation,
+            )  # fmt: skip

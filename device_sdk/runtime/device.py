@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from device_sdk import _native
 from device_sdk.errors import InvalidArgumentError
+from device_sdk.handles import Handle, make
 
 if TYPE_CHECKING:
     from device_sdk.runtime.plugin import Plugin
@@ -41,8 +42,10 @@ class MemoryStats:
     retries: int  # times that the cache was released after out-of-memory
 
 
-class Device(_native.Device):
+class Device(_native.Device, metaclass=Handle):
     """An open device. There is one object for each: get it from `get_device`."""
+
+    _MADE_BY = "get_device"
 
     def __new__(
         cls, plugin: "Plugin", index: int, options: dict[str, str], cache: bytes, info: DeviceInfo
@@ -84,11 +87,11 @@ class Device(_native.Device):
 
     def current_stream(self) -> "Stream":
         """The stream on which this thread's ops are queued."""
-        return Stream(self, _native.Stream(self, True))
+        return make(Stream, self, _native.Stream(self, True))
 
     def create_stream(self) -> "Stream":
         """Another stream. Without the stream extension all work is done at once, on any stream."""
-        return Stream(self, _native.Stream(self, False))
+        return make(Stream, self, _native.Stream(self, False))
 
 
 def _nanoseconds(timeout: float | None) -> int:
@@ -97,8 +100,10 @@ def _nanoseconds(timeout: float | None) -> int:
     return _FOR_EVER if timeout is None else int(min(timeout * 1e9, _FOR_EVER))
 
 
-class Event:
+class Event(metaclass=Handle):
     """A point in a stream's work, from `Stream.record`."""
+
+    _MADE_BY = "Stream.record"
 
     def __init__(self, handle: _native.Event) -> None:
         self._handle = handle
@@ -111,8 +116,10 @@ class Event:
         return self.synchronize(0)
 
 
-class Stream:
+class Stream(metaclass=Handle):
     """An in-order queue of work. Inside `with stream:`, this thread's ops go to it."""
+
+    _MADE_BY = "Device.create_stream"
 
     def __init__(self, device: Device, handle: _native.Stream) -> None:
         self.device = device
@@ -145,7 +152,7 @@ class Stream:
         return self.synchronize(0)
 
     def record(self) -> Event:
-        return Event(_native.Event(self._handle))
+        return make(Event, _native.Event(self._handle))
 
     def wait(self, other: "Event | Stream") -> None:
         """Orders later work after an event, or after another stream's work so far.

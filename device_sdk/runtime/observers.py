@@ -11,7 +11,7 @@ from device_sdk.runtime.steps import Placement, Step
 
 
 class Observer(Protocol):
-    def observe(
+    def _observe(
         self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
     ) -> list[Step]:
         """The steps that are to run in place of a program's own."""

@@ -67,7 +67,7 @@ class Builder(Placer):
         if self.validate:
             final = [validation.guarded(self.device, s) if s.is_launch else s for s in final]
         for observer in observers.active:
-            final = observer.observe(self.device, final, self.placements)
+            final = observer._observe(self.device, final, self.placements)
 
         ready, sizes = Step(_nothing, (), results), self.temporaries
         if self.captured:

@@ -16,6 +16,7 @@ from device_sdk.errors import (
     UnsupportedError,
     suggestion,
 )
+from device_sdk.handles import make
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.runtime import options
@@ -164,7 +165,8 @@ class Plugin(_native.Plugin):
         own = self.device_options.get(index, {})
         self.check_options(own, of_device=True)
         try:
-            return Device(self, index, self.options | own, self._cache_dir(), self.describe(index))
+            options = self.options | own
+            return make(Device, self, index, options, self._cache_dir(), self.describe(index))
         except KeyboardInterrupt:
             raise
         except Error as error:

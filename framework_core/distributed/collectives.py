@@ -9,6 +9,7 @@ from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout, swap_interception
 from device_sdk.dtypes import Shape
+from device_sdk.handles import make
 from device_sdk.runtime.collectives import Collective, Kind, Reduction
 from framework_core.autograd.variable import RECORDING, AutogradError
 from framework_core.distributed import job
@@ -94,9 +95,9 @@ def start_all_reduce(x: Tensor, op: str = "sum", *, group: Group | None = None) 
     _check("start_all_reduce", x, written=True)
     group, reduction = group_or_world(group), _reduction("start_all_reduce", op, x)
     if group.size == 1:
-        return Pending(x, x, None)
+        return make(Pending, x, x, None)
     y = dense_on(group._communicator.device if group._communicator else x.device, x)
-    return Pending(x, y, group._start(Collective(_ALL_REDUCE, y, y, reduction), y.device))
+    return make(Pending, x, y, group._start(Collective(_ALL_REDUCE, y, y, reduction), y.device))
 
 
 def reduce(x: Tensor, root: int, op: str = "sum", *, group: Group | None = None) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from device_sdk import CaptureError, Device, Event, Stream, UnsupportedError
 from device_sdk._native import Layout, current_tracer
+from device_sdk.handles import Handle
 from device_sdk.runtime import transfer
 from device_sdk.runtime.collectives import Collective, Communicator, create_unique_id
 from device_sdk.runtime.origins import location
@@ -46,8 +47,10 @@ def dense_on(device: Device, x: Tensor, *, read: bool = True) -> Tensor:
     return result
 
 
-class Pending:
+class Pending(metaclass=Handle):
     """A collective that was started. Leave its tensor alone until `wait` has returned."""
+
+    _MADE_BY = "start_all_reduce"
 
     def __init__(self, x: Tensor, stand_in: Tensor, done: Callable[[], Event] | None) -> None:
         self._x, self._stand_in, self._done = x.detach(), stand_in, done
@@ -63,11 +66,13 @@ class Pending:
             self._copies = False
 
 
-class Group:
+class Group(metaclass=Handle):
     """Ranks that communicate together, from `new_group`.
 
     `ranks` are their numbers in the job, and `rank` is this one's place among them, or -1.
     """
+
+    _MADE_BY = "new_group"
 
     def __init__(self, ranks: Sequence[int], own: int) -> None:
         self.ranks = tuple(ranks)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
+from device_sdk.handles import make
 from device_sdk.layout import as_int
 from device_sdk.runtime.discovery import default_device, registry, split_device
 from framework_core.distributed import cores, launch
@@ -25,7 +26,7 @@ class Job:
     """One rank on its own."""
 
     def __init__(self, ranks: int = 1, own: int = 0) -> None:
-        self.world = Group(range(ranks), own)
+        self.world = make(Group, range(ranks), own)
         self.groups: dict[tuple[int, ...], Group] = {}
 
     @property
@@ -205,7 +206,7 @@ def new_group(ranks: Iterable[int]) -> Group:
             f"a group has distinct ranks from 0 to {job.world.size - 1}, not {list(members)}"
         )
     if members not in job.groups:
-        group = Group(members, job.world.rank)
+        group = make(Group, members, job.world.rank)
         if group.rank >= 0 and group.size > 1:
             job.connect(group)
         job.groups[members] = group

@@ -27,6 +27,14 @@ class _Function(Module):
             cls._function = staticmethod(function)
             cls.__doc__ = cls.__doc__ or f"`{function.__name__}{cls._settings}` as a module."
 
+            def __init__(self: _Function, *settings: Any, **keywords: Any) -> None:
+                _Function.__init__(self, *settings, **keywords)
+
+            own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+            shown = inspect.Signature([own, *cls._settings.parameters.values()])
+            __init__.__signature__ = shown  # type: ignore[attr-defined]
+            cls.__init__ = __init__  # type: ignore[method-assign]
+
     def __init__(self, *settings: Any, **keywords: Any) -> None:
         try:
             bound = self._settings.bind(*settings, **keywords)

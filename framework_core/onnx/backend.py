@@ -1,4 +1,4 @@
-"""ONNX's standard backend interface. The module serves as the backend, as does `Backend`.
+"""ONNX's standard backend interface. The module itself serves as the backend.
 
 A device is one of this SDK's, or "CPU", which in ONNX's tools stands for the default one.
 """
@@ -15,15 +15,7 @@ from framework_core.onnx import library
 from framework_core.onnx.call import require
 from framework_core.onnx.model import Model, load
 
-__all__ = [
-    "Backend",
-    "BackendRep",
-    "is_compatible",
-    "prepare",
-    "run_model",
-    "run_node",
-    "supports_device",
-]
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
@@ -36,13 +28,13 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
 
 class BackendRep(base.BackendRep):
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self._model = model
         self._outputs = base.namedtupledict("Outputs", model.outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays in order or by name. The NumPy results can be indexed both ways."""
-        results = self.model.run(_by_name(list(self.model.inputs), inputs))
-        return self._outputs(*(results[name].numpy() for name in self.model.outputs))
+        results = self._model.run(_by_name(list(self._model.inputs), inputs))
+        return self._outputs(*(results[name].numpy() for name in self._model.outputs))
 
 
 class Backend(base.Backend):
@@ -63,7 +55,7 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         """Of other keywords, only `optimize` counts: ONNX's test runner passes its own too."""
         optimize = kwargs.get("optimize", True)
         return BackendRep(load(model, None if device == "CPU" else device, optimize=optimize))
@@ -86,7 +78,8 @@ class Backend(base.Backend):
         model = helper.make_model(
             helper.make_graph([node], "node", infos, outputs), opset_imports=[opset]
         )
-        return cls.prepare(model, device, **kwargs).run(arrays)
+        results: tuple[Any, ...] = cls.prepare(model, device, **kwargs).run(arrays)
+        return results
 
 
 is_compatible = Backend.is_compatible

@@ -14,11 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import framework_core as fc
-from device_sdk import Device, InvalidArgumentError
+from device_sdk import CaptureError, Device, InvalidArgumentError
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.rules import one_of
-from framework_core.graph import CaptureError
 from framework_core.tensor import Tensor, ops
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from framework_core.quantization.layers import fake_quantize
 from framework_core.quantization.modules import calibrate, convert, prepare
-from framework_core.quantization.report import Report
+from framework_core.quantization.report import LayerReport, Report
 
 if TYPE_CHECKING:
     from framework_core.quantization.post_training import quantize_onnx
@@ -19,4 +19,12 @@ else:
         return importlib.import_module(f"{__name__}.post_training").quantize_onnx
 
 
-__all__ = ["Report", "calibrate", "convert", "fake_quantize", "prepare", "quantize_onnx"]
+__all__ = [
+    "LayerReport",
+    "Report",
+    "calibrate",
+    "convert",
+    "fake_quantize",
+    "prepare",
+    "quantize_onnx",
+]

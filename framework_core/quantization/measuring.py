@@ -17,7 +17,7 @@ from framework_core.quantization.placement import Placement
 from framework_core.quantization.products import Product
 from framework_core.quantization.progress import progress
 from framework_core.quantization.qdq import Writer
-from framework_core.quantization.report import LayerError
+from framework_core.quantization.report import LayerReport
 from framework_core.quantization.samples import Samples
 
 #: A batch has at most so many samples, and so many bytes of watched tensors unless one has more.
@@ -141,7 +141,7 @@ class Measurer:
 
     def errors(
         self, writer: Writer, nodes: Sequence[NodeProto], rounded: Mapping[str, str]
-    ) -> tuple[dict[str, LayerError], dict[str, float]]:
+    ) -> tuple[dict[str, LayerReport], dict[str, float]]:
         """Of the layers and of the outputs. `nodes` and `rounded` are the writer's model."""
         network, layers = self._network, self._placement.layers
         fixed = [node for node in network.nodes if any(map(network.is_constant, node.output))]
@@ -158,11 +158,11 @@ class Measurer:
             for layer, result in self._results_alone(parts, numbers, expected):
                 alone[layer.output].add(result, expected[layer.output])
         by_layer = {
-            x.name: LayerError(
-                kind(x.node),
-                alone[x.output].relative(),
-                total[x.output].relative(),
-                effects[x.name],
+            x.name: LayerReport(
+                operator=kind(x.node),
+                alone=alone[x.output].relative(),
+                accumulated=total[x.output].relative(),
+                effect=effects[x.name],
             )
             for x in layers
         }

@@ -91,4 +91,7 @@ def quantize_onnx(
         *(f"{name} is no part of a layer: it stays float" for name in skip if name not in used),
         *(f"{name} is 0 in every calibration sample" for name, x in ranges.items() if not any(x)),
     )
-    return Report(layers, outputs, tuple(x.name for x in placement.skipped), notes, samples.count)
+    skipped = tuple(x.name for x in placement.skipped)
+    return Report(
+        layers=layers, outputs=outputs, skipped=skipped, notes=notes, samples=samples.count
+    )

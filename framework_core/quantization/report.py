@@ -1,10 +1,10 @@
 """What quantising a model did to it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 
-class LayerError(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class LayerReport:
     """Errors are root mean squares, over that of the float result: 0.01 is 1%, or 40 dB."""
 
     operator: str
@@ -13,12 +13,12 @@ class LayerError(NamedTuple):
     effect: float  # on the worst output, with only this layer quantised; on a few samples
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Measured on the calibration samples. Print it."""
 
     #: The quantised layers in order, by the names that `skip` takes.
-    layers: dict[str, LayerError]
+    layers: dict[str, LayerReport]
     #: The error of each output of the model. It is NaN where the shapes differ.
     outputs: dict[str, float]
     skipped: tuple[str, ...]
@@ -29,8 +29,9 @@ class Report:
         width = max(map(len, ("layer", *self.layers)))
         lines = [f"{'layer':<{width}}  operator    alone  accumulated   effect"]
         lines += [
-            f"{name:<{width}}  {operator:<8}  {alone:7.2%}  {accumulated:11.2%}  {effect:7.2%}"
-            for name, (operator, alone, accumulated, effect) in self.layers.items()
+            f"{name:<{width}}  {x.operator:<8}  {x.alone:7.2%}  {x.accumulated:11.2%}  "
+            f"{x.effect:7.2%}"
+            for name, x in self.layers.items()
         ]
         worst = sorted(self.layers, key=lambda name: -self.layers[name].effect)[:3]
         lines += [

@@ -27,9 +27,9 @@ def test_the_residual_broadcasts_and_comes_after_the_activation(shape):
     x, w1, b1, w2, residual = arrays = normal((2, 3, 4), (4, 5), (5,), (5, 5), shape)
     tx, tw1, tb1, tw2, tr = map(fc.asarray, arrays)
     hidden = np.maximum(x @ w1 + b1, 0)
-    y = functional.linear(tx, tw1, tb1, tr, activation="relu")
+    y = functional.linear(tx, tw1, tb1, residual=tr, activation="relu")
     np.testing.assert_allclose(y.numpy(), hidden + residual)
-    y = functional.feed_forward(tx, tw1, tb1, tw2, None, tr, activation="relu")
+    y = functional.feed_forward(tx, tw1, tb1, tw2, residual=tr, activation="relu")
     np.testing.assert_allclose(y.numpy(), hidden @ w2 + residual)
 
 
@@ -75,9 +75,9 @@ def test_a_block_and_its_gradients_match_pytorch(activation):
     for tensor in ours:
         tensor.requires_grad = True
     x, w, b, position, w1, b1, w2, b2 = ours
-    y = functional.linear(x, w, b, position, activation=activation)
-    y = functional.attention(y, y, x, None, y, causal=True)
-    y = functional.feed_forward(y, w1, b1, w2, b2, y, activation=activation)
+    y = functional.linear(x, w, b, residual=position, activation=activation)
+    y = functional.attention(y, y, x, residual=y, causal=True)
+    y = functional.feed_forward(y, w1, b1, w2, b2, residual=y, activation=activation)
     fc.sum(y * y).backward()
 
     np.testing.assert_allclose(y.detach().numpy(), expected.detach().numpy())

@@ -63,7 +63,7 @@ def test_device_info_reaches_the_host(create):
         def discover(self, config):
             chip = sdk.DeviceInfo(
                 "é" * 100, type=sdk.DeviceType.GPU, driver_version="7.1", uuid=identity,
-                alignment=128, max_allocation=2**33, caching=False, flushes_subnormals=True,
+                alignment=128, max_allocation=2**33, cacheable=False, flushes_subnormals=True,
                 matmul_fraction_bits=10, index_bits=32,
             )  # fmt: skip
             return [chip, sdk.DeviceInfo("twin"), sdk.DeviceInfo("twin")]
@@ -198,7 +198,7 @@ def test_threads_and_forced_garbage_collection_do_not_deadlock(create, declared)
         kernels = (kernel("subtract", collecting_subtract),)
 
         def discover(self, config):
-            return [sdk.DeviceInfo("uncached", caching=False)]
+            return [sdk.DeviceInfo("uncached", cacheable=False)]
 
     device, start = create(Busy).device(), threading.Barrier(4)
 

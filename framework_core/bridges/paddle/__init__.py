@@ -35,7 +35,7 @@ _FLAGS = {
 _state = SimpleNamespace(device=None, shim=None, rows=())
 
 
-def register(name: str | os.PathLike[str] | Device) -> str:
+def register(name: str | os.PathLike[str] | Device, /) -> str:
     """Makes a plugin's devices Paddle's default ones, and returns their type's name in Paddle.
 
     `name` is a plugin's name or file, or one of its devices. A process can register one plugin,

@@ -15,8 +15,8 @@ _lock = threading.Lock()
 _registered: dict[str, str] = {}  # the one plugin, and its name in PyTorch
 
 
-def register(name: str, *, alias: str | None = None) -> Any:
-    """Registers a plugin, given its name or its library's path, and returns its `torch.device`.
+def register(name: str, /, *, alias: str | None = None) -> str:
+    """Registers a plugin, by its name or its library's path, and returns its device type's name.
 
     PyTorch knows it as `alias`, which by default is its name with any digits spelled out.
     A process can have one plugin registered. Registering it again changes nothing.
@@ -40,7 +40,7 @@ def register(name: str, *, alias: str | None = None) -> Any:
             native.attach(library, devices)
             _install(alias, devices)
             _registered[plugin.name] = alias
-        return torch.device(_registered[plugin.name])
+        return _registered[plugin.name]
 
 
 def _install(alias: str, devices: Sequence[Device]) -> None:

@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 
 import framework_core as fc
 from device_sdk import CaptureError, DTypeError, InvalidArgumentError
+from device_sdk.handles import make
 from device_sdk.runtime.origins import located
 from framework_core.bridges.torch import arguments, rows, tensors, weights
 from framework_core.bridges.torch.rows.table import Declined
@@ -72,7 +73,7 @@ class Segment:
         read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes)
         self.inputs = [x for x in read if x not in self.members]
         self.outputs = [x for x in nodes if not self.members.issuperset(x.users)]
-        self.function = Static(self._interpret, watch=False)
+        self.function = make(Static, self._interpret, watch=False)
         #: What takes the segment's place once a row has refused a node.
         self.parts: list[Any] = []
 

@@ -4,7 +4,8 @@ import pytest
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk._native import Layout
-from framework_core.graph import Graph, located, passes
+from framework_core.graph import located, passes
+from framework_core.graph.ir import Graph
 from framework_core.graph.verify import InvalidGraphError, verify
 
 MATRIX = Layout(np.dtype("float32"), (2, 3))

@@ -12,9 +12,10 @@ import pytest
 
 import device_sdk as sdk
 import framework_core as fc
+from device_sdk import CaptureError
 from framework_core import amp, functional, nn, optim, random
 from framework_core.autograd import AutogradError
-from framework_core.graph import CaptureError, RetraceWarning, freeze, per_call
+from framework_core.graph import RetraceWarning, freeze, per_call
 
 RNG = np.random.default_rng(0)
 A, B = RNG.normal(size=(2, 3, 4)).astype(np.float32)

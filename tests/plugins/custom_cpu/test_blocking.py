@@ -58,7 +58,7 @@ def test_feed_forward_covers_every_band_of_rows(device, m, hidden, layout):
     x, w1, b1, w2, b2, residual = arrays = [whole_numbers(shape) for shape in shapes]
     given = [place(a, layout, device) for a in arrays]
     given[2], given[4] = given[2][0], given[4][0]
-    y = functional.feed_forward(*given, activation="relu")
+    y = functional.feed_forward(*given[:-1], residual=given[-1], activation="relu")
     np.testing.assert_array_equal(y.numpy(), np.maximum(x @ w1 + b1, 0) @ w2 + b2 + residual)
 
 

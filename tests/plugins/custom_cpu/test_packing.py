@@ -46,7 +46,7 @@ def test_the_ops_share_a_copy_and_it_goes_with_its_constant(device):
     values, x = whole_numbers((64, 64)), whole_numbers((5, 64))
     weight, given = frozen(values, device), fc.asarray(x, device=device)
     check_product(x, weight, values)
-    y = functional.linear(given, weight, None, given)
+    y = functional.linear(given, weight, residual=given)
     z = functional.feed_forward(given, weight, None, weight, activation="relu")
     np.testing.assert_array_equal(y.numpy(), x @ values + x)
     np.testing.assert_array_equal(z.numpy(), np.maximum(x @ values, 0) @ values)

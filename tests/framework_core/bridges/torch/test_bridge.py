@@ -69,7 +69,7 @@ def test_a_library_with_a_digit_in_its_name_takes_the_one_slot(tmp_path):
 import sys, pytest, torch, device_sdk
 from framework_core.bridges.torch import register
 device = register(sys.argv[1])
-assert device == register("acme2") == torch.device("acme_two")
+assert device == register("acme2") == "acme_two"
 with pytest.raises(device_sdk.UnsupportedError, match="one slot.*acme_two has taken it"):
     register("custom_cpu")
 kept = torch.ones(2).acme_two(1) + 1

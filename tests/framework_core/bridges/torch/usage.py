@@ -20,7 +20,7 @@ from device_sdk import porting, profiler
 from framework_core.bridges.torch import backend, register
 
 sdk.configure("custom_cpu", devices=2)
-DEVICE = register("custom_cpu")
+DEVICE = torch.device(register("custom_cpu"))
 MODULE = torch.get_device_module(DEVICE)
 
 
