@@ -40,6 +40,11 @@ def _view(source: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
     return (layout,)
 
 
+def _opaque(source: Layout) -> tuple[Layout]:
+    """The source itself, of which the passes are to know nothing."""
+    return (source,)
+
+
 def _update(source: Layout, part: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
     """The source, but with `part` in the elements of this view of it."""
     _check_within(source, layout, offset)
@@ -57,7 +62,7 @@ def _store(target: Layout, contents: Layout) -> tuple[()]:
 
 _STRUCTURE: dict[str, Callable[..., tuple[Layout, ...]]] = {
     f"graph{rule.__name__.replace('_', '.')}": rule
-    for rule in (_constant, _empty, _view, _update, _store)
+    for rule in (_constant, _empty, _view, _opaque, _update, _store)
 }
 
 

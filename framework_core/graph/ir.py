@@ -94,6 +94,7 @@ class Graph:
         self.operations: list[Operation] = []
         self.outputs: list[Value] = []
         self.location = ""  # of the operations that are added next
+        self.unfolded: set[Operation] = set()  # which stay, though they read nothing unknown
 
     def __iter__(self) -> Iterator[Operation]:
         return iter(self.operations)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import Error, InvalidArgumentError
+from device_sdk import CaptureError, Error, InvalidArgumentError
 from device_sdk.dtypes import DType
-from framework_core.graph import CaptureError, Static, ir, located
+from device_sdk.handles import make
+from framework_core.graph import Static, located
 from framework_core.onnx.call import (
     HOST_LIMIT,
     Call,
@@ -31,13 +32,15 @@ from framework_core.tensor import Tensor, op
 
 #: The number that stands for an optional input that is left out.
 ABSENT = 0
+#: How many compilations each segment keeps.
+SEGMENT_CACHE = 32
 
 Values = dict[int, Value]
 #: What Python and NumPy raise when a node's inputs or attributes make no sense.
 _NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 #: While it is set, it receives the IR of every segment that runs, by identity.
-collected: ContextVar[dict[int, ir.Graph] | None] = ContextVar("collected", default=None)
+collected: ContextVar[dict[int, object] | None] = ContextVar("collected", default=None)
 
 
 class TensorSpec(NamedTuple):
@@ -119,14 +122,15 @@ class Graph:
                     position += self._unblock(self.nodes[position], values)
         else:
             for node in self.nodes:
-                _step(node, self.constants, values)
+                step(node, self.constants, values)
         return [values[slot] if slot in values else self.constants[slot] for slot in self.outputs]
 
     def _segment(self, start: int, values: Values) -> tuple[int, Values]:
         """Each has a cache of its own, so that a model may have any number of them."""
         if (segment := self._segments.get(start)) is None:
             trace = functools.partial(_trace, self.nodes, self.constants, start)
-            segment = self._segments.setdefault(start, Static(trace, watch=False))
+            segment = make(Static, trace, cache_size=SEGMENT_CACHE, watch=False)
+            segment = self._segments.setdefault(start, segment)
         result = segment(values)
         if (seen := collected.get()) is not None:
             with contextlib.suppress(InvalidArgumentError):  # it does nothing on the device
@@ -142,7 +146,7 @@ class Graph:
             with labelled(node.label):
                 values.update((slot, x.numpy()) for slot, x in wanted.items())
             return False
-        _step(node, self.constants, values)
+        step(node, self.constants, values)
         # These depend on data, so neither a value nor an alignment may specialise the next segment.
         for slot in values.keys() & node.outputs:
             x = node.call.tensor(values[slot])
@@ -150,8 +154,8 @@ class Graph:
         return True
 
 
-def _step(node: Node, constants: Mapping[int, Value], values: Values) -> None:
-    """Runs one node. If that fails, `values` is as it was."""
+def step(node: Node, constants: Mapping[int, Value], values: Values, *, keep: bool = False) -> None:
+    """Runs one node, and drops what no other reads. If it fails, `values` is as it was."""
     call = node.call
     if node.captures:
         call = replace(call, outer={slot: values[slot] for slot in node.captures if slot in values})
@@ -162,7 +166,7 @@ def _step(node: Node, constants: Mapping[int, Value], values: Values) -> None:
         for slot, x in zip(node.outputs, results, strict=False):
             x = x if isinstance(x, Tensor) else np.asarray(x)
             values[slot] = call.tensor(x) if x.size > HOST_LIMIT else x
-    for slot in node.last_uses:
+    for slot in () if keep else node.last_uses:
         values.pop(slot, None)
 
 
@@ -174,7 +178,7 @@ def _trace(
     with setting(tracing, True):
         for position in range(start, len(nodes)):
             try:
-                _step(nodes[position], constants, values)
+                step(nodes[position], constants, values)
             except CaptureError:
                 return position, values
     return len(nodes), values

@@ -12,20 +12,23 @@ import framework_core as fc
 from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
 from device_sdk.dtypes import INEXACT, DType
 from device_sdk.errors import suggestion
+from device_sdk.handles import Handle, make
 from device_sdk.runtime import transfer
-from framework_core.graph import Graph
 from framework_core.onnx import library, reader
 from framework_core.onnx.call import Value, require, setting
 from framework_core.onnx.graph import TensorSpec, Values, collected
 from framework_core.onnx.loader import Loader, spec_of
+from framework_core.onnx.shapes import Shapes
 from framework_core.tensor import Tensor
 
 
-class Model:
+class Model(metaclass=Handle):
     """Made by `load`. Several threads may run one model at once."""
 
+    _MADE_BY = "load"
+
     def __init__(
-        self, proto: onnx.ModelProto, path: Path | None, device: Device, optimize: bool
+        self, proto: onnx.ModelProto, source: reader.Source | None, device: Device, optimize: bool
     ) -> None:
         graph, opsets = proto.graph, library.opsets_of(proto)
         require(graph.output, "the model has no output: it is empty or damaged")
@@ -34,7 +37,11 @@ class Model:
         functions.survey(graph.node, opsets)
         self.device = device
         self._specs = {info.name: spec_of(info, "input") for info in graph.input}
-        self._graph = Loader(functions, device, path, optimize=optimize).model(graph, opsets)
+        self._graph = Loader(functions, device, source, optimize=optimize).model(graph, opsets)
+        plugin = device._plugin
+        # A device that only compiles is better served by whole graphs.
+        adapts = optimize and self._graph.nodes and (plugin.kernels or not plugin.compiler)
+        self._runner = Shapes(self._graph, device) if adapts else self._graph
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
         #: The inputs that `run` must be given. One that has an initializer may be given too.
         self.inputs = {
@@ -86,13 +93,13 @@ class Model:
         """Takes arrays, lists or tensors by name. The outputs are queued on the current stream."""
         values = self._values(inputs)
         taken: list[Any] = list(values.values())
-        for value in self._graph.run(values):
+        for value in self._runner.run(values):
             taken.append(self._output(value, taken))
         return dict(zip(self.outputs, taken[-len(self.outputs) :], strict=True))
 
-    def graphs(self, inputs: Mapping[str, Any]) -> list[Graph]:
+    def graphs(self, inputs: Mapping[str, Any]) -> list[object]:
         """Runs the model, and returns the optimised IR of each segment that ran. Print them."""
-        seen: dict[int, Graph] = {}
+        seen: dict[int, object] = {}
         with setting(collected, seen):
             self.run(inputs)
         return list(seen.values())
@@ -114,8 +121,8 @@ def load(
     Without `optimize`, nodes run one by one as eager ops, and nothing is compiled or fused.
     """
     if isinstance(model, onnx.ModelProto):
-        return Model(model, None, get_device(device), optimize)
+        return make(Model, model, None, get_device(device), optimize)
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
-    path = Path(model).expanduser()
-    return Model(reader.read_model(path), path, get_device(device), optimize)
+    with reader.opened(Path(model).expanduser()) as (proto, source):
+        return make(Model, proto, source, get_device(device), optimize)

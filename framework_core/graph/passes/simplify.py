@@ -37,7 +37,7 @@ def _updated(source: Data, part: Data, attributes: Any) -> HostArray:
 def fold(graph: Graph, op: Operation) -> list[Value] | None:
     """Constants for the results of an operation on constants. The reference computes them."""
     is_update = op.name == "graph.update" and op.values[0].layout.contiguous
-    if op.has_side_effects or not (op.definition or is_update):
+    if op.has_side_effects or not (op.definition or is_update) or op in graph.unfolded:
         return None
     if not all(x.source[0].made_by("graph.constant") for x in op.values):
         return None
