@@ -8,39 +8,47 @@ from peers import minilm, session, tokens
 
 import framework_core as fc
 import framework_core.onnx
+from framework_core.onnx.shapes import PATIENCE, REPEATS
 
-WARM_UP, ROUNDS, CALLS = 10, 9, 12
+ROUNDS, CALLS = 9, 4
 
 
-def main() -> None:
-    changing, fixed = (framework_core.onnx.load(minilm(), "custom_cpu") for _ in range(2))
-    peer = session(minilm())
+def timed(model, feed):
+    start = time.perf_counter()
+    result = model.run(feed)["last_hidden_state"].numpy()
+    return time.perf_counter() - start, result
+
+
+def compare(work, path, peer=None, **target):
+    changing, fixed = (framework_core.onnx.load(path, "custom_cpu") for _ in range(2))
     lengths = iter(np.random.default_rng(0).permutation(np.arange(64, 193)).tolist())
+    warm_up = [timed(changing, tokens(1, next(lengths)))[0] for _ in range(PATIENCE + 1)]
+    print(f"{work}: the first lengths take", ", ".join(f"{s:.2f} s" for s in warm_up))
 
-    def timed(model, feed):
-        start = time.perf_counter()
-        result = model.run(feed)["last_hidden_state"].numpy()
-        return time.perf_counter() - start, result
-
-    def changing_calls(count):
-        feeds = [tokens(1, next(lengths)) for _ in range(count)]
-        time.sleep(0.25)
-        seconds, results = zip(*(timed(changing, feed) for feed in feeds), strict=True)
-        for feed, result in zip(feeds, results, strict=True):
-            np.testing.assert_allclose(result, peer.run(None, feed)[0], rtol=0, atol=1e-4)
-        return feeds, sum(seconds)
-
-    print(f"the first {WARM_UP} lengths take {changing_calls(WARM_UP)[1]:.2f} s in all")
     timings = {"a new length": Timing([]), "the same lengths, repeated": Timing([])}
     new, repeated = (timing.rounds for timing in timings.values())
     for _ in range(ROUNDS):
-        feeds, seconds = changing_calls(CALLS)
-        new.append(seconds / CALLS)
+        waking, *feeds = (tokens(1, next(lengths)) for _ in range(1 + CALLS))
+        for feed in feeds:  # until each has a program of its own
+            for _ in range(REPEATS):
+                timed(fixed, feed)
         time.sleep(0.25)
-        repeated.append(
-            sum([timed(fixed, feed)[0] for _ in range(5)][-1] for feed in feeds) / CALLS
-        )
-    report("MiniLM at 64 to 192 tokens", timings, time_at_most=1.3)
+        timed(changing, waking)
+        seconds, results = zip(*(timed(changing, feed) for feed in feeds), strict=True)
+        new.append(sum(seconds) / CALLS)
+        time.sleep(0.25)
+        runs = [[timed(fixed, feed) for _ in range(2)][-1] for feed in feeds]
+        repeated.append(sum(seconds for seconds, _ in runs) / CALLS)
+        for feed, result, (_, own) in zip(feeds, results, runs, strict=True):
+            expected = peer.run(None, feed)[0] if peer else own
+            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
+    report(f"{work} at 64 to 192 tokens", timings, **target)
+
+
+def main() -> None:
+    compare("MiniLM", minilm(), session(minilm()), time_at_most=1.3)
+    # ONNX Runtime rounds some activations the other way, so this is held to our own program.
+    compare("MiniLM int8", minilm("model_quantized"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The one way in which passes change a graph: a sweep that keeps, drops or replaces operations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 from framework_core.graph.ir import Graph, Operation, Value
@@ -10,18 +10,29 @@ Visitor: TypeAlias = Callable[[Operation], Sequence[Value] | None]
 _MAX_REVISITS = 16  # so that two patterns which undo each other come to an end
 
 
+def _is_needed(op: Operation) -> bool:
+    for value in op.results:
+        if value.uses:
+            return True
+    return op.has_side_effects
+
+
 def remove_dead_code(graph: Graph) -> None:
     """Drops the operations that nothing needs, and counts the uses of the values that remain."""
-    for value in (*graph.inputs, *(x for op in graph for x in op.results)):
+    for value in graph.inputs:
         value.uses = 0
+    for op in graph.operations:
+        for value in op.results:
+            value.uses = 0
     for value in graph.outputs:
         value.uses += 1
     live = []
     for op in reversed(graph.operations):
-        if op.has_side_effects or any(x.uses for x in op.results):
+        if _is_needed(op):
             live.append(op)
-            for value in op.values:
-                value.uses += 1
+            for x in op.operands:
+                if type(x) is Value:
+                    x.uses += 1
     graph.operations = live[::-1]
 
 
@@ -32,7 +43,7 @@ def _release(op: Operation) -> None:
         for value in waiting.pop().values:
             value.uses -= 1
             maker = value.maker
-            if maker and not maker.has_side_effects and not any(x.uses for x in maker.results):
+            if maker and not _is_needed(maker):
                 waiting.append(maker)
 
 
@@ -42,18 +53,16 @@ def _acquire(value: Value, count: int) -> None:
     while waiting:
         value, count = waiting.pop()
         maker = value.maker
-        if (
-            count
-            and maker
-            and not maker.has_side_effects
-            and not any(x.uses for x in maker.results)
-        ):
+        if count and maker and not _is_needed(maker):
             waiting += [(x, 1) for x in maker.values]
         value.uses += count
 
 
-def sweep(graph: Graph, visit: Visitor) -> None:
-    """Visits each operation after its operands, and then what replaced it. The time is linear."""
+def sweep(graph: Graph, visit: Visitor, names: Container[str] | None = None) -> None:
+    """Visits each operation after its operands, and then what replaced it. The time is linear.
+
+    With `names`, it may pass over other operations.
+    """
     remove_dead_code(graph)
     old, graph.operations = graph.operations, []
     replaced: dict[Value, Value] = {}
@@ -64,7 +73,11 @@ def sweep(graph: Graph, visit: Visitor) -> None:
         return value
 
     for op in old:
-        op.operands = [current(x) if type(x) is Value else x for x in op.operands]
+        if not replaced.keys().isdisjoint(op.operands):
+            op.operands = [current(x) if type(x) is Value else x for x in op.operands]
+        if names is not None and op.name not in names and op.name != "graph.view":
+            graph.operations.append(op)
+            continue
         graph.location = op.location
         for revisit in range(_MAX_REVISITS + 1):
             start = len(graph.operations)

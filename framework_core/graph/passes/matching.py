@@ -50,7 +50,7 @@ def _is_literal(wanted: Any, operand: Operand, op: Operation) -> bool:
 
 def _bound(match: Match, name: str, value: Any) -> Iterator[Match]:
     if name not in match.names:
-        yield match._replace(names={**match.names, name: value})
+        yield Match({**match.names, name: value}, match.operations)
     elif (earlier := match.names[name]) is value or (
         not isinstance(value, Value) and repr(earlier) == repr(value)
     ):
@@ -110,7 +110,7 @@ def _operation(device: Device, term: Apply, op: Operation, match: Match) -> Iter
         return
     operands = [*op.operands, *[None] * (len(term.operands) - len(op.operands))]
     for order in (operands, operands[::-1]) if op.name in _COMMUTATIVE else (operands,):
-        found = [match._replace(operations={**match.operations, term: op})]
+        found = [Match(match.names, {**match.operations, term: op})]
         for inner, x in zip(term.operands, order, strict=True):
             found = [m for partial in found for m in _operand(device, inner, x, op, partial)]
         yield from filter(None, (_attributes(device, term, op, m) for m in found))
@@ -131,8 +131,7 @@ def _resembles(term: Apply, op: Operation) -> bool:
 
 def matches(device: Device, pattern: Apply, root: Operation) -> Iterator[Match]:
     """The ways in which `root` computes the pattern, with no inner result that others use."""
-    found = _operation(device, pattern, root, Match({}, {})) if _resembles(pattern, root) else ()
-    for match in found:
+    for match in _operation(device, pattern, root, Match({}, {})):
         operations = set(match.operations.values())
         inside = Counter(x for op in operations for x in op.values)
         if all(op is root or op.results[0].uses == inside[op.results[0]] for op in operations):

@@ -99,9 +99,11 @@ def _stand_in(position: int, x: Any) -> Any:
 class _Rewriter:
     def __init__(self, graph: Graph, rules: Iterable[Rule]) -> None:
         self.graph, self.emitter = graph, Emitter(graph)
-        self.rules: dict[str, list[Rule]] = defaultdict(list)
+        #: By the name of the last op: each rule, and the ops that must make that one's operands.
+        self.rules: dict[str, list[tuple[Rule, set[str]]]] = defaultdict(list)
         for each in rules:
-            self.rules[qualified(each.match.op)].append(each)
+            needs = {qualified(x.op) for x in each.match.operands if isinstance(x, Apply)}
+            self.rules[qualified(each.match.op)].append((each, needs))
         self.forced = placing.forced_ops()  # which must stay what they are
         self.routes: dict[Any, str] = {}
 
@@ -146,7 +148,10 @@ class _Rewriter:
 
     def visit(self, op: Operation) -> Sequence[Value] | None:
         start = len(self.graph.operations)
-        for each in self.rules.get(op.name, ()):
+        makers = {x.maker.name for x in op.values if x.maker}
+        for each, needs in self.rules.get(op.name, ()):
+            if not needs <= makers:
+                continue
             for match in matches(self.graph.device, each.match, op):
                 if any(term.op in self.forced for term in match.operations):
                     break
@@ -160,4 +165,4 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> None:
     """Tries the rules in order on each operation, and again on what replaces it."""
     rewriter = _Rewriter(graph, rules)
     if any(op.name in rewriter.rules for op in graph):
-        sweep(graph, rewriter.visit)
+        sweep(graph, rewriter.visit, rewriter.rules.keys())
