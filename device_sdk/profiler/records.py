@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ _SLACK = 10_000_000  # nanoseconds by which a coarse clock may put work outside 
 QUEUING, WORKING = _CALLS[:2], (*_WORK[:2], "collective")
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class Event:
     """Something that happened. Times are nanoseconds from the start of the profile.
 
@@ -40,7 +40,6 @@ class Event:
     name: str
     start: int
     end: int
-    _: KW_ONLY
     device: str | None = None
     thread: int | None = None  # the system's id
     stream: int | None = None
@@ -134,13 +133,16 @@ class Timeline:
             if stream is not None:
                 queued[correlation] = start - began
             yield Event(
-                _CALLS[kind], name, start - began, end - began, device=device, thread=thread,
-                stream=stream, correlation_id=0 if stream is None else correlation, bytes=amount,
-                value=allocated,
+                kind=_CALLS[kind], name=name, start=start - began, end=end - began, device=device,
+                thread=thread, stream=stream, correlation_id=0 if stream is None else correlation,
+                bytes=amount, value=allocated,
             )  # fmt: skip
         for start, _, _, _, allocated, *_ in self._rows("memory"):
             moment = start - began
-            yield Event("memory", "memory", moment, moment, device=device, value=allocated)
+            yield Event(
+                kind="memory", name="memory", start=moment, end=moment, device=device,
+                value=allocated,
+            )  # fmt: skip
         if self._times is not None:
             yield from self._device_events(queued)
 
@@ -159,11 +161,14 @@ class Timeline:
                 kind = "collective"
             if kind == "counter":
                 if math.isfinite(value):
-                    yield Event(kind, name, start, start, device=self._device, value=value)
+                    yield Event(
+                        kind=kind, name=name, start=start, end=start, device=self._device,
+                        value=value,
+                    )  # fmt: skip
                 continue
             # Calibration errs by microseconds, but no work starts before it is asked for.
             start = max(start, queued.get(correlation, -1) + 1)
             yield Event(
-                kind, name, start, max(start, end), device=self._device,
+                kind=kind, name=name, start=start, end=max(start, end), device=self._device,
                 stream=_stream_in(correlation), correlation_id=correlation,
             )  # fmt: skip

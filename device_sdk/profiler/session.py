@@ -135,8 +135,10 @@ class Profile(metaclass=Handle):
         """Everything that was recorded, by start, with an outer event before those inside it."""
         events = [event for timeline in self._timelines for event in timeline.events()]
         for name, thread, start, end in list(self._ranges.kept):
-            times = (max(moment - self._began, 0) for moment in (start, end))
-            events.append(Event("range", _valid(name), next(times), next(times), thread=thread))
+            start, end = max(start - self._began, 0), max(end - self._began, 0)
+            events.append(
+                Event(kind="range", name=_valid(name), start=start, end=end, thread=thread)
+            )
         return tuple(sorted(events, key=lambda event: (event.start, -event.end)))
 
     def summary(self) -> list[OpSummary]:

@@ -5,37 +5,26 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from device_sdk import CaptureError, DTypeError
+from device_sdk import DTypeError
+from device_sdk.handles import make
 from device_sdk.runtime.origins import located
 from framework_core.graph.numbers import per_call
 from framework_core.tensor import Tensor
 
 if TYPE_CHECKING:
-    from framework_core.graph.ir import Graph
     from framework_core.graph.static import RetraceWarning, Static
 
-__all__ = [
-    "CaptureError",
-    "Graph",
-    "RetraceWarning",
-    "Static",
-    "freeze",
-    "located",
-    "per_call",
-    "to_static",
-]
+__all__ = ["RetraceWarning", "Static", "freeze", "located", "per_call"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# These load on first use, which keeps them out of `import framework_core`.
-_MODULES = {"Graph": "ir", "RetraceWarning": "static", "Static": "static"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    """The classes load on first use, which keeps them out of `import framework_core`."""
+    if name not in ("RetraceWarning", "Static"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.static"), name)
 
 
 @overload
@@ -53,7 +42,7 @@ def to_static(function: Any = None, /, *, cache_size: int = 32, optimize: bool =
     """
     from framework_core.graph.static import Static
 
-    wrap = functools.partial(Static, cache_size=cache_size, optimize=optimize)
+    wrap = functools.partial(make, Static, cache_size=cache_size, optimize=optimize)
     return wrap if function is None else wrap(function)
 
 

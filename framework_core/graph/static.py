@@ -14,11 +14,11 @@ import numpy as np
 from device_sdk import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk import layout as views
 from device_sdk._native import current_tracer, swap_interception
+from device_sdk.handles import Handle, make
 from framework_core.autograd import record
 from framework_core.autograd.variable import EVERY_OP
 from framework_core.graph import trees
 from framework_core.graph.capture import Capture, traits
-from framework_core.graph.ir import Graph
 from framework_core.graph.watching import MAX_ARRAY_BYTES, Watch
 from framework_core.tensor import Tensor
 
@@ -72,8 +72,10 @@ def _mode() -> Hashable:
     return flags, (mode.func, mode.args) if isinstance(mode, functools.partial) else mode
 
 
-class Static(Generic[P, R]):
+class Static(Generic[P, R], metaclass=Handle):
     """What `to_static` returns. Attributes that it lacks are those of the function or module."""
+
+    _MADE_BY = "to_static"
 
     def __init__(
         self,
@@ -127,9 +129,8 @@ class Static(Generic[P, R]):
 
     def __deepcopy__(self, memo: Any) -> "Static[P, R]":
         function = copy.deepcopy(self._function, memo)
-        return Static(
-            function, cache_size=self._cache_size, optimize=self._optimize, watch=self._watch
-        )
+        size, optimize, watch = self._cache_size, self._optimize, self._watch
+        return make(Static, function, cache_size=size, optimize=optimize, watch=watch)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
@@ -146,7 +147,7 @@ class Static(Generic[P, R]):
                 return result
         return self._function(*arguments, **keywords)
 
-    def graph(self, /, *arguments: P.args, **keywords: P.kwargs) -> Graph:
+    def graph(self, /, *arguments: P.args, **keywords: P.kwargs) -> object:
         """The optimised graph for these arguments, which it does not run. Print it."""
         capture, tensors = self._capture(arguments, keywords)
         if capture.once:  # the trace has changed Python state, which now needs its values

@@ -27,7 +27,7 @@ class _Function(Module):
             cls._function = staticmethod(function)
             cls.__doc__ = cls.__doc__ or f"`{function.__name__}{cls._settings}` as a module."
 
-            def __init__(self: _Function, *settings: Any, **keywords: Any) -> None:
+            def __init__(self: Any, *settings: Any, **keywords: Any) -> None:
                 _Function.__init__(self, *settings, **keywords)
 
             own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
