@@ -25,7 +25,7 @@ $(VENV)/.opencl: | $(VENV)/.installed
 	touch $@
 
 $(VENV)/.peers: | $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
 	  paddlepaddle==3.3.1 expecttest scikit-learn threadpoolctl
 	touch $@
 

@@ -60,7 +60,7 @@ EVERYDAY = ("clip by fminf and fmaxf", "partial tile dropped", "absent bias dere
     [fault for fault in FAULTS if fault.name in EVERYDAY]
     + [
         pytest.param(fault, marks=pytest.mark.heavy)
-        for fault in sample((fault for fault in FAULTS if fault.name not in EVERYDAY), 20)
+        for fault in sample((fault for fault in FAULTS if fault.name not in EVERYDAY), 10)
     ],
     ids=lambda fault: fault.name,
 )

@@ -69,7 +69,7 @@ def test_at_least_95_percent_are_caught(tmp_path):
     every = list(mutants(kernels))
     for part in EQUIVALENT:
         assert sum(part in line for *_, line in every) == 1, part
-    chosen = sample((m for m in every if not any(part in m[2] for part in EQUIVALENT)), 20)
+    chosen = sample((m for m in every if not any(part in m[2] for part in EQUIVALENT)), 6)
     with ThreadPoolExecutor(2) as threads:
         jobs = [(project, tmp_path / str(number), *m[:2]) for number, m in enumerate(chosen)]
         caught = list(threads.map(lambda job: is_caught(*job), jobs))

@@ -34,6 +34,7 @@ def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, com
     shutil.copytree(ROOT / "plugins/custom_cpu", source, ignore=shutil.ignore_patterns("build"))
     shutil.copy(ROOT / "device_sdk/include/device_sdk.h", tmp_path)
     settings = f"-DDSDK_INCLUDE_DIR={tmp_path}", "-DDSDK_WERROR=ON"
+    settings += ("-DCMAKE_BUILD_TYPE=None",) * SAMPLED  # unoptimised, which builds much sooner
     run("cmake", "-S", source, "-B", build, *settings, CC=compiler)
     run("cmake", "--build", build, "--parallel", "2")
     library = build / "libcustom_cpu.so"

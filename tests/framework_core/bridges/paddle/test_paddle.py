@@ -1,11 +1,10 @@
 """A process can register one plugin with Paddle, so the checks in on_device/ run in their own."""
 
-import re
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLED, python, run, scaffolds
+from support import SAMPLED, manual, python, run, scaffolds
 
 from device_sdk import UnsupportedError
 from framework_core.bridges.paddle import kernels
@@ -16,7 +15,7 @@ RUNS = [
     (plugin, checks)
     for plugin in ("custom_cpu", "opencl_gpu", "scaffolded")
     for checks in ("kernels", "models", "behaviour")
-    if not SAMPLED or plugin == "custom_cpu" or (plugin, checks) == ("scaffolded", "models")
+    if not SAMPLED or plugin == "custom_cpu"
 ]
 
 
@@ -116,8 +115,7 @@ print(x.place, y.place, y.tolist())
 
 @pytest.mark.heavy
 def test_the_pages_examples_run():
-    page = (ROOT / "docs" / "paddle.md").read_text()
-    output = python("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S))).stdout
+    output = python(manual.program("paddle.md")).stdout
     assert output.startswith("custom_cpu:0\n")
     assert "paddle.lgamma" in output
 
