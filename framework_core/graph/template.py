@@ -208,6 +208,8 @@ class Template:
         self._calls: dict[int, str] = {}  # the distinct ones' formulas, and where each first is
         self._steps: list[_Step] = []
         self._registers: list[Any] = [None] * len(graphs[0].inputs)
+        # Kept, so that later traces share what was folded.
+        self._constants = [op.attributes["data"] for op in graphs[0] if op.name == "graph.constant"]
         numbers = {x: i for i, x in enumerate(graphs[0].inputs)}
         for ops in _aligned(graphs):
             op, start = ops[0], len(self._registers)

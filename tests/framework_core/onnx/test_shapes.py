@@ -27,6 +27,7 @@ CONSTANTS = {
     "table": RNG.normal(size=(100, 4)).astype(np.float32),
     "w": RNG.normal(size=(4, 4)).astype(np.float32),
     "bias": RNG.normal(size=4).astype(np.float32),
+    "filters": RNG.normal(size=(3, 1, 2, 2)).astype(np.float32),
     "half": np.float32(0.5),
     # The same wherever a template is traced, and another further on.
     "late": np.float32([1] * 90 + [3] * 110),
@@ -61,6 +62,15 @@ PROVEN = {
     "a constant picked by an extent": "f = Gather(late, n) y = Mul(x, f)",
     "an extent as a literal": "c = Cast <to = 7> (x) y = Add(c, n)",
     "a squeeze of whatever is 1": "y = Squeeze(x)",
+    "halves": "c = Concat <axis = 1> (x, x) e = Exp(c) p, q = Split <axis = 1> (e) y = Sub(p, x)",
+    "rows": "f = Flatten <axis = 2> (x) g = Gemm <transB = 1> (f, w, bias)"
+    "y = ArgMax <axis = 1> (g)",
+    "a running sum": "y = CumSum <exclusive = 1, reverse = 1> (x, i1)",
+    "images": """q = Concat <axis = 0> (v_1, v1, v2, v2) r = Reshape(x, q)
+        c = Conv <pads = [1, 1, 1, 1]> (r, filters) p = MaxPool <kernel_shape = [2, 2]> (c)
+        y = GlobalAveragePool(p)""",
+    "a round trip through 8 bits": "q = QuantizeLinear(x, half) y = DequantizeLinear(q, half)",
+    "a product of extents": "m = ReduceProd(s) y = Reshape(x, m)",
     "the input itself": "y = Identity(x)",
     "a constant": "y = Identity(table)",
 }
@@ -205,6 +215,20 @@ def ids(n):
 
 def ones(n):
     return {"x": np.ones((2, n, 4), np.float32)}
+
+
+def test_extents_that_move_together_are_one_until_they_part():
+    """A step of decoding: the mask is one longer than the past, unless it is broadcast."""
+    proto = models.parsed("""(float[p] past, float[k] x, float[m] mask) => (y) {
+        present = Concat <axis = 0> (past, x)
+        y = Mul(present, mask)}""")
+    model, served = load(proto), []
+    for sizes in [*((p, 1, p + 1) for p in range(2, 8)), (9, 1, 1), (9, 2, 11), (30, 1, 31)]:
+        past, x, mask = arrays = [RNG.normal(size=n).astype(np.float32) for n in sizes]
+        result = model.run(dict(zip(model.inputs, arrays, strict=True)))["y"].numpy()
+        np.testing.assert_array_equal(result, np.concatenate([past, x]) * mask)
+        served.append(model._runner.served)
+    assert served == [0, 0, 0, 1, 2, 3, 3, 3, 4]
 
 
 def test_a_shape_that_keeps_coming_back_gets_its_own_program():
