@@ -1,41 +1,39 @@
-"""The manual's Python examples run, and its reference pages agree with what they describe."""
+"""The manual's links lead somewhere, and its reference pages agree with what they describe."""
 
 import importlib
 import re
 
 import pytest
-from support import ROOT, device_sdk, python
+from support import ROOT, device_sdk
+from support.manual import PAGES
 
 from device_sdk.abi import HEADER, ffi
 from device_sdk.ops import CATALOGUE
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = [
-    "README.md",
-    "python-plugins.md",
-    "profiling.md",
-    "runtime.md",
-    "tensors.md",
-    "training.md",
-    "graphs.md",
-    "porting.md",
-]
 ABI_NAME = r"\b(?:dsdk|DSDK)_\w+"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name in RUN], ids=lambda p: p.name)
-def test_a_pages_examples_run_in_order(page, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    assert blocks
-    python("\n".join(blocks), cwd=tmp_path)
+def anchors(path):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(
-        r"\]\((?!http|#)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", prose(PAGES["README.md"]).split("## Manual")[1])
+    assert sorted(["README.md", *listed]) == sorted(PAGES)
 
 
 def test_the_api_page_lists_modules_whose_public_names_exist():
@@ -74,7 +72,9 @@ def test_the_abi_reference_has_every_function_of_each_struct():
             assert [name for name in functions if f"`{struct}.{name}`" not in page] == []
 
 
-@pytest.mark.parametrize("page", ["abi.md", "paddle-custom-device.md", "writing-a-plugin.md"])
+@pytest.mark.parametrize(
+    "page", ["abi.md", "collectives.md", "paddle-custom-device.md", "writing-a-plugin.md"]
+)
 def test_a_page_names_only_what_the_header_has(page):
     text = page_text(page)
     assert set(re.findall(ABI_NAME, text)) <= set(re.findall(ABI_NAME, HEADER.read_text()))

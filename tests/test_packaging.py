@@ -1,29 +1,64 @@
 """Installed outside the checkout, the SDK scaffolds, and certifies, a plugin."""
 
+import email
+import re
 import sys
 import zipfile
 
 import pytest
-from support import ROOT, SAMPLED, device_sdk, run
+from support import ROOT, SAMPLED, building, device_sdk, manual, run
 from support.environments import Environment
+
+from device_sdk import __version__
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """An sdist, and a wheel that is built from it."""
+    """An sdist, and a wheel that is built from it and repaired by auditwheel."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    (built,) = folder.glob("*.whl")
+    building.build("auditwheel", "repair", "--wheel-dir", folder, built)
+    built.unlink()
     return folder
+
+
+def test_the_wheel_is_manylinux_and_has_the_packages_version(dist):
+    (wheel,) = dist.glob("*.whl")
+    assert re.fullmatch(rf"device_sdk-{__version__}-(cp\d+)-\1-manylinux.+", wheel.name)
+    verdict = " ".join(building.build("auditwheel", "show", wheel).stdout.split())
+    assert re.search(r'platform tag: "(manylinux\w+)"', verdict)[1] in wheel.name
+
+
+def test_the_wheel_has_each_extra_that_the_manual_installs(dist):
+    (wheel,) = dist.glob("*.whl")
+    metadata = zipfile.ZipFile(wheel).read(f"device_sdk-{__version__}.dist-info/METADATA")
+    wanted = {
+        extra
+        for page in manual.PAGES
+        for command in manual.commands(page)
+        for extra in manual.extras(command)
+    }
+    assert {"onnx", "mpi"} <= wanted
+    assert wanted <= set(email.message_from_bytes(metadata).get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_cibuildwheel_selects_manylinux_for_each_cpython(machine):
+    options = ("--platform", "linux", "--archs", machine, "--print-build-identifiers")
+    selected = building.build("cibuildwheel", *options, cwd=ROOT).stdout.split()
+    assert selected[0] == f"cp311-manylinux_{machine}"
+    assert [x for x in selected if not re.fullmatch(rf"cp3\d\d-manylinux_{machine}", x)] == []
 
 
 def test_the_wheel_holds_our_packages_and_no_others(dist):
     (wheel,) = dist.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
+    names = [name for name in zipfile.ZipFile(wheel).namelist() if not name.endswith("/")]
     packages = {name.partition("/")[0] for name in names if ".dist-info" not in name}
     plugins = {"device_sdk_custom_cpu", "device_sdk_opencl_gpu"}
-    assert packages == {"device_sdk", "framework_core", *plugins}
+    assert packages == {"device_sdk", "framework_core", *plugins}  # and no grafted library
     for name in (
         "device_sdk/include/device_sdk.h",
         "device_sdk/py.typed",

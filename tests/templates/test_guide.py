@@ -3,11 +3,8 @@
 import re
 
 import pytest
-from support import ROOT
+from support import manual
 from support.scaffolds import VendorEnvironment
-
-GUIDE = (ROOT / "docs" / "writing-a-plugin.md").read_text()
-BLOCK = re.compile(r"([^\n]*)\n\n```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def is_shown(excerpt, printed):
@@ -21,9 +18,7 @@ def is_shown(excerpt, printed):
 @pytest.mark.timeout(3000)
 def test_the_guides_commands_and_code_do_what_it_says(tmp_path):
     vendor, folder, printed = VendorEnvironment(tmp_path / "venv"), tmp_path, ""
-    blocks = BLOCK.findall(GUIDE)
-    assert 2 * len(blocks) == GUIDE.count("```")
-    for lead, language, text in blocks:
+    for language, text, lead in manual.blocks("writing-a-plugin.md"):
         if language == "text":
             assert is_shown(text, printed), printed
         elif language == "python":

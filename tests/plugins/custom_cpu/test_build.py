@@ -9,6 +9,7 @@ from device_sdk_custom_cpu import library_path
 from support import SAMPLED
 
 ROOT = Path(__file__).parents[3]
+CMAKE = Path(sys.executable).with_name("cmake")
 
 
 def run(*command, **environment):
@@ -35,8 +36,8 @@ def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, com
     shutil.copy(ROOT / "device_sdk/include/device_sdk.h", tmp_path)
     settings = f"-DDSDK_INCLUDE_DIR={tmp_path}", "-DDSDK_WERROR=ON"
     settings += ("-DCMAKE_BUILD_TYPE=None",) * SAMPLED  # unoptimised, which builds much sooner
-    run("cmake", "-S", source, "-B", build, *settings, CC=compiler)
-    run("cmake", "--build", build, "--parallel", "2")
+    run(CMAKE, "-S", source, "-B", build, *settings, CC=compiler)
+    run(CMAKE, "--build", build, "--parallel", "2")
     library = build / "libcustom_cpu.so"
     assert symbols(library, "--defined-only") == ["dsdk_plugin_entry"]
     run(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, SAMPLED, python, run, scaffolds
+from support import SAMPLED, manual, python, run, scaffolds
 
 import device_sdk as sdk
 from framework_core.bridges.torch import backend, naming, register
@@ -87,8 +87,7 @@ def test_what_people_do_with_a_device():
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_the_manuals_example_runs():
-    page = (ROOT / "docs" / "pytorch.md").read_text()
-    assert "device='custom_cpu:0'" in python(page.split("```python\n")[1].split("```")[0]).stdout
+    assert "device='custom_cpu:0'" in python(manual.program("pytorch.md")).stdout
 
 
 def judged(results, *options):

@@ -3,13 +3,12 @@
 import functools
 import json
 import math
-import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, SAMPLED, python, run, transformer
+from support import ROOT, SAMPLED, manual, python, run, transformer
 from support.mpi import mpiexec
 
 from framework_core import io
@@ -99,7 +98,6 @@ def test_sharded_tensors_behave_as_plain_ones(mesh):
     "ranks", [1, *(pytest.param(n, marks=pytest.mark.heavy) for n in ([] if SAMPLED else [2, 3]))]
 )
 def test_the_manuals_example_runs(ranks, tmp_path):
-    page = (ROOT / "docs" / "sharding.md").read_text()
-    source = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    source = manual.program("sharding.md")
     python(source, cwd=tmp_path) if ranks == 1 else mpiexec(ranks, source, cwd=tmp_path)
     assert io.read(tmp_path / "run.safetensors")[0]["model.mlp.0.weight"].shape == (128, 32)
