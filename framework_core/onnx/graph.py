@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import CaptureError, Error, InvalidArgumentError
+from device_sdk import CaptureError, Error, InvalidArgumentError, OutOfMemoryError
 from device_sdk.dtypes import DType
 from device_sdk.handles import make
 from framework_core.graph import Static, located
@@ -62,6 +62,8 @@ def labelled(label: str) -> Iterator[None]:
     except Error as error:
         error.args = (f"{label}: {error}",)
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{label}: the host is out of memory: {error}") from None
     except _NONSENSE as error:
         raise InvalidArgumentError(f"{label} is not valid: {error}") from error
 

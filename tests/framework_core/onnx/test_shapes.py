@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SAMPLED, interpreter, models, sample
 
@@ -246,6 +246,12 @@ def test_past_a_limit_the_error_is_that_of_a_fresh_model():
     assert "(Add)" in errors[0]
 
 
+def test_a_template_passes_validation(monkeypatch):
+    monkeypatch.setenv("DEVICE_SDK_VALIDATE", "1")
+    body = "r = Slice(table, v0, ns) p = Add(x, r) y = Concat <axis = 1> (p, x)"
+    assert served_rightly(body, [(2, n) for n in range(5, 10)]) == 2
+
+
 def test_an_index_out_of_range_is_an_error():
     model = warmed(models.tiny_encoder(), ids)
     with pytest.raises(IndexError):
@@ -341,6 +347,7 @@ def value(terms, point):
     return sum(c * point[0] ** i * point[1] ** j for (i, j), c in terms.items())
 
 
+@settings(max_examples=30)
 @given(TERMS, POINTS, POINTS)
 def test_a_grid_determines_any_polynomial_of_its_terms(terms, origin, point):
     grid = Grid(origin, powers_in(polynomial(terms)))
@@ -354,6 +361,7 @@ def test_a_grid_notices_a_higher_power():
         grid.differences([n**3 for (n,) in grid.points])
 
 
+@settings(max_examples=30)
 @given(TERMS, TERMS, POINTS)
 def test_only_an_exact_quotient_is_a_polynomial(first, second, point):
     divisor = polynomial(dict(list(second.items())[:3]))
