@@ -70,7 +70,7 @@ class Profile(metaclass=Handle):
             raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, /, *_: object) -> None:
         if os.getpid() == self._process:
             self._finish(wait=kind is None or issubclass(kind, Exception))
 

@@ -1,6 +1,5 @@
 """Graphs: capture a function once, optimise it, and replay it from C."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
@@ -42,7 +41,9 @@ def to_static(function: Any = None, /, *, cache_size: int = 32, optimize: bool =
     """
     from framework_core.graph.static import Static
 
-    wrap = functools.partial(make, Static, cache_size=cache_size, optimize=optimize)
+    def wrap(function: Callable[P, R]) -> "Static[P, R]":
+        return make(Static, function, cache_size=cache_size, optimize=optimize)
+
     return wrap if function is None else wrap(function)
 
 
