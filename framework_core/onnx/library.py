@@ -1,10 +1,12 @@
 """Finds what a node stands for: an operator that is lowered here, or a function."""
 
 import functools
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
+import onnx.version_converter
 from onnx import FunctionProto, NodeProto
 from onnx.defs import OpSchema
 
@@ -14,6 +16,9 @@ from framework_core.onnx.operators import OPERATORS, microsoft
 
 OLDEST_OPSET, NEWEST_OPSET = 9, min(29, onnx.defs.onnx_opset_version())
 _MAX_NODES, _MAX_DEPTH = 1_000_000, 64
+#: A small file must not unfold into hours of work: it may expand to so many nodes, and so many more
+#: for each that it holds. In a function, every `_NODE_BYTES` count as a node too.
+_SPARE_NODES, _GROWTH, _NODE_BYTES = 100_000, 100, 256
 
 #: The standard's functions whose bodies depend on the inputs' types. No body exists at load, so
 #: only those are admitted that are known to be made of supported operators.
@@ -23,6 +28,12 @@ TYPED_FUNCTIONS = frozenset({
     "Pack", "RMSNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Unpack",
     "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
+
+#: What the onnx package raises for a model that it cannot process.
+REFUSALS = (
+    onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError,
+    onnx.version_converter.ConvertError, RuntimeError, ValueError, IndexError,
+)  # fmt: skip
 
 Opsets = Mapping[str, int]
 InputType = tuple[DType, Shape] | None
@@ -45,6 +56,10 @@ def full_name(node: NodeProto) -> str:
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> Opsets:
     return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def opsets_in(body: FunctionProto, outer: Opsets) -> Opsets:
+    return ChainMap(opsets_of(body), outer)  # type: ignore[arg-type]
 
 
 def _schema(kind: str, domain: str, opset: int) -> OpSchema | None:
@@ -88,13 +103,17 @@ def typed_body(
         else onnx.TypeProto()
         for x in inputs
     ]
-    data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-        _closest(schema.context_dependent_function_opset_versions, opset),  # type: ignore[attr-defined]
-        node.SerializeToString(),
-        [each.SerializeToString() for each in types],
-    )
+    undefined = "the operator is not defined for these inputs and attributes"
+    try:
+        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            _closest(schema.context_dependent_function_opset_versions, opset),  # type: ignore[attr-defined]
+            node.SerializeToString(),
+            [each.SerializeToString() for each in types],
+        )
+    except REFUSALS as error:
+        raise InvalidArgumentError(f"{undefined}: {error}") from None
     if not data:
-        raise InvalidArgumentError("the operator is not defined for these inputs and attributes")
+        raise InvalidArgumentError(undefined)
     body: FunctionProto = FunctionProto.FromString(data)
     return body
 
@@ -115,13 +134,16 @@ class Library:
         """Refuses unsupported operators, all in one error, and functions that expand endlessly."""
         missing: set[str] = set()
         sizes: dict[int, int | None] = {}  # of bodies; None while one is being counted
+        written = 0
 
         def count(nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
+            nonlocal written
             check_depth(depth)
             if (opset := opsets.get("", 0)) > NEWEST_OPSET:
                 raise UnsupportedError(f"opset {opset} is newer than {NEWEST_OPSET}")
             total = 0
             for node in nodes:
+                written += 1
                 graphs = [a.g for a in node.attribute if a.HasField("g")]
                 total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in graphs)
                 if (meaning := self.find(node, opsets)) is None:
@@ -130,7 +152,8 @@ class Library:
                 elif (body := meaning.body) is not None:
                     if id(body) not in sizes:
                         sizes[id(body)] = None
-                        sizes[id(body)] = count(body.node, {**opsets, **opsets_of(body)}, depth + 1)
+                        inner = count(body.node, opsets_in(body, opsets), depth + 1)
+                        sizes[id(body)] = inner + _copied_bytes(body) // _NODE_BYTES
                     if (size := sizes[id(body)]) is None:
                         raise InvalidArgumentError(f"the function {full_name(node)} is recursive")
                     total += size
@@ -139,8 +162,13 @@ class Library:
         total = count(nodes, opsets, 0)
         if missing:
             raise UnsupportedError(f"unsupported ONNX operators: {', '.join(sorted(missing))}")
-        if total > _MAX_NODES:
-            raise UnsupportedError(f"the model expands to more than {_MAX_NODES:,} nodes")
+        if total > (limit := min(_MAX_NODES, _SPARE_NODES + _GROWTH * written)):
+            raise UnsupportedError(f"the model expands to more than {limit:,} nodes")
+
+
+def _copied_bytes(body: FunctionProto) -> int:
+    """What each call takes anew. Calls share the values of Constant nodes."""
+    return body.ByteSize() - sum(n.ByteSize() for n in body.node if n.op_type == "Constant")
 
 
 def check_depth(depth: int) -> None:

@@ -7,9 +7,8 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ Attributes = Mapping[str, AttributeProto]
 class _Scope:
     opsets: library.Opsets
     names: ChainMap[str, int] = field(default_factory=ChainMap)
-    attributes: Attributes = field(default_factory=dict)  # of the enclosing function's call
+    attributes: Attributes | None = None  # of the enclosing function's call
     label: str = ""
     depth: int = 0
 
@@ -60,11 +59,15 @@ def spec_of(info: onnx.ValueInfoProto, what: str) -> TensorSpec:
 
 def _given(node: NodeProto, scope: _Scope) -> Attributes:
     """A reference to an attribute that the function's caller left out is left out too."""
-    return {
-        a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else a
-        for a in node.attribute
-        if not a.ref_attr_name or a.ref_attr_name in scope.attributes
-    }
+    given = {a.name: a for a in node.attribute}
+    require(len(given) == len(node.attribute), "two attributes have the same name")
+    for name, target in [(a.name, a.ref_attr_name) for a in given.values() if a.ref_attr_name]:
+        if scope.attributes is None:
+            raise InvalidArgumentError(f"the attribute {name} is a reference outside any function")
+        del given[name]
+        if target in scope.attributes:
+            given[name] = scope.attributes[target]
+    return given
 
 
 def _checked(node: NodeProto, given: Attributes, schema: OpSchema) -> Attributes:
@@ -92,17 +95,16 @@ class Loader:
     """Without `upload`, constants stay on the host, so that it can work during a trace."""
 
     def __init__(
-        self, functions: library.Library, device: Device, source: reader.Source | Path | None, *,
+        self, functions: library.Library, device: Device, source: reader.Source | None, *,
         optimize: bool, upload: bool = True,
     ) -> None:  # fmt: skip
         self._library, self._device = functions, device
-        self._source = source if isinstance(source, reader.Source) else reader.Source(source)
+        self._source = source or reader.Source()
         self._feeder = transfer.Feeder(device)
         self._optimize, self._upload = optimize, upload
         self._slots = itertools.count(ABSENT + 1)
         self._constants: dict[int, Value] = {}
-        # By the identity of an attribute, which is kept alive: a function's calls share constants.
-        self._literals: dict[int, tuple[AttributeProto, int]] = {}
+        self._shared: dict[tuple[int, str, object], tuple[AttributeProto, Any]] = {}
 
     def model(self, proto: GraphProto, opsets: library.Opsets) -> Graph:
         return self._graph(proto, _Scope(opsets))
@@ -119,6 +121,10 @@ class Loader:
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
         scope = replace(outer, names=outer.names.new_child(), depth=outer.depth + 1)
+        for info in (*proto.input, *proto.output):
+            require(
+                isinstance(info.name, str), f"the name {info.name!r} is damaged: it is not UTF-8"
+            )
         inputs = {info.name: next(self._slots) for info in proto.input}
         require(len(inputs) == len(proto.input), "two inputs have the same name")
         scope.names.update(inputs)
@@ -148,7 +154,7 @@ class Loader:
             with labelled(label):
                 inputs = [scope.read(name) for name in proto.input]
                 outputs = self._node(
-                    proto, inputs, replace(scope, label=scope.label + label), nodes
+                    proto, inputs, replace(scope, label=_shortened(scope.label + label)), nodes
                 )
                 require(len(outputs) >= len(proto.output), "it has too many outputs")
             scope.names.update(pair for pair in zip(proto.output, outputs, strict=False) if pair[0])
@@ -170,12 +176,18 @@ class Loader:
             return self._inline(body, inputs, complete, scope, nodes)
         assert schema is not None
         if (name := library.full_name(proto)) == "Constant":
-            return [self._literal(complete)]
+            require(len(complete) == 1, "it must have exactly one value")
+            return [self._once(self._literal, *next(iter(complete.items())))]
         if name in library.TYPED_FUNCTIONS:
             operator, attributes = self._typed(proto, inputs, complete, schema, scope), {}
         else:
             inner = replace(scope, label="")
-            attributes = {key: self._attribute(key, a, inner) for key, a in complete.items()}
+            attributes = {
+                key: self._graph(a.g, inner)
+                if a.type == AttributeProto.GRAPH
+                else self._once(self._attribute, key, a)
+                for key, a in complete.items()
+            }
             operator = OPERATORS[name]
         wanted = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
         call = Call(self._device, schema.since_version, attributes, wanted)
@@ -185,29 +197,29 @@ class Loader:
         nodes.append(Node(scope.label, operator, call, inputs, outputs[: call.output_count]))
         return outputs
 
-    def _literal(self, attributes: Attributes) -> int:
+    def _once(
+        self, read: Callable[[str, AttributeProto], Any], name: str, attribute: AttributeProto
+    ) -> Any:
+        """The calls of a function share what they read. An attribute is kept, for its identity."""
+        if (key := (id(attribute), name, read)) not in self._shared:
+            self._shared[key] = attribute, read(name, attribute)
+        return self._shared[key][1]
+
+    def _literal(self, name: str, attribute: AttributeProto) -> int:
         """The value of a Constant node."""
-        require(len(attributes) == 1, "it must have exactly one value")
-        ((name, attribute),) = attributes.items()
         if "string" in name:
             raise UnsupportedError("strings are not supported")
-        if id(attribute) not in self._literals:
-            value = onnx.helper.get_attribute_value(attribute)
-            if name in _LITERALS:
-                contents = reader.Contents.of(np.asarray(value, _LITERALS[name]))
-            else:
-                contents = self._source.contents(value)
-            self._literals[id(attribute)] = attribute, self._constant(contents)
-        return self._literals[id(attribute)][1]
+        value = onnx.helper.get_attribute_value(attribute)
+        if name in _LITERALS:
+            return self._constant(reader.Contents.of(np.asarray(value, _LITERALS[name])))
+        return self._constant(self._source.contents(value))
 
-    def _attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
+    def _attribute(self, name: str, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if name in _TYPE_ATTRIBUTES:
             return (
                 reader.dtype_of(value, f"the attribute {name}") if value or name == "to" else None
             )
-        if isinstance(value, GraphProto):
-            return self._graph(value, scope)
         if isinstance(value, onnx.TensorProto):
             require(math.prod(value.dims) == 1, f"the attribute {name} must hold one value")
             return self._source.array(value)
@@ -224,7 +236,7 @@ class Loader:
         names = ChainMap(
             dict(zip(body.input, (*inputs, *[ABSENT] * len(body.input)), strict=False))
         )
-        opsets = {**outer.opsets, **library.opsets_of(body)}
+        opsets = library.opsets_in(body, outer.opsets)
         scope = _Scope(
             opsets, names, attributes, outer.label and f"{outer.label}: ", outer.depth + 1
         )
@@ -259,7 +271,7 @@ class Loader:
 
     def _function(self, body: FunctionProto, node: NodeProto, opsets: library.Opsets) -> Graph:
         """A graph from the node's inputs that are present to its outputs."""
-        self._library.survey(body.node, {**opsets, **library.opsets_of(body)})
+        self._library.survey(body.node, library.opsets_in(body, opsets))
         inputs = [next(self._slots) if name else ABSENT for name in node.input]
         # A body makes only the outputs that its caller names. The others stand for nothing.
         wanted = [inner for inner, name in zip(body.output, node.output, strict=False) if name]
@@ -270,6 +282,10 @@ class Loader:
         nothing = self._constant(reader.Contents.of(np.zeros(0, bool)))
         outputs = [next(made) if name else nothing for name in node.output]
         return Graph(nodes, [*filter(None, inputs)], outputs, self._constants, self._optimize)
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= 400 else f"{label[:200]}...{label[-197:]}"
 
 
 def _decoded(value: Any) -> Any:

@@ -21,9 +21,9 @@ from framework_core.onnx.skimming import Skimmer
 
 _LIMIT = 2**31  # bytes of a protobuf message
 _PIECE = 2**20  # bytes that are read at a time
-#: A small file must not unfold into any amount of memory. So sparse and external tensors may take
-#: so many times the bytes that are stored for them, and all together `_SPARE` bytes more.
-_SPARSE_GROWTH, _EXTERNAL_GROWTH, _SPARE = 1024, 8, 2**28
+#: A small file must not unfold into any amount of memory. So sparse tensors and those in files may
+#: take so many times the bytes that are stored for them, and all together `_SPARE` bytes more.
+_SPARSE_GROWTH, _FILE_GROWTH, _SPARE = 1024, 8, 2**28
 _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 
 
@@ -126,6 +126,7 @@ class Source:
 
     def __init__(self, path: Path | None = None, skimmer: Skimmer | None = None) -> None:
         self._path, self._skimmer, self._spare = path, skimmer, _SPARE
+        self._spare += _FILE_GROWTH * skimmer.size if skimmer else 0
         #: The files of external data so far.
         self.files: set[Path] = set()
 
@@ -151,6 +152,7 @@ class Source:
                 raise InvalidArgumentError(
                     f"{what} is damaged: {len(inside)} bytes do not make {dtype}{list(shape)}"
                 )
+            self._spend(length, what)
             return Contents(dtype, shape, _pieces(self._skimmer.stream, inside, dtype))
         try:
             values = onnx.numpy_helper.to_array(tensor)
@@ -166,7 +168,7 @@ class Source:
         if self._spare < 0:
             raise UnsupportedError(
                 f"{what} takes {length:,} bytes, too many for what is stored: sparse tensors may "
-                f"grow {_SPARSE_GROWTH} times, external data may be read {_EXTERNAL_GROWTH} times, "
+                f"grow {_SPARSE_GROWTH} times, a file may be read {_FILE_GROWTH} times, "
                 f"and all together may take {_SPARE >> 20} MiB more"
             )
 
@@ -183,7 +185,7 @@ class Source:
             with file.open("rb") as stream:
                 _refuse_pointer(file, stream.read(64), "the weights")
             self.files.add(file)
-            self._spare += _EXTERNAL_GROWTH * size
+            self._spare += _FILE_GROWTH * size
         if offset + length > size:
             raise InvalidArgumentError(f"{file} ends before byte {offset + length}")
         return file, range(offset, offset + length)
@@ -214,18 +216,13 @@ def opened(file: Path, *, skim: bool = True) -> Iterator[tuple[onnx.ModelProto, 
     with _unchanged(file) as (stream, size):
         if size >= _LIMIT:
             raise InvalidArgumentError(f"{file} is over 2 GiB: keep its weights as external data")
-        skimmer = Skimmer(stream)
+        skimmer = Skimmer(stream, size)
         try:
             _refuse_pointer(file, stream.read(64), "a model")
             stream.seek(0)
-            proto = onnx.load_model_from_string(skimmer.model(size) if skim else stream.read(size))
+            proto = onnx.load_model_from_string(skimmer.model() if skim else stream.read(size))
         except OSError as error:
             raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
         except DecodeError as error:
             raise InvalidArgumentError(f"{file} is damaged, or is no ONNX model: {error}") from None
         yield proto, Source(file, skimmer if skim else None)
-
-
-def read_model(file: Path) -> onnx.ModelProto:
-    with opened(file, skim=False) as (proto, _):
-        return proto

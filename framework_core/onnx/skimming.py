@@ -32,14 +32,14 @@ def _encoded(number: int) -> bytes:
 
 
 class Skimmer:
-    def __init__(self, stream: BinaryIO) -> None:
-        self.stream = stream
+    def __init__(self, stream: BinaryIO, size: int) -> None:
+        self.stream, self.size = stream, size
         self._prefix = os.urandom(16)  # so that no tensor's own bytes pass for a ticket
         self._spans: dict[bytes, range] = {}
         self._fields = 0
 
-    def model(self, size: int) -> bytes:
-        return self._message(ModelProto.DESCRIPTOR, 0, size, 0)
+    def model(self) -> bytes:
+        return self._message(ModelProto.DESCRIPTOR, 0, self.size, 0)
 
     def span(self, raw_data: bytes) -> range | None:
         """The bytes of the file that a ticket stands for, if it is one."""

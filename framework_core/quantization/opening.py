@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 import onnx.version_converter
+from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
 from device_sdk import Device, DTypeError, InvalidArgumentError, UnsupportedError
@@ -18,11 +20,6 @@ from framework_core.quantization.network import Network, attribute, kind, subgra
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale for each channel
 _LIMIT = 2**31 - 2**26  # bytes of weights that fit one protobuf message beside their graph
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "MatMulInteger", "ConvInteger", "DynamicQuant")
-#: What the onnx package raises for a model that it cannot process.
-REFUSALS = (
-    onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
-    onnx.version_converter.ConvertError, RuntimeError, ValueError,
-)  # fmt: skip
 
 
 def _external(proto: ModelProto) -> Iterator[TensorProto]:
@@ -30,6 +27,21 @@ def _external(proto: ModelProto) -> Iterator[TensorProto]:
         attributes = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
         tensors = (*graph.initializer, *attributes)
         yield from (x for x in tensors if x.data_location == TensorProto.EXTERNAL)
+
+
+def _check_text(message: Message) -> None:
+    """Protobuf gives a string that is not UTF-8 as bytes, and refuses to write it."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            value = getattr(message, field.name)
+            single = isinstance(value, str | bytes | Message)
+            if single and not message.HasField(field.name):
+                continue
+            for each in [value] if single else value:
+                if isinstance(each, bytes):
+                    raise InvalidArgumentError(f"the model is damaged: {each[:80]!r} is not UTF-8")
+                if isinstance(each, Message):
+                    _check_text(each)
 
 
 def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Path]]:
@@ -43,6 +55,7 @@ def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Pa
             sources.add(path)
     else:
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
+    _check_text(proto)
     external = list(_external(proto))
     sizes = (math.prod(x.dims) * reader.dtype_of(x.data_type, x.name).itemsize for x in external)
     if sum(sizes) > _LIMIT:
@@ -61,12 +74,21 @@ def _refuse_quantised(proto: ModelProto) -> None:
             )
 
 
+def _check_names(graph: onnx.GraphProto) -> None:
+    """To run a model, the latest value of a name will do. To rewrite it, there must be one."""
+    given = {x.name for x in (*graph.input, *graph.initializer)}
+    given.update(x.values.name for x in graph.sparse_initializer)
+    counts = Counter([*given, *(name for node in graph.node for name in node.output if name)])
+    for name in (name for name, count in counts.items() if count > 1):
+        raise InvalidArgumentError(f"the model is not valid: it makes {name!r} more than once")
+
+
 def _upgraded(proto: ModelProto) -> ModelProto:
     if (opset := library.opsets_of(proto).get("", _OPSET)) >= _OPSET:
         return proto
     try:
         result = onnx.version_converter.convert_version(proto, _OPSET)
-    except REFUSALS as error:
+    except library.REFUSALS as error:
         raise UnsupportedError(
             f"a scale for each channel needs opset {_OPSET}, and the model cannot be converted "
             f"from opset {opset}: {error}"
@@ -79,11 +101,12 @@ def normalised(proto: ModelProto, device: Device) -> ModelProto:
     """With functions put in line, at opset 13 or later, and with its outputs' shapes stated."""
     _refuse_quantised(proto)
     load(proto, device, optimize=False)  # which says what is wrong with a model, by node
+    _check_names(proto.graph)
     try:
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
         if not all(info.type.tensor_type.HasField("shape") for info in proto.graph.output):
             proto = onnx.shape_inference.infer_shapes(proto)
-    except REFUSALS as error:
+    except library.REFUSALS as error:
         raise InvalidArgumentError(f"the model is not valid: {error}") from None
     return _upgraded(proto)
 

@@ -137,7 +137,7 @@ def find_products(network: Network) -> tuple[list[Product], list[str]]:
             continue
         if not node.name or uses[node.name] > 1:
             node.name = network.fresh(f"{node.op_type}_{position}")
-        product = Product(node, 0 if kind(node) == "Conv" else 1 - attribute(node, "transB", 0))
+        product = Product(node, 0 if kind(node) == "Conv" or attribute(node, "transB", 0) else 1)
         with np.errstate(all="ignore"):  # weights that are not finite are refused unless skipped
             eaten = _fold(network, product)
         replaced |= {id(node): product.node} | {id(other): None for other in eaten}

@@ -41,6 +41,7 @@ def _visible(
 
 def _bias(mask: Tensor | None, visible: list[Tensor], keys: int, like: Tensor) -> Tensor | None:
     if mask is not None:
+        require(mask.ndim, "the mask needs an axis for the keys")
         is_bool = mask.dtype == dtypes.bool_
         widths = [*[(0, 0)] * (mask.ndim - 1), (0, max(keys - mask.shape[-1], 0))]
         mask = padded(mask, widths, False if is_bool else -math.inf)
@@ -64,7 +65,8 @@ def _in_steps(
     weights = call.cast(
         _without_blind_rows(op.softmax(call.cast(scores, precision)), bias), raw.dtype
     )
-    stage = (raw, capped, scores, weights)[call["qk_matmul_output_mode"]]
+    require(0 <= (mode := call["qk_matmul_output_mode"]) <= 3, "the output mode must be 0 to 3")
+    stage = (raw, capped, scores, weights)[mode]
     return call.cast(weights @ widened(value), query.dtype), call.cast(stage, query.dtype)
 
 

@@ -97,6 +97,7 @@ def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None =
 def _col2im(call: Call, columns: Tensor, image: HostArray, block: HostArray) -> Tensor:
     size, kernel = call.ints(image), call.ints(block)
     axes, taps = windows.sliding_axes(call, size, kernel), math.prod(kernel)
+    require(columns.ndim == 3, "the columns must have 3 axes")
     batch, rows, count = columns.shape
     fits = rows % taps == 0 and count == math.prod(axis.windows for axis in axes)
     require(fits, f"columns of {list(columns.shape)} do not suit that image and block")

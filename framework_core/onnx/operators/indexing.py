@@ -139,6 +139,7 @@ def _scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tens
 def _tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Any:
     axis = normalise_axis(call["axis"], cache.ndim)
     require(axis > 0, "axis must not be that of the batch")
+    require(update.ndim == cache.ndim, "the cache and the update must have the same rank")
     positions = call.arange(update.shape[axis], axes_after=cache.ndim - 1 - axis)[(None,) * axis]
     if starts is not None:
         positions = positions + starts[(..., *[None] * (cache.ndim - 1))]
@@ -161,6 +162,7 @@ def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _one_hot(call: Call, indices: Tensor, depth: HostArray, values: Tensor) -> Tensor:
+    require(depth.size == 1, "the depth must be one value")
     n, axis = int(depth.item()), normalise_axis(call["axis"], indices.ndim + 1)
     require(n > 0 and values.shape == (2,), "it needs a positive depth, and two values")
     chosen = fc.expand_dims(call.cast(indices, dtypes.int64), axis)

@@ -66,6 +66,7 @@ def _layer(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> 
 
 def _grouped(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Instance norm has a group for each channel."""
+    require(x.ndim >= 2, "the input needs axes for the batch and the channels")
     batch, channels = x.shape[:2]
     groups = call.get("num_groups", channels)
     require(groups > 0 and channels % groups == 0, f"{channels} channels make no {groups} groups")

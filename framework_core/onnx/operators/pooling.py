@@ -22,7 +22,7 @@ def _axes(call: Call, x: Tensor) -> list[Axis]:
 
 
 def _all_hold_pixels(axes: Sequence[Axis]) -> bool:
-    return all(axis.inside().any(1).all() for axis in axes)
+    return all(map(Axis.always_holds_pixels, axes))
 
 
 def _planar(

@@ -65,6 +65,7 @@ def _is_by_axis(call: Call, *parameters: Tensor | None) -> bool:
 
 def _quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = (call.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
+    require(dtype in dtypes.INTEGERS, f"the result must be of an integer type, not {dtype}")
     precision = call.get("precision") or (
         scale.dtype if scale.dtype in dtypes.FLOATS else dtypes.float32
     )

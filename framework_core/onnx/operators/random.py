@@ -32,10 +32,12 @@ def _drawn(draw: Callable[..., Tensor], affine: Callable[[Call], tuple[float, fl
 def _dropout(
     call: Call, x: Tensor, ratio: Value | None = None, training: HostArray | None = None
 ) -> Any:
+    require(training is None or training.size == 1, "training_mode must be one value")
     if training is None or not training.item():
         if call.output_count == 1:
             return x
         return x, fc.ones_like(x, dtype=dtypes.bool_ if call.version >= 10 else x.dtype)
+    require(ratio is None or ratio.size == 1, "the ratio must be one value")
     probability = 0.5 if ratio is None else float(ratio.item())
     require(0 <= probability < 1, f"the ratio must be at least 0 and below 1, not {probability}")
     kept = random.bernoulli(x.shape, 1 - probability, **_source(call))

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import dtypes
+from device_sdk import UnsupportedError, dtypes
 from device_sdk.dtypes import HostArray
 from device_sdk.layout import normalise_axes
 from framework_core.onnx.call import Call, Lowering, require
-from framework_core.onnx.operators.windows import trailing
+from framework_core.onnx.operators.windows import check_taps, trailing
 from framework_core.statistics import widened
 from framework_core.tensor import Tensor, op
+
+_MAX_CORNERS = 256  # each takes ops of its own
 
 #: Where output pixels `i` of `m` lie among `n` input pixels, at the scale `s`.
 _COORDINATES: dict[str, Callable[[HostArray, int, int, float], Any]] = {
@@ -45,6 +47,7 @@ def _filter(call: Call, centres: HostArray, n: int, scale: float) -> tuple[HostA
     """The pixels that each centre draws on, and their weights."""
     zoom, cubic = min(scale, 1) if call.get("antialias") else 1, call["mode"] == "cubic"
     reach = math.ceil((1 + cubic) / zoom)
+    check_taps(2 * reach * len(centres))
     taps = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
     distances = np.abs(taps - centres[:, None]) * zoom
     if cubic:
@@ -64,6 +67,7 @@ def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: float, roi: A
     cropped = mode == "tf_crop_and_resize"
     if m == n and scale == 1 and not (cropped and tuple(roi) != (0, 1)):
         return x
+    check_taps(m)
     centres = _COORDINATES[mode](np.arange(m, dtype=float), m, n, scale)
     if cropped:
         centres = centres * (roi[1] - roi[0]) + roi[0] * (n - 1)
@@ -165,6 +169,8 @@ def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Any:
     images = fc.reshape(widened(x), (*x.shape[:2], math.prod(size)))
     points = fc.reshape(widened(grid), (len(x), 1, math.prod(grid.shape[1:-1]), len(size)))
     lines = [_grid_taps(call, points[..., -1 - axis], n) for axis, n in enumerate(size)]
+    if (count := math.prod(map(len, lines))) > _MAX_CORNERS:
+        raise UnsupportedError(f"each point draws on {count:,} pixels, more than {_MAX_CORNERS}")
     total: Any = 0
     for corner in itertools.product(*lines):
         position, valid, weight = corner[0]

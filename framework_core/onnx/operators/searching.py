@@ -40,7 +40,8 @@ def _unique(call: Call, x: Tensor) -> tuple[Tensor, ...]:
     slices = fc.moveaxis(x, axis, 0)
     count = len(slices)
     ranks = fc.zeros(count, dtype=dtypes.int64, device=x.device)
-    for column in fc.reshape(slices, (count, math.prod(slices.shape[1:]))).T:
+    columns = math.prod(slices.shape[1:]) if count > 1 else 0
+    for column in fc.reshape(slices, (count, columns)).T if columns else ():
         keys = ranks * count + fc.unique_inverse(column).inverse_indices
         ranks = fc.unique_inverse(keys).inverse_indices
     _, first, inverse, counts = fc.unique_all(ranks)

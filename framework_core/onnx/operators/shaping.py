@@ -26,6 +26,7 @@ def _shape(call: Call, x: Value) -> Any:
 def _reshape(call: Call, x: Value, shape: HostArray) -> Any:
     extents = call.ints(shape)
     if not call.get("allowzero"):
+        require(all(extents[x.ndim :]), f"a 0 in {list(extents)} copies no axis of {list(x.shape)}")
         extents = tuple(n or x.shape[axis] for axis, n in enumerate(extents))
     return namespace(x).reshape(x, extents)
 
@@ -77,6 +78,7 @@ def _eye_like(call: Call, x: Value) -> Tensor:
 
 def _range(call: Call, start: Value, limit: Value, delta: Value) -> Any:
     """Its bounds often change while its length does not, so no trace is specialised on them."""
+    require(start.size == limit.size == delta.size == 1, "each input must be one value")
     first, end, step = (x.item() for x in (start, limit, delta))
     require(step != 0, "delta must not be 0")
     if start.dtype in dtypes.INTEGERS and (end - first) // step < HOST_LIMIT:
@@ -99,7 +101,7 @@ def _slice(call: Call, x: Value, *inputs: Value | None) -> Any:
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Unlike Python, ONNX clamps a start that lies before the axis when it steps backwards.
-        x = along(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = along(x, axis, slice(max(start, -x.shape[normalise_axis(axis, x.ndim)]), end, step))
     return x
 
 
@@ -129,6 +131,13 @@ def padded(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tens
     return y
 
 
+def _sources(positions: Tensor, n: int, mode: str) -> Tensor:
+    """The element that each position repeats, on an axis of `n`."""
+    if mode == "edge" or n == 1:
+        return op.clip(positions, 0, n - 1)
+    return positions % n if mode == "wrap" else n - 1 - abs(positions % (2 * n - 2) - (n - 1))
+
+
 def _pad(
     call: Call, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
     axes: HostArray | None = None,
@@ -137,7 +146,7 @@ def _pad(
     require(len(listed) == 2 * len(chosen), f"it needs two pads for each of {len(chosen)} axes")
     given = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
     widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    mode: Any = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     if mode == "constant":
         if value is None or not value.size:
             return padded(x, widths, call.get("value", 0))
@@ -147,8 +156,9 @@ def _pad(
     x = padded(x, [(min(before, 0), min(after, 0)) for before, after in widths])
     for axis, width in enumerate(widths):
         if max(width) > 0:
-            sources = np.pad(np.arange(x.shape[axis]), np.maximum(width, 0), mode)
-            x = call.op("take", x, sources, axis=axis)
+            n, before, after = x.shape[axis], *(max(w, 0) for w in width)
+            require(n, f"an empty axis cannot be padded in the mode {mode}")
+            x = op.take(x, _sources(call.arange(before + n + after) - before, n, mode), axis=axis)
     return x
 
 

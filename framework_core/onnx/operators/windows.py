@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from device_sdk import UnsupportedError
 from device_sdk.dtypes import HostArray, Shape
 from framework_core.onnx.call import Call, require
 from framework_core.tensor import Tensor
+
+_MAX_TAPS = 2**25
+
+
+def check_taps(count: int) -> None:
+    """Of a table for one axis, which is made on the host."""
+    if count > _MAX_TAPS:
+        raise UnsupportedError(f"it needs {count:,} taps along one axis, more than {_MAX_TAPS:,}")
 
 
 class Axis(NamedTuple):
@@ -32,12 +41,19 @@ class Axis(NamedTuple):
 
     def taps(self) -> HostArray:
         """[windows, kernel]: the pixel under each tap. Padding lies outside [0, extent)."""
+        check_taps(self.windows * self.kernel)
         starts = np.arange(self.windows)[:, None] * self.stride - self.before
         return starts + np.arange(self.kernel) * self.dilation
 
     def inside(self) -> HostArray:
         taps = self.taps()
         return (taps >= 0) & (taps < self.extent)
+
+    def always_holds_pixels(self) -> bool:
+        if self.dilation > self.extent:  # so the taps may straddle the image
+            return bool(self.inside().any(1).all())
+        last = (self.windows - 1) * self.stride - self.before
+        return self.span > self.before and last < self.extent
 
     def padded_by(self, total: int, auto_pad: str) -> "Axis":
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2

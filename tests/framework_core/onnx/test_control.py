@@ -1,6 +1,7 @@
 """Subgraphs and functions."""
 
 import numpy as np
+import onnx
 import pytest
 from support import models
 from support.models import parsed
@@ -109,7 +110,7 @@ def chain(length, calls, last="y = Relu(x)"):
     ("model", "text"),
     [
         (chain(2, 1, "y = acme.F1(x)"), "acme.F1 is recursive"),
-        (chain(40, 2), "more than 1,000,000 nodes"),
+        (chain(40, 2), "more than 108,200 nodes"),
         (chain(2000, 1), "more than 64 deep"),
     ],
     ids=["recursive", "doubling", "deep"],
@@ -117,6 +118,18 @@ def chain(length, calls, last="y = Relu(x)"):
 def test_functions_that_expand_without_bound_are_refused(model, text):
     with pytest.raises(sdk.Error, match=text):
         load(model)
+
+
+def test_a_function_counts_by_its_bytes_too():
+    with pytest.raises(sdk.UnsupportedError, match="expands to more than"):
+        load(chain(12, 2, f"y = Sum({', '.join('x' * 5000)})"))
+
+
+def test_the_calls_of_a_function_share_its_constants():
+    model = chain(6, 2, "k = Constant <value = float {0}> ()  y = Add(x, k)")
+    ones = onnx.numpy_helper.from_array(np.ones((5000, 2), "f4"))
+    model.functions[-1].node[0].attribute[0].t.CopyFrom(ones)
+    assert len(load(model)._graph.constants) == 1
 
 
 def test_an_error_names_the_way_to_its_node():

@@ -10,6 +10,7 @@ from support import models
 import device_sdk as sdk
 import framework_core as fc
 from framework_core.onnx import backend, load
+from framework_core.onnx.operators.windows import Axis
 
 brief = settings(max_examples=25)
 
@@ -271,6 +272,36 @@ def test_top_k_keeps_ties_in_order_and_counts_its_sort_as_fallback(largest):
 def test_an_index_out_of_range_is_an_error(kind, inputs, attributes):
     with pytest.raises(sdk.OutOfRangeError):
         backend.run_model(one_node(kind, 18, inputs, **attributes), inputs[:1])
+
+
+@brief
+@given(*[st.integers(0, 9)] * 2, st.integers(1, 4), st.sampled_from(["reflect", "edge", "wrap"]))
+def test_padding_may_be_longer_than_the_axis(before, after, n, mode):
+    model = load(one_node("Pad", 19, [floats(n), ints(before, after)], mode=mode), optimize=False)
+    expected = np.pad(floats(n), (before, after), mode)
+    np.testing.assert_array_equal(model.run({"x0": floats(n)})["y0"], expected)
+
+
+@given(*[st.integers(1, 4)] * 4, *[st.integers(0, 6)] * 2)
+def test_whether_every_window_holds_a_pixel(extent, kernel, stride, dilation, before, after):
+    axis = Axis(extent, kernel, stride, dilation, before, after)
+    assume(axis.windows > 0)
+    starts = range(-before, extent + after - axis.span + 1, stride)
+    held = (any(0 <= start + i * dilation < extent for i in range(kernel)) for start in starts)
+    assert axis.always_holds_pixels() == all(held)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes", "text"),
+    [
+        ("LpPool", [floats(1, 1, 2)], {"kernel_shape": [2], "pads": [2**40, 0]}, "taps along"),
+        ("Resize", [floats(2), None, f32(2**28)], {}, "taps along"),
+        ("GridSample", [floats(*[1] * 7), floats(*[1] * 6, 5)], {"mode": "cubic"}, "1,024 pixels"),
+    ],
+)
+def test_what_would_swamp_the_host_is_refused(kind, inputs, attributes, text):
+    with pytest.raises(sdk.UnsupportedError, match=text):
+        backend.run_model(one_node(kind, 20, inputs, **attributes), inputs[:1])
 
 
 @pytest.mark.parametrize(

@@ -296,6 +296,22 @@ def test_what_cannot_be_quantised_says_why(tmp_path, model, options, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("flag", [2, -1])
+def test_any_flag_but_zero_transposes(tmp_path, flag):
+    model = _rows(f"y = Gemm <transB = {flag}> (x, w)", w=(5, 8))
+    quantize_onnx(model, {"x": normal(8, 8)}, tmp_path / "out.onnx")
+    assert (5,) in [x.shape for x in constants(onnx.load(tmp_path / "out.onnx")).values()]
+
+
+def test_a_name_that_is_made_twice_or_is_no_text_is_refused(tmp_path):
+    twice = _rows("y = MatMul(x, w)  y = Relu(y)", w=(8, 8))
+    data = _rows("[layer] y = MatMul(x, w)", w=(8, 8)).SerializeToString()
+    damaged = onnx.load_from_string(data.replace(b"layer", b"l\xffyer"))
+    for model, text in ((twice, "makes 'y' more than once"), (damaged, "not UTF-8")):
+        with pytest.raises(sdk.InvalidArgumentError, match=text):
+            quantize_onnx(model, {"x": normal(8, 8)}, tmp_path / "out.onnx")
+
+
 def test_a_quantised_model_is_refused(quantize):
     result, _ = quantize(small_cnn(), IMAGES)
     with pytest.raises(ValueError, match="already quantised"):
