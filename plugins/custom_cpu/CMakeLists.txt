@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(custom_cpu VERSION 0.1.0 LANGUAGES C)
+project(custom_cpu VERSION 1.0.0 LANGUAGES C)
 
 set(DSDK_INCLUDE_DIR "${CMAKE_CURRENT_SOURCE_DIR}/../../device_sdk/include"
     CACHE PATH "The folder that holds device_sdk.h")

@@ -16,7 +16,10 @@
 #define MOST_STREAMED_ROWS (2 * STRIP_ROWS)
 #define MOST_DOT_ROWS 16
 
-#define STREAMED_BYTES 4096
+/* With few rows, packing is much of the work, and is quicker into a smaller block. */
+#define FEW_ROWS (8 * STRIP_ROWS)
+#define FEW_ROWS_BLOCK_BYTES (64 << 10)
+
 #define SHORTEST_DOT 64
 #define DOT_BLOCK 48
 
@@ -77,13 +80,16 @@ static void choose_constant_blocks(gemm *self, loop *rows, loop *columns, int64_
 static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, int64_t threads) {
   int64_t m = rows->extent, n = columns->extent, k = self->depth.extent;
   int64_t size = self->type.compute_size, widest, tallest = self->stages_out ? STAGED_OUT_ROWS : m;
-  if (self->method == GEMM_PACKED) {
+  if (self->method == GEMM_PACKED && m <= FEW_ROWS && !self->b_is_made) {
+    cut(&self->depth, divide_up(k, BLOCK_DEPTH / 2), 1);
+    widest = FEW_ROWS_BLOCK_BYTES / (BLOCK_DEPTH / 2 * size);
+  } else if (self->method == GEMM_PACKED) {
     cut(&self->depth, divide_up(k, BLOCK_DEPTH), 1);
     widest = BLOCK_BYTES / (max64(self->depth.step, BLOCK_DEPTH / 2) * size);
   } else if (self->method == GEMM_STREAMED) {
     /* The prefetcher follows few rows of b at once, but each pass reloads the sums. */
-    self->depth.step = m <= 2 ? 8 : 32;
-    widest = STREAMED_BYTES / size;
+    self->depth.step = m == 1 ? BLOCK_DEPTH : m == 2 ? 8 : 32;
+    widest = SWEEP_BYTES / size;
   } else {
     self->depth.step = BLOCK_DEPTH * self->panel_columns / 2; /* a panel is two vectors wide */
     widest = tallest = DOT_BLOCK;
@@ -127,6 +133,7 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
                  .panel_columns = panel_columns(simd, type),
                  .has_bias = problem->has_bias,
                  .has_row_bias = problem->has_row_bias,
+                 .b_is_made = problem->b_is_made,
                  .has_addend = problem->has_addend,
                  .activation = problem->activation,
                  .add_residual = problem->has_residual ? simd->maps[type->compute][MAP_ADD] : NULL,
@@ -204,7 +211,9 @@ static int64_t split_off_edge(const gemm *self, const block *task, const product
 static void multiply_strip(const gemm *self, const block *task, product part, int64_t edge) {
   int64_t size = self->type.compute_size;
   part.columns -= edge;
-  self->routines->strip(&part);
+  bool is_in_place = self->method == GEMM_STREAMED && part.b != task->scratch + self->b_at;
+  bool sweeps = is_in_place && self->blocks.loops[1].extent == 1;
+  (sweeps ? self->routines->sweep : self->routines->strip)(&part);
   if (edge == 0) return;
   part.c += part.columns * size;
   if (part.addend) part.addend += part.columns * size;
@@ -226,12 +235,27 @@ static void prefetch_rows(tile a, int64_t rows, int64_t bytes) {
 /* A kept b comes from memory, and must arrive while the arithmetic goes on. The strips of one block
  * each fetch their share of the next, which follows it. A single strip reads at a steady pace,
  * which the hardware follows. */
-static void plan_prefetch(const gemm *self, const block *task, product *part) {
+static prefetch_plan share_of_next_b(const gemm *self, const block *task, const product *part,
+                                     int64_t strip) {
   int64_t strips = divide_up(task->rows, STRIP_ROWS);
-  if (strips == 1) return;
-  part->ahead =
-      (uintptr_t)part->b + divide_up(part->columns, self->panel_columns) * part->panel_pitch;
-  part->ahead_lines = divide_up(PREFETCH_TERMS * self->panel_bytes, strips * CACHE_LINE);
+  if (strips == 1) return (prefetch_plan){0};
+  int64_t panels = divide_up(part->columns, self->panel_columns);
+  int64_t lines = divide_up(PREFETCH_TERMS * self->panel_bytes, strips * CACHE_LINE);
+  int64_t share = lines * CACHE_LINE * divide_up(part->depth, PREFETCH_TERMS) * panels;
+  uintptr_t first = (uintptr_t)part->b + (uintptr_t)(panels * part->panel_pitch + strip * share);
+  return (prefetch_plan){first, first + (uintptr_t)share, lines, CACHE_LINE, lines * CACHE_LINE};
+}
+
+/* Otherwise it is a that comes from afar, such as a convolution's weight. Each strip fetches the
+ * next, and the last one the start of the next pass. */
+static prefetch_plan next_strip_of_a(const gemm *self, const block *task, const product *part,
+                                     int64_t row, int64_t k) {
+  if (self->stages_a || task->rows <= STRIP_ROWS) return (prefetch_plan){0};
+  bool wraps = row + STRIP_ROWS >= task->rows;
+  int64_t bytes = part->depth * self->type.compute_size;
+  uintptr_t first = (uintptr_t)tile_from(task->a, wraps ? 0 : row + STRIP_ROWS, k).data;
+  if (wraps) first += (uintptr_t)bytes;
+  return (prefetch_plan){first, first + (uintptr_t)bytes, STRIP_ROWS, part->a_pitch, CACHE_LINE};
 }
 
 /* Adds the terms from `k` on to the columns from `column` on, in every row of the block. `part`
@@ -244,9 +268,6 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
   part.c_pitch = task->out.row_stride;
   int64_t edge = split_off_edge(self, task, &part);
   bool is_last = k + part.depth == self->depth.extent;
-  if (task->kept) plan_prefetch(self, task, &part);
-  int64_t fetched = part.ahead_lines * CACHE_LINE * divide_up(part.depth, PREFETCH_TERMS) *
-                    divide_up(part.columns, self->panel_columns);
   for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
     tile a = tile_from(task->a, row, k);
     if (self->stages_a && row % STAGED_A_ROWS == 0) {
@@ -261,14 +282,15 @@ static void multiply_rows(const gemm *self, const block *task, int64_t k, int64_
     part.addend_pitch = addend.row_stride;
     part.row_bias = k == 0 && task->row_bias ? task->row_bias + row * size : NULL;
     int64_t next = row + STRIP_ROWS;
-    if (!self->stages_a && next < task->rows) {
+    part.ahead = task->kept ? share_of_next_b(self, task, &part, row / STRIP_ROWS)
+                            : next_strip_of_a(self, task, &part, row, k);
+    if (task->kept && !self->stages_a && next < task->rows) {
       prefetch_rows(tile_from(task->a, next, k), task->rows - next, part.depth * size);
     }
     tile residual = tile_from(task->residual, row, column);
     if (is_last && self->add_residual) prefetch_rows(residual, part.rows, part.columns * size);
     multiply_strip(self, task, part, edge);
     if (is_last) finish(self, &part, residual, task->scratch + self->residual_at);
-    part.ahead += fetched;
   }
 }
 

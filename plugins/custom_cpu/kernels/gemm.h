@@ -34,7 +34,7 @@ typedef struct {
   format type;
   const product_routines *routines;
   int64_t panel_bytes, panel_columns;
-  bool has_bias, has_row_bias, has_addend;
+  bool has_bias, has_row_bias, has_addend, b_is_made;
   map_routine *activation, *add_residual; /* or NULL */
 
   gemm_method method;

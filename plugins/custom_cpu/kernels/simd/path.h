@@ -145,7 +145,16 @@ typedef struct {
 
 #define STRIP_ROWS 6
 #define PREFETCH_TERMS 32
+#define SWEEP_BYTES 4096
 #define DOT_COLUMNS 4 /* what `dots` computes at once */
+
+/* For every PREFETCH_TERMS rows of each panel, `strip` prefetches `lines` cache lines, `pitch`
+ * bytes apart, and moves `next` on by `step`, until it reaches `end`. Those two are numbers,
+ * because they may pass the end of any array. */
+typedef struct {
+  uintptr_t next, end;
+  int64_t lines, pitch, step;
+} prefetch_plan;
 
 /* c = a @ b + addend. The rows of a, c and addend are dense. Pitches are in bytes. */
 typedef struct {
@@ -157,13 +166,10 @@ typedef struct {
   int64_t panel_pitch; /* from one panel of b to the next */
   char *c;
   int64_t c_pitch;
-  const char *addend; /* NULL, a bias with a pitch of 0, or c itself */
+  const char *addend; /* NULL, a bias with a pitch of 0, a matrix, or c itself */
   int64_t addend_pitch;
   const char *row_bias; /* NULL, or one more addend for each row */
-  /* For every PREFETCH_TERMS rows of each panel, `strip` prefetches the next `ahead_lines` cache
-   * lines from `ahead` on. That is a number, because it may pass the end of any array. */
-  uintptr_t ahead;
-  int64_t ahead_lines;
+  prefetch_plan ahead;
 } product;
 
 typedef struct {
@@ -172,6 +178,8 @@ typedef struct {
   void (*strip)(const product *operands);
   /* For so few terms that starting is the main cost. b has dense rows; there is no row_bias. */
   void (*small)(const product *operands);
+  /* For one row, and whole panels of at most SWEEP_BYTES in all. b has dense rows. */
+  void (*sweep)(const product *operands);
   /* For a b whose columns are dense. NULL for integers. */
   void (*dots)(const product *operands);
 } product_routines;

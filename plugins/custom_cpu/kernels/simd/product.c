@@ -3,6 +3,7 @@
 
 #define DOT_ROWS 3
 #define LINE_BYTES 64
+#define SWEEP_TERMS 4
 
 #define E T_WRAPPING /* an element */
 #define V TYPED(vector)

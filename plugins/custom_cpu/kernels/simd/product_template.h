@@ -11,31 +11,52 @@ __attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t ro
   for (int64_t i = 0; p->row_bias && i < count; i++) c[i] += ((const E *)p->row_bias)[row];
 }
 
+/* Left to itself, GCC mixes the steps of several terms, runs out of registers, and keeps a sum in
+ * memory. The whole loop then waits for that one. */
+ALWAYS_INLINE V TYPED(multiply_add)(V sum, V x, V y) {
+#if T_IS_FLOAT && defined(__AVX2__)
+  if (sizeof(E) == sizeof(float)) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+  } else {
+    __asm__ volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+  }
+  return sum;
+#else
+  return sum + x * y;
+#endif
+}
+
 /* Twelve sums, two vectors of b and one element of a fit in sixteen registers. */
 ALWAYS_INLINE void TYPED(add_term)(const int rows, V sums[][2], const char *a, int64_t a_pitch,
                                    const char *b) {
   V left = ((const V *)b)[0], right = ((const V *)b)[1];
   UNROLLED for (int row = 0; row < rows; row++) {
-    E factor = *(const E *)(a + row * a_pitch);
-    sums[row][0] += factor * left;
-    sums[row][1] += factor * right;
+    V factor = *(const E *)(a + row * a_pitch) - (V){0};
+    sums[row][0] = TYPED(multiply_add)(sums[row][0], factor, left);
+    sums[row][1] = TYPED(multiply_add)(sums[row][1], factor, right);
   }
 }
 
 ALWAYS_INLINE void TYPED(strip_of)(const int rows, int64_t b_pitch, const product *operands) {
   const product p = *operands; /* a copy, which stores to c cannot change */
   const char *panel = p.b;
-  uintptr_t ahead = p.ahead;
+  bool has_own_addends = p.addend && p.addend != p.c && p.addend_pitch != 0;
+  uintptr_t ahead = p.ahead.next;
   for (int64_t column = 0; column < p.columns; column += 2 * V_LANES, panel += p.panel_pitch) {
     V sums[STRIP_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) {
       sums[row][0] = sums[row][1] = (V){0};
       __builtin_prefetch((E *)(p.c + row * p.c_pitch) + column);
+      if (has_own_addends)
+        __builtin_prefetch((const E *)(p.addend + row * p.addend_pitch) + column);
     }
     const char *a = p.a, *b = panel;
     for (int64_t left = p.depth; left > 0; left -= PREFETCH_TERMS) {
-      for (int line = 0; line < p.ahead_lines; line++, ahead += LINE_BYTES) {
-        __builtin_prefetch((const void *)ahead);
+      if (ahead < p.ahead.end) {
+        for (int64_t line = 0; line < p.ahead.lines; line++) {
+          __builtin_prefetch((const void *)(ahead + (uintptr_t)(line * p.ahead.pitch)));
+        }
+        ahead += (uintptr_t)p.ahead.step;
       }
       const char *end = a + (left < PREFETCH_TERMS ? left : PREFETCH_TERMS) * sizeof(E);
 #if T_IS_FLOAT
@@ -68,6 +89,9 @@ ALWAYS_INLINE void TYPED(strip_of)(const int rows, int64_t b_pitch, const produc
         sums[row][0] += ((const E *)p.row_bias)[row];
         sums[row][1] += ((const E *)p.row_bias)[row];
       }
+    }
+    /* Last, because a load waits for an earlier store that is a whole number of pages away. */
+    UNROLLED for (int row = 0; row < rows; row++) {
       V *c = (V *)((E *)(p.c + row * p.c_pitch) + column);
       c[0] = sums[row][0];
       c[1] = sums[row][1];
@@ -88,6 +112,36 @@ static void TYPED(strip)(const product *p) {
     case 5: TYPED(strip_of)(5, p->b_pitch, p); break;
     default: TYPED(strip_of)(STRIP_ROWS, p->b_pitch, p); break;
   }
+}
+
+ALWAYS_INLINE void TYPED(add_rows)(const int terms, V *restrict sums, int64_t vectors, const E *a,
+                                   const char *b, int64_t b_pitch) {
+  E factors[SWEEP_TERMS];
+  UNROLLED for (int k = 0; k < terms; k++) factors[k] = a[k];
+  for (int64_t i = 0; i < vectors; i += 2) {
+    V left = sums[i], right = sums[i + 1];
+    UNROLLED for (int k = 0; k < terms; k++) {
+      left += factors[k] * ((const V *)(b + k * b_pitch))[i];
+      right += factors[k] * ((const V *)(b + k * b_pitch))[i + 1];
+    }
+    sums[i] = left;
+    sums[i + 1] = right;
+  }
+}
+
+/* Reads a few rows of b from end to end at a time, which the hardware's prefetcher follows. */
+static void TYPED(sweep)(const product *p) {
+  _Alignas(LINE_BYTES) V sums[SWEEP_BYTES / VECTOR_BYTES];
+  int64_t vectors = p->columns / V_LANES, k = 0;
+  for (int64_t i = 0; i < vectors; i++) sums[i] = (V){0};
+  for (; k + SWEEP_TERMS <= p->depth; k += SWEEP_TERMS) {
+    TYPED(add_rows)(SWEEP_TERMS, sums, vectors, (const E *)p->a + k, p->b + k * p->b_pitch,
+                    p->b_pitch);
+  }
+  for (; k < p->depth; k++) {
+    TYPED(add_rows)(1, sums, vectors, (const E *)p->a + k, p->b + k * p->b_pitch, 0);
+  }
+  TYPED(finish)(p, 0, 0, (const E *)sums, p->columns);
 }
 
 /* The shortest vector, which more of the narrow matrices fill. */
@@ -167,7 +221,8 @@ static void TYPED(dots)(const product *p) {
 }
 
 static const product_routines TYPED(products) = {
-    .strip = TYPED(strip), .small = TYPED(small), .dots = TYPED(dots)};
+    .strip = TYPED(strip), .small = TYPED(small), .sweep = TYPED(sweep), .dots = TYPED(dots)};
 #else
-static const product_routines TYPED(products) = {.strip = TYPED(strip), .small = TYPED(small)};
+static const product_routines TYPED(products) = {
+    .strip = TYPED(strip), .small = TYPED(small), .sweep = TYPED(sweep)};
 #endif
