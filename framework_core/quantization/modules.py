@@ -12,6 +12,7 @@ import framework_core as fc
 from device_sdk import DTypeError, InvalidArgumentError
 from device_sdk.errors import suggestion
 from framework_core import nn
+from framework_core.distributed import DataParallel
 from framework_core.nn.module import named_modules, replaced, unwrapped
 from framework_core.quantization import layers
 from framework_core.quantization.observer import Observer, check_percentile
@@ -61,6 +62,11 @@ def prepare(model: nn.Module, /, *, skip: Iterable[str] = (), momentum: float = 
     """
     if not 0 <= momentum <= 1:
         raise InvalidArgumentError(f"momentum must be from 0 to 1, not {momentum}")
+    if isinstance(model, DataParallel) or isinstance(unwrapped(model), DataParallel):
+        raise DTypeError(
+            "a copy of a DataParallel would not average its gradients: prepare its `module`, "
+            "and wrap the result"
+        )
     model = copy.deepcopy(_module(model))
     modules = named_modules(model)
     if any(isinstance(x, layers.Simulated | layers.Integer) for x in modules.values()):

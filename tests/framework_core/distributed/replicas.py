@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import framework_core as fc
-from device_sdk import CaptureError, InvalidArgumentError, profiler
-from framework_core import amp, distributed, functional, graph, io, nn, optim, random
+from device_sdk import CaptureError, DTypeError, InvalidArgumentError, profiler
+from framework_core import amp, distributed, functional, graph, io, nn, optim, quantization, random
 from framework_core.autograd.graph import Edge, Node
 from framework_core.data import DataLoader
 from framework_core.distributed.data_parallel import DataParallel
@@ -197,6 +197,19 @@ def changing_parameters():
     del model
     loss_on(plain.a).backward()
     assert_grad(plain.a, RANK + 1)
+
+
+def quantisation_aware():
+    wrapped = DataParallel(network(RANK))
+    for wrong in (wrapped, fc.to_static(wrapped)):
+        with pytest.raises(DTypeError, match="would not average"):
+            quantization.prepare(wrong)
+    model = DataParallel(quantization.prepare(wrapped.module))
+    losses_of(model, loader(SIZE, RANK), epochs=1)
+    for name, x in model.named_parameters().items():
+        copies = everywhere(x.detach())
+        assert (copies == copies[0]).all(), name
+    assert (model.parameters()[0].numpy() != wrapped.parameters()[0].numpy()).any()
 
 
 def captured():

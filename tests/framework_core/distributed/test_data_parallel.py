@@ -11,12 +11,12 @@ from support.mpi import mpiexec
 
 import framework_core as fc
 from device_sdk import InvalidArgumentError
-from framework_core.autograd import graph
+from framework_core.autograd import engine, graph
 from framework_core.data import DataLoader
 from framework_core.distributed.buckets import arrange
 
 SCRIPT = Path(__file__).with_name("replicas.py")
-BRIEF = ["unused_and_shared", "failing_pass", "unlike_models"]
+BRIEF = ["unused_and_shared", "failing_pass", "unlike_models", "quantisation_aware"]
 SCENARIOS = [
     *("training", "overlap", "accumulation", "mixed_dtypes", "loss_scaling", "sub_group"),
     *("checkpoints", "changing_parameters", "captured", *BRIEF),
@@ -107,12 +107,12 @@ def test_no_gradient_changes_after_its_last_step(steps):
         else:
             values[-1] = y + other
     edge = graph.Edge.of(values[-1], "test")
-    last, taken = graph.last_steps(edge.target), {}
+    last, taken = engine.last_steps(edge.target), {}
 
     def take(node, totals):
         taken.update({x: totals.pop(x) for x in last if last[x] > node.time and x not in taken})
 
-    rest = graph.flow_back(
+    rest = engine.flow_back(
         [(edge, graph.Gradient(fc.ones_like(values[0]), False))], True, before=take
     )
     values[-1].backward(fc.ones_like(values[0]))
