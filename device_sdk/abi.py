@@ -30,3 +30,12 @@ EXTENSIONS: dict[str, tuple[bytes, int]] = {
     word: (name.encode(), getattr(C, f"DSDK_{word}_VERSION"))
     for word, name in re.findall(r'^#define DSDK_(\w+)_EXTENSION "(.*)"', _text, flags=re.MULTILINE)
 }
+
+
+def read_struct(kind: str, address: Any) -> Any:
+    """As dsdk_read_struct: a plugin's struct at our size, in which absent fields are zero."""
+    size = min(ffi.cast("uint32_t *", address)[0], ffi.sizeof(kind)) // 8 * 8
+    copy = ffi.new(f"{kind} *")
+    ffi.memmove(copy, address, size)
+    copy.size = size
+    return copy

@@ -110,7 +110,7 @@ def infer(
         for dtype, shape in outputs.values()
     ]
     call = arena.call(op, list(map(arena.tensor, inputs)), [], attributes)
-    arena.run(op, op.infer, None, call, arena.array("dsdk_result_type *", answers))
+    arena.run(op, op.infer, None, call, arena.array("dsdk_result_type *", answers), len(answers))
     pairs = zip(outputs.items(), answers, strict=True)
     return {name: _answer(name, given, answer[0]) for (name, given), answer in pairs}
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from device_sdk.abi import EXTENSIONS, C, ffi
+from device_sdk.abi import EXTENSIONS, C, ffi, read_struct
 from device_sdk.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -35,14 +35,6 @@ def address_in(plugin: "Plugin") -> int:
     return plugin._extension(name.decode(), version)
 
 
-def _copy(kind: str, pointer: Any) -> Any:
-    """The struct as this host declares it, with zeros past the plugin's size."""
-    size = ffi.cast("uint32_t *", pointer)[0]
-    result = ffi.new(f"{kind} *")
-    ffi.memmove(result, pointer, min(size, ffi.sizeof(kind)))
-    return result
-
-
 def _entries(kind: str, pointers: Any, count: int) -> list[Any]:
     what = kind.removeprefix("dsdk_")
     if count > MAX_ENTRIES:
@@ -50,7 +42,7 @@ def _entries(kind: str, pointers: Any, count: int) -> list[Any]:
     for index in range(count):
         if not pointers or not pointers[index]:
             raise InvalidArgumentError(f"{what} {index} of {count} is NULL")
-    return [_copy(kind, pointers[index]) for index in range(count)]
+    return [read_struct(kind, pointers[index]) for index in range(count)]
 
 
 def _text(entry: Any, field: str, owner: str) -> str:
@@ -83,7 +75,9 @@ def read(plugin: "Plugin") -> tuple[list[Declared], list[tuple[str, str]]]:
     address = address_in(plugin)
     if not address:
         return [], []
-    table = _copy("dsdk_op_table", ffi.cast("void *", address))
+    table = read_struct("dsdk_op_table", ffi.cast("void *", address))
+    if not table.size:
+        raise InvalidArgumentError("it does not state its size")
     ops = _entries("dsdk_op", table.ops, table.op_count)
     patterns = _entries("dsdk_pattern", table.patterns, table.pattern_count)
     return [_op(index, op, plugin) for index, op in enumerate(ops)], [

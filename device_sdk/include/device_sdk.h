@@ -6,7 +6,13 @@
  * It fills in dsdk_core_table; the rest are optional extension tables.
  *
  * Structs   A struct that may grow starts with `size`, its sizeof where it was compiled. Fields
- *           are only appended. A field past `size` reads as zero and is never written.
+ *           are only appended, and leave no padding. A field past `size` reads as zero and is never
+ *           written. So copy the other side's struct with dsdk_read_struct, not by assignment.
+ *           Write zero to `reserved` and to flag bits that have no name, and ignore both.
+ * Versions  All that is added, ops included, raises the minor version. The host gives a plugin no
+ *           dtype, attribute type, kind or flag that is newer than the plugin's abi_minor. Still,
+ *           decline a value that you do not know: it may arrive once you rebuild. An older host
+ *           ignores what it does not know; if you depend on it, check dsdk_host.abi_minor.
  * Pointers  An argument is valid for the duration of the call, unless its declaration says more.
  *           Tables, and all that they point to, stay valid until destroy_plugin; the core table
  *           for ever. Strings are UTF-8 and end in NUL. The library is never unloaded.
@@ -24,6 +30,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#if UINTPTR_MAX != UINT64_MAX
+#error "the device-sdk ABI is for processes with 64-bit pointers"
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -34,6 +44,7 @@ extern "C" {
 
 /* ---- Statuses ------------------------------------------------------------------------------ */
 
+/* A status that the receiver does not know counts as DSDK_FAILED. */
 typedef int32_t dsdk_status;
 #define DSDK_OK 0
 #define DSDK_FAILED 1           /* a failure that no other status describes */
@@ -58,7 +69,7 @@ typedef struct dsdk_sink {
 
 /* ---- Objects that the plugin owns ---------------------------------------------------------- */
 
-/* The plugin may define these structs. The host only passes the pointers back. */
+/* The plugin may define these structs. The host only passes the pointers back, NULL included. */
 typedef struct dsdk_plugin dsdk_plugin;
 typedef struct dsdk_device dsdk_device;
 typedef struct dsdk_stream dsdk_stream;
@@ -87,7 +98,7 @@ typedef struct dsdk_host {
    * which lets the conformance suite find leaks. */
   void *(*allocate)(void *context, uint64_t bytes, uint64_t alignment);
   void (*deallocate)(void *context, void *pointer);
-  /* Reports a loss that was noticed outside any call, by a watchdog for example. */
+  /* Reports the loss of an open device that was noticed outside any call, as by a watchdog. */
   void (*report_device_lost)(void *context, uint32_t device_index, const char *message);
 } dsdk_host;
 
@@ -95,8 +106,8 @@ typedef struct dsdk_host {
 typedef struct dsdk_option_spec {
   uint32_t size;
   uint32_t per_device; /* 1 if open_device reads it, so that it may differ between devices */
-  const char *key;
-  const char *help; /* one line, with the default */
+  const char *key;     /* spelt as a plugin's name is, and declared once */
+  const char *help;    /* one line, with the default */
 } dsdk_option_spec;
 
 typedef struct dsdk_option {
@@ -117,7 +128,7 @@ typedef struct dsdk_config {
 
 /* ---- Devices ------------------------------------------------------------------------------- */
 
-#define DSDK_DEVICE_ACCELERATOR 0
+#define DSDK_DEVICE_ACCELERATOR 0 /* and any type that the host does not know */
 #define DSDK_DEVICE_CPU 1
 #define DSDK_DEVICE_GPU 2
 #define DSDK_DEVICE_SIMULATED 3
@@ -131,21 +142,22 @@ typedef struct dsdk_device_info {
   char name[128];
   char driver_version[128];
   uint8_t uuid[16];        /* the same in every process, and different for each device */
-  uint64_t alignment;      /* of every allocation, in bytes: a power of two */
+  uint64_t alignment;      /* of every allocation, in bytes: a power of two up to 2^24 */
   uint64_t max_allocation; /* in bytes; 0 for no limit */
   uint32_t flags;          /* DSDK_DEVICE_NO_CACHING | ... */
   /* Fraction bits of float32 operands that matrix products keep: 10 for TF32, 7 for bfloat16,
-   * 0 for all. Conformance widens its bounds to match. */
+   * 0 or 23 for all. Conformance widens its bounds to match. */
   uint32_t matmul_fraction_bits;
   /* 32 if kernels index with int32: they then get no operand that holds or spans 2^31 elements
-   * or more. 0 means 64. */
+   * or more. Else 64, or 0, which means the same. */
   uint32_t index_bits;
   uint32_t reserved;
 } dsdk_device_info;
 
 /* ---- The core table ------------------------------------------------------------------------ */
 
-/* How the host may call a plugin and all its devices. The host enforces it. */
+/* How the host may call a plugin and all its devices, through any table. The host enforces it,
+ * and refuses a plugin whose threading it does not know. */
 #define DSDK_THREADING_SERIALISED 0 /* any thread, one call at a time */
 #define DSDK_THREADING_CONCURRENT 1 /* any threads at once, on one stream or executable too */
 #define DSDK_THREADING_DEDICATED 2  /* one thread makes every call */
@@ -156,12 +168,12 @@ typedef struct dsdk_core_table {
   uint16_t abi_major;  /* DSDK_ABI_MAJOR; this and `size` keep their place in every version */
   uint16_t abi_minor;  /* DSDK_ABI_MINOR */
   const char *name;    /* [a-z][a-z0-9_]*, at most 63 characters; devices are NAME:INDEX */
-  const char *version; /* the plugin's own */
+  const char *version; /* the plugin's own, in at most 255 bytes */
   uint32_t threading;
-  uint32_t option_count;
+  uint32_t option_count; /* at most 1024 */
   const dsdk_option_spec *const *options;
 
-  /* Finds the hardware. With none, returns DSDK_UNAVAILABLE. `*plugin` may be left NULL. */
+  /* Finds the hardware: at most 1024 devices. With none, returns DSDK_UNAVAILABLE. */
   dsdk_status (*create_plugin)(const dsdk_host *host, const dsdk_config *config,
                                dsdk_plugin **plugin, uint32_t *device_count, dsdk_sink *sink);
   /* The last call. Every device is closed. */
@@ -192,7 +204,8 @@ typedef struct dsdk_core_table {
   dsdk_status (*download)(dsdk_device *device, dsdk_stream *stream, void *dst, dsdk_memory src,
                           uint64_t src_offset, uint64_t bytes, dsdk_sink *sink);
 
-  /* Optional. The table of that name and exactly that version, else NULL. */
+  /* Optional. The table of that name and exactly that version, else NULL; the same each time.
+   * A table grows within its version. Names that start with "dsdk." are the SDK's. */
   const void *(*get_extension)(dsdk_plugin *plugin, const char *name, uint32_t version);
 } dsdk_core_table;
 
@@ -252,7 +265,7 @@ typedef struct dsdk_memory_table {
  * is queued behind it may or may not run.
  *
  * A wait returns DSDK_TIMEOUT if the work has not finished after about `timeout_ns`; with 0 it
- * is a query. After any other status that work no longer touches memory.
+ * is a query. After any other status but DSDK_CANCELLED that work no longer touches memory.
  * Every function is mandatory. */
 typedef struct dsdk_stream_table {
   uint32_t size;
@@ -294,13 +307,14 @@ typedef struct dsdk_stream_table {
 #define DSDK_COMPLEX 5
 #define DSDK_BOOL 6
 
+/* This struct never grows. Vectors and parts of a byte will need a flag in `accepts`. */
 typedef struct dsdk_dtype {
   uint8_t code;
-  uint8_t bits;
+  uint8_t bits;   /* a multiple of 8 */
   uint16_t lanes; /* 1 */
 } dsdk_dtype;
 
-#define DSDK_MAX_RANK 16 /* a kernel with a lower limit declines the rest in prepare */
+#define DSDK_MAX_RANK 16 /* for good; a kernel with a lower limit declines the rest in prepare */
 
 /* The operand is one value in host memory, at `scalar`, and all its strides are 0. */
 #define DSDK_TENSOR_SCALAR 1
@@ -384,12 +398,14 @@ typedef struct dsdk_prepared {
  * the host downloads and checks the indices before each launch. */
 #define DSDK_ACCEPTS_BAD_INDICES 64
 
+/* One version of an op keeps its operands, attributes and meaning for good. The host ignores a
+ * kernel for an op or a version that it does not know. */
 typedef struct dsdk_kernel {
   uint32_t size;
   uint32_t op_version;
-  const char *op;     /* with its namespace: "dsdk.add" */
+  const char *op;     /* with its namespace: "dsdk.add"; at most 255 bytes */
   uint32_t accepts;   /* DSDK_ACCEPTS_STRIDES | ... */
-  uint32_t alignment; /* that offsets need, in bytes: a power of two, or 0 for the element's */
+  uint32_t alignment; /* that offsets need: a power of two up to 2^24, or 0 for the element's */
   const void *data;   /* the plugin's own, so that one function can serve a family of ops */
 
   /* Decides from dtypes, shapes, strides, alignment and attributes. To decline, return
@@ -407,7 +423,7 @@ typedef struct dsdk_kernel {
 /* An op may have several kernels. The host takes the first that does not decline. */
 typedef struct dsdk_kernel_table {
   uint32_t size;
-  uint32_t kernel_count;
+  uint32_t kernel_count; /* at most 65536 */
   const dsdk_kernel *const *kernels;
 } dsdk_kernel_table;
 
@@ -418,7 +434,7 @@ typedef struct dsdk_kernel_table {
 
 /* Decompositions and patterns are expressions: nested calls of ops, as in
  *   "multiply(x, sigmoid(multiply(x, beta)))"  or  "t = exp(x); divide(t, sum(t, axes=-1))".
- * A name without a namespace is the catalogue's op. */
+ * A name without a namespace is version 1 of the catalogue's op. A text has at most 16384 bytes. */
 
 /* The op does more than compute its outputs. Its calls are never dropped, merged or reordered. */
 #define DSDK_OP_SIDE_EFFECTS 1
@@ -453,7 +469,8 @@ typedef struct dsdk_op {
 
   /* Optional: the rest of the shape rule. `call` has no outputs. Refuse a call that makes no
    * sense with DSDK_INVALID_ARGUMENT. */
-  dsdk_status (*infer)(const dsdk_call *call, dsdk_result_type *const *outputs, dsdk_sink *sink);
+  dsdk_status (*infer)(const dsdk_call *call, dsdk_result_type *const *outputs,
+                       uint32_t output_count, dsdk_sink *sink);
   /* Optional: computes the op on the host. Each tensor is dense, its `memory` is a host address,
    * and real floats are float64. */
   dsdk_status (*reference)(const dsdk_call *call, dsdk_sink *sink);
@@ -470,7 +487,7 @@ typedef struct dsdk_pattern {
 
 typedef struct dsdk_op_table {
   uint32_t size;
-  uint32_t op_count;
+  uint32_t op_count; /* at most 4096, as is pattern_count */
   const dsdk_op *const *ops;
   uint32_t pattern_count;
   uint32_t reserved;
@@ -524,8 +541,9 @@ typedef struct dsdk_compilation {
   void *context; /* the first argument of each function */
   /* `fraction` goes from 0 to 1. If this answers DSDK_CANCELLED, clean up and return that. */
   dsdk_status (*progress)(void *context, double fraction);
-  /* Hands over a copy of the compiled binary, for `load`. The host keeps it on disk, under a key
-   * that covers the graph, its constants, the options, and the plugin's and driver's versions. */
+  /* Copies the compiled binary, for `load`; call it at most once. The host keeps it on disk, under
+   * a key that covers the graph, its constants, the options, and the plugin's and driver's
+   * versions. */
   void (*store)(void *context, const void *binary, uint64_t bytes);
 } dsdk_compilation;
 
@@ -576,7 +594,7 @@ typedef struct dsdk_graph_table {
 
 typedef struct dsdk_trace_record {
   uint32_t size;
-  uint32_t kind;           /* DSDK_TRACE_KERNEL, ... */
+  uint32_t kind;           /* DSDK_TRACE_KERNEL, ...; the host skips a kind that it does not know */
   const char *name;        /* may be NULL for a kernel or a copy, which the host then names */
   uint64_t correlation_id; /* from the sink of the call that queued the work, or 0 for none */
   uint64_t start, end;     /* when the work ran, in ticks of the device's clock */
@@ -616,7 +634,8 @@ typedef struct dsdk_profiler_table {
 #define DSDK_COLLECTIVE_VERSION 1
 
 /* A part is `count` elements, and N is the number of ranks. In place means that `src` and `dst`
- * are the same part, or that the one part is this rank's own among the N. */
+ * are the same part, or that the one part is this rank's own among the N. Only `dst` is written,
+ * in place too. A send may finish before its receive begins, or wait for it. */
 #define DSDK_COLLECTIVE_ALL_REDUCE 0     /* one part to one; every rank gets the same bits */
 #define DSDK_COLLECTIVE_REDUCE 1         /* one part to one; only rank `peer` has a `dst` */
 #define DSDK_COLLECTIVE_BROADCAST 2      /* one part to one; only rank `peer` has a `src` */
@@ -626,7 +645,8 @@ typedef struct dsdk_profiler_table {
 #define DSDK_COLLECTIVE_SEND 6           /* `src` to another rank, `peer` */
 #define DSDK_COLLECTIVE_RECEIVE 7        /* `dst` from `peer`, in the order of its sends */
 
-/* In any order. NaN propagates, integers wrap, and on bools these are or, and, and, or. */
+/* In any order. NaN propagates, integers wrap, and on bools these are or, and, and, or.
+ * Of +0 and -0, a minimum or a maximum may be either. */
 #define DSDK_REDUCTION_SUM 0
 #define DSDK_REDUCTION_PRODUCT 1
 #define DSDK_REDUCTION_MIN 2
@@ -655,23 +675,29 @@ typedef struct dsdk_membership {
   uint32_t rank_count;    /* at least 2 */
   uint32_t machine_count; /* over which the ranks are spread */
   const void *unique_id;  /* what create_unique_id wrote on rank 0 */
-  uint64_t timeout_ns;    /* how long joining, and each collective, may wait for another rank */
+  /* How long joining, and each collective, may wait for another rank; UINT64_MAX is for ever. It
+   * counts from when the stream reaches the collective, and may count anew after each progress. */
+  uint64_t timeout_ns;
 } dsdk_membership;
 
 /* The door for a vendor's communication library. The host starts the ranks and carries the unique
  * id between them. What the plugin declines goes through host memory instead.
  *
  * Every rank queues the same collectives on a communicator, in the same order. One that waits for
- * a rank past the time-out, or finds that the ranks disagree, fails with DSDK_FAILED as other
- * queued work does, and so does every later one. Every function is mandatory. */
+ * a rank past the time-out fails with DSDK_FAILED as other queued work does, and so does every
+ * later one. The plugin need not notice that ranks disagree; if it does, it fails in the same way.
+ * Every function is mandatory. */
 typedef struct dsdk_collective_table {
   uint32_t size;
   uint32_t unique_id_bytes; /* from 1 to 65536 */
 
-  /* Names a new communicator. The id may never be used, so it holds no resource. */
+  /* Names a new communicator. The id may never be used, so it holds no resource. Here and in a
+   * membership it is aligned to 8 bytes and has unique_id_bytes: one that varies states its length.
+   */
   dsdk_status (*create_unique_id)(dsdk_device *device, void *unique_id, dsdk_sink *sink);
-  /* Every rank calls this at about the same time, and it may wait for them. Ranks that the library
-   * cannot connect are DSDK_UNSUPPORTED. A device may belong to several communicators. */
+  /* Every rank calls this at about the same time, and it may wait for them. Nothing can interrupt
+   * it, so keep the time-out, and then fail with DSDK_FAILED. Ranks that the library cannot connect
+   * are DSDK_UNSUPPORTED. A device may belong to several communicators. */
   dsdk_status (*create_communicator)(dsdk_device *device, const dsdk_membership *membership,
                                      dsdk_communicator **communicator, dsdk_sink *sink);
   /* Its work has finished or failed. Does not wait for other ranks. */
@@ -679,12 +705,16 @@ typedef struct dsdk_collective_table {
 
   /* Runs or queues a group: collectives that make progress together, so that a rank can send and
    * receive at once. None writes what another uses. Ranks group alike, but for sends and receives.
-   * `stream` is as for upload; the host orders the groups of one communicator after each other.
+   * `count` is from 1 to 4096. `stream` is as for upload: with one, queue the group, and leave any
+   * long wait for other ranks to the stream. Whatever the threading, the host launches on one
+   * communicator one call at a time, and orders its groups after each other.
    * DSDK_UNSUPPORTED may depend only on kind, dtype and reduction, so that all ranks decline;
    * sends and receives are declined all or none. A profiler records it as DSDK_TRACE_KERNEL. */
   dsdk_status (*launch)(dsdk_device *device, dsdk_stream *stream, dsdk_communicator *communicator,
                         const dsdk_collective *const *collectives, uint32_t count, dsdk_sink *sink);
-  /* Makes this rank's unfinished and later collectives fail soon, whatever the other ranks do. */
+  /* Makes this rank's unfinished and later collectives fail soon, whatever the other ranks do;
+   * theirs may fail too. It may come from another thread than launch, and more than once. The
+   * threading holds, so only a concurrent plugin gets it while a launch blocks. */
   void (*abort)(dsdk_device *device, dsdk_communicator *communicator);
 } dsdk_collective_table;
 
@@ -709,6 +739,18 @@ static inline dsdk_status dsdk_fail(dsdk_sink *sink, dsdk_status status, const c
   vsnprintf(sink->text, sink->capacity, format, arguments);
   va_end(arguments);
   return status;
+}
+
+/* Copies a struct of any version to yours, which has `capacity` bytes. The fields that `src` lacks
+ * become zero, and the copy's size counts only the others. */
+static inline void dsdk_read_struct(void *dst, size_t capacity, const void *src) {
+  uint32_t size;
+  memcpy(&size, src, sizeof size);
+  if (size > capacity) size = (uint32_t)capacity;
+  size -= size % 8; /* a true size is a multiple of 8; a wrong one must not split a pointer */
+  memset(dst, 0, capacity);
+  memcpy(dst, src, size);
+  memcpy(dst, &size, sizeof size);
 }
 
 /* Copies the fields that two versions of a struct share. `dst` keeps its size. */

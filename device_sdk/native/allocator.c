@@ -5,6 +5,7 @@
 #include "internal.h"
 
 #define SMALLEST UINT64_C(256)
+#define LARGEST (UINT64_MAX / 4) /* so that rounding up cannot overflow */
 /* When a request misses, a cache larger than this plus twice the peak use is released. */
 #define CACHE_SLACK (UINT64_C(64) << 20)
 
@@ -109,7 +110,8 @@ dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **b
   *block = NULL;
   HOST_TRY(device_check(device, error));
   if (bytes == 0) return DSDK_OK;
-  uint64_t largest = device->info.max_allocation ? device->info.max_allocation : INT64_MAX / 2;
+  uint64_t stated = device->info.max_allocation;
+  uint64_t largest = stated && stated < LARGEST ? stated : LARGEST;
   if (bytes > largest) {
     return host_fail(error, DSDK_OUT_OF_MEMORY,
                      "cannot allocate %llu bytes: the largest allocation is %llu",
@@ -196,6 +198,9 @@ dsdk_status allocate_staging(host_device *device, uint64_t bytes, host_resource 
     if (status != DSDK_UNSUPPORTED && status != DSDK_OUT_OF_MEMORY) HOST_TRY(status);
     fields.pinned = status == DSDK_OK;
     fields.pointer = request.out;
+    if (fields.pinned && !fields.pointer) {
+      return host_fail(error, DSDK_FAILED, "allocate_pinned succeeded, but gave a null pointer");
+    }
   }
   if (!fields.pinned && !(fields.pointer = aligned_alloc(SMALLEST, fields.capacity))) {
     return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left to stage a copy");
@@ -218,6 +223,10 @@ dsdk_status host_memory_capacity(host_device *device, uint64_t *free_bytes, uint
   }
   host_request request = {.name = CALL_STATISTICS};
   HOST_TRY(device_call(device, &request, error));
+  if (request.offset > request.amount) {
+    return host_fail(error, DSDK_FAILED, "its statistics give %llu free bytes of only %llu",
+                     (unsigned long long)request.offset, (unsigned long long)request.amount);
+  }
   *free_bytes = request.offset;
   *total_bytes = request.amount;
   return DSDK_OK;
@@ -228,7 +237,9 @@ dsdk_status host_map(host_resource *block, void **pointer, host_error *error) {
     return host_fail(error, DSDK_UNSUPPORTED, "the plugin cannot map its memory into the host");
   }
   host_request request = {.name = CALL_MAP, .memory = block->memory, .out = pointer};
+  *pointer = NULL;
   HOST_TRY(device_call(block->device, &request, error));
+  if (!*pointer) return host_fail(error, DSDK_FAILED, "map succeeded, but gave a null pointer");
   block->mapped = true;
   return DSDK_OK;
 }

@@ -12,13 +12,7 @@ dsdk_status host_describe(host_plugin *plugin, uint32_t index, dsdk_device_info 
   *info = (dsdk_device_info){.size = sizeof *info};
   host_request request = {.name = CALL_DESCRIBE_DEVICE, .amount = index, .out = info};
   HOST_TRY(gate_call(plugin, &request, error));
-  info->name[sizeof info->name - 1] = '\0';
-  info->driver_version[sizeof info->driver_version - 1] = '\0';
-  if (info->alignment == 0 || info->alignment & (info->alignment - 1)) {
-    return host_fail(error, DSDK_FAILED, "its alignment, %llu, is not a power of two",
-                     (unsigned long long)info->alignment);
-  }
-  return DSDK_OK;
+  return check_device_info(info, error);
 }
 
 dsdk_status host_device_open(host_plugin *plugin, uint32_t index, const dsdk_config *config,

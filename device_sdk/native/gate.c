@@ -167,5 +167,7 @@ dsdk_status gate_call(host_plugin *plugin, host_request *request, host_error *er
                   request->name == CALL_DRAIN_STREAM;
   if (status == DSDK_DEVICE_LOST && request->device) device_mark_lost(request->device, error->text);
   bool known = status > DSDK_OK && status <= DSDK_CANCELLED;
-  return known && (status != DSDK_TIMEOUT || error->queued) ? status : DSDK_FAILED;
+  if (known && (status != DSDK_TIMEOUT || error->queued)) return status;
+  if (!error->text[0]) snprintf(error->text, HOST_TEXT, "the plugin returned status %d", status);
+  return DSDK_FAILED;
 }

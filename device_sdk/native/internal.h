@@ -12,13 +12,11 @@ static inline uint64_t host_now(void) {
   return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
 }
 
-/* Reads a struct of any size into one of ours. A field that is cut short counts as absent. */
-static inline void read_struct(void *dst, size_t capacity, const void *src) {
-  uint32_t size;
-  memcpy(&size, src, sizeof size);
-  memset(dst, 0, capacity);
-  memcpy(dst, src, size < capacity ? size / 8 * 8 : capacity);
-}
+/* ---- tables.c: copies of a plugin's tables, checked ---------------------------------------- */
+
+dsdk_status read_core(const dsdk_core_table *table, dsdk_core_table *core, host_error *error);
+dsdk_status read_extensions(host_plugin *plugin, host_error *error);
+dsdk_status check_device_info(dsdk_device_info *info, host_error *error);
 
 /* ---- gate.c: every call into a plugin, under its threading rule ---------------------------- */
 

@@ -1,11 +1,9 @@
-/* Loading a plugin, checking its tables, the services that it is given, and its end. */
+/* Loading a plugin, the services that it is given, and its end. */
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "internal.h"
-
-enum { MAX_OPTIONS = 1024, MAX_KERNELS = 65536, MAX_UNIQUE_ID = 65536 };
 
 static atomic_uint fork_generation;
 static _Atomic(host_plugin *) newest_plugin;
@@ -51,161 +49,6 @@ static void service_report_lost(void *context, uint32_t index, const char *messa
   if (device) device_mark_lost(device, message);
 }
 
-/* ---- Tables -------------------------------------------------------------------------------- */
-
-#define REQUIRE(table, what, field)                                                                \
-  if (!(table).field) {                                                                            \
-    return host_fail(error, DSDK_FAILED, "the mandatory slot %s of its %s is null", #field, what); \
-  }
-
-static bool is_identifier(const char *name) {
-  size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_");
-  return name[0] >= 'a' && length <= 63 && length > 0 && name[length] == '\0';
-}
-
-static dsdk_status check_core(const dsdk_core_table *core, host_error *error) {
-  if (core->size < 8) {
-    return host_fail(error, DSDK_FAILED, "its core table does not state its size");
-  }
-  if (core->abi_major != DSDK_ABI_MAJOR) {
-    return host_fail(error, DSDK_FAILED,
-                     "it was built for ABI %u.%u, and this host speaks ABI %d.%d", core->abi_major,
-                     core->abi_minor, DSDK_ABI_MAJOR, DSDK_ABI_MINOR);
-  }
-  REQUIRE(*core, "core table", name)
-  REQUIRE(*core, "core table", version)
-  REQUIRE(*core, "core table", create_plugin)
-  REQUIRE(*core, "core table", destroy_plugin)
-  REQUIRE(*core, "core table", describe_device)
-  REQUIRE(*core, "core table", open_device)
-  REQUIRE(*core, "core table", close_device)
-  REQUIRE(*core, "core table", allocate)
-  REQUIRE(*core, "core table", deallocate)
-  REQUIRE(*core, "core table", upload)
-  REQUIRE(*core, "core table", download)
-  if (!is_identifier(core->name)) {
-    return host_fail(error, DSDK_FAILED,
-                     "its name \"%.80s\" is not [a-z][a-z0-9_]* of at most 63 characters",
-                     core->name);
-  }
-  if (core->threading > DSDK_THREADING_DEDICATED) {
-    return host_fail(error, DSDK_FAILED, "it declares the unknown threading %u", core->threading);
-  }
-  if (core->option_count > MAX_OPTIONS || (core->option_count && !core->options)) {
-    return host_fail(error, DSDK_FAILED, "its list of %u options is null or longer than %d",
-                     core->option_count, MAX_OPTIONS);
-  }
-  for (uint32_t i = 0; i < core->option_count; i++) {
-    const dsdk_option_spec *spec = core->options[i];
-    if (!spec || spec->size < sizeof *spec || !spec->key || !spec->help) {
-      return host_fail(error, DSDK_FAILED, "its option %u lacks a size, a key or a help text", i);
-    }
-  }
-  return DSDK_OK;
-}
-
-const void *host_extension(host_plugin *plugin, const char *name, uint32_t version) {
-  host_request request = {.name = CALL_GET_EXTENSION, .in = name, .amount = version};
-  return !plugin->core.get_extension || gate_call(plugin, &request, NULL) ? NULL : request.in;
-}
-
-static bool read_extension(host_plugin *plugin, const char *name, uint32_t version, void *table,
-                           size_t size) {
-  const void *found = host_extension(plugin, name, version);
-  if (found) read_struct(table, size, found);
-  return found != NULL;
-}
-
-static dsdk_status read_compiler(host_plugin *plugin, host_error *error) {
-  dsdk_graph_table *graph = &plugin->graph;
-  if (!read_extension(plugin, DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, graph, sizeof *graph)) {
-    return DSDK_OK;
-  }
-  REQUIRE(*graph, "graph table", claim)
-  REQUIRE(*graph, "graph table", compile)
-  REQUIRE(*graph, "graph table", launch)
-  if (graph->alignment & (graph->alignment - 1)) {
-    return host_fail(error, DSDK_FAILED, "the alignment of its graph table is not a power of two");
-  }
-  plugin->graph_kernel = (dsdk_kernel){.launch = graph->launch, .release = graph->release};
-  return DSDK_OK;
-}
-
-static dsdk_status read_collectives(host_plugin *plugin, host_error *error) {
-  dsdk_collective_table *table = &plugin->collectives;
-  if (!read_extension(plugin, DSDK_COLLECTIVE_EXTENSION, DSDK_COLLECTIVE_VERSION, table,
-                      sizeof *table)) {
-    return DSDK_OK;
-  }
-  REQUIRE(*table, "collective table", create_unique_id)
-  REQUIRE(*table, "collective table", create_communicator)
-  REQUIRE(*table, "collective table", destroy_communicator)
-  REQUIRE(*table, "collective table", launch)
-  REQUIRE(*table, "collective table", abort)
-  if (table->unique_id_bytes == 0 || table->unique_id_bytes > MAX_UNIQUE_ID) {
-    return host_fail(error, DSDK_FAILED,
-                     "the unique_id_bytes of its collective table is %u, not from 1 to %d",
-                     table->unique_id_bytes, MAX_UNIQUE_ID);
-  }
-  return DSDK_OK;
-}
-
-static dsdk_status read_kernels(host_plugin *plugin, host_error *error) {
-  dsdk_kernel_table table;
-  if (!read_extension(plugin, DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, &table, sizeof table)) {
-    return DSDK_OK;
-  }
-  if (table.kernel_count > MAX_KERNELS || (table.kernel_count && !table.kernels)) {
-    return host_fail(error, DSDK_FAILED, "its list of %u kernels is null or longer than %d",
-                     table.kernel_count, MAX_KERNELS);
-  }
-  plugin->kernels = calloc(table.kernel_count + 1, sizeof *plugin->kernels);
-  if (!plugin->kernels) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
-  for (uint32_t i = 0; i < table.kernel_count; i++) {
-    dsdk_kernel *kernel = &plugin->kernels[i];
-    if (!table.kernels[i]) return host_fail(error, DSDK_FAILED, "its kernel %u is null", i);
-    read_struct(kernel, sizeof *kernel, table.kernels[i]);
-    char what[128];
-    snprintf(what, sizeof what, "kernel %u (%s)", i, kernel->op ? kernel->op : "check its size");
-    REQUIRE(*kernel, what, op)
-    REQUIRE(*kernel, what, prepare)
-    REQUIRE(*kernel, what, launch)
-    if (kernel->alignment & (kernel->alignment - 1)) {
-      return host_fail(error, DSDK_FAILED, "the alignment of its %s is not a power of two", what);
-    }
-  }
-  plugin->kernel_count = table.kernel_count;
-  return DSDK_OK;
-}
-
-static dsdk_status read_extensions(host_plugin *plugin, host_error *error) {
-  dsdk_memory_table *memory = &plugin->memory;
-  dsdk_stream_table *streams = &plugin->streams;
-  read_extension(plugin, DSDK_MEMORY_EXTENSION, DSDK_MEMORY_VERSION, memory, sizeof *memory);
-  if (memory->allocate_pinned) REQUIRE(*memory, "memory table", deallocate_pinned)
-  if (read_extension(plugin, DSDK_STREAM_EXTENSION, DSDK_STREAM_VERSION, streams,
-                     sizeof *streams)) {
-    REQUIRE(*streams, "stream table", create_stream)
-    REQUIRE(*streams, "stream table", destroy_stream)
-    REQUIRE(*streams, "stream table", wait_stream)
-    REQUIRE(*streams, "stream table", record_event)
-    REQUIRE(*streams, "stream table", destroy_event)
-    REQUIRE(*streams, "stream table", wait_event)
-    REQUIRE(*streams, "stream table", order_after)
-  }
-  dsdk_profiler_table *profiler = &plugin->profiler;
-  if (read_extension(plugin, DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, profiler,
-                     sizeof *profiler)) {
-    REQUIRE(*profiler, "profiler table", start)
-    REQUIRE(*profiler, "profiler table", stop)
-    REQUIRE(*profiler, "profiler table", collect)
-    REQUIRE(*profiler, "profiler table", read_clock)
-  }
-  HOST_TRY(read_collectives(plugin, error));
-  HOST_TRY(read_compiler(plugin, error));
-  return read_kernels(plugin, error);
-}
-
 /* ---- Life cycle ---------------------------------------------------------------------------- */
 
 dsdk_status host_open_library(const char *path, const dsdk_core_table **table, host_error *error) {
@@ -228,8 +71,7 @@ static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
 
 dsdk_status host_plugin_new(const dsdk_core_table *table, host_plugin **result, host_error *error) {
   dsdk_core_table core;
-  read_struct(&core, sizeof core, table);
-  HOST_TRY(check_core(&core, error));
+  HOST_TRY(read_core(table, &core, error));
   host_plugin *plugin = calloc(1, sizeof *plugin);
   if (!plugin) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
   plugin->core = core;

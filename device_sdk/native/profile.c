@@ -118,7 +118,7 @@ static void receive(void *context, const dsdk_trace_record *given) {
   host_profile *profile = context;
   dsdk_trace_record theirs;
   if (!given) return;
-  read_struct(&theirs, sizeof theirs, given);
+  dsdk_read_struct(&theirs, sizeof theirs, given);
   if (theirs.size == 0 || theirs.kind > DSDK_TRACE_COUNTER) return; /* a newer header's */
   host_record record = {.kind = (uint8_t)theirs.kind,
                         .correlation_id = theirs.correlation_id,

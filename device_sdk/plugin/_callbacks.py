@@ -60,7 +60,9 @@ class Arena:
         return self._kept[-1]
 
     def string(self, text: str) -> Any:
-        return self.new("char[]", text.encode())
+        if not isinstance(text, str) or "\0" in text:
+            raise errors.PluginLoadError(f"it declares {text!r} where a text without NUL is due")
+        return self.new("char[]", text.encode(errors="replace"))
 
     def struct(self, ctype: str, /, **fields: Any) -> Any:
         """A struct that starts with its size. A Python function becomes a callback."""
@@ -68,7 +70,18 @@ class Arena:
             if field.type.kind == "function" and key in fields:
                 fields[key] = _callback(field.type, fields[key])
                 self._kept.append(fields[key])
-        return self.new(f"{ctype} *", {"size": ffi.sizeof(ctype), **fields})
+        struct = self.new(f"{ctype} *", {"size": ffi.sizeof(ctype)})
+        assign(struct, **fields)
+        return struct
+
+
+def assign(struct: Any, /, **fields: Any) -> None:
+    """Sets fields to what a plugin declared, and names the one that cannot hold its value."""
+    for key, value in fields.items():
+        try:
+            setattr(struct, key, value)
+        except (TypeError, OverflowError):
+            raise errors.PluginLoadError(f"its {key} cannot be {value!r}") from None
 
 
 def text_of(pointer: Any) -> str:

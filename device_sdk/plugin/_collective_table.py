@@ -3,6 +3,7 @@
 from typing import Any
 
 from device_sdk.abi import ffi
+from device_sdk.errors import UnsupportedError
 from device_sdk.plugin._callbacks import Arena, Handles
 from device_sdk.plugin._calls import read_dtype
 from device_sdk.plugin._collectives import Collective, Communicator, Membership
@@ -64,11 +65,15 @@ def _read(given: Any) -> Collective[Any]:
         found = allocations.get(memory) if given.count else None
         return None if found is None else Operand(found.memory, offset, None)
 
+    try:
+        kind, reduction = Kind(given.kind), Reduction(given.reduction)
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from None
     return Collective(
-        kind=Kind(given.kind),
+        kind=kind,
         dtype=read_dtype(given.dtype),
         count=given.count,
-        reduction=Reduction(given.reduction),
+        reduction=reduction,
         peer=given.peer,
         src=operand(given.src, given.src_offset),
         dst=operand(given.dst, given.dst_offset),

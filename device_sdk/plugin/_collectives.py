@@ -41,8 +41,8 @@ class Collective(Generic[Memory]):
 class Communicator(ABC, Generic[Memory]):
     """Every rank queues the same collectives on it, in the same order.
 
-    One that waits past the time-out, or finds that the ranks disagree, fails as other work does,
-    and so does every later one.
+    One that waits past the time-out fails as other work does, and so does every later one. It need
+    not notice that ranks disagree. The host makes one `launch` at a time.
     """
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Communicator(ABC, Generic[Memory]):
 
     @abstractmethod
     def abort(self) -> None:
-        """Makes this rank's unfinished and later collectives fail soon."""
+        """Makes this rank's unfinished and later collectives fail soon. Any thread may call."""
 
     def close(self) -> None:
         """The last call. Its work has finished or failed. Do not wait for other ranks."""

@@ -20,7 +20,7 @@ from device_sdk.plugin import (
     _profiler_table,
     _stream_table,
 )
-from device_sdk.plugin._callbacks import Arena, Handles, fit, text_of
+from device_sdk.plugin._callbacks import Arena, Handles, assign, fit, text_of
 from device_sdk.plugin._devices import Device, DeviceInfo
 from device_sdk.plugin._objects import (
     OK,
@@ -28,10 +28,11 @@ from device_sdk.plugin._objects import (
     allocations,
     checked,
     devices,
+    listed,
     releases,
     submission,
 )
-from device_sdk.plugin._plugins import Config, Plugin
+from device_sdk.plugin._plugins import Config, Option, Plugin
 
 #: Each extension's module has `table(plugin, arena)`, which gives None if the plugin lacks it.
 _EXTENSIONS = {
@@ -89,7 +90,7 @@ def table_address(plugin_class: type[Plugin]) -> int:
             key=_for_ever.string(option.key),
             help=_for_ever.string(option.help),
         )
-        for option in plugin_class.options
+        for option in listed(plugin_class.options, Option, "options")
     ]
     table = _for_ever.struct(
         "dsdk_core_table",
@@ -142,12 +143,12 @@ def create_plugin(
 
 def _assemble(plugin: Plugin, found: Any) -> _Created:
     if not isinstance(found, list | tuple) or not all(isinstance(x, DeviceInfo) for x in found):
-        raise TypeError(f"discover must return a list of DeviceInfo, not {found!r}")
+        raise PluginLoadError(f"discover must return a list of DeviceInfo, not {found!r}")
     if not found:
         raise PluginLoadError("no device was found")
     device_class = getattr(plugin, "device_class", None)
     if not isinstance(device_class, type) or not issubclass(device_class, Device):
-        raise TypeError(f"{type(plugin).__name__}.device_class must be a subclass of Device")
+        raise PluginLoadError(f"{type(plugin).__name__}.device_class must be a subclass of Device")
     arena = Arena()
     extensions = {key: module.table(plugin, arena) for key, module in _EXTENSIONS.items()}
     return _Created(plugin, list(found), extensions, arena)
@@ -174,14 +175,13 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     flags |= C.DSDK_DEVICE_FLUSHES_SUBNORMALS * info.flushes_subnormals
     ours = ffi.new("dsdk_device_info *")
     ours.size = out.size
-    ours.type = info.type
     ours.name = fit(info.name, len(ours.name))
     ours.driver_version = fit(info.driver_version, len(ours.driver_version))
     ours.uuid = list((info.uuid or derived).bytes)
-    ours.alignment = info.alignment
-    ours.max_allocation = info.max_allocation
-    ours.flags = flags
-    ours.matmul_fraction_bits = info.matmul_fraction_bits
+    assign(
+        ours, type=info.type, alignment=info.alignment, max_allocation=info.max_allocation,
+        flags=flags, matmul_fraction_bits=info.matmul_fraction_bits,
+    )  # fmt: skip
     ours.index_bits = 32 if info.index_bits == 32 else 0
     ffi.memmove(out, ours, min(out.size, ffi.sizeof("dsdk_device_info")))
     return OK

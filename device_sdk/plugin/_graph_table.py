@@ -5,13 +5,13 @@ import threading
 from typing import Any
 
 from device_sdk.abi import C, ffi
-from device_sdk.errors import CancelledError
+from device_sdk.errors import CancelledError, PluginLoadError
 from device_sdk.plugin import _executables
 from device_sdk.plugin._callbacks import Arena, text_of
 from device_sdk.plugin._calls import read_call, read_ints, read_tensor
 from device_sdk.plugin._graphs import Compiler, Constant, Graph, Node
 from device_sdk.plugin._kernels import Executable
-from device_sdk.plugin._objects import OK, allocations, checked, devices
+from device_sdk.plugin._objects import OK, accepted, allocations, checked, devices
 from device_sdk.plugin._plugins import Plugin
 
 
@@ -46,7 +46,9 @@ def table(plugin: Plugin, arena: Arena) -> Any:
     if compiler is None:
         return None
     if not isinstance(compiler, Compiler):
-        raise TypeError(f"compiler must be an instance of a Compiler subclass, not {compiler!r}")
+        raise PluginLoadError(
+            f"compiler must be an instance of a Compiler subclass, not {compiler!r}"
+        )
     slots: dict[str, Any] = {"claim": claim, "compile": compile_graph, "load": load}
     if type(compiler).load is Compiler.load:
         del slots["load"]
@@ -54,7 +56,7 @@ def table(plugin: Plugin, arena: Arena) -> Any:
     return arena.struct(
         "dsdk_graph_table",
         flags=0 if compiler.views else C.DSDK_GRAPH_NO_VIEWS,
-        accepts=compiler.accepts.value,
+        accepts=accepted(compiler.accepts, "the compiler"),
         alignment=compiler.alignment,
         max_nodes=compiler.max_nodes,
         max_operands=compiler.max_operands,

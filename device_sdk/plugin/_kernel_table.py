@@ -4,10 +4,10 @@ from typing import Any
 
 from device_sdk.abi import ffi
 from device_sdk.plugin import _executables
-from device_sdk.plugin._callbacks import Arena
+from device_sdk.plugin._callbacks import Arena, assign
 from device_sdk.plugin._calls import read_call
 from device_sdk.plugin._kernels import Executable, Kernel
-from device_sdk.plugin._objects import OK, checked, devices, listed
+from device_sdk.plugin._objects import OK, accepted, checked, devices, listed
 from device_sdk.plugin._plugins import Plugin
 
 
@@ -29,8 +29,8 @@ def table(plugin: Plugin, arena: Arena) -> Any:
     entries = []
     for position, kernel in enumerate(kernels):
         entry = arena.new("dsdk_kernel *", shared[0])
-        entry.op, entry.op_version = arena.string(kernel.op), kernel.op_version
-        entry.accepts, entry.alignment = kernel.accepts.value, kernel.alignment
+        entry.op, entry.accepts = arena.string(kernel.op), accepted(kernel.accepts, kernel.op)
+        assign(entry, op_version=kernel.op_version, alignment=kernel.alignment)
         entry.data = ffi.cast("void *", position)
         entries.append(entry)
     pointers = arena.new("dsdk_kernel *[]", entries)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from device_sdk.abi import C
+from device_sdk.errors import PluginLoadError
 from device_sdk.plugin._callbacks import Handles
 from device_sdk.plugin._devices import Device
-from device_sdk.plugin._kernels import Operand
+from device_sdk.plugin._kernels import Accepts, Operand
 from device_sdk.plugin._streams import Event, Stream, Submission
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def offers(device_class: type[Device[Any]], methods: Sequence[str], what: str) -
     missing = [name for name in methods if not overrides(device_class, name)]
     if 0 < len(missing) < len(methods):
         owner = device_class.__name__
-        raise TypeError(f"{owner} has part of {what}, and also needs {', '.join(missing)}")
+        raise PluginLoadError(f"{owner} has part of {what}, and also needs {', '.join(missing)}")
     return not missing
 
 
@@ -48,12 +49,19 @@ def checked(value: T, expected: type, source: str) -> T:
 
 def listed(items: Any, expected: type[T], source: str) -> list[T]:
     """A copy of `items`, which must be a sequence of `expected` objects."""
+    kind = expected.__name__
     if isinstance(items, str) or not isinstance(items, Sequence):
-        raise TypeError(f"{source} must be a list of {expected.__name__} objects, not {items!r}")
+        raise PluginLoadError(f"{source} must be a list of {kind} objects, not {items!r}")
     for item in items:
         if not isinstance(item, expected):
-            raise TypeError(f"{source} must hold {expected.__name__} objects, not {item!r}")
+            raise PluginLoadError(f"{source} must hold {kind} objects, not {item!r}")
     return list(items)
+
+
+def accepted(accepts: object, owner: str) -> int:
+    if not isinstance(accepts, Accepts):
+        raise PluginLoadError(f"the accepts of {owner} must be Accepts flags, not {accepts!r}")
+    return accepts.value
 
 
 def add_allocation(memory: object, source: str) -> int:

@@ -48,9 +48,8 @@ def _entry(op: Op, arena: Arena) -> Any:
     return arena.struct("dsdk_op", version=op.version, flags=flags, ulps=op.ulps, **fields)
 
 
-def infer(op: Op, function: Any, call: Any, outputs: Any, sink: Any) -> int:
-    # The call has no outputs, so only the signature tells how many there are.
-    targets = [outputs[i] for i in range(_output_count(op.signature))]
+def infer(op: Op, function: Any, call: Any, outputs: Any, count: int, sink: Any) -> int:
+    targets = [outputs[i] for i in range(count)]
     given = tuple(ResultType(read_dtype(x.dtype), tuple(x.shape[0 : x.rank])) for x in targets)
     described = read_call(call, op.name, op.version, outputs=False)
     results = listed(function(described, given), ResultType, "the result of infer")
@@ -63,15 +62,6 @@ def infer(op: Op, function: Any, call: Any, outputs: Any, sink: Any) -> int:
         target.dtype = (dtypes.CODES[dtype], dtype.itemsize * 8, 1)
         target.rank, target.shape = len(result.shape), list(result.shape)
     return OK
-
-
-def _output_count(signature: str) -> int:
-    """One more than the commas that follow the arrow outside brackets."""
-    depth, count = 0, 1
-    for character in signature.rpartition("->")[2]:
-        depth += (character in "[(") - (character in "])")
-        count += character == "," and depth == 0
-    return count
 
 
 def _array(tensor: Tensor, raw: Any) -> HostArray:

@@ -71,7 +71,7 @@ static dsdk_status launch_swish(dsdk_device *device, const dsdk_call *call, dsdk
 }
 
 static dsdk_status infer_decimate(const dsdk_call *call, dsdk_result_type *const *outputs,
-                                  dsdk_sink *sink) {
+                                  uint32_t output_count, dsdk_sink *sink) {
   int64_t step = call->attributes[0]->int_value;
   if (step < 1) return dsdk_fail(sink, DSDK_INVALID_ARGUMENT, "step must be positive");
   uint32_t last = outputs[0]->rank - 1;

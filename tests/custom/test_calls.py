@@ -197,8 +197,8 @@ def test_a_decomposition_that_contradicts_the_signature_is_the_plugins_fault(ven
     ],
 )
 def test_a_wrong_answer_of_infer_is_the_plugins_fault(vendor, form, field, value, message):
-    @ffi.callback("dsdk_status(const dsdk_call *, dsdk_result_type *const *, dsdk_sink *)")
-    def infer(call, outputs, sink):
+    @ffi.callback(dict(ffi.typeof("dsdk_op").fields)["infer"].type)
+    def infer(call, outputs, output_count, sink):
         setattr(outputs[0], field, value)
         return 0
 

@@ -58,9 +58,10 @@ static PyObject *plugin_core(Plugin *self, PyObject *unused) {
   const dsdk_core_table *core = &self->host->core;
   PyObject *options = PyList_New(0);
   for (uint32_t i = 0; options && i < core->option_count; i++) {
-    const dsdk_option_spec *spec = core->options[i];
+    dsdk_option_spec spec;
+    dsdk_read_struct(&spec, sizeof spec, core->options[i]);
     PyObject *item =
-        Py_BuildValue("NNN", text(spec->key), text(spec->help), PyBool_FromLong(spec->per_device));
+        Py_BuildValue("NNN", text(spec.key), text(spec.help), PyBool_FromLong(spec.per_device));
     if (!item || PyList_Append(options, item) < 0) Py_CLEAR(options);
     Py_XDECREF(item);
   }
