@@ -6,14 +6,14 @@ import textwrap
 
 import click
 
-import device_sdk
+from device_sdk.runtime.survey import survey
 
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_plugins(as_json: bool) -> None:
     """Show the plugins and their devices, or why one has none."""
-    plugins = device_sdk.list_plugins()
+    plugins = survey()
     if as_json:
         document = {"schema": 1, "plugins": [dataclasses.asdict(plugin) for plugin in plugins]}
         click.echo(json.dumps(document, indent=2))

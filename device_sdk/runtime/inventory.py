@@ -21,7 +21,7 @@ class PluginInfo:
     devices: dict[str, DeviceInfo] = field(default_factory=dict)  # by NAME:INDEX
 
 
-def _inspect(source: Source) -> PluginInfo:
+def inspect(source: Source) -> PluginInfo:
     plugin = source.load()
     if plugin is None:
         return PluginInfo(name=source.name, origin=source.origin, error=source.failure)
@@ -51,4 +51,4 @@ def _inspect(source: Source) -> PluginInfo:
 
 def list_plugins() -> list[PluginInfo]:
     """Loads every plugin, and opens no device. A plugin's failure is in its `error`."""
-    return [_inspect(source) for source in registry.sources()]
+    return [inspect(source) for source in registry.sources()]
