@@ -69,6 +69,7 @@ class LossScaler(Stateful):
     """
 
     _NUMBERS: ClassVar = {"factor": "float64", "good_steps": "int64"}
+    _RANGES: ClassVar = {"factor": (math.ulp(0), math.inf), "good_steps": (0, 2**62)}
 
     def __init__(self, factor: float = 2.0**16, *, growth_interval: int = 2000) -> None:
         if not 1 <= factor < math.inf or growth_interval < 1:

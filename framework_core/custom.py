@@ -5,19 +5,23 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from device_sdk import DTypeError, InvalidArgumentError
+from device_sdk.handles import Handle, make
 from device_sdk.runtime.dispatch import make_op
+from device_sdk.runtime.plugin import _created
 from framework_core.tensor import Tensor, ops
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAME = re.compile(r"[a-z][a-z0-9_]*\.[a-z][a-z0-9_]*")
 
 
-class CustomOp:
+class CustomOp(metaclass=Handle):
     """From `custom_op`. Call it with tensors, and with attributes by keyword.
 
     The result is a tensor, or a tuple if the op has several outputs. As for any op, `out` names
     tensors to write to, and `device` places an op that has no operand.
     """
+
+    _MADE_BY = "custom_op"
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -45,12 +49,23 @@ class CustomOp:
 _known: dict[str, CustomOp] = {}
 
 
+def _check_exists(name: str) -> None:
+    """Only a plugin that is in use is asked: to start one here would come before its options."""
+    owners = [plugin for plugin in _created if plugin.name == name.partition(".")[0]]
+    if owners and not any(name in plugin.custom_ops() for plugin in owners):
+        owners[-1].op(name)
+
+
 def custom_op(name: str) -> CustomOp:
-    """The op "PLUGIN.NAME". It is looked up in the plugin of the device on which it is called."""
+    """The op "PLUGIN.NAME". It is looked up in the plugin of the device on which it is called.
+
+    If that plugin is already in use and lacks the op, this raises `UnsupportedError` at once.
+    """
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name.startswith("dsdk."):
         raise InvalidArgumentError(f"a custom op's name is PLUGIN.NAME, not {name!r}")
+    _check_exists(name)
     if name not in _known:
-        op = CustomOp(name)
+        op = make(CustomOp, name)
         vars(ops).setdefault(name, op._native)  # where interceptors look an op up
         _known.setdefault(name, op)
     return _known[name]

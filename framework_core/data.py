@@ -81,6 +81,7 @@ class DataLoader(Stateful):
     """
 
     _NUMBERS: ClassVar = {"seed": "uint64", "epoch": "uint64", "position": "uint64"}
+    _RANGES: ClassVar = {"epoch": (0, 2**62)}
 
     def __init__(
         self, dataset: Dataset, batch_size: int = 1, *, shuffle: bool = False,

@@ -50,6 +50,7 @@ class Optimizer(Stateful):
     """The base of optimisers. Set `learning_rate` between steps to follow a schedule."""
 
     _NUMBERS: ClassVar = {"learning_rate": "float64"}
+    _RANGES: ClassVar = {"learning_rate": (0, math.inf)}
     _PER_CALL: ClassVar[tuple[str, ...]] = ("_learning_rate",)
 
     def __init__(self, parameters: Parameters, learning_rate: float) -> None:
@@ -140,6 +141,7 @@ class AdamW(Optimizer):
     """Adam with decoupled weight decay."""
 
     _PER_CALL = (*Optimizer._PER_CALL, "_slots")
+    _RANGES: ClassVar = {**Optimizer._RANGES, "steps": (0, 2**62)}
 
     def __init__(
         self, parameters: Parameters, learning_rate: float = 1e-3, *,

@@ -1,5 +1,6 @@
 """Which cases there are. A case is `AREA/NAME[/VARIANT]`, or a kernel's `OP/DTYPE/VARIANT`."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -84,6 +85,7 @@ _BAD_INDICES = [
 ]
 _HUGE = [Variant("prime", "plain", "far"), Variant("prime", "plain", "dense", "huge")]
 
+#: A variant's position is its number in the ids of cases, which users keep: add only at the end.
 VARIANTS = (*_ESSENTIAL, *_COMMON, *_THOROUGH, *_BAD_INDICES, *_HUGE)
 _COMMON_DTYPES = (dtypes.float32,)
 _SECOND_DTYPES = (dtypes.float16, dtypes.int32, dtypes.bool_)
@@ -144,9 +146,16 @@ def select(
     return ids
 
 
+@functools.cache
+def _ids_of(group: str, custom_dtypes: tuple[str, ...]) -> frozenset[str]:
+    custom = {group: custom_dtypes} if custom_dtypes else {}
+    return frozenset((*select([group], custom, huge=True), EXIT_CASE))
+
+
 def check_case(case: str, custom: CustomOps) -> str:
-    case = case.strip().lower()
-    known = [*select([group_of(case)], custom, huge=True), EXIT_CASE]
+    case = case.strip().lower().removeprefix("dsdk.")
+    group = check_group(group_of(case), custom)
+    known = _ids_of(group, tuple(custom.get(group, ())))
     if case not in known:
         raise InvalidArgumentError(f"there is no case {case!r}. {suggestion(case, known)}")
     return case

@@ -1,19 +1,23 @@
 """A vendor's conformance.toml: the level required, expected failures and wider bounds."""
 
 import codecs
-import math
+import re
+import sys
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from device_sdk import dtypes
+from device_sdk import dtypes, formats
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
 
 LEVELS = ("memory", "kernels", "fused", "graph")
+VERSION = 1
 _MAX_BYTES = 1 << 20
+#: tomllib's time and memory grow with the square of the number of a dotted key's parts.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 CustomOps = Mapping[str, Sequence[str]]  # the dtypes of each of a plugin's own ops
 
 
@@ -52,16 +56,24 @@ class Config:
         return (waiver.factor, waiver.ulps) if waiver else (1.0, 0.0)
 
 
+def _shown(value: Any) -> str:
+    try:
+        return f"{value!r:.80}"
+    except (ValueError, RecursionError):
+        return "a huge value"
+
+
 def _one_of(value: Any, known: Iterable[str], what: str) -> str:
     word = value.strip().lower().removeprefix("dsdk.") if isinstance(value, str) else None
     if word is None or word not in known:
-        raise InvalidArgumentError(f"unknown {what} {value!r}. {suggestion(str(value), known)}")
+        hint = suggestion((word or "")[:80], known)
+        raise InvalidArgumentError(f"unknown {what} {_shown(value)}. {hint}")
     return word
 
 
 def _table(table: Any, keys: Iterable[str]) -> dict[str, Any]:
     if not isinstance(table, dict):
-        raise InvalidArgumentError(f"{table!r} is not a table")
+        raise InvalidArgumentError(f"{_shown(table)} is not a table")
     folded = {_one_of(key, keys, "key"): value for key, value in table.items()}
     if len(folded) != len(table):
         raise InvalidArgumentError("a key is given twice")
@@ -70,8 +82,10 @@ def _table(table: Any, keys: Iterable[str]) -> dict[str, Any]:
 
 def _number(table: dict[str, Any], key: str, least: float) -> float:
     value = table.get(key, least)
-    if type(value) not in (int, float) or not least <= value < math.inf:
-        raise InvalidArgumentError(f"{key} must be a number of at least {least:g}, not {value!r}")
+    if type(value) not in (int, float) or not least <= value <= sys.float_info.max:
+        raise InvalidArgumentError(
+            f"{key} must be a number of at least {least:g}, not {_shown(value)}"
+        )
     return float(value)
 
 
@@ -82,13 +96,16 @@ def _waiver(entry: Any, extra_keys: tuple[str, ...], custom: CustomOps | None) -
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise InvalidArgumentError("it needs a reason")
+    for key in table.keys() & {"op", "case"}:
+        if not isinstance(table[key], str) or len(table[key]) > 256:
+            raise InvalidArgumentError(f"{key} must be one name, not {_shown(table[key])}")
     if custom is None:  # any name with a namespace may turn out to be the plugin's op
-        name = cases.group_of(str(table.get("op", table.get("case")))).strip().lower()
+        name = cases.group_of(table.get("op", table.get("case", ""))).strip().lower()
         custom = {name: [*map(str, dtypes.ALL)]} if "." in name.removeprefix("dsdk.") else {}
     if "case" in table:
         if table.keys() & {"op", "dtypes"}:
             raise InvalidArgumentError("give either a case, or an op and its dtypes")
-        return Waiver(reason=reason, case=cases.check_case(str(table["case"]), custom))
+        return Waiver(reason=reason, case=cases.check_case(table["case"], custom))
     if "op" not in table:
         raise InvalidArgumentError("it needs an op")
     if "factor" in extra_keys and not table.keys() & {"factor", "ulps"}:
@@ -121,10 +138,15 @@ def _waivers(
 
 def parse(text: str, custom: CustomOps | None = None) -> Config:
     """Without `custom`, entries for a plugin's own ops are taken on trust."""
+    if _LONG_KEY.search(text):
+        raise InvalidArgumentError("it has a name with more than 16 dotted parts")
     try:
-        document = _table(tomllib.loads(text), ("level", "expected_failure", "wider_bound"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"it is not valid TOML: {error}") from None
+    for version in (x for key, x in document.items() if key.strip().lower() == "version"):
+        formats.check_version(version, VERSION)
+    document = _table(document, ("version", "level", "expected_failure", "wider_bound"))
     return Config(
         _one_of(document["level"], LEVELS, "level") if "level" in document else None,
         _waivers(document, custom, "expected_failure", "case"),

@@ -66,10 +66,11 @@ def _disagreement(context: Context, op: OpDef, draw: Draw, dtype: DType) -> Case
     if not (mismatch := compare.check(op, signature, inputs, results, compare.Profile())):
         return None
     details = [f"{name}={value}" for name, value in signature.attributes.items()]
-    pairs = zip(op.inputs, inputs, strict=True)
-    details += [f"{spec.name}:\n{symptoms.show(x)}" for spec, x in pairs if x is not None]
+    named = {spec.name: x for spec, x in zip(op.inputs, inputs, strict=True) if x is not None}
+    details += [f"{name}:\n{symptoms.show(x)}" for name, x in named.items()]
     details.append(f"the reference:\n{symptoms.show(mismatch.expected)}")
     details.append(f"the decomposition:\n{symptoms.show(mismatch.actual)}")
+    details.append(symptoms.wrong_elements(mismatch, named))
     message = f"{op.describe(signature.inputs)}, decomposed: {mismatch.summary}"
     return CaseFailed(message, "the decomposition and the reference disagree", tuple(details))
 

@@ -10,7 +10,7 @@ from device_sdk.conformance import kernel_cases, symptoms
 from device_sdk.conformance.context import Context
 from device_sdk.conformance.kernel_cases import Outcome
 from device_sdk.conformance.result import CaseUnsupported
-from device_sdk.conformance.symptoms import show
+from device_sdk.conformance.symptoms import show, wrong_elements
 from device_sdk.conformance.trial import Recipe, Trial
 from device_sdk.errors import Error
 
@@ -129,4 +129,6 @@ def details(outcome: Outcome) -> list[str]:
     if verdict and verdict.mismatch:
         lines.append(f"expected:\n{show(verdict.mismatch.expected)}")
         lines.append(f"actual:\n{show(verdict.mismatch.actual)}")
+        named = {spec.name: x for spec, x in zip(trial.op.inputs, trial.operands, strict=False)}
+        lines.append(wrong_elements(verdict.mismatch, named))
     return lines

@@ -63,7 +63,7 @@ def _ops_in(document: Document, *states: str) -> list[str]:
 
 def _way(row: Document) -> str:
     """The most direct way in which any case of an op ran."""
-    routes = {route for cell in row.values() for route in cell.get("routes", ())}
+    routes = {route for cell in row.values() for route in cell["routes"]}
     return next((way for way, own in _WAYS.items() if routes & own), "by the memory operations")
 
 

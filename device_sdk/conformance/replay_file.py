@@ -1,16 +1,16 @@
 """The replay file: a zip of `replay.json`, and of `inputs/N` with the bytes that input N spans."""
 
+import inspect
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from device_sdk import dtypes, files
+from device_sdk import dtypes, files, formats
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.conformance.subgraph import MAX_ALIGNMENT, Input, Node, Output, Read, Subgraph
@@ -151,6 +151,7 @@ def _node(
     version = _field(entry, "version", int)
     _require(version == op.version, f"{op.name} has version {op.version}, not {version}")
     given = _field(entry, "attributes", dict)
+    _require(given.keys() <= op.attributes.keys(), f"{op.name} has other attributes")
     attributes = {name: _attribute(given, name, kind) for name, kind in op.attributes.items()}
     reads = [
         None if x is None else _read(x, layouts, input_count) for x in _field(entry, "inputs", list)
@@ -166,19 +167,30 @@ def _node(
 
 
 def _check_call(node: Node) -> None:
-    """Shapes that do not fit the op must not be taken for the plugin's fault."""
-    zeros = [x and np.zeros(x.layout.shape, x.layout.dtype) for x in node.inputs]
-    try:
-        shapes = [x.shape for x in node.op.compute(zeros, node.attributes)]
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise InvalidArgumentError(f"{node} is no valid call: {error}") from None
-    _require(shapes == [x.shape for x in node.outputs], f"{node} has results of other shapes")
+    """A call that no host would make must not be taken for the plugin's fault.
+
+    The op's rule, given a kernel's operands, leaves them as they are. It computes nothing.
+    """
+    parameters = inspect.signature(node.op.rule).parameters
+    keywords = dict(node.attributes)
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        implied = {"keepdims": True, "dtype": node.outputs[0].dtype}
+        keywords = {key: x for key, x in (implied | keywords).items() if key in parameters}
+    ruled = node.op.signature(node.signature.inputs, keywords)
+
+    def types(layouts: Sequence[Layout | None]) -> list[Any]:
+        return [(x.dtype, x.shape) for x in layouts if x]
+
+    _require(types(ruled.inputs) == types(node.signature.inputs), f"{node} has other operands")
+    _require(types(ruled.outputs) == types(node.outputs), f"{node} has results of other shapes")
+    for name, value in node.attributes.items():
+        same = ruled.attributes[name] == value or isinstance(value, float)  # which may be NaN
+        _require(same, f"{node} cannot have {name}={value!r:.80}")
 
 
 def _graph(manifest: Any, find: Callable[[str], OpDef]) -> Subgraph:
     _require(isinstance(manifest, dict) and manifest.get("format") == FORMAT, "it is no replay")
-    version = _field(manifest, "version", int)
-    _require(version == VERSION, f"its format has version {version}, and this SDK reads {VERSION}")
+    formats.check_version(manifest.get("version"), VERSION)
     inputs = tuple(map(_input, _field(manifest, "inputs", list)))
     layouts, nodes, outputs = [x.layout for x in inputs], [], []
     for entry in _field(manifest, "nodes", list):
@@ -218,7 +230,7 @@ def load(
 ) -> tuple[Subgraph, list[HostArray]]:
     """The calls and their inputs' values. `find` gives the op of a name, as `Plugin.op` does."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with Path(path).open("rb") as file, formats.open_zip(file) as archive:
             calls = _graph(json.loads(_member(archive, _MANIFEST, range(MAX_TEXT + 1))), find)
             inputs = []
             for number, x in enumerate(calls.inputs):
@@ -231,13 +243,6 @@ def load(
         reason = str(error)
     except OSError as error:
         reason = error.strerror or f"it is damaged: {error}"
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        ValueError,
-        OverflowError,
-    ) as error:
+    except formats.ZIP_DAMAGE as error:
         reason = f"it is no replay, or is damaged: {error}"
     raise InvalidArgumentError(f"{os.fspath(path)}: {reason}")

@@ -222,9 +222,10 @@ def explained(
         if len(graph.nodes) > 1 and (narrowed := narrow(device, graph, inputs, profile)):
             (graph, inputs, finding), when = narrowed, ""
         fault = _likely_fault(device, graph, inputs, finding, profile)
-    details = [listing(graph)]
-    details += [f"%{i}:\n{symptoms.show(x)}" for i, x in enumerate(inputs) if len(inputs) <= 6]
+    details, named = [listing(graph)], {f"%{i}": x for i, x in enumerate(inputs)}
+    details += [f"{name}:\n{symptoms.show(x)}" for name, x in named.items() if len(named) <= 6]
     details.append(f"expected in %{finding.value}:\n{symptoms.show(finding.mismatch.expected)}")
     details.append(f"actual:\n{symptoms.show(finding.mismatch.actual)}")
+    details.append(symptoms.wrong_elements(finding.mismatch, named))
     origin = f", from {finding.node.origin}" * bool(finding.node.origin)
     return CaseFailed(finding.summary + origin + when, fault, tuple(details))

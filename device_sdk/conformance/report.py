@@ -16,6 +16,7 @@ from device_sdk.conformance import cases, ranks
 from device_sdk.conformance.collective_calls import KINDS
 from device_sdk.conformance.config import LEVELS, Config, Waiver
 from device_sdk.conformance.result import Result
+from device_sdk.handles import Handle
 from device_sdk.ops import PRIMITIVES, PRIMITIVES_VERSION
 
 SCHEMA = 1
@@ -70,9 +71,22 @@ class Cell:
         declined = Counter(r.message for r in self.results if r.status == "unsupported")
         return [reason for reason, _ in declined.most_common(3)]
 
+    def to_json(self) -> dict[str, Any]:
+        """Every key is always there, and the counts are named as the report's own."""
+        counts = self.counts
+        return {
+            "state": self.state,
+            **{status: counts[status] for status in ("passed", "failed", "unsupported", "skipped")},
+            "expected_failures": counts["expected_failure"],
+            "reasons": self.reasons,
+            "routes": self.routes,
+        }
 
-class Report:
+
+class Report(metaclass=Handle):
     """The outcome of `check`. `ok` is what the command's exit status says."""
+
+    _MADE_BY = "check"
 
     def __init__(
         self, invocation: Invocation, description: Mapping[str, Any], config: Config,
@@ -176,7 +190,8 @@ class Report:
         return shlex.join(words + (["--config", run.config] if run.config else []))
 
     def _tally(self, waiver: Waiver) -> Counter[str]:
-        return Counter(result.status for result in self._results if waiver.covers(result.case))
+        cells = self._cells.get(waiver.op or cases.group_of(waiver.case), {}).values()
+        return Counter(r.status for cell in cells for r in cell.results if waiver.covers(r.case))
 
     def _unexpected_passes(self) -> list[Waiver]:
         tallies = ((waiver, self._tally(waiver)) for waiver in self._config.expected_failures)
@@ -198,11 +213,7 @@ class Report:
 
         def cells(kernels: bool) -> dict[str, Any]:
             return {
-                group: {
-                    name: {"state": cell.state, **cell.counts, "reasons": cell.reasons}
-                    | ({"routes": cell.routes} if cell.routes else {})
-                    for name, cell in row.items()
-                }
+                group: {name: cell.to_json() for name, cell in row.items()}
                 for group, row in self._cells.items()
                 if cases.is_op(group) == kernels
             }

@@ -1,5 +1,7 @@
 """What a wrong result suggests about its cause, and how values are shown."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from device_sdk import dtypes
@@ -16,6 +18,7 @@ BY_LAYOUT = {
     "broadcast": "zero strides are mishandled",
 }
 BY_STRIDES = "strides are ignored or misapplied"
+_WHOLE, _LISTED = 48, 8  # the most elements of an array that is shown whole; and of a list
 
 
 @np.errstate(all="ignore")
@@ -43,4 +46,35 @@ def by_values(mismatch: Mismatch, poison: int, *, plain: bool) -> str:
 
 def show(values: HostArray) -> str:
     shown = dtypes.convert(values, dtypes.float32) if values.dtype == dtypes.bfloat16 else values
-    return np.array2string(shown, separator=", ", threshold=48, edgeitems=3, max_line_width=96)
+    return np.array2string(shown, separator=", ", threshold=_WHOLE, edgeitems=3, max_line_width=96)
+
+
+@np.errstate(all="ignore")
+def wrong_elements(mismatch: Mismatch, operands: Mapping[str, object]) -> str:
+    """The first few, the worst and the last, which `show` may leave out or round to look right.
+
+    Beside each stand the elements of those operands that have the result's shape.
+    """
+    wrong, actual, expected = mismatch.wrong, mismatch.actual, mismatch.expected
+    actual = actual.view(np.uint8) if actual.dtype == bool else actual
+    places = np.flatnonzero(wrong)
+    errors = np.abs(actual[wrong].astype(np.complex128) - expected[wrong].astype(np.complex128))
+    chosen = sorted({*places[: _LISTED - 2], places[np.argmax(errors)], places[-1]})
+    ends = (np.flatnonzero(wrong.any(axis=others)) for others in _other_axes(wrong.ndim))
+    box = ", ".join(f"{along[0]}:{along[-1] + 1}" for along in ends)
+    within = f", which lie within [{box}]" if box else ""
+    lines = [f"{len(chosen)} of the {len(places)} wrong elements{within}:"]
+    alike = {
+        name: x
+        for name, x in operands.items()
+        if isinstance(x, np.ndarray) and x.shape == wrong.shape
+    }
+    for place in chosen:
+        index = tuple(map(int, np.unravel_index(place, wrong.shape)))
+        given = "".join(f"; {name} is {x[index]!s}" for name, x in [*alike.items()][:_LISTED])
+        lines.append(f"  {list(index)} is {actual[index]!s}, expected {expected[index]!s}{given}")
+    return "\n".join(lines)
+
+
+def _other_axes(rank: int) -> list[tuple[int, ...]]:
+    return [tuple(other for other in range(rank) if other != axis) for axis in range(rank)]

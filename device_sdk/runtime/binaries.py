@@ -1,4 +1,4 @@
-"""The compiled graphs on disk. A file is the SHA-256 of a binary, and then the binary.
+"""The compiled graphs on disk. A file is a digest of its name and its binary, and then the binary.
 
 It is only a cache: a file that is damaged, or a folder that cannot be written, costs a compilation.
 """
@@ -35,16 +35,24 @@ def _folder(plugin: str) -> Path:
     return options.cache_dir("compiled-graphs") / plugin
 
 
+def _digest(name: str, binary: bytes) -> bytes:
+    digest = hashlib.sha256(name.encode())
+    digest.update(binary)
+    return digest.digest()
+
+
 def read(plugin: str, name: str) -> bytes | None:
     path = _folder(plugin) / name
     try:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            return None
         with path.open("rb") as file:
             digest, binary = file.read(_DIGEST), file.read()
     except OSError:
         return None
     with contextlib.suppress(OSError):
         path.touch()
-    return binary if binary and hashlib.sha256(binary).digest() == digest else None
+    return binary if binary and _digest(name, binary) == digest else None
 
 
 def write(plugin: str, name: str, binary: bytes) -> None:
@@ -54,7 +62,7 @@ def write(plugin: str, name: str, binary: bytes) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:  # no fsync: the digest tells if the machine went down in between
             with partial.open("xb") as file:
-                file.writelines((hashlib.sha256(binary).digest(), binary))
+                file.writelines((_digest(name, binary), binary))
             partial.replace(folder / name)
         finally:
             partial.unlink(missing_ok=True)

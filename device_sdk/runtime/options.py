@@ -18,7 +18,7 @@ def split_pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise InvalidArgumentError(f"the option {text!r} is not of the form KEY=VALUE")
-    return key.strip(), value.strip()
+    return key.strip(), as_text(value.strip())
 
 
 def from_environment() -> list[Setting]:
@@ -39,7 +39,11 @@ def select(settings: Iterable[Setting], target: str) -> dict[str, str]:
 
 
 def as_text(value: object) -> str:
-    return str(int(value)) if isinstance(value, bool) else str(value)
+    """As a plugin gets it, in a C string."""
+    text = str(int(value)) if isinstance(value, bool) else str(value)
+    if any(x == "\0" or "\ud800" <= x <= "\udfff" for x in text):
+        raise InvalidArgumentError(f"the option's value {text!r:.80} is not UTF-8 text")
+    return text
 
 
 def cache_dir(plugin: str) -> Path:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from device_sdk import PluginLoadError, UnsupportedError, bridging
+from device_sdk import PluginLoadError, UnsupportedError, bridging, files
 from device_sdk.runtime import options
 
 _UNTESTED = "DEVICE_SDK_ALLOW_UNTESTED"
@@ -60,6 +60,23 @@ def _compiler(framework: Framework) -> list[str]:
     )
 
 
+def _seal_of(library: Path) -> Path:
+    """Beside the library's folder, every file of which Paddle loads."""
+    return library.parents[1] / f"{library.parent.name}.sha256"
+
+
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).digest()
+
+
+def _is_sound(library: Path) -> bool:
+    """Loading a damaged library would crash the process."""
+    try:
+        return _seal_of(library).read_bytes() == _digest(library)
+    except OSError:
+        return False
+
+
 def shim(framework: Framework, sources: Sequence[Path], flags: Sequence[str]) -> Path:
     """The library of `sources` (.cpp files and their headers), alone in a folder.
 
@@ -71,7 +88,7 @@ def shim(framework: Framework, sources: Sequence[Path], flags: Sequence[str]) ->
     ).hexdigest()
     root = options.cache_dir("bridge-shims")
     library = root / f"{framework.name}-{key[:24]}" / f"libdevice_sdk_{framework.name}.so"
-    if library.exists():
+    if _is_sound(library):
         return library
     command = [*_compiler(framework), "-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-Wall"]
     command += [f"-I{bridging.HEADERS[0].parent}", *(str(x) for x in sources if x.suffix == ".cpp")]
@@ -79,7 +96,7 @@ def shim(framework: Framework, sources: Sequence[Path], flags: Sequence[str]) ->
         library.parent.mkdir(parents=True, exist_ok=True)
         with (root / f"{framework.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # of processes that start together, one compiles
-            if not library.exists():
+            if not _is_sound(library):
                 _compile(framework, [*command, *flags], library)
     except OSError as error:
         raise PluginLoadError(
@@ -105,3 +122,5 @@ def _compile(framework: Framework, command: Sequence[str], library: Path) -> Non
                 f"{shlex.join(command)}\n{done.stderr[:4000]}"
             )
         partial.replace(library)
+    with files.replacing(_seal_of(library)) as file:
+        file.write(_digest(library))

@@ -1,5 +1,6 @@
 """A model and its inputs, from a command's arguments."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,11 +16,14 @@ from device_sdk.cli.common import plugin_options
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import suggestion
 from device_sdk.runtime.discovery import default_device, open_target
+from framework_core.io import npy
 
 if TYPE_CHECKING:
     from framework_core.onnx import Model, TensorSpec
 
 _MADE_UP_LIMIT = 2**28  # elements
+#: 1x128, and as Python prints a shape: (1, 128), [1, 128], (128,).
+_SHAPE = re.compile(r"[(\[]? ?(\d{1,18}( ?[xX,*\u00d7 ] ?\d{1,18})*,?)? ?[)\]]?")
 
 model_argument = click.argument("model_path", metavar="MODEL.onnx", type=click.Path(path_type=Path))
 device_option = click.option(
@@ -36,20 +40,11 @@ def _by_name(flag: str, pairs: Sequence[str]) -> dict[str, str]:
     return named
 
 
-def _read_array(path: str) -> HostArray:
-    """Mapped first, so that a header which promises more than the file holds is refused."""
-    try:
-        return np.array(np.lib.format.open_memmap(Path(path).expanduser(), mode="r"))
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError, OverflowError, SyntaxError) as error:
-        raise InvalidArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
-
-
 def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
     if text is not None:
-        if not re.fullmatch(r"(\d{1,18}([x,]\d{1,18})*)?", text.lower().replace(" ", "")):
-            raise InvalidArgumentError(f"--shape {name}={text}: write a shape such as 1x128")
+        found = _SHAPE.fullmatch(" ".join(text.split()))
+        if not found:
+            raise InvalidArgumentError(f"--shape {name}={text:.80}: write a shape such as 1x128")
         return tuple(map(int, re.findall(r"\d+", text)))
     fixed = tuple(n for n in spec.shape or () if isinstance(n, int))
     if fixed != spec.shape:
@@ -63,13 +58,13 @@ def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
 def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
     """Normal values for floats, seeded by name. Integers are 1, which suits ids and masks alike."""
     layout = Layout(spec.dtype, _shape(name, spec, text))
-    if layout.size > _MADE_UP_LIMIT:
+    if math.prod(filter(None, layout.shape)) > _MADE_UP_LIMIT:
         raise InvalidArgumentError(f"{name}: at most {_MADE_UP_LIMIT} elements can be made up")
     click.echo(f"input {name}: {views.describe(layout)}, made up")
     if spec.dtype not in dtypes.FLOATS:
         return np.ones(layout.shape, spec.dtype)
     rng = np.random.default_rng(list(name.encode()))
-    return np.asarray(rng.standard_normal(layout.shape)).astype(spec.dtype)
+    return np.asarray(rng.standard_normal(layout.shape, np.float32)).astype(spec.dtype, copy=False)
 
 
 def model_options(command: Any) -> Any:
@@ -108,7 +103,7 @@ def open_model(
         for flag, path in written.items():
             if path and path.exists() and source.exists() and path.samefile(source):
                 raise InvalidArgumentError(f"{flag} would overwrite {source}")
-    inputs = {name: _read_array(path) for name, path in named_paths.items()}
+    inputs = {name: npy.read(path) for name, path in named_paths.items()}
     model = load(model_path, open_target(target or default_device(), options))
     for name in (named_shapes.keys() | inputs.keys()) - model._specs.keys():
         hint = suggestion(name, model.inputs)

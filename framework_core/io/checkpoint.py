@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from device_sdk import DTypeError, InvalidArgumentError
+from device_sdk import DTypeError, InvalidArgumentError, formats
 from framework_core.io import safetensors
 from framework_core.io.safetensors import PathLike
-from framework_core.io.state import CheckpointError, State, check_fit
+from framework_core.io.state import CheckpointError, State, Stateful, check_fit
 
-_FORMAT, _VERSION = "framework_core.checkpoint", "1"
+_FORMAT, _VERSION = "framework_core.checkpoint", 1
 
 
 class Part(Protocol):
@@ -33,7 +33,7 @@ def _combined(parts: Mapping[str, Part]) -> State:
 
 def save(path: PathLike, /, **parts: Part) -> None:
     """Writes modules, optimisers, scalers, loaders and generators to one file, atomically."""
-    safetensors.write(path, _combined(parts), {_FORMAT: _VERSION})
+    safetensors.write(path, _combined(parts), {_FORMAT: str(_VERSION)})
 
 
 def load(path: PathLike, /, **parts: Part) -> None:
@@ -43,9 +43,18 @@ def load(path: PathLike, /, **parts: Part) -> None:
     version = metadata.get(_FORMAT)
     if version is None:
         raise CheckpointError(f"{path} is no checkpoint; pass what `read` finds to load_state_dict")
-    if version != _VERSION:
-        raise CheckpointError(f"{path} has version {version}, and only {_VERSION} can be read")
+    try:
+        formats.check_version(version.isdecimal() and int(version[:12]), _VERSION)
+    except InvalidArgumentError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
     given = {name: x for name, x in tensors.items() if name.partition(".")[0] in parts}
     check_fit(own, given, str(path))
+    states = {
+        prefix: {name: given[f"{prefix}.{name}"] for name in part.state_dict()}
+        for prefix, part in parts.items()
+    }
     for prefix, part in parts.items():
-        part.load_state_dict({name: given[f"{prefix}.{name}"] for name in part.state_dict()})
+        if isinstance(part, Stateful):
+            part._check_ranges(states[prefix], f"the part {prefix} of {path}")
+    for prefix, part in parts.items():
+        part.load_state_dict(states[prefix])

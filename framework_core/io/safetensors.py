@@ -22,6 +22,7 @@ PathLike = str | os.PathLike[str]
 
 _METADATA = "__metadata__"
 _HEADER_LIMIT = 100_000_000  # the format's own
+_MAX_RANK = 64  # NumPy's
 _CODES = {
     dtype: {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16"}.get(
         dtype, f"{dtype.kind.upper()}{8 * dtype.itemsize}"
@@ -101,6 +102,8 @@ def _entry(name: str, fields: Any) -> _Entry:
         ):
             if code not in _DTYPES:
                 raise CheckpointError(f"tensor {name!r} has the unsupported dtype {code!r:.40}")
+            if len(shape) > _MAX_RANK or max(start, end, *shape) >= 2**64:
+                raise CheckpointError(f"tensor {name!r} has an impossible shape or offset")
             if end - start != math.prod(shape) * _DTYPES[code].itemsize:
                 raise CheckpointError(f"tensor {name!r} cannot be {shape} in {end - start} bytes")
             return _Entry(start, end, name, _DTYPES[code], tuple(shape))

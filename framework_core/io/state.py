@@ -45,6 +45,8 @@ class Stateful:
     """A subclass names its state: attributes in `_NUMBERS`, and whatever `_arrays` returns."""
 
     _NUMBERS: ClassVar[Mapping[str, str]] = {}  # to the dtype in which each is stored
+    #: By the last part of a number's name: its least value, and one that it stays below.
+    _RANGES: ClassVar[Mapping[str, tuple[float, float]]] = {}
 
     def _arrays(self) -> State:
         return {}
@@ -55,9 +57,17 @@ class Stateful:
         state = {name: x.detach() if isinstance(x, Tensor) else x.copy() for name, x in arrays}
         return state | {n: np.asarray(getattr(self, n), t) for n, t in self._NUMBERS.items()}
 
+    def _check_ranges(self, state: State, source: str) -> None:
+        for name, x in state.items():
+            limits = self._RANGES.get(name.rpartition(".")[2])
+            if limits and not x.shape and not limits[0] <= x.item() < limits[1]:
+                raise CheckpointError(f"{source} is damaged: {name!r} cannot be {x.item()}")
+
     def load_state_dict(self, state: State) -> None:
         """Copies `state` into this object. If it does not fit, nothing is changed."""
-        check_fit(self.state_dict(), state, f"the state for {type(self).__name__}")
+        source = f"the state for {type(self).__name__}"
+        check_fit(self.state_dict(), state, source)
+        self._check_ranges(state, source)
         for name, target in self._arrays().items():
             if isinstance(target, Tensor):
                 transfer.write(target, np.asarray(state[name]))

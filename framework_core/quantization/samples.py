@@ -3,27 +3,20 @@
 import contextlib
 import math
 import os
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, UnsupportedError, dtypes
+from device_sdk import DTypeError, InvalidArgumentError, UnsupportedError, dtypes, formats
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import suggestion
+from framework_core.io import npy
 from framework_core.onnx import TensorSpec
 
 _CHUNK_BYTES = 2**24
 _FORTRAN_LIMIT = 2**30  # bytes of an array that has to be read whole
-#: What zipfile and NumPy raise for a damaged archive.
-_DAMAGE = (
-    zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, ValueError, OverflowError,
-    SyntaxError, TypeError, RuntimeError, OSError,
-)  # fmt: skip
 
 
 class _Array(NamedTuple):
@@ -38,7 +31,7 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except (InvalidArgumentError, UnsupportedError):
         raise
-    except _DAMAGE as error:
+    except (*formats.ZIP_DAMAGE, TypeError, OSError) as error:
         raise InvalidArgumentError(f"{what} is damaged: {error}") from None
 
 
@@ -52,23 +45,12 @@ def _in_memory(name: str, given: Any) -> _Array:
 
 def _member(stream: IO[bytes], size: int, what: str) -> _Array:
     """One .npy file of an archive. No more is read than is asked for."""
-    npy = np.lib.format
-    old = npy.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-        stream
-    )
-    if dtype.hasobject:
-        raise InvalidArgumentError(
-            f"{what} holds pickled objects, which are never loaded. Save one array of numbers, "
-            "with samples of equal shape"
-        )
-    first, row = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
-    if min(shape, default=0) < 0 or first + math.prod(shape) * dtype.itemsize != size:
-        raise ValueError(f"its {size} bytes do not suit {TensorSpec(dtype, shape)}")
+    found = dtype, shape, fortran, first = npy.header(stream, size, what)
+    row = math.prod(shape[1:]) * dtype.itemsize
     if fortran and size > _FORTRAN_LIMIT:
         raise UnsupportedError(f"{what} is over 1 GiB in Fortran order: use np.ascontiguousarray")
     if fortran:
-        return _in_memory(what, np.frombuffer(stream.read(), dtype).reshape(shape, order="F"))
+        return _in_memory(what, found.shaped(np.frombuffer(stream.read(size), dtype)))
 
     def rows(start: int, stop: int) -> HostArray:
         with _reading(what):
@@ -92,7 +74,7 @@ def _archive(path: Path, stack: contextlib.ExitStack) -> dict[str, _Array]:
             "Write it with numpy.savez(FILE, INPUT=samples)"
         )
     with _reading(str(path)):
-        archive = stack.enter_context(zipfile.ZipFile(file))
+        archive = stack.enter_context(formats.open_zip(file))
     arrays = {}
     for info in archive.infolist():
         name = info.filename.removesuffix(".npy")
@@ -135,7 +117,7 @@ class Samples:
         stack: contextlib.ExitStack,
     ) -> None:  # fmt: skip
         if isinstance(source, str | os.PathLike):
-            arrays = _archive(Path(source).expanduser(), stack)
+            arrays = _archive(Path(os.path.expanduser(source)), stack)  # noqa: PTH111
         elif isinstance(source, Mapping):
             with _reading("the calibration data"):
                 arrays = {name: _in_memory(name, x) for name, x in source.items()}

@@ -95,6 +95,8 @@ def test_what_is_declined_is_unsupported_and_never_passed(specimen):
     assert declined == {
         "state": "unsupported",
         "unsupported": 8,
+        **dict.fromkeys(("passed", "failed", "skipped", "expected_failures"), 0),
+        "routes": {},
         "reasons": ["not in this dtype"],
     }
 
@@ -140,6 +142,8 @@ def test_a_vendors_declarations_are_applied_shown_and_audited(faulty, tmp_path):
         ('[[wider_bound]]\nop = "exp"\nfactor = inf\nreason = "x"', "factor must be"),
         ('[[wider_bound]]\nop = "exp"\nreason = "x"', "needs a factor"),
         ("wider_bound = 3", "not a table"),
+        ('[[expected_failure]]\nop = ["exp", "log"]\nreason = "x"', "op must be one name"),
+        ("a." * 20 + "a = 1", "more than 16 dotted parts"),
         ("level = memory", "not valid TOML.*line 1"),
     ],
 )
@@ -147,6 +151,11 @@ def test_a_wrong_configuration_is_explained(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text, encoding="utf-16")
     with pytest.raises(sdk.InvalidArgumentError, match=rf"c\.toml: .*{message}"):
         config.read(tmp_path / "c.toml")
+
+
+def test_a_case_may_be_named_with_its_ops_namespace():
+    parsed = config.parse('[[expected_failure]]\ncase = "dsdk.exp/float32/3"\nreason = "x"')
+    assert parsed.expected_failures[0].case == "exp/float32/3"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +174,9 @@ def test_wrong_usage_exits_with_2(arguments, text):
 
 
 def test_a_misregistered_kernel_fails_even_a_run_of_one_op(tmp_path, specimen):
-    library = building.build_specimen(tmp_path, {".op_version = 1,": ""})
+    library = building.build_specimen(
+        tmp_path, {".op = rows[i].op, .op_version = 1,": ".op = rows[i].op,"}
+    )
     assert "has no version 0" in device_sdk("check", library, "--ops", "tanh", status=1).stdout
     printed = device_sdk("check", specimen, "--ops", "sin").stdout
     assert "Not tested: sin in any dtype: no kernel" in printed

@@ -41,8 +41,9 @@ def test_made_up_inputs_differ(folder):
     assert np.load("out.npz")["c"].all()
 
 
-def test_a_shape_makes_up_an_input(folder):
-    assert "output hidden: float32[1,128,8]" in invoke("--shape", "ids=1X128").output
+@pytest.mark.parametrize("shape", ["1X128", "1 * 128", "(1, 128)", "[1,128]", "1\u00d7128"])
+def test_a_shape_makes_up_an_input(folder, shape):
+    assert "output hidden: float32[1,128,8]" in invoke("--shape", f"ids={shape}").output
 
 
 @pytest.mark.parametrize(
@@ -50,9 +51,10 @@ def test_a_shape_makes_up_an_input(folder):
     [
         ([], "--shape ids=1x1"),
         (["--shape", "id=1x2"], "Did you mean 'ids'"),
-        (["--shape", "ids=1*2"], "such as 1x128"),
+        (["--shape", "ids=1.5x2"], "such as 1x128"),
         (["--shape", "ids=99999x99999"], "at most"),
-        (["--input", "ids=objects.npy"], "not a whole .npy file of numbers"),
+        (["--shape", f"ids=0x{10**17}"], "at most"),
+        (["--input", "ids=objects.npy"], "pickled objects, which are never loaded"),
         (["--input", "ids=cut.npy"], "not a whole .npy file of numbers"),
         (["--input", "ids=absent.npy"], "No such file"),
         (["--input", "my ids.npy"], "NAME=VALUE"),

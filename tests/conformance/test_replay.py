@@ -14,7 +14,9 @@ import device_sdk as sdk
 from device_sdk import conformance
 from device_sdk._native import Array
 from device_sdk.conformance import replay, replay_file
+from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.ops import CATALOGUE
+from device_sdk.ops.sampling import Draw
 from device_sdk.runtime import planner, transfer
 from device_sdk.runtime.values import Scalar
 
@@ -126,6 +128,36 @@ def rewritten(path, change):
     return path.with_name("changed.zip")
 
 
+def one_call(path, op, dtype):
+    drawn = op.sample(Draw([0], "small", "plain"), dtype)
+    operands = [np.asarray(x) if isinstance(x, np.generic) else x for x in drawn.operands]
+    signature, values = op.lower(operands, drawn.keywords)
+    calls = Subgraph.of_call(op, signature, compiled=False)
+    replay.save(path, calls, [x for x in values if x is not None])
+    return calls
+
+
+def test_a_call_of_each_op_is_read_back(tmp_path):
+    for op in CATALOGUE.values():
+        for dtype in {op.dtypes[0], op.dtypes[-1]}:
+            calls = one_call(tmp_path / "call", op, dtype)
+            assert replay.load(tmp_path / "call", CATALOGUE.__getitem__)[0] == calls
+
+
+def test_an_attribute_that_no_host_would_pass_is_refused(tmp_path):
+    one_call(tmp_path / "call", CATALOGUE["softmax"], np.dtype("float32"))
+    path = rewritten(tmp_path / "call", lambda m, _: m["nodes"][0]["attributes"].update(axis=-1))
+    with pytest.raises(sdk.InvalidArgumentError, match="cannot have axis=-1"):
+        replay.load(path, CATALOGUE.__getitem__)
+
+
+def test_a_method_of_compression_that_may_expand_without_limit_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("replay.json", "{}")
+    with pytest.raises(sdk.InvalidArgumentError, match="neither stored nor deflated"):
+        replay.load(tmp_path / "a", CATALOGUE.__getitem__)
+
+
 def test_a_wrong_file_is_explained(saved):
     def huge(manifest, members):
         manifest["inputs"][1]["layout"]["shape"] = [2**20, 2**20]
@@ -140,6 +172,8 @@ def test_a_wrong_file_is_explained(saved):
         "results of other shapes": lambda m, _: m["nodes"][-1]["outputs"][0].update(shape=[1, 2]),
         "has version 1, not 9": lambda m, _: m["nodes"][0].update(version=9),
         "limit is 4": huge,
+        "version must be a whole number": lambda m, _: m.pop("version"),
+        "tanh has other attributes": lambda m, _: m["nodes"][0]["attributes"].update(axis=0),
     }
     for message, change in changes.items():
         with pytest.raises(sdk.InvalidArgumentError, match=f"changed.zip: .*{message}"):

@@ -158,3 +158,9 @@ def test_a_captured_step_has_the_gradients(device, defined):
         grad = step(fc.asarray(t, device=device))
         np.testing.assert_allclose(grad.numpy(), np.cos(t) + 2 * np.sin(t))
     assert len(calls) < 3, "a replay runs no Python"
+
+
+def test_a_name_that_a_plugin_in_use_lacks_is_refused_at_once(device):
+    with pytest.raises(UnsupportedError, match=r"Did you mean 'acme\.polar'"):
+        custom_op("acme.polarr")
+    assert custom_op("unopened.polarr").name == "unopened.polarr"

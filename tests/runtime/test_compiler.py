@@ -146,6 +146,15 @@ def test_a_binary_is_loaded_only_for_the_same_graph_constants_and_version(open_d
     assert [is_loaded(), is_loaded()] == [0, 1]
 
 
+def test_a_binary_under_anothers_name_reads_as_absent(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path))
+    binaries.write("acme", "a", b"code")
+    assert binaries.read("acme", "a") == b"code"
+    (file,) = tmp_path.rglob("a")
+    file.rename(file.with_name("b"))
+    assert binaries.read("acme", "b") is None
+
+
 def test_the_cache_is_bounded_and_may_be_unwritable(open_device, tmp_path, monkeypatch):
     monkeypatch.setattr(binaries, "MAX_BYTES", 100)
     device = open_device(Storing())

@@ -42,6 +42,11 @@ def test_a_wrong_option_is_an_error(variable, text):
     assert text in outcome(variable)
 
 
+def test_a_value_that_no_c_string_can_hold_is_an_error():
+    assert "is not UTF-8 text" in outcome("threads=1\udcff")
+    assert "is not UTF-8 text" in outcome("", "device_sdk.configure('custom_cpu', threads='1\\0')")
+
+
 def test_options_cannot_change_once_the_plugin_is_in_use():
     sdk.get_device("custom_cpu")
     with pytest.raises(ValueError, match="already in use"):

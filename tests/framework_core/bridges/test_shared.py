@@ -1,5 +1,6 @@
 """What both bridges stand on: the address range, the private table, and the shim's build."""
 
+import ctypes
 import re
 import sys
 
@@ -84,6 +85,15 @@ def test_a_shim_is_built_once_for_each_version_and_failures_are_explained(tmp_pa
     assert building.shim(framework, [source], []) == library
     with pytest.raises(sdk.PluginLoadError, match=r"needs a C\+\+ compiler, but CXX names absent"):
         building.shim(framework._replace(version="1.1"), [source], [])
+
+
+def test_a_damaged_shim_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path))
+    source, framework = tmp_path / "shim.cpp", building.Framework("acme", "1.0", tmp_path)
+    source.write_text('extern "C" __attribute__((visibility("default"))) int f() { return 7; }')
+    library = building.shim(framework, [source], [])
+    library.write_bytes(library.read_bytes()[:40])
+    assert ctypes.CDLL(building.shim(framework, [source], [])).f() == 7
 
 
 def test_a_missing_or_untested_framework_is_explained(monkeypatch):

@@ -66,6 +66,7 @@ def entry(dtype="U8", shape=(2,), offsets=(0, 2)):
         ({"w": entry("BOOL")}, "'w' holds a bool"),
         ({"v": entry(), "w": entry()}, "'w' starts at 0"),
         ({"v": entry(), "w": entry(shape=(0, 2**70), offsets=(2, 2))}, "'w' has an impossible"),
+        ({"w": entry(shape=(2**60,) * 65)}, "'w' has an impossible"),
         ({"w": entry(shape=(2**50,), offsets=(0, 2**50))}, "lost 'w'"),
         ({"w": entry(shape=(1,), offsets=(0, 1))}, "after its last tensor"),
         ({"w": entry(), "__metadata__": {"a": 1}}, "metadata"),

@@ -74,7 +74,7 @@ def test_a_sample_may_be_a_whole_input():
         ({"x": X.T, "ids": IDS}, r"is float32\[3,5\], and the input is float32\[n,3\]"),
         ({"x": X[0, 0], "ids": IDS}, "first axis must count the samples"),
         ({"x": X.astype("u1"), "ids": IDS}, "Give floats"),
-        ({"x": X.astype(str), "ids": IDS}, "Give floats"),
+        ({"x": X.astype(str), "ids": IDS}, "Give floats|data.npz.* holds <U32, not numbers"),
         ({"x": X, "ids": IDS / 2}, "Give integers"),
         ({"x": changed(X, (3, 1), np.nan), "ids": IDS}, "sample 3 of 'x' holds nan, which is not"),
         ({"x": changed(X, (4, 0), -np.inf), "ids": IDS}, "sample 4 of 'x' holds -inf"),

@@ -1,5 +1,6 @@
 """Discovery, broken runtimes, the program cache and tuning."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -199,6 +200,13 @@ def test_a_build_failure_shows_the_compilers_log():
     device = Driver().device
     with pytest.raises(device_sdk.DeviceError, match="no_such_variable"):
         programs.build(device.context, "kernel void f() { no_such_variable++; }", device.cache)
+
+
+def test_kept_tiles_of_another_form_or_size_are_ignored():
+    default = products.DEFAULT_TILES["cpu"]
+    assert tuning._decoded(json.dumps(default._asdict()).encode(), "cpu") == default
+    for change in ({"novelty": 1}, {"depth": 0}, {"depth": 2**20}, {"depth": "64"}):
+        assert tuning._decoded(json.dumps(default._asdict() | change).encode(), "cpu") is None
 
 
 def test_tuning_shows_progress_and_keeps_the_fastest_right_tiles(

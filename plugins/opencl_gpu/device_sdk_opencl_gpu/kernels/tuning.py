@@ -38,12 +38,26 @@ def choose_tiles(device: OpenCLDevice, tune: str) -> None:
     """Sets `device.tuned_tiles`. `tune` is the option's value."""
     variant = device.profile.variant
     key = "".join(map(sources.text, products.files(variant)))
-    kept = device.cache.read("tiles", key)
+    kept = _decoded(device.cache.read("tiles", key), variant)
     if tune == "again" or (tune == "on" and kept is None):
         device.tuned_tiles = _search(device)
         device.cache.write("tiles", key, json.dumps(device.tuned_tiles._asdict()).encode())
-    elif kept is not None:
-        device.tuned_tiles = Tiles(**json.loads(kept))
+    else:
+        device.tuned_tiles = kept
+
+
+def _decoded(entry: bytes | None, variant: str) -> Tiles | None:
+    """None for an entry with other fields, or with tiles beyond the range of today's search."""
+    try:
+        tiles = Tiles(**json.loads(entry or b""))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    largest = products.DEFAULT_TILES[variant]._asdict()
+    for fields, settings in _CHOICES[variant]:
+        for field, values in zip(fields, zip(*settings, strict=True), strict=True):
+            largest[field] = max(largest[field], *values)
+    sound = all(type(n) is int and 0 < n <= largest[key] for key, n in tiles._asdict().items())
+    return tiles if sound else None
 
 
 def _search(device: OpenCLDevice) -> Tiles:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from device_sdk.plugin import Host
 
+_MAX_ENTRY = 256 << 20  # bytes
+
 
 class Cache:
     """An entry starts with a digest of its key and contents, so that damage reads as absence.
@@ -24,6 +26,8 @@ class Cache:
     def read(self, kind: str, key: str) -> bytes | None:
         path = self._path(kind, key)
         try:
+            if not path.is_file() or path.stat().st_size > _MAX_ENTRY:
+                return None
             entry = path.read_bytes()
         except OSError:
             return None
