@@ -1,7 +1,7 @@
 """Reverse-mode automatic differentiation.
 
-`variable` is what a tensor offers, `record` builds the graph as ops run, `graph` runs it
-backwards, and `rules` is the table of gradients. The last three load when first needed.
+`variable` is what a tensor offers, `record` builds the `graph` as ops run, `engine` runs it
+backwards, and `rules` is the table of gradients. All but the first load when first needed.
 """
 
 from framework_core.autograd.variable import AutogradError, no_grad

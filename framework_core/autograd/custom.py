@@ -8,8 +8,9 @@ from device_sdk import UnsupportedError, dtypes
 from device_sdk import layout as views
 from device_sdk.custom import decomposition_of
 from device_sdk.ops.definition import OpDef
+from framework_core.autograd.engine import backward
 from framework_core.autograd.formula import sum_to, widened, zeros
-from framework_core.autograd.graph import Edge, Flow, Gradient, Node, backward
+from framework_core.autograd.graph import Edge, Flow, Gradient, Node
 from framework_core.autograd.variable import RECORDING, AutogradError, Leaf, intercepting
 from framework_core.custom import custom_op
 from framework_core.tensor import Tensor, ops

@@ -133,7 +133,7 @@ class Variable(Array):
         if gradient is None and self.size != 1:
             raise AutogradError(f"backward of {views.describe(self._layout)} needs a gradient")
         seed = None if gradient is None else self._checked_gradient(gradient)
-        _module("graph").backward(self, seed, retain_graph)
+        _module("engine").backward(self, seed, retain_graph)
 
     def _moved(self, device: Device) -> Self:
         """A copy on another device, from which gradients come back."""

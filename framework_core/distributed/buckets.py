@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
 from device_sdk._native import Layout
-from framework_core.autograd.graph import Totals
+from framework_core.autograd.engine import Totals
 from framework_core.autograd.variable import Leaf
 from framework_core.distributed.collectives import start_all_reduce
 from framework_core.distributed.groups import Group

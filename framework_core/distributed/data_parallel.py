@@ -15,8 +15,9 @@ from device_sdk import CaptureError, DTypeError, Error, InvalidArgumentError
 from device_sdk import layout as views
 from device_sdk._native import current_tracer
 from device_sdk.dtypes import HostArray
-from framework_core.autograd import graph
-from framework_core.autograd.graph import Edge, Gradient, Totals
+from framework_core.autograd import engine
+from framework_core.autograd.engine import Totals
+from framework_core.autograd.graph import Edge, Gradient
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf, intercepting
 from framework_core.conversion import asarray
 from framework_core.distributed import job
@@ -70,7 +71,7 @@ class DataParallel(Module):
         self._accumulating = False
         if group.size > 1:
             _replicas[next(_ages)] = self
-            graph.run_pass = _run_pass
+            engine.run_pass = _run_pass
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return self.module(*inputs, **keywords)
@@ -202,17 +203,17 @@ def _reached(
 def _run_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
     replicas = list(_replicas.values())
     is_needed = not all(replica._accumulating for replica in replicas)
-    last_steps = graph.last_steps(edge.target) if is_needed else {}
+    last_steps = engine.last_steps(edge.target) if is_needed else {}
     reached = list(_reached(replicas, last_steps)) if last_steps else []
     if not reached:
-        return graph.flow_back([(edge, seed)], retain)
+        return engine.flow_back([(edge, seed)], retain)
     _refuse_capture()
     if hasattr(_thread, "busy"):
         raise AutogradError("a backward pass within another cannot reach DataParallel's parameters")
     buckets = [pair for plan, own in reached for pair in plan.buckets(own, last_steps)]
     averaging, _thread.busy = Averaging(buckets, last_steps), True
     try:
-        totals = graph.flow_back(
+        totals = engine.flow_back(
             [(edge, seed)], retain, before=lambda node, so_far: averaging.advance(node.time, so_far)
         )
         averaging.finish(totals)

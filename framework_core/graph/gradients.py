@@ -6,7 +6,8 @@ from typing import Any
 from device_sdk import Error
 from device_sdk import layout as views
 from device_sdk._native import Array, Layout
-from framework_core.autograd.graph import Edge, Flow, Gradient, Node, flow_back
+from framework_core.autograd.engine import flow_back
+from framework_core.autograd.graph import Edge, Flow, Gradient, Node
 from framework_core.autograd.variable import AutogradError, Leaf
 from framework_core.graph.compiled import Compiled
 from framework_core.graph.ir import Graph, Value
