@@ -1,6 +1,7 @@
 """The op catalogue."""
 
 from device_sdk.ops import (
+    attention,
     convolution,
     elementwise,
     indexing,
@@ -22,6 +23,7 @@ _FAMILIES = (
     reductions,
     indexing,
     products,
+    attention,
     normalisation,
     convolution,
     pooling,

@@ -1,0 +1,127 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray
+from device_sdk.errors import InvalidArgumentError
+from device_sdk.ops import normalisation, rules
+from device_sdk.ops.bounds import Bound, Precision, underflow
+from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.products import RESIDUAL, check_inner, plus
+from device_sdk.ops.sampling import Draw, Sample
+
+
+def _attention_rule(
+    query: Layout, key: Layout, value: Layout, mask: Layout | None, residual: Layout | None, *,
+    scale: float | None = None, causal: bool = False,
+) -> Signature:  # fmt: skip
+    if mask is not None and mask.dtype not in dtypes.FLOATS:
+        raise InvalidArgumentError("the mask is added to the scores, so it must be a float tensor")
+    dtype = rules.common_dtype((query, key, value, residual), dtypes.FLOATS)
+    operands = (query, key, value)
+    if min(len(x.shape) for x in operands) < 2:
+        raise InvalidArgumentError("query, key and value must be [..., length, depth]")
+    (queries, depth), keys = query.shape[-2:], key.shape[-2]
+    check_inner(depth, key.shape[-1])
+    check_inner(keys, value.shape[-2])
+    batch = views.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    inputs = [rules.view(x, dtype, batch + x.shape[-2:]) for x in operands]
+    scores = rules.optional_view(mask, dtype, (*batch, queries, keys))
+    scale = max(depth, 1) ** -0.5 if scale is None else float(scale)
+    out = Layout(dtype, (*batch, queries, value.shape[-1]))
+    attributes: dict[str, float] = {"scale": scale, "causal": int(bool(causal))}
+    added = rules.optional_view(residual, dtype, out.shape)
+    return Signature([*inputs, scores, added], [out], attributes)
+
+
+def _weights(
+    query: HostArray, key: HostArray, mask: HostArray | None, scale: float, causal: int
+) -> Any:
+    scores = query @ key.swapaxes(-1, -2) * scale + (0 if mask is None else mask)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
+    return normalisation.softmax(scores, axis=-1)
+
+
+def _attention(
+    query: HostArray, key: HostArray, value: HostArray, mask: HostArray | None,
+    residual: HostArray | None, *, scale: float, causal: int,
+) -> Any:  # fmt: skip
+    return plus(_weights(query, key, mask, scale, causal) @ value, residual)
+
+
+def _attention_sample(draw: Draw, dtype: DType) -> Sample:
+    batch = draw.batch()
+    queries, keys, depth, width = (min(n, 300) for n in draw.extents(4, elements=200_000))
+    shapes = ((queries, depth), (keys, depth), (keys, width), (queries, keys))
+    spread = 6 if draw.values == "stress" else 1
+    query, key, value, mask = (draw.rng.normal(0, spread, batch + shape) for shape in shapes)
+    if draw.values in ("special", "wide"):
+        hidden = draw.rng.random(mask.shape) < 0.5
+        hidden[..., :1] = False
+        mask[hidden] = -np.inf if draw.values == "special" else float(dtypes.finfo(dtype).min)
+    operands = [dtypes.convert(x, dtype) for x in (query, key, value, mask)]
+    keywords = {"scale": draw.choice((None, 0.3)), "causal": draw.flag()}
+    masked = draw.choice((None, operands[3], operands[3]))
+    residual = draw.array((*batch, queries, width), dtype, tame=True) if draw.flag() else None
+    return Sample([*operands[:3], masked, residual], keywords)
+
+
+def _attention_error(
+    p: Precision, result: HostArray, query: HostArray, key: HostArray, value: HostArray,
+    mask: HostArray | None, residual: HostArray | None, scale: float, causal: int,
+) -> Any:  # fmt: skip
+    weights = _weights(query, key, mask, scale, causal)
+    magnitude = np.abs(query) @ np.abs(key.swapaxes(-1, -2)) * abs(scale)
+    shift = (p.summing(query.shape[-1] + 1) + 4 * p.compute + 2 * p.product) * magnitude
+    shift = np.where(weights > 0, shift + (0 if mask is None else 2 * p.compute * np.abs(mask)), 0)
+    # An error in a score is a relative error in its weight, and through the sum in all others.
+    # The weights may be stored in the operands' dtype on their way to the second product.
+    relative = shift + (shift * weights).sum(-1, keepdims=True) + p.storage + 2 * p.product
+    relative = relative + 2 * p.summing_at_worst(key.shape[-2] + 4) + 8 * p.compute
+    relative = relative + (0 if residual is None else p.storage)  # stored before it is added
+    return (weights * relative + underflow(p)) @ np.abs(value)
+
+
+def _attention_parts(
+    o: Any, query: Any, key: Any, value: Any, mask: Any, residual: Any, **attributes: Any
+) -> Any:
+    if residual is not None:  # a kernel that declines the residual still does the rest
+        return o.add(o.attention(query, key, value, mask, **attributes), residual)
+    return _attention_steps(o, query, key, value, mask, **attributes)
+
+
+@rules.in_float32
+def _attention_steps(
+    o: Any, query: Any, key: Any, value: Any, mask: Any, *, scale: float, causal: int
+) -> Any:
+    rank = len(key.shape)
+    scores = o.matmul(query, key.permute((*range(rank - 2), rank - 1, rank - 2)))
+    scores = o.multiply(scores, scale)
+    if mask is not None:
+        scores = o.add(scores, mask)
+    if causal:
+        rows, columns = (o.iota(length=n, dtype=dtypes.int32) for n in scores.shape[-2:])
+        scores = o.where(o.less_equal(columns, rows[:, None]), scores, -math.inf)
+    return o.matmul(o.softmax(scores), value)
+
+
+# fmt: off
+OPS = (
+    OpDef("attention", "composite",
+          "softmax(query[..., q, d] @ key[..., k, d]^T * scale + mask[..., q, k]) @ "
+          "value[..., k, e] + residual[..., q, e]. All tensors have the same leading axes. If "
+          "causal, query i sees the keys up to i. The product is 0 where k is 0, and NaN for a "
+          "query that sees only minus infinity.",
+          (Input("query"), Input("key"), Input("value"), Input("mask", optional=True), RESIDUAL),
+          dtypes.FLOATS, _attention_rule, _attention, _attention_sample,
+          Bound(2, _attention_error, "the errors of both products and the softmax", False),
+          _attention_parts, {"scale": "float", "causal": "int"}),
+)
+# fmt: on
