@@ -39,7 +39,6 @@ class Fault(NamedTuple):
 
 SHORT = 20  # seconds, for a fault that shows only when time runs out
 SUM = "all_reduce/float32/sum"
-GET = "char *dst = address(c->device, call->dst, call->dst_offset);"
 GIVE = "const char *src = address(c->device, call->src, call->src_offset);"
 COPIED = "queued.calls[i] = *calls[i];"
 QUEUE = "return enqueue(stream, run_group, &queued, sizeof queued, sink);"

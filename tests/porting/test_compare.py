@@ -17,7 +17,6 @@ from device_sdk.ops import CATALOGUE
 from framework_core import optim, random
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
-IDS = np.arange(6).reshape(2, 3)
 
 
 @pytest.fixture

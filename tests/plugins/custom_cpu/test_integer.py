@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import windows
 from support.layouts import LAYOUTS, place
+from support.packing import frozen, packed_bytes
 
 import framework_core as fc
 from device_sdk.ops import CATALOGUE
@@ -40,20 +41,8 @@ def on(device, *arrays):
     return [None if x is None else fc.asarray(x, device=device) for x in arrays]
 
 
-def frozen(values, device, layout="rows"):
-    tensor = place(values, layout, device)
-    tensor._freeze()
-    return tensor
-
-
 def product(a, b, a_zero=0, b_zero=0):
     return ((a.astype(float) - a_zero) @ (b.astype(float) - b_zero)).astype(np.int64)
-
-
-def packed_bytes(device):
-    device.synchronize()
-    free, total = device.memory_capacity()
-    return total - free - device.memory_stats().reserved
 
 
 @pytest.mark.parametrize("kind", ["small", "outliers", "full"])

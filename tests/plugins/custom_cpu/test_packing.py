@@ -5,23 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.layouts import LAYOUTS, place, whole_numbers
+from support.layouts import LAYOUTS, whole_numbers
+from support.packing import frozen, packed_bytes
 
 import framework_core as fc
 from framework_core import functional
-
-
-def frozen(values, device, layout="rows"):
-    tensor = place(values, layout, device)
-    tensor._freeze()
-    return tensor
-
-
-def packed_bytes(device):
-    """What the plugin has in use beyond the host's own allocations."""
-    device.synchronize()
-    free, total = device.memory_capacity()
-    return total - free - device.memory_stats().reserved
 
 
 def check_product(x, weight, values):

@@ -20,7 +20,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk._native import Layout
 from device_sdk.dtypes import DType
 from framework_core.autograd import rules
 from framework_core.tensor import Tensor
@@ -74,11 +73,6 @@ def backward(
         zip(wanted, rules.gradients(name, g, operands, keywords, out, wanted), strict=True)
     )
     return [found.get(i) for i in range(len(outs))]
-
-
-def shaped(shape: Ints, like: Tensor) -> Tensor:
-    """An operand of which a gradient rule reads only the layout."""
-    return Tensor._phantom(like.device, Layout(like.dtype, shape))
 
 
 def number(value: Any, dtype: DType) -> Any:
