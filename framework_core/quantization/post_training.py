@@ -22,6 +22,7 @@ from framework_core.quantization.report import Report
 from framework_core.quantization.samples import Samples
 
 PathLike = str | os.PathLike[str]
+_MAX_REPEATS = 1024  # of a sample, so that a declared extent cannot take any amount of memory
 
 
 def _check_output(output: Path, sources: Iterable[Path]) -> None:
@@ -31,6 +32,14 @@ def _check_output(output: Path, sources: Iterable[Path]) -> None:
     for source in sources:
         if output.exists() and source.exists() and output.samefile(source):
             raise InvalidArgumentError(f"the output would overwrite {source}")
+
+
+def _check_batch(samples: Samples) -> None:
+    if (size := samples.fixed_batch) and size > _MAX_REPEATS * samples.count:
+        raise InvalidArgumentError(
+            f"the model takes batches of {size:,}, and {samples.count:,} calibration samples are "
+            f"too few to fill one: each is repeated at most {_MAX_REPEATS} times"
+        )
 
 
 def _check_layers(network: Network, placement: Placement, left: list[str]) -> None:
@@ -71,6 +80,7 @@ def quantize_onnx(
     with contextlib.ExitStack() as stack:
         specs = {info.name: spec_of(info, "input") for info in network.inputs}
         samples = Samples(calibration, specs, stack)
+        _check_batch(samples)
         opening.unflatten_softmaxes(network, next(samples.batches(1))[1])
         products, left = find_products(network)
         placement = place(network, products, skip, known)

@@ -296,6 +296,13 @@ def test_what_cannot_be_quantised_says_why(tmp_path, model, options, message):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_fixed_batch_is_not_filled_without_bound(tmp_path):
+    model = _rows("y = MatMul(x, w)", w=(8, 8))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2**40
+    with pytest.raises(sdk.InvalidArgumentError, match="2 calibration samples are too few"):
+        quantize_onnx(model, {"x": normal(2, 8)}, tmp_path / "out.onnx")
+
+
 @pytest.mark.parametrize("flag", [2, -1])
 def test_any_flag_but_zero_transposes(tmp_path, flag):
     model = _rows(f"y = Gemm <transB = {flag}> (x, w)", w=(5, 8))
