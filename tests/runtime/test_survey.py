@@ -1,0 +1,73 @@
+"""`device-sdk list` outlives plugins that crash, exit or hang."""
+
+import os
+
+import pytest
+
+import device_sdk as sdk
+from device_sdk.runtime import discovery, survey
+
+CRASHES_IN_DISCOVER = """
+import os, signal
+from device_sdk.plugin import Plugin
+
+class plugin(Plugin):
+    name, version = "fragile", "1"
+
+    def discover(self, config):
+        print("probing the bus", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.fixture
+def provide(tmp_path, monkeypatch):
+    """Makes these files the only plugins of the process that lists them."""
+    hide = "import importlib.metadata as m; m.entry_points = lambda **_: []"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def provide(*libraries, **sources):
+        for name, source in sources.items():
+            (tmp_path / f"{name}.py").write_text(source)
+        paths = [*(tmp_path / f"{name}.py" for name in sources), *libraries]
+        monkeypatch.setenv("DEVICE_SDK_PLUGINS", os.pathsep.join(map(str, paths)))
+
+    return provide
+
+
+def test_a_plugin_that_ends_the_process_costs_only_its_entry(provide, specimen):
+    provide(specimen, exits="import os; os._exit(3)", crashes=CRASHES_IN_DISCOVER)
+    exits, crashes, sound = survey.survey()
+    assert (exits.name, exits.origin.endswith("exits.py")) == (None, True)
+    assert exits.error == "while it loaded, the process exited with status 3"
+    assert crashes.name == "fragile"
+    assert crashes.error == "while it loaded, the process crashed: Killed\nprobing the bus"
+    assert (sound.error, list(sound.devices)) == (None, ["specimen:0", "specimen:1"])
+
+
+def test_the_entries_are_those_of_list_plugins_and_prints_stay_out_of_stdout(
+    provide, specimen, monkeypatch, capfd
+):
+    provide(specimen, noisy="print('a banner')")
+    found = survey.survey()
+    assert capfd.readouterr() == ("", "a banner\n")
+    registry = discovery.Registry()
+    monkeypatch.setattr("device_sdk.runtime.inventory.registry", registry)
+    monkeypatch.setattr(discovery, "_entry_points", list)
+    assert found == sdk.list_plugins()
+    registry.plugin("specimen").close()
+
+
+@pytest.mark.heavy
+def test_a_plugin_that_hangs_is_given_up(provide, monkeypatch):
+    monkeypatch.setattr(survey, "_SECONDS", 5)
+    provide(hangs="import time; time.sleep(600)")
+    (entry,) = survey.survey()
+    assert entry.error == "while it loaded, the process hung: there was no answer within 5 s"
+
+
+def test_a_death_that_no_plugin_caused_is_an_error(provide, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(4)")
+    with pytest.raises(sdk.PluginLoadError, match="lists the plugins exited with status 4"):
+        survey.survey()
