@@ -14,7 +14,8 @@ ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
 def check_version(found: object, newest: int) -> None:
     """A reader calls this first, since all else in a later version may mean something new."""
     if type(found) is not int or not 0 < found < 2**31:
-        raise InvalidArgumentError(f"its version must be a whole number, such as {newest}")
+        hint = ", without quotes" * isinstance(found, str)
+        raise InvalidArgumentError(f"its version must be a whole number, such as {newest}{hint}")
     if found > newest:
         raise InvalidArgumentError(
             f"its format has version {found}, and this SDK reads {newest}: upgrade device-sdk"

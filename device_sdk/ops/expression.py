@@ -38,6 +38,13 @@ class Apply:
 Term: TypeAlias = Name | Apply | bool | int | float | str | tuple[int, ...] | None
 
 
+def check_integers(tree: ast.AST) -> None:
+    """Python cannot even print the largest integers that it parses."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value >= 2**64:
+            raise InvalidArgumentError(f"the integer {hex(node.value):.40} does not fit in 64 bits")
+
+
 def parse(text: str) -> tuple[Term, ...]:
     """The results: one, or those that the last statement lists with commas."""
     if len(text) > MAX_LENGTH:
@@ -47,6 +54,8 @@ def parse(text: str) -> tuple[Term, ...]:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = getattr(error, "msg", "it is empty or nested too deeply")
         raise InvalidArgumentError(f"cannot read {text!r:.200}: {reason}") from None
+    for statement in (*steps, last):
+        check_integers(statement)
     named: dict[str, Term] = {}
     for step in steps:
         match step:

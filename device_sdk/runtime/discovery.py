@@ -75,7 +75,7 @@ class Source:
 
     @classmethod
     def of_file(cls, path: str | os.PathLike[str]) -> "Source":
-        file = Path(path).expanduser().absolute()
+        file = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - needs no home
         return cls(str(file), lambda: _locate_file(file))
 
     def load(self) -> Plugin | None:

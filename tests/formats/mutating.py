@@ -1,5 +1,6 @@
 """Changes that keep a file's outer structure sound, so that they reach the checks behind it."""
 
+import copy
 import io
 import re
 import zipfile
@@ -34,7 +35,7 @@ def spoil(tree, rng):
         case 2 | 3 if type(parent[key]) is int:
             parent[key] = rng.choice((*EDGES, parent[key] + 1, parent[key] - 1))
         case _:
-            parent[key] = rng.choice(alike)
+            parent[key] = copy.deepcopy(rng.choice(alike))
 
 
 def reworded(text, rng, vocabulary=()):

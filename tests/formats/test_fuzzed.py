@@ -191,9 +191,9 @@ def custom_op(rng, folder):
 
 
 def _tamper(folder, rng):
-    """Damages the two entries under `folder`, or puts something else in the place of one."""
+    """Mostly damages one of two entries under `folder`, or puts something else in its place."""
     first, second = rng.sample(sorted(p for p in folder.rglob("*") if p.is_file()), 2)
-    match rng.randrange(6):
+    match rng.randrange(7):
         case 0:
             first.write_bytes(second.read_bytes())
         case 1:
@@ -201,7 +201,7 @@ def _tamper(folder, rng):
             rng.choice((os.mkdir, os.mkfifo))(first)
         case 2:
             os.truncate(first, 1 << 36)
-        case _:
+        case 3 | 4 | 5:
             first.write_bytes(fuzzing.damaged(first.read_bytes(), rng))
 
 

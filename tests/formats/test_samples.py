@@ -149,7 +149,8 @@ def test_a_later_version_is_refused_as_such_whatever_else_it_holds(tmp_path):
 
 @pytest.mark.parametrize("version", ["0", "true", "1.0", '"1"'])
 def test_a_version_is_a_whole_number(version):
-    with pytest.raises(sdk.InvalidArgumentError, match="whole number, such as 1"):
+    hint = ", without quotes" * ('"' in version)
+    with pytest.raises(sdk.InvalidArgumentError, match=f"whole number, such as 1{hint}$"):
         config.parse(f"version = {version}")
 
 

@@ -63,12 +63,13 @@ def _dumper() -> Callable[[str, Graph], None] | None:
     if not target:
         return None
     number, stages = next(_dumps), itertools.count()
+    folder = Path(os.path.expanduser(target))  # noqa: PTH111 - needs no home
 
     def dump(name: str, graph: Graph) -> None:
         if target == "-":
             print(f"// graph {number}, after {name}\n{graph}", file=sys.stderr)
             return
-        path = Path(target).expanduser() / f"{os.getpid()}-{number}-{next(stages):02}-{name}.ir"
+        path = folder / f"{os.getpid()}-{number}-{next(stages):02}-{name}.ir"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             files.write_text(path, f"{graph}\n")
