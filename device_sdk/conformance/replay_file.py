@@ -172,7 +172,7 @@ def _check_call(node: Node) -> None:
     The op's rule, given a kernel's operands, leaves them as they are. It computes nothing.
     """
     parameters = inspect.signature(node.op.rule).parameters
-    keywords = dict(node.attributes)
+    keywords: dict[str, Any] = dict(node.attributes)
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         implied = {"keepdims": True, "dtype": node.outputs[0].dtype}
         keywords = {key: x for key, x in (implied | keywords).items() if key in parameters}

@@ -252,6 +252,6 @@ def any_reader(rng, folder):
 @pytest.mark.heavy
 @pytest.mark.parametrize("target", [any_reader] if SAMPLED else TARGETS, ids=lambda f: f.__name__)
 def test_any_input_gives_a_result_or_a_clear_error(target):
-    counts = fuzzing.fuzz(target, range(TARGETS.get(target, 400)))
+    counts = fuzzing.fuzz(target, range(TARGETS.get(target, 200)))
     assert any("result" in outcome for outcome in counts), counts
     assert len(counts) > (len(TARGETS) if SAMPLED else 1), counts

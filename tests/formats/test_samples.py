@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from formats import making
 from formats.making import IMAGES, PLUGIN, SAMPLES, waves
+from support import SAMPLED
 
 import device_sdk as sdk
 import framework_core as fc
@@ -65,6 +66,7 @@ def test_what_two_ranks_saved_is_the_state_of_the_plain_model():
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(SAMPLED, reason="the sample leaves it out")
 def test_what_two_ranks_saved_resumes_on_three(tmp_path):
     statements = """
 io.load(making.SAMPLES / "sharded.safetensors", **parts)
