@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` replaced. An unknown user's stays, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete. A pipe is written directly."""

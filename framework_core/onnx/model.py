@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
 import framework_core as fc
-from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
+from device_sdk import Device, DTypeError, InvalidArgumentError, files, get_device
 from device_sdk.dtypes import INEXACT, DType
 from device_sdk.errors import suggestion
 from device_sdk.handles import Handle, make
@@ -124,5 +123,5 @@ def load(
         return make(Model, model, None, get_device(device), optimize)
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
-    with reader.opened(Path(model).expanduser()) as (proto, source):
+    with reader.opened(files.expanded(model)) as (proto, source):
         return make(Model, proto, source, get_device(device), optimize)

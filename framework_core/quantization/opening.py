@@ -12,7 +12,7 @@ import onnx.version_converter
 from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
-from device_sdk import Device, DTypeError, InvalidArgumentError, UnsupportedError
+from device_sdk import Device, DTypeError, InvalidArgumentError, UnsupportedError, files
 from device_sdk.dtypes import HostArray
 from framework_core.onnx import library, load, reader
 from framework_core.quantization.network import Network, attribute, kind, subgraphs
@@ -51,7 +51,7 @@ def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Pa
         proto = ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, str | os.PathLike):
-        with reader.opened(path := Path(model).expanduser(), skim=False) as (proto, source):
+        with reader.opened(path := files.expanded(model), skim=False) as (proto, source):
             sources.add(path)
     else:
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")

@@ -67,10 +67,10 @@ def quantize_onnx(
     """
     check_percentile(percentile)
     skip = [skip] if isinstance(skip, str) else list(skip)
-    target, path = get_device(device), Path(os.path.expanduser(output))  # noqa: PTH111
+    target, path = get_device(device), files.expanded(output)
     proto, sources = opening.read(model)
     if isinstance(calibration, str | os.PathLike):
-        sources.add(Path(os.path.expanduser(calibration)))  # noqa: PTH111
+        sources.add(files.expanded(calibration))
     _check_output(path, sources)
     known = names_in(proto.graph)
     network = Network(opening.normalised(proto, target), target)

@@ -35,6 +35,11 @@ def test_a_file_that_is_no_model_is_explained(tmp_path, contents, text):
         load(tmp_path / "model.onnx")
 
 
+def test_an_unknown_users_home_is_a_missing_file():
+    with pytest.raises(sdk.InvalidArgumentError, match="cannot read ~no_such_user"):
+        load("~no_such_user/model.onnx")
+
+
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(sdk.InvalidArgumentError, match="not a regular file"):
