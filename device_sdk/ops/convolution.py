@@ -243,7 +243,8 @@ def _fused_error(
     p: Precision, result: HostArray, *inputs: Any, activation: str, **geometry: Any
 ) -> Any:
     # The residual is one more term of the sum, and GELU's slope is 1.13.
-    x, weight, bias, residual = (x if x is None else np.abs(x) for x in inputs)
+    magnitudes: list[Any] = [x if x is None else np.abs(x) for x in inputs]
+    x, weight, bias, residual = magnitudes
     terms = _fused(x, weight, bias, residual, activation="none", **geometry)
     relative = p.summing(math.prod(weight.shape[1:]) + 3) + 2 * p.product
     return 1.2 * (relative + 12 * p.compute) * terms

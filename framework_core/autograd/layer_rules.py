@@ -131,7 +131,7 @@ def _convolution(*partials: Formula, **shared: Formula) -> Rule:
     def steps(stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
         return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
 
-    return Rule(*partials, steps=steps, **shared)
+    return Rule(*partials, wide=False, steps=steps, **shared)
 
 
 def _input_grad(grad: Tensor, weight: Tensor, x: Layout, steps: dict[str, Any]) -> Any:

@@ -168,7 +168,8 @@ class Library:
 
 def _copied_bytes(body: FunctionProto) -> int:
     """What each call takes anew. Calls share the values of Constant nodes."""
-    return body.ByteSize() - sum(n.ByteSize() for n in body.node if n.op_type == "Constant")
+    shared = sum(node.ByteSize() for node in body.node if node.op_type == "Constant")
+    return int(body.ByteSize() - shared)
 
 
 def check_depth(depth: int) -> None:
