@@ -60,7 +60,8 @@ def _attempt(failures: dict[int, tuple[str | None, str]]) -> tuple[list[Any], st
 
 def _restored(fields: dict[str, Any]) -> PluginInfo:
     devices = {name: DeviceInfo(**info) for name, info in fields["devices"].items()}
-    return PluginInfo(**fields | {"extensions": tuple(fields["extensions"]), "devices": devices})
+    fields.update(extensions=tuple(fields["extensions"]), devices=devices)
+    return PluginInfo(**fields)
 
 
 def _serve(descriptor: str, failures: str) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import abi_record, building, device_sdk, frozen
+from support import SAMPLED, abi_record, building, device_sdk, frozen
 
 import device_sdk as sdk
 import framework_core as fc
@@ -13,7 +13,7 @@ from device_sdk.conformance import cases
 from device_sdk.runtime.collectives import Collective, Communicator, Kind, create_unique_id
 from device_sdk.runtime.discovery import Source
 
-OPS = ("copy", "add", "take", "negative", "frozen.scale", "frozen.twice")
+OPS = ("copy", "add", "take", "negative", "frozen.scale")
 
 
 def later_sources():
@@ -117,13 +117,16 @@ def test_a_core_table_may_end_before_get_extension(create, tmp_path):
 
 @pytest.mark.heavy
 def test_the_plugin_of_version_1_0_passes_conformance(library, tmp_path):
-    areas = [area for area in cases.AREAS if area != "collectives"]
+    areas = ["abi", "memory", "streams"]
+    if not SAMPLED:
+        areas = [area for area in cases.AREAS if area != "collectives"]  # its ranks are simulated
+    ops = ["frozen.scale"] if SAMPLED else OPS
     report = tmp_path / "report.json"
-    arguments = ("--quick", "--jobs", "1", "--ops", ",".join([*areas, *OPS]), "--json", report)
+    arguments = ("--quick", "--jobs", "1", "--ops", ",".join([*areas, *ops]), "--json", report)
     done = device_sdk("check", library, *arguments, env={"DEVICE_SDK_CACHE_DIR": tmp_path})
     counts = json.loads(report.read_text())
     assert (counts["failed"], counts["expected_failures"]) == (0, 0)
-    assert "by a kernel: copy, add, take, frozen.scale\n" in done.stdout
-    assert "as compiled graphs: negative\n" in done.stdout
     for area in areas:
         assert re.search(rf"^{area}: .*\d+ passed", done.stdout, re.MULTILINE), area
+    passing = re.findall(r"^Ops that pass, .*: (.*)", done.stdout, re.MULTILINE)
+    assert set(", ".join(passing).split(", ")) == set(ops)

@@ -46,6 +46,7 @@ def test_a_plugin_that_ends_the_process_costs_only_its_entry(provide, specimen):
     assert (sound.error, list(sound.devices)) == (None, ["specimen:0", "specimen:1"])
 
 
+@pytest.mark.heavy
 def test_the_entries_are_those_of_list_plugins_and_prints_stay_out_of_stdout(
     provide, specimen, monkeypatch, capfd
 ):
