@@ -8,6 +8,7 @@ exceptions. So a new block is run without being listed, and one of an unknown ki
 import ast
 import json
 import re
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -16,7 +17,7 @@ import click
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, SAMPLED, building, device_sdk, manual, models, run
+from support import ROOT, SAMPLED, building, device_sdk, manual, models, python, run
 from support.mpi import mpiexec
 from support.scaffolds import VendorEnvironment
 
@@ -41,15 +42,10 @@ ELSEWHERE = {
         "framework_core/distributed/sharding/test_sharding.py::test_the_manuals_example_runs"
     ),
 }
-#: Pages that build or certify a plugin, or need a model. The sample leaves them out.
-SLOW = {
-    "README.md",
-    "collectives.md",
-    "conformance.md",
-    "custom-cpu.md",
-    "opencl.md",
-    "performance.md",
-}
+#: Its Python needs a compiled plugin, so it runs with the page's commands.
+NEEDS_A_PLUGIN = "conformance.md"
+#: The pages whose commands the sample runs. They build nothing.
+SAMPLE = ("distributed.md", "onnx.md")
 #: How a line of shell starts.
 COMMAND = re.compile(r"(\$ |\w+=\S+ )*(device-sdk|pip|python3?|pytest|make|cmake|mpiexec|cc) ")
 
@@ -153,6 +149,18 @@ def test_commands_even_within_sentences_name_what_exists(page):
                     assert (ROOT / path).exists(), text
 
 
+def test_the_entry_point_of_a_python_plugin_is_found_by_the_sdk(tmp_path):
+    (block,) = own_blocks("python-plugins.md", "toml")
+    ((group, entries),) = tomllib.loads(block.text)["project"]["entry-points"].items()
+    ((name, target),) = entries.items()
+    shutil.copy(ROOT / "examples" / "memory_plugin.py", tmp_path / f"{target.split(':')[0]}.py")
+    (info := tmp_path / "plugin-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    source = f"import device_sdk; print(device_sdk.get_device('{name}'))"
+    assert f"{name}:0" in python(source, env={"PYTHONPATH": tmp_path}).stdout
+
+
 def test_ci_runs_the_readmes_two_commands():
     first = [" ".join(manual.words(command)) for command in manual.commands("README.md")[:2]]
     assert first == ["make demo", "make test"]
@@ -238,21 +246,33 @@ def clone(page, tmp_path, request):
     return clone
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in pages_with("python") if page == "README.md" or page not in SLOW]
-)
+@pytest.mark.parametrize("page", [x for x in pages_with("python") if x != NEEDS_A_PLUGIN])
 def test_a_pages_python_runs(page, tmp_path):
     Clone(page, tmp_path).run_program()
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    "page",
-    [page for page in manual.PAGES if (not SAMPLED if page in SLOW else own_blocks(page, "sh"))],
-)
+@pytest.mark.parametrize("page", SAMPLE if SAMPLED else pages_with("sh"))
 def test_a_pages_commands_run(page, clone):
-    if own_blocks(page, "python"):
+    if own_blocks(page, "python") and not SAMPLED:
         clone.run_program()
     for command in manual.commands(page):
-        clone.follow(command)
+        if not (SAMPLED and command.startswith(("pytest", "mpiexec -n"))):
+            clone.follow(command)
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
+@pytest.mark.parametrize(
+    "command",
+    [x for page in manual.PAGES for x in manual.spans(page) if re.match("pytest .*tests/", x)],
+)
+def test_pytest_within_a_sentence_selects_some_tests(command):
+    run(sys.executable, "-m", *manual.words(command), "--collect-only", cwd=ROOT)
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.*")))
+def test_each_example_is_used_by_a_test(example):
+    tests = (path for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__))
+    assert any(example in path.read_text() for path in tests)

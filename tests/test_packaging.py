@@ -3,10 +3,11 @@
 import email
 import re
 import sys
+import tarfile
 import zipfile
 
 import pytest
-from support import ROOT, SAMPLED, building, device_sdk, manual, run
+from support import ROOT, SAMPLED, building, device_sdk, manual, run, sample
 from support.environments import Environment
 
 from device_sdk import __version__
@@ -16,9 +17,13 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1500)]
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """An sdist, and a wheel that is built from it and repaired by auditwheel."""
+    """An sdist, and a wheel that is built from it and repaired by auditwheel.
+
+    The sample's wheel comes from the checkout, where `make install` has left the object files.
+    """
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    hasty = ["--no-isolation", "--sdist", "--wheel"] * SAMPLED
+    building.build(sys.executable, "-m", "build", *hasty, "--outdir", folder, ROOT)
     (built,) = folder.glob("*.whl")
     building.build("auditwheel", "repair", "--wheel-dir", folder, built)
     built.unlink()
@@ -30,6 +35,13 @@ def test_the_wheel_is_manylinux_and_has_the_packages_version(dist):
     assert re.fullmatch(rf"device_sdk-{__version__}-(cp\d+)-\1-manylinux.+", wheel.name)
     verdict = " ".join(building.build("auditwheel", "show", wheel).stdout.split())
     assert re.search(r'platform tag: "(manylinux\w+)"', verdict)[1] in wheel.name
+
+
+def test_the_sdist_has_every_source(dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    sources = ("CMakeLists.txt", "device_sdk", "framework_core", "plugins", "templates")
+    assert set(run("git", "ls-files", *sources, cwd=ROOT).stdout.splitlines()) - names == set()
 
 
 def test_the_wheel_has_each_extra_that_the_manual_installs(dist):
@@ -45,7 +57,7 @@ def test_the_wheel_has_each_extra_that_the_manual_installs(dist):
     assert wanted <= set(email.message_from_bytes(metadata).get_all("Provides-Extra"))
 
 
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("machine", sample(["x86_64", "aarch64"], 1))
 def test_cibuildwheel_selects_manylinux_for_each_cpython(machine):
     options = ("--platform", "linux", "--archs", machine, "--print-build-identifiers")
     selected = building.build("cibuildwheel", *options, cwd=ROOT).stdout.split()
@@ -83,6 +95,10 @@ def test_new_install_and_check(dist, tmp_path, source):
     run("diff", "-r", "acme_npu", "from the checkout/acme_npu", cwd=tmp_path)
     assert (tmp_path / "acme_npu" / ".github" / "workflows" / "ci.yml").exists()
     assert not list((tmp_path / "acme_npu").rglob("*.pyc"))
+    run(command, "check", "custom_cpu", "--quick", "--ops", "exp", cwd=tmp_path)
+    if SAMPLED:  # `make demo` builds, installs and certifies the same project
+        return
+
     run(sys.executable, "-m", "pip", "wheel", "./acme_npu", cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")  # one: it depends on nothing
     assert "-py3-none-linux_" in wheel.name

@@ -3,8 +3,11 @@
 import re
 
 import pytest
-from support import manual
+from support import SAMPLED, manual
 from support.scaffolds import VendorEnvironment
+
+#: The sample keeps the steps that use the guide's own code, and leaves out blocks with these words.
+SLOW = re.compile("pip |--ops abi|coverage|exits with 1|--trace")
 
 
 def is_shown(excerpt, printed):
@@ -20,11 +23,13 @@ def test_the_guides_commands_and_code_do_what_it_says(tmp_path):
     vendor, folder, printed = VendorEnvironment(tmp_path / "venv"), tmp_path, ""
     for language, text, lead in manual.blocks("writing-a-plugin.md"):
         if language == "text":
-            assert is_shown(text, printed), printed
+            assert printed is None or is_shown(text, printed), printed
         elif language == "python":
             vendor.run(vendor.python, "-c", text, cwd=folder)
         elif language == "c":
             (folder / re.search(r"as `(.+)`:$", lead)[1]).write_text(text)
+        elif SAMPLED and SLOW.search(text):
+            printed = None
         else:
             assert language == "sh"
             printed = ""
@@ -36,7 +41,8 @@ def test_the_guides_commands_and_code_do_what_it_says(tmp_path):
                 printed += vendor.run("sh", "-c", line, cwd=folder, status=status).stdout
             print(text, printed, sep="\n")
 
-    assert "acme_npu.squared_difference" in (folder / "trace.json").read_text()
-    (wheel,) = folder.glob("dist/*.whl")
-    assert "-py3-none-linux_" in wheel.name
     vendor.run("sh", "-c", "clang-format --dry-run --Werror kernels/*", cwd=folder)
+    if not SAMPLED:
+        assert "acme_npu.squared_difference" in (folder / "trace.json").read_text()
+        (wheel,) = folder.glob("dist/*.whl")
+        assert "-py3-none-linux_" in wheel.name
