@@ -23,6 +23,7 @@ from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError, suggestion
 from device_sdk.ops import rules
 from device_sdk.ops.definition import AttributeValue
+from device_sdk.ops.expression import check_integers
 
 #: The most tensors and the most attributes in a signature, and the most characters in an extent.
 MAX_TENSORS, MAX_ATTRIBUTES, MAX_EXTENT_LENGTH = 16, 16, 100
@@ -218,9 +219,11 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> int:
 
 def _tree(text: str) -> ast.expr:
     try:
-        return ast.parse(" ".join(text.strip().splitlines()), mode="eval").body
+        tree = ast.parse(" ".join(text.strip().splitlines()), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise InvalidArgumentError(f"cannot read {text.strip()!r:.80}") from None
+    check_integers(tree)
+    return tree
 
 
 def _is_arithmetic(node: ast.expr) -> bool:

@@ -98,6 +98,7 @@ MISTAKES = [
     ([NEGATE | {"flags": 1}, *decomposed("acme.negate(x)")], "needs DSDK_OP_SIDE_EFFECTS too"),
     (chain(40, "add({0}(x), {0}(x))"), "expands to at most 4096 calls"),
     (chain(600, "{}(x)")[::-1], "96 deep"),
+    ([NEGATE | {"signature": f"x[...], n=0x{'f' * 4000} -> out[...]"}], "does not fit in 64 bits"),
 ]
 # fmt: on
 
