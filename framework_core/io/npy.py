@@ -5,12 +5,11 @@ import math
 import os
 import tokenize
 import warnings
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError
+from device_sdk import InvalidArgumentError, files
 from device_sdk.dtypes import DType, HostArray, Shape
 
 _HEADER_LIMIT = 10_000  # NumPy's own
@@ -71,7 +70,7 @@ def header(stream: IO[bytes], size: int, what: str) -> Header:
 def read(path: str) -> HostArray:
     """In this machine's byte order."""
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 - needs no home
+        with files.expanded(path).open("rb") as file:
             if file.peek(2).startswith(b"PK"):
                 raise ValueError("it is an .npz archive. Save each input with numpy.save")
             found = header(file, os.fstat(file.fileno()).st_size, path)

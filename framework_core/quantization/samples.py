@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, UnsupportedError, dtypes, formats
+from device_sdk import DTypeError, InvalidArgumentError, UnsupportedError, dtypes, files, formats
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import suggestion
 from framework_core.io import npy
@@ -117,7 +117,7 @@ class Samples:
         stack: contextlib.ExitStack,
     ) -> None:  # fmt: skip
         if isinstance(source, str | os.PathLike):
-            arrays = _archive(Path(os.path.expanduser(source)), stack)  # noqa: PTH111
+            arrays = _archive(files.expanded(source), stack)
         elif isinstance(source, Mapping):
             with _reading("the calibration data"):
                 arrays = {name: _in_memory(name, x) for name, x in source.items()}

@@ -4,7 +4,6 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from device_sdk import InvalidArgumentError, files
@@ -63,7 +62,7 @@ def _dumper() -> Callable[[str, Graph], None] | None:
     if not target:
         return None
     number, stages = next(_dumps), itertools.count()
-    folder = Path(os.path.expanduser(target))  # noqa: PTH111 - needs no home
+    folder = files.expanded(target)
 
     def dump(name: str, graph: Graph) -> None:
         if target == "-":
