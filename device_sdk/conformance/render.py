@@ -67,6 +67,11 @@ def _way(row: Document) -> str:
     return next((way for way, own in _WAYS.items() if routes & own), "by the memory operations")
 
 
+def _is_mostly_declined(row: Document) -> bool:
+    """In every dtype. A degenerate call may need none of the kernels that an ordinary one does."""
+    return all(cell["passed"] < cell["unsupported"] for cell in row.values())
+
+
 def level_text(document: Document) -> str:
     """`graph (also memory, kernels)`. The graph level does not imply the two below it."""
     also = f" (also {', '.join(document['levels'][:-1])})" * (document["level"] == "graph")
@@ -99,9 +104,11 @@ def _summary(document: Document) -> Iterator[str]:
         yield f"{area}: {tally}"
     failing = _ops_in(document, "failed")
     passing = _ops_in(document, "passed", "partial", "compiled", "decomposed")
-    ways = {op: _way(document["ops"][op]) for op in passing if op not in failing}
+    rare = [op for op in passing if op not in failing and _is_mostly_declined(document["ops"][op])]
+    ways = {op: _way(document["ops"][op]) for op in passing if op not in (*failing, *rare)}
     for way in _WAYS:
         yield from _names(f"Ops that pass, {way}", (op for op in ways if ways[op] == way))
+    yield from _names("Ops that run in fewer than half of their cases", rare)
     yield from _names("Ops that fail", failing)
     yield from _names("KERNELS THAT DECLINED EVERY CASE", document["idle_kernels"])
     if document["idle_compiler"]:
