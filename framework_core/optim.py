@@ -94,7 +94,7 @@ class Optimizer(Stateful):
         if not active:
             raise AutogradError(
                 "no parameter has a gradient. Call backward first, and make the optimiser only "
-                "after the model has been moved."
+                "after the model has been moved, sharded or prepared."
             )
         with intercepting(RECORDING | EVERY_OP, 0):
             for name, x, grad in active:

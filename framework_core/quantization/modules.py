@@ -62,12 +62,13 @@ def prepare(model: nn.Module, /, *, skip: Iterable[str] = (), momentum: float = 
     """
     if not 0 <= momentum <= 1:
         raise InvalidArgumentError(f"momentum must be from 0 to 1, not {momentum}")
-    if isinstance(model, DataParallel) or isinstance(unwrapped(model), DataParallel):
+    given, copies = (model, unwrapped(model)), dict[int, Any]()
+    model = copy.deepcopy(_module(model), copies)
+    if any(isinstance(x, DataParallel) for x in (*given, *copies.values())):
         raise DTypeError(
             "a copy of a DataParallel would not average its gradients: prepare its `module`, "
             "and wrap the result"
         )
-    model = copy.deepcopy(_module(model))
     modules = named_modules(model)
     if any(isinstance(x, layers.Simulated | layers.Integer) for x in modules.values()):
         raise InvalidArgumentError("the model is already prepared or converted")

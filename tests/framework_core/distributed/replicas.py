@@ -201,7 +201,7 @@ def changing_parameters():
 
 def quantisation_aware():
     wrapped = DataParallel(network(RANK))
-    for wrong in (wrapped, fc.to_static(wrapped)):
+    for wrong in (wrapped, fc.to_static(wrapped), nn.Sequential(wrapped)):
         with pytest.raises(DTypeError, match="would not average"):
             quantization.prepare(wrong)
     model = DataParallel(quantization.prepare(wrapped.module))
