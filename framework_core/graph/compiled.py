@@ -1,7 +1,9 @@
 """A graph that is ready to run."""
 
+import contextlib
+import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from device_sdk.runtime import dispatch
@@ -9,6 +11,19 @@ from device_sdk.runtime.planner import Plan
 from framework_core.graph import lowering, passes
 from framework_core.graph.ir import Graph
 from framework_core.tensor import Tensor
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's collector would walk a large graph again and again while its plan is made."""
+    was_running = gc.isenabled()
+    try:
+        if was_running:
+            gc.disable()
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 class Compiled:
@@ -30,7 +45,7 @@ class Compiled:
             return self._graph
 
     def _plan(self, inputs: Sequence[Any]) -> tuple[int, Plan, tuple[Any, ...]]:
-        with self._lock:
+        with self._lock, _collector_paused():
             generation = dispatch.generation
             if self._ready is None or self._ready[0] != generation:
                 graph = self.graph

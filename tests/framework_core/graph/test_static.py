@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import dataclasses
+import gc
 import random as python_random
 import threading
 
@@ -574,3 +575,17 @@ def test_a_cache_is_updated_in_place(spy):
     expected[0, 0], expected[1, 3], expected[1, 5] = 2, 3, 5
     close(cache, expected)
     assert device.memory_stats().peak_allocated < 1.1 * cache.size * 4
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was(running):
+    x = fc.asarray([0.5], dtype=fc.float32)
+    (gc.enable if running else gc.disable)()
+    try:
+        fc.to_static(fc.exp)(x)
+        assert gc.isenabled() == running
+        with pytest.raises(sdk.UnsupportedError):  # only the host has it
+            fc.to_static(fc.asin)(x)
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()
