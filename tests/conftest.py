@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -23,6 +24,9 @@ for name in (
     "DUMP_IR",
 ):
     os.environ.pop(f"DEVICE_SDK_{name}", None)
+
+# A shell's background job starts with SIGINT ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

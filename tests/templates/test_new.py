@@ -160,7 +160,7 @@ def test_the_projects_own_pytest_run_passes(scaffolded):
         "matmul or memory or erf",
     )
     env = {"DEVICE_SDK_PLUGINS": scaffolded, "PYTHONDONTWRITEBYTECODE": "1"}
-    assert "2 passed, 1 skipped" in run(*command, cwd=scaffolded.parents[1], env=env).stdout
+    assert "3 passed, 1 skipped" in run(*command, cwd=scaffolded.parents[1], env=env).stdout
 
 
 def test_the_scaffolded_plugin_is_certified(scaffolded):
