@@ -20,7 +20,8 @@ dsdk_status host_join(host_device *device, const dsdk_membership *membership,
   resources_poll(device); /* a library may have few communicators to give */
   dsdk_communicator *handle = NULL;
   host_request request = {.name = CALL_CREATE_COMMUNICATOR, .in = membership, .out = &handle};
-  HOST_TRY(call_with_retry(device, &request, error));
+  /* No retry: the other ranks may have had another answer, and would not come again. */
+  HOST_TRY(device_call(device, &request, error));
   *communicator = (host_communicator){
       .device = device, .order = PTHREAD_MUTEX_INITIALIZER, .life = PTHREAD_MUTEX_INITIALIZER};
   host_resource fields = {.kind = HOST_COMMUNICATOR,

@@ -307,3 +307,16 @@ def test_a_trace_shows_the_call_and_the_work(spy):
     calls, done = ([e for e in events if e.kind == kind] for kind in ("launch", "collective"))
     assert [(e.name, e.bytes) for e in calls] == [("all_reduce", 32), ("exchange", 32)]
     assert {(e.name, e.correlation_id) for e in done} == {(e.name, e.correlation_id) for e in calls}
+
+
+def test_a_join_that_runs_out_of_memory_is_not_tried_again(spy):
+    """The other ranks would not be there for a second attempt."""
+
+    def hook(slot, arguments, proceed):
+        return C.DSDK_OUT_OF_MEMORY if slot == "create_communicator" else proceed()
+
+    watcher = spy(hook=hook)
+    device = watcher.create().device()
+    with pytest.raises(MemoryError):
+        Communicator(device, create_unique_id(device), 0, 2, timeout=1)
+    assert watcher.calls.count("create_communicator") == 1

@@ -697,7 +697,8 @@ typedef struct dsdk_collective_table {
   dsdk_status (*create_unique_id)(dsdk_device *device, void *unique_id, dsdk_sink *sink);
   /* Every rank calls this at about the same time, and it may wait for them. Nothing can interrupt
    * it, so keep the time-out, and then fail with DSDK_FAILED. Ranks that the library cannot connect
-   * are DSDK_UNSUPPORTED. A device may belong to several communicators. */
+   * are DSDK_UNSUPPORTED. The host does not try again, even after DSDK_OUT_OF_MEMORY. A device may
+   * belong to several communicators. */
   dsdk_status (*create_communicator)(dsdk_device *device, const dsdk_membership *membership,
                                      dsdk_communicator **communicator, dsdk_sink *sink);
   /* Its work has finished or failed. Does not wait for other ranks. */
