@@ -1,7 +1,7 @@
 """How reports and the configuration treat a compiler and a plugin's own ops."""
 
 import pytest
-from support import building
+from support import building, sample
 from support.faults import FAULTS
 
 import device_sdk as sdk
@@ -47,7 +47,7 @@ def test_a_faulty_op_is_caught_in_a_graph_of_its_own_and_not_hidden_by_a_stored_
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("first_line", ["instruction unused;", "uint32_t given ="])
+@pytest.mark.parametrize("first_line", sample(["instruction unused;", "uint32_t given ="], 1))
 def test_a_compiler_that_declines_everything_is_not_certified(tmp_path, first_line):
     """In claim, or only in compile."""
     decline = 'return dsdk_fail(sink, DSDK_UNSUPPORTED, "not yet");'

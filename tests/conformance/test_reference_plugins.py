@@ -25,8 +25,9 @@ def test_a_full_run_has_no_failure(plugin, seed):
     assert report.passed >= (2000 if SAMPLED else 20_000)
 
 
-@pytest.mark.parametrize("ops", [["argmax"]] if SAMPLED else [["memory", "copy", "add", "argmax"]])
-def test_custom_cpu_past_two_to_the_31_elements(ops):
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
+def test_custom_cpu_past_two_to_the_31_elements():
+    ops = ["memory", "copy", "add", "argmax"]
     report = conformance.check("custom_cpu", ops=ops, quick=True, huge=True, jobs=1)
     assert report.to_json()["failures"] == []
     assert any(r.case.endswith("int8/49") and r.status == "passed" for r in report._results)

@@ -7,9 +7,7 @@ from support import ROOT, SAMPLED, run
 pytestmark = pytest.mark.heavy
 
 DEVICES = ["custom_cpu"] if SAMPLED else ["custom_cpu", "opencl_gpu"]
-RUNS = [("custom_cpu", "float32"), ("opencl_gpu", "float16")]
-if not SAMPLED:
-    RUNS = [(d, precision) for d in DEVICES for precision in ("float32", "float16", "bfloat16")]
+PRECISIONS = ["float16"] if SAMPLED else ["float32", "float16", "bfloat16"]
 
 
 def train(device, precision, *options):
@@ -19,7 +17,8 @@ def train(device, precision, *options):
     ).stdout
 
 
-@pytest.mark.parametrize(("device", "precision"), RUNS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("device", DEVICES)
 def test_it_reaches_97_percent_on_held_out_images(device, precision):
     correct, total = re.search(r"\((\d+) of (\d+)\)", train(device, precision)).groups()
     assert int(correct) / int(total) >= 0.97

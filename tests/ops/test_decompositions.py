@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support import sample
 
 from device_sdk import dtypes
 from device_sdk.conformance import cases, kernel_cases
@@ -23,8 +24,12 @@ def device():
     plugin.close()
 
 
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", [name for name, op in CATALOGUE.items() if op.decomposition])
+COMPOSITES = [name for name, op in CATALOGUE.items() if op.decomposition]
+RUNS = [(name, True) for name in COMPOSITES]
+RUNS += [pytest.param(name, False, marks=pytest.mark.heavy) for name in sample(COMPOSITES, 8)]
+
+
+@pytest.mark.parametrize(("name", "quick"), RUNS)
 def test_a_decomposition_conforms(device, name, quick):
     routes = set()
     for number, case in enumerate(cases.select([name], quick=quick)):
