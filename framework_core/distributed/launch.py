@@ -35,7 +35,10 @@ def _line(message: str) -> str:
 
 
 #: Unless it reads a line, it prints its argument and has the launcher abort, as MPI_Abort would.
-_WITNESS = 'exec 3<&0; (read -r _ <&3 || { echo "$1" >&2; echo cmd=abort exitcode=1; }) &'
+#: It pauses in between, because a launcher that is ending a job forwards no more output.
+_WITNESS = (
+    'exec 3<&0; (read -r _ <&3 || { echo "$1" >&2; sleep 0.1; echo cmd=abort exitcode=1; }) &'
+)
 _to_witness: list[int] = []
 
 
