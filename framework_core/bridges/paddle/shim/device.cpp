@@ -12,7 +12,7 @@ namespace {
 
 thread_local int current_card;
 
-// Paddle records an event again and again, while its collector's thread polls it. Each of the
+// Paddle records an event again and again, while another thread may wait for it. Each of the
 // host's is recorded once, so this holds the latest.
 using Event = std::shared_ptr<bridge_event>;
 
@@ -180,13 +180,13 @@ void serve_events(C_DeviceInterface &table) {
     delete reinterpret_cast<Event *>(event);
     return C_SUCCESS;
   };
-  // The collector's thread polls without a pause, and cannot take an exception. A failure counts
-  // as complete: the stream's next wait reports it.
+  // An executor's collector asks from its own thread, before it frees a tensor. That thread must
+  // not reach the plugin, which may need the GIL: Paddle joins it while holding that. Nor does it
+  // need to wait, since the host keeps memory until its work has finished.
+  // A failure counts as complete: the stream's next wait reports it.
   table.query_event = [](C_Device, C_Event event) {
-    if (closed) return C_SUCCESS;
-    uint64_t patience_ns = PyGILState_GetThisThreadState() ? 0 : 1000000;
-    return host->wait_event(latest(event).get(), patience_ns) == DSDK_TIMEOUT ? C_FAILED
-                                                                              : C_SUCCESS;
+    if (closed || !PyGILState_GetThisThreadState()) return C_SUCCESS;
+    return host->wait_event(latest(event).get(), 0) == DSDK_TIMEOUT ? C_FAILED : C_SUCCESS;
   };
   table.synchronize_event = [](C_Device, C_Event event) {
     return closed ? C_SUCCESS : done(host->wait_event(latest(event).get(), UINT64_MAX));

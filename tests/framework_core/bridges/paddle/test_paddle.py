@@ -99,6 +99,33 @@ except device_sdk.UnsupportedError as error:
 
 
 @pytest.mark.heavy
+def test_an_executors_own_thread_never_enters_a_python_plugin():
+    """Paddle joins that thread while it holds the GIL."""
+    source = """
+import gc, threading, numpy as np
+from support.spy import Spy
+from device_sdk.runtime.discovery import registry
+from framework_core.bridges import paddle as bridge
+spy = Spy(registry.find("custom_cpu").require().table_address)
+name = bridge.register(spy.create().device())
+import paddle
+paddle.enable_static()
+for _ in range(20):
+    with paddle.static.program_guard(program := paddle.static.Program()):
+        y = paddle.static.data("x", [4], "float32")
+        for _ in range(10):
+            y = y + y
+    executor = paddle.static.Executor(paddle.CustomPlace(name, 0))
+    (result,) = executor.run(program, {"x": np.ones(4, "float32")}, [y])
+    del executor
+    gc.collect(0)
+print(result.tolist(), "record_event" in spy.calls, spy.threads == {threading.get_ident()})
+"""
+    done = python(source, env={"PYTHONPATH": CHECKS.parents[3]}, timeout=300)
+    assert done.stdout == f"{[1024.0] * 4} True True\n"
+
+
+@pytest.mark.heavy
 def test_each_card_of_a_plugin_is_a_device(tmp_path):
     source = """
 import sys
