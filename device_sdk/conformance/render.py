@@ -68,8 +68,9 @@ def _way(row: Document) -> str:
 
 
 def _is_mostly_declined(row: Document) -> bool:
-    """In every dtype. A degenerate call may need none of the kernels that an ordinary one does."""
-    return all(cell["passed"] < cell["unsupported"] for cell in row.values())
+    """A degenerate call may decompose into fewer kernels than an ordinary one does."""
+    is_rare = all(cell["passed"] < cell["unsupported"] for cell in row.values())
+    return is_rare and _way(row) == "by decomposition"
 
 
 def level_text(document: Document) -> str:
@@ -108,7 +109,7 @@ def _summary(document: Document) -> Iterator[str]:
     ways = {op: _way(document["ops"][op]) for op in passing if op not in (*failing, *rare)}
     for way in _WAYS:
         yield from _names(f"Ops that pass, {way}", (op for op in ways if ways[op] == way))
-    yield from _names("Ops that run in fewer than half of their cases", rare)
+    yield from _names("Ops that decompose in fewer than half of their cases", rare)
     yield from _names("Ops that fail", failing)
     yield from _names("KERNELS THAT DECLINED EVERY CASE", document["idle_kernels"])
     if document["idle_compiler"]:

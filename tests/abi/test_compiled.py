@@ -136,5 +136,5 @@ def test_the_plugin_of_version_1_0_passes_conformance(library, tmp_path):
 def test_an_op_that_runs_only_in_a_degenerate_case_is_not_said_to_pass(library):
     """The plugin has no matmul, which a convolution needs unless it has nothing to sum."""
     done = device_sdk("check", library, "--quick", "--jobs", "1", "--ops", "fused_conv2d")
-    assert "Ops that run in fewer than half of their cases: fused_conv2d\n" in done.stdout
+    assert "Ops that decompose in fewer than half of their cases: fused_conv2d\n" in done.stdout
     assert "Ops that pass" not in done.stdout
