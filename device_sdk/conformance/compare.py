@@ -12,6 +12,7 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray
 from device_sdk.ops.bounds import ulp
 from device_sdk.ops.definition import OpDef, Signature
+from device_sdk.ops.movement import does_not_fit
 
 
 class Profile(NamedTuple):
@@ -118,6 +119,8 @@ def check(
                 flushed = [_flushed(x) for x in inputs]
                 other = op.compute(flushed, signature.attributes)[position]
                 good |= _judge(op, signature, flushed, other, actual, profile)[0]
+            if op.name == "cast" and inputs[0] is not None:
+                good |= does_not_fit(inputs[0], actual.dtype)
             if op.counted and position == 0:
                 good[int(results[-1]) :] = True
             if not np.all(good):

@@ -22,6 +22,7 @@ from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.custom.intervals import Interval, Intervals, NoIntervalError, hull
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.ops.bounds import ulp
+from device_sdk.ops.movement import does_not_fit
 
 _WITNESSES = 4
 _MARGIN = 8  # times the witnesses' distance
@@ -170,6 +171,9 @@ class NodeEstimator(Intervals):
                     for end in (interval.low - slack, interval.high + slack)
                 )
                 interval = Interval(exact, low, high)
+            if node.op.name == "cast" and (x := self.given[0]):
+                unfit = np.any([does_not_fit(end, out.dtype) for end in x.interval], 0)
+                interval = interval.untamed(unfit)
             return Estimate(interval, _at_the_ends(interval, rng))
         widened = self.profile.factor != 1 or self.profile.extra_ulps
         own = self._own_error(exact, out.dtype) if rng or widened or not carried else None

@@ -26,15 +26,22 @@ def _cast_rule(x: Layout, *, dtype: Any) -> Signature:
     return Signature([x], [Layout(dtypes.as_dtype(dtype), x.shape)])
 
 
+def does_not_fit(x: HostArray, target: DType) -> HostArray:
+    """Where a cast's result is unspecified. Processors differ there, and so does NumPy."""
+    if x.dtype not in dtypes.INEXACT or target not in dtypes.INTEGERS:
+        return np.zeros(x.shape, bool)
+    info, wide = np.iinfo(target), dtypes.widen(x).real
+    return np.asarray(~((wide > info.min - 1.0) & (wide < info.max + 1.0)))
+
+
 def _cast_sample(draw: Draw, dtype: DType) -> Sample:
     target = draw.in_turn([other for other in dtypes.ALL if other != dtype])
     x = draw.array(draw.shape(), dtype)
     if dtype in dtypes.INEXACT and target in dtypes.INTEGERS:
-        info, wide = np.iinfo(target), dtypes.widen(x).real
+        info = np.iinfo(target)
         if draw.values == "stress" and dtype in dtypes.FLOATS:
             x = dtypes.convert(np.asarray(draw.rng.uniform(info.min, info.max, x.shape)), dtype)
-            wide = dtypes.widen(x)
-        x = np.where((wide > info.min - 1.0) & (wide < info.max + 1.0), x, np.ones((), dtype))
+        x = np.where(does_not_fit(x, target), np.ones((), dtype), x)
     return Sample([x], {"dtype": target})
 
 

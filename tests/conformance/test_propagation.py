@@ -129,3 +129,18 @@ def test_a_fused_relu_does_not_hide_how_far_a_device_may_stray():
     g = Graph([x, first, second - np.float16(0.002)])
     hidden = g("relu", g("matmul", g("tanh", 0), 1))
     assert g.judge(g("linear", hidden, 2, activation="relu")) is None
+
+
+@pytest.mark.parametrize("first", [[], ["abs"]])
+@pytest.mark.parametrize("back", [False, True])
+def test_a_float_that_does_not_fit_an_integer_may_become_anything(first, back):
+    """x86-64 gives the lowest integer there; AArch64 and most GPUs saturate, and make NaN 0."""
+    graph, x = Graph([np.array([np.nan, np.inf, 3e9, 2.5], np.float32)]), 0
+    for name in first:
+        x = graph(name, x)
+    x = graph("cast", x, dtype=np.int32)
+    x = graph("cast", x, dtype=np.float32) if back else x
+    lowest, highest = -(2**31), 2**31 - 1
+    for sound in ([lowest, lowest, lowest, 2], [0, highest, highest, 2]):
+        assert graph.judge(x, change=lambda _, sound=sound: np.array(sound)) is None
+    assert graph.judge(x, change=lambda _: np.array([0, highest, highest, 3])) is not None
