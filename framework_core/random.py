@@ -49,11 +49,15 @@ class Generator(Stateful):
             self.counter = (self.counter + blocks) % 2**64
         return both
 
+    def _reserve(self, blocks: int) -> tuple[int, int]:
+        """The key, and the first counter of this many blocks of four values."""
+        both = per_call(int, self._take, blocks)
+        return both // 2**64, both % 2**64
+
     def bits(self, shape: ShapeLike, *, device: DeviceLike = None) -> Tensor:
         """The next uint32 values. Each call starts a new block of four."""
         layout, device = Layout(dtypes.uint32, views.as_shape(shape)), get_device(device)
-        both = per_call(int, self._take, (layout.size + 3) // 4)
-        key, first = both // 2**64, both % 2**64
+        key, first = self._reserve((layout.size + 3) // 4)
         flat: Tensor = ops.random_bits(key, first, length=layout.size, device=device)
         return flat._view(layout)
 
@@ -109,8 +113,16 @@ def bernoulli(
     device: DeviceLike = None, generator: Generator | None = None,
 ) -> Tensor:  # fmt: skip
     """Bools that are true with this probability, and the same on every device."""
+    check_probability(probability)
+    return chosen((generator or default_generator).bits(shape, device=device), probability)
+
+
+def check_probability(probability: float) -> None:
     if not 0 <= probability <= 1:
         raise InvalidArgumentError(f"a probability must be from 0 to 1, not {probability}")
-    bits = (generator or default_generator).bits(shape, device=device)
+
+
+def chosen(bits: Tensor, probability: float) -> Tensor:
+    """Bools from random uint32 values."""
     count = round(probability * 2**32)
     return bits <= count - 1 if count else bits < 0

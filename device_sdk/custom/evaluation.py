@@ -25,6 +25,15 @@ class Types:
         op = self._custom.get(name) or CATALOGUE[name]
         return lambda *operands, **keywords: self._call(op, operands, keywords)
 
+    def copy(self, *operands: Any, out: Value | None = None, **keywords: Any) -> Value:
+        result: Value = self._call(CATALOGUE["copy"], operands, keywords)
+        if out is not None:
+            self._store(result, out)
+        return out or result
+
+    def _store(self, value: Value, out: Value) -> None:
+        """Types have no elements to write."""
+
     def _call(self, op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         described = [x.layout if isinstance(x, Value) else x if x is None else type(x)
                      for x in operands]  # fmt: skip
@@ -78,6 +87,10 @@ class Numbers(Types):
         stored = Layout(stack.dtype, layout.shape, layout.strides)
         offset = value.offset // layout.dtype.itemsize * stack.dtype.itemsize
         return [views.host_view(stack[i : i + 1], stored, offset) for i in range(len(stack))]
+
+    def _store(self, value: Value, out: Value) -> None:
+        for source, target in zip(self.stack_of(value), self.stack_of(out), strict=True):
+            target[...] = source
 
     def _number(self, number: Any, dtype: DType) -> Value:
         return self.hold(dtype, np.asarray(number))

@@ -8,13 +8,31 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.dtypes import DType, HostArray
+from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import normalisation, rules
 from device_sdk.ops.bounds import Bound, Precision, underflow
 from device_sdk.ops.definition import Input, OpDef, Signature
 from device_sdk.ops.products import RESIDUAL, check_inner, plus
 from device_sdk.ops.sampling import Draw, Sample
+
+#: A block of this many scores costs little memory, and enough time to hide that of its launches.
+_BLOCK_SCORES = 1 << 20
+#: Up to this many queries the decomposition is one block, which a graph compiler can take whole.
+_UNSPLIT_QUERIES = 512
+
+
+def default_scale(depth: int) -> float:
+    return float(max(depth, 1) ** -0.5)
+
+
+def block_rows(batch: Shape, keys: int, depth: int) -> int:
+    """How many queries to take at a time, so that memory is linear in the length.
+
+    With fewer than twice the depth, reading the keys and values again would take most of the time.
+    """
+    rows = max(_BLOCK_SCORES // max(math.prod(batch) * keys, 1), 2 * depth, 1)
+    return 1 << (rows - 1).bit_length()
 
 
 def _attention_rule(
@@ -33,7 +51,7 @@ def _attention_rule(
     batch = views.broadcast_shapes(*(x.shape[:-2] for x in operands))
     inputs = [rules.view(x, dtype, batch + x.shape[-2:]) for x in operands]
     scores = rules.optional_view(mask, dtype, (*batch, queries, keys))
-    scale = max(depth, 1) ** -0.5 if scale is None else float(scale)
+    scale = default_scale(depth) if scale is None else float(scale)
     out = Layout(dtype, (*batch, queries, value.shape[-1]))
     attributes: dict[str, float] = {"scale": scale, "causal": int(bool(causal))}
     added = rules.optional_view(residual, dtype, out.shape)
@@ -94,22 +112,36 @@ def _attention_parts(
 ) -> Any:
     if residual is not None:  # a kernel that declines the residual still does the rest
         return o.add(o.attention(query, key, value, mask, **attributes), residual)
-    return _attention_steps(o, query, key, value, mask, **attributes)
+    return _attention_blocks(o, query, key, value, mask, **attributes)
 
 
-@rules.in_float32
-def _attention_steps(
+def _attention_blocks(
     o: Any, query: Any, key: Any, value: Any, mask: Any, *, scale: float, causal: int
 ) -> Any:
-    rank = len(key.shape)
-    scores = o.matmul(query, key.permute((*range(rank - 2), rank - 1, rank - 2)))
-    scores = o.multiply(scores, scale)
-    if mask is not None:
-        scores = o.add(scores, mask)
+    dtype, (*batch, queries, depth), keys = query.dtype, query.shape, key.shape[-2]
+    if dtype in dtypes.HALVES:
+        query, key, value = (o.cast(x, dtype=dtypes.float32) for x in (query, key, value))
+    key = key.permute((*range(len(batch)), len(batch) + 1, len(batch)))
     if causal:
-        rows, columns = (o.iota(length=n, dtype=dtypes.int32) for n in scores.shape[-2:])
-        scores = o.where(o.less_equal(columns, rows[:, None]), scores, -math.inf)
-    return o.matmul(o.softmax(scores), value)
+        rows, columns = (o.iota(length=n, dtype=dtypes.int32) for n in (queries, keys))
+
+    def attend(block: slice) -> Any:
+        scores = o.multiply(o.matmul(query[..., block, :], key), scale)
+        if mask is not None:
+            scores = o.add(scores, mask[..., block, :])
+        if causal:
+            scores = o.where(o.less_equal(columns, rows[block, None]), scores, -math.inf)
+        return o.matmul(o.softmax(scores), value)
+
+    height = block_rows(tuple(batch), keys, depth)
+    if queries <= max(height, _UNSPLIT_QUERIES):
+        result = attend(slice(None))
+    else:
+        result = o.copy(0.0, shape=(*batch, queries, value.shape[-1]), dtype=value.dtype)
+        for start in range(0, queries, height):
+            block = slice(start, start + height)
+            o.copy(attend(block), out=result[..., block, :])
+    return result if result.dtype == dtype else o.cast(result, dtype=dtype)
 
 
 # fmt: off

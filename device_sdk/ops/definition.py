@@ -65,7 +65,8 @@ class OpDef:
 
     `rule` takes the caller's operands and keywords. `reference`, `bound` and `decomposition`
     take the operands and attributes of the resulting signature; the reference gets inexact
-    operands in double precision. A decomposition's first argument offers the ops by name.
+    operands in double precision. A decomposition's first argument offers the ops by name;
+    its `copy` can write into a part of an earlier result, given as `out`.
     """
 
     name: str

@@ -85,6 +85,8 @@ def _term(node: ast.expr, named: Mapping[str, Term]) -> Term:
         case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as function, arguments, keywords):
             operands = tuple(_term(argument, named) for argument in arguments)
             attributes = {k.arg: _term(k.value, named) for k in keywords if k.arg}
+            if "out" in attributes:
+                raise InvalidArgumentError("a call in an expression cannot write to `out`")
             depth = 1 + max((x.depth for x in operands if isinstance(x, Apply)), default=0)
             if depth > MAX_DEPTH:
                 raise InvalidArgumentError(f"calls are nested more than {MAX_DEPTH} deep")

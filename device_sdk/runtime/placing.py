@@ -50,9 +50,11 @@ class Parts:
         self._placer = placer
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*operands: Any, **keywords: Any) -> Any:
+        def call(*operands: Any, out: Value | None = None, **keywords: Any) -> Any:
             given = [x if isinstance(x, Value | None) else Scalar(type(x), -1, x) for x in operands]
-            results = self._placer.emit(self._placer.op(name), given, keywords)
+            results = self._placer.emit(
+                self._placer.op(name), given, keywords, [out] if out else ()
+            )
             return results[0] if len(results) == 1 else tuple(results)
 
         return call

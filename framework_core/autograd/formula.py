@@ -2,8 +2,9 @@
 
 A rule has one formula for each operand of its op. A formula's parameter names say what it needs,
 and only that is saved for it: `g` (the result's gradient), `out` (the result), an operand or a
-keyword by its name in the catalogue, `layouts` (of the operands), or another formula of the rule
-that was given by keyword, which is then computed once.
+keyword by its name in the catalogue, `layouts` (of the operands), `wanted` (the positions of the
+operands that get a gradient), or another formula of the rule that was given by keyword, which is
+then computed once.
 """
 
 import functools
@@ -62,7 +63,7 @@ class Rule:
         """The gradients at these positions, each with its operand's shape and dtype."""
         if self.wide:
             values = {name: widened(value) for name, value in values.items()}
-        results = []
+        results, values["wanted"] = [], wanted
         for position in wanted:
             formula, layout = self.partials[position], values["layouts"][position]
             assert formula is not None

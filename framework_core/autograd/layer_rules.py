@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from device_sdk import dtypes
 from device_sdk._native import Layout
+from framework_core.autograd import attention
 from framework_core.autograd.formula import Formula, Rule, reshaped, widened
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
@@ -97,19 +97,6 @@ def _linear_rule(keywords: Mapping[str, Any]) -> Rule:
     return _LINEAR.get(keywords.get("activation", "none"), _ACTIVATED_LINEAR)
 
 
-def attention_weights(query: Tensor, key: Tensor, mask: Any, factor: float, causal: bool) -> Any:
-    """The softmax of the scores, which the attention op does not keep."""
-    scores = query @ key.mT * factor
-    if mask is not None:
-        scores = scores + mask
-    if causal:
-        rows, columns = (
-            o.iota(length=n, dtype=dtypes.int32, device=query.device) for n in scores.shape[-2:]
-        )
-        scores = o.where(columns <= rows[:, None], scores, -math.inf)
-    return o.softmax(scores)
-
-
 def _row_mean(x: Tensor) -> Any:
     return o.mean(x, axes=-1, keepdims=True)
 
@@ -179,16 +166,7 @@ RULES: dict[str, Any] = {
             x, weight1, bias1, activation=activation),
         inner=lambda g, x, weight1, bias1, weight2, activation: _before_activation(
             g @ weight2.mT, x, weight1, bias1, activation)),
-    "attention": Rule(
-        lambda of_scores, key, factor: of_scores @ key * factor,
-        lambda of_scores, query, factor: of_scores.mT @ query * factor,
-        lambda g, weights: weights.mT @ g,
-        lambda of_scores: of_scores,
-        lambda g: g,
-        factor=lambda scale, query: max(query.shape[-1], 1) ** -0.5 if scale is None else scale,
-        weights=attention_weights,
-        of_scores=lambda g, value, weights: _softmax(g @ value.mT, weights, -1),
-        wide=True),
+    "attention": attention.RULE,
 
     "layer_norm": Rule(
         _layer_norm, lambda g, normal: g * normal, lambda g: g,

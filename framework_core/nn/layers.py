@@ -9,8 +9,7 @@ from device_sdk.dtypes import Shape
 from device_sdk.ops.windows import pair
 from framework_core import functional, random
 from framework_core.arguments import DeviceLike
-from framework_core.autograd.formula import widened
-from framework_core.autograd.layer_rules import attention_weights
+from framework_core.autograd.attention import attention_with_dropout
 from framework_core.creation import full
 from framework_core.functional import Size
 from framework_core.manipulation import permute_dims, reshape
@@ -170,9 +169,7 @@ class MultiheadAttention(Module):
         elif mask is not None and mask.dtype not in dtypes.FLOATS:
             raise DTypeError(f"a mask must hold bools or floats, not {mask.dtype}")
         if self.training and self.dropout:
-            weights = attention_weights(widened(q), widened(k), mask, q.shape[-1] ** -0.5, causal)
-            weights = functional.dropout(weights, self.dropout)
-            y = ops.cast(weights, dtype=v.dtype) @ v
+            y = attention_with_dropout(q, k, v, mask, causal, self.dropout)
         else:
             y = functional.attention(q, k, v, mask, causal=causal)
         y = permute_dims(y, (*range(y.ndim - 3), -2, -3, -1))

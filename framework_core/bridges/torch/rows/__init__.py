@@ -1,6 +1,7 @@
 """ATen ops as functions of our tensors. Importing a family adds its rows to the table."""
 
 from framework_core.bridges.torch.rows import (  # noqa: F401
+    attention,
     indexing,
     normalisation,
     pointwise,

@@ -1,20 +1,14 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
-import math
 from typing import Any
 
 import framework_core as fc
 from device_sdk import InvalidArgumentError, dtypes
-from device_sdk._native import Layout
-from framework_core.autograd.layer_rules import attention_weights
 from framework_core.bridges.torch.rows.table import (
-    Declined,
     cast,
-    filled,
     row,
     rows,
     same_dtype,
-    wide,
 )
 from framework_core.tensor import Tensor, op
 
@@ -56,56 +50,3 @@ rows(
         ),
     }
 )
-
-
-def _unblinded(mask: Tensor | None, query: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """A query that sees no key gives 0 in PyTorch, and NaN in the catalogue.
-
-    Returns a mask in which such queries see all keys, and which they are.
-    """
-    if mask is None:
-        return None, None
-    repeats = zip(mask._layout.strides, mask.shape, strict=True)
-    mask = mask[tuple(slice(1 if n > 1 and not stride else None) for stride, n in repeats)]
-    blind = op.max(mask, axes=-1, keepdims=True) == -math.inf
-    return cast(op.where(blind, 0.0, mask), query.dtype), blind
-
-
-@row("_scaled_dot_product_fused_attention_overrideable")
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool,
-    debug: bool, scale: float | None,
-) -> Any:  # fmt: skip
-    if dropout or query.ndim != 4:
-        raise Declined("the catalogue's attention has no dropout, and the bridge's has four axes")
-    mask, blind = _unblinded(mask, query)
-    batch, heads, length, _ = query.shape
-    how = {"scale": scale, "causal": bool(causal)}
-    out = None
-    if query._layout.strides[1] < query._layout.strides[2]:  # the heads are joined next
-        joined = Layout(query.dtype, (batch, length, heads, value.shape[-1]))
-        out = fc.permute_dims(Tensor._allocate(query.device, joined), (0, 2, 1, 3))
-    if blind is None:
-        result = op.attention(query, key, value, mask, **how, out=out)
-    else:
-        result = op.where(blind, 0.0, op.attention(query, key, value, mask, **how), out=out)
-    # The backward pass computes the weights again, and reads none of the other results.
-    sums = filled(0, query.shape[:3], query, dtypes.float32)
-    seed, offset = (filled(0, (), query, dtypes.int64) for _ in range(2))
-    return result, sums, None, None, length, key.shape[2], seed, offset, None
-
-
-@row("_scaled_dot_product_fused_attention_overrideable_backward")
-def _attention_backward(
-    g: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any
-) -> Any:
-    *_, causal, _, _, scale = rest
-    dtype, factor = query.dtype, query.shape[-1] ** -0.5 if scale is None else scale
-    g, query, key, value = map(wide, (g, query, key, value))
-    mask, blind = _unblinded(mask, query)
-    g = g if blind is None else op.where(blind, 0.0, g)
-    weights = attention_weights(query, key, mask, factor, causal)
-    weighted = g @ value.mT * weights
-    of_scores = weighted - weights * op.sum(weighted, axes=-1, keepdims=True)
-    gradients = (of_scores @ key * factor, of_scores.mT @ query * factor, weights.mT @ g)
-    return *(cast(x, dtype) for x in gradients), None

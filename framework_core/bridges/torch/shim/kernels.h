@@ -1,5 +1,6 @@
 /* The ops that touch only storages and metadata. */
 #include <ATen/EmptyTensor.h>
+#include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/native/transformers/attention.h>
@@ -100,17 +101,26 @@ at::Generator default_generator(int64_t index) {
   return at::detail::getPrivateUse1Hooks().getDefaultGenerator(index);
 }
 
-/* Keeps scaled_dot_product_attention whole wherever the catalogue's attention can serve. */
+/* Keeps scaled_dot_product_attention whole, so that its memory is linear in the length.
+ * PyTorch's CPU does so only for the plainest calls, and its "math" for the others has second
+ * derivatives and draws a dropout mask only once. So those are kept whole only when they are long.
+ */
 int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &value,
                          const optional<Tensor> &mask, double dropout, bool causal,
-                         optional<double>, bool) {
+                         optional<double>, bool grouped) {
+  constexpr int64_t long_side = 512;
   bool masked = mask && mask->defined();
-  bool whole = dropout == 0 && query.is_floating_point() && !(masked && causal) &&
-               !(masked && mask->requires_grad());
+  bool whole = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
+               !(masked && causal) && (query.dim() == 3 || query.dim() == 4);
+  bool plain = dropout == 0 && query.dim() == 4 && !(masked && mask->requires_grad());
   for (const Tensor *x : {&query, &key, &value}) {
-    whole = whole && x->dim() == 4 && x->sym_numel() != 0 && x->sym_size(0) == query.sym_size(0) &&
-            x->sym_size(1) == query.sym_size(1);
+    whole = whole && x->dim() == query.dim() && x->sym_numel() != 0 &&
+            (x->dim() == 3 || x->sym_size(0) == query.sym_size(0));
   }
+  whole = whole && key.sym_size(-3) == value.sym_size(-3) &&
+          (key.sym_size(-3) == query.sym_size(-3) || key.sym_size(-3) == 1 ||
+           (grouped && query.sym_size(-3) % key.sym_size(-3) == 0)) &&
+          (plain || query.sym_size(-2) * key.sym_size(-2) > long_side * long_side);
   return static_cast<int64_t>(whole ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

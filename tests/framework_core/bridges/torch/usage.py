@@ -264,6 +264,8 @@ LAYERS = {
     "causal": (lambda *x: attend(*x, is_causal=True, scale=0.3), HEADS),
     "blind_query": (lambda *x: attend(*x, BLIND.to(x[0].device)), HEADS),
     "learnt_mask": (attend, [*HEADS, (3, 3)]),
+    "grouped_heads": (lambda *x: attend(*x, BLIND.to(x[0].device), enable_gqa=True),
+                      [(2, 6, 3, 4), *HEADS[1:]]),
     "gelu": (lambda x: F.gelu(x) * F.gelu(x, approximate="tanh").softmax(1), [IMAGE]),
     "indexing": (lambda x: x[[0, 0, 1], :, [1, 1, 2]].cumsum(1).amax(2), [IMAGE]),
     "loss": (lambda x: F.cross_entropy(x, torch.tensor([2, -100, 0], device=x.device)), [(3, 4)]),
@@ -275,6 +277,47 @@ LAYERS = {
 def test_gradients_match_the_cpus(name):
     function, shapes = LAYERS[name]
     agrees(lambda *x: gradients(function, *x), *map(torch.randn, shapes), atol=1e-4, rtol=1e-4)
+
+
+LONG, SHARED = (2, 4, 600, 8), (2, 2, 520, 8)
+LONG_ATTENTION = {
+    "causal_groups": (
+        lambda *x: attend(*x, is_causal=True, enable_gqa=True),
+        [LONG, SHARED, SHARED],
+    ),
+    "learnt_mask": (lambda *x: attend(*x, enable_gqa=True), [LONG, SHARED, SHARED, (4, 1, 520)]),
+    "three_axes": (lambda x: attend(*[x.transpose(0, 1)] * 3, scale=0.2), [(600, 4, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", LONG_ATTENTION)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_long_attention_stays_whole_and_has_the_cpus_gradients(name, compiled):
+    function, shapes = LONG_ATTENTION[name]
+    inputs = list(map(torch.randn, shapes))
+    given = [x.to(DEVICE).requires_grad_() for x in inputs]
+    assert "Overrideable" in function(*given).grad_fn.name()
+    ours = torch.compile(function, backend=backend) if compiled else function
+    close(gradients(ours, *given), gradients(function, *inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_long_attention_drops_the_same_weights_in_both_passes(compiled):
+    def dropping(query, key, value):
+        return attend(query, key, value, dropout_p=0.25)
+
+    inputs = torch.randn(1, 4, 600, 8), torch.randn(1, 4, 520, 8), torch.eye(520).repeat(1, 4, 1, 1)
+    ours = torch.compile(dropping, backend=backend) if compiled else dropping
+    actual = gradients(ours, *(x.to(DEVICE) for x in inputs))
+    kept = actual[0].cpu() != 0  # since the values are the identity
+    assert abs(kept.float().mean() - 0.75) < 0.01
+    expected = gradients(lambda q, k, v: (q @ k.mT / 8**0.5).softmax(-1) * kept / 0.75 @ v, *inputs)
+    close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_float32_mask_is_not_rounded_for_half_attention():
+    mask = torch.tensor([[1e5, 1e5 + 1, 0]] * 3)
+    agrees(lambda x, m: attend(x, x, x, m), torch.randn(HEADS[0]).half(), mask, atol=2e-3, rtol=0)
 
 
 def network():
