@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from device_sdk import OutOfMemoryError
 from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor, TraceKind
 from device_sdk_opencl_gpu.kernels.space import ceil_div
 from device_sdk_opencl_gpu.runtime import bursts
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.reports import error_of_call
 
 # A step names each of its operands by an input's position, or by one of these. Output N is OUT - N.
 OUT, WORKSPACE, ABSENT, FAULT = -4, -3, -2, -1
@@ -51,8 +51,8 @@ def step(
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     try:
         buffer = cl.Buffer(device.context, flags, hostbuf=np.array(plan, program.index_dtype))
-    except cl.MemoryError as error:
-        raise OutOfMemoryError(str(error)) from None
+    except cl.Error as error:
+        raise error_of_call(error) from None
     size = ceil_div(items, program.group) * program.group
     return Step(program.kernels[name], (size,), (program.group,), operands, buffer)
 
@@ -85,7 +85,7 @@ def launcher(
     prepared = [(s.kernel, s.global_size, s.local_size, picker(i)) for i, s in enumerate(steps)]
     largest = max(x.size for x in (*call.inputs, *call.outputs) if x is not None)
     batched = device.is_cpu and largest <= bursts.SMALL
-    enqueue = cl.enqueue_nd_range_kernel
+    enqueue, kind = cl.enqueue_nd_range_kernel, TraceKind.KERNEL
 
     def launch(given: Launch[cl.Buffer]) -> None:
         stream, inputs = given.stream, given.inputs
@@ -95,7 +95,7 @@ def launcher(
         if scalars:
             joined += tuple(_bits(inputs[position]) for position in reversed(scalars))
         with stream.lock:
-            queue, recorder = stream.queue, stream.recorder
+            queue = stream.queue
             if batched:
                 stream.batcher.before_small_launch()
             else:
@@ -105,11 +105,10 @@ def launcher(
                 kernel.set_args(*pick(joined))
                 stream.last = None
                 try:
-                    stream.last = enqueue(queue, kernel, global_size, local_size)
-                except cl.MemoryError as error:
-                    raise OutOfMemoryError(str(error)) from None
-                if recorder:
-                    recorder.add(stream.last, TraceKind.KERNEL, given.correlation_id)
+                    event = enqueue(queue, kernel, global_size, local_size)
+                except cl.Error as error:
+                    raise error_of_call(error) from None
+                stream.note(event, kind, given.correlation_id)
             queue.flush()
 
     return launch

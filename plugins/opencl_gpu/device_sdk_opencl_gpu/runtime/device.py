@@ -16,15 +16,11 @@ from device_sdk_opencl_gpu.runtime.copies import Copies
 from device_sdk_opencl_gpu.runtime.discovery import Found
 from device_sdk_opencl_gpu.runtime.options import Settings
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
+from device_sdk_opencl_gpu.runtime.reports import FaultSlots, error_of_call, error_of_command
 from device_sdk_opencl_gpu.runtime.streams import OpenCLStream, Shared
 from device_sdk_opencl_gpu.runtime.tracing import Clock, Recorder
 
 _BYTE = np.dtype(np.uint8)
-_EXHAUSTED = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-)
 
 
 class Program(NamedTuple):
@@ -48,16 +44,17 @@ class OpenCLDevice(Device[cl.Buffer]):
         self.tuned_tiles: Tiles | None = None
         self.copies = Copies(self)
 
-        self._shared = Shared(self.context)
         self._housekeeping = cl.CommandQueue(self.context)
         self._allocated = 0
         self._pinned: dict[int, Any] = {}
+        self._shared = Shared(self.context, FaultSlots(self.allocate_pinned))
         self._clock = Clock(self.context)
         self._recorder = Recorder(0)
 
     def close(self) -> None:
         self.programs.clear()
-        del self.copies  # it refers back, which would leave the context to the garbage collector
+        # These refer back, which would leave the context to the garbage collector.
+        del self.copies, self._shared.fault_slots
 
     def create_stream(self) -> OpenCLStream:
         return OpenCLStream(self._shared)
@@ -95,7 +92,10 @@ class OpenCLDevice(Device[cl.Buffer]):
             raise OutOfMemoryError("that is more than a buffer holds")
         buffer = self._buffer(cl.mem_flags.ALLOC_HOST_PTR, size)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        array, *_ = cl.enqueue_map_buffer(self._housekeeping, buffer, access, 0, (size,), _BYTE)
+        try:
+            array, *_ = cl.enqueue_map_buffer(self._housekeeping, buffer, access, 0, (size,), _BYTE)
+        except cl.Error as error:
+            raise error_of_call(error) from None
         self._pinned[id(array)] = array.base
         return memoryview(array.data)
 
@@ -148,11 +148,20 @@ class OpenCLDevice(Device[cl.Buffer]):
         try:
             buffer = cl.Buffer(self.context, flags, size)
             if not self.is_cpu and not flags & cl.mem_flags.ALLOC_HOST_PTR:
-                # Drivers allocate at first use, which is too late for the host to free its cache.
-                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
-                cl.enqueue_migrate_mem_objects(self._housekeeping, [buffer], undefined).wait()
+                self._commit(buffer)
         except cl.Error as error:
-            if error.code in _EXHAUSTED:
-                raise OutOfMemoryError(str(error)) from None
-            raise
+            raise error_of_call(error) from None
         return buffer
+
+    def _commit(self, buffer: cl.Buffer) -> None:
+        """Drivers allocate at first use, which is too late for the host to free its cache.
+
+        They may ignore a request to migrate, but not a write.
+        """
+        written = cl.enqueue_copy(self._housekeeping, buffer, bytes(1), is_blocking=False)
+        try:
+            written.wait()
+        except cl.Error:
+            if (status := int(written.command_execution_status)) < 0:
+                raise error_of_command(status) from None
+            raise

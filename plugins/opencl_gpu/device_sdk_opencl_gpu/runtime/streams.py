@@ -1,29 +1,36 @@
 """Streams are in-order queues, and events are OpenCL events.
 
-OpenCL has no way for a kernel to fail, so each stream has a small buffer in which kernels report a
-bad index. Recording an event queues a read of that buffer, if such a kernel has run since the last
-read. A stream's failure is the first fault among its reads that no wait has reported.
+Recording an event turns the work since the last one into reports. A stream's failure is the first
+among its reports that no wait has raised.
 """
 
 import os
-import struct
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from device_sdk import DeviceLostError, OutOfRangeError
+from device_sdk import DeviceLostError
 from device_sdk.plugin import Event, QueuedError, Stream, TraceKind
 from device_sdk_opencl_gpu.runtime.bursts import Batcher
+from device_sdk_opencl_gpu.runtime.reports import (
+    FAULT,
+    CommandReport,
+    FaultSlots,
+    IndexReport,
+    Report,
+    error_of_call,
+    error_of_command,
+)
 from device_sdk_opencl_gpu.runtime.tracing import Recorder, timed_queue
 
-_FAULT = struct.Struct("=I4xQqq")  # as in indices.cl
+_LONGEST_RUN = 256  # commands in a report
 _ZERO = np.zeros(1, np.uint8)
 _COMPLETE = cl.command_execution_status.COMPLETE
 
@@ -37,6 +44,7 @@ class Shared:
     """What the streams of a device have in common."""
 
     context: cl.Context
+    fault_slots: FaultSlots
     # Held while work is queued: a kernel's arguments are state that all its launches share.
     lock: threading.Lock = field(default_factory=threading.Lock)
     loss: str | None = None
@@ -50,7 +58,7 @@ class Shared:
                 stream.record_with(recorder)
 
     def has_finished(self, event: cl.Event) -> bool:
-        """After a command fails, OpenCL promises nothing more of its context."""
+        """A command that has failed counts, unless the device is lost with it."""
         if self.loss is None:
             try:
                 status = int(event.command_execution_status)
@@ -59,31 +67,16 @@ class Shared:
                 if status == _COMPLETE:
                     event.wait()  # returns at once; only a wait makes the results visible
                     return True
-                self.loss = f"queued work failed with the OpenCL error {status}"
+                if not isinstance(failure := error_of_command(status), DeviceLostError):
+                    return True
+                self.loss = str(failure)
             except cl.Error as error:
                 self.loss = str(error)
         raise DeviceLostError(self.loss)
 
 
-@dataclass(eq=False)
-class _Report:
-    """One read of a fault buffer."""
-
-    read: cl.Event
-    contents: bytearray
-
-    @property
-    def is_fault(self) -> bool:
-        return any(self.contents)
-
-    def error(self) -> QueuedError:
-        _, correlation_id, index, extent = _FAULT.unpack(self.contents)
-        message = f"index {index} is out of range for an axis of {extent}"
-        return QueuedError(OutOfRangeError(message), correlation_id)
-
-
 class OpenCLEvent(Event):
-    def __init__(self, shared: Shared, event: cl.Event, reports: Sequence[_Report]) -> None:
+    def __init__(self, shared: Shared, event: cl.Event, reports: Sequence[Report]) -> None:
         self._shared = shared
         self.event = event
         self.reports = reports  # all complete when the event is
@@ -108,15 +101,14 @@ class OpenCLEvent(Event):
 
     def raise_fault(self) -> None:
         for report in self.reports:
-            if report.is_fault:
-                raise report.error()
+            if (failure := report.failure) is not None:
+                if isinstance(failure.error, DeviceLostError):
+                    self._shared.loss = str(failure.error)
+                raise QueuedError(failure.error, failure.correlation_id)
 
 
 class OpenCLStream(Stream):
-    """Queuing takes `lock`, tells `batcher`, clears `last`, enqueues, sets `last`, and flushes.
-
-    While there is a `recorder`, it is given the event of each kernel and copy.
-    """
+    """Queuing takes `lock`, tells `batcher`, clears `last`, enqueues, calls `note`, and flushes."""
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
@@ -124,14 +116,15 @@ class OpenCLStream(Stream):
         self.queue = cl.CommandQueue(shared.context)
         self.batcher = Batcher(self.queue, self.lock)
         self.faults = cl.Buffer(
-            shared.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytearray(_FAULT.size)
+            shared.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytearray(FAULT.size)
         )
         self.may_have_fault = False
         idle = cl.UserEvent(shared.context)
         idle.set_status(_COMPLETE)
         # The latest command's event. None if an exception left it unknown.
         self.last: cl.Event | None = idle
-        self._reports: list[_Report] = []
+        self._commands: list[tuple[cl.Event, int]] = []  # those that are in no report yet
+        self._reports: list[Report] = []
         # pyopencl blocks, with the GIL held, when it drops the event of an unfinished transfer.
         self._transfers: deque[cl.Event] = deque()
         self.recorder: Recorder | None = None
@@ -151,29 +144,33 @@ class OpenCLStream(Stream):
             self.batcher = Batcher(queue, self.lock)
         self.recorder = recorder
 
+    def note(self, event: cl.Event, kind: TraceKind, correlation_id: int) -> None:
+        """Takes the event of a kernel or a copy that has just been queued."""
+        self.last = event
+        self._commands.append((event, correlation_id))
+        if self.recorder:
+            self.recorder.add(event, kind, correlation_id)
+        if len(self._commands) >= _LONGEST_RUN:
+            self._report_commands()
+            self._drop_settled_reports()
+
     def copy(self, correlation_id: int, dst: Any, src: Any, **where: Any) -> None:
         """Between buffers, or between a buffer and host memory."""
-        with self.lock:
-            self.batcher.end_burst()
-            self.last = None
-            if isinstance(dst, cl.Buffer) and isinstance(src, cl.Buffer):
-                self.last = cl.enqueue_copy(self.queue, dst, src, **where)
-            else:
-                self._transfer(dst, src, **where)
-            self._copied(correlation_id)
+        if isinstance(dst, cl.Buffer) and isinstance(src, cl.Buffer):
+            self._move(correlation_id, lambda: cl.enqueue_copy(self.queue, dst, src, **where))
+        else:
+            self._move(correlation_id, lambda: self._transfer(dst, src, **where))
 
     def fill(self, correlation_id: int, dst: cl.Buffer, offset: int, value: int, size: int) -> None:
-        pattern = np.array([value], np.uint8)
-        with self.lock:
-            self.batcher.end_burst()
-            self.last = None
-            self.last = cl.enqueue_fill_buffer(self.queue, dst, pattern, offset, size)
-            self._copied(correlation_id)
+        byte = np.array([value], np.uint8)
+        self._move(
+            correlation_id, lambda: cl.enqueue_fill_buffer(self.queue, dst, byte, offset, size)
+        )
 
     def record(self) -> OpenCLEvent:
         with self.lock:
             self.batcher.end_burst()
-            self._read_faults()
+            self._report()
             return OpenCLEvent(self._shared, self._latest(), tuple(self._reports))
 
     def wait(self, timeout: float) -> bool:
@@ -183,20 +180,20 @@ class OpenCLStream(Stream):
         with self.lock:
             self._forget_transfers()
             # Another thread's wait may have reported some of them meanwhile.
-            event.reports = [report for report in event.reports if report in self._reports]
-            self._reports = [report for report in self._reports if report not in event.reports]
+            passed = set(event.reports)
+            event.reports = [report for report in self._reports if report in passed]
+            self._reports = [report for report in self._reports if report not in passed]
         event.raise_fault()
         return True
 
     def order_after(self, event: OpenCLEvent) -> None:
         with self.lock:
             self.batcher.end_burst()
-            self._read_faults()  # this stream's own fault comes first
+            self._report()  # this stream's own fault comes first
             self.last = None
             self.last = cl.enqueue_barrier(self.queue, wait_for=[event.event])
             self.queue.flush()
-            self._reports += [report for report in event.reports if report not in self._reports]
-            self._drop_settled_reports()
+            self._reports = list(dict.fromkeys([*self._reports, *event.reports]))
 
     def follow(self, event: cl.Event) -> bool:
         """As `order_after`, but no fault is passed on. False if the event had already finished."""
@@ -211,10 +208,15 @@ class OpenCLStream(Stream):
             self.queue.flush()
         return self.last
 
-    def _copied(self, correlation_id: int) -> None:
-        if self.recorder:
-            self.recorder.add(self._latest(), TraceKind.COPY, correlation_id)
-        self.queue.flush()
+    def _move(self, correlation_id: int, enqueue: Callable[[], cl.Event]) -> None:
+        with self.lock:
+            self.batcher.end_burst()
+            self.last = None
+            try:
+                self.note(enqueue(), TraceKind.COPY, correlation_id)
+                self.queue.flush()
+            except cl.Error as error:
+                raise error_of_call(error) from None
 
     def _transfer(self, dst: Any, src: Any, **where: Any) -> cl.Event:
         self._forget_transfers()
@@ -230,22 +232,28 @@ class OpenCLStream(Stream):
         while self._transfers and self._shared.has_finished(self._transfers[0]):
             self._transfers.popleft()
 
-    def _read_faults(self) -> None:
-        if not self.may_have_fault:
-            return
+    def _report(self) -> None:
         self._drop_settled_reports()
-        contents = bytearray(_FAULT.size)
-        self.last = None
-        self._reports.append(_Report(self._transfer(contents, self.faults), contents))
-        self.last = None
-        self.last = cl.enqueue_fill_buffer(self.queue, self.faults, _ZERO, 0, _FAULT.size)
-        self.queue.flush()
-        self.may_have_fault = False
+        self._report_commands()
+        if self.may_have_fault:
+            contents = self._shared.fault_slots.take()
+            self.last = None
+            self._reports.append(IndexReport(self._transfer(contents, self.faults), contents))
+            self.last = None
+            self.last = cl.enqueue_fill_buffer(self.queue, self.faults, _ZERO, 0, FAULT.size)
+            self.queue.flush()
+            self.may_have_fault = False
+
+    def _report_commands(self) -> None:
+        if self._commands:
+            self._reports.append(CommandReport(self._commands[-1][0], self._commands))
+            self._commands = []
 
     def _drop_settled_reports(self) -> None:
         """Keeps the list short on a stream that is never waited for."""
-        self._reports = [
-            report
-            for report in self._reports
-            if not self._shared.has_finished(report.read) or report.is_fault
-        ]
+        reports, at = self._reports, 0
+        while at < len(reports) and self._shared.has_finished(reports[at].event):
+            if reports[at].failure is None:
+                del reports[at]
+            else:
+                at += 1
