@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from device_sdk import DTypeError, InvalidArgumentError, formats
-from framework_core.io import safetensors
+from framework_core.io import checksum, safetensors
 from framework_core.io.safetensors import PathLike
 from framework_core.io.state import CheckpointError, State, Stateful, check_fit
 
@@ -33,7 +33,7 @@ def _combined(parts: Mapping[str, Part]) -> State:
 
 def save(path: PathLike, /, **parts: Part) -> None:
     """Writes modules, optimisers, scalers, loaders and generators to one file, atomically."""
-    safetensors.write(path, _combined(parts), {_FORMAT: str(_VERSION)})
+    safetensors.write(path, _combined(parts), {_FORMAT: str(_VERSION), checksum.KEY: ""})
 
 
 def load(path: PathLike, /, **parts: Part) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from device_sdk import DTypeError, InvalidArgumentError, dtypes, files
 from device_sdk.dtypes import DType, HostArray, Shape
+from framework_core.io import checksum
 from framework_core.io.state import CheckpointError, State, listed
 from framework_core.tensor import Tensor
 
@@ -43,7 +44,8 @@ class _Entry(NamedTuple):
 def write(path: PathLike, tensors: State, metadata: Mapping[str, str] | None = None) -> None:
     """Writes tensors or NumPy arrays. The file appears whole or not at all.
 
-    If any tensor is sharded, every rank calls this, and rank 0 writes.
+    If any tensor is sharded, every rank calls this, and rank 0 writes. If the metadata has a
+    checksum, as that of a checkpoint does, the file gets the right one.
     """
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
@@ -60,24 +62,42 @@ def write(path: PathLike, tensors: State, metadata: Mapping[str, str] | None = N
     for name, x in ordered:
         start, end = end, end + x.size * x.dtype.itemsize
         header[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    values = (np.ascontiguousarray(x) for _, x in ordered)
+    values = (np.asarray(x, order="C") for _, x in ordered)
     sharded: Any = next((x for _, x in ordered if isinstance(x, Tensor) and x._is_sharded), None)
     if sharded is None:
-        _store(path, text, values)
+        _store(path, header, values)
     else:
-        sharded._write_once(functools.partial(_store, path, text), values)
+        sharded._write_once(functools.partial(_store, path, header), values)
 
 
-def _store(path: PathLike, header: bytes, values: Iterable[HostArray]) -> None:
+def _store(path: PathLike, header: dict[str, Any], values: Iterable[HostArray]) -> None:
     try:
         with files.replacing(Path(path)) as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            for x in values:
-                file.write(x.reshape(-1).view(np.uint8).data)
+            _write_contents(file, header, values)
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _write_contents(file: BinaryIO, header: dict[str, Any], values: Iterable[HostArray]) -> None:
+    """One tensor is on the host at a time, so a header with a checksum is written again last."""
+    metadata = header.get(_METADATA, {})
+    total = checksum.Checksum(metadata) if checksum.KEY in metadata else None
+
+    def write_header() -> None:
+        if total:
+            metadata[checksum.KEY] = str(total)  # whose length never changes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        file.write(len(text).to_bytes(8, "little") + text)
+
+    write_header()
+    for name, x in zip((name for name in header if name != _METADATA), values, strict=True):
+        file.write(x.reshape(-1).view(np.uint8).data)
+        if total:
+            total.add(name, _CODES[x.dtype], x)
+    if total:
+        file.seek(0)
+        write_header()
 
 
 def _header(file: BinaryIO, size: int) -> dict[str, Any]:
@@ -139,11 +159,29 @@ def _contents(file: BinaryIO) -> tuple[dict[str, HostArray], dict[str, str]]:
         raise CheckpointError(f"it is truncated by {end - available} bytes, and has lost {lost}")
     if end < available:
         raise CheckpointError(f"it has {available - end} bytes after its last tensor")
-    return {entry.name: _tensor(file, entry) for entry in entries}, metadata
+    tensors = {entry.name: _tensor(file, entry) for entry in entries}
+    _verify(tensors, metadata)
+    return tensors, metadata
+
+
+def _verify(tensors: Mapping[str, HostArray], metadata: Mapping[str, str]) -> None:
+    """The value shows that there is a checksum even if its key is what was damaged."""
+    if checksum.KEY in metadata or any(x.startswith(checksum.PREFIX) for x in metadata.values()):
+        total = checksum.Checksum(metadata)
+        for name, x in tensors.items():
+            total.add(name, _CODES[x.dtype], x)
+        if metadata.get(checksum.KEY) != str(total):
+            raise CheckpointError(
+                "it is damaged: its contents do not match its checksum. If another program "
+                f"changed it on purpose, let that one drop {checksum.KEY!r} from the metadata"
+            )
 
 
 def read(path: PathLike) -> tuple[dict[str, HostArray], dict[str, str]]:
-    """The tensors of any safetensors file as NumPy arrays, and its metadata."""
+    """The tensors of any safetensors file as NumPy arrays, and its metadata.
+
+    If the metadata has a checksum, it is verified.
+    """
     try:
         with Path(path).open("rb") as file:
             return _contents(file)

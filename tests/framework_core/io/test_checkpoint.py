@@ -1,7 +1,11 @@
+import hashlib
 import itertools
+import json
+import os
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import framework_core as fc
 from framework_core import amp, io, nn, optim, random
@@ -82,3 +86,53 @@ def test_other_files_and_versions_are_refused(tmp_path, metadata, text):
     io.write(tmp_path / "a", {}, metadata)
     with pytest.raises(io.CheckpointError, match=text):
         io.load(tmp_path / "a", model=nn.ReLU())
+
+
+def test_a_flipped_bit_anywhere_is_noticed_and_changes_nothing(tmp_path):
+    io.save(tmp_path / "a", model=nn.Linear(2, 2), generator=random.Generator(1))
+    sound = (tmp_path / "a").read_bytes()
+    model = nn.Linear(2, 2)
+    before = model.weight.tolist()
+    for position, bit in itertools.product(range(len(sound)), (1, 16)):
+        damaged = bytearray(sound)
+        damaged[position] ^= bit
+        (tmp_path / "a").write_bytes(damaged)
+        with pytest.raises(io.CheckpointError):
+            io.load(tmp_path / "a", model=model)
+    assert model.weight.tolist() == before
+
+
+def test_the_checksum_is_as_documented_and_survives_the_safetensors_package(tmp_path):
+    io.save(tmp_path / "a", generator=random.Generator(7))
+    with safetensors.safe_open(tmp_path / "a", "np") as file:
+        metadata = file.metadata()
+    digests = [hashlib.sha256(n.to_bytes(8, "little")).hexdigest() for n in (0, 7)]
+    tensors = {
+        f"generator.{k}": ["U64", [], x] for k, x in zip(("counter", "key"), digests, strict=True)
+    }
+    text = json.dumps([{"framework_core.checkpoint": "1"}, tensors]).replace(" ", "")
+    expected = f"sha256-of-contents:{hashlib.sha256(text.encode()).hexdigest()}"
+    assert metadata["framework_core.checksum"] == expected
+    safetensors.numpy.save_file(
+        safetensors.numpy.load_file(tmp_path / "a"), tmp_path / "b", metadata
+    )
+    io.load(tmp_path / "b", generator=(generator := random.Generator(0)))
+    assert generator.key == 7
+
+
+def test_a_checkpoint_can_be_edited_with_read_and_write(tmp_path):
+    io.save(tmp_path / "a", model=(model := nn.Linear(1, 1)))
+    tensors, metadata = io.read(tmp_path / "a")
+    tensors["model.bias"][...] = 5
+    io.write(tmp_path / "a", tensors, metadata | {"note": "edited"})
+    io.load(tmp_path / "a", model=model)
+    assert model.bias.tolist() == [5]
+
+
+def test_a_pipe_gets_the_same_bytes_as_a_file(tmp_path):
+    reading, writing = os.pipe()
+    for path in (tmp_path / "a", f"/dev/fd/{writing}"):
+        io.save(path, generator=random.Generator(7))
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        assert pipe.read() == (tmp_path / "a").read_bytes()
