@@ -8,6 +8,7 @@ import click
 
 from device_sdk import dtypes, files, measurements
 from device_sdk.cli.common import output_file, plugin_options
+from device_sdk.runtime import loaded_files
 from device_sdk.runtime.discovery import default_device, open_target
 
 
@@ -29,6 +30,7 @@ def bench(target: str | None, dtype: str, options: dict[str, str], json_file: Pa
     default device is measured.
     """
     device = open_target(target or default_device(), options)
+    files.check_outputs({"--json": json_file}, loaded_files.files_of(device))
     info = device.info
     click.secho(f"{device}: {info.name} ({info.type}), driver {info.driver_version}", bold=True)
     results = []

@@ -11,7 +11,7 @@ import click
 
 from device_sdk import conformance, files
 from device_sdk.cli.common import output_file, plugin_options
-from device_sdk.conformance import render
+from device_sdk.conformance import render, runner
 from device_sdk.conformance.config import LEVELS
 
 
@@ -67,6 +67,11 @@ def check(
     """Certify a plugin. TARGET is its name, a device, or the path of a library or a .py file."""
     if config is None and Path("conformance.toml").exists():
         config = Path("conformance.toml")
+    written = {"--json": json_file, "--junit": junit_file, "--html": html_file}
+    files.check_outputs(written, filter(None, (config, arguments["replay"])))
+    files.check_outputs(
+        written, runner.files_of(target, arguments["options"], arguments["timeout"])
+    )
     groups = ops.replace(",", " ").split()
     with _progress() as progress:
         report = conformance.check(

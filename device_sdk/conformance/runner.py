@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from device_sdk.handles import make
 _CELL_LIMIT, _RUN_LIMIT, _HANG = 3, 100, 3
 _TABLE_CASES = ("abi/kernel_table", "custom/table")
 _LOADING = 30  # seconds that a plugin may take to load, however short a case's time-out
+_MAX_TIMEOUT = 86400
 _SHRUNK = 12  # failures, each of another op
 
 
@@ -158,6 +159,13 @@ def _describe(settings: Mapping[str, Any], timeout: float) -> tuple[dict[str, An
         worker.close()
 
 
+def files_of(target: str, options: Mapping[str, str], timeout: float) -> Iterator[str]:
+    """The files that a worker reads to open the device. One is started when they are asked for."""
+    settings = {"target": target, "options": dict(options), "seed": 0, "config": "", "replay": ""}
+    timeout = timeout if _LOADING < timeout <= _MAX_TIMEOUT else _LOADING
+    yield from _describe(settings | {"timeout": timeout, "lists_files": True}, timeout)[0]["files"]
+
+
 def _to_shrink(results: Iterable[Result], config: configuration.Config) -> list[str]:
     first: dict[str, str] = {}
     for result in results:
@@ -189,7 +197,7 @@ def check(
     `progress` is called with the number of cases done, failed, and in all.
     """
     started = time.monotonic()
-    if seed < 0 or not 0 < timeout <= 86400 or (jobs is not None and jobs < 1):
+    if seed < 0 or not 0 < timeout <= _MAX_TIMEOUT or (jobs is not None and jobs < 1):
         raise errors.InvalidArgumentError("need seed >= 0, jobs >= 1 and 0 < timeout <= 86400")
     if require not in (None, *configuration.LEVELS):
         hint = errors.suggestion(str(require), configuration.LEVELS)

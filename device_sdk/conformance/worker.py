@@ -30,6 +30,7 @@ from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
 from device_sdk.conformance.trial import Trial
 from device_sdk.errors import Error
 from device_sdk.ops import CATALOGUE
+from device_sdk.runtime import loaded_files
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.fallback import fallback
 
@@ -133,7 +134,10 @@ def main() -> None:
             if settings["describe"]:
                 if settings["replay"]:  # a bad file is no fault of the plugin
                     replay_file.load(settings["replay"], context.device._plugin.op)
-                print(json.dumps(_describe(context)), file=answers)
+                description = _describe(context)
+                if settings.get("lists_files"):
+                    description["files"] = sorted(set(loaded_files.files_of(context.device)))
+                print(json.dumps(description), file=answers)
         except Error as error:
             print(json.dumps({"error": str(error), "class": type(error).__name__}), file=answers)
             return

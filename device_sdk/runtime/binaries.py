@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from device_sdk.runtime import options
@@ -21,9 +21,12 @@ _writes = itertools.count()
 #: By a plugin's table: the sizes and times of its files, as they were when it was loaded. So a
 #: compiler that was rebuilt does not get its old binaries, even if its version stays the same.
 code_stamps: dict[int, list[tuple[int, int]]] = {}
+#: Those files, of all plugins.
+code_files: set[Path] = set()
 
 
-def note_code(table_address: int, files: Iterable[Path]) -> None:
+def note_code(table_address: int, files: Collection[Path]) -> None:
+    code_files.update(file.absolute() for file in files)
     with contextlib.suppress(OSError):
         code_stamps[table_address] = sorted(
             (s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from device_sdk import InvalidArgumentError, dtypes
+from device_sdk import InvalidArgumentError, dtypes, files
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.cli.common import plugin_options
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import suggestion
+from device_sdk.runtime import loaded_files
 from device_sdk.runtime.discovery import default_device, open_target
 from framework_core.io import npy
 
@@ -67,6 +68,17 @@ def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
     return np.asarray(rng.standard_normal(layout.shape, np.float32)).astype(spec.dtype, copy=False)
 
 
+def _converted(given: HostArray, name: str, spec: "TensorSpec", path: str) -> HostArray:
+    values, kept = npy.fitted(given, spec.dtype)
+    if not kept.all():
+        where = np.unravel_index(np.argmin(kept), kept.shape)
+        raise InvalidArgumentError(
+            f"{path} holds {given[where]} at {list(map(int, where))}, which does not fit "
+            f"{spec.dtype}: the input {name!r} is {spec}"
+        )
+    return values
+
+
 def model_options(command: Any) -> Any:
     """The arguments of `open_model`, but for `written`."""
     decorators = (
@@ -94,22 +106,24 @@ def open_model(
     options: Mapping[str, str], written: Mapping[str, Path | None],
 ) -> tuple["Model", dict[str, HostArray]]:  # fmt: skip
     """The model on its device, and its inputs. `written` has the command's output files by flag."""
-    from framework_core.onnx import load
+    from framework_core.onnx import load, reader
 
     named_paths, named_shapes = _by_name("--input", paths), _by_name("--shape", shapes)
     for name in named_paths.keys() & named_shapes.keys():
         raise InvalidArgumentError(f"{name} has both --input and --shape")
-    for source in (model_path, *map(Path, named_paths.values())):
-        for flag, path in written.items():
-            if path and path.exists() and source.exists() and path.samefile(source):
-                raise InvalidArgumentError(f"{flag} would overwrite {source}")
+    files.check_outputs(written, named_paths.values())
+    files.check_outputs(written, reader.files_of(files.expanded(model_path)))
     inputs = {name: npy.read(path) for name, path in named_paths.items()}
-    model = load(model_path, open_target(target or default_device(), options))
+    device = open_target(target or default_device(), options)
+    files.check_outputs(written, loaded_files.files_of(device))
+    model = load(model_path, device)
     for name in (named_shapes.keys() | inputs.keys()) - model._specs.keys():
         hint = suggestion(name, model.inputs)
         raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
     for name, spec in model._specs.items():
-        if name in named_shapes or (name in model.inputs and name not in inputs):
+        if name in inputs:
+            inputs[name] = _converted(inputs[name], name, spec, named_paths[name])
+        elif name in named_shapes or name in model.inputs:
             # One --shape serves every input that is declared alike, as a mask is like its ids.
             alike = (
                 text

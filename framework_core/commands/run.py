@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 import framework_core as fc
-from device_sdk import Device, FallbackWarning, InvalidArgumentError, dtypes, files
+from device_sdk import Device, FallbackWarning, dtypes, files
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.cli.common import output_file
@@ -58,8 +58,6 @@ def run(
     """Run an ONNX model on a device, and report what fell back to the host."""
     from device_sdk import porting, profiler
 
-    if output and trace and output.resolve() == trace.resolve():
-        raise InvalidArgumentError("--output and --trace name the same file")
     written = {"--output": output, "--trace": trace}
     model, inputs = open_model(model_path, target, paths, shapes, options, written)
     device, before, start = model.device, model.device.fallback_counts(), time.perf_counter()

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError, files
+from device_sdk import InvalidArgumentError, dtypes, files
 from device_sdk.dtypes import DType, HostArray, Shape
 
 _HEADER_LIMIT = 10_000  # NumPy's own
@@ -82,3 +82,20 @@ def read(path: str) -> HostArray:
     except ValueError as error:
         raise InvalidArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from None
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def fitted(given: HostArray, dtype: DType) -> tuple[HostArray, HostArray]:
+    """A user's array in an input's dtype, and where its values have survived.
+
+    A float may be rounded to another float, but not overflow. Anything else must keep its value.
+    """
+    values = dtypes.convert(given, dtype)
+    if given.dtype == dtype:
+        return values, np.ones(given.shape, bool)
+    if given.dtype.kind in "biu" or dtype not in dtypes.INEXACT:
+        # A long double holds every integer of 64 bits.
+        return values, np.asarray(dtypes.widen(values).real.astype(np.longdouble) == given)
+    kept = np.isfinite(values) == np.isfinite(given)
+    if given.dtype.kind == "c" and dtype not in dtypes.COMPLEX:
+        kept &= given.imag == 0
+    return values, np.asarray(kept)

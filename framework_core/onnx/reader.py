@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from device_sdk import InvalidArgumentError, UnsupportedError, dtypes
 from device_sdk._native import Layout
@@ -127,8 +127,7 @@ class Source:
     def __init__(self, path: Path | None = None, skimmer: Skimmer | None = None) -> None:
         self._path, self._skimmer, self._spare = path, skimmer, _SPARE
         self._spare += _FILE_GROWTH * skimmer.size if skimmer else 0
-        #: The files of external data so far.
-        self.files: set[Path] = set()
+        self._files: set[Path] = set()  # of external data, so far
 
     def contents(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Contents:
         if isinstance(tensor, onnx.SparseTensorProto):
@@ -181,10 +180,10 @@ class Source:
         if not file.is_file():
             raise InvalidArgumentError(f"there is no file {file}")
         size = file.stat().st_size
-        if file not in self.files:
+        if file not in self._files:
             with file.open("rb") as stream:
                 _refuse_pointer(file, stream.read(64), "the weights")
-            self.files.add(file)
+            self._files.add(file)
             self._spare += _FILE_GROWTH * size
         if offset + length > size:
             raise InvalidArgumentError(f"{file} ends before byte {offset + length}")
@@ -226,3 +225,20 @@ def opened(file: Path, *, skim: bool = True) -> Iterator[tuple[onnx.ModelProto, 
         except DecodeError as error:
             raise InvalidArgumentError(f"{file} is damaged, or is no ONNX model: {error}") from None
         yield proto, Source(file, skimmer if skim else None)
+
+
+def files_of(model: Path) -> Iterator[Path]:
+    """The model's file, and those of its external data, whether or not a run needs them."""
+    yield model
+    with opened(model) as (proto, _):
+        waiting: list[Message] = [proto]
+        while waiting:
+            message = waiting.pop()
+            if isinstance(message, onnx.TensorProto):
+                for entry in message.external_data:
+                    if entry.key == "location":
+                        yield model.parent.joinpath(*PureWindowsPath(str(entry.value)).parts)
+                continue
+            for field, value in message.ListFields():
+                if field.type == field.TYPE_MESSAGE:
+                    waiting += [value] if isinstance(value, Message) else value

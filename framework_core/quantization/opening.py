@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import onnx
 import onnx.inliner
@@ -44,15 +43,15 @@ def _check_text(message: Message) -> None:
                     _check_text(each)
 
 
-def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Path]]:
-    """A copy with all its weights inside, and the files that it came from."""
-    sources, source = set(), reader.Source()
+def read(model: str | os.PathLike[str] | ModelProto) -> ModelProto:
+    """A copy with all its weights inside."""
+    source = reader.Source()
     if isinstance(model, ModelProto):
         proto = ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, str | os.PathLike):
-        with reader.opened(path := files.expanded(model), skim=False) as (proto, source):
-            sources.add(path)
+        with reader.opened(files.expanded(model), skim=False) as contents:
+            proto, source = contents
     else:
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
     _check_text(proto)
@@ -62,7 +61,7 @@ def read(model: str | os.PathLike[str] | ModelProto) -> tuple[ModelProto, set[Pa
         raise UnsupportedError("a model with 2 GB of weights or more cannot be quantised")
     for tensor in external:
         tensor.CopyFrom(onnx.numpy_helper.from_array(source.array(tensor), tensor.name))
-    return proto, sources | source.files
+    return proto
 
 
 def _refuse_quantised(proto: ModelProto) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 from onnx import ModelProto
 
 from device_sdk import Device, InvalidArgumentError, UnsupportedError, files, get_device
+from device_sdk.runtime import loaded_files
+from framework_core.onnx import reader
 from framework_core.onnx.loader import spec_of
 from framework_core.quantization import opening
 from framework_core.quantization.measuring import Measurer
@@ -25,13 +27,19 @@ PathLike = str | os.PathLike[str]
 _MAX_REPEATS = 1024  # of a sample, so that a declared extent cannot take any amount of memory
 
 
-def _check_output(output: Path, sources: Iterable[Path]) -> None:
+def _sources(model: object, calibration: object, device: Device) -> Iterator[PathLike]:
+    if isinstance(model, str | os.PathLike):
+        yield from reader.files_of(files.expanded(model))
+    if isinstance(calibration, str | os.PathLike):
+        yield files.expanded(calibration)
+    yield from loaded_files.files_of(device)
+
+
+def _check_output(output: Path, sources: Iterable[PathLike]) -> None:
     if output.is_dir() or not output.parent.is_dir():
         problem = "it is a folder" if output.is_dir() else "its folder does not exist"
         raise InvalidArgumentError(f"cannot write {output}: {problem}")
-    for source in sources:
-        if output.exists() and source.exists() and output.samefile(source):
-            raise InvalidArgumentError(f"the output would overwrite {source}")
+    files.check_outputs({"the output": output}, sources)
 
 
 def _check_batch(samples: Samples) -> None:
@@ -68,10 +76,8 @@ def quantize_onnx(
     check_percentile(percentile)
     skip = [skip] if isinstance(skip, str) else list(skip)
     target, path = get_device(device), files.expanded(output)
-    proto, sources = opening.read(model)
-    if isinstance(calibration, str | os.PathLike):
-        sources.add(files.expanded(calibration))
-    _check_output(path, sources)
+    _check_output(path, _sources(model, calibration, target))
+    proto = opening.read(model)
     known = names_in(proto.graph)
     network = Network(opening.normalised(proto, target), target)
     del proto

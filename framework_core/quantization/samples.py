@@ -167,9 +167,8 @@ class Samples:
         """In the input's dtype."""
         given = self._arrays[name].rows(start, min(start + count, self.count))
         dtype = self._specs[name].dtype
-        with np.errstate(all="ignore"):
-            values = given.astype(dtype, copy=False)
-        sound = np.isfinite(values) if dtype in dtypes.FLOATS else values == given
+        values, sound = npy.fitted(given, dtype)
+        sound &= np.isfinite(given)
         if not sound.all():
             where = np.unravel_index(np.argmin(sound), sound.shape)
             problem = f"does not fit {dtype}" if np.isfinite(given[where]) else "is not finite"

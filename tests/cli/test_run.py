@@ -69,6 +69,56 @@ def test_wrong_usage_is_explained(folder, arguments, text):
     assert (result.exit_code, text in result.output) == (2, True), result.output
 
 
+def identity(kind):
+    onnx.save(
+        models.parsed(f"({kind}[2] x) => ({kind}[2] y) {{ y = Identity(x) }}"), "my model.onnx"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "expected"),
+    [
+        ("float", [0.1, -np.inf], np.float32([0.1, -np.inf])),
+        ("float", [3, 2**24], np.float32([3, 2**24])),
+        ("float16", [np.nan, 65519.0], np.float16([np.nan, 65504])),
+        ("bfloat16", [1.001, -3.0], np.float32([1, -3])),
+        ("int32", [-(2**31), 7], np.int32([-(2**31), 7])),
+        ("int64", np.array([-5, 7], ">i4"), np.int64([-5, 7])),
+        ("int64", [1.0, 2.0**62], np.int64([1, 2**62])),
+        ("bool", [0, 1], np.array([False, True])),
+    ],
+)
+def test_an_input_is_converted_to_the_models_dtype(folder, kind, given, expected):
+    identity(kind)
+    np.save("x.npy", given)
+    result = invoke("--input", "x=x.npy", "--output", "out.npz")
+    assert result.exit_code == 0, result.output
+    np.testing.assert_array_equal(np.load("out.npz")["y"], expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("float", 1e39),
+        ("float", 2**24 + 1),
+        ("float", 1j),
+        ("double", 2**53 + 1),
+        ("float16", 65520.0),
+        ("int32", 2**31),
+        ("uint64", -1),
+        ("int64", 0.5),
+        ("int64", 2.0**63),
+        ("int64", np.nan),
+        ("bool", 2),
+    ],
+)
+def test_a_value_that_would_change_or_overflow_is_refused(folder, kind, value):
+    identity(kind)
+    np.save("x.npy", [0, value])
+    result = invoke("--input", "x=x.npy")
+    assert (result.exit_code, f"{value} at [1], which does not fit" in result.output) == (2, True)
+
+
 def test_strict_refuses_what_would_fall_back(folder, scaffolded):
     arguments = ("run", "my model.onnx", "--shape", "ids=1x2", "--device", scaffolded)
     assert re.search(r"erf +1  no kernel", device_sdk(*arguments).stdout)
