@@ -11,6 +11,7 @@ from framework_core.arguments import checked
 from framework_core.autograd import no_grad
 from framework_core.autograd.formula import reshaped, widened
 from framework_core.manipulation import broadcast_to
+from framework_core.statistics import narrowed
 from framework_core.tensor import Tensor, op, ops
 
 __all__ = [
@@ -47,11 +48,12 @@ relu, sigmoid, gelu, gelu_tanh = ops.relu, ops.sigmoid, ops.gelu, ops.gelu_tanh
 
 @checked
 def leaky_relu(x: Tensor, /, *, slope: float = 0.01) -> Tensor:
-    return op.where(x > 0, x, x * slope)
+    return op.where(x > 0, x, narrowed(widened(x) * slope, x))
 
 
 def silu(x: Tensor, /) -> Tensor:
-    return x * op.sigmoid(x)
+    wide = widened(x)
+    return narrowed(wide * op.sigmoid(wide), x)
 
 
 def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -181,7 +183,8 @@ def dropout(
     if probability == 0:
         return x
     dropped = random.bernoulli(x.shape, probability, device=x.device, generator=generator)
-    return op.where(dropped, 0.0, x if probability == 1 else x * (1 / (1 - probability)))
+    kept = x if probability == 1 else narrowed(widened(x) * (1 / (1 - probability)), x)
+    return op.where(dropped, 0.0, kept)
 
 
 # Losses are computed in at least float32. `reduction` is "mean", "sum" or "none".

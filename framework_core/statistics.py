@@ -7,7 +7,10 @@ from typing import Any
 from device_sdk import InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from device_sdk.ops.rules import with_extent
+from framework_core import long_products
 from framework_core.arguments import Axes, checked
+from framework_core.autograd.formula import Rule
+from framework_core.autograd.steps import as_one_step, unrecorded
 from framework_core.conversion import asarray, astype
 from framework_core.creation import full
 from framework_core.elementwise import imag, real
@@ -38,7 +41,44 @@ def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = 
 
 @checked
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return op.prod(_accumulated(x, dtype), axes=axis, keepdims=keepdims)
+    return product(_accumulated(x, dtype), axes=axis, keepdims=keepdims)
+
+
+_PRODUCT = Rule(
+    lambda g, x, axes, shape: long_products.product_gradient(reshape(g, shape), x, axes), wide=True
+)
+
+
+def product(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """As the catalogue's `prod`, but no partial product of floats overflows or underflows."""
+    over = views.normalise_axes(axes, x.ndim)
+    if x.dtype not in dtypes.INEXACT or not x.size:
+        return op.prod(x, axes=axes, keepdims=keepdims)
+    dtype = x.dtype
+    if dtype in dtypes.HALVES:  # under autocast, the op gives float32
+        dtype = op.prod(full(0, 1, dtype=dtype, device=x.device)).dtype
+    with unrecorded():
+        kept = long_products.product(widened(x), over)
+        shape = [n for axis, n in enumerate(kept.shape) if keepdims or axis not in over]
+        result = astype(reshape(kept, shape), dtype)
+    return as_one_step("prod", _PRODUCT, result, {"x": x}, axes=over, shape=kept.shape)
+
+
+def integer_mean(
+    x: Any, axes: Axes = None, keepdims: bool = False, run: Callable[..., Any] | None = None
+) -> Any:
+    """The exact mean, truncated, in the integer dtype of `x`. `run` calls an op by its name."""
+    run = run or (lambda name, *operands, **keywords: getattr(op, name)(*operands, **keywords))
+    count = math.prod(x.shape[axis] for axis in views.normalise_axes(axes, x.ndim))
+    over: dict[str, Any] = {"axes": axes, "keepdims": keepdims}
+    if x.dtype.itemsize < 8:
+        whole, rest = 0, run("sum", run("cast", x, dtype=dtypes.int64), **over)
+    else:  # there is no wider type for the sum, so the terms are divided first
+        whole, rest = (run("sum", run(f, x, count), **over) for f in ("floor_divide", "remainder"))
+    floor = run("add", whole, run("floor_divide", rest, count))
+    inexact = run("not_equal", run("remainder", rest, count), 0)
+    truncated = run("add", floor, run("bitwise_and", run("less", floor, 0), inexact))
+    return run("cast", truncated, dtype=x.dtype)
 
 
 @checked
@@ -57,7 +97,7 @@ def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tenso
     return squares / (float(freedom) if freedom > 0 else math.nan)
 
 
-def _narrowed(result: Tensor, x: Tensor) -> Tensor:
+def narrowed(result: Tensor, x: Tensor) -> Tensor:
     return astype(result, x.dtype, copy=False) if x.dtype in dtypes.HALVES else result
 
 
@@ -65,14 +105,14 @@ def _narrowed(result: Tensor, x: Tensor) -> Tensor:
 def var(
     x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    return _narrowed(_variance(x, axis, correction, keepdims), x)
+    return narrowed(_variance(x, axis, correction, keepdims), x)
 
 
 @checked
 def std(
     x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    return _narrowed(op.sqrt(_variance(x, axis, correction, keepdims)), x)
+    return narrowed(op.sqrt(_variance(x, axis, correction, keepdims)), x)
 
 
 @checked
@@ -116,14 +156,22 @@ def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> 
     return _position(op.argmin, x, axis, keepdims)
 
 
-def _running_product(x: Tensor, *, axis: int) -> Tensor:
-    """A scan in log2(n) passes, each of which doubles the number of factors in an element."""
-    result, reach = widened(x), 1
-    while reach < x.shape[axis]:
-        products = along(result, axis, slice(reach, None)) * along(result, axis, slice(-reach))
-        result = concat([along(result, axis, slice(reach)), products], axis=axis)
-        reach *= 2
-    return astype(result, x.dtype, copy=result is x)
+_RUNNING_PRODUCT = Rule(long_products.running_product_gradient, wide=True)
+
+
+def running_product(x: Tensor, *, axis: int, recovers: bool = False) -> Tensor:
+    """What a loop gives, which accumulates half types in float32.
+
+    If it `recovers`, the loop's accumulator has no limit to its range.
+    """
+    axis = views.normalise_axis(axis, x.ndim)
+    if x.dtype not in dtypes.INEXACT or not x.size:
+        (result,) = long_products.scan(lambda a, b: [a[0] * b[0]], [x], axis)
+        return astype(result, x.dtype, copy=result is x)
+    with unrecorded():
+        result = long_products.running_product(widened(x), axis, recovers=recovers)
+        result = narrowed(result, x)
+    return as_one_step("cumulative_prod", _RUNNING_PRODUCT, result, {"x": x}, axis=axis)
 
 
 def _scan(scan: Callable[..., Tensor], x: Tensor, axis: int | None, initial: int | None) -> Tensor:
@@ -150,7 +198,7 @@ def cumulative_sum(
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
-    return _scan(_running_product, _accumulated(x, dtype), axis, 1 if include_initial else None)
+    return _scan(running_product, _accumulated(x, dtype), axis, 1 if include_initial else None)
 
 
 @checked

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from device_sdk import dtypes
 from device_sdk import layout as views
-from device_sdk._native import Layout, swap_interception
+from device_sdk._native import Layout
 from device_sdk.dtypes import Shape
 from device_sdk.ops.attention import block_rows, default_scale
 from framework_core import random
-from framework_core.autograd.formula import Rule, arguments, reshaped, sum_to, widened, zeros
-from framework_core.autograd.graph import Call, Edge
+from framework_core.autograd.formula import Rule, reshaped, sum_to, widened, zeros
+from framework_core.autograd.steps import as_one_step
 from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
@@ -236,12 +236,9 @@ def attention_with_dropout(
         dropout = call.draw(probability, random.default_generator)
         result: Tensor = call.with_dropout(dropout)
         result = result if result.dtype == value.dtype else o.cast(result, dtype=value.dtype)
-    operands = (query, key, value, mask)
-    tracked = {i: x for i, x in enumerate(operands) if x is not None and x.requires_grad}
-    if tracked and not is_short and swap_interception(0, 0) & RECORDING:
-        edges = {position: Edge.of(x, "attention") for position, x in tracked.items()}
-        keywords = {"causal": causal, "probability": probability}
-        values, saved = arguments("attention", operands, keywords, RULE.needs(tuple(edges)))
-        saved |= {"seed": dropout.key, "counter": dropout.counter}
-        result._tracker = Call("attention", result, _RULE_WITH_DROPOUT, edges, values, saved)
-    return result
+    if is_short:
+        return result
+    operands = {"query": query, "key": key, "value": value, "mask": mask}
+    operands |= {"seed": dropout.key, "counter": dropout.counter}
+    values = {"scale": None, "causal": causal, "probability": probability}
+    return as_one_step("attention", _RULE_WITH_DROPOUT, result, operands, **values)

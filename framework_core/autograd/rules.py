@@ -13,6 +13,7 @@ from device_sdk.ops.rules import with_extent
 from framework_core.autograd import layer_rules
 from framework_core.autograd.formula import Rule, arguments, reshaped, zeros
 from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
+from framework_core.long_products import product_gradient
 from framework_core.manipulation import broadcast_to
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
@@ -90,14 +91,6 @@ def _reduction(partial: Callable[..., Any], *, wide: bool = False) -> Rule:
 def _mean(each: Tensor, layouts: Any, over: dtypes.Shape) -> Tensor:
     shape = layouts[0].shape
     return broadcast_to(each * (1 / max(math.prod(shape[axis] for axis in over), 1)), shape)
-
-
-def _prod(each: Tensor, x: Tensor, over: dtypes.Shape) -> Any:
-    zero = x == 0
-    own = o.cast(zero, dtype=dtypes.int32)
-    factors = o.where(zero, 1.0, x)
-    others = o.prod(factors, axes=over, keepdims=True) / factors
-    return o.where(o.sum(own, axes=over, keepdims=True) == own, each * others, 0.0)
 
 
 def _extreme(each: Tensor, x: Tensor, out: Tensor, layouts: Any, over: dtypes.Shape) -> Any:
@@ -189,13 +182,13 @@ RULES: dict[str, Rule | Callable[[Mapping[str, Any]], Rule]] = {
 
     "sum": _reduction(lambda each, layouts: broadcast_to(each, layouts[0].shape)),
     "mean": _reduction(_mean, wide=True),
-    "prod": _reduction(_prod, wide=True),
+    "prod": _reduction(lambda each, x, over: product_gradient(each, x, over), wide=True),
     "max": _reduction(_extreme, wide=True),
     "min": _reduction(_extreme, wide=True),
     "cumsum": Rule(_cumsum),
 
-    "gather": Rule(_gather, None),
-    "take": Rule(_take, None),
+    "gather": Rule(_gather, None, wide=True),
+    "take": Rule(_take, None, wide=True),
     "scatter": Rule(lambda g, indices, axis: o.scatter(g, indices, 0.0, axis=axis), None,
                     _scattered),
     "scatter_add": Rule(_same, None, lambda g, indices, axis: o.gather(g, indices, axis=axis)),

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import framework_core as fc
-from device_sdk import CaptureError, Device, InvalidArgumentError
+from device_sdk import CaptureError, Device, InvalidArgumentError, dtypes
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.rules import one_of
@@ -93,6 +93,9 @@ class Call:
 
     def cast(self, x: Value, dtype: Any) -> Any:
         return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
+
+    def widened(self, x: Value) -> Any:
+        return self.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
 
     def arange(self, length: int, *, axes_after: int = 0) -> Tensor:
         """int64 positions, shaped to broadcast against that many later axes."""

@@ -29,6 +29,15 @@ TYPED_FUNCTIONS = frozenset({
     "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
 
+#: Operators of several steps, whose outputs have the first input's type. If that is a half type,
+#: they run in float32, so that nothing overflows or is rounded on the way.
+IN_FLOAT32 = frozenset(
+    """AffineGrid Celu Col2Im Elu GRU GeGLU GroupNormalization HardSigmoid HardSwish
+    InstanceNormalization LSTM LeakyRelu LogCumSumExp Mean MeanVarianceNormalization Mish
+    NegativeLogLikelihoodLoss RNN ReduceSumSquare RotaryEmbedding Selu SoftmaxCrossEntropyLoss
+    Softsign Sum SwiGLU Swish""".split()  # noqa: SIM905
+)
+
 #: What the onnx package raises for a model that it cannot process.
 REFUSALS = (
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError,

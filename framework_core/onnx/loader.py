@@ -22,7 +22,7 @@ from device_sdk.runtime import transfer
 from framework_core.onnx import library, reader
 from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
-from framework_core.onnx.operators import OPERATORS
+from framework_core.onnx.operators import OPERATORS, WIDEN
 from framework_core.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
@@ -153,12 +153,28 @@ class Loader:
             label = f"node {proto.name or number} ({proto.op_type})"
             with labelled(label):
                 inputs = [scope.read(name) for name in proto.input]
-                outputs = self._node(
-                    proto, inputs, replace(scope, label=_shortened(scope.label + label)), nodes
-                )
+                inner = replace(scope, label=_shortened(scope.label + label))
+                widens = library.full_name(proto) in library.IN_FLOAT32
+                outputs = (self._in_float32 if widens else self._node)(proto, inputs, inner, nodes)
                 require(len(outputs) >= len(proto.output), "it has too many outputs")
             scope.names.update(pair for pair in zip(proto.output, outputs, strict=False) if pair[0])
         return nodes
+
+    def _in_float32(
+        self, proto: NodeProto, inputs: list[int], scope: _Scope, nodes: list[Node]
+    ) -> list[int]:
+        """As `_node`, between casts that do nothing unless there is a half type."""
+
+        def cast(operator: Operator, *operands: int) -> int:
+            call, slot = Call(self._device, 1, {}, 1), next(self._slots)
+            nodes.append(Node(scope.label, operator, call, operands, [slot]))
+            return slot
+
+        outputs = self._node(proto, [x and cast(WIDEN, x) for x in inputs], scope, nodes)
+        return [
+            cast(OPERATORS["CastLike"], slot, inputs[0]) if name else slot
+            for name, slot in zip(proto.output, outputs, strict=False)
+        ]
 
     def _node(
         self, proto: NodeProto, inputs: list[int], scope: _Scope, nodes: list[Node]

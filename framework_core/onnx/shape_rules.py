@@ -147,6 +147,13 @@ def _reduction(site: Site, x: Operand, axes: Operand | None = None) -> Extents:
     return _reduced(site, x, site.fixed(axes, "axes") or every)
 
 
+def _reduce_prod(site: Site, x: Operand, axes: Operand | None = None) -> Extents:
+    over = site.fixed(axes, "axes") or range(len(x.shape))
+    is_fixed = not is_dynamic([x.shape[axis] for axis in over])
+    need(is_fixed or x.value.dtype in dtypes.INTEGERS, "its ops depend on the number of factors")
+    return _reduction(site, x, axes)
+
+
 def _reshape(site: Site, x: Operand, shape: Operand) -> Extents:
     extents = site.integers(shape)
     for axis, n in enumerate(extents):
@@ -252,7 +259,7 @@ _ALIKE = """BatchNormalization CumSum DequantizeLinear LayerNormalization LogSof
     Softmax"""
 _BY_BATCH = """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool
     GlobalMaxPool InstanceNormalization LRN MaxPool QLinearConv SpaceToDepth"""
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Sum SumSquare"
 
 #: The rules of operators that may not be given a host value that depends on the extents.
 SHAPES: dict[str, Rule] = {
@@ -267,6 +274,7 @@ SHAPES: dict[str, Rule] = {
     "DynamicQuantizeLinear": lambda site, x: [x.shape, (), ()],
     "Flatten": _flatten,
     "Gemm": _gemm,
+    "ReduceProd": _reduce_prod,
     "Squeeze": _squeeze,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,

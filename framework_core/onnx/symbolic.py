@@ -19,7 +19,7 @@ from framework_core.graph.tracing import tracing as traced_by
 from framework_core.onnx import shape_rules as rules
 from framework_core.onnx.call import Value, setting, tracing
 from framework_core.onnx.graph import Graph, Node, Values, step
-from framework_core.onnx.operators import OPERATORS
+from framework_core.onnx.operators import OPERATORS, WIDEN
 from framework_core.onnx.polynomials import Polynomial, at, powers_in
 from framework_core.onnx.shape_rules import Extents, Operand, Site, is_dynamic, need
 from framework_core.tensor import Tensor
@@ -27,7 +27,7 @@ from framework_core.tensor import Tensor
 #: The slot, dtype and shape of each input that is given.
 Inputs = Sequence[tuple[int, DType, Extents]]
 
-_KINDS = {operator: kind for kind, operator in OPERATORS.items()}
+_KINDS = {operator: kind for kind, operator in OPERATORS.items()} | {WIDEN: "Identity"}
 
 
 def _phantoms(tracer: Tracer, device: Device, inputs: Inputs, point: Point) -> dict[int, Tensor]:

@@ -69,14 +69,25 @@ def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return op.take(*_rows(call, x, indices), axis=0)
 
 
+def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    return fc.astype(op.scatter_add(widened(x), indices, updates, axis=axis), x.dtype, copy=False)
+
+
 def _scatter_mean(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
     whole = x.dtype in dtypes.INTEGERS
     wide = (
         fc.astype(x, fc.uint64 if x.dtype in dtypes.UNSIGNED else fc.int64) if whole else widened(x)
     )
-    sums = op.scatter_add(wide, indices, updates, axis=axis)
     counts = op.scatter_add(fc.ones_like(wide), indices, 1, axis=axis)
-    return fc.astype(sums // counts if whole else sums / counts, x.dtype, copy=False)
+    if whole:  # the terms are divided first, since their sum might overflow
+        divisors = op.gather(counts, indices, axis=axis)
+        quotients, remainders = (
+            op.scatter_add(part(wide, counts), indices, part(updates, divisors), axis=axis)
+            for part in (op.floor_divide, op.remainder)
+        )
+        return fc.astype(quotients + remainders // counts, x.dtype, copy=False)
+    sums = op.scatter_add(wide, indices, updates, axis=axis)
+    return fc.astype(sums / counts, x.dtype, copy=False)
 
 
 def _scatter_in_rounds(
@@ -103,7 +114,7 @@ def _scatter_in_rounds(
 
 _SCATTERS: dict[str, Callable[..., Tensor]] = {
     "none": op.scatter,
-    "add": op.scatter_add,
+    "add": _scatter_add,
     "mean": _scatter_mean,
     "mul": functools.partial(_scatter_in_rounds, op.multiply),
     "max": functools.partial(_scatter_in_rounds, op.maximum),

@@ -54,14 +54,15 @@ def _layer(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> 
     if rows.shape == x.shape and all(t is None or t.ndim == 1 for t in (scale, bias)):
         y = op.layer_norm(x, scale, bias, epsilon=epsilon)
     else:
-        y = fc.reshape(op.layer_norm(rows, epsilon=epsilon), x.shape) * scale
-        y = y if bias is None else y + bias
+        y = fc.reshape(op.layer_norm(widened(rows), epsilon=epsilon), x.shape) * scale
+        y = call.cast(y if bias is None else y + bias, x.dtype)
     if call.output_count == 1:
         return y
     over = {"axes": tuple(range(rows.ndim - 1, x.ndim)), "keepdims": True}
-    wide = call.cast(x, call["stash_type"])
+    wide = widened(x)
     mean = op.mean(wide, **over)
-    return y, mean, op.rsqrt(op.mean(fc.square(wide - mean), **over) + epsilon)
+    inverse = op.rsqrt(op.mean(fc.square(wide - mean), **over) + epsilon)
+    return y, *(call.cast(t, call["stash_type"]) for t in (mean, inverse))
 
 
 def _grouped(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def _batch(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var
         axes, kept = (0, *range(2, images.ndim)), call["momentum"]
         current = [f(widened(images), axis=axes) for f in (fc.mean, fc.var)]
         for old, new in zip((mean, var), current, strict=True):
-            running.append(call.cast(old * kept + new * (1 - kept), old.dtype))
+            running.append(call.cast(widened(old) * kept + new * (1 - kept), old.dtype))
         mean, var = current
     elif call.version < 14 and call.output_count > 1:
         raise UnsupportedError("training is supported from opset 14 on")

@@ -9,6 +9,7 @@ import framework_core as fc
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from framework_core.onnx.call import Call, Lowering, require
+from framework_core.statistics import widened
 from framework_core.tensor import Tensor, op
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
@@ -22,12 +23,16 @@ def _gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Any:
     require(b.ndim == 2, "B must be a matrix")
     a, b = a.mT if call["transA"] and a.ndim > 1 else a, b.mT if call["transB"] else b
     alpha, beta = call["alpha"], call["beta"]
-    c = None if c is None or beta == 0 else c if beta == 1 else c * beta
+    dtype, c = a.dtype, None if beta == 0 else c
     is_bias = c is not None and c.shape in (b.shape[1:], (1, b.shape[1]))
-    if c is not None and is_bias and alpha == 1 and a.dtype in dtypes.FLOATS:
-        return op.linear(a, b, fc.reshape(c, c.size))
+    if alpha != 1 or (c is not None and (beta != 1 or not is_bias)):
+        # In a half type the product might overflow before it is scaled, or before C is added.
+        a, b, c = widened(a), widened(b), None if c is None else widened(c)
+    c = c if c is None or beta == 1 else c * beta
+    if c is not None and is_bias and alpha == 1 and dtype in dtypes.FLOATS:
+        return call.cast(op.linear(a, b, fc.reshape(c, c.size)), dtype)
     y = a @ b if alpha == 1 else a @ b * alpha
-    return call.cast(y if c is None else y + fc.broadcast_to(c, y.shape), a.dtype)
+    return call.cast(y if c is None else y + fc.broadcast_to(c, y.shape), dtype)
 
 
 class _Factor(NamedTuple):
@@ -76,7 +81,7 @@ def _contracted(a: _Factor, b: _Factor, needed: set[str], extents: dict[str, int
     return _Factor(fc.reshape(y, [extents[label] for label in labels]), labels)
 
 
-def _einsum(call: Call, *inputs: Any) -> Tensor:
+def _einsum(call: Call, *inputs: Any) -> Any:
     """Contracts from left to right, with one batched matrix product for each operand."""
     equation = call["equation"].replace(" ", "")
     require(re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", equation), "the equation is malformed")
@@ -92,11 +97,15 @@ def _einsum(call: Call, *inputs: Any) -> Tensor:
     hidden = sum(not label.isalpha() for label in extents) if "..." in right else 0
     result = _labels(right, len(right.replace("...", "")) + hidden)
     require(len(extents.keys() & result) == len(result), "an output label is new or repeated")
+    dtype, sets = inputs[0].dtype, [set(labels) for labels in terms]
+    if len(inputs) > 2 or (len(inputs) == 2 and (sets[0] ^ sets[1]) - set(result)):  # several steps
+        inputs = tuple(map(call.widened, inputs))
     factors = [_diagonal(call.tensor(x), t, extents) for x, t in zip(inputs, terms, strict=True)]
     product = factors[0]
     for i, factor in enumerate(factors[1:], 2):
         product = _contracted(product, factor, set(result).union(*terms[i:]), extents)
-    return product.keeping(set(result)).arranged(extents, *([label] for label in result))
+    y = product.keeping(set(result)).arranged(extents, *([label] for label in result))
+    return call.cast(y, dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}

@@ -41,7 +41,7 @@ def _dropout(
     probability = 0.5 if ratio is None else float(ratio.item())
     require(0 <= probability < 1, f"the ratio must be at least 0 and below 1, not {probability}")
     kept = random.bernoulli(x.shape, 1 - probability, **_source(call))
-    return op.where(kept, x / (1 - probability), 0.0), kept
+    return op.where(kept, call.cast(call.widened(x) / (1 - probability), x.dtype), 0.0), kept
 
 
 _NORMAL = _drawn(random.normal, lambda call: (call["scale"], call["mean"]))

@@ -12,8 +12,7 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.layout import normalise_axis
 from framework_core.manipulation import along
 from framework_core.onnx.call import Call, Lowering, Value
-from framework_core.onnx.operators.elementwise import divide
-from framework_core.statistics import widened
+from framework_core.statistics import integer_mean, product, widened
 from framework_core.tensor import Tensor, op
 
 
@@ -21,10 +20,6 @@ def _limit(dtype: DType, *, highest: bool) -> Any:
     if dtype in dtypes.INTEGERS:
         return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
     return highest if dtype == dtypes.bool_ else math.inf if highest else -math.inf
-
-
-def _plain(name: str) -> Callable[..., Any]:
-    return lambda call, x, **over: call.op(name, x, **over)
 
 
 def _extreme(name: str) -> Callable[..., Any]:
@@ -42,8 +37,11 @@ def _extreme(name: str) -> Callable[..., Any]:
 def _mean(call: Call, x: Value, **over: Any) -> Any:
     if x.dtype not in dtypes.INTEGERS:
         return call.op("mean", x, **over)
-    total = call.op("sum", x, **over)
-    return divide(call, total, x.size // max(total.size, 1))
+    return integer_mean(x, **over, run=call.op)
+
+
+def _prod(call: Call, x: Value, **over: Any) -> Any:
+    return product(x, **over) if isinstance(x, Tensor) else call.op("prod", x, **over)
 
 
 def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -71,8 +69,8 @@ _REDUCTIONS = {
     "Max": _extreme("max"),
     "Mean": _mean,
     "Min": _extreme("min"),
-    "Prod": _plain("prod"),
-    "Sum": _plain("sum"),
+    "Prod": _prod,
+    "Sum": lambda call, x, **over: call.op("sum", x, **over),
     "SumSquare": lambda call, x, **over: call.op("sum", call.op("multiply", x, x), **over),
 }
 

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,17 @@ from framework_core.tensor import Tensor, op
 
 _MAX_CORNERS = 256  # each takes ops of its own
 
-#: Where output pixels `i` of `m` lie among `n` input pixels, at the scale `s`.
-_COORDINATES: dict[str, Callable[[HostArray, int, int, float], Any]] = {
+_HALF = Fraction(1, 2)
+
+#: Where output pixel `i` of `m` lies among `n` input pixels, at the scale `s`. It is linear in `i`.
+_COORDINATES: dict[str, Callable[[Fraction, int, int, Fraction], Fraction]] = {
     "asymmetric": lambda i, m, n, s: i / s,
-    "half_pixel": lambda i, m, n, s: (i + 0.5) / s - 0.5,
-    "half_pixel_symmetric": lambda i, m, n, s: (n - m / s) / 2 + (i + 0.5) / s - 0.5,
-    "pytorch_half_pixel": lambda i, m, n, s: ((i + 0.5) / s - 0.5) * (m > 1),
-    "tf_half_pixel_for_nn": lambda i, m, n, s: (i + 0.5) / s,
+    "half_pixel": lambda i, m, n, s: (i + _HALF) / s - _HALF,
+    "half_pixel_symmetric": lambda i, m, n, s: (n - m / s) / 2 + (i + _HALF) / s - _HALF,
+    "pytorch_half_pixel": lambda i, m, n, s: ((i + _HALF) / s - _HALF) * (m > 1),
+    "tf_half_pixel_for_nn": lambda i, m, n, s: (i + _HALF) / s,
     "align_corners": lambda i, m, n, s: i * (n - 1) / max(m - 1, 1),
-    "tf_crop_and_resize": lambda i, m, n, s: i * (n - 1) / (m - 1) if m > 1 else i + (n - 1) / 2,
+    "tf_crop_and_resize": lambda i, m, n, s: i * (n - 1) / (m - 1) if m > 1 else _HALF * (n - 1),
 }
 _ROUNDINGS: dict[str, Callable[[HostArray], Any]] = {
     "floor": np.floor,
@@ -34,6 +37,30 @@ _ROUNDINGS: dict[str, Callable[[HostArray], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
 }
+
+
+def _fractions(values: HostArray) -> list[Fraction]:
+    """The simple fractions that were rounded to these floats: 4/5 for float32's 0.800000012.
+
+    A pixel that the model's author put on a boundary then lies exactly on it.
+    """
+    require(np.isfinite(values).all(), "the scales and the region must be finite")
+
+    def simplest(x: Any) -> Fraction:
+        nearby = (Fraction(float(x)).limit_denominator(1 << bits) for bits in itertools.count())
+        return next(each for each in nearby if values.dtype.type(float(each)) == x)
+
+    with np.errstate(over="ignore"):
+        return [simplest(x) for x in values.flat]
+
+
+def _centres(mode: str, m: int, n: int, scale: Fraction, roi: Sequence[Fraction]) -> HostArray:
+    """Each is one division of whole numbers, so rounding moves none off or across a boundary."""
+    first, second = (_COORDINATES[mode](Fraction(i), m, n, scale) for i in (0, 1))
+    if mode == "tf_crop_and_resize":
+        first, second = (x * (roi[1] - roi[0]) + roi[0] * (n - 1) for x in (first, second))
+    unit = math.lcm(first.denominator, second.denominator)
+    return (np.arange(m) * float((second - first) * unit) + float(first * unit)) / float(unit)
 
 
 def _cubic(distance: Any, a: float, *, near: bool) -> Any:
@@ -61,16 +88,14 @@ def _filter(call: Call, centres: HostArray, n: int, scale: float) -> tuple[HostA
     return taps.clip(0, n - 1).astype(np.int64), weights / np.where(totals == 0, 1, totals)
 
 
-def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: float, roi: Any) -> Any:
+def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: Fraction, roi: Any) -> Any:
     n, later = x.shape[axis], x.ndim - 1 - axis
     mode = call.choice("coordinate_transformation_mode", *_COORDINATES)
     cropped = mode == "tf_crop_and_resize"
     if m == n and scale == 1 and not (cropped and tuple(roi) != (0, 1)):
         return x
     check_taps(m)
-    centres = _COORDINATES[mode](np.arange(m, dtype=float), m, n, scale)
-    if cropped:
-        centres = centres * (roi[1] - roi[0]) + roi[0] * (n - 1)
+    centres = _centres(mode, m, n, scale, roi)
     if call["mode"] == "nearest":
         rounding = (
             "ceil" if call.version < 11 and scale < 1 else call.choice("nearest_mode", *_ROUNDINGS)
@@ -79,7 +104,7 @@ def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: float, roi: A
             "take", x, _ROUNDINGS[rounding](centres).clip(0, n - 1).astype(np.int64), axis=axis
         )
     else:
-        taps, weights = _filter(call, centres, n, scale)
+        taps, weights = _filter(call, centres, n, float(scale))
         terms = call.op("take", x, taps, axis=axis) * call.tensor(
             trailing(weights.astype(x.dtype), later)
         )
@@ -101,24 +126,26 @@ def _resize(
     require(
         len(given) == 1 and given[0].shape == (len(axes),), f"it needs {len(axes)} scales or sizes"
     )
-    old = np.array([x.shape[axis] for axis in axes])
+    old = [x.shape[axis] for axis in axes]
     if given[0] is scales:
         require((given[0] > 0).all(), "the scales must be positive")
-        # The sizes are worked out in the scales' own precision, so that 10 * 0.7 is 7.
-        factors, new = given[0].astype(float), np.floor(given[0] * old.astype(given[0].dtype))
+        factors = _fractions(given[0])
+        new = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
     else:
-        factors, new = given[0] / np.maximum(old, 1), given[0]
+        new = list(call.ints(given[0]))
+        factors = [Fraction(m, max(n, 1)) for m, n in zip(new, old, strict=True)]
         policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
         if policy != "stretch":
-            factors[:] = factors.min() if policy == "not_larger" else factors.max()
-            new = np.floor(factors * old + 0.5)
-    require((new >= 0).all() and new.max() < 2**31, "each size must be from 0 to 2^31")
-    shape = tuple(
-        map(int, ({**dict(enumerate(x.shape)), **dict(zip(axes, new, strict=True))}).values())
-    )
+            factors = [min(factors) if policy == "not_larger" else max(factors)] * len(axes)
+            new = [math.floor(n * factors[0] + _HALF) for n in old]
+    require(all(0 <= m < 2**31 for m in new), "each size must be from 0 to 2^31")
+    shape = tuple((dict(enumerate(x.shape)) | dict(zip(axes, new, strict=True))).values())
     if 0 in shape:
         return fc.zeros(shape, dtype=x.dtype, device=x.device)
-    ranges = roi.reshape(2, -1).T.tolist() if roi is not None and roi.size else [(0, 1)] * len(axes)
+    ranges: list[Any] = [(0, 1)] * len(axes)
+    is_cropped = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if is_cropped and roi is not None and roi.size:
+        ranges = [_fractions(ends) for ends in roi.reshape(2, -1).T]
     y = x
     if call.choice("mode", "nearest", "linear", "cubic") != "nearest":
         y = call.cast(x, dtypes.promote([x.dtype, dtypes.float32]))

@@ -47,6 +47,22 @@ def check_each_change_of_placement_makes_its_one_collective(mesh):
         assert [name for name, _ in calls] == expected * (mesh.shape != (1,)), (source, target)
 
 
+def check_products_and_long_attention_match_plain_tensors(mesh):
+    def attend(x):
+        long = fc.tile(x[None], (1, 160, 1))
+        return functional.attention(long, long, long, causal=True)
+
+    for function in (lambda x: fc.prod(x, axis=0), lambda x: fc.cumulative_prod(x, axis=1), attend):
+        plain = leaf(VALUES / 4, np.float32)
+        fc.sum(expected := function(plain)).backward()
+        for placement in (Shard(0), Shard(1)):
+            x = sharded(mesh, placement, VALUES / 4)
+            x.requires_grad = True
+            fc.sum(result := function(x)).backward()
+            np.testing.assert_allclose(result.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5)
+            np.testing.assert_allclose(x.grad.numpy(), plain.grad.numpy(), rtol=1e-3, atol=1e-3)
+
+
 def check_local_work_stays_local(mesh):
     x, weights = sharded(mesh, Shard(0)), fc.asarray(VALUES.T)
     with counted() as calls:
