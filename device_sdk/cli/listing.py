@@ -25,6 +25,8 @@ def list_plugins(as_json: bool) -> None:
             click.secho(textwrap.indent(f"unavailable: {plugin.error}", "  "), fg="red")
         for name, info in plugin.devices.items():
             click.echo(f"  {name}  {info.name} ({info.type}), driver {info.driver_version}")
+        for name, error in plugin.device_errors.items() if plugin.devices else ():
+            click.secho(textwrap.indent(f"{name}  unavailable: {error}", "  "), fg="red")
         if plugin.extensions:
             click.echo(f"  extensions: {', '.join(plugin.extensions)}")
         for key, description in plugin.options.items():

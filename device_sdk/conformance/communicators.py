@@ -37,7 +37,8 @@ class Member:
     def __init__(self, team: Team, driver: Driver) -> None:
         self.team, self.driver = team, driver
         self.table = driver.extension("COLLECTIVE", "dsdk_collective_table")
-        self.device = driver.open((driver.index + team.rank) % driver.device_count)
+        step = team.rank % driver.device_count
+        self.device = (driver.open_other(step) if step else None) or driver.open()
         #: Seconds for which the plugin is told to wait for another rank.
         self.patience = team.context.timeout / 4
         self.calls: list[Call] = []  # whose host memory queued work may be using

@@ -205,6 +205,22 @@ class Driver(Arena):
         self._devices.append(RawDevice(self, handle[0], self.describe(index)))
         return self._devices[-1]
 
+    def open_other(self, step: int = 1) -> "RawDevice | None":
+        """The device `step` places on, or the next that is available, short of this one."""
+        for distance in range(step, self.device_count):
+            index = (self.index + distance) % self.device_count
+            config = self._config(self._options | dict(self._device_options.get(index, {})))
+            handle = ffi.new("dsdk_device **")
+            status, text = self.attempt(
+                self.core, "open_device", self.handle, index, config, handle
+            )
+            if status == C.DSDK_OK:
+                self._devices.append(RawDevice(self, handle[0], self.describe(index)))
+                return self._devices[-1]
+            if status != C.DSDK_UNAVAILABLE:
+                raise CaseFailed(f"open_device gave {status_name(status)}: {text or 'no text'}")
+        return None
+
     def close(self) -> None:
         for device in self._devices:
             device.close()

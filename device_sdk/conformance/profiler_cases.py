@@ -379,9 +379,8 @@ def per_device(context: Context) -> None:
     """Each device starts, stops and collects by itself, and may close with records waiting."""
     with _session(context) as first:
         driver = first.driver
-        if driver.device_count < 2:
-            raise CaseUnsupported("the plugin has one device")
-        other = driver.open((driver.index + 1) % driver.device_count)
+        if (other := driver.open_other()) is None:
+            raise CaseUnsupported("the plugin has one device that opens")
         second = Session(context, other, itertools.count(1000))
         first.start()
         ours = [first.upload()]

@@ -59,9 +59,10 @@ def at_once(context: Context) -> None:
 
 
 def _two(driver: Driver) -> tuple[RawDevice, RawDevice]:
-    if driver.device_count < 2:
-        raise CaseUnsupported("the plugin has one device")
-    return driver.open(), driver.open((driver.index + 1) % driver.device_count)
+    first = driver.open()
+    if (other := driver.open_other()) is None:
+        raise CaseUnsupported("the plugin has one device that opens")
+    return first, other
 
 
 @case("devices")

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -229,11 +230,28 @@ class Registry:
         name, given = split_device(spec)
         with self.lock:
             plugin = self.plugin(name)
-            usual = self.own.index if self.own and self.own._plugin is plugin else 0
-            index = usual if given is None else given
-            plugin.device_options[index] = self.options_of(plugin, index)
-            self.devices[spec] = device = plugin.device(index)
+            if given is None and self.own and self.own._plugin is plugin:
+                given = self.own.index
+            indices = range(plugin.device_count) if given is None else [given]
+            self.devices[spec] = device = self.first_working(plugin, indices)
         return device
+
+    def first_working(self, plugin: Plugin, indices: Iterable[int]) -> Device:
+        """The first of these devices that opens, with a warning if any before it did not."""
+        failures: list[str] = []
+        with self.lock:
+            for index in indices:
+                plugin.device_options[index] = self.options_of(plugin, index)
+                try:
+                    device = plugin.device(index)
+                except PluginLoadError as error:
+                    failures.append(str(error))
+                    continue
+                if failures:
+                    message = "\n".join([f"Using {device} ({device.info.name}), since", *failures])
+                    warnings.warn(message, RuntimeWarning, stacklevel=4)
+                return device
+        raise PluginLoadError("\n".join(failures))
 
     def adopt(self, device: Device) -> None:
         """Makes a rank's device the default, and what its plugin's name means without an index."""
@@ -259,7 +277,10 @@ def default_device() -> str:
 
 
 def get_device(device: str | Device | None = None) -> Device:
-    """The device `NAME` or `NAME:INDEX`; by default DEVICE_SDK_DEVICE, else `custom_cpu:0`."""
+    """The device `NAME` or `NAME:INDEX`; by default DEVICE_SDK_DEVICE, else `custom_cpu:0`.
+
+    `NAME` is the plugin's first device that opens.
+    """
     if isinstance(device, Device):
         return device
     if device is None:
@@ -276,5 +297,5 @@ def configure(target: str, /, **settings: object) -> None:
 
 def open_target(target: str, settings: Mapping[str, str]) -> Device:
     """The device that a plugin's name, a device's name or a file's path stands for."""
-    plugin, index = registry.target(target, settings)
-    return get_device(f"{plugin.name}:{index}")
+    plugin, _ = registry.target(target, settings)
+    return get_device(plugin.name if is_path(target) else target)

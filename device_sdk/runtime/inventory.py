@@ -19,19 +19,27 @@ class PluginInfo:
     extensions: tuple[str, ...] = ()
     options: dict[str, str] = field(default_factory=dict)  # each key's help
     devices: dict[str, DeviceInfo] = field(default_factory=dict)  # by NAME:INDEX
+    device_errors: dict[str, str] = field(default_factory=dict)  # those that cannot be described
 
 
 def inspect(source: Source) -> PluginInfo:
     plugin = source.load()
     if plugin is None:
         return PluginInfo(name=source.name, origin=source.origin, error=source.failure)
-    error, devices = None, {}
+    error, devices, device_errors = None, {}, {}
     try:
         if (first := registry.find(plugin.name)) is not source:
             error = f"duplicate name: {plugin} is already provided by {first.origin}"
         else:
-            count = registry.plugin(plugin.name).device_count
-            devices = {f"{plugin}:{index}": plugin.describe(index) for index in range(count)}
+            for index in range(registry.plugin(plugin.name).device_count):
+                try:
+                    devices[f"{plugin}:{index}"] = plugin.describe(index)
+                except KeyboardInterrupt:
+                    raise
+                except Error as failure:
+                    device_errors[f"{plugin}:{index}"] = str(failure)
+            if not devices:
+                error = "\n".join(dict.fromkeys(device_errors.values()))
     except KeyboardInterrupt:
         raise
     except Error as failure:
@@ -46,6 +54,7 @@ def inspect(source: Source) -> PluginInfo:
         extensions=tuple(name for name in _EXTENSIONS if name in offered),
         options={key: spec.help for key, spec in plugin.option_specs.items()},
         devices=devices,
+        device_errors=device_errors,
     )
 
 

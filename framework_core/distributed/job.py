@@ -34,10 +34,17 @@ class Job:
         return get_device()
 
     def open(self, name: str, index: int | None) -> Device:
-        return get_device(f"{name}:{index or 0}")
+        return get_device(name if index is None else f"{name}:{index}")
 
     def connect(self, group: Group) -> None:
         """Meets the other members of a group."""
+
+
+def _turns(rank: int, ranks: int, devices: int) -> list[int]:
+    """The devices that a machine's rank tries: its own, those that no rank has, then the rest."""
+    spare = sorted(range(ranks, devices), key=lambda index: (index - rank) % (devices - ranks))
+    own, *taken = ((rank + step) % min(ranks, devices) for step in range(min(ranks, devices)))
+    return [own, *spare, *taken]
 
 
 class _LaunchedJob(Job):
@@ -67,8 +74,9 @@ class _LaunchedJob(Job):
         if registry.is_created(registry.find(name)):  # its threads are there already
             sharers = [self._local.rank]
         with cores.sharing(sharers.index(self._local.rank), len(sharers)):
-            count = registry.plugin(name).device_count
-            device = super().open(name, self._local.rank % count if index is None else index)
+            plugin = registry.plugin(name)
+            turns = _turns(self._local.rank, self._local.size, plugin.device_count)
+            device = registry.first_working(plugin, turns if index is None else [index])
         if self.world.size > 1:
             self._join(self.world, self._comm, device)
         return device
