@@ -19,9 +19,8 @@ $(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
 	  --config-settings=cmake.define.DSDK_WERROR=$(if $(CI),ON,OFF) --editable '.[dev]'
 	touch $@
 
-$(VENV)/.opencl: | $(VENV)/.installed
-	$(BIN)/pip install --quiet --only-binary :all: 'pyopencl[pocl]' || echo \
-	  "No PoCL wheel fits this machine. Install a system runtime: apt install pocl-opencl-icd"
+$(VENV)/.pocl: | $(VENV)/.installed
+	$(BIN)/device-sdk install-pocl
 	touch $@
 
 $(VENV)/.peers: | $(VENV)/.installed
@@ -38,13 +37,13 @@ demo: install
 	$(BIN)/device-sdk list
 	$(BIN)/device-sdk check demo_npu
 
-test: install $(VENV)/.opencl
+test: install $(VENV)/.pocl
 	$(PYTEST)
 
 # With TEST_SAMPLE=1 each heavy job runs a seeded sample of itself.
 test-all: test test-heavy
 
-test-heavy: install $(VENV)/.opencl $(VENV)/.peers
+test-heavy: install $(VENV)/.pocl $(VENV)/.peers
 	$(PYTEST) -m heavy --durations=20
 
 lint: install
@@ -58,7 +57,7 @@ format: install
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
 
-benchmark: install $(VENV)/.opencl $(VENV)/.peers
+benchmark: install $(VENV)/.pocl $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py
 
 clean:

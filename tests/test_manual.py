@@ -213,6 +213,8 @@ class Clone:
         match manual.words(command):
             case ["pip", *_] if manual.extras(command):
                 pass  # test_packaging.py installs the SDK, and looks for these extras in it
+            case ["device-sdk", "install-pocl"]:
+                pass  # `make test` starts with it
             case ["make", target]:  # these run the tests, or all the benchmarks
                 run("make", "--dry-run", target, cwd=ROOT)
             case ["pytest", *arguments]:  # they are part of this suite: some must be selected

@@ -5,6 +5,7 @@ from typing import Any
 
 from device_sdk import PluginLoadError
 from device_sdk.plugin import Config, Device, DeviceInfo, Plugin, Threading
+from device_sdk_opencl_gpu.runtime import environment, health
 from device_sdk_opencl_gpu.runtime.options import OPTIONS, Settings
 
 __all__ = ["OpenCLPlugin"]
@@ -17,6 +18,9 @@ class OpenCLPlugin(Plugin):
     options = OPTIONS
 
     def discover(self, config: Config) -> Sequence[DeviceInfo]:
+        wanted = Settings.parse(config.options).device
+        health.require_room_to_load()
+        environment.prepare()
         # Importing pyopencl loads the drivers' loader, which may be absent.
         try:
             from device_sdk_opencl_gpu.kernels import KERNELS
@@ -29,7 +33,7 @@ class OpenCLPlugin(Plugin):
             ) from error
 
         self.device_class, self.kernels, self.compiler = OpenCLDevice, KERNELS, ChainCompiler()
-        self._found = discovery.find_devices(Settings.parse(config.options).device)
+        self._found = discovery.find_devices(wanted)
         return [found.describe() for found in self._found]
 
     def open(self, index: int, config: Config) -> Device[Any]:

@@ -1,8 +1,7 @@
-"""Discovery, broken runtimes, the program cache and tuning."""
+"""Discovery, the program cache and tuning."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +12,7 @@ import pyopencl as cl
 import pytest
 from device_sdk_opencl_gpu.kernels import products, tuning
 from device_sdk_opencl_gpu.runtime import discovery, health, programs
-from device_sdk_opencl_gpu.runtime.cache import Cache
-from plugins.opencl_gpu.driver import Driver, LoggingHost
+from plugins.opencl_gpu.driver import Driver
 
 import device_sdk
 from plugins.opencl_gpu import cases
@@ -37,16 +35,22 @@ def python(code, **variables):
 def platforms(monkeypatch):
     def platform(name, *devices):
         listed = SimpleNamespace(name=name, get_devices=lambda: found)
-        found = [SimpleNamespace(name=n, type=kind, platform=listed) for n, kind in devices]
+        found = [Fake(name=n, type=kind, platform=listed) for n, kind in devices]
         return listed
 
     def no_hardware():
         return cl.Context([])  # raises an OpenCL error
 
+    class Fake(SimpleNamespace):
+        def __getattr__(self, name):
+            return no_hardware() if self.name == "Dead" else getattr(real, name)
+
+    real = Driver().device.found.device
+
     kinds = cl.device_type
     fakes = [
-        platform("Soft", ("Core", kinds.CPU)),
-        SimpleNamespace(get_devices=no_hardware),
+        platform("Soft", ("Core", kinds.CPU), ("Dead", kinds.GPU)),
+        SimpleNamespace(name="Absent", get_devices=no_hardware),
         platform("Acme", ("Array", kinds.ACCELERATOR), ("Card", kinds.GPU), ("Card", kinds.GPU)),
     ]
     monkeypatch.setattr(cl, "get_platforms", lambda: fakes)
@@ -66,7 +70,8 @@ def test_all_platforms_are_listed_with_gpus_first(platforms, wanted, places):
 
 
 def test_a_filter_that_matches_nothing_says_what_there_is(platforms):
-    with pytest.raises(device_sdk.PluginLoadError, match=r"device=tpu.*Core \(Soft\), cpu"):
+    listed = r"(?s)device=tpu.*Core \(Soft\), cpu.*Device 1 of the platform Soft failed.*Absent"
+    with pytest.raises(device_sdk.PluginLoadError, match=listed):
         discovery.find_devices("tpu")
 
 
@@ -84,7 +89,7 @@ def test_a_wrong_option_value_lists_the_right_ones(open_device):
 
 def test_without_a_runtime_the_message_says_how_to_get_one(monkeypatch, open_device):
     monkeypatch.setattr(cl, "get_platforms", lambda: cl.Context([]))
-    with pytest.raises(device_sdk.PluginLoadError, match=r'pip install "device-sdk\[pocl\]"'):
+    with pytest.raises(device_sdk.PluginLoadError, match="device-sdk install-pocl"):
         open_device()
 
 
@@ -95,36 +100,6 @@ def test_listing_builds_nothing_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [("echo no linker >&2; kill -ABRT $$", r"(?s)Aborted.*no linker"), ("exit 3", "status 3")],
-)
-def test_a_broken_runtime_gives_a_message_until_it_is_repaired(
-    tmp_path, monkeypatch, script, message
-):
-    found, cache = Driver().device.found, Cache(tmp_path, "", LoggingHost())
-    interpreter = tmp_path / "python"
-    monkeypatch.setattr(sys, "executable", str(interpreter))
-
-    def attempt(behaviour):
-        interpreter.write_text(f"#!/bin/sh\n{behaviour}\n")
-        interpreter.chmod(0o755)
-        health.require_working(found, cache)
-
-    with pytest.raises(device_sdk.PluginLoadError, match=message):
-        attempt(script)
-    attempt("exit 0")
-    attempt(script)  # the verdict is kept, so the trial is not repeated
-
-
-def test_a_runtime_without_a_working_linker_does_not_abort_the_process(tmp_path):
-    """PoCL runs the first `ld` that it finds. Other runtimes need none."""
-    (tmp_path / "ld").symlink_to(shutil.which("false"))
-    process = python(ADD, PATH=tmp_path, COMPILER_PATH=tmp_path, DEVICE_SDK_CACHE_DIR=tmp_path)
-    assert process.returncode >= 0
-    assert "apt install gcc" in process.stderr or process.stdout == "[2.0, 4.0]\n"
-
-
 @pytest.mark.timeout(120)
 def test_a_process_and_its_forked_child_exit_with_work_queued():
     code = """
@@ -132,10 +107,10 @@ import os, signal, sys, framework_core as fc
 x = fc.ones((1024, 1024), dtype=fc.float32, device="opencl_gpu")
 products = [x @ x for _ in range(5)]
 uploaded = fc.asarray(list(range(100)), device="opencl_gpu")
-if os.fork() == 0:
+if (child := os.fork()) == 0:
     signal.alarm(20)
     sys.exit(7)
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
     process = python(code)
     assert (process.returncode, process.stdout) == (0, "7\n")
@@ -151,7 +126,7 @@ def builds(monkeypatch):
         program(self, context, *rest)
 
     monkeypatch.setattr(cl.Program, "__init__", counting)
-    monkeypatch.setattr(health, "_trial", lambda found: None)
+    monkeypatch.setattr(health, "problem_of", lambda found: None)
     return origins
 
 

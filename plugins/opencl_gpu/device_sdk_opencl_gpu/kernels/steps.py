@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor, TraceKind
 from device_sdk_opencl_gpu.kernels.space import ceil_div
-from device_sdk_opencl_gpu.runtime import bursts
+from device_sdk_opencl_gpu.runtime import bursts, limits
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 from device_sdk_opencl_gpu.runtime.reports import error_of_call
 
@@ -69,6 +69,7 @@ def launcher(
     device: OpenCLDevice, call: Call, steps: Sequence[Step]
 ) -> Callable[[Launch[cl.Buffer]], None]:
     """A launch joins its operands' triples into one tuple, from which each step picks its own."""
+    limits.require_room()  # PoCL compiles again at a kernel's first launch of each size
     scalars = [i for i, x in enumerate(call.inputs) if x is not None and x.is_scalar]
     checks_indices = any(FAULT in step.operands for step in steps)
     fixed = (*(step.plan for step in steps), None, 0, None)

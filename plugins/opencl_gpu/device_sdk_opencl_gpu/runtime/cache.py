@@ -22,6 +22,7 @@ class Cache:
         self._folder = folder
         self._identity = identity
         self._host = host
+        self._has_complained = False
 
     def read(self, kind: str, key: str) -> bytes | None:
         path = self._path(kind, key)
@@ -48,7 +49,10 @@ class Cache:
                 with contextlib.suppress(FileNotFoundError):
                     Path(name).unlink()
         except OSError as error:
-            self._host.log(logging.INFO, f"cannot write to the cache: {error}")
+            if not self._has_complained:
+                self._has_complained = True
+                advice = "Set DEVICE_SDK_CACHE_DIR to keep built programs."
+                self._host.log(logging.INFO, f"cannot write to the cache: {error}. {advice}")
 
     def _path(self, kind: str, key: str) -> Path:
         return self._folder / kind / hashlib.sha256(f"{self._identity}\0{key}".encode()).hexdigest()

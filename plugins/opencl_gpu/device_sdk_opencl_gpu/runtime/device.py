@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
 from device_sdk.plugin import Device, DeviceType, Host, Submission, TraceRecord
-from device_sdk_opencl_gpu.runtime import health
+from device_sdk_opencl_gpu.runtime import health, limits
 from device_sdk_opencl_gpu.runtime.cache import Cache
 from device_sdk_opencl_gpu.runtime.copies import Copies
 from device_sdk_opencl_gpu.runtime.discovery import Found
@@ -40,6 +40,7 @@ class OpenCLDevice(Device[cl.Buffer]):
         self.profile = Profile.of(found.device, settings)
         self.context = cl.Context([found.device])
         self.programs: dict[Hashable, Program] = {}
+        self._buffer_lock = threading.RLock()
         self.build_lock = threading.Lock()
         self.tuned_tiles: Tiles | None = None
         self.copies = Copies(self)
@@ -87,6 +88,7 @@ class OpenCLDevice(Device[cl.Buffer]):
     def allocate_pinned(self, size: int) -> memoryview:
         if self.profile.variant == "cpu" and self.is_cpu:
             # There is nothing to pin, and a mapping would wait for a free worker thread.
+            limits.require_room(size)
             return np.empty(size, np.uint8).data
         if size > self.found.device.max_mem_alloc_size:
             raise OutOfMemoryError("that is more than a buffer holds")
@@ -146,14 +148,17 @@ class OpenCLDevice(Device[cl.Buffer]):
 
     def _buffer(self, flags: int, size: int) -> cl.Buffer:
         try:
+            if limits.in_force():
+                with self._buffer_lock:  # the next buffer must find this one counted
+                    limits.require_room(size if self.is_cpu else 0)
+                    return self._commit(cl.Buffer(self.context, flags, size))
             buffer = cl.Buffer(self.context, flags, size)
-            if not self.is_cpu and not flags & cl.mem_flags.ALLOC_HOST_PTR:
-                self._commit(buffer)
+            is_lazy = not self.is_cpu and not flags & cl.mem_flags.ALLOC_HOST_PTR
+            return self._commit(buffer) if is_lazy else buffer
         except cl.Error as error:
             raise error_of_call(error) from None
-        return buffer
 
-    def _commit(self, buffer: cl.Buffer) -> None:
+    def _commit(self, buffer: cl.Buffer) -> cl.Buffer:
         """Drivers allocate at first use, which is too late for the host to free its cache.
 
         They may ignore a request to migrate, but not a write.
@@ -165,3 +170,4 @@ class OpenCLDevice(Device[cl.Buffer]):
             if (status := int(written.command_execution_status)) < 0:
                 raise error_of_command(status) from None
             raise
+        return buffer

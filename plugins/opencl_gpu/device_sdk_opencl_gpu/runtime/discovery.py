@@ -7,10 +7,10 @@ import pyopencl as cl
 
 from device_sdk import PluginLoadError
 from device_sdk.plugin import DeviceInfo, DeviceType
+from device_sdk_opencl_gpu.runtime import environment, health
 
 _NO_RUNTIME = (
-    "no OpenCL runtime was found. Install your GPU's driver, or to run on the CPU: "
-    'pip install "device-sdk[pocl]" (where that has no wheel: apt install pocl-opencl-icd)'
+    f"no OpenCL device was found. Install your GPU's driver. For the CPU, {health.INSTALL}"
 )
 _ORDER = (DeviceType.GPU, DeviceType.ACCELERATOR, DeviceType.CPU, DeviceType.SIMULATED)
 
@@ -58,14 +58,9 @@ class Found:
 
 def find_devices(wanted: str) -> list[Found]:
     """GPUs first. `wanted` is a type or a part of a name, and may be empty."""
-    found: list[Found] = []
-    for platform_index, devices in enumerate(_devices_by_platform()):
-        for index, device in enumerate(devices):
-            name = Found(device, (platform_index, index), 0).name
-            twin = sum(other.name == name for other in found)
-            found.append(Found(device, (platform_index, index), twin))
+    found, problems = working_devices()
     if not found:
-        raise PluginLoadError(_NO_RUNTIME)
+        raise PluginLoadError("\n".join([_NO_RUNTIME, *environment.advice(), *problems]))
 
     word = wanted.upper()
     if word in DeviceType.__members__:
@@ -74,20 +69,35 @@ def find_devices(wanted: str) -> list[Found]:
         chosen = [each for each in found if word in each.name.upper()]
     if not chosen:
         listed = "; ".join(f"{each.name}, {each.type.name.lower()}" for each in found)
-        raise PluginLoadError(f"no device matches the option device={wanted}. There are: {listed}")
+        message = f"no device matches the option device={wanted}. There are: {listed}"
+        raise PluginLoadError("\n".join([message, *environment.advice(), *problems]))
     return sorted(chosen, key=lambda each: _ORDER.index(each.type))
 
 
-def _devices_by_platform() -> list[list[cl.Device]]:
-    """A platform whose hardware is absent fails, and must not hide the others."""
+def working_devices() -> tuple[list[Found], list[str]]:
+    """A platform or a device that fails must not hide the others. Also gives each failure."""
+    found: list[Found] = []
+    problems: list[str] = []
     try:
         platforms = cl.get_platforms()
-    except cl.Error:
-        return []
-    listed = []
-    for platform in platforms:
+    except cl.Error:  # there is none
+        platforms = []
+    for platform_index, platform in enumerate(platforms):
+        label = f"platform {platform_index}"
         try:
-            listed.append(list(platform.get_devices()))
-        except cl.Error:
-            listed.append([])
-    return listed
+            label = f"the platform {platform.name}"
+            devices = list(platform.get_devices())
+        except cl.Error as error:
+            problems.append(f"Listing the devices of {label} failed: {error}")
+            continue
+        if not devices:
+            problems.append(f"There is no device on {label}")
+        for index, device in enumerate(devices):
+            try:
+                name = Found(device, (platform_index, index), 0).describe().name
+            except cl.Error as error:
+                problems.append(f"Device {index} of {label} failed: {error}")
+            else:
+                twin = sum(other.name == name for other in found)
+                found.append(Found(device, (platform_index, index), twin))
+    return found, problems

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import DeviceError
+from device_sdk_opencl_gpu.runtime import limits
 from device_sdk_opencl_gpu.runtime.cache import Cache
 
 _OPTIONS = "-cl-std=CL1.2 -w"
@@ -25,6 +26,7 @@ def build(
     key = "\n".join([_OPTIONS, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source])
     digest = hashlib.sha256(key.encode()).digest()
     known = offered[_DIGEST:] if offered.startswith(digest) else cache.read("programs", key)
+    limits.require_room()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
         program, binary = _program(context, source, known)

@@ -1,8 +1,10 @@
-"""A script that builds and runs one kernel: `python trial.py PLATFORM_INDEX DEVICE_INDEX`.
+"""Tries OpenCL in a process of its own, since a runtime may abort. There are two trials:
 
-It has a process of its own, since a broken runtime may abort.
+`kernel PLATFORM_INDEX DEVICE_INDEX` builds and runs a kernel, and
+`load RESOURCE=BYTES ...` starts every runtime with only that much room under each limit.
 """
 
+import contextlib
 import secrets
 import sys
 from pathlib import Path
@@ -10,9 +12,13 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 
+from device_sdk_opencl_gpu.runtime import environment, limits
 
-def main(platform_index: int, device_index: int) -> None:
-    context = cl.Context([cl.get_platforms()[platform_index].get_devices()[device_index]])
+
+def kernel(platform_index: str, device_index: str) -> None:
+    environment.prepare()
+    platform = cl.get_platforms()[int(platform_index)]
+    context = cl.Context([platform.get_devices()[int(device_index)]])
     queue = cl.CommandQueue(context)
     salt = secrets.randbits(30)  # so that the runtime's own cache cannot hide a broken compiler
     source = f"#define SALT {salt}\n{Path(__file__).with_suffix('.cl').read_text('utf-8')}"
@@ -26,5 +32,21 @@ def main(platform_index: int, device_index: int) -> None:
         sys.exit("the kernel ran without an error, but its result is wrong")
 
 
+def load(*rooms: str) -> None:
+    limits.leave_only({int(kind): int(room) for kind, room in (x.split("=") for x in rooms)})
+    environment.prepare()
+    for platform in cl.get_platforms():
+        with contextlib.suppress(cl.Error):  # an error is no danger
+            for device in platform.get_devices():
+                queue = cl.CommandQueue(cl.Context([device]))
+                cl.enqueue_marker(queue).wait()
+
+
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    try:
+        if sys.argv[1] == "kernel":
+            kernel(*sys.argv[2:])
+        else:
+            load(*sys.argv[2:])
+    except cl.Error as error:  # its text has the build log
+        sys.exit(str(error))
