@@ -34,6 +34,9 @@ BITS = (bool_, *INTEGERS)
 REAL = (bool_, *REAL_NUMBERS)
 ALL = REAL + COMPLEX
 
+#: What takes the place of each double-precision dtype as a default, on a device without float64.
+SINGLE = {float64: float32, COMPLEX[1]: COMPLEX[0]}
+
 #: The type code of each dtype in the ABI.
 CODES: dict[DType, int] = {
     dtype: 4 if dtype == bfloat16 else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind]
@@ -69,6 +72,12 @@ def promote(operands: Iterable[DType | type]) -> DType:
     if result != float16:
         return result
     return float32 if float16 in strong else bfloat16
+
+
+def in_single_precision(dtype: DType, operands: Iterable[DType | type] = ()) -> DType:
+    """A default or promoted dtype on a device without float64, unless an operand is as precise."""
+    asked = any(isinstance(item, np.dtype) and item in SINGLE for item in operands)
+    return dtype if asked else SINGLE.get(dtype, dtype)
 
 
 def finfo(dtype: DType) -> Any:

@@ -9,6 +9,7 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import ScalarOverflowError
 from framework_core import dlpack
 from framework_core.arguments import DeviceLike, checked
+from framework_core.data_types import default_dtype
 from framework_core.manipulation import stack
 from framework_core.tensor import Tensor, op
 
@@ -28,6 +29,13 @@ def _first_tensor(obj: Any, depth: int = 0) -> Tensor | None:
             if (found := _first_tensor(item, depth + 1)) is not None:
                 return found
     return None
+
+
+def _holds_only_numbers(obj: Any) -> bool:
+    """Python's own, which have no dtype to keep."""
+    if isinstance(obj, list | tuple):
+        return all(map(_holds_only_numbers, obj))
+    return type(obj) in _NUMBERS
 
 
 def _host_values(obj: Any, dtype: DType | None, copy: bool | None) -> HostArray:
@@ -73,7 +81,10 @@ def asarray(
     if copy is not False and (first := _first_tensor(obj)) is not None:
         target = first.device if device is None else get_device(device)
         return stack([asarray(item, dtype=dtype, device=target) for item in obj])
-    return dlpack.from_host(_host_values(obj, dtype, copy), get_device(device), copy is not False)
+    values, target = _host_values(obj, dtype, copy), get_device(device)
+    if dtype is None and not target.info.has_float64 and _holds_only_numbers(obj):
+        values = dtypes.convert(values, default_dtype(values.dtype, target))
+    return dlpack.from_host(values, target, copy is not False)
 
 
 @checked

@@ -1,4 +1,4 @@
-"""Functions that make tensors. Default dtypes are NumPy's: int64, float64 and complex128."""
+"""Functions that make tensors. Default dtypes are NumPy's, or single precision without float64."""
 
 import functools
 import math
@@ -14,15 +14,16 @@ from device_sdk.errors import ScalarOverflowError
 from device_sdk.ops.rules import one_of
 from framework_core.arguments import DeviceLike, ShapeLike, checked, require_tensor
 from framework_core.conversion import asarray, astype
-from framework_core.data_types import result_type
+from framework_core.data_types import default_dtype, result_type
 from framework_core.manipulation import broadcast_to, reshape
 from framework_core.tensor import Tensor, op
 
 
 @checked
 def empty(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    layout = Layout(dtypes.as_dtype(dtype), views.as_shape(shape))
-    return Tensor._allocate(get_device(device), layout)
+    target = get_device(device)
+    dtype = default_dtype(float, target) if dtype is None else dtypes.as_dtype(dtype)
+    return Tensor._allocate(target, Layout(dtype, views.as_shape(shape)))
 
 
 @checked
@@ -118,7 +119,8 @@ def arange(
     length = max(0, -((first - end) // stride) if whole else math.ceil((end - first) / stride))
     if length >= 2**63:
         raise InvalidArgumentError(f"{length:.3g} elements are too many")
-    dtype = dtypes.as_dtype((int if whole else float) if dtype is None else dtype)
+    default = default_dtype(int if whole else float, get_device(device))
+    dtype = default if dtype is None else dtypes.as_dtype(dtype)
     ends = [first, first + (length - 1) * stride] if length else []
     limits = np.iinfo(dtype if dtype in dtypes.INTEGERS else dtypes.int64)
     fits = all(limits.min - 1 < n < limits.max + 1 for n in ends)
@@ -145,7 +147,8 @@ def linspace(
     if views.as_int(num, "num") < 0:
         raise InvalidArgumentError(f"num must not be negative, and is {num}")
     first, last = (_number(n, int, float, complex) * 1.0 for n in (start, stop))
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    default = default_dtype(type(first + last), get_device(device))
+    dtype = default if dtype is None else dtypes.as_dtype(dtype)
     return asarray(np.linspace(first, last, num, endpoint, dtype=dtype), device=device)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
+from device_sdk import Device, DTypeError, InvalidArgumentError, dtypes
 from device_sdk.dtypes import DType
 from device_sdk.errors import suggestion
 from framework_core.arguments import checked
@@ -79,10 +79,20 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that tensors, dtypes and Python scalars promote to."""
     if not arrays_and_dtypes:
         raise InvalidArgumentError("it needs at least one tensor or dtype")
-    return dtypes.promote(
+    items = [
         type(x) if type(x) in (bool, int, float, complex) else _dtype_of(x)
         for x in arrays_and_dtypes
-    )
+    ]
+    dtype = dtypes.promote(items)
+    if all(x.device.info.has_float64 for x in arrays_and_dtypes if isinstance(x, Tensor)):
+        return dtype
+    return dtypes.in_single_precision(dtype, items)
+
+
+def default_dtype(kind: Any, device: Device) -> DType:
+    """What `int`, `float` or `complex` gives on the device."""
+    dtype = dtypes.as_dtype(kind)
+    return dtype if device.info.has_float64 else dtypes.in_single_precision(dtype)
 
 
 @checked

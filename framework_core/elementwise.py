@@ -10,6 +10,7 @@ from device_sdk._native import Layout
 from framework_core.arguments import checked
 from framework_core.conversion import astype
 from framework_core.creation import full_like, promoted, zeros_like
+from framework_core.data_types import result_type
 from framework_core.tensor import Tensor, op
 
 abs = op.abs
@@ -125,7 +126,7 @@ def sign(x: Tensor, /) -> Tensor:
 def copysign(x1: Tensor | float, x2: Tensor | float, /) -> Tensor:
     a, b = promoted(x1, x2)
     if a.dtype in dtypes.BITS:
-        a = astype(a, dtypes.promote([a.dtype, dtypes.float16]))
+        a = astype(a, result_type(a, dtypes.float16))
     return where(signbit(a) == signbit(b), a, -a)
 
 

@@ -3,21 +3,16 @@
 import contextlib
 from typing import Any
 
-from device_sdk import Device, PluginLoadError, dtypes, get_device, list_plugins
+from device_sdk import Device, PluginLoadError, get_device, list_plugins
 from device_sdk.dtypes import ALL, HALVES, DType
 from framework_core.arguments import DeviceLike
-from framework_core.data_types import isdtype
+from framework_core.data_types import default_dtype, isdtype
 
-_DEFAULT_DTYPES = {
-    "real floating": dtypes.float64,
-    "complex floating": dtypes.COMPLEX[1],
-    "integral": dtypes.int64,
-    "indexing": dtypes.int64,
-}
+_KINDS = {"real floating": float, "complex floating": complex, "integral": int, "indexing": int}
 
 
 class NamespaceInfo:
-    """Every device stores every dtype, so the answers are the same for all."""
+    """Every device stores every dtype. Only the defaults differ, where one has no float64."""
 
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 16}
@@ -26,8 +21,7 @@ class NamespaceInfo:
         return get_device()
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
-        get_device(device)
-        return dict(_DEFAULT_DTYPES)
+        return {name: default_dtype(kind, get_device(device)) for name, kind in _KINDS.items()}
 
     def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, DType]:
         """The standard's dtypes by name, which leaves out float16 and bfloat16."""

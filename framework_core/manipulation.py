@@ -9,6 +9,7 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import Shape
 from device_sdk.ops.rules import with_extent
 from framework_core.arguments import Axes, ShapeLike, checked, require_tensor
+from framework_core.data_types import result_type
 from framework_core.tensor import Tensor, op
 
 _ALL = slice(None)
@@ -114,7 +115,7 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     if any(x.ndim != first.ndim or with_extent(x.shape, axis, 0) != rest for x in arrays):
         raise InvalidArgumentError(f"the shapes may differ only on axis {axis}")
     shape = with_extent(rest, axis, sum(x.shape[axis] for x in arrays))
-    dtype = dtypes.promote({x.dtype for x in arrays})
+    dtype = result_type(first, *{x.dtype for x in arrays})
     result = next((x for x in arrays if x._is_sharded), first)._blank(Layout(dtype, shape))
     start = 0
     for x in arrays:

@@ -7,6 +7,7 @@ from device_sdk import InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from framework_core.arguments import checked
 from framework_core.conversion import astype
+from framework_core.data_types import result_type
 from framework_core.elementwise import conj
 from framework_core.manipulation import moveaxis, permute_dims, reshape
 from framework_core.statistics import widened
@@ -51,4 +52,4 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     if a.shape[-1] != b.shape[-1]:
         raise InvalidArgumentError(f"the extents {a.shape[-1]} and {b.shape[-1]} differ")
     terms = widened(conj(a) if a.dtype in dtypes.COMPLEX else a) * widened(b)
-    return astype(op.sum(terms, axes=-1), dtypes.promote([a.dtype, b.dtype]), copy=False)
+    return astype(op.sum(terms, axes=-1), result_type(a, b), copy=False)

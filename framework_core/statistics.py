@@ -13,6 +13,7 @@ from framework_core.autograd.formula import Rule
 from framework_core.autograd.steps import as_one_step, unrecorded
 from framework_core.conversion import asarray, astype
 from framework_core.creation import full
+from framework_core.data_types import default_dtype
 from framework_core.elementwise import imag, real
 from framework_core.manipulation import along, broadcast_to, concat, reshape
 from framework_core.tensor import Tensor, op
@@ -26,7 +27,7 @@ def _accumulated(x: Tensor, dtype: Any) -> Tensor:
 
 
 def _inexact(x: Tensor) -> Tensor:
-    return astype(x, dtypes.float64) if x.dtype in dtypes.BITS else x
+    return astype(x, default_dtype(float, x.device)) if x.dtype in dtypes.BITS else x
 
 
 def widened(x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ extern "C" {
 
 /* The host loads a plugin of its own major version, and of any minor version. */
 #define DSDK_ABI_MAJOR 1
-#define DSDK_ABI_MINOR 0
+#define DSDK_ABI_MINOR 1
 
 /* ---- Statuses ------------------------------------------------------------------------------ */
 
@@ -135,6 +135,7 @@ typedef struct dsdk_config {
 
 #define DSDK_DEVICE_NO_CACHING 1         /* the host must not keep freed memory for reuse */
 #define DSDK_DEVICE_FLUSHES_SUBNORMALS 2 /* arithmetic may read and write subnormals as zero */
+#define DSDK_DEVICE_NO_FLOAT64 4         /* it only stores float64; float32 is its default (1.1) */
 
 typedef struct dsdk_device_info {
   uint32_t size;

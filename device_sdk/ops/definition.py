@@ -1,7 +1,7 @@
 """What an entry of the op catalogue is made of."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -59,6 +59,20 @@ class Signature:
         return source.shape[axis]
 
 
+def _in_single_precision(signature: Signature, operands: Sequence[Operand]) -> Signature:
+    """With float32 wherever only a default or a promotion has led to float64."""
+    given = [x.dtype if isinstance(x, Layout) else x for x in operands if x is not None]
+    kinds = {np.dtype(x) for x in (*given, *(out.dtype for out in signature.outputs))}
+    if len(given) > 1 and kinds.isdisjoint(dtypes.INEXACT):  # int64 is compared with uint64
+        return signature
+
+    def single(x: Layout) -> Layout:
+        return Layout(dtypes.in_single_precision(x.dtype, given), x.shape, x.strides)
+
+    inputs = [None if x is None else single(x) for x in signature.inputs]
+    return replace(signature, inputs=inputs, outputs=[single(x) for x in signature.outputs])
+
+
 @dataclass(frozen=True)
 class OpDef:
     """One op. Dispatch, fallback, conformance cases and the reference page derive from it.
@@ -98,8 +112,10 @@ class OpDef:
         shown = (views.describe(x) if isinstance(x, Layout) else x.__name__ for x in operands if x)
         return f"{self.name}({', '.join(shown)})"
 
-    def signature(self, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Signature:
-        """Checks a call. An error names the op and its operands."""
+    def signature(
+        self, operands: Sequence[Operand], keywords: Mapping[str, Any], has_float64: bool = True
+    ) -> Signature:
+        """Checks a call. An error names the op and its operands. `has_float64` is the device's."""
         try:
             if len(operands) > len(self.inputs):
                 raise DTypeError(f"it takes {len(self.inputs)} operands")
@@ -109,7 +125,10 @@ class OpDef:
                     raise DTypeError(f"the operand {spec.name} is missing")
                 if isinstance(operand, type) and not spec.scalar:
                     raise DTypeError(f"the operand {spec.name} must be a tensor")
-            return self.rule(*padded, **keywords)
+            signature = self.rule(*padded, **keywords)
+            if has_float64 or self.kind == "custom" or keywords.get("dtype") is not None:
+                return signature
+            return _in_single_precision(signature, operands)
         except Error as error:
             raise type(error)(f"{self.describe(operands)}: {error}") from None
         except TypeError as error:

@@ -173,6 +173,7 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     derived = uuid.uuid5(uuid.NAMESPACE_OID, f"{created.plugin.name}:{index}:{info.name}")
     flags = C.DSDK_DEVICE_NO_CACHING * (not info.cacheable)
     flags |= C.DSDK_DEVICE_FLUSHES_SUBNORMALS * info.flushes_subnormals
+    flags |= C.DSDK_DEVICE_NO_FLOAT64 * (not info.has_float64)
     ours = ffi.new("dsdk_device_info *")
     ours.size = out.size
     ours.name = fit(info.name, len(ours.name))

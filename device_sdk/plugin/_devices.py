@@ -40,6 +40,7 @@ class DeviceInfo:
     flushes_subnormals: bool = False
     matmul_fraction_bits: int = 0  # that products keep of a float32: 10 for TF32, 0 for all
     index_bits: int = 64  # with 32, kernels get no operand that spans 2^31 elements or more
+    has_float64: bool = True  # in arithmetic; without it, float32 is the default dtype
 
     def __post_init__(self) -> None:
         if self.alignment < 1 or self.alignment.bit_count() != 1:

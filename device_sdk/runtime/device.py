@@ -28,6 +28,7 @@ class DeviceInfo:
     flushes_subnormals: bool
     matmul_fraction_bits: int  # 0 for all
     index_bits: int
+    has_float64: bool = True  # in arithmetic; without it, float32 is the default dtype
 
 
 @dataclass(frozen=True, kw_only=True)

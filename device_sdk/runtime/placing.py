@@ -118,7 +118,8 @@ class Placer:
         self, op: OpDef, operands: Sequence[Value | Scalar | None], keywords: Mapping[str, Any],
         outs: Sequence[Value] = (),
     ) -> list[Value]:  # fmt: skip
-        signature = op.signature([_described(x) for x in operands], keywords)
+        has_float64 = self.device is None or self.device.info.has_float64
+        signature = op.signature([_described(x) for x in operands], keywords, has_float64)
         converted = [self._convert(x, signature, i) for i, x in enumerate(operands)]
         if any(new is not old for new, old in zip(converted, operands, strict=True)):
             return self.emit(op, converted, keywords, outs)

@@ -147,6 +147,7 @@ class Plugin(_native.Plugin):
             max_allocation=largest,
             cacheable=not flags & 1,
             flushes_subnormals=bool(flags & 2),
+            has_float64=not flags & 4,
             matmul_fraction_bits=bits,
             index_bits=width or 64,
         )

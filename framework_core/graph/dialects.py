@@ -84,6 +84,6 @@ def _infer_op(
     bits: str,  # tells 0.0 from -0.0, and 1 from True
 ) -> Inferred:  # fmt: skip
     definition = device._plugin.op(name.removeprefix("dsdk."))
-    signature = definition.signature(types, dict(attributes))
+    signature = definition.signature(types, dict(attributes), device.info.has_float64)
     outputs = zip(signature.outputs, signature.result_shapes, strict=True)
     return Inferred(tuple(Layout(x.dtype, shape) for x, shape in outputs), definition, signature)

@@ -64,7 +64,7 @@ def test_device_info_reaches_the_host(create):
             chip = sdk.DeviceInfo(
                 "é" * 100, type=sdk.DeviceType.GPU, driver_version="7.1", uuid=identity,
                 alignment=128, max_allocation=2**33, cacheable=False, flushes_subnormals=True,
-                matmul_fraction_bits=10, index_bits=32,
+                matmul_fraction_bits=10, index_bits=32, has_float64=False,
             )  # fmt: skip
             return [chip, sdk.DeviceInfo("twin"), sdk.DeviceInfo("twin")]
 
@@ -72,7 +72,7 @@ def test_device_info_reaches_the_host(create):
     assert plugin.describe(0) == device_sdk.DeviceInfo(
         name="é" * 63, type="gpu", uuid=str(identity), driver_version="7.1", alignment=128,
         max_allocation=2**33, cacheable=False, flushes_subnormals=True, matmul_fraction_bits=10,
-        index_bits=32,
+        index_bits=32, has_float64=False,
     )  # fmt: skip
     assert plugin.describe(1).uuid != plugin.describe(2).uuid
     assert plugin.describe(1).uuid == create(Described).describe(1).uuid

@@ -94,11 +94,17 @@ def _price(
 
 @functools.lru_cache(4096, typed=True)
 def plan(
-    name: str, mesh: Shape, operands: tuple[Any, ...], out: Spread | None, /, **keywords: Any
+    name: str,
+    mesh: Shape,
+    operands: tuple[Any, ...],
+    out: Spread | None,
+    has_float64: bool = True,
+    /,
+    **keywords: Any,
 ) -> Plan | None:
     """An operand is an `Operand`, the type of a scalar, or None. Without a plan, all is whole."""
     layouts = [x.layout if isinstance(x, Operand) else x for x in operands]
-    signature = CATALOGUE[name].signature(layouts, keywords)
+    signature = CATALOGUE[name].signature(layouts, keywords, has_float64)
     result = Layout(signature.outputs[0].dtype, signature.result_shapes[0])
     if any(isinstance(x, Layout) and not x.size for x in (*layouts, result)):
         return None

@@ -160,7 +160,7 @@ class ShardedTensor(Tensor):
         if outs:  # so that every rank raises, whatever its part
             definition = device._plugin.op(name)
             layouts = [x._layout if isinstance(x, Array) else _kind(x) for x in operands]
-            signature = definition.signature(layouts, keywords)
+            signature = definition.signature(layouts, keywords, device.info.has_float64)
             check_outputs(definition, signature, [(x._layout, x._constant) for x in outs])
         home = next((x for x in outs if isinstance(x, ShardedTensor)), self)
         return _call(name, home.mesh, device, operands, outs, keywords)
@@ -294,7 +294,7 @@ def _call(
         for x in operands
     )
     wanted = None if is_open else _spread_on(outs[0], mesh)
-    plan = planning.plan(name, mesh.shape, described, wanted, **keywords)
+    plan = planning.plan(name, mesh.shape, described, wanted, device.info.has_float64, **keywords)
     if plan is None:
         return _call_whole(name, mesh, device, operands, outs, keywords)
     parts = [_operand(x, mesh, spread) for x, spread in zip(operands, plan.operands, strict=True)]

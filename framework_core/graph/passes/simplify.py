@@ -8,7 +8,7 @@ import numpy as np
 
 from device_sdk import Error
 from device_sdk import layout as views
-from device_sdk.dtypes import HostArray
+from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.indexing import check_indices
 from framework_core.graph import dialects
@@ -20,12 +20,14 @@ from framework_core.graph.passes.editing import sweep
 _FOLD_LIMIT = 1 << 16
 
 
-def _evaluated(op: OpDef, operands: Sequence[Any], attributes: Any, position: int) -> HostArray:
+def _evaluated(
+    op: OpDef, operands: Sequence[Any], attributes: Any, position: int, dtype: DType
+) -> HostArray:
     given = [x.host() if isinstance(x, Data) else x for x in operands]
     if any(spec.indexes for spec in op.inputs):
         extent = op.lower(given, attributes)[0].indexed_extent
         check_indices(next(x for s, x in zip(op.inputs, given, strict=False) if s.indexes), extent)
-    return np.asarray(op.evaluate(*given, **attributes)[position], order="C")
+    return np.asarray(op.evaluate(*given, **attributes)[position], dtype, order="C")
 
 
 def _updated(source: Data, part: Data, attributes: Any) -> HostArray:
@@ -51,7 +53,7 @@ def fold(graph: Graph, op: Operation) -> list[Value] | None:
     for position, result in enumerate(op.results):
         if op.definition:
             compute = functools.partial(
-                _evaluated, op.definition, operands, op.attributes, position
+                _evaluated, op.definition, operands, op.attributes, position, result.layout.dtype
             )
             recipe = (op.name, literals, op.attributes, position)
         else:

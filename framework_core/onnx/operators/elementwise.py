@@ -62,6 +62,8 @@ def _mod(call: Call, a: Value, b: Value) -> Any:
 def _pow(call: Call, base: Value, exponent: Value) -> Any:
     if base.dtype in dtypes.FLOATS and exponent.dtype in dtypes.INTEGERS:
         exponent = call.cast(exponent, base.dtype if base.dtype.itemsize > 2 else dtypes.float32)
+    elif base.dtype in dtypes.INTEGERS and exponent.dtype in dtypes.FLOATS:
+        exponent = call.cast(exponent, dtypes.float64)  # whatever the device's default is
     return call.cast(call.op("pow", base, exponent), base.dtype)
 
 

@@ -53,6 +53,7 @@ class Found:
             alignment=max(device.mem_base_addr_align // 8, 1),
             max_allocation=device.max_mem_alloc_size,
             flushes_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
+            has_float64="cl_khr_fp64" in device.extensions.split(),
         )
 
 
