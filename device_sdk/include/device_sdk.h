@@ -398,6 +398,10 @@ typedef struct dsdk_prepared {
 /* The kernel skips an index that is out of range and fails with DSDK_INDEX_ERROR. Without this
  * the host downloads and checks the indices before each launch. */
 #define DSDK_ACCEPTS_BAD_INDICES 64
+/* A convolution or a pooling is fastest on images [n, c, h, w] whose channels are innermost. In a
+ * graph, the host then keeps images so between such kernels. It needs DSDK_ACCEPTS_STRIDES, and
+ * the kernel is still given other layouts. Since 1.1. */
+#define DSDK_ACCEPTS_CHANNELS_LAST 128
 
 /* One version of an op keeps its operands, attributes and meaning for good. The host ignores a
  * kernel for an op or a version that it does not know. */

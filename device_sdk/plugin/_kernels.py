@@ -24,6 +24,7 @@ class Accepts(enum.Flag):
     EMPTY = C.DSDK_ACCEPTS_EMPTY  # empty inputs; with only empty outputs nothing runs
     SCALARS = C.DSDK_ACCEPTS_SCALARS  # host scalars, where the op allows them
     BAD_INDICES = C.DSDK_ACCEPTS_BAD_INDICES  # it skips them, and raises OutOfRangeError
+    CHANNELS_LAST = C.DSDK_ACCEPTS_CHANNELS_LAST  # it is fastest on such images
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Accepts(enum.IntEnum):
     EMPTY = 16
     SCALARS = 32
     BAD_INDICES = 64
+    CHANNELS_LAST = 128
 
 
 _TENSOR_SCALAR, _TENSOR_CONSTANT = 1, 2

@@ -10,6 +10,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.runtime import values
 from device_sdk.runtime.planner import Builder, Plan
+from framework_core.graph import layouts
 from framework_core.graph.ir import Graph, Operand, Operation, Value
 
 Place = values.Value
@@ -33,6 +34,7 @@ class _Lowering:
         given = [*graph.inputs, *constants_of(graph)]
         self.places: dict[Value, Any] = dict(zip(given, self.builder.arguments, strict=True))
         self.stores = {op.values[0]: op.values[1] for op in graph if op.name == "graph.store"}
+        self.channels_last = layouts.choose_channels_last(graph)
         self.writable = {self.places[target].slot for target in self.stores}
 
         #: When each value is read, itself or through a view, and by what.
@@ -58,7 +60,22 @@ class _Lowering:
         if not isinstance(x, Value):
             return None if x is None else values.Scalar(type(x), -1, x)
         source, offset = x.source
-        return self.places[x] if source is x else self.places[source].viewed(x.layout, offset)
+        return self.places[x] if source is x else self.part(source, x.layout, offset)
+
+    def part(self, whole: Value, layout: Layout, offset: int, held: Place | None = None) -> Place:
+        """A view of a value, in its own place or in the copy `held`."""
+        if whole in self.channels_last:
+            moved = layouts.moved_view(whole.layout, layout, offset)
+            assert moved is not None
+            layout, offset = moved
+        place: Place = held or self.place(whole)
+        return place.viewed(layout, offset)
+
+    def allocate(self, value: Value) -> Place:
+        layout = value.layout
+        if value in self.channels_last:
+            return self.builder.temporary(layout).viewed(layouts.channels_last(layout))
+        return self.builder.temporary(views.span(layout)).viewed(layout, -layout.low)
 
     def define(self, value: Value, place: Place) -> None:
         self.places[value] = place
@@ -83,15 +100,15 @@ class _Lowering:
         if user and user.name == "graph.update" and user.values[1] is result:
             whole = user.values[0]
             if whole.source[0] in self.places and self.is_free(self.place(whole).slot, time, user):
-                base: Place = self.place(whole)
-                return base.viewed(user.attributes["layout"], user.attributes["offset"])
+                return self.part(whole, **user.attributes)
         return None
 
     def run_op(self, op: Operation, time: int) -> None:
         assert op.definition is not None
         out = self.destination(op, time)
         operands = [self.place(x) for x in op.operands]
-        results = self.builder.emit(op.definition, operands, op.attributes, [out] if out else ())
+        outs = [out] if out else [self.allocate(x) for x in op.results if x in self.channels_last]
+        results = self.builder.emit(op.definition, operands, op.attributes, outs)
         for value, place in zip(op.results, results, strict=True):
             if out and value not in self.bound_for:
                 self.places[value] = place  # the update that follows takes the slot over
@@ -108,7 +125,7 @@ class _Lowering:
         whole, part = map(self.place, op.values)
         if not self.is_free(whole.slot, time):
             whole = self.duplicate(whole)
-        target = whole.viewed(op.attributes["layout"], op.attributes["offset"])
+        target = self.part(op.values[0], **op.attributes, held=whole)
         if target.place() != part.place():
             self.builder.copy(part, target)
         self.define(op.results[0], whole)
@@ -141,11 +158,7 @@ class _Lowering:
                 elif op.name == "graph.update":
                     self.update(op, time)
                 elif op.name == "graph.empty":
-                    layout = op.results[0].layout
-                    span = views.span(layout)
-                    self.define(
-                        op.results[0], self.builder.temporary(span).viewed(layout, -layout.low)
-                    )
+                    self.define(op.results[0], self.allocate(op.results[0]))
             except Error as error:
                 error.add_note(f"in {op.name}, from {op.location}")
                 raise

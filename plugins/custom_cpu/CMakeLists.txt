@@ -24,67 +24,19 @@ target_compile_options(custom_cpu_options INTERFACE
   -Wall -Wextra $<$<BOOL:${DSDK_WERROR}>:-Werror>
   -fno-strict-aliasing)  # device memory and staging buffers hold one type after another
 
-add_library(custom_cpu SHARED
-  runtime/memory.c
-  runtime/options.c
-  runtime/packed.c
-  runtime/plugin.c
-  runtime/pool.c
-  runtime/stream.c
-  runtime/thread.c
-  runtime/trace.c
-  kernels/activation.c
-  kernels/attention.c
-  kernels/convolution.c
-  kernels/elementwise.c
-  kernels/format.c
-  kernels/gemm.c
-  kernels/generators.c
-  kernels/indexing.c
-  kernels/kernel.c
-  kernels/mapping.c
-  kernels/matmul.c
-  kernels/movement.c
-  kernels/nest.c
-  kernels/normalisation.c
-  kernels/panels.c
-  kernels/planes.c
-  kernels/pooling.c
-  kernels/reductions.c
-  kernels/registry.c
-  kernels/scans.c
-  kernels/staged.c
-  kernels/tile.c
-  kernels/window.c
-  kernels/integer/convolution.c
-  kernels/integer/epilogue.c
-  kernels/integer/gemm.c
-  kernels/integer/matmul.c
-  kernels/integer/panels.c
-  kernels/integer/quantise.c
-  graph/compiler.c
-  graph/layout.c
-  graph/run.c
-  graph/translate.c)
-file(GLOB collectives CONFIGURE_DEPENDS collectives/*.c)
-target_sources(custom_cpu PRIVATE ${collectives})
+file(GLOB sources CONFIGURE_DEPENDS
+  runtime/*.c kernels/*.c kernels/integer/*.c graph/*.c collectives/*.c)
+add_library(custom_cpu SHARED ${sources})
 target_link_libraries(custom_cpu PRIVATE custom_cpu_options Threads::Threads m)
 
-# Compiles the inner loops once more, with the further arguments as compiler flags.
-function(custom_cpu_add_simd_path name)
-  add_library(custom_cpu_${name} OBJECT
-    kernels/simd/convert.c
-    kernels/simd/copy.c
-    kernels/simd/fold.c
-    kernels/simd/integer.c
-    kernels/simd/map.c
-    kernels/simd/normalise.c
-    kernels/simd/path.c
-    kernels/simd/product.c
-    kernels/simd/quantise.c
-    kernels/simd/unfold.c
-    kernels/simd/window.c)
-  target_compile_definitions(custom_cpu_${name} PRIVATE SIMD_PATH=${name})
+file(GLOB inner_loops CONFIGURE_DEPENDS kernels/simd/*.c)
+list(FILTER inner_loops EXCLUDE REGEX "/pairs[.]c$")
+
+# Compiles `files` of the inner loops once more, with the further arguments as compiler flags.
+function(custom_cpu_add_simd_path name vector_bytes files)
+  add_library(custom_cpu_${name} OBJECT ${files})
+  target_compile_definitions(custom_cpu_${name} PRIVATE
+    SIMD_PATH=${name} VECTOR_BYTES=${vector_bytes})
   # Nothing reads errno or the exception flags, and keeping them exact prevents vectorisation.
   target_compile_options(custom_cpu_${name} PRIVATE
     -fno-math-errno -fno-trapping-math -ffp-contract=fast
@@ -97,10 +49,19 @@ endfunction()
 set_source_files_properties(kernels/simd/map.c kernels/simd/normalise.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
-custom_cpu_add_simd_path(portable)
+custom_cpu_add_simd_path(portable 16 "${inner_loops}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  custom_cpu_add_simd_path(avx2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(custom_cpu PRIVATE WITH_AVX2)
+  set(avx2 -mavx2 -mfma -mf16c)
+  # A test replaces these, to emulate the instructions that its machine lacks.
+  set(AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl" CACHE STRING "For AVX-512")
+  set(VNNI_FLAGS -mavx512vnni CACHE STRING "For AVX-512 VNNI")
+  set(BF16_FLAGS -mavx512bf16 CACHE STRING "For AVX-512 BF16")
+  set(avx512 ${avx2} ${AVX512_FLAGS} -mprefer-vector-width=512)
+  custom_cpu_add_simd_path(avx2 32 "${inner_loops}" ${avx2})
+  custom_cpu_add_simd_path(avx512 64 "${inner_loops}" ${avx512})
+  custom_cpu_add_simd_path(avx512_vnni 64 kernels/simd/integer.c ${avx512} ${VNNI_FLAGS} -DWITH_VNNI)
+  custom_cpu_add_simd_path(avx512_bf16 64 kernels/simd/pairs.c ${avx512} ${BF16_FLAGS})
+  target_compile_definitions(custom_cpu PRIVATE WITH_X86_PATHS)
 endif()
 
 install(TARGETS custom_cpu LIBRARY DESTINATION device_sdk_custom_cpu)

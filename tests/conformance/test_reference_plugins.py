@@ -1,7 +1,7 @@
 """The reference plugins pass the whole suite, with nothing declared."""
 
 import pytest
-from support import SAMPLED, sample
+from support import SAMPLED, cpus, sample
 
 from device_sdk import conformance
 from device_sdk.ops import CATALOGUE
@@ -23,6 +23,14 @@ def test_a_full_run_has_no_failure(plugin, seed):
     assert report.ok
     assert SAMPLED or report.levels == ("memory", "kernels", "fused", "graph")
     assert report.passed >= (2000 if SAMPLED else 20_000)
+
+
+@pytest.mark.parametrize("simd", cpus.instruction_sets())
+def test_custom_cpu_is_certified_for_each_instruction_set(simd):
+    ops = ["matmul", "integer_matmul", *sample(CATALOGUE, 4)] if SAMPLED else []
+    report = conformance.check("custom_cpu", ops=ops, quick=SAMPLED, options={"simd": simd})
+    assert report.to_json()["failures"] == []
+    assert report.passed >= (200 if SAMPLED else 20_000)
 
 
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")

@@ -37,8 +37,8 @@ def whole_numbers(shape, dtype):
     return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
 
 
-def check(device, name, operands, channels_last, **keywords):
-    """Returns a gradient for the result."""
+def check(device, name, operands, channels_last, constant=None, **keywords):
+    """Returns a gradient for the result. `constant` is the position of an operand to freeze."""
 
     def place(x):
         if not channels_last or x.ndim != 4:
@@ -48,7 +48,11 @@ def check(device, name, operands, channels_last, **keywords):
 
     (expected,) = CATALOGUE[name].evaluate(*operands, **keywords)
     out = place(np.full_like(expected, np.nan))
-    actual = getattr(ops, name)(*map(place, operands), out=out, **keywords).numpy()
+    given = [*map(place, operands)]
+    if constant is not None:
+        given[constant] = fc.asarray(operands[constant], device=device)
+        given[constant]._freeze()
+    actual = getattr(ops, name)(*given, out=out, **keywords).numpy()
     tolerance = 8 * np.finfo(expected.dtype).eps if name.startswith("avg") else 0
     np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=name)
     return whole_numbers(expected.shape, expected.dtype)

@@ -53,6 +53,7 @@ PASSES = (
     Pass("plugin-patterns", _plugin_patterns),
     _rewriting("feed-forward", fusions.feed_forwards),
     _rewriting("convolution-layers", fusions.convolution_layers),
+    Pass("late-dequantize", integer_layers.dequantize_late),
 )
 
 

@@ -182,3 +182,19 @@ def _rules() -> list[Rule]:
 def fuse_layers(graph: Graph) -> None:
     if is_quantised(graph):
         rewrite(graph, _rules())
+
+
+def dequantize_late(graph: Graph) -> None:
+    """Moves each dequantize to just before its first reader.
+
+    The tensor then waits in 8 bits, and a compiler can fuse the two.
+    """
+    waiting: dict[Value, Operation] = {}
+    ordered = []
+    for op in graph:
+        ordered += [waiting.pop(x) for x in op.values if x in waiting]
+        if op.name == "dsdk.dequantize":
+            waiting[op.results[0]] = op
+        else:
+            ordered.append(op)
+    graph.operations = [*ordered, *waiting.values()]

@@ -11,12 +11,12 @@
 /* A node is what its kernel would be, if that is a mapping. */
 static dsdk_status describe_node(const simd_path *simd, const dsdk_node *node, map_step *step,
                                  dsdk_sink *sink) {
-  const dsdk_kernel *const families[] = {elementwise_kernels, movement_kernels};
+  const dsdk_kernel *const families[] = {elementwise_kernels, movement_kernels, quantising_kernels};
   for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
     for (const dsdk_kernel *kernel = families[i]; kernel->op; kernel++) {
       if (strcmp(kernel->op, node->op) != 0 || kernel->op_version != node->op_version) continue;
       const mapped_op *op = kernel->data;
-      return op->describe(simd, op, node->call, step, sink);
+      if (op) return op->describe(simd, op, node->call, step, sink);
     }
   }
   return dsdk_fail(sink, DSDK_UNSUPPORTED, "only elementwise ops are fused");

@@ -24,7 +24,8 @@ static void sort_axes(program *self, const dsdk_call *call) {
     int level = self->tiles.depth++;
     self->tiles.loops[level] = (loop){.extent = out->shape[axis], .step = 1};
     for (int i = 0; i < self->operand_count; i++) {
-      self->operands[i].strides[level] = byte_stride(graph_operand(call, i), axis);
+      const dsdk_tensor *tensor = graph_operand(call, i);
+      self->operands[i].strides[level] = tensor->rank > 0 ? byte_stride(tensor, axis) : 0;
     }
     for (; level > 0 && llabs(leading[level - 1]) > llabs(leading[level]); level--) {
       swap_loops(self, level - 1, level);
@@ -77,6 +78,8 @@ static access_mode choose_access(const program *self, const dsdk_graph *graph, i
   if (output >= 0 && graph->aliases && graph->aliases[output] != DSDK_NO_VALUE) {
     return ACCESS_DEFERRED;
   }
+  /* An operand that lacks the graph's shape is a single scale or zero point. */
+  if (graph_operand(graph->call, position)->rank == 0) return ACCESS_DIRECT;
   const program_operand *operand = &self->operands[position];
   const loop *loops = self->tiles.loops;
   tile plane = {.row_stride = operand->strides[1], .column_stride = operand->strides[0]};

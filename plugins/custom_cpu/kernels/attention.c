@@ -98,6 +98,7 @@ static void attend_to_block(const attention_plan *plan, task *self, int64_t firs
     panels_pack(simd, &plan->type, value, keys, width, self->scratch + plan->values_at);
     read_from_panels(&sums, simd, self->scratch + plan->values_at, keys);
   }
+  scores.ahead.address = sums.ahead.address = (uintptr_t)scores.c; /* nothing to fetch */
   for (int64_t row = 0; row < self->count; row += STRIP_ROWS) {
     scores.rows = sums.rows = min64(STRIP_ROWS, self->count - row);
     int64_t seen = plan->causal ? min64(keys, self->first + row + sums.rows - first_key) : keys;

@@ -5,8 +5,10 @@
  *   x's          = the first, with the window mirrored and the weight's channels exchanged; or,
  *                  with a stride, the folded product of the transposed weight and y's
  *
- * Unfolding happens while the product packs its panels, so the unfolded x is never stored. */
+ * Unfolding happens while the product packs its panels, so the unfolded x is never stored.
+ * Images with their channels last have a forward pass of their own, in channels_last.c. */
 #include "kernels/activation.h"
+#include "kernels/channels_last.h"
 #include "kernels/gemm.h"
 #include "kernels/planes.h"
 #include "kernels/registry.h"
@@ -93,15 +95,14 @@ static operands factors(const operands *at) {
 static void correlate(const staged_plan *staged, const operands *at) {
   const convolution_plan *plan = (const convolution_plan *)staged;
   operands given = factors(at);
-  gemm_packer packer = {pack_unfolded, plan};
-  gemm_run(&plan->gemm, &given, plan->unfolds ? &packer : NULL);
+  gemm_run(&plan->gemm, &given, &(gemm_source){plan, .pack_b = pack_unfolded});
 }
 
 static void sum_weight_grad(const staged_plan *staged, const operands *at) {
   const convolution_plan *plan = (const convolution_plan *)staged;
   operands given = factors(at);
   if (plan->shares > 1) given.data[OUT] = at->workspace + plan->gemm.workspace_bytes;
-  gemm_run(&plan->gemm, &given, &(gemm_packer){pack_transposed, plan});
+  gemm_run(&plan->gemm, &given, &(gemm_source){plan, .pack_b = pack_transposed});
   const char *sum = given.data[OUT];
   for (int64_t share = 1; share < plan->shares; share++, sum = at->data[OUT]) {
     const void *terms[] = {sum,
@@ -320,6 +321,9 @@ static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *cal
   if (l.groups > 1 && l.channels == 1 && l.filters == 1) {
     return prepare_planes(device, call, op->depthwise, &l.shape, prepared, sink);
   }
+  if (op->y == OUT && suits_channels_last(call)) {
+    return prepare_channels_last(device, call, &l.shape, prepared, sink);
+  }
 
   convolution_plan plan = {.simd = device->simd, .passes = 1};
   dsdk_status status = staged_begin(&plan.staged, device, call, sink);
@@ -338,8 +342,8 @@ static const convolution_op weight_grad = {
     .x = 1, .weight = OUT, .y = 2, plan_weight_grad, BAND_FILTER_WEIGHT_GRAD};
 
 const dsdk_kernel convolution_kernels[] = {
-    KERNEL("conv2d", prepare_convolution, &forward),
-    KERNEL("fused_conv2d", prepare_convolution, &forward),
+    IMAGE_KERNEL("conv2d", prepare_convolution, &forward),
+    IMAGE_KERNEL("fused_conv2d", prepare_convolution, &forward),
     KERNEL("conv2d_input_grad", prepare_convolution, &input_grad),
     KERNEL("conv2d_weight_grad", prepare_convolution, &weight_grad),
     {0},

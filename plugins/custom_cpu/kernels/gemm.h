@@ -1,13 +1,18 @@
 /* Batches of matrix products: out = activation(a @ b + bias) + residual.
  *
  * The output is cut into blocks, and each is one task that shares nothing with the others, so
- * threads never wait for each other. */
+ * threads never wait for each other. gemm_plan.c chooses the blocks, and gemm.c runs them. */
 #ifndef KERNELS_GEMM_H
 #define KERNELS_GEMM_H
 
 #include "kernels/panels.h"
 
 enum { GEMM_A = 1, GEMM_B, GEMM_BIAS, GEMM_RESIDUAL }; /* the operands after OUT */
+
+/* The most terms that one lane adds in a row. Where terms are alike their rounding errors do not
+ * cancel, so longer runs lose accuracy. */
+#define BLOCK_DEPTH 256
+#define STAGED_A_ROWS (8 * STRIP_ROWS)
 
 typedef struct {
   format type;
@@ -17,8 +22,12 @@ typedef struct {
   bool has_row_bias; /* instead: a dense value of the compute type for each row */
   bool has_residual, b_is_constant;
   bool has_addend;         /* instead: one with dense rows of the compute type, before activation */
-  bool b_is_made;          /* by a gemm_packer. Only the batch has strides for b then. */
   map_routine *activation; /* or NULL */
+
+  /* A convolution's factors are not matrices in memory. */
+  bool a_is_made, b_is_made; /* by a gemm_source. Only the batch has strides for that one then. */
+  const right_factor *b;     /* NULL, or b in place of the strides above */
+  int64_t depth_step;        /* 0, or the terms of a pass: at most BLOCK_DEPTH */
 } gemm_problem;
 
 typedef enum {
@@ -32,14 +41,16 @@ typedef enum {
 typedef struct {
   dsdk_device *device;
   format type;
+  right_factor b;
   const product_routines *routines;
   int64_t panel_bytes, panel_columns;
-  bool has_bias, has_row_bias, has_addend, b_is_made;
-  map_routine *activation, *add_residual; /* or NULL */
+  bool has_bias, has_row_bias, a_is_made, b_is_made;
+  bool adds_residual, rectifies;          /* in the inner loop */
+  map_routine *activation, *add_residual; /* after it; or NULL */
 
   gemm_method method;
   loop_nest blocks; /* columns, rows, and then the batch */
-  loop depth;
+  loop depth;       /* which counts pairs, if b has them */
   bool stages_a, stages_out;
   /* Where each buffer lies in a thread's share of the workspace. */
   int64_t b_at, edge_at, a_at, out_at, bias_at, residual_at, slot_bytes;
@@ -48,16 +59,22 @@ typedef struct {
   int64_t cost, workspace_bytes;
 } gemm;
 
-/* Makes a b that is stored nowhere. `pack` writes `depth` rows from `k` on, of the batch's matrix
- * at `b`, as consecutive panels. The last one is filled up with zeros. */
+/* Makes a factor that is stored nowhere. Both functions get the start of the batch's matrix, and
+ * give its `depth` terms from `k` on. */
 typedef struct {
-  void (*pack)(const void *context, const char *b, int64_t k, int64_t depth, int64_t column,
-               int64_t columns, char *packed);
   const void *context;
-} gemm_packer;
+  /* Writes consecutive panels. The last one is filled up with zeros. */
+  void (*pack_b)(const void *context, const char *b, int64_t k, int64_t depth, int64_t column,
+                 int64_t columns, char *packed);
+  /* Points at each of `count` dense rows, where it is or in `buffer`, which has room for all. */
+  void (*find_a)(const void *context, const char *a, int64_t k, int64_t depth, int64_t row,
+                 int64_t count, const char *rows[], char *buffer);
+} gemm_source;
+
+#define SHORTEST_DOT 64
 
 void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem);
-/* `packer` is NULL unless b is made. */
-void gemm_run(const gemm *self, const operands *at, const gemm_packer *packer);
+/* `source` is NULL unless a factor is made. */
+void gemm_run(const gemm *self, const operands *at, const gemm_source *source);
 
 #endif

@@ -42,6 +42,7 @@ dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsd
   for (uint32_t i = 0; i < operand_count(call); i++) {
     const dsdk_tensor *tensor = operand_of(call, i);
     copy->in_memory[i] = tensor && !(tensor->flags & DSDK_TENSOR_SCALAR) && !is_empty(tensor);
+    if (tensor && is_constant(tensor)) copy->packed = &device->packed;
   }
   prepared->executable = copy;
   prepared->workspace_bytes = (uint64_t)workspace_bytes;
@@ -54,7 +55,9 @@ static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
     if (!self->plan->in_memory[i]) self->at.data[i] = self->scalars[i];
   }
   uint64_t start = trace_begin(&self->at.ticket);
+  if (self->plan->packed) packed_enter(self->plan->packed);
   dsdk_status status = self->plan->run(self->plan, &self->at, sink);
+  if (self->plan->packed) packed_leave(self->plan->packed);
   trace_end(&self->at.ticket, DSDK_TRACE_KERNEL, NULL, start);
   return status;
 }

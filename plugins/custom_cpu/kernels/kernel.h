@@ -57,7 +57,8 @@ typedef dsdk_status run_function(const dsdk_executable *plan, const operands *at
 struct dsdk_executable {
   run_function *run;
   thread_pool *pool;
-  int64_t cost; /* see SMALL_COST */
+  packed_store *packed; /* NULL unless an operand is constant */
+  int64_t cost;         /* see SMALL_COST */
   bool has_workspace;
   bool in_memory[CALL_OPERANDS]; /* not absent, empty or a host scalar */
 };
@@ -81,14 +82,17 @@ void kernel_release(dsdk_device *device, dsdk_executable *plan);
    DSDK_ACCEPTS_ALIASING | DSDK_ACCEPTS_EMPTY | DSDK_ACCEPTS_SCALARS)
 
 /* An entry of a family's table. The last argument reaches `prepare` as call->kernel_data. */
-#define KERNEL(name, prepare_function, ...)                   \
-  {.size = sizeof(dsdk_kernel),                               \
-   .op_version = 1,                                           \
-   .op = "dsdk." name,                                        \
-   .accepts = ACCEPTS_ANY_OPERAND | DSDK_ACCEPTS_BAD_INDICES, \
-   .data = __VA_ARGS__,                                       \
-   .prepare = prepare_function,                               \
-   .launch = kernel_launch,                                   \
+#define KERNEL(...) KERNEL_WITH(0, __VA_ARGS__)
+/* The same for a kernel that is fastest on images with their channels last. */
+#define IMAGE_KERNEL(...) KERNEL_WITH(DSDK_ACCEPTS_CHANNELS_LAST, __VA_ARGS__)
+#define KERNEL_WITH(flags, name, prepare_function, ...)                 \
+  {.size = sizeof(dsdk_kernel),                                         \
+   .op_version = 1,                                                     \
+   .op = "dsdk." name,                                                  \
+   .accepts = ACCEPTS_ANY_OPERAND | DSDK_ACCEPTS_BAD_INDICES | (flags), \
+   .data = __VA_ARGS__,                                                 \
+   .prepare = prepare_function,                                         \
+   .launch = kernel_launch,                                             \
    .release = kernel_release}
 
 #endif

@@ -81,8 +81,10 @@ static void map_tiles(void *context, int64_t begin, int64_t end, int slot) {
       tile from = tile_at(job, &at, input);
       if (same_shape && from.data == sources[input]) continue;
       sources[input] = from.data;
-      values[input] =
-          tile_read(&plan->step.formats[input], from, rows, columns, buffers[input].bytes);
+      bool is_single = input > plan->step.input_count - plan->step.single_inputs;
+      values[input] = is_single ? from.data
+                                : tile_read(&plan->step.formats[input], from, rows, columns,
+                                            buffers[input].bytes);
     }
     tile to = tile_at(job, &at, OUT);
     char *results = tile_target(&plan->step.formats[OUT], to, rows, columns, buffers[OUT].bytes);

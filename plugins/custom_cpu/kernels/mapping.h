@@ -11,6 +11,7 @@
 typedef struct {
   map_routine *routine;
   int input_count;
+  int single_inputs; /* of so many last inputs, the routine reads only the first element */
   format formats[1 + MAP_INPUTS]; /* of the output, and then of the inputs */
   int64_t element_cost;
   bool only_copies;

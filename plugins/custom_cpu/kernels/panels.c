@@ -2,64 +2,113 @@
 
 #include "runtime/packed.h"
 
-void panels_pack(const simd_path *simd, const format *type, tile b, int64_t depth, int64_t columns,
-                 char *packed) {
-  int64_t width = panel_columns(simd, type), panel_pitch = depth * simd->panel_bytes, panel = 0;
+/* Writes `depth` rows of panels that are `panel_pitch` bytes apart. */
+static void pack_rows(const simd_path *simd, const format *type, tile b, int64_t depth,
+                      int64_t columns, char *packed, int64_t panel_pitch) {
+  int64_t width = panel_columns(simd, type), panel = 0;
   if (!type->widen && b.column_stride == type->size) {
     panel = columns / width;
-    simd->pack(packed, b.data, b.row_stride, depth, panel);
+    simd->pack(packed, panel_pitch, b.data, b.row_stride, depth, panel);
   }
   for (; panel * width < columns; panel++) {
     char *to = packed + panel * panel_pitch;
     int64_t filled = min64(width, columns - panel * width);
-    if (filled < width) memset(to, 0, (size_t)panel_pitch);
+    if (filled < width) memset(to, 0, (size_t)(depth * simd->panel_bytes));
     tile from = tile_from(b, 0, panel * width);
     tile_load(type, &from, depth, filled, to, simd->panel_bytes);
   }
 }
 
+void panels_pack(const simd_path *simd, const format *type, tile b, int64_t depth, int64_t columns,
+                 char *packed) {
+  pack_rows(simd, type, b, depth, columns, packed, depth * simd->panel_bytes);
+}
+
+static void pack_pairs(const simd_path *simd, const pair_routines *pairs, tile b, int64_t terms,
+                       int64_t columns, char *packed) {
+  int64_t width = simd->panel_bytes / PAIR_BYTES, pitch = divide_up(terms, 2) * simd->panel_bytes;
+  int64_t copied = b.row_stride == PAIR_BYTES / 2 ? terms / 2 : 0; /* are side by side already */
+  for (int64_t column = 0; copied > 0 && column < columns; column += width) {
+    tile panel = {packed + column / width * pitch, simd->panel_bytes, PAIR_BYTES};
+    if (columns - column < width) memset(panel.data, 0, (size_t)pitch);
+    simd->copy(&panel, &(tile){tile_from(b, 0, column).data, PAIR_BYTES, b.column_stride}, copied,
+               min64(width, columns - column), PAIR_BYTES);
+  }
+  b = tile_from(b, 2 * copied, 0);
+  pairs->pack(packed + copied * simd->panel_bytes, pitch, &b, terms - 2 * copied, columns);
+}
+
+void factor_pack(const simd_path *simd, const right_factor *b, char *first, int64_t k,
+                 int64_t depth, int64_t columns, char *packed) {
+  tile tap = {first, b->channels.stride, b->columns.stride};
+  if (b->pairs) {
+    int64_t terms = min64(2 * depth, factor_terms(b) - 2 * k);
+    pack_pairs(simd, b->pairs, tile_from(tap, 2 * k, 0), terms, columns, packed);
+    return;
+  }
+  for (int64_t done = 0, run; done < depth; done += run) {
+    int64_t number = (k + done) / b->channels.extent, channel = (k + done) % b->channels.extent;
+    run = min64(depth - done, b->channels.extent - channel);
+    tap.data = first + number / b->across.extent * b->down.stride +
+               number % b->across.extent * b->across.stride;
+    pack_rows(simd, &b->type, tile_from(tap, channel, 0), run, columns,
+              packed + done * simd->panel_bytes, depth * simd->panel_bytes);
+  }
+}
+
+/* ---- Constants ----------------------------------------------------------------------------- */
+
 typedef struct {
   const dsdk_device *device;
-  const constant_factor *factor;
-  char *packed;
+  const right_factor *b;
+  char *first, *packed;
+  int64_t depth_step, groups, bytes;
 } packing_job;
 
 static void pack_groups(void *context, int64_t begin, int64_t end, int slot) {
   (void)slot;
   const packing_job *job = context;
-  const constant_factor *factor = job->factor;
+  const right_factor *b = job->b;
   const simd_path *simd = job->device->simd;
-  int64_t width = panel_columns(simd, factor->type), size = factor->type->compute_size;
+  int64_t size = b->type.compute_size, width = STRIP_BYTES / size, depth = factor_depth(b);
   for (int64_t group = begin; group < end; group++) {
-    int64_t column = group * GROUP_PANELS * width;
-    int64_t columns = min64(GROUP_PANELS * width, factor->columns - column);
-    for (int64_t k = 0; k < factor->depth; k += factor->depth_step) {
-      panels_pack(simd, factor->type, tile_from(factor->b, k, column),
-                  min64(factor->depth_step, factor->depth - k), columns,
-                  job->packed + (column * factor->depth + k * round_up(columns, width)) * size);
+    int64_t columns = min64(width, b->columns.extent - group * width);
+    int64_t row_bytes = round_up(columns * size, simd->panel_bytes);
+    char *packed = job->packed + group * depth * STRIP_BYTES;
+    for (int64_t k = 0; k < depth; k += job->depth_step) {
+      factor_pack(simd, b, job->first + group * width * b->columns.stride, k,
+                  min64(job->depth_step, depth - k), columns, packed + k * row_bytes);
     }
+    if (!b->pairs) continue;
+    bool *has_tiny = (bool *)(job->packed + job->bytes);
+    has_tiny[group] = b->pairs->has_tiny(packed, depth * row_bytes / PAIR_BYTES);
   }
 }
 
 static void pack_constant(const void *context, char *packed) {
   packing_job job = *(const packing_job *)context;
   job.packed = packed;
-  int64_t columns = GROUP_PANELS * panel_columns(job.device->simd, job.factor->type);
-  work_split work =
-      split_work(divide_up(job.factor->columns, columns), columns * job.factor->depth);
-  pool_run(job.device->pool, work, pack_groups, &job);
+  pool_run(job.device->pool, split_work(job.groups, job.bytes / job.groups / 4), pack_groups, &job);
 }
 
-const char *panels_of_constant(dsdk_device *device, const operands *at, int position,
-                               const constant_factor *factor) {
-  const format *type = factor->type;
-  packed_key key = {.pack = pack_constant,
-                    .first = factor->b.data,
-                    .widen = (void (*)(void))type->widen,
-                    .element_bytes = type->size,
-                    .extents = {factor->depth, factor->columns},
-                    .strides = {factor->b.row_stride, factor->b.column_stride}};
-  int64_t elements = factor->depth * round_up(factor->columns, panel_columns(device->simd, type));
-  return packed_find(device, at->memory[position], &key, (uint64_t)(elements * type->compute_size),
-                     &(packing_job){.device = device, .factor = factor}, &at->ticket);
+kept_panels factor_keep(dsdk_device *device, const operands *at, int position,
+                        const right_factor *b, int64_t depth_step) {
+  int64_t row_bytes = round_up(b->columns.extent * b->type.compute_size, device->simd->panel_bytes);
+  packing_job job = {.device = device,
+                     .b = b,
+                     .first = at->data[position],
+                     .depth_step = depth_step,
+                     .groups = divide_up(row_bytes, STRIP_BYTES),
+                     .bytes = factor_depth(b) * row_bytes};
+  packed_key key = {
+      .pack = pack_constant,
+      .first = job.first,
+      .widen = b->pairs ? (void (*)(void))b->pairs->pack : (void (*)(void))b->type.widen,
+      .element_bytes = b->type.size,
+      .extents = {b->down.extent, b->across.extent, b->channels.extent, b->columns.extent,
+                  depth_step},
+      .strides = {b->down.stride, b->across.stride, b->channels.stride, b->columns.stride}};
+  uint64_t bytes = (uint64_t)(job.bytes + (b->pairs ? job.groups : 0));
+  const char *panels = packed_find(device, at->memory[position], &key, bytes, &job, &at->ticket);
+  return (kept_panels){panels, panels ? (const bool *)(panels + job.bytes) : NULL};
 }

@@ -32,7 +32,8 @@ typedef struct {
   roles has;
   window shape;
   bool counts_padding, has_residual;
-  int64_t images, channels; /* without a weight, all planes count as one image's */
+  bool is_channels_last[MAX_OPERANDS];
+  int64_t images, channels; /* all planes may count as one image's */
   int64_t panel_bytes, lanes;
   int64_t band_rows, bands; /* rows of the output if it is x_grad, else rows of windows */
   /* Where each panel lies in a thread's share of the workspace. */
@@ -44,14 +45,17 @@ typedef struct {
 
 /* Some planes of an operand. */
 typedef struct {
-  int64_t first, count;
+  int64_t image, first, count;
 } plane_range;
 
 /* The elements from `start` on, as a matrix with a column for each plane of `length` elements. */
-static tile across_planes(const planes_plan *plan, char *data, plane_range planes, int64_t length,
-                          int64_t start) {
+static tile across_planes(const planes_plan *plan, const operands *at, int operand,
+                          plane_range planes, int64_t length, int64_t start) {
   int size = plan->staged.type.size;
-  return (tile){data + (planes.first * length + start) * size, size, length * size};
+  tile image = {at->data[operand] + planes.image * plan->channels * length * size, size,
+                length * size};
+  if (plan->is_channels_last[operand]) image = (tile){image.data, plan->channels * size, size};
+  return tile_from(image, start, planes.first);
 }
 
 static void load_panel(const planes_plan *plan, char *panel, tile from, int64_t rows,
@@ -95,10 +99,10 @@ static void run_band(const planes_plan *plan, const operands *at, band b, plane_
 
   int64_t length = pixel_count(&plan->shape), pixels = (bottom - b.top) * across->pixels;
   int64_t windows = (b.end - b.first) * across->windows;
-  tile y = across_planes(plan, at->data[has->y], planes, window_count(&plan->shape),
+  tile y = across_planes(plan, at, has->y, planes, window_count(&plan->shape),
                          b.first * across->windows);
   if (has->x != NONE) {
-    tile x = across_planes(plan, at->data[has->x], planes, length, b.top * across->pixels);
+    tile x = across_planes(plan, at, has->x, planes, length, b.top * across->pixels);
     load_panel(plan, (char *)b.x, x, pixels, planes);
   }
   if (has->y != OUT) load_panel(plan, b.y, y, windows, planes);
@@ -106,15 +110,15 @@ static void run_band(const planes_plan *plan, const operands *at, band b, plane_
   plan->routine(&b);
   if (plan->has_residual) {
     char *added = b.y + (plan->residual_at - plan->y_at);
-    tile residual = y;
-    residual.data = at->data[RESIDUAL] + (y.data - at->data[OUT]);
+    tile residual = across_planes(plan, at, RESIDUAL, planes, window_count(&plan->shape),
+                                  b.first * across->windows);
     load_panel(plan, added, residual, windows, planes);
     plan->add(b.y, (const void *[]){b.y, added}, windows * plan->lanes);
   }
   if (plan->activation) convert(plan->activation, b.y, b.y, windows * plan->lanes);
   if (has->y == OUT) store_panel(plan, b.y, y, windows, planes);
   if (has->x_grad == OUT) {
-    tile out = across_planes(plan, at->data[OUT], planes, length, first * across->pixels);
+    tile out = across_planes(plan, at, OUT, planes, length, first * across->pixels);
     const char *own = b.x_grad + (first - b.top) * across->pixels * plan->panel_bytes;
     store_panel(plan, own, out, (end - first) * across->pixels, planes);
   }
@@ -131,33 +135,33 @@ static band panels_in(const planes_plan *plan, char *scratch) {
 }
 
 static plane_range channels_of(const planes_plan *plan, int64_t block) {
-  return (plane_range){block * plan->lanes,
+  return (plane_range){0, block * plan->lanes,
                        min64(plan->lanes, plan->channels - block * plan->lanes)};
 }
 
-static plane_range in_image(const planes_plan *plan, plane_range channels, int64_t image) {
-  return (plane_range){image * plan->channels + channels.first, channels.count};
+static plane_range in_image(plane_range channels, int64_t image) {
+  return (plane_range){image, channels.first, channels.count};
 }
 
 /* An item is one band of one block of channels of one image. */
 static void run_bands(void *context, int64_t begin, int64_t end, int slot) {
   const kernel_job *job = context;
   const planes_plan *plan = job->plan;
-  char *const *data = job->at->data;
   band b = panels_in(plan, job->at->workspace + slot * plan->slot_bytes);
   int64_t taps = tap_count(&plan->shape), blocks = divide_up(plan->channels, plan->lanes);
   memset((char *)b.bias, 0, (size_t)plan->panel_bytes);
   for (int64_t i = begin; i < end; i++) {
-    plane_range channels = channels_of(plan, i / plan->bands % blocks);
+    plane_range channels = channels_of(plan, i % blocks);
     if (plan->has.weight != NONE) {
-      tile weight = across_planes(plan, data[plan->has.weight], channels, taps, 0);
+      tile weight = across_planes(plan, job->at, plan->has.weight, channels, taps, 0);
       load_panel(plan, b.weight, weight, taps, channels);
     }
     if (plan->has.bias != NONE) {
-      tile bias = across_planes(plan, data[plan->has.bias], channels, 1, 0);
+      tile bias = across_planes(plan, job->at, plan->has.bias, channels, 1, 0);
       load_panel(plan, (char *)b.bias, bias, 1, channels);
     }
-    run_band(plan, job->at, b, in_image(plan, channels, i / plan->bands / blocks), i % plan->bands);
+    run_band(plan, job->at, b, in_image(channels, i / blocks / plan->bands),
+             i / blocks % plan->bands);
   }
 }
 
@@ -173,10 +177,10 @@ static void sum_bands(void *context, int64_t begin, int64_t end, int slot) {
     memset(total, 0, (size_t)(taps * plan->panel_bytes));
     for (int64_t i = 0; i < plan->images * plan->bands; i++) {
       memset(b.weight, 0, (size_t)(taps * plan->panel_bytes));
-      run_band(plan, job->at, b, in_image(plan, channels, i / plan->bands), i % plan->bands);
+      run_band(plan, job->at, b, in_image(channels, i / plan->bands), i % plan->bands);
       plan->add(total, (const void *[]){total, b.weight}, taps * plan->lanes);
     }
-    tile out = across_planes(plan, job->at->data[OUT], channels, taps, 0);
+    tile out = across_planes(plan, job->at, OUT, channels, taps, 0);
     store_panel(plan, total, out, taps, channels);
   }
 }
@@ -230,9 +234,14 @@ dsdk_status prepare_planes(dsdk_device *device, const dsdk_call *call, band_op o
   status = find_activation(device->simd, call, plan.staged.type.compute, &plan.activation, sink);
   if (status != DSDK_OK) return status;
   plan.has_residual = operand_of(call, RESIDUAL) != NULL;
-  staged_operand(&plan.staged, OUT, call->outputs[0], NULL);
-  for (uint32_t i = 0; i < call->input_count; i++) {
-    staged_operand(&plan.staged, (int)i + 1, call->inputs[i], NULL);
+  bool joins_images = plan.has.weight == NONE;
+  for (int i = 0; i <= (int)call->input_count; i++) {
+    const dsdk_tensor *tensor = operand_of(call, (uint32_t)i);
+    bool is_image = tensor && i != plan.has.weight && i != plan.has.bias;
+    plan.is_channels_last[i] =
+        is_image && has_channels_last(tensor) && tensor->shape[2] * tensor->shape[3] > 1;
+    joins_images &= !plan.is_channels_last[i];
+    staged_operand(&plan.staged, i, tensor, plan.is_channels_last[i] ? channels_last_order : NULL);
   }
   if (plan.has.bias != NONE && !call->inputs[plan.has.bias - 1]) plan.has.bias = NONE;
 
@@ -243,8 +252,8 @@ dsdk_status prepare_planes(dsdk_device *device, const dsdk_call *call, band_op o
   plan.routine = simd->windows[plan.staged.type.compute]->bands[op];
   plan.add = simd->maps[plan.staged.type.compute][MAP_ADD];
   plan.counts_padding = counts_padding && counts_padding->int_value;
-  plan.images = plan.has.weight == NONE ? 1 : extents[0];
-  plan.channels = plan.has.weight == NONE ? extents[0] * extents[1] : extents[1];
+  plan.images = joins_images ? 1 : extents[0];
+  plan.channels = joins_images ? extents[0] * extents[1] : extents[1];
   plan.panel_bytes = simd->panel_bytes;
   plan.lanes = simd->panel_bytes / plan.staged.type.size;
 

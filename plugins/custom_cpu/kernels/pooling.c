@@ -14,9 +14,9 @@ static dsdk_status prepare_pooling(dsdk_device *device, const dsdk_call *call,
 }
 
 const dsdk_kernel pooling_kernels[] = {
-    KERNEL("max_pool2d", prepare_pooling, &(const band_op){BAND_MAX}),
+    IMAGE_KERNEL("max_pool2d", prepare_pooling, &(const band_op){BAND_MAX}),
     KERNEL("max_pool2d_grad", prepare_pooling, &(const band_op){BAND_MAX_GRAD}),
-    KERNEL("avg_pool2d", prepare_pooling, &(const band_op){BAND_MEAN}),
+    IMAGE_KERNEL("avg_pool2d", prepare_pooling, &(const band_op){BAND_MEAN}),
     KERNEL("avg_pool2d_grad", prepare_pooling, &(const band_op){BAND_MEAN_GRAD}),
     {0},
 };

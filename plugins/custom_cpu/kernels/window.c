@@ -14,3 +14,9 @@ window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor 
   }
   return (window){.down = axes[0], .across = axes[1]};
 }
+
+bool has_channels_last(const dsdk_tensor *images) {
+  int64_t channel = llabs(byte_stride(images, 1));
+  int64_t pixel = llabs(byte_stride(images, images->shape[3] > 1 ? 3 : 2));
+  return channel != 0 && (channel < pixel || images->shape[2] * images->shape[3] == 1);
+}

@@ -3,7 +3,7 @@
 #define KERNELS_WINDOW_H
 
 #include "kernels/kernel.h"
-#include "kernels/simd/path.h"
+#include "kernels/simd/positions.h"
 
 /* From the op's images, its result, the kernel's height and width, and the call's attributes. */
 window window_of(const dsdk_call *call, const dsdk_tensor *x, const dsdk_tensor *y,
@@ -21,5 +21,10 @@ static inline bool is_identity(const window_axis *axis) {
 static inline bool is_pointwise(const window *w) {
   return is_identity(&w->down) && is_identity(&w->across);
 }
+
+static const int channels_last_order[] = {0, 2, 3, 1}; /* the axes, outermost first */
+
+/* Whether the channels lie nearer together than the pixels do. */
+bool has_channels_last(const dsdk_tensor *images);
 
 #endif

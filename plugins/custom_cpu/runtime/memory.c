@@ -53,6 +53,7 @@ static dsdk_status make_handle(dsdk_device *device, allocation contents, dsdk_me
 dsdk_status memory_allocate(dsdk_device *device, uint64_t bytes, dsdk_memory *memory,
                             dsdk_sink *sink) {
   allocation contents = {.data = memory_take(device, bytes), .bytes = bytes};
+  if (!contents.data) contents.data = packed_evict_for(device, bytes);
   if (!contents.data) {
     uint64_t allocated = device->allocated;
     if (bytes <= device->capacity - allocated) return out_of_host_memory(sink);

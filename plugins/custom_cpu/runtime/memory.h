@@ -3,19 +3,21 @@
 #define RUNTIME_MEMORY_H
 
 #include <stdbool.h>
+#include <sys/queue.h>
 
 #include "device_sdk.h"
 
 typedef struct packed_copy packed_copy;
 
 /* What a dsdk_memory handle points to. */
-typedef struct {
+typedef struct allocation {
   char *data;
   uint64_t bytes;
   void (*release)(void *owner); /* with `owner`, for imported memory */
   void *owner;
   bool imported;
   packed_copy *_Atomic copies; /* see packed.h */
+  LIST_ENTRY(allocation) constants;
 } allocation;
 
 static inline allocation *allocation_of(dsdk_memory memory) {

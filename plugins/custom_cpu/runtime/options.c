@@ -5,12 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#if defined(WITH_AVX2)
-#include <cpuid.h>
-#endif
-
-#include "kernels/simd/path.h"
-#include "runtime/thread.h"
+#include "runtime/cpus.h"
+#include "runtime/instruction_sets.h"
 
 #define MAX_DEVICES 64
 #define MAX_THREADS 1024
@@ -20,8 +16,9 @@
 const dsdk_option_spec *const option_specs[OPTION_COUNT] = {
     OPTION(.key = "devices", .help = "the number of devices, from 1 to 64 (default: 1)"),
     OPTION(.key = "threads",
-           .help = "threads for one op, from 1 to 1024 (default: the CPUs in the affinity mask)"),
-    OPTION(.key = "simd", .help = "the instruction set: auto, avx2 or portable (default: auto)"),
+           .help =
+               "threads for one op, from 1 to 1024 (default: the CPUs that the process may use)"),
+    OPTION(.key = "simd", .help = "the instruction set: " INSTRUCTION_SETS " (default: auto)"),
     OPTION(.key = "memory_limit", .per_device = 1,
            .help = "the bytes that a device may allocate (default: the machine's memory)"),
 };
@@ -40,35 +37,6 @@ static dsdk_status parse_count(const dsdk_config *config, const char *key, uint6
                    highest, text);
 }
 
-/* NULL if this build or this CPU lacks the path. */
-static const simd_path *usable_avx2_path(void) {
-#if defined(WITH_AVX2)
-  unsigned eax, ebx, ecx, edx;
-  bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2_path;
-#endif
-  return NULL;
-}
-
-static dsdk_status parse_simd(const dsdk_config *config, const simd_path **simd, dsdk_sink *sink) {
-  const char *text = dsdk_find_option(config, "simd", "auto");
-  const simd_path *avx2 = usable_avx2_path();
-  if (strcmp(text, "auto") == 0) {
-    *simd = avx2 ? avx2 : &portable_path;
-  } else if (strcmp(text, "portable") == 0) {
-    *simd = &portable_path;
-  } else if (strcmp(text, "avx2") != 0) {
-    return dsdk_fail(sink, DSDK_INVALID_ARGUMENT,
-                     "the option simd must be auto, avx2 or portable, not \"%s\"", text);
-  } else if (!avx2) {
-    return dsdk_fail(sink, DSDK_INVALID_ARGUMENT,
-                     "simd=avx2 needs a CPU with AVX2, FMA and F16C; use simd=auto");
-  } else {
-    *simd = avx2;
-  }
-  return DSDK_OK;
-}
-
 static uint64_t physical_memory(void) {
   long pages = sysconf(_SC_PHYS_PAGES), page_bytes = sysconf(_SC_PAGESIZE);
   return pages > 0 && page_bytes > 0 ? (uint64_t)pages * (uint64_t)page_bytes : INT64_MAX;
@@ -85,5 +53,5 @@ dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink 
   if (status != DSDK_OK) return status;
   status = parse_count(config, "memory_limit", INT64_MAX, &parsed->memory_limit, sink);
   if (status != DSDK_OK) return status;
-  return parse_simd(config, &parsed->simd, sink);
+  return choose_path(dsdk_find_option(config, "simd", "auto"), &parsed->simd, sink);
 }

@@ -10,7 +10,7 @@ extern const dsdk_option_spec *const option_specs[OPTION_COUNT];
 typedef struct {
   uint64_t devices;
   uint64_t threads;
-  const simd_path *simd;
+  simd_path simd;
   uint64_t memory_limit;
 } options;
 

@@ -1,12 +1,31 @@
 /* Copies of constants in the layout that a kernel reads best. A copy belongs to the constant's
- * allocation, so every executable and stream shares it, and it lives as long as the constant. */
+ * allocation, so every executable and stream shares it. It lives as long as the constant, or until
+ * an allocation needs its room. */
 #ifndef RUNTIME_PACKED_H
 #define RUNTIME_PACKED_H
 
 #include "runtime/memory.h"
+#include "runtime/thread.h"
 #include "runtime/trace.h"
 
 #define PACKED_RANK 5
+
+/* One device's copies. */
+typedef struct {
+  pthread_mutex_t packing;           /* held while a copy is made */
+  monitor monitor;                   /* for the rest */
+  LIST_HEAD(, allocation) constants; /* those that have copies */
+  uint64_t bytes;
+  int readers;
+  bool is_evicting;
+} packed_store;
+
+void packed_init(packed_store *self);
+void packed_destroy(packed_store *self);
+
+/* Running work calls packed_find, and reads what it returns, only between these two. */
+void packed_enter(packed_store *self);
+void packed_leave(packed_store *self);
 
 /* Writes a whole copy. */
 typedef void pack_function(const void *context, char *packed);
@@ -29,5 +48,9 @@ const char *packed_find(dsdk_device *device, dsdk_memory constant, const packed_
 
 /* Frees the copies of an allocation that no queued work uses. */
 void packed_drop(dsdk_device *device, allocation *constant);
+
+/* As memory_take, but it waits for running work to leave the copies, and frees as many as it must.
+ */
+char *packed_evict_for(dsdk_device *device, uint64_t bytes);
 
 #endif

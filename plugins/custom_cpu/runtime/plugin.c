@@ -4,7 +4,6 @@
 #include "collectives/collectives.h"
 #include "graph/compiler.h"
 #include "kernels/registry.h"
-#include "kernels/simd/path.h"
 #include "runtime/host.h"
 #include "runtime/memory.h"
 #include "runtime/options.h"
@@ -46,7 +45,7 @@ static dsdk_status describe_device(dsdk_plugin *plugin, uint32_t index, dsdk_dev
                            .alignment = CACHE_LINE};
   ours.uuid[sizeof ours.uuid - 1] = (uint8_t)index;
   int threads = pool_threads(plugin->pool);
-  snprintf(ours.name, sizeof ours.name, "CPU (%s, %d thread%s)", plugin->simd->name, threads,
+  snprintf(ours.name, sizeof ours.name, "CPU (%s, %d thread%s)", plugin->simd.name, threads,
            threads == 1 ? "" : "s");
   dsdk_write_struct(info, &ours);
   return DSDK_OK;
@@ -62,10 +61,10 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
   dsdk_device *self = host_allocate(plugin->host, sizeof *self);
   if (!self) return out_of_host_memory(sink);
   self->host = plugin->host;
-  self->simd = plugin->simd;
+  self->simd = &plugin->simd;
   self->pool = plugin->pool;
   self->capacity = chosen.memory_limit;
-  pthread_mutex_init(&self->packing, NULL);
+  packed_init(&self->packed);
   tracer_init(&self->tracer, self->host);
   *device = self;
   return DSDK_OK;
@@ -73,7 +72,7 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
 
 static void close_device(dsdk_device *device) {
   tracer_destroy(&device->tracer);
-  pthread_mutex_destroy(&device->packing);
+  packed_destroy(&device->packed);
   host_free(device->host, device);
 }
 

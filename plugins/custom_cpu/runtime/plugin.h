@@ -5,14 +5,14 @@
 #include <stdatomic.h>
 
 #include "device_sdk.h"
+#include "kernels/simd/path.h"
+#include "runtime/packed.h"
 #include "runtime/pool.h"
 #include "runtime/trace.h"
 
-typedef struct simd_path simd_path;
-
 struct dsdk_plugin {
   const dsdk_host *host;
-  const simd_path *simd;
+  simd_path simd;
   thread_pool *pool;
   dsdk_kernel_table *kernels;
 };
@@ -23,8 +23,8 @@ struct dsdk_device {
   const simd_path *simd;
   thread_pool *pool;
   uint64_t capacity;
-  _Atomic uint64_t allocated, packed_bytes; /* the first includes the second */
-  pthread_mutex_t packing;                  /* held while a constant is packed */
+  _Atomic uint64_t allocated; /* with the packed copies */
+  packed_store packed;
   tracer tracer;
 };
 

@@ -2,19 +2,11 @@
 
 #include <sched.h>
 #include <signal.h>
-#include <unistd.h>
 
 #define SECOND UINT64_C(1000000000)
 #define SPIN_NS 100000
 #define SPINS_PER_ROUND 32
 #define STACK_BYTES (2 << 20) /* kernels stage tiles on the stack, and musl's default is tiny */
-
-int available_cpus(void) {
-  cpu_set_t masks[8]; /* the call fails if the machine has more CPUs than fit */
-  if (sched_getaffinity(0, sizeof masks, masks) == 0) return CPU_COUNT_S(sizeof masks, masks);
-  long online = sysconf(_SC_NPROCESSORS_ONLN);
-  return online > 0 ? (int)online : 1;
-}
 
 dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                          dsdk_sink *sink) {

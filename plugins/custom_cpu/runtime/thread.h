@@ -9,9 +9,6 @@
 
 #include "device_sdk.h"
 
-/* The number of CPUs in the calling thread's affinity mask. */
-int available_cpus(void);
-
 /* Starts a thread that inherits the caller's affinity and takes no signal that is meant for the
  * application. `name` has at most 15 characters. */
 dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,

@@ -1,7 +1,5 @@
-import platform
-from pathlib import Path
-
 import pytest
+from support import cpus
 
 import device_sdk
 from device_sdk.runtime.discovery import registry
@@ -24,15 +22,16 @@ def create_plugin():
         plugin.close()
 
 
-@pytest.fixture(scope="session")
-def has_avx2():
-    words = set(Path("/proc/cpuinfo").read_text().split())
-    return platform.machine() == "x86_64" and {"avx2", "fma", "f16c"} <= words
+def pytest_generate_tests(metafunc):
+    """VNNI changes only the 8-bit products, so other tests need not run with it and without."""
+    if "device" in metafunc.fixturenames:
+        paths = cpus.instruction_sets()
+        if not metafunc.module.__name__.endswith("test_integer"):
+            paths = [*paths[:2], *paths[2:][-1:]]
+        metafunc.parametrize("device", paths, indirect=True)
 
 
-@pytest.fixture(params=["avx2", "portable"])
-def device(request, create_plugin, has_avx2):
-    """A device on each SIMD path. Three threads divide few sizes evenly."""
-    if request.param == "avx2" and not has_avx2:
-        pytest.skip("this CPU has no AVX2")
+@pytest.fixture
+def device(request, create_plugin):
+    """A device on each of this CPU's paths. Three threads divide few sizes evenly."""
     return create_plugin(simd=request.param, threads=3).device(0)

@@ -28,6 +28,39 @@ def test_any_geometry(device, layer, form):
     windows.check_convolution(device, layer, *form)
 
 
+#: A pass of the product takes whole windows, a row of taps, one tap, or a part of one.
+LAYERS_BY_PASS = [
+    ((2, 3, 19, 17), (70, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ((1, 32, 9, 8), (64, 32, 3, 3), {"padding": (1, 0, 2, 1)}),
+    ((1, 128, 16, 15), (33, 128, 3, 3), {"padding": 2, "dilation": 2}),
+    ((1, 600, 4, 5), (9, 600, 2, 2), {"padding": 1}),
+    ((1, 301, 4, 5), (16, 301, 3, 2), {"padding": (4, 1)}),
+    ((3, 300, 9, 9), (130, 300, 1, 1), {"stride": 2}),
+    ((3, 20, 9, 9), (290, 20, 1, 1), {}),
+]
+
+
+def check_constant_layer(device, shape, filters, keywords, dtype):
+    x, weight, bias = (windows.whole_numbers(s, dtype) for s in (shape, filters, filters[:1]))
+    residual = windows.check(device, "conv2d", [x, weight, bias], True, 1, **keywords)
+    operands = [x, weight, bias, residual]
+    windows.check(device, "fused_conv2d", operands, True, 1, activation="relu", **keywords)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@pytest.mark.parametrize("layer", LAYERS_BY_PASS)
+def test_constant_weights_on_images_with_their_channels_last(device, layer, dtype):
+    check_constant_layer(device, *layer, dtype)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(windows.layers(), st.sampled_from([2, 5, 24, 70]), st.integers(8, 20))
+def test_any_geometry_with_the_channels_last(device, layer, channels, filters):
+    (batch, _, *size), (_, _, *kernel), keywords = layer
+    shapes = (batch, channels, *size), (filters, channels, *kernel)
+    check_constant_layer(device, *shapes, keywords | {"groups": 1}, np.float32)
+
+
 def test_the_number_of_threads_never_changes_a_result(create_plugin):
     def results(threads):
         device, rng, found = create_plugin(threads=threads).device(0), np.random.default_rng(0), []

@@ -44,6 +44,18 @@ def test_a_chain_is_one_launch(device, shape):
     np.testing.assert_allclose(y.numpy(), np.exp(a * b + a) * b - a, rtol=0, atol=2e-6)
 
 
+def test_a_quantised_sum_is_one_launch(device):
+    def add(op, a, b, half, two, zero):
+        total = op("add", op("dequantize", a, half, zero), op("dequantize", b, two, zero))
+        return [op("quantize", total, two, zero)]
+
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 7, 531), np.uint8)
+    given = a, b // 2 + 30, np.float32(0.5), np.float32(2), np.uint8(30)
+    (y,), launches = fused(add, *(fc.asarray(x, device=device) for x in given))
+    assert launches == 1
+    np.testing.assert_array_equal(y.numpy(), np.rint((a - 30.0) / 4 + b // 2) + 30)
+
+
 def test_each_node_rounds_to_its_dtype(device):
     def there_and_back(op, x, step):
         return [op("subtract", op("add", x, step), step)]

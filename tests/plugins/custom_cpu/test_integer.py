@@ -64,11 +64,13 @@ def test_a_constant_weight_serves_every_number_of_rows_and_zero_point(device, la
 
 
 @pytest.mark.parametrize("kind", ["small", "full"])
-def test_only_small_weights_are_kept_in_8_bits(device, kind):
+def test_without_vnni_only_small_weights_are_kept_in_8_bits(device, kind):
     b = weights(np.random.default_rng(0), (512, 128), np.int8, kind)
     weight = frozen(b, device)
     ops.integer_matmul(*on(device, np.ones((1, 512), np.uint8)), weight)
-    size = 1 if kind == "small" and "avx2" in device.info.name else 2
+    path = device.info.name
+    is_narrow = kind == "small" and "portable" not in path
+    size = 1 if is_narrow or "vnni" in path or "bf16" in path else 2
     assert size <= packed_bytes(device) / b.size < size + 0.1
 
 
@@ -156,6 +158,17 @@ def test_convolutions_that_cross_blocks(device, x, weight, keywords, kind):
 def test_any_geometry(device, layer, kind):
     x, weight, keywords = layer
     check_layer(device, "conv2d", tuple(x), tuple(weight), kind, keywords)
+
+
+@pytest.mark.parametrize("scale", [0.1, 1 / 3, 0.0234375, 7e-35, 3e33, -0.7])
+def test_quantize_rounds_the_true_quotient_beside_every_tie(device, scale):
+    scale = np.float32(scale)
+    ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * scale
+    near = (ties.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32)
+    x = np.random.default_rng(0).integers(-99, 99, (near.size, 64)).astype(np.float32) * scale
+    x[:, 5] = near.ravel()  # each among values that are far from a tie
+    levels = ops.quantize(*on(device, x, scale, np.uint8(120)))
+    np.testing.assert_array_equal(levels.numpy(), np.clip(np.rint(x / scale) + 120, 0, 255))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

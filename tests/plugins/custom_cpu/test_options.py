@@ -1,7 +1,10 @@
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT, building, cpus, run
 
 import device_sdk
 import framework_core as fc
@@ -22,12 +25,21 @@ def test_the_help_states_the_limit_that_is_enforced(create_plugin, key, limit):
 
 
 def test_an_unknown_instruction_set_is_refused_with_the_choices(create_plugin):
-    with pytest.raises(device_sdk.InvalidArgumentError, match='auto, avx2 or portable, not "neon"'):
+    with pytest.raises(device_sdk.InvalidArgumentError, match='avx2 or portable, not "neon"'):
         create_plugin(simd="neon")
 
 
-def test_the_default_path_is_the_best_that_the_cpu_has(create_plugin, has_avx2):
-    assert ("avx2" if has_avx2 else "portable") in create_plugin().describe(0).name
+def test_the_default_path_is_the_best_that_the_cpu_has(create_plugin):
+    assert create_plugin().describe(0).name.startswith(f"CPU ({cpus.instruction_sets()[-1]},")
+
+
+@pytest.mark.parametrize("name", cpus.FLAGS)
+def test_an_instruction_set_is_used_if_the_cpu_has_it_and_else_refused(create_plugin, name):
+    if name in (usable := cpus.instruction_sets()):
+        assert create_plugin(simd=name).describe(0).name.startswith(f"CPU ({name},")
+        return
+    with pytest.raises(device_sdk.InvalidArgumentError, match=f"{name} needs .*={usable[-1]}$"):
+        create_plugin(simd=name)
 
 
 def test_two_instances_keep_their_own_options(create_plugin):
@@ -42,9 +54,47 @@ def test_each_device_has_an_identity_that_other_instances_share(create_plugin):
     assert create_plugin().describe(0).uuid == many.describe(0).uuid
 
 
+def threads_in(name):
+    return int(re.search(r"(\d+) thread", name)[1])
+
+
+V1, V2 = "sys/fs/cgroup/cpu", "sys/fs/cgroup"
+PERIOD = {f"{V1}/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "threads"),
+    [
+        ("0::/", {f"{V2}/cpu.max": "max 100000"}, 64),
+        ("0::/", {f"{V2}/cpu.max": "250000 100000"}, 3),
+        ("0::/", {f"{V2}/cpu.max": "1000 100000"}, 1),
+        ("0::/", {f"{V2}/cpu.max": "9900000 100000"}, 64),
+        ("0::/a/b", {f"{V2}/a/cpu.max": "2000 1000", f"{V2}/a/b/cpu.max": "5000 1000"}, 2),
+        ("0::/a/b", {f"{V2}/a/b/cpu.max": "5000 1000", f"{V2}/c/cpu.max": "1000 1000"}, 5),
+        ("3:cpu,cpuacct:/docker/f00\n0::/", PERIOD | {f"{V1}/cpu.cfs_quota_us": "400000"}, 4),
+        ("3:cpu,cpuacct:/", PERIOD | {f"{V1}/cpu.cfs_quota_us": "-1"}, 64),
+        ("3:cpuset:/", PERIOD | {f"{V1}/cpu.cfs_quota_us": "400000"}, 64),
+        (None, {}, 64),
+    ],
+)
+def test_the_default_thread_count_follows_the_cgroups(count_cpus, tmp_path, groups, files, threads):
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert run(count_cpus, cwd=tmp_path, status=None).returncode == threads
+
+
+@pytest.fixture(scope="module")
+def count_cpus(tmp_path_factory):
+    program = tmp_path_factory.mktemp("cpus") / "count_cpus"
+    source = Path(__file__).with_name("count_cpus.c")
+    building.build("cc", "-D_GNU_SOURCE", f"-I{ROOT}/plugins/custom_cpu", source, "-o", program)
+    return program
+
+
 def test_the_default_thread_count_follows_the_affinity_mask(create_plugin):
     allowed = os.sched_getaffinity(0)
-    assert f", {len(allowed)} thread" in create_plugin().describe(0).name
+    assert 1 <= threads_in(create_plugin().describe(0).name) <= len(allowed)
     os.sched_setaffinity(0, {min(allowed)})
     try:
         assert create_plugin().describe(0).name.endswith(", 1 thread)")

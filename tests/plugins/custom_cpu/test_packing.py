@@ -19,7 +19,7 @@ def check_product(x, weight, values):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int16])
-@pytest.mark.parametrize(("k", "n"), [(70, 65), (530, 150)])
+@pytest.mark.parametrize(("k", "n"), [(70, 125), (530, 150)])
 def test_one_copy_serves_every_number_of_rows(device, k, n, dtype, layout):
     values = whole_numbers((k, n), dtype)
     weight, sizes = frozen(values, device, layout), set()
@@ -40,7 +40,6 @@ def test_the_ops_share_a_copy_and_it_goes_with_its_constant(device):
     np.testing.assert_array_equal(z.numpy(), np.maximum(x @ values, 0) @ values)
     assert packed_bytes(device) == values.nbytes
     del weight
-    device.empty_cache()
     assert packed_bytes(device) == 0
 
 
@@ -82,6 +81,33 @@ def test_without_room_for_a_copy_the_result_is_the_same(create_plugin):
     assert list(results) == [0, values.nbytes]
     np.testing.assert_array_equal(*results.values())
     np.testing.assert_allclose(results[0], x.astype(np.float64) @ values, 0, 1e-4)
+
+
+def test_copies_give_way_to_an_allocation_while_other_streams_read_them(create_plugin):
+    device = create_plugin(threads=2, memory_limit=12 << 20).device(0)
+    values, done = whole_numbers((1024, 1024)), threading.Event()
+    weight, x = frozen(values, device), whole_numbers((2, 1024))
+    check_product(x, weight, values)
+    assert packed_bytes(device) == values.nbytes
+
+    def multiply():
+        with device.create_stream():
+            while not done.is_set():
+                check_product(x, weight, values)
+
+    with ThreadPoolExecutor(2) as executor:
+        running = [executor.submit(multiply) for _ in range(2)]
+        try:
+            for _ in range(10):
+                large = fc.asarray(np.ones(5 << 20, np.uint8), device=device)
+                assert packed_bytes(device) < values.nbytes
+                del large
+                device.empty_cache()
+                check_product(x, weight, values)
+        finally:
+            done.set()
+        for future in running:
+            future.result()
 
 
 def test_streams_that_start_together_make_one_copy(device):

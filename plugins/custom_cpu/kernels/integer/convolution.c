@@ -1,7 +1,8 @@
 /* integer_conv2d and quantized_conv2d.
  *
- * The images are first copied with their channels last. A window is then a few runs of bytes, and
- * the convolution is a product with a row for each window and a column for each filter. */
+ * The images are first copied with their channels last, unless they have them so. A window is then
+ * a few runs of bytes, and the convolution is a product with a row for each window and a column for
+ * each filter. */
 #include "kernels/integer/gemm.h"
 #include "kernels/mapping.h"
 #include "kernels/registry.h"
@@ -16,87 +17,23 @@ typedef struct {
   window shape;
   mapping reorder;
   int64_t pixel_bytes, images_bytes; /* of the copy, which starts the workspace */
-  bool is_depthwise;
+  bool is_depthwise, reorders;
   int64_t weights_at, taps_at; /* in a depthwise thread's share of the workspace */
 } convolution_plan;
 
-/* ---- Windows ------------------------------------------------------------------------------- */
-
-typedef struct {
-  int64_t image, down, across;
-} position;
-
-static position position_of(const window *shape, int64_t row) {
-  int64_t line = row / shape->across.windows;
-  return (position){line / shape->down.windows, line % shape->down.windows,
-                    row % shape->across.windows};
-}
-
-static void advance(position *at, const window *shape) {
-  if (++at->across < shape->across.windows) return;
-  at->across = 0;
-  if (++at->down < shape->down.windows) return;
-  at->down = 0;
-  at->image++;
-}
-
-static int64_t pixel_under(const window_axis *axis, int64_t number, int64_t tap) {
-  return number * axis->stride + tap * axis->dilation - axis->before;
-}
-
-static bool is_inside(const window_axis *axis, int64_t pixel) {
-  return (uint64_t)pixel < (uint64_t)axis->pixels;
-}
-
-/* The line of pixels under one row of a window's taps, or NULL in the padding. */
-static inline const char *line_under(const window *shape, int64_t pixel_bytes, const char *images,
-                                     position at, int64_t tap) {
-  int64_t y = pixel_under(&shape->down, at.down, tap);
-  if (!is_inside(&shape->down, y)) return NULL;
-  return images + (at.image * shape->down.pixels + y) * shape->across.pixels * pixel_bytes;
-}
-
 /* ---- As a product -------------------------------------------------------------------------- */
 
-/* Most runs are too short for a call of memcpy. What passes the end is overwritten by the next. */
-static void copy_run(char *to, const char *from, int64_t count) {
-  for (int64_t i = 0; i < count; i += ROW_SLACK) memcpy(to + i, from + i, ROW_SLACK);
-}
-
-static void fill_run(char *to, uint8_t value, int64_t count) {
-  for (int64_t i = 0; i < count; i += ROW_SLACK) memset(to + i, value, ROW_SLACK);
-}
-
 static tile unfold_rows(const integer_gemm *gemm, char *images, uint8_t zero, int64_t first,
-                        int64_t count, char *buffer) {
+                        int64_t count, tile buffer) {
   const convolution_plan *plan = (const convolution_plan *)gemm;
-  const window shape = plan->shape; /* a copy, which stores to the buffer cannot change */
-  int64_t channels = gemm->weight.channels.extent, pixel_bytes = plan->pixel_bytes;
-  bool taps_touch = shape.across.dilation == 1 && channels == pixel_bytes;
-  position at = position_of(&shape, first);
-  char *to = buffer;
-  for (int64_t row = 0; row < count; row++, advance(&at, &shape)) {
-    int64_t left = pixel_under(&shape.across, at.across, 0);
-    bool is_one_run = taps_touch && left >= 0 && left + shape.across.taps <= shape.across.pixels;
-    int64_t runs = is_one_run ? 1 : shape.across.taps;
-    int64_t bytes = is_one_run ? shape.across.taps * channels : channels;
-    for (int64_t down = 0; down < shape.down.taps; down++) {
-      const char *line = line_under(&shape, pixel_bytes, images, at, down);
-      for (int64_t run = 0, x = left; run < runs; run++, x += shape.across.dilation, to += bytes) {
-        if (line && is_inside(&shape.across, x)) {
-          copy_run(to, line + x * pixel_bytes, bytes);
-        } else {
-          fill_run(to, zero, bytes);
-        }
-      }
-    }
-  }
-  return (tile){buffer, term_count(&gemm->weight), 1};
+  window_rows source = {plan->shape, images, plan->pixel_bytes, gemm->weight.channels.extent, zero};
+  gemm->device->simd->gather_windows(&buffer, &source, first, count);
+  return buffer;
 }
 
 /* For a window of one tap that visits every pixel. */
 static tile find_pixels(const integer_gemm *gemm, char *images, uint8_t zero, int64_t first,
-                        int64_t count, char *buffer) {
+                        int64_t count, tile buffer) {
   (void)zero, (void)count, (void)buffer;
   return tile_from((tile){images, ((const convolution_plan *)gemm)->pixel_bytes, 1}, first, 0);
 }
@@ -108,7 +45,8 @@ static int64_t plan_product(convolution_plan *plan, dsdk_device *device) {
   for (int i = 0; i < MAX_OPERANDS; i++) groups.strides[i] = columns->strides[i] * columns->extent;
   groups.strides[X] = gemm->weight.channels.extent;
   groups.strides[WEIGHT] = gemm->weight.groups.stride;
-  gemm->source = is_pointwise(&plan->shape) ? find_pixels : unfold_rows;
+  gemm->finds_in_place = is_pointwise(&plan->shape);
+  gemm->source = gemm->finds_in_place ? find_pixels : unfold_rows;
   return integer_gemm_plan(gemm, device, &(loop_nest){2, {groups, {1, 1, {0}}}});
 }
 
@@ -131,7 +69,7 @@ static void load_filters(const convolution_plan *plan, const char *weight,
   }
 }
 
-static void find_taps(const convolution_plan *plan, const char *images, position at,
+static void find_taps(const convolution_plan *plan, const char *images, window_position at,
                       const uint8_t *padding, const uint8_t **taps) {
   const window shape = plan->shape;
   int64_t pixel_bytes = plan->pixel_bytes, left = pixel_under(&shape.across, at.across, 0);
@@ -151,7 +89,7 @@ static void filter_blocks(void *context, int64_t begin, int64_t end, int slot) {
   char *const *data = job->at->data, *scratch = job->at->workspace + slot * plan->gemm.slot_bytes;
   uint32_t *weights = (uint32_t *)(scratch + plan->weights_at);
   const uint8_t **taps = (const uint8_t **)(scratch + plan->taps_at);
-  _Alignas(CACHE_LINE) uint32_t start[INTEGER_BLOCK_COLUMNS], sums[TILE_ELEMENTS];
+  _Alignas(CACHE_LINE) uint32_t start[INTEGER_BLOCK_COLUMNS], sums[BAND_ELEMENTS];
   uint8_t padding[INTEGER_BLOCK_COLUMNS];
   memset(padding, x_zero_of(finish, job->at), sizeof padding);
   column_block columns;
@@ -162,9 +100,10 @@ static void filter_blocks(void *context, int64_t begin, int64_t end, int slot) {
     epilogue_select(finish, job->at, at.offsets, cursor_span(&at, blocks, 0), &columns);
     load_filters(plan, data[WEIGHT] + at.offsets[WEIGHT], &columns, weights, start);
     int64_t first = at.indices[1], last = first + cursor_span(&at, blocks, 1);
-    for (position place = position_of(&plan->shape, first); first < last; first += BAND_ROWS) {
+    for (window_position place = position_of(&plan->shape, first); first < last;
+         first += BAND_ROWS) {
       int64_t rows = min64(BAND_ROWS, last - first);
-      for (int64_t row = 0; row < rows; row++, advance(&place, &plan->shape)) {
+      for (int64_t row = 0; row < rows; row++, advance_window(&place, &plan->shape)) {
         find_taps(plan, data[X] + at.offsets[X], place, padding, taps);
         finish->simd->integers->filter(sums + row * INTEGER_BLOCK_COLUMNS, start, taps, weights,
                                        tap_count(&plan->shape), columns.count, finish->x_flip);
@@ -199,9 +138,11 @@ static dsdk_status run_convolution(const dsdk_executable *base, const operands *
   (void)sink;
   const convolution_plan *plan = (const convolution_plan *)base;
   operands given = *at;
-  given.data[X] = at->workspace;
-  given.workspace += plan->images_bytes;
-  mapping_run(&plan->reorder, base->pool, (char *[]){given.data[X], at->data[X]});
+  if (plan->reorders) {
+    given.data[X] = at->workspace;
+    given.workspace += plan->images_bytes;
+    mapping_run(&plan->reorder, base->pool, (char *[]){given.data[X], at->data[X]});
+  }
   if (plan->is_depthwise) {
     pool_run(base->pool, plan->gemm.work, filter_blocks, &(kernel_job){plan, &given});
   } else {
@@ -219,11 +160,16 @@ static void plan_reorder(convolution_plan *plan, const simd_path *simd, const ds
   int64_t dense[] = {image, repeats, line, pixel, 1};
   dsdk_tensor from = {.dtype = x->dtype, .rank = 5, .shape = shape, .strides = stored}, to = from;
   to.strides = dense;
+  plan->pixel_bytes = pixel;
+  /* A depthwise convolution reads whole vectors, which may pass the last channel. */
+  plan->reorders =
+      repeats > 1 || is_empty(x) || (plan->is_depthwise && pixel % INTEGER_FILTER_COLUMNS);
+  for (int axis = 0; axis < 4; axis++)
+    plan->reorders |= shape[axis] > 1 && stored[axis] != dense[axis];
+  if (!plan->reorders) return;
   map_step step = copying_step(simd, x);
   mapping_plan(&plan->reorder, &step, (const dsdk_tensor *[]){&to, &from});
-  plan->pixel_bytes = pixel;
-  /* Both ways read whole vectors, past the last channel. */
-  reserve(&plan->images_bytes, x->shape[0] * image + max64(INTEGER_FILTER_COLUMNS, ROW_SLACK));
+  reserve(&plan->images_bytes, x->shape[0] * image + INTEGER_FILTER_COLUMNS);
   plan->gemm.base.cost += plan->reorder.cost;
 }
 
@@ -252,7 +198,7 @@ static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *cal
 }
 
 const dsdk_kernel integer_convolution_kernels[] = {
-    KERNEL("integer_conv2d", prepare_convolution, NULL),
-    KERNEL("quantized_conv2d", prepare_convolution, NULL),
+    IMAGE_KERNEL("integer_conv2d", prepare_convolution, NULL),
+    IMAGE_KERNEL("quantized_conv2d", prepare_convolution, NULL),
     {0},
 };

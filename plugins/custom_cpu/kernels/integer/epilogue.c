@@ -1,5 +1,7 @@
 #include "kernels/integer/epilogue.h"
 
+#include <math.h>
+
 #include "kernels/activation.h"
 
 /* ---- Planning ------------------------------------------------------------------------------ */
@@ -43,20 +45,41 @@ dsdk_status epilogue_plan(epilogue *self, const simd_path *simd, const dsdk_call
                      .bias_stride = byte_stride(operand_of(call, BIAS), 0)};
   self->columns.strides[IN_CHANNELS] = 1;
   if (operand_of(call, RESIDUAL)) self->add_residual = simd->maps[TYPE_FLOAT32][MAP_ADD];
-  if (operand_of(call, OUT_SCALE))
-    self->requantise = simd->quantising->quantise[quantised_type(out)];
-  return find_activation(simd, call, TYPE_FLOAT32, &self->activation, sink);
+  dsdk_status status = find_activation(simd, call, TYPE_FLOAT32, &self->activation, sink);
+  if (!operand_of(call, OUT_SCALE)) return status;
+  self->requantise = simd->quantising->quantise[quantised_type(out)][ONE_SCALE_AND_ZERO];
+  self->out_flip = flip_to_unsigned(out);
+  self->rectifies = self->activation == simd->maps[TYPE_FLOAT32][MAP_RELU];
+  self->rounds_directly = !self->add_residual && (self->rectifies || !self->activation);
+  return status;
 }
 
 /* ---- Running ------------------------------------------------------------------------------- */
 
 void epilogue_begin(const epilogue *self, const operands *at, column_block *block) {
   block->x_zero = x_zero_of(self, at) ^ self->x_flip;
-  if (!self->has_bias) memset(block->bias, 0, sizeof block->bias);
+  memset(block->scales, 0, sizeof block->scales);
+  memset(block->bias, 0, sizeof block->bias);
   if (!self->requantise) return;
-  float scale = *(const float *)at->data[OUT_SCALE];
-  for (int i = 0; i < TILE_ELEMENTS; i++) block->out_scales[i] = scale;
-  memset(block->out_zeros, *(const uint8_t *)at->data[OUT_ZERO], sizeof block->out_zeros);
+  block->out_scale = *(const float *)at->data[OUT_SCALE];
+  block->out_zero = *(const uint8_t *)at->data[OUT_ZERO];
+}
+
+/* Neither its product with a sum nor its quotient by another such can overflow or underflow. */
+static bool is_moderate(float x) {
+  return (fabsf(x) < 0x1p45f) & ((fabsf(x) > 0x1p-45f) | (x == 0));
+}
+
+/* Dividing each column's parameters spares a division of every output. */
+static bool count_in_steps(column_block *block) {
+  int fits = block->out_scale > 0 && is_moderate(block->out_scale);
+  for (int64_t i = 0; i < block->count; i++) {
+    fits &= is_moderate(block->scales[i]) & is_moderate(block->bias[i]);
+  }
+  if (!fits) return false;
+  float divisor = block->out_scale;
+  for (int64_t i = 0; i < block->count; i++) block->scales[i] /= divisor, block->bias[i] /= divisor;
+  return true;
 }
 
 static void read_floats(const epilogue *self, char *data, int64_t stride, int64_t first,
@@ -83,8 +106,10 @@ void epilogue_select(const epilogue *self, const operands *at, const int64_t off
   float x_scale = *(const float *)at->data[X_SCALE];
   read_floats(self, at->data[WEIGHT_SCALE], self->scale_stride, first, count, block->scales);
   for (int64_t i = 0; i < count; i++) block->scales[i] *= x_scale;
-  if (!self->has_bias) return;
-  read_floats(self, at->data[BIAS], self->bias_stride, first, count, block->bias);
+  if (self->has_bias) {
+    read_floats(self, at->data[BIAS], self->bias_stride, first, count, block->bias);
+  }
+  block->counts_steps = self->rounds_directly && count_in_steps(block);
 }
 
 int64_t epilogue_locate(const epilogue *self, const column_block *block, int64_t row,
@@ -100,7 +125,7 @@ int64_t epilogue_locate(const epilogue *self, const column_block *block, int64_t
 /* The last step of the arithmetic writes straight to a float output whose rows are dense. */
 static void scale_sums(const epilogue *self, const column_block *block, tile out, tile residual,
                        int64_t rows, uint32_t *sums) {
-  _Alignas(CACHE_LINE) float values[TILE_ELEMENTS], addends[TILE_ELEMENTS];
+  _Alignas(CACHE_LINE) float values[BAND_ELEMENTS], addends[BAND_ELEMENTS];
   int64_t columns = block->count, count = rows * columns;
   tile buffer = {(char *)values, columns * (int64_t)sizeof(float), sizeof(float)};
   bool is_in_place = !self->requantise && out.column_stride == sizeof(float);
@@ -110,8 +135,8 @@ static void scale_sums(const epilogue *self, const column_block *block, tile out
     residual = (tile){(char *)addends, buffer.row_stride, sizeof(float)};
   }
   const tile *addend = self->add_residual && !self->activation ? &residual : NULL;
-  self->simd->quantising->rescale(self->activation ? &buffer : &result, sums, block->scales,
-                                  block->bias, addend, rows, columns);
+  scaled_sums band = {sums, rows, columns, block->scales, block->bias};
+  self->simd->quantising->rescale(self->activation ? &buffer : &result, &band, addend);
   if (self->activation && !is_in_place && !self->add_residual) {
     convert(self->activation, values, values, count);
   } else if (self->activation) {
@@ -123,10 +148,21 @@ static void scale_sums(const epilogue *self, const column_block *block, tile out
     }
   }
   if (self->requantise) {
-    self->requantise(sums, (const void *[]){values, block->out_scales, block->out_zeros}, count);
+    self->requantise(sums, (const void *[]){values, &block->out_scale, &block->out_zero}, count);
     result.data = (char *)sums;
   }
   tile_write(&self->out_type, out, rows, columns, result.data);
+}
+
+static void round_sums(const epilogue *self, const column_block *block, tile out, int64_t rows,
+                       const uint32_t *sums) {
+  _Alignas(CACHE_LINE) char bytes[BAND_ELEMENTS];
+  tile result = out.column_stride == 1 ? out : (tile){bytes, block->count, 1};
+  byte_rounding rounding = {self->rectifies ? 0 : -UINT8_MAX, block->out_zero ^ self->out_flip,
+                            self->out_flip};
+  scaled_sums band = {sums, rows, block->count, block->scales, block->bias};
+  self->simd->quantising->requantise(&result, &band, rounding);
+  tile_write(&self->out_type, out, rows, block->count, result.data);
 }
 
 void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
@@ -134,7 +170,9 @@ void epilogue_finish(const epilogue *self, const column_block *block, int64_t fi
   for (int64_t row = 0, run; row < rows; row += run, sums += run * INTEGER_BLOCK_COLUMNS) {
     tile found[2];
     run = min64(rows - row, epilogue_locate(self, block, first_row + row, found));
-    if (self->has_scales) {
+    if (self->has_scales && block->counts_steps) {
+      round_sums(self, block, found[0], run, sums);
+    } else if (self->has_scales) {
       scale_sums(self, block, found[0], found[1], run, sums);
     } else {
       tile_store(&self->out_type, &found[0], run, block->count, (char *)sums,

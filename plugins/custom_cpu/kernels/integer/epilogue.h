@@ -6,7 +6,8 @@
 #include "kernels/integer/operands.h"
 
 /* Sums come in bands of at most this many rows, which are INTEGER_BLOCK_COLUMNS apart. */
-#define BAND_ROWS (TILE_ELEMENTS / INTEGER_BLOCK_COLUMNS)
+#define BAND_ROWS 24 /* whole strips, in every form */
+#define BAND_ELEMENTS (BAND_ROWS * INTEGER_BLOCK_COLUMNS)
 
 /* The output is seen as a matrix with a column for each channel. */
 typedef struct {
@@ -15,7 +16,8 @@ typedef struct {
   loop columns;
   format out_type, float_type;
   bool has_x_zero, has_weight_zero, has_scales, has_bias;
-  uint8_t x_flip, weight_flip;
+  bool rounds_directly, rectifies; /* only a ReLU may stand between the sums and their bytes */
+  uint8_t x_flip, weight_flip, out_flip;
   int64_t zero_stride, scale_stride, bias_stride;      /* from one channel to the next */
   map_routine *activation, *add_residual, *requantise; /* or NULL */
 } epilogue;
@@ -39,9 +41,10 @@ typedef struct {
   /* After the flips. Those past `count` are zero. */
   uint32_t x_zero, weight_zeros[INTEGER_BLOCK_COLUMNS];
   bool has_weight_zeros; /* that are not zero */
-  float scales[INTEGER_BLOCK_COLUMNS], bias[INTEGER_BLOCK_COLUMNS];
-  float out_scales[TILE_ELEMENTS];
-  uint8_t out_zeros[TILE_ELEMENTS];
+  _Alignas(CACHE_LINE) float scales[INTEGER_BLOCK_COLUMNS], bias[INTEGER_BLOCK_COLUMNS];
+  float out_scale;
+  uint8_t out_zero;
+  bool counts_steps; /* whether `scales` and `bias` are already divided by `out_scale` */
 } column_block;
 
 /* Readies a block for any number of calls of epilogue_select. */

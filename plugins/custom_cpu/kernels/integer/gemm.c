@@ -1,9 +1,8 @@
 #include "kernels/integer/gemm.h"
 
-#define STAGED_BYTES \
-  (192 << 10) /* of x's rows, which stay in the L2 cache while the weight passes */
-#define KEPT_ROW_BLOCK (4 * BAND_ROWS)
-#define PACKED_ROW_BLOCK (16 * BAND_ROWS) /* each block of rows packs the weight again */
+/* Of x's rows, which stay in the L2 cache while the weight passes. */
+#define STAGED_BYTES (256 << 10)
+#define TALLEST_BLOCK (9 * BAND_ROWS)
 #define TASKS_PER_THREAD 4
 #define PRODUCTS_PER_COST 16
 #define OUTPUT_COST 2
@@ -12,6 +11,7 @@
 typedef struct {
   int64_t block;
   bool has_sums;
+  tile rows; /* in the workspace, or in x itself */
 } staged_rows;
 
 /* An odd number of cache lines to a row spreads the rows over the cache's sets. */
@@ -27,25 +27,24 @@ int64_t integer_gemm_plan(integer_gemm *self, dsdk_device *device, const loop_ne
   loop columns = self->epilogue.columns, rows = {.extent = nest_iterations(&self->epilogue.rows)};
   columns.step = INTEGER_BLOCK_COLUMNS;
   columns.strides[WEIGHT] = self->weight.columns.stride;
-  int64_t terms = term_count(&self->weight), pitch = pitch_of(self, simd->integers->wide);
-  int64_t matrices = nest_iterations(batch);
+  int64_t terms = term_count(&self->weight), pitch = pitch_of(self, simd->integers->plain);
+  int64_t matrices = nest_iterations(batch), strip_rows = simd->integers->plain->strip_rows;
   int64_t cost =
       matrices * round_up(columns.extent, integer_panel_columns(simd)) *
-      ((rows.extent + INTEGER_STRIP_ROWS) * terms / PRODUCTS_PER_COST + rows.extent * OUTPUT_COST);
+      ((rows.extent + strip_rows) * terms / PRODUCTS_PER_COST + rows.extent * OUTPUT_COST);
   self->device = device;
   self->keeps_weight &= terms > 0;
   self->base.cost += cost;
 
   int64_t threads = min64(pool_threads(device->pool), divide_up(cost, SMALL_COST));
-  int64_t tallest = min64(self->keeps_weight ? KEPT_ROW_BLOCK : PACKED_ROW_BLOCK,
-                          max64(STAGED_BYTES / max64(pitch, 1), BAND_ROWS));
+  int64_t tallest = min64(TALLEST_BLOCK, max64(STAGED_BYTES / max64(pitch, 1), BAND_ROWS));
   int64_t across = matrices * divide_up(columns.extent, columns.step);
   int64_t down = divide_up(rows.extent, tallest);
   while (across * down < threads * TASKS_PER_THREAD && across * down % threads != 0 &&
          rows.extent / (down + 1) >= BAND_ROWS) {
     down++;
   }
-  cut(&rows, down, INTEGER_STRIP_ROWS);
+  cut(&rows, down, strip_rows);
   self->blocks = (loop_nest){.depth = 2 + batch->depth, .loops = {columns, rows}};
   memcpy(&self->blocks.loops[2], batch->loops, batch->depth * sizeof(loop));
   int64_t tasks = nest_iterations(&self->blocks);
@@ -55,7 +54,7 @@ int64_t integer_gemm_plan(integer_gemm *self, dsdk_device *device, const loop_ne
   reserve(used, sizeof(staged_rows));
   self->rows_at = reserve(used, height * pitch);
   self->row_sums_at = reserve(used, height * (int64_t)sizeof(uint32_t));
-  self->source_at = reserve(used, min64(height, BAND_ROWS) * terms + ROW_SLACK);
+  self->source_at = reserve(used, min64(height, BAND_ROWS) * terms);
   /* A constant is packed block by block too, if there is no room to keep it. */
   self->panels_at = reserve(used, block_panels_bytes(simd, &self->weight));
   return self->slot_bytes * pool_slots(device->pool, self->work);
@@ -78,8 +77,7 @@ typedef struct {
   column_block columns;
 } task;
 
-/* Blocks side by side have the same rows, which a thread stages only for the first that it meets.
- */
+/* Blocks side by side have the same rows, so a thread stages them for the first that it meets. */
 static void stage_rows(const gemm_job *job, const task *block, int64_t number) {
   const integer_gemm *self = job->plan;
   staged_rows *staged = (staged_rows *)block->scratch;
@@ -88,16 +86,22 @@ static void stage_rows(const gemm_job *job, const task *block, int64_t number) {
   *staged = (staged_rows){.block = number, .has_sums = needs_sums};
 
   const integer_form *form = block->panels.form;
-  int64_t terms = term_count(&self->weight), pitch = pitch_of(self, form);
+  int64_t terms = term_count(&self->weight);
   uint8_t flip = self->epilogue.x_flip, zero = x_zero_of(&self->epilogue, job->at);
   uint32_t *sums = (uint32_t *)(block->scratch + self->row_sums_at);
+  bool as_stored = form->size == 1 && !flip;
+  bool in_place = as_stored && self->finds_in_place && terms % INTEGER_STEP == 0;
+  staged->rows = (tile){block->scratch + self->rows_at, pitch_of(self, form), 1};
   for (int64_t first = 0; first < block->rows; first += BAND_ROWS) {
     int64_t count = min64(BAND_ROWS, block->rows - first);
-    tile band = self->source(self, block->x, zero, block->first_row + first, count,
-                             block->scratch + self->source_at);
-    for (int64_t i = 0; i < count; i++) {
-      const uint8_t *row = (const uint8_t *)band.data + i * band.row_stride;
-      form->take(block->scratch + self->rows_at + (first + i) * pitch, row, terms, flip);
+    tile home = tile_from(staged->rows, first, 0);
+    tile buffer = as_stored ? home : (tile){block->scratch + self->source_at, terms, 1};
+    tile band = self->source(self, block->x, zero, block->first_row + first, count, buffer);
+    if (in_place && first == 0) staged->rows = band;
+    bool is_home = in_place || band.data == home.data;
+    for (int64_t i = 0; i < count && (needs_sums || !is_home); i++) {
+      const uint8_t *row = (const uint8_t *)tile_from(band, i, 0).data;
+      if (!is_home) form->take(tile_from(home, i, 0).data, row, terms, flip);
       if (!needs_sums) continue;
       sums[first + i] = self->device->simd->integers->sum_row(row, terms, flip) -
                         (uint32_t)terms * block->columns.x_zero;
@@ -116,15 +120,19 @@ static void multiply_block(const integer_gemm *self, const task *block, bool is_
   const simd_path *simd = self->device->simd;
   const integer_panels *panels = &block->panels;
   int64_t width = integer_panel_columns(simd), count = divide_up(block->columns.count, width);
-  _Alignas(CACHE_LINE) uint32_t start[INTEGER_BLOCK_COLUMNS], sums[TILE_ELEMENTS];
+  _Alignas(CACHE_LINE) uint32_t start[INTEGER_BLOCK_COLUMNS], sums[BAND_ELEMENTS];
   for (int64_t i = 0; i < count * width; i++) {
     start[i] = -block->columns.x_zero * panels->column_sums[block->first_panel * width + i];
   }
-  integer_product part = {.a_pitch = pitch_of(self, panels->form)};
+  const integer_form *form = panels->form;
+  tile x = ((const staged_rows *)block->scratch)->rows;
+  integer_product part = {
+      .a_pitch = x.row_stride,
+      .row_lines = (int)divide_up(form->panels * width * self->epilogue.out_type.size, CACHE_LINE)};
 
   /* A kept weight comes from memory, so the next block, which follows this one, is fetched at the
    * pace of the arithmetic. The hardware keeps up with a single strip by itself. */
-  int64_t strips = divide_up(block->rows, INTEGER_STRIP_ROWS);
+  int64_t strips = divide_up(block->rows, form->strip_rows);
   part.by_step.address = (uintptr_t)sums;
   if (is_kept && strips > 1) {
     int64_t end = first_step(panels, block->first_panel + count) * panels->step_bytes;
@@ -134,20 +142,22 @@ static void multiply_block(const integer_gemm *self, const task *block, bool is_
 
   for (int64_t row = 0; row < block->rows; row += BAND_ROWS) {
     part.rows = min64(BAND_ROWS, block->rows - row);
-    part.a = block->scratch + self->rows_at + row * part.a_pitch;
+    part.a = tile_from(x, row, 0).data;
     tile targets[2];
     epilogue_locate(&self->epilogue, &block->columns, block->first_row + row, targets);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i += part.panels) {
       int64_t step = first_step(panels, block->first_panel + i);
+      part.panels = min64(form->panels, count - i);
       part.steps = first_step(panels, block->first_panel + i + 1) - step;
       part.panel = panels->data + step * panels->step_bytes;
       part.terms = panels->terms ? panels->terms + step : NULL;
       part.start = start + i * width;
       part.sums = sums + i * width;
-      for (int j = 0; j < 2; j++) part.by_row[j] = lines_of(targets[j], i * width);
-      panels->form->multiply(&part);
-      part.by_step.address +=
-          (uintptr_t)(part.by_step.stride * part.steps * divide_up(part.rows, INTEGER_STRIP_ROWS));
+      part.by_row[0] = lines_of(targets[0], i * width);
+      if (self->epilogue.add_residual) part.by_row[1] = lines_of(targets[1], i * width);
+      form->multiply(&part);
+      int64_t steps = part.steps * part.panels * divide_up(part.rows, form->strip_rows);
+      part.by_step.address += (uintptr_t)(part.by_step.stride * steps);
     }
     if (block->columns.has_weight_zeros) {
       const uint32_t *row_sums = (const uint32_t *)(block->scratch + self->row_sums_at);

@@ -10,18 +10,17 @@
 
 typedef struct integer_gemm integer_gemm;
 
-#define ROW_SLACK 16 /* bytes past the rows in `buffer` that a row_source may write */
-
 /* Finds up to BAND_ROWS rows of x, from `first` on, as they are stored and with dense terms: where
- * they are, or in `buffer`. `x` is the batch's matrix, and `zero` its stored zero point. */
+ * they are, or written to `buffer`. `x` is the batch's matrix, and `zero` its stored zero point. */
 typedef tile row_source(const integer_gemm *self, char *x, uint8_t zero, int64_t first,
-                        int64_t count, char *buffer);
+                        int64_t count, tile buffer);
 
 /* The start of such a kernel's plan. The kernel fills in the first part. */
 struct integer_gemm {
   dsdk_executable base;
   row_source *source;
-  epilogue epilogue; /* whose columns are those of one group */
+  bool finds_in_place; /* whether the source never uses its buffer */
+  epilogue epilogue;   /* whose columns are those of one group */
   weight_layout weight;
   bool keeps_weight; /* which is constant. The batch's innermost loop then counts its groups. */
 

@@ -8,15 +8,14 @@ typedef struct {
 } matmul_plan;
 
 static tile find_rows(const integer_gemm *gemm, char *x, uint8_t zero, int64_t first, int64_t count,
-                      char *buffer) {
+                      tile buffer) {
   (void)zero;
   const matmul_plan *plan = (const matmul_plan *)gemm;
   int64_t terms = term_count(&gemm->weight);
   tile rows = tile_from((tile){x, plan->row_stride, plan->term_stride}, first, 0);
-  if (terms <= 1 || plan->term_stride == 1) return rows;
-  tile dense = {buffer, terms, 1};
-  gemm->device->simd->copy(&dense, &rows, count, terms, 1);
-  return dense;
+  if (gemm->finds_in_place) return rows;
+  gemm->device->simd->copy(&buffer, &rows, count, terms, 1);
+  return buffer;
 }
 
 static dsdk_status run_matmul(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
@@ -39,6 +38,7 @@ static dsdk_status prepare_matmul(dsdk_device *device, const dsdk_call *call,
                           .flip = flip_to_signed(weight)};
   matmul_plan plan = {.gemm = {.base.run = run_matmul,
                                .source = find_rows,
+                               .finds_in_place = x->shape[column] <= 1 || x->strides[column] == 1,
                                .weight = layout,
                                .keeps_weight = is_constant(weight)},
                       .row_stride = byte_stride(x, row),

@@ -3,7 +3,7 @@
 #include "runtime/packed.h"
 
 #define PIECE_STEPS 32 /* that are gathered at once */
-#define WIDEST_PANEL 16
+#define WIDEST_PANEL 32
 
 /* A narrow step takes little more than half the time of a wide one, but large weights need
  * several. This is the most for each wide step. */
@@ -66,14 +66,14 @@ static int64_t place(integer_panels *self, const simd_path *simd, int64_t count,
 }
 
 int64_t block_panels_bytes(const simd_path *simd, const weight_layout *layout) {
-  integer_panels panels = panels_in_form(simd, layout, simd->integers->wide);
+  integer_panels panels = panels_in_form(simd, layout, simd->integers->plain);
   int64_t columns = min64(layout->columns.extent, INTEGER_BLOCK_COLUMNS);
   return place(&panels, simd, divide_up(columns, integer_panel_columns(simd)), NULL);
 }
 
 integer_panels block_panels(const simd_path *simd, const weight_layout *layout, char *first,
                             int64_t columns, char *buffer) {
-  integer_panels panels = panels_in_form(simd, layout, simd->integers->wide);
+  integer_panels panels = panels_in_form(simd, layout, simd->integers->plain);
   int64_t width = integer_panel_columns(simd);
   place(&panels, simd, divide_up(columns, width), buffer);
   for (int64_t column = 0; column < columns; column += width) {
@@ -145,7 +145,7 @@ static const char *find(dsdk_device *device, const operands *at, pack_function *
   return packed_find(device, at->memory[WEIGHT], &key, (uint64_t)bytes, job, &at->ticket);
 }
 
-/* False if the wide form is faster, or the only one. */
+/* False if the plain form is faster, or the only one. */
 static bool choose_narrow(dsdk_device *device, const operands *at, packing_job *job) {
   const integer_form *narrow = device->simd->integers->narrow;
   if (!narrow || term_count(job->layout) > INT32_MAX) return false;
@@ -167,7 +167,7 @@ integer_panels constant_panels(dsdk_device *device, const operands *at,
                      .count = layout->groups.extent * group_panels,
                      .group_panels = group_panels};
   if (!choose_narrow(device, at, &job)) {
-    job.panels = panels_in_form(simd, layout, simd->integers->wide);
+    job.panels = panels_in_form(simd, layout, simd->integers->plain);
   }
   int64_t bytes = place(&job.panels, simd, job.count, NULL);
   char *packed = (char *)find(device, at, pack_constant, &job, bytes);

@@ -1,18 +1,14 @@
 /* The weight of an 8-bit product as the inner loops read it: panels of a few columns, in one of the
- * two forms of simd/path.h. */
+ * forms of simd/path.h. */
 #ifndef KERNELS_INTEGER_PANELS_H
 #define KERNELS_INTEGER_PANELS_H
 
 #include "kernels/integer/operands.h"
-
-/* An extent, with its stride in bytes. */
-typedef struct {
-  int64_t extent, stride;
-} weight_axis;
+#include "kernels/panels.h"
 
 /* A matrix for each group. Its rows are the terms: every channel of one tap, and then the next. */
 typedef struct {
-  weight_axis groups, down, across, channels, columns;
+  factor_axis groups, down, across, channels, columns;
   uint8_t flip;
 } weight_layout;
 
@@ -32,7 +28,7 @@ typedef struct {
   char *data;
   uint32_t *column_sums;
   int64_t step_bytes;
-  int64_t steps;              /* of each panel, in the wide form */
+  int64_t steps;              /* of each panel, in the plain form */
   const int64_t *first_steps; /* of each panel and of their end, in the narrow form; else NULL */
   int32_t *terms;             /* for each step, in the narrow form */
 } integer_panels;
@@ -41,7 +37,7 @@ static inline int64_t first_step(const integer_panels *self, int64_t panel) {
   return self->first_steps ? self->first_steps[panel] : panel * self->steps;
 }
 
-/* Packs one block of columns, from `first` on, in the wide form. */
+/* Packs one block of columns, from `first` on, in the plain form. */
 int64_t block_panels_bytes(const simd_path *simd, const weight_layout *layout);
 integer_panels block_panels(const simd_path *simd, const weight_layout *layout, char *first,
                             int64_t columns, char *buffer);

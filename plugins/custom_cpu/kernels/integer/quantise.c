@@ -10,7 +10,7 @@
 /* These are the second and third outputs of dynamic_quantize, and inputs of the others. */
 enum { SCALE = X + 1, ZERO };
 
-#define ELEMENT_COST 4
+#define QUANTISING_COST 2
 
 typedef struct {
   dsdk_executable base;
@@ -18,23 +18,59 @@ typedef struct {
   bool has_zero;
 } scaling_plan;
 
-/* `quantised` is whichever of x and the output holds integers. */
+/* The tensor that holds the integers is x, or else the output. */
+static const dsdk_tensor *integers_of(const dsdk_call *call) {
+  const dsdk_tensor *x = operand_of(call, X);
+  return x->dtype.code == DSDK_FLOAT ? call->outputs[0] : x;
+}
+
+static map_step scaling_step(const simd_path *simd, const dsdk_call *call, scaling form) {
+  const dsdk_tensor *integers = integers_of(call);
+  const quantising_routines *routines = simd->quantising;
+  format stored = format_for_moving(simd, integers);
+  format floats = {.size = sizeof(float), .compute_size = sizeof(float), .copy = simd->copy};
+  bool quantises = integers == call->outputs[0];
+  return (map_step){
+      .routine =
+          (quantises ? routines->quantise : routines->dequantise)[quantised_type(integers)][form],
+      .input_count = form == ONE_SCALE ? 2 : 3,
+      .single_inputs = form == FOR_EACH_ELEMENT ? 0
+                       : form == ONE_SCALE      ? 1
+                                                : 2,
+      .formats = {quantises ? stored : floats, quantises ? floats : stored, floats, stored},
+      .element_cost = quantises ? QUANTISING_COST : 1};
+}
+
+static scaling scaling_of(const dsdk_call *call) {
+  if (operand_of(call, SCALE)->rank > 0) return FOR_EACH_ELEMENT;
+  return operand_of(call, ZERO) ? ONE_SCALE_AND_ZERO : ONE_SCALE;
+}
+
+static dsdk_status describe_scaling(const simd_path *simd, const mapped_op *op,
+                                    const dsdk_call *call, map_step *step, dsdk_sink *sink) {
+  (void)op;
+  if (scaling_of(call) == FOR_EACH_ELEMENT) {
+    return dsdk_fail(sink, DSDK_UNSUPPORTED, "only one scale for all elements is fused");
+  }
+  *step = scaling_step(simd, call, scaling_of(call));
+  return DSDK_OK;
+}
+
 static void plan_scaling(scaling_plan *plan, const simd_path *simd, const dsdk_call *call,
-                         map_routine *routine, const dsdk_tensor *quantised, int64_t axis) {
+                         int64_t axis) {
   const dsdk_tensor *x = operand_of(call, X), *tensors[] = {call->outputs[0], x, NULL, NULL};
   dsdk_tensor broadcast[ZERO + 1];
   int64_t strides[ZERO + 1][DSDK_MAX_RANK] = {0};
   for (int i = SCALE; i <= ZERO; i++) {
     const dsdk_tensor *given = operand_of(call, i);
     if (given && given->rank > 0) strides[i][axis] = given->strides[0];
-    broadcast[i] = (dsdk_tensor){.dtype = given ? given->dtype : quantised->dtype,
+    broadcast[i] = (dsdk_tensor){.dtype = given ? given->dtype : integers_of(call)->dtype,
                                  .rank = x->rank,
                                  .shape = x->shape,
                                  .strides = strides[i]};
     tensors[i] = &broadcast[i];
   }
-  map_step step = {.routine = routine, .input_count = 3, .element_cost = ELEMENT_COST};
-  for (int i = OUT; i <= ZERO; i++) step.formats[i] = format_for_moving(simd, tensors[i]);
+  map_step step = scaling_step(simd, call, scaling_of(call));
   mapping_plan(&plan->mapping, &step, tensors);
   plan->has_zero = operand_of(call, ZERO) != NULL;
   plan->base.cost = plan->mapping.cost;
@@ -52,13 +88,8 @@ static dsdk_status run_scaling(const dsdk_executable *base, const operands *at, 
 
 static dsdk_status prepare_scaling(dsdk_device *device, const dsdk_call *call,
                                    dsdk_prepared *prepared, dsdk_sink *sink) {
-  const quantising_routines *routines = device->simd->quantising;
-  bool quantises = *(const bool *)call->kernel_data;
-  const dsdk_tensor *quantised = operand_of(call, quantises ? OUT : X);
-  map_routine *const *by_type = quantises ? routines->quantise : routines->dequantise;
   scaling_plan plan = {.base.run = run_scaling};
-  plan_scaling(&plan, device->simd, call, by_type[quantised_type(quantised)], quantised,
-               call->attributes[0]->int_value);
+  plan_scaling(&plan, device->simd, call, call->attributes[0]->int_value);
   return kernel_publish(device, call, &plan.base, sizeof plan, 0, prepared, sink);
 }
 
@@ -105,23 +136,24 @@ static dsdk_status run_dynamic(const dsdk_executable *base, const operands *at, 
   if (scale < FLT_MIN) scale = 1;
   *(float *)at->data[SCALE] = scale;
   const void *terms[] = {&depth, &scale, &(uint8_t){0}};
-  plan->routines->quantise[TYPE_UINT8](at->data[ZERO], terms, 1);
+  plan->routines->quantise[TYPE_UINT8][ONE_SCALE_AND_ZERO](at->data[ZERO], terms, 1);
   return run_scaling(base, at, sink);
 }
 
 static dsdk_status prepare_dynamic(dsdk_device *device, const dsdk_call *call,
                                    dsdk_prepared *prepared, dsdk_sink *sink) {
   dynamic_plan plan = {.scaling.base.run = run_dynamic, .routines = device->simd->quantising};
-  plan_scaling(&plan.scaling, device->simd, call, plan.routines->quantise[TYPE_UINT8],
-               call->outputs[0], 0);
+  plan_scaling(&plan.scaling, device->simd, call, 0);
   plan.slots = pool_slots(device->pool, plan.scaling.mapping.work);
   return kernel_publish(device, call, &plan.scaling.base, sizeof plan, plan.slots * CACHE_LINE,
                         prepared, sink);
 }
 
+static const mapped_op fused_scaling = {.describe = describe_scaling};
+
 const dsdk_kernel quantising_kernels[] = {
-    KERNEL("quantize", prepare_scaling, &(const bool){true}),
-    KERNEL("dequantize", prepare_scaling, &(const bool){false}),
+    KERNEL("quantize", prepare_scaling, &fused_scaling),
+    KERNEL("dequantize", prepare_scaling, &fused_scaling),
     KERNEL("dynamic_quantize", prepare_dynamic, NULL),
     {0},
 };

@@ -27,13 +27,27 @@ UNARY_MAP(widen_bfloat16, uint16_t, float, float_of((uint32_t)x << 16))
 UNARY_MAP(narrow_bfloat16, float, uint16_t,
           isnan(x) ? bits_of(x) >> 16 | 0x40 : round_off(bits_of(x), 16))
 
-#if defined(__F16C__)
+#if VECTOR_BYTES > 16
+
+#if VECTOR_BYTES == 64
+typedef __m256i half_vector;
+#define WIDEN_HALVES _mm512_cvtph_ps
+#define NARROW_TO_HALVES _mm512_cvtps_ph
+#else
+typedef __m128i half_vector;
+#define WIDEN_HALVES _mm256_cvtph_ps
+#define NARROW_TO_HALVES _mm256_cvtps_ph
+#endif
 
 static void widen_float16(void *out, const void *const in[], int64_t count) {
   const uint16_t *x = in[0];
   float *y = out;
+  half_vector halves;
   int64_t i = 0;
-  for (; i + 8 <= count; i += 8) store(y + i, _mm256_cvtph_ps(_mm_loadu_si128((void *)(x + i))));
+  for (; i + LANES <= count; i += LANES) {
+    memcpy(&halves, x + i, sizeof halves);
+    store(y + i, WIDEN_HALVES(halves));
+  }
   for (; i < count; i++) y[i] = _cvtsh_ss(x[i]);
 }
 
@@ -41,8 +55,9 @@ static void narrow_float16(void *out, const void *const in[], int64_t count) {
   const float *x = in[0];
   uint16_t *y = out;
   int64_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    _mm_storeu_si128((void *)(y + i), _mm256_cvtps_ph(load(x + i), _MM_FROUND_TO_NEAREST_INT));
+  for (; i + LANES <= count; i += LANES) {
+    half_vector halves = NARROW_TO_HALVES(load(x + i), _MM_FROUND_TO_NEAREST_INT);
+    memcpy(y + i, &halves, sizeof halves);
   }
   for (; i < count; i++) y[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }

@@ -4,6 +4,7 @@
 #include "kernels/simd/internal.h"
 
 #define SHORT_ROW 256 /* bytes; a call of memcpy pays only for longer rows */
+#define PIECE 16      /* bytes; the shortest vector */
 #define BYTE_BLOCK 8
 
 /* `size` is a constant wherever these are inlined, so each memcpy is one move. */
@@ -42,6 +43,16 @@ static void copy_rows(tile dst, tile src, int64_t rows, int64_t bytes) {
     }
     for (int64_t i = 0; i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) store(to + i, load(from + i));
     store(to + bytes - VECTOR_BYTES, load(from + bytes - VECTOR_BYTES));
+  }
+}
+
+/* For dense rows that are shorter than a vector. */
+static void copy_short_rows(tile dst, tile src, int64_t rows, int64_t bytes) {
+  for (int64_t row = 0; row < rows; row++) {
+    char *to = dst.data + row * dst.row_stride;
+    const char *from = src.data + row * src.row_stride;
+    for (int64_t i = 0; i < bytes - PIECE; i += PIECE) memcpy(to + i, from + i, PIECE);
+    memcpy(to + bytes - PIECE, from + bytes - PIECE, PIECE);
   }
 }
 
@@ -115,6 +126,8 @@ ALWAYS_INLINE void copy_sized(tile dst, tile src, int64_t rows, int64_t columns,
   bool whole_vectors = dst.column_stride == size && bytes >= VECTOR_BYTES;
   if (whole_vectors && src.column_stride == size) {
     copy_rows(dst, src, rows, bytes);
+  } else if (dst.column_stride == size && src.column_stride == size && bytes >= PIECE) {
+    copy_short_rows(dst, src, rows, bytes);
   } else if (whole_vectors && src.column_stride == 0) {
     fill_rows(dst, src, rows, bytes, size);
   } else if (whole_vectors && size == 4 && src.row_stride == 4 && rows >= 4) {
@@ -145,13 +158,14 @@ void SIMD(copy)(const tile *dst, const tile *src, int64_t rows, int64_t columns,
   }
 }
 
-void SIMD(pack)(char *packed, const char *b, int64_t pitch, int64_t depth, int64_t panels) {
+void SIMD(pack)(char *packed, int64_t panel_pitch, const char *b, int64_t pitch, int64_t depth,
+                int64_t panels) {
   /* Several rows at once keep several streams of loads in flight. */
   const int64_t group = 8;
   for (int64_t first = 0; first < depth; first += group) {
     int64_t rows = depth - first < group ? depth - first : group;
     for (int64_t panel = 0; panel < panels; panel++) {
-      char *to = packed + (panel * depth + first) * PANEL_BYTES;
+      char *to = packed + panel * panel_pitch + first * PANEL_BYTES;
       const char *from = b + first * pitch + panel * PANEL_BYTES;
       for (int64_t row = 0; row < rows; row++) {
         store(to + row * PANEL_BYTES, load(from + row * pitch));

@@ -4,73 +4,153 @@
 
 #define PANEL_COLUMNS (2 * LANES)
 
-ALWAYS_INLINE words repeat_word(const char *from) {
-  uint32_t word;
-  memcpy(&word, from, sizeof word);
-  return word + (words){0};
-}
-
 ALWAYS_INLINE mask widen_signed(const uint8_t *from, uint8_t flip) {
   return (mask)(widen_unsigned(from) ^ (flip ^ 0x80u)) - 128;
 }
 
 /* ---- Products ------------------------------------------------------------------------------ */
 
-typedef words strip_sums[INTEGER_STRIP_ROWS][2];
-typedef void add_terms(int rows, strip_sums sums, const char *a, integer_product *p);
+#if defined(WITH_VNNI)
+#define STRIP_HEIGHT 6
+#define STRIP_PANELS 2
+#else
+#define STRIP_HEIGHT 4 /* the other forms need registers for their partial sums */
+#define STRIP_PANELS 1
+#endif
 
-ALWAYS_INLINE void prefetch_next(prefetch_walk *walk) {
-  __builtin_prefetch((const void *)walk->address, 0, 2);
+typedef words strip_sums[STRIP_HEIGHT][2 * STRIP_PANELS];
+typedef void add_terms(int rows, int panels, strip_sums sums, const char *a, integer_product *p);
+
+ALWAYS_INLINE void prefetch_next(prefetch_walk *walk, int lines) {
+  for (int i = 0; i < lines; i++) {
+    __builtin_prefetch((const void *)(walk->address + (uintptr_t)i * LINE_BYTES), 0, 2);
+  }
   walk->address += (uintptr_t)walk->stride;
 }
 
-ALWAYS_INLINE void multiply_strip(const int rows, add_terms add, integer_product *p,
-                                  int64_t first) {
+ALWAYS_INLINE void multiply_strip(const int rows, const int panels, add_terms add,
+                                  integer_product *p, int64_t first) {
   strip_sums sums;
-  UNROLLED for (int row = 0; row < rows; row++) {
-    prefetch_next(&p->by_row[0]);
-    prefetch_next(&p->by_row[1]);
-    sums[row][0] = load_words(p->start);
-    sums[row][1] = load_words(p->start + LANES);
+#pragma GCC unroll 1
+  for (int row = 0; row < rows; row++) {
+    prefetch_next(&p->by_row[0], p->row_lines);
+    if (p->by_row[1].address) prefetch_next(&p->by_row[1], p->row_lines);
   }
-  add(rows, sums, p->a + first * p->a_pitch, p);
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int i = 0; i < 2 * panels; i++) sums[row][i] = load_words(p->start + i * LANES);
+  }
+  add(rows, panels, sums, p->a + first * p->a_pitch, p);
   UNROLLED for (int row = 0; row < rows; row++) {
     uint32_t *to = p->sums + (first + row) * INTEGER_BLOCK_COLUMNS;
-    store_words(to, sums[row][0]);
-    store_words(to + LANES, sums[row][1]);
+    UNROLLED for (int i = 0; i < 2 * panels; i++) store_words(to + i * LANES, sums[row][i]);
   }
 }
 
-ALWAYS_INLINE void multiply_rows(add_terms add, const integer_product *operands) {
+ALWAYS_INLINE void multiply_rows(const int panels, add_terms add, const integer_product *operands) {
   integer_product p = *operands; /* a copy, which stores to the sums cannot change */
   int64_t row = 0;
-  for (; row + INTEGER_STRIP_ROWS <= p.rows; row += INTEGER_STRIP_ROWS) {
-    multiply_strip(INTEGER_STRIP_ROWS, add, &p, row);
+  for (; row + STRIP_HEIGHT <= p.rows; row += STRIP_HEIGHT) {
+    multiply_strip(STRIP_HEIGHT, panels, add, &p, row);
   }
   switch (p.rows - row) {
-    case 1: multiply_strip(1, add, &p, row); break;
-    case 2: multiply_strip(2, add, &p, row); break;
-    case 3: multiply_strip(3, add, &p, row); break;
+    case 1: multiply_strip(1, panels, add, &p, row); break;
+    case 2: multiply_strip(2, panels, add, &p, row); break;
+    case 3: multiply_strip(3, panels, add, &p, row); break;
+#if STRIP_HEIGHT == 6
+    case 4: multiply_strip(4, panels, add, &p, row); break;
+    case 5: multiply_strip(5, panels, add, &p, row); break;
+#endif
   }
 }
 
-/* Keeps a sum in its register, and its additions in order. Compilers otherwise gather the products
- * of an unrolled loop first, and run out of registers. */
+#if VECTOR_BYTES > 16
+static void take_bytes(void *out, const uint8_t *a, int64_t count, uint8_t flip) {
+  INDEPENDENT for (int64_t i = 0; i < count; i++)((uint8_t *)out)[i] = a[i] ^ flip;
+}
+#endif
+
+/* ---- VNNI: one instruction adds four products of bytes to each sum ------------------------- */
+#if defined(WITH_VNNI)
+
+ALWAYS_INLINE words add_quad(words sum, words x, words y) {
+#if defined(__AVX512VNNI__)
+  ADD_PRODUCT_WITH("vpdpbusd", sum, x, y);
+  return sum;
+#else /* emulated */
+  return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)y);
+#endif
+}
+
+ALWAYS_INLINE void add_quads(const int rows, const int panels, strip_sums sums, const char *a,
+                             integer_product *p) {
+  const char *b = p->panel;
+  const int64_t panel_pitch = p->steps * INTEGER_STEP * PANEL_COLUMNS;
+  for (int64_t step = 0; step < p->steps; step++) {
+    UNROLLED for (int i = 0; i < panels; i++) prefetch_next(&p->by_step, 1);
+    UNROLLED for (int quad = 0; quad < INTEGER_STEP / 4; quad++, a += 4, b += PANEL_BYTES) {
+      words factors[2 * STRIP_PANELS];
+      UNROLLED for (int i = 0; i < 2 * panels; i++) {
+        factors[i] = load_words(b + i / 2 * panel_pitch + i % 2 * VECTOR_BYTES);
+      }
+      UNROLLED for (int row = 0; row < rows; row++) {
+        words x = repeat_word(a + row * p->a_pitch);
+        UNROLLED for (int i = 0; i < 2 * panels; i++) {
+          sums[row][i] = add_quad(sums[row][i], x, factors[i]);
+        }
+      }
+    }
+  }
+}
+
+static void multiply_quads(const integer_product *p) {
+  if (p->panels == 2) {
+    multiply_rows(2, add_quads, p);
+  } else {
+    multiply_rows(1, add_quads, p);
+  }
+}
+
+static int64_t pack_quads(const integer_packing *p) {
+  for (int half = 0; half < 2; half++) {
+    words total = load_words(p->column_sums + half * LANES);
+    for (int64_t quad = 0; quad < p->steps * INTEGER_STEP / 4; quad++) {
+      words packed = {0};
+      UNROLLED for (int i = 0; i < 4; i++) {
+        const uint8_t *from = p->b + (4 * quad + i) * PANEL_COLUMNS + half * LANES;
+        words term = (words)widen_signed(from, p->flip);
+        total += term;
+        packed |= (term & 0xff) << 8 * i;
+      }
+      store_words(p->panel + (2 * quad + half) * VECTOR_BYTES, packed);
+    }
+    store_words(p->column_sums + half * LANES, total);
+  }
+  return p->steps;
+}
+
+static const integer_form plain_form = {.size = 1,
+                                        .strip_rows = STRIP_HEIGHT,
+                                        .panels = STRIP_PANELS,
+                                        .take = take_bytes,
+                                        .pack = pack_quads,
+                                        .multiply = multiply_quads};
+
+#else
+
 ALWAYS_INLINE void accumulate(words *sum, words term) {
   words total = *sum + term;
-#if defined(__SSE2__)
-  __asm__("" : "+x"(total));
-#endif
+  PIN(total);
   *sum = total;
 }
 
 /* ---- The wide form: both factors in 16 bits ------------------------------------------------ */
 
-ALWAYS_INLINE void add_wide_terms(const int rows, strip_sums sums, const char *a,
+ALWAYS_INLINE void add_wide_terms(const int rows, int panels, strip_sums sums, const char *a,
                                   integer_product *p) {
+  (void)panels;
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++) {
-    prefetch_next(&p->by_step);
+    prefetch_next(&p->by_step, 1);
     UNROLLED for (int pair = 0; pair < INTEGER_STEP / 2; pair++, a += 4, b += PANEL_BYTES) {
       words left = load_words(b), right = load_words(b + VECTOR_BYTES);
       UNROLLED for (int row = 0; row < rows; row++) {
@@ -82,7 +162,7 @@ ALWAYS_INLINE void add_wide_terms(const int rows, strip_sums sums, const char *a
   }
 }
 
-static void multiply_wide(const integer_product *p) { multiply_rows(add_wide_terms, p); }
+static void multiply_wide(const integer_product *p) { multiply_rows(1, add_wide_terms, p); }
 
 static void take_wide(void *out, const uint8_t *a, int64_t count, uint8_t flip) {
   INDEPENDENT for (int64_t i = 0; i < count; i++)((uint16_t *)out)[i] = a[i] ^ flip;
@@ -103,11 +183,17 @@ static int64_t pack_wide(const integer_packing *p) {
   return p->steps;
 }
 
-static const integer_form wide_form = {
-    .size = 2, .take = take_wide, .pack = pack_wide, .multiply = multiply_wide};
+static const integer_form plain_form = {.size = 2,
+                                        .strip_rows = STRIP_HEIGHT,
+                                        .panels = 1,
+                                        .take = take_wide,
+                                        .pack = pack_wide,
+                                        .multiply = multiply_wide};
+
+#endif
 
 /* ---- The narrow form: both factors in 8 bits ----------------------------------------------- */
-#if defined(__AVX2__)
+#if VECTOR_BYTES > 16 && !defined(WITH_VNNI)
 
 /* Four products are added in 16 bits before they are widened, which nearly doubles the rate. The
  * left factors are at most 255, so nothing can saturate or wrap if the positive right factors of
@@ -115,30 +201,31 @@ static const integer_form wide_form = {
  * does not fit is left for a further step over the same terms. */
 #define ROOM 128
 
-ALWAYS_INLINE void add_narrow_terms(const int rows, strip_sums sums, const char *a,
+ALWAYS_INLINE void add_narrow_terms(const int rows, int panels, strip_sums sums, const char *a,
                                     integer_product *p) {
+  (void)panels;
   const words ones = 0x00010001 + (words){0};
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++, b += 2 * PANEL_BYTES) {
-    prefetch_next(&p->by_step);
+    prefetch_next(&p->by_step, 1);
     const char *terms = a + p->terms[step];
     UNROLLED for (int row = 0; row < rows; row++) {
-      __m256i early = (__m256i)repeat_word(terms + row * p->a_pitch);
-      __m256i late = (__m256i)repeat_word(terms + row * p->a_pitch + 4);
+      words early = repeat_word(terms + row * p->a_pitch);
+      words late = repeat_word(terms + row * p->a_pitch + 4);
       UNROLLED for (int half = 0; half < 2; half++) {
-        const __m256i *factors = (const __m256i *)b + 2 * half;
-        __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16(early, factors[0]),
-                                         _mm256_maddubs_epi16(late, factors[1]));
+        const words *factors = (const words *)b + 2 * half;
+        shorts fours = add_byte_pairs(early, factors[0]) + add_byte_pairs(late, factors[1]);
         accumulate(&sums[row][half], add_pairs((words)fours, ones));
       }
     }
   }
 }
 
-static void multiply_narrow(const integer_product *p) { multiply_rows(add_narrow_terms, p); }
+static void multiply_narrow(const integer_product *p) { multiply_rows(1, add_narrow_terms, p); }
 
-static void take_narrow(void *out, const uint8_t *a, int64_t count, uint8_t flip) {
-  INDEPENDENT for (int64_t i = 0; i < count; i++)((uint8_t *)out)[i] = a[i] ^ flip;
+ALWAYS_INLINE mask clamped(mask x, mask low, mask high) {
+  x = (mask)choose(x < low, (floats)low, (floats)x);
+  return (mask)choose(x > high, (floats)high, (floats)x);
 }
 
 /* Takes from one step's factors of LANES columns as much as fits, and returns it in two vectors. */
@@ -149,8 +236,7 @@ ALWAYS_INLINE void take_what_fits(mask left[INTEGER_STEP], words taken[2]) {
     UNROLLED for (int i = 0; i < 4; i++) {
       int vector = i / 2, byte = 2 * four + i % 2;
       mask *factor = &left[4 * vector + byte];
-      mask part = (mask)_mm256_min_epi32(_mm256_max_epi32((__m256i)*factor, (__m256i)below),
-                                         (__m256i)above);
+      mask part = clamped(*factor, below, above);
       above -= part & (part > 0);
       below -= part & (part < 0);
       *factor -= part;
@@ -179,7 +265,7 @@ static int64_t pack_narrow(const integer_packing *p) {
         take_what_fits(left[half], taken[half]);
         for (int i = 0; i < INTEGER_STEP; i++) rest |= left[half][i];
       }
-      is_done = _mm256_testz_si256((__m256i)rest, (__m256i)rest);
+      is_done = !any_lane(rest != 0);
       if (!p->panel) continue;
       memcpy(p->panel + made * (int64_t)sizeof taken, taken, sizeof taken);
       p->terms[made] = (int32_t)(p->first_term + step * INTEGER_STEP);
@@ -188,8 +274,12 @@ static int64_t pack_narrow(const integer_packing *p) {
   return made;
 }
 
-static const integer_form narrow_form = {
-    .size = 1, .take = take_narrow, .pack = pack_narrow, .multiply = multiply_narrow};
+static const integer_form narrow_form = {.size = 1,
+                                         .strip_rows = STRIP_HEIGHT,
+                                         .panels = 1,
+                                         .take = take_bytes,
+                                         .pack = pack_narrow,
+                                         .multiply = multiply_narrow};
 #define NARROW_FORM &narrow_form
 #else
 #define NARROW_FORM NULL
@@ -231,7 +321,7 @@ static void filter(uint32_t *sums, const uint32_t *start, const uint8_t *const p
   }
 }
 
-const integer_routines SIMD(integers) = {.wide = &wide_form,
+const integer_routines SIMD(integers) = {.plain = &plain_form,
                                          .narrow = NARROW_FORM,
                                          .sum_row = sum_row,
                                          .subtract_outer = subtract_outer,

@@ -48,10 +48,12 @@
 #define IS_NAN(x) ((x) != (x))
 
 #define PANEL_BYTES (2 * VECTOR_BYTES)
+#define LINE_BYTES 64
 
 copy_routine SIMD(copy);
 pack_routine SIMD(pack);
 unfold_routine SIMD(unfold);
+gather_routine SIMD(gather_windows);
 extern map_routine *const SIMD(conversions)[TYPE_COUNT][TYPE_COUNT];
 extern map_routine *const *const SIMD(maps)[COMPUTE_TYPE_COUNT];
 extern map_routine *const SIMD(moves)[17];

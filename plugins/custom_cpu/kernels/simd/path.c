@@ -1,10 +1,6 @@
 #include "kernels/simd/internal.h"
 
-#define QUOTE(text) #text
-#define NAME_OF(path) QUOTE(path)
-
 const simd_path SIMD(path) = {
-    .name = NAME_OF(SIMD_PATH),
     .copy = SIMD(copy),
     .conversions = SIMD(conversions),
     .maps = SIMD(maps),
@@ -17,6 +13,7 @@ const simd_path SIMD(path) = {
     .products = SIMD(products),
     .pack = SIMD(pack),
     .unfold = SIMD(unfold),
+    .gather_windows = SIMD(gather_windows),
     .windows = SIMD(windows),
     .integers = &SIMD(integers),
     .quantising = &SIMD(quantising),

@@ -144,23 +144,26 @@ typedef struct {
 /* ---- Matrix products ----------------------------------------------------------------------- */
 
 #define STRIP_ROWS 6
-#define PREFETCH_TERMS 32
+#define STRIP_BYTES                                                            \
+  256 /* a whole number of the blocks of columns that `strip` computes at once \
+       */
 #define SWEEP_BYTES 4096
 #define DOT_COLUMNS 4 /* what `dots` computes at once */
 
-/* For every PREFETCH_TERMS rows of each panel, `strip` prefetches `lines` cache lines, `pitch`
- * bytes apart, and moves `next` on by `step`, until it reaches `end`. Those two are numbers,
- * because they may pass the end of any array. */
+/* An address that moves on as it is prefetched. It is a number, since it may pass any array's end.
+ */
 typedef struct {
-  uintptr_t next, end;
-  int64_t lines, pitch, step;
-} prefetch_plan;
+  uintptr_t address;
+  int64_t stride;
+} prefetch_walk;
 
-/* c = a @ b + addend. The rows of a, c and addend are dense. Pitches are in bytes. */
+/* c = a @ b + addend + row_bias + residual, or its ReLU. The rows of all but b are dense. Pitches
+ * are in bytes. */
 typedef struct {
   int64_t rows, columns, depth;
   const char *a;
   int64_t a_pitch;
+  const char *const *a_rows; /* for `strip`: NULL, or each row's address in place of those two */
   const char *b;
   int64_t b_pitch;     /* from one row of b to the next; for `dots`, from one column */
   int64_t panel_pitch; /* from one panel of b to the next */
@@ -168,25 +171,45 @@ typedef struct {
   int64_t c_pitch;
   const char *addend; /* NULL, a bias with a pitch of 0, a matrix, or c itself */
   int64_t addend_pitch;
-  const char *row_bias; /* NULL, or one more addend for each row */
-  prefetch_plan ahead;
+  const char *row_bias; /* NULL, or one addend for each row */
+  const char *residual; /* NULL, or a matrix */
+  int64_t residual_pitch;
+  bool rectifies;
+  /* What `strip` fetches into the L2 cache while the arithmetic goes on: a walk that takes a step
+   * for every STRIP_BYTES of b that are read, and what lies `next_a` bytes from each term of a. */
+  prefetch_walk ahead;
+  int64_t next_a;
 } product;
+
+typedef void product_routine(const product *operands);
 
 typedef struct {
   /* For at most STRIP_ROWS rows. b is a sequence of panels whose rows are `panel_bytes` wide.
-   * The last panel is read in full, even if it has fewer columns. */
-  void (*strip)(const product *operands);
-  /* For so few terms that starting is the main cost. b has dense rows; there is no row_bias. */
-  void (*small)(const product *operands);
+   * The last panel may be read in full, even if it has fewer columns. */
+  product_routine *strip;
+  /* For so few terms that starting is the main cost. b has dense rows. It takes only an addend. */
+  product_routine *small;
   /* For one row, and whole panels of at most SWEEP_BYTES in all. b has dense rows. */
-  void (*sweep)(const product *operands);
+  product_routine *sweep;
   /* For a b whose columns are dense. NULL for integers. */
-  void (*dots)(const product *operands);
+  product_routine *dots;
 } product_routines;
 
-/* Copies `depth` dense rows, `pitch` bytes apart, into `panels` consecutive dense panels. */
-typedef void pack_routine(char *packed, const char *b, int64_t pitch, int64_t depth,
-                          int64_t panels);
+/* bfloat16 products with float32 sums. An element of a or b is a pair of neighbouring terms, the
+ * first in the low half, and `depth` counts pairs. */
+#define PAIR_BYTES 4
+typedef struct {
+  /* The CPU's instruction treats subnormal factors and sums as zero. `strip` is therefore only for
+   * factors in which `has_tiny` finds nothing, and `exact_strip` is for the others. */
+  product_routine *strip, *exact_strip;
+  bool (*has_tiny)(const void *pairs, int64_t count);
+  /* Makes panels of the pairs of b's rows. Zeros fill up the last pair and the last panel. */
+  void (*pack)(char *packed, int64_t panel_pitch, const tile *b, int64_t terms, int64_t columns);
+} pair_routines;
+
+/* Copies `depth` dense rows, `pitch` bytes apart, into `panels` dense panels. */
+typedef void pack_routine(char *packed, int64_t panel_pitch, const char *b, int64_t pitch,
+                          int64_t depth, int64_t panels);
 
 /* ---- Sliding windows ----------------------------------------------------------------------- */
 
@@ -211,6 +234,19 @@ typedef struct {
 /* Writes a piece of that matrix as one panel. Zeros follow its `columns`. */
 typedef void unfold_routine(char *panel, const unfolding *matrix, const char *images, int64_t row,
                             int64_t rows, int64_t column, int64_t columns);
+
+/* Dense images with their channels last, seen as a matrix that has a row for each image and window:
+ * `tap_bytes` of the pixel under each tap in turn. */
+typedef struct {
+  window shape;
+  const char *images;
+  int64_t pixel_bytes, tap_bytes;
+  uint8_t padding; /* each of its bytes */
+} window_rows;
+
+/* Writes `count` rows of that matrix. */
+typedef void gather_routine(const tile *out, const window_rows *matrix, int64_t first,
+                            int64_t count);
 
 /* Some rows of windows, over as many planes as a panel is wide. Each buffer is a panel with a row
  * for each pixel, window or tap. Vectors thus run across planes, and are full whatever the planes'
@@ -249,28 +285,23 @@ typedef struct {
 
 /* These multiply an unsigned a by a signed b, exactly. Stored bytes become such by an exclusive or
  * with `flip`. A panel has as many columns as one of float32, and is a sequence of steps. */
-#define INTEGER_STEP 8 /* terms */
-#define INTEGER_STRIP_ROWS 4
+#define INTEGER_STEP 8            /* terms */
 #define INTEGER_BLOCK_COLUMNS 64  /* from one row of sums to the next */
 #define INTEGER_FILTER_COLUMNS 16 /* what `filter` computes at once */
 
+/* sums = start + a @ panels, for their full width. */
 typedef struct {
-  uintptr_t address;
-  int64_t stride;
-} prefetch_walk;
-
-/* sums = start + a @ panel, for the panel's full width. */
-typedef struct {
-  int64_t rows, steps;
-  const char *a; /* as `take` leaves it */
+  int64_t rows, panels, steps; /* the steps of each panel */
+  const char *a;               /* as `take` leaves it */
   int64_t a_pitch;
-  const char *panel;
+  const char *panel;    /* the first; the next follows it */
   const int32_t *terms; /* in the narrow form, the first term of each step */
   const uint32_t *start;
   uint32_t *sums;
-  /* Prefetches, as numbers because they may pass the end of any array: one that moves on with each
-   * step of each strip, and two that move on with each row. */
+  /* One walk moves on with each step of each panel and strip. Two more fetch `row_lines` lines for
+   * each row. */
   prefetch_walk by_step, by_row[2];
+  int row_lines;
 } integer_product;
 
 /* A piece of a panel. */
@@ -284,15 +315,17 @@ typedef struct {
 } integer_packing;
 
 typedef struct {
-  int size; /* of an element of either factor */
+  int size;               /* of an element of either factor */
+  int strip_rows, panels; /* that `multiply` computes at once; it takes no more panels */
   void (*take)(void *out, const uint8_t *a, int64_t count, uint8_t flip);
   int64_t (*pack)(const integer_packing *piece); /* returns the steps that it made */
   void (*multiply)(const integer_product *operands);
 } integer_form;
 
 typedef struct {
-  /* The narrow form is faster, but large values of b take further steps. It may be NULL. */
-  const integer_form *wide, *narrow;
+  /* The plain form has one step for every INTEGER_STEP terms. The narrow one is faster, but large
+   * values of b take further steps. It may be NULL. */
+  const integer_form *plain, *narrow;
   uint32_t (*sum_row)(const uint8_t *a, int64_t count, uint8_t flip);
   /* sums[i][j] -= by_row[i] * by_column[j] */
   void (*subtract_outer)(uint32_t *sums, const uint32_t *by_row, const uint32_t *by_column,
@@ -310,20 +343,38 @@ typedef struct {
   bool has_nan;
 } value_range;
 
+/* What becomes of a band of sums: sums[i][j] * scales[j] + bias[j]. */
+typedef struct {
+  const uint32_t *sums;
+  int64_t rows, columns;
+  const float *scales, *bias; /* each has INTEGER_BLOCK_COLUMNS elements */
+} scaled_sums;
+
+/* From a number of steps, which is not NaN, to a stored byte: it is rounded, raised to `lowest`,
+ * added to `zero`, saturated to 0..255, and then has `flip` applied. */
+typedef struct {
+  int lowest;
+  uint8_t zero, flip;
+} byte_rounding;
+
+/* How a quantised op is given its parameters. With the last two, a routine reads only the first
+ * element of each. */
+typedef enum { FOR_EACH_ELEMENT, ONE_SCALE_AND_ZERO, ONE_SCALE, SCALING_COUNT } scaling;
+
 typedef struct {
   /* By the integer type. The inputs are x, its scales and its zero points. */
-  map_routine *quantise[TYPE_COUNT], *dequantise[TYPE_COUNT];
+  map_routine *quantise[TYPE_COUNT][SCALING_COUNT], *dequantise[TYPE_COUNT][SCALING_COUNT];
   void (*extend_range)(value_range *range, const float *x, int64_t count);
-  /* out[i][j] = sums[i][j] * scales[j] + bias[j] + addend[i][j]. Both tiles have dense rows, and
-   * `addend` may be NULL. */
-  void (*rescale)(const tile *out, const uint32_t *sums, const float *scales, const float *bias,
-                  const tile *addend, int64_t rows, int64_t columns);
+  /* Writes the floats, plus `addend` unless that is NULL. Both tiles have dense rows. */
+  void (*rescale)(const tile *out, const scaled_sums *values, const tile *addend);
+  /* Writes them as bytes, in dense rows. */
+  void (*requantise)(const tile *out, const scaled_sums *values, byte_rounding rounding);
 } quantising_routines;
 
 /* ---- A path -------------------------------------------------------------------------------- */
 
 /* Tables are indexed by compute type and then by op, and hold NULL where an op has no meaning. */
-typedef struct simd_path {
+typedef struct {
   const char *name;
   copy_routine *copy;
   /* [from][to]: among the compute types, and between each other type and its compute type. */
@@ -335,14 +386,19 @@ typedef struct simd_path {
   norm_routine *const (*norms)[NORM_COUNT];
   const attention_routines *const *attentions;
   const product_routines *const *products;
+  const pair_routines *pairs; /* NULL if the CPU has no bfloat16 products */
   pack_routine *pack;
   unfold_routine *unfold;
+  gather_routine *gather_windows;
   const window_routines *const *windows;
   const integer_routines *integers;
   const quantising_routines *quantising;
   int panel_bytes;
 } simd_path;
 
-extern const simd_path portable_path, avx2_path;
+extern const simd_path portable_path, avx2_path, avx512_path;
+/* What the extensions of AVX-512 change in its path. */
+extern const integer_routines avx512_vnni_integers;
+extern const pair_routines avx512_bf16_pairs;
 
 #endif

@@ -1,13 +1,11 @@
 /* The register-blocked cores of matrix products. */
-#include "kernels/simd/internal.h"
+#include "kernels/simd/strip.h"
 
 #define DOT_ROWS 3
-#define LINE_BYTES 64
 #define SWEEP_TERMS 4
 
 #define E T_WRAPPING /* an element */
 #define V TYPED(vector)
-#define V_LANES (VECTOR_BYTES / (int)sizeof(E))
 
 #define TEMPLATE "kernels/simd/product_template.h"
 #include "kernels/simd/each_type.h"

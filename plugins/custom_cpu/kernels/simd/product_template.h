@@ -2,23 +2,12 @@
 
 typedef E V __attribute__((vector_size(VECTOR_BYTES), aligned(1)));
 
-/* Writes `count` sums, with their addends, to c from [row, column] on. */
-__attribute__((noinline)) static void TYPED(finish)(const product *p, int64_t row, int64_t column,
-                                                    const E *sums, int64_t count) {
-  E *c = (E *)(p->c + row * p->c_pitch) + column;
-  const E *addend = p->addend ? (const E *)(p->addend + row * p->addend_pitch) + column : NULL;
-  for (int64_t i = 0; i < count; i++) c[i] = addend ? sums[i] + addend[i] : sums[i];
-  for (int64_t i = 0; p->row_bias && i < count; i++) c[i] += ((const E *)p->row_bias)[row];
-}
-
-/* Left to itself, GCC mixes the steps of several terms, runs out of registers, and keeps a sum in
- * memory. The whole loop then waits for that one. */
 ALWAYS_INLINE V TYPED(multiply_add)(V sum, V x, V y) {
-#if T_IS_FLOAT && defined(__AVX2__)
+#if T_IS_FLOAT && defined(ADD_PRODUCT_WITH)
   if (sizeof(E) == sizeof(float)) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+    ADD_PRODUCT_WITH("vfmadd231ps", sum, x, y);
   } else {
-    __asm__ volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+    ADD_PRODUCT_WITH("vfmadd231pd", sum, x, y);
   }
   return sum;
 #else
@@ -26,93 +15,9 @@ ALWAYS_INLINE V TYPED(multiply_add)(V sum, V x, V y) {
 #endif
 }
 
-/* Twelve sums, two vectors of b and one element of a fit in sixteen registers. */
-ALWAYS_INLINE void TYPED(add_term)(const int rows, V sums[][2], const char *a, int64_t a_pitch,
-                                   const char *b) {
-  V left = ((const V *)b)[0], right = ((const V *)b)[1];
-  UNROLLED for (int row = 0; row < rows; row++) {
-    V factor = *(const E *)(a + row * a_pitch) - (V){0};
-    sums[row][0] = TYPED(multiply_add)(sums[row][0], factor, left);
-    sums[row][1] = TYPED(multiply_add)(sums[row][1], factor, right);
-  }
-}
-
-ALWAYS_INLINE void TYPED(strip_of)(const int rows, int64_t b_pitch, const product *operands) {
-  const product p = *operands; /* a copy, which stores to c cannot change */
-  const char *panel = p.b;
-  bool has_own_addends = p.addend && p.addend != p.c && p.addend_pitch != 0;
-  uintptr_t ahead = p.ahead.next;
-  for (int64_t column = 0; column < p.columns; column += 2 * V_LANES, panel += p.panel_pitch) {
-    V sums[STRIP_ROWS][2];
-    UNROLLED for (int row = 0; row < rows; row++) {
-      sums[row][0] = sums[row][1] = (V){0};
-      __builtin_prefetch((E *)(p.c + row * p.c_pitch) + column);
-      if (has_own_addends)
-        __builtin_prefetch((const E *)(p.addend + row * p.addend_pitch) + column);
-    }
-    const char *a = p.a, *b = panel;
-    for (int64_t left = p.depth; left > 0; left -= PREFETCH_TERMS) {
-      if (ahead < p.ahead.end) {
-        for (int64_t line = 0; line < p.ahead.lines; line++) {
-          __builtin_prefetch((const void *)(ahead + (uintptr_t)(line * p.ahead.pitch)));
-        }
-        ahead += (uintptr_t)p.ahead.step;
-      }
-      const char *end = a + (left < PREFETCH_TERMS ? left : PREFETCH_TERMS) * sizeof(E);
-#if T_IS_FLOAT
-      for (int64_t quads = (end - a) / (4 * sizeof(E)); quads > 0; quads--) {
-        UNROLLED for (int i = 0; i < 4; i++, a += sizeof(E), b += b_pitch) {
-          TYPED(add_term)(rows, sums, a, p.a_pitch, b);
-        }
-      }
-#endif
-      for (; a < end; a += sizeof(E), b += b_pitch) TYPED(add_term)(rows, sums, a, p.a_pitch, b);
-    }
-    if (p.columns - column < 2 * V_LANES) {
-      V edge[STRIP_ROWS][2];
-      UNROLLED for (int row = 0; row < rows; row++) {
-        edge[row][0] = sums[row][0];
-        edge[row][1] = sums[row][1];
-      }
-      for (int row = 0; row < rows; row++) {
-        TYPED(finish)(operands, row, column, (const E *)edge[row], p.columns - column);
-      }
-      return;
-    }
-    UNROLLED for (int row = 0; row < rows; row++) {
-      if (p.addend) {
-        const V *addend = (const V *)((const E *)(p.addend + row * p.addend_pitch) + column);
-        sums[row][0] += addend[0];
-        sums[row][1] += addend[1];
-      }
-      if (p.row_bias) {
-        sums[row][0] += ((const E *)p.row_bias)[row];
-        sums[row][1] += ((const E *)p.row_bias)[row];
-      }
-    }
-    /* Last, because a load waits for an earlier store that is a whole number of pages away. */
-    UNROLLED for (int row = 0; row < rows; row++) {
-      V *c = (V *)((E *)(p.c + row * p.c_pitch) + column);
-      c[0] = sums[row][0];
-      c[1] = sums[row][1];
-    }
-  }
-}
-
-static void TYPED(strip)(const product *p) {
-  if (T_IS_FLOAT && p->rows == STRIP_ROWS && p->b_pitch == PANEL_BYTES) { /* nearly all the work */
-    TYPED(strip_of)(STRIP_ROWS, PANEL_BYTES, p);
-    return;
-  }
-  switch (p->rows) {
-    case 1: TYPED(strip_of)(1, p->b_pitch, p); break;
-    case 2: TYPED(strip_of)(2, p->b_pitch, p); break;
-    case 3: TYPED(strip_of)(3, p->b_pitch, p); break;
-    case 4: TYPED(strip_of)(4, p->b_pitch, p); break;
-    case 5: TYPED(strip_of)(5, p->b_pitch, p); break;
-    default: TYPED(strip_of)(STRIP_ROWS, p->b_pitch, p); break;
-  }
-}
+#define SPREAD(from) (*(const E *)(from) - (V){0})
+#define IS_TUNED T_IS_FLOAT
+#include "kernels/simd/strip_template.h"
 
 ALWAYS_INLINE void TYPED(add_rows)(const int terms, V *restrict sums, int64_t vectors, const E *a,
                                    const char *b, int64_t b_pitch) {

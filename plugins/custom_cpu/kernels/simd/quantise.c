@@ -1,25 +1,38 @@
 /* Between floats and 8-bit integers. */
+#include <math.h>
+
 #include "kernels/simd/bytes.h"
 #include "kernels/simd/functions.h"
 #include "kernels/simd/internal.h"
 
 #define GROUP (4 * LANES)
 
-/* An int8 is made as a uint8 with its top bit flipped. */
+/* Rounds numbers of steps, which are within 2^22, to nearest even, and adds the zero point. */
+ALWAYS_INLINE mask level_of(floats steps, words zero) {
+  const floats shift = splat(ROUNDING_SHIFT);
+  return (mask)((words)(steps + shift) + (zero - (words)shift));
+}
+
+/* ---- Quantising. An int8 is made as a uint8 with its top bit flipped. ---------------------- */
+
+ALWAYS_INLINE mask quantised(floats x, floats scale, words zero) {
+  const floats far = splat(256); /* which always saturates */
+  floats steps = x / scale;
+  return level_of(at_most(at_least((floats)((mask)steps & ~IS_NAN(steps)), -far), far), zero);
+}
+
 ALWAYS_INLINE void quantise_group(uint8_t *out, const float *x, const float *scales,
                                   const uint8_t *zeros, uint8_t flip) {
-  const floats shift = splat(ROUNDING_SHIFT), far = splat(256); /* which always saturates */
   mask levels[4];
   UNROLLED for (int i = 0; i < 4; i++) {
-    floats steps = load(x + i * LANES) / load(scales + i * LANES);
-    steps = at_most(at_least((floats)((mask)steps & ~IS_NAN(steps)), -far), far);
     words zero = widen_unsigned(zeros + i * LANES) ^ flip;
-    levels[i] = (mask)((words)(steps + shift) - (words)shift + zero);
+    levels[i] = quantised(load(x + i * LANES), load(scales + i * LANES), zero);
   }
   store_saturated(out, levels, flip);
 }
 
-ALWAYS_INLINE void quantise(uint8_t *out, const void *const in[], int64_t count, uint8_t flip) {
+ALWAYS_INLINE void quantise_each(uint8_t *out, const void *const in[], int64_t count,
+                                 uint8_t flip) {
   const float *x = in[0], *scales = in[1];
   const uint8_t *zeros = in[2];
   int64_t i = 0;
@@ -36,26 +49,104 @@ ALWAYS_INLINE void quantise(uint8_t *out, const void *const in[], int64_t count,
   memcpy(out + i, last, left);
 }
 
-static void quantise_int8(void *out, const void *const in[], int64_t count) {
-  quantise(out, in, count, 0x80);
+/* Division is slow. The product with the reciprocal differs from the rounded quotient by less than
+ * 2^-22 of its size, so below 256 both round alike unless they are this near to a tie. */
+#define NEAR_TIE 0x1p-13f
+
+/* False if the group needs division, as one with a NaN does. */
+ALWAYS_INLINE bool multiply_group(mask levels[4], const float *x, floats reciprocal, words zero) {
+  const floats shift = splat(ROUNDING_SHIFT), far = splat(256);
+  words furthest = {0}; /* as bits, which grow with the size, up to NaN */
+  UNROLLED for (int i = 0; i < 4; i++) {
+    floats steps = at_most(at_least(load(x + i * LANES) * reciprocal, -far), far);
+    furthest = larger_words(furthest, (words)magnitude(steps - ((steps + shift) - shift)));
+    levels[i] = level_of(steps, zero);
+  }
+  return !any_lane((mask)furthest > (mask)splat(0.5f - NEAR_TIE));
 }
 
-static void quantise_uint8(void *out, const void *const in[], int64_t count) {
-  quantise(out, in, count, 0);
+ALWAYS_INLINE void quantise_alike(uint8_t *out, const float *x, int64_t count, float scale,
+                                  uint8_t zero_point, uint8_t flip) {
+  const bool multiplies = fabsf(scale) > 0x1p-100f && fabsf(scale) < 0x1p100f;
+  const floats reciprocal = splat(1 / scale);
+  const words zero = (uint32_t)(zero_point ^ flip) + (words){0};
+  mask levels[4];
+  int64_t at = 0;
+  for (; at + GROUP <= count; at += GROUP) {
+    if (__builtin_expect(!multiplies || !multiply_group(levels, x + at, reciprocal, zero), 0)) {
+      UNROLLED for (int i = 0; i < 4; i++) {
+        levels[i] = quantised(load(x + at + i * LANES), splat(scale), zero);
+      }
+    }
+    store_saturated(out + at, levels, flip);
+  }
+  if (at == count) return;
+  float last_x[GROUP] = {0};
+  uint8_t last[GROUP];
+  memcpy(last_x, x + at, (size_t)(count - at) * sizeof *x);
+  for (int i = 0; i < 4; i++) levels[i] = quantised(load(last_x + i * LANES), splat(scale), zero);
+  store_saturated(last, levels, flip);
+  memcpy(out + at, last, (size_t)(count - at));
 }
 
-#define DEQUANTISE(name, In)                                           \
-  static void name(void *out, const void *const in[], int64_t count) { \
-    const In *x = in[0], *zeros = in[2];                               \
-    const float *scales = in[1];                                       \
-    INDEPENDENT for (int64_t i = 0; i < count; i++) {                  \
-      ((float *)out)[i] = (float)(x[i] - zeros[i]) * scales[i];        \
-    }                                                                  \
+#define QUANTISE(name, flip)                                                                 \
+  static void name##_each(void *out, const void *const in[], int64_t count) {                \
+    quantise_each(out, in, count, flip);                                                     \
+  }                                                                                          \
+  static void name##_alike(void *out, const void *const in[], int64_t count) {               \
+    quantise_alike(out, in[0], count, *(const float *)in[1], *(const uint8_t *)in[2], flip); \
+  }                                                                                          \
+  static void name##_around_zero(void *out, const void *const in[], int64_t count) {         \
+    name##_alike(out, (const void *[]){in[0], in[1], &(uint8_t){0}}, count);                 \
   }
 
-DEQUANTISE(dequantise_int8, int8_t)
-DEQUANTISE(dequantise_uint8, uint8_t)
-DEQUANTISE(dequantise_int32, int32_t)
+QUANTISE(quantise_int8, 0x80)
+QUANTISE(quantise_uint8, 0)
+
+/* ---- Dequantising -------------------------------------------------------------------------- */
+
+/* `flip` makes the bytes unsigned. */
+ALWAYS_INLINE void dequantise_bytes(float *y, const uint8_t *x, int64_t count, float scale,
+                                    uint8_t zero_point, uint8_t flip) {
+  int32_t zero = zero_point ^ flip;
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + LANES <= count; i += LANES) {
+    mask steps = (mask)(widen_unsigned(x + i) ^ flip) - zero;
+    store(y + i, __builtin_convertvector(steps, floats) * scale);
+  }
+  for (; i < count; i++) y[i] = (float)((x[i] ^ flip) - zero) * scale;
+}
+
+#define DEQUANTISE_EACH(name, In)                                             \
+  static void name##_each(void *out, const void *const in[], int64_t count) { \
+    const In *x = in[0], *zeros = in[2];                                      \
+    const float *scales = in[1];                                              \
+    INDEPENDENT for (int64_t i = 0; i < count; i++) {                         \
+      ((float *)out)[i] = (float)(x[i] - zeros[i]) * scales[i];               \
+    }                                                                         \
+  }
+
+#define DEQUANTISE(name, In, flip)                                                             \
+  DEQUANTISE_EACH(name, In)                                                                    \
+  static void name##_alike(void *out, const void *const in[], int64_t count) {                 \
+    dequantise_bytes(out, in[0], count, *(const float *)in[1], *(const uint8_t *)in[2], flip); \
+  }                                                                                            \
+  static void name##_around_zero(void *out, const void *const in[], int64_t count) {           \
+    dequantise_bytes(out, in[0], count, *(const float *)in[1], 0, flip);                       \
+  }
+
+DEQUANTISE(dequantise_int8, int8_t, 0x80)
+DEQUANTISE(dequantise_uint8, uint8_t, 0)
+DEQUANTISE_EACH(dequantise_int32, int32_t)
+
+static void dequantise_int32_around_zero(void *out, const void *const in[], int64_t count) {
+  const int32_t *x = in[0];
+  float scale = *(const float *)in[1];
+  INDEPENDENT for (int64_t i = 0; i < count; i++)((float *)out)[i] = (float)x[i] * scale;
+}
+
+/* ---- Ranges -------------------------------------------------------------------------------- */
 
 #define CHAINS 4 /* of comparisons at once, which hides their latency */
 
@@ -84,25 +175,70 @@ static void extend_range(value_range *range, const float *x, int64_t count) {
   }
   range->low = -largest_lane(-lows[0]);
   range->high = largest_lane(highs[0]);
-  range->has_nan |= sum_of_lanes(choose(unordered, splat(1), splat(0))) > 0;
+  range->has_nan |= any_lane(unordered);
 }
 
-static void rescale(const tile *out, const uint32_t *sums, const float *scales, const float *bias,
-                    const tile *addend, int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; row++, sums += INTEGER_BLOCK_COLUMNS) {
+/* ---- The sums of a product ----------------------------------------------------------------- */
+
+ALWAYS_INLINE floats scaled(const scaled_sums *s, const uint32_t *sums, int64_t column) {
+  floats exact = __builtin_convertvector((mask)load(sums + column), floats);
+  return exact * load(s->scales + column) + load(s->bias + column);
+}
+
+static void rescale(const tile *out, const scaled_sums *values, const tile *addend) {
+  const scaled_sums s = *values; /* a copy, which no store can change */
+  for (int64_t row = 0; row < s.rows; row++) {
+    const uint32_t *sums = s.sums + row * INTEGER_BLOCK_COLUMNS;
     float *y = (float *)(out->data + row * out->row_stride);
     const float *more = addend ? (const float *)(addend->data + row * addend->row_stride) : NULL;
-    INDEPENDENT for (int64_t i = 0; i < columns; i++) {
-      float value = (float)(int32_t)sums[i] * scales[i] + bias[i];
-      y[i] = addend ? value + more[i] : value;
+    int64_t i = 0;
+    for (; i + LANES <= s.columns; i += LANES) {
+      store(y + i, more ? scaled(&s, sums, i) + load(more + i) : scaled(&s, sums, i));
+    }
+    if (i == s.columns) continue;
+    floats last = scaled(&s, sums, i);
+    if (more) last += load_first(more + i, s.columns - i, splat(0));
+    store_first(y + i, s.columns - i, last);
+  }
+}
+
+static void requantise(const tile *out, const scaled_sums *values, byte_rounding rounding) {
+  const scaled_sums s = *values;
+  const tile to = *out;
+  const floats low = splat((float)rounding.lowest), high = splat(256);
+  const words zero = (uint32_t)rounding.zero + (words){0};
+  for (int64_t column = 0; column < s.columns; column += GROUP) {
+    floats scales[4], bias[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+      scales[i] = load(s.scales + column + i * LANES);
+      bias[i] = load(s.bias + column + i * LANES);
+    }
+    for (int64_t row = 0; row < s.rows; row++) {
+      mask levels[4];
+      UNROLLED for (int i = 0; i < 4; i++) {
+        mask sums = (mask)load(s.sums + row * INTEGER_BLOCK_COLUMNS + column + i * LANES);
+        floats steps = __builtin_convertvector(sums, floats) * scales[i] + bias[i];
+        levels[i] = level_of(at_most(at_least(steps, low), high), zero);
+      }
+      uint8_t *bytes = (uint8_t *)to.data + row * to.row_stride + column, last[GROUP];
+      bool is_whole = column + GROUP <= s.columns;
+      store_saturated(is_whole ? bytes : last, levels, rounding.flip);
+      if (!is_whole) memcpy(bytes, last, (size_t)(s.columns - column));
     }
   }
 }
 
+#define SCALINGS(name)                  \
+  {[FOR_EACH_ELEMENT] = name##_each,    \
+   [ONE_SCALE_AND_ZERO] = name##_alike, \
+   [ONE_SCALE] = name##_around_zero}
+
 const quantising_routines SIMD(quantising) = {
-    .quantise = {[TYPE_INT8] = quantise_int8, [TYPE_UINT8] = quantise_uint8},
-    .dequantise = {[TYPE_INT8] = dequantise_int8,
-                   [TYPE_UINT8] = dequantise_uint8,
-                   [TYPE_INT32] = dequantise_int32},
+    .quantise = {[TYPE_INT8] = SCALINGS(quantise_int8), [TYPE_UINT8] = SCALINGS(quantise_uint8)},
+    .dequantise = {[TYPE_INT8] = SCALINGS(dequantise_int8),
+                   [TYPE_UINT8] = SCALINGS(dequantise_uint8),
+                   [TYPE_INT32] = {[FOR_EACH_ELEMENT] = dequantise_int32_each,
+                                   [ONE_SCALE] = dequantise_int32_around_zero}},
     .extend_range = extend_range,
-    .rescale = rescale};
+    .rescale = rescale,
+    .requantise = requantise};

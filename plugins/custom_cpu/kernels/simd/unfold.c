@@ -2,11 +2,7 @@
 #include <string.h>
 
 #include "kernels/simd/internal.h"
-
-/* A column of the matrix: one window of one image. */
-typedef struct {
-  int64_t image, down, across;
-} position;
+#include "kernels/simd/positions.h"
 
 /* A row of the matrix: one tap of one plane. */
 typedef struct {
@@ -21,7 +17,8 @@ typedef struct {
   int64_t offsets[LANES]; /* in bytes */
 } corners;
 
-ALWAYS_INLINE corners next_corners(const unfolding *matrix, position *at, int count, int size) {
+ALWAYS_INLINE corners next_corners(const unfolding *matrix, window_position *at, int count,
+                                   int size) {
   const window_axis *down = &matrix->shape.down, *across = &matrix->shape.across;
   corners found;
   found.count = count;
@@ -31,11 +28,7 @@ ALWAYS_INLINE corners next_corners(const unfolding *matrix, position *at, int co
     found.y[i] = (uint32_t)y;
     found.x[i] = (uint32_t)x;
     found.offsets[i] = at->image * matrix->image_pitch + (y * across->pixels + x) * size;
-    if (++at->across < across->windows) continue;
-    at->across = 0;
-    if (++at->down < down->windows) continue;
-    at->down = 0;
-    at->image++;
+    advance_window(at, &matrix->shape);
   }
   return found;
 }
@@ -50,14 +43,32 @@ typedef struct {
   uint32_t height, width;
 } transfer;
 
-#if defined(__AVX2__)
+#if VECTOR_BYTES > 16
+
+/* load_lanes  fills these lanes of `all`, which are zero, and reads no other
+ * permuted    lane i is lane order[i] of x */
+#if VECTOR_BYTES == 64
+ALWAYS_INLINE floats load_lanes(floats all, const float *from, mask lanes) {
+  return _mm512_mask_loadu_ps(all, _mm512_movepi32_mask((__m512i)lanes), from);
+}
+ALWAYS_INLINE floats permuted(floats x, mask order) {
+  return _mm512_permutexvar_ps((__m512i)order, x);
+}
+#else
+ALWAYS_INLINE floats load_lanes(floats all, const float *from, mask lanes) {
+  return _mm256_or_ps(all, _mm256_maskload_ps(from, (__m256i)lanes));
+}
+ALWAYS_INLINE floats permuted(floats x, mask order) {
+  return _mm256_permutevar8x32_ps(x, (__m256i)order);
+}
+#endif
 
 /* A vector is put together from masked loads, which touch no padding, and then permuted. Each
  * window is given the lane in which a load of its row would find it, so a row with a stride of s
  * takes s loads. Rows that follow each other without a gap share theirs. */
 typedef struct {
   words y, x;
-  __m256i order;
+  mask order;
   int load_count;
   int64_t offsets[LANES];
   mask lanes[LANES];
@@ -87,7 +98,7 @@ ALWAYS_INLINE void plan_gather(gather *self, const corners *from, int64_t stride
   }
   self->y = (words)load(y);
   self->x = (words)load(x);
-  self->order = (__m256i)load(order);
+  self->order = (mask)load(order);
   self->load_count = count;
   for (int i = 0; i < count; i++) self->lanes[i] = (mask)load(loads) == i;
 }
@@ -95,12 +106,12 @@ ALWAYS_INLINE void plan_gather(gather *self, const corners *from, int64_t stride
 ALWAYS_INLINE void gather_with(const int load_count, const gather *self, transfer move) {
   mask inside = (self->y + move.y < move.height) & (self->x + move.x < move.width);
   for (int64_t plane = 0; plane < move.planes; plane++) {
-    __m256 all = _mm256_setzero_ps();
+    floats all = {0};
     for (int i = 0; i < load_count; i++) {
       const float *from = (const float *)(move.from + (uintptr_t)self->offsets[i]);
-      all = _mm256_or_ps(all, _mm256_maskload_ps(from, (__m256i)(inside & self->lanes[i])));
+      all = load_lanes(all, from, inside & self->lanes[i]);
     }
-    store(move.to + plane * move.to_pitch, _mm256_permutevar8x32_ps(all, self->order));
+    store(move.to + plane * move.to_pitch, permuted(all, self->order));
     move.from += (uintptr_t)move.plane_bytes;
   }
 }
@@ -150,9 +161,9 @@ ALWAYS_INLINE void unfold_sized(char *panel, const unfolding *matrix, const char
                                 const int size) {
   const window_axis down = matrix->shape.down, across = matrix->shape.across;
   const int width = VECTOR_BYTES / size;
-  int64_t taps = down.taps * across.taps, line = column / across.windows;
+  int64_t taps = down.taps * across.taps;
   int64_t whole_planes = rows / taps, further_taps = rows % taps;
-  position at = {line / down.windows, line % down.windows, column % across.windows};
+  window_position at = position_of(&matrix->shape, column);
   tap first = {row / taps, row % taps / across.taps, row % taps % across.taps};
   transfer move = {.to_pitch = taps * PANEL_BYTES,
                    .plane_bytes = down.pixels * across.pixels * size,

@@ -4,12 +4,11 @@
 #define KERNELS_SIMD_VECTOR_H
 
 #include <stdint.h>
+#include <string.h>
 
-#if defined(__AVX2__)
+/* The build sets VECTOR_BYTES: 64 for AVX-512, 32 for AVX2, and 16 for any CPU. */
+#if VECTOR_BYTES > 16
 #include <immintrin.h>
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
 #endif
 
 #define LANES (VECTOR_BYTES / 4)
@@ -24,13 +23,68 @@ ALWAYS_INLINE floats load(const void *from) { return *(const unaligned_floats *)
 ALWAYS_INLINE void store(void *to, floats x) { *(unaligned_floats *)to = x; }
 ALWAYS_INLINE floats splat(float x) { return x - (floats){0}; }
 
+/* Four bytes in every lane. */
+ALWAYS_INLINE words repeat_word(const char *from) {
+  uint32_t word;
+  memcpy(&word, from, sizeof word);
+  return word + (words){0};
+}
+
+/* Hides a vector's history from the optimiser, at no cost. The loops that keep their sums in
+ * registers need it: compilers otherwise reorder an unrolled loop, and run out of registers. */
+#if VECTOR_BYTES == 64 ? defined(__AVX512F__) : defined(__SSE2__)
+#define PIN(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define PIN(vector) (void)0
+#endif
+
+/* sum + x * y, in the register that holds the sum. Left to themselves, compilers mix the steps of
+ * several terms and move the sums about, or run out of registers and keep one in memory. */
+#if VECTOR_BYTES == 64 ? defined(__AVX512F__) : VECTOR_BYTES == 32
+#define ADD_PRODUCT_WITH(instruction, sum, x, y) \
+  __asm__ volatile(instruction " %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y))
+#endif
+
 /* choose(m, a, b)          a where m holds, else b
  * at_least, at_most        clamp x, and keep it if it is NaN
  * first_lanes              a mask that holds in the first `count` lanes
  * load_first, store_first  touch only the first `count` floats; other lanes come from `rest`
  * load_quads               four floats from every fourth row, one group for each four lanes
  * zip_low, zip_high        interleave halves of each group of four lanes */
-#if defined(__AVX2__)
+#if VECTOR_BYTES == 64
+
+ALWAYS_INLINE floats choose(mask m, floats a, floats b) {
+  return (floats)((m & (mask)a) | (~m & (mask)b)); /* one instruction */
+}
+ALWAYS_INLINE floats at_least(floats x, floats low) { return _mm512_max_ps(low, x); }
+ALWAYS_INLINE floats at_most(floats x, floats high) { return _mm512_min_ps(high, x); }
+
+ALWAYS_INLINE mask first_lanes(int64_t count) {
+  return (mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < (int32_t)count;
+}
+ALWAYS_INLINE __mmask16 first_bits(int64_t count) {
+  return (__mmask16)(count < LANES ? (1u << count) - 1 : 0xffff);
+}
+ALWAYS_INLINE floats load_first(const float *from, int64_t count, floats rest) {
+  return _mm512_mask_loadu_ps(rest, first_bits(count), from);
+}
+ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
+  _mm512_mask_storeu_ps(to, first_bits(count), x);
+}
+
+ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
+  __m512 all = _mm512_castps128_ps512(_mm_loadu_ps((const float *)from));
+  all = _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + 4 * pitch)), 1);
+  all = _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + 8 * pitch)), 2);
+  return _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + 12 * pitch)), 3);
+}
+ALWAYS_INLINE floats zip_low(floats a, floats b) { return _mm512_unpacklo_ps(a, b); }
+ALWAYS_INLINE floats zip_high(floats a, floats b) { return _mm512_unpackhi_ps(a, b); }
+
+ALWAYS_INLINE float sum_of_lanes(floats x) { return _mm512_reduce_add_ps(x); }
+ALWAYS_INLINE float largest_lane(floats x) { return _mm512_reduce_max_ps(x); }
+
+#elif VECTOR_BYTES == 32
 
 ALWAYS_INLINE floats choose(mask m, floats a, floats b) {
   return _mm256_blendv_ps(b, a, (floats)m);
