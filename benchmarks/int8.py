@@ -1,8 +1,8 @@
-"""The public int8 MiniLM on custom_cpu, against ONNX Runtime's and against our own float32."""
+"""The public int8 MiniLM on custom_cpu, against the faster peer and against our own float32."""
 
 import numpy as np
 from harness import race, report
-from peers import minilm, session, tokens
+from peers import minilm, runtimes, tokens
 
 import framework_core as fc
 import framework_core.onnx
@@ -17,15 +17,13 @@ def cosines(a, b):
 def main() -> None:
     path = minilm("model_quantized")
     int8, float32 = (framework_core.onnx.load(each, "custom_cpu") for each in (path, minilm()))
-    peer = session(path)
     for shape in ((1, 16), (1, 128), (8, 128)):
         feed = tokens(*shape)
+        peers = runtimes(path, feed)
+        theirs = peers["ONNX Runtime"]
 
         def ours(feed=feed, model=int8):
             return model.run(feed)["last_hidden_state"].numpy()
-
-        def theirs(feed=feed):
-            return peer.run(None, feed)[0]
 
         def unquantised(feed=feed):
             return ours(feed, float32)
@@ -34,11 +32,11 @@ def main() -> None:
         assert cosines(ours(), theirs()).min() > 0.99
         gaps = cosines(theirs(), unquantised()) - cosines(ours(), unquantised())
         assert gaps.mean() < 0.005
-        contenders = {"custom_cpu": ours, "ONNX Runtime": theirs, "our float32": unquantised}
+        contenders = {"custom_cpu": ours, **peers, "our float32": unquantised}
         timings = race(contenders, calls=max(3, 1024 // (shape[0] * shape[1])))
-        for other in ("ONNX Runtime", "our float32"):
-            pair = {name: timings[name] for name in ("custom_cpu", other)}
-            report(f"int8 MiniLM {shape[0]}x{shape[1]}", pair, time_at_most=1)
+        for others, target in ((peers, 0.9), (["our float32"], 1)):
+            chosen = {name: timings[name] for name in ("custom_cpu", *others)}
+            report(f"int8 MiniLM {shape[0]}x{shape[1]}", chosen, time_at_most=target)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,23 @@
-"""float32 matrix products on custom_cpu, against the faster of NumPy and PyTorch."""
+"""Matrix products on custom_cpu, against the faster of NumPy and PyTorch."""
 
 import numpy as np
 import torch
 from harness import race, report
 
+import device_sdk
 import framework_core as fc
 
+#: m, k and n.
+LARGE = (
+    (512, 512, 512),
+    (1024, 1024, 1024),
+    (2048, 2048, 2048),
+    (1000, 1000, 1000),
+    (777, 1023, 1531),
+    (2047, 515, 1201),
+)
 #: The batch, m, k and n; whether the right operand is stored transposed.
-CASES = (
-    ((), 1024, 1024, 1024, False),
+THIN = (
     ((), 1, 1024, 1024, False),
     ((), 1, 1024, 1024, True),
     ((), 16, 1024, 1024, False),
@@ -16,7 +25,7 @@ CASES = (
     ((), 1024, 16, 1024, False),
     ((96,), 128, 32, 128, True),
 )
-FLOPS_PER_TURN = 10**10
+FLOPS_PER_TURN = 2 * 10**10
 MOST_CALLS = 200
 
 
@@ -29,7 +38,8 @@ def repeating(a, b, calls, wait=lambda: None):
     return run
 
 
-def compare(batch, m, k, n, transposed) -> None:
+def compare(batch, m, k, n, transposed, dtype="float32", **target) -> None:
+    """NumPy has no bfloat16 products."""
     rng = np.random.default_rng(0)
     a = rng.standard_normal((*batch, m, k), np.float32)
     stored = rng.standard_normal((*batch, n, k) if transposed else (*batch, k, n), np.float32)
@@ -37,29 +47,35 @@ def compare(batch, m, k, n, transposed) -> None:
     def operands(convert):
         return convert(a), convert(stored).mT if transposed else convert(stored)
 
-    ours = operands(lambda x: fc.asarray(x, device="custom_cpu"))
-    expected = np.matmul(*operands(np.float64))
-    np.testing.assert_allclose(fc.matmul(*ours).numpy(), expected, rtol=0, atol=1e-3)
+    ours = operands(lambda x: fc.astype(fc.asarray(x, device="custom_cpu"), getattr(fc, dtype)))
+    expected = np.matmul(*(np.float64(x.numpy()) for x in ours))
+    rounding = 2**-8 * (dtype == "bfloat16")
+    np.testing.assert_allclose(np.float64(fc.matmul(*ours).numpy()), expected, rounding, 1e-3)
 
     flops = 2 * a.size * n
     calls = min(FLOPS_PER_TURN // flops, MOST_CALLS)
-    timings = race(
-        {
-            "custom_cpu": repeating(*ours, calls, ours[0].device.synchronize),
-            "NumPy": repeating(*operands(np.asarray), calls),
-            "PyTorch": repeating(*operands(torch.tensor), calls),
-        }
-    )
+    in_torch = operands(lambda x: torch.tensor(x, dtype=getattr(torch, dtype)))
+    contenders = {
+        "custom_cpu": repeating(*ours, calls, ours[0].device.synchronize),
+        "PyTorch": repeating(*in_torch, calls),
+    }
+    if dtype == "float32":
+        contenders["NumPy"] = repeating(*operands(np.asarray), calls)
+    timings = race(contenders)
     for timing in timings.values():
         timing.rounds[:] = [seconds / calls for seconds in timing.rounds]
-    work = f"matmul {[*a.shape]} @ {[*stored.shape]}{'.mT' * transposed}"
+    work = f"{dtype} matmul {[*a.shape]} @ {[*stored.shape]}{'.mT' * transposed}"
     rate = flops / timings["custom_cpu"].median / 1e9
-    report(f"{work} at {rate:.0f} GFLOP/s", timings, rate_at_least=0.95)
+    report(f"{work} at {rate:.0f} GFLOP/s", timings, **target)
 
 
 def main() -> None:
-    for case in CASES:
-        compare(*case)
+    has_bfloat16 = "avx512_bf16" in device_sdk.get_device("custom_cpu").info.name
+    for dtype in ["float32", *["bfloat16"] * has_bfloat16]:
+        for extents in LARGE:
+            compare((), *extents, False, dtype, time_at_most=1.03)
+    for case in THIN:
+        compare(*case, rate_at_least=0.95)
 
 
 if __name__ == "__main__":

@@ -34,3 +34,22 @@ def session(model):
     options.intra_op_num_threads = THREADS
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model, options)
+
+
+def runtimes(model, feed):
+    """Functions that give a model's first output on ONNX Runtime and on OpenVINO.
+
+    OpenVINO is told the shapes, with which it is faster.
+    """
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(x.shape) for name, x in feed.items()})
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    peer = session(model)
+    return {
+        "ONNX Runtime": lambda: peer.run(None, feed)[0],
+        "OpenVINO": lambda: request.infer(feed, share_inputs=True)[0],
+    }

@@ -1,8 +1,11 @@
 """Runs every benchmark, or those named, each in a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+import device_sdk
 
 NAMES = (
     "eager",
@@ -24,7 +27,14 @@ NAMES = (
     "torch_bridge",
 )
 
+#: Where these are set, they hold NumPy's BLAS back.
+HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
 if __name__ == "__main__":
+    for variable in HANDICAPS:
+        os.environ.pop(variable, None)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    print(f"custom_cpu is {device_sdk.get_device('custom_cpu').info.name}", flush=True)
     for name in sys.argv[1:] or NAMES:
         if name not in NAMES:
             sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}.")
