@@ -177,7 +177,7 @@ def _to_shrink(results: Iterable[Result], config: configuration.Config) -> list[
 
 
 def check(
-    target: str,
+    target: str | os.PathLike[str],
     *,
     ops: Sequence[str] = (),
     case: str | None = None,
@@ -196,7 +196,7 @@ def check(
 
     `progress` is called with the number of cases done, failed, and in all.
     """
-    started = time.monotonic()
+    started, target = time.monotonic(), os.fspath(target)
     if seed < 0 or not 0 < timeout <= _MAX_TIMEOUT or (jobs is not None and jobs < 1):
         raise errors.InvalidArgumentError("need seed >= 0, jobs >= 1 and 0 < timeout <= 86400")
     if require not in (None, *configuration.LEVELS):

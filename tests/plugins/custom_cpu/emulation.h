@@ -60,6 +60,7 @@ static inline __m512 emulated_dpbf16_ps(__m512 sum, __v16su x, __v16su y) {
   return sum;
 }
 
+#undef _mm512_madd_epi16 /* whose alias is mistyped */
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
@@ -67,6 +68,7 @@ static inline __m512 emulated_dpbf16_ps(__m512 sum, __v16su x, __v16su y) {
 #undef _mm512_mask_storeu_ps
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtepu8_epi32 emulated_cvtepu8_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph(x)

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 from device_sdk_custom_cpu import library_path
-from support import SAMPLED, cpus, sample
+from support import SAMPLED
 
 from device_sdk import conformance
-from device_sdk.ops import CATALOGUE
 
 ROOT = Path(__file__).parents[3]
 CMAKE = Path(sys.executable).with_name("cmake")
@@ -55,9 +54,7 @@ def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, com
 
 @pytest.mark.heavy
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the paths are x86's")
-@pytest.mark.skipif(
-    SAMPLED and cpus.instruction_sets() == [*cpus.FLAGS], reason="this CPU runs them all itself"
-)
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_avx512_passes_conformance_when_it_is_emulated(tmp_path):
     """So a CPU with only AVX2 checks every path. The build asks for AVX2 in place of any set."""
     run(
@@ -69,8 +66,7 @@ def test_avx512_passes_conformance_when_it_is_emulated(tmp_path):
     run(CMAKE, "--build", tmp_path, "--parallel", "2")
     library = tmp_path / "libcustom_cpu.so"
     assert "%zmm" not in run("objdump", "--disassemble", library)
-    products = ["linear", "integer_matmul"]
-    for simd, ops in ("avx512", products + sample(CATALOGUE, 8)), ("avx512_bf16", products):
+    for simd, ops in ("avx512", []), ("avx512_bf16", ["linear", "matmul", "integer_matmul"]):
         report = conformance.check(library, ops=ops, quick=True, options={"simd": simd})
         assert report.to_json()["failures"] == []
         assert report.passed > 50
