@@ -70,7 +70,9 @@ static program *build(dsdk_device *device, const dsdk_graph *graph, const map_st
 
   int64_t element_cost = 0;
   for (uint32_t n = 0; n < graph->node_count; n++) element_cost += steps[n].element_cost;
-  program_lay_out(self, graph, device->simd, program_translate(self, graph, steps), element_cost);
+  int widest = program_translate(self, graph, steps);
+  program_join_quantised_sum(self, device->simd);
+  program_lay_out(self, graph, device->simd, widest, element_cost);
   return self;
 }
 

@@ -21,7 +21,7 @@ typedef uint16_t register_id;
 
 typedef struct {
   map_routine *routine;
-  register_id out, in[MAP_INPUTS];
+  register_id out, in[QUANTISED_SUM_INPUTS]; /* which is the most; other routines have MAP_INPUTS */
 } instruction;
 
 typedef enum {
@@ -56,6 +56,9 @@ static inline const dsdk_tensor *graph_operand(const dsdk_call *call, int positi
 /* Fills in the instructions, of which `self` has room for enough, and counts the registers.
  * Returns the size of the largest element. `steps` describes each node. */
 int program_translate(program *self, const dsdk_graph *graph, const map_step *steps);
+
+/* Where the instructions are just the residual sum of an 8-bit network, makes them one. */
+void program_join_quantised_sum(program *self, const simd_path *simd);
 
 /* Chooses the loops, the tiles and each operand's access, once the graph is translated. */
 void program_lay_out(program *self, const dsdk_graph *graph, const simd_path *simd, int widest,

@@ -48,7 +48,8 @@ static void load(const program_job *job, const cursor *at, machine *state) {
 static void execute(const program *self, char *const registers[], int64_t count) {
   for (int i = 0; i < self->instruction_count; i++) {
     const instruction *next = &self->instructions[i];
-    const void *in[] = {registers[next->in[0]], registers[next->in[1]], registers[next->in[2]]};
+    const void *in[QUANTISED_SUM_INPUTS];
+    for (int j = 0; j < QUANTISED_SUM_INPUTS; j++) in[j] = registers[next->in[j]];
     next->routine(registers[next->out], in, count);
   }
 }

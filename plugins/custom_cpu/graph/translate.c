@@ -82,3 +82,35 @@ int program_translate(program *result, const dsdk_graph *graph, const map_step *
   }
   return self.widest;
 }
+
+void program_join_quantised_sum(program *self, const simd_path *simd) {
+  int count = self->instruction_count;
+  if ((count != 4 && count != 5) || self->operand_count != self->input_count + 1) return;
+  const instruction *a = self->instructions, *b = a + 1, *sum = a + 2, *last = a + count - 1;
+  const instruction *relu = count == 5 ? a + 3 : NULL;
+  map_routine *const *maps = simd->maps[TYPE_FLOAT32];
+  bool adds_both = sum->routine == maps[MAP_ADD] && a->out != b->out &&
+                   ((sum->in[0] == a->out && sum->in[1] == b->out) ||
+                    (sum->in[0] == b->out && sum->in[1] == a->out));
+  bool is_chain = last->in[0] == last[-1].out && last->out == self->input_count &&
+                  (!relu || (relu->routine == maps[MAP_RELU] && relu->in[0] == sum->out));
+  if (!adds_both || !is_chain) return;
+  const quantising_routines *routines = simd->quantising;
+  for (element_type type = 0; type < TYPE_COUNT; type++) {
+    map_routine *dequantise = routines->dequantise[type][ONE_SCALE_AND_ZERO];
+    if (a->routine != dequantise || b->routine != dequantise ||
+        last->routine != routines->quantise[type][ONE_SCALE_AND_ZERO]) {
+      continue;
+    }
+    instruction joined = {
+        routines->sum[type][relu != NULL],
+        last->out,
+        {a->in[0], a->in[1], a->in[2], b->in[0], b->in[1], b->in[2], last->in[1], last->in[2]}};
+    for (int i = 0; i < QUANTISED_SUM_INPUTS; i++) {
+      if (joined.in[i] >= self->input_count) return;
+    }
+    self->instructions[0] = joined;
+    self->instruction_count = 1;
+    return;
+  }
+}

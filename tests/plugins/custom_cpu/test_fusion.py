@@ -44,16 +44,23 @@ def test_a_chain_is_one_launch(device, shape):
     np.testing.assert_allclose(y.numpy(), np.exp(a * b + a) * b - a, rtol=0, atol=2e-6)
 
 
-def test_a_quantised_sum_is_one_launch(device):
-    def add(op, a, b, half, two, zero):
-        total = op("add", op("dequantize", a, half, zero), op("dequantize", b, two, zero))
-        return [op("quantize", total, two, zero)]
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("middle", [None, "relu", "abs"])
+@pytest.mark.parametrize("scales", [(0.5, 2, 2), (0.1, 0.3, 0.2), (0.0171, 0.0523, 0.0377)])
+def test_a_quantised_sum_is_one_launch_that_rounds_each_step(device, dtype, middle, scales):
+    def add(op, a, b, *grids):
+        total = op("add", op("dequantize", a, *grids[:2]), op("dequantize", b, *grids[2:4]))
+        return [op("quantize", op(middle, total) if middle else total, *grids[4:])]
 
-    a, b = np.random.default_rng(0).integers(0, 256, (2, 7, 531), np.uint8)
-    given = a, b // 2 + 30, np.float32(0.5), np.float32(2), np.uint8(30)
-    (y,), launches = fused(add, *(fc.asarray(x, device=device) for x in given))
+    a, b = (np.indices((257, 257)).reshape(2, -1) % 256).astype(dtype)
+    scales, zeros = np.float32(scales), np.array([30, 101, 77], dtype)
+    grids = [x for pair in zip(scales, zeros, strict=True) for x in pair]
+    (y,), launches = fused(add, *(fc.asarray(x, device=device) for x in (a, b, *grids)))
+    total = (np.float32(a) - 30) * scales[0] + (np.float32(b) - 101) * scales[1]
+    total = {None: total, "relu": np.maximum(total, 0), "abs": abs(total)}[middle]
+    levels = np.clip(np.rint(total / scales[2]) + 77, np.iinfo(dtype).min, np.iinfo(dtype).max)
     assert launches == 1
-    np.testing.assert_array_equal(y.numpy(), np.rint((a - 30.0) / 4 + b // 2) + 30)
+    np.testing.assert_array_equal(y.numpy(), levels)
 
 
 def test_each_node_rounds_to_its_dtype(device):

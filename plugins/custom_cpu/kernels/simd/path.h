@@ -361,9 +361,15 @@ typedef struct {
  * element of each. */
 typedef enum { FOR_EACH_ELEMENT, ONE_SCALE_AND_ZERO, ONE_SCALE, SCALING_COUNT } scaling;
 
+#define QUANTISED_SUM_INPUTS 8
+
 typedef struct {
   /* By the integer type. The inputs are x, its scales and its zero points. */
   map_routine *quantise[TYPE_COUNT][SCALING_COUNT], *dequantise[TYPE_COUNT][SCALING_COUNT];
+  /* By the integer type, and whether a ReLU follows the sum: quantise(dequantise(a) +
+   * dequantise(b)), to the bit. The inputs are a and b, each with its one scale and zero point, and
+   * then the result's. */
+  map_routine *sum[TYPE_COUNT][2];
   void (*extend_range)(value_range *range, const float *x, int64_t count);
   /* Writes the floats, plus `addend` unless that is NULL. Both tiles have dense rows. */
   void (*rescale)(const tile *out, const scaled_sums *values, const tile *addend);

@@ -54,50 +54,69 @@ ALWAYS_INLINE void quantise_each(uint8_t *out, const void *const in[], int64_t c
 #define NEAR_TIE 0x1p-13f
 
 /* False if the group needs division, as one with a NaN does. */
-ALWAYS_INLINE bool multiply_group(mask levels[4], const float *x, floats reciprocal, words zero) {
+ALWAYS_INLINE bool multiply_group(mask levels[4], const floats x[4], floats reciprocal,
+                                  words zero) {
   const floats shift = splat(ROUNDING_SHIFT), far = splat(256);
   words furthest = {0}; /* as bits, which grow with the size, up to NaN */
   UNROLLED for (int i = 0; i < 4; i++) {
-    floats steps = at_most(at_least(load(x + i * LANES) * reciprocal, -far), far);
+    floats steps = at_most(at_least(x[i] * reciprocal, -far), far);
     furthest = larger_words(furthest, (words)magnitude(steps - ((steps + shift) - shift)));
     levels[i] = level_of(steps, zero);
   }
   return !any_lane((mask)furthest > (mask)splat(0.5f - NEAR_TIE));
 }
 
-ALWAYS_INLINE void quantise_alike(uint8_t *out, const float *x, int64_t count, float scale,
-                                  uint8_t zero_point, uint8_t flip) {
-  const bool multiplies = fabsf(scale) > 0x1p-100f && fabsf(scale) < 0x1p100f;
-  const floats reciprocal = splat(1 / scale);
-  const words zero = (uint32_t)(zero_point ^ flip) + (words){0};
+/* One scale and zero point, in every lane. */
+typedef struct {
+  floats scale, reciprocal;
+  words zero;
+  bool multiplies;
+  uint8_t flip;
+} grid;
+
+ALWAYS_INLINE grid grid_of(const void *scale_at, const void *zero_at, uint8_t flip) {
+  float scale = *(const float *)scale_at;
+  return (grid){.scale = splat(scale),
+                .reciprocal = splat(1 / scale),
+                .zero = (uint32_t)(*(const uint8_t *)zero_at ^ flip) + (words){0},
+                .multiplies = fabsf(scale) > 0x1p-100f && fabsf(scale) < 0x1p100f,
+                .flip = flip};
+}
+
+ALWAYS_INLINE void store_levels(uint8_t *out, const floats x[4], const grid *to) {
   mask levels[4];
-  int64_t at = 0;
-  for (; at + GROUP <= count; at += GROUP) {
-    if (__builtin_expect(!multiplies || !multiply_group(levels, x + at, reciprocal, zero), 0)) {
-      UNROLLED for (int i = 0; i < 4; i++) {
-        levels[i] = quantised(load(x + at + i * LANES), splat(scale), zero);
-      }
-    }
-    store_saturated(out + at, levels, flip);
+  if (__builtin_expect(!to->multiplies || !multiply_group(levels, x, to->reciprocal, to->zero),
+                       0)) {
+    UNROLLED for (int i = 0; i < 4; i++) levels[i] = quantised(x[i], to->scale, to->zero);
   }
+  store_saturated(out, levels, to->flip);
+}
+
+ALWAYS_INLINE void quantise_group_alike(uint8_t *out, const float *x, const grid *to) {
+  store_levels(out, (floats[]){load(x), load(x + LANES), load(x + 2 * LANES), load(x + 3 * LANES)},
+               to);
+}
+
+ALWAYS_INLINE void quantise_alike(uint8_t *out, const float *x, int64_t count, const grid to) {
+  int64_t at = 0;
+  for (; at + GROUP <= count; at += GROUP) quantise_group_alike(out + at, x + at, &to);
   if (at == count) return;
   float last_x[GROUP] = {0};
   uint8_t last[GROUP];
   memcpy(last_x, x + at, (size_t)(count - at) * sizeof *x);
-  for (int i = 0; i < 4; i++) levels[i] = quantised(load(last_x + i * LANES), splat(scale), zero);
-  store_saturated(last, levels, flip);
+  quantise_group_alike(last, last_x, &to);
   memcpy(out + at, last, (size_t)(count - at));
 }
 
-#define QUANTISE(name, flip)                                                                 \
-  static void name##_each(void *out, const void *const in[], int64_t count) {                \
-    quantise_each(out, in, count, flip);                                                     \
-  }                                                                                          \
-  static void name##_alike(void *out, const void *const in[], int64_t count) {               \
-    quantise_alike(out, in[0], count, *(const float *)in[1], *(const uint8_t *)in[2], flip); \
-  }                                                                                          \
-  static void name##_around_zero(void *out, const void *const in[], int64_t count) {         \
-    name##_alike(out, (const void *[]){in[0], in[1], &(uint8_t){0}}, count);                 \
+#define QUANTISE(name, flip)                                                         \
+  static void name##_each(void *out, const void *const in[], int64_t count) {        \
+    quantise_each(out, in, count, flip);                                             \
+  }                                                                                  \
+  static void name##_alike(void *out, const void *const in[], int64_t count) {       \
+    quantise_alike(out, in[0], count, grid_of(in[1], in[2], flip));                  \
+  }                                                                                  \
+  static void name##_around_zero(void *out, const void *const in[], int64_t count) { \
+    name##_alike(out, (const void *[]){in[0], in[1], &(uint8_t){0}}, count);         \
   }
 
 QUANTISE(quantise_int8, 0x80)
@@ -145,6 +164,50 @@ static void dequantise_int32_around_zero(void *out, const void *const in[], int6
   float scale = *(const float *)in[1];
   INDEPENDENT for (int64_t i = 0; i < count; i++)((float *)out)[i] = (float)x[i] * scale;
 }
+
+/* ---- Sums of two quantised tensors --------------------------------------------------------- */
+
+ALWAYS_INLINE floats dequantised(const uint8_t *x, const grid *from) {
+  mask steps = (mask)((widen_unsigned(x) ^ from->flip) - from->zero);
+  floats value = __builtin_convertvector(steps, floats) * from->scale;
+  KEEP_ROUNDING(value);
+  return value;
+}
+
+ALWAYS_INLINE void sum_group(uint8_t *out, const uint8_t *a, const uint8_t *b, const grid grids[3],
+                             bool rectifies) {
+  floats sums[4];
+  UNROLLED for (int i = 0; i < 4; i++) {
+    sums[i] = dequantised(a + i * LANES, &grids[0]) + dequantised(b + i * LANES, &grids[1]);
+    if (rectifies) sums[i] = at_least(sums[i], splat(0));
+  }
+  store_levels(out, sums, &grids[2]);
+}
+
+ALWAYS_INLINE void sum_quantised(uint8_t *out, const void *const in[], int64_t count, uint8_t flip,
+                                 bool rectifies) {
+  const uint8_t *a = in[0], *b = in[3];
+  const grid grids[] = {grid_of(in[1], in[2], flip), grid_of(in[4], in[5], flip),
+                        grid_of(in[6], in[7], flip)};
+  int64_t at = 0;
+  for (; at + GROUP <= count; at += GROUP) sum_group(out + at, a + at, b + at, grids, rectifies);
+  if (at == count) return;
+  uint8_t last[2][GROUP] = {{0}};
+  memcpy(last[0], a + at, (size_t)(count - at));
+  memcpy(last[1], b + at, (size_t)(count - at));
+  sum_group(last[0], last[0], last[1], grids, rectifies);
+  memcpy(out + at, last[0], (size_t)(count - at));
+}
+
+#define SUM(name, flip, rectifies)                                     \
+  static void name(void *out, const void *const in[], int64_t count) { \
+    sum_quantised(out, in, count, flip, rectifies);                    \
+  }
+
+SUM(sum_int8, 0x80, false)
+SUM(sum_uint8, 0, false)
+SUM(rectified_sum_int8, 0x80, true)
+SUM(rectified_sum_uint8, 0, true)
 
 /* ---- Ranges -------------------------------------------------------------------------------- */
 
@@ -239,6 +302,8 @@ const quantising_routines SIMD(quantising) = {
                    [TYPE_UINT8] = SCALINGS(dequantise_uint8),
                    [TYPE_INT32] = {[FOR_EACH_ELEMENT] = dequantise_int32_each,
                                    [ONE_SCALE] = dequantise_int32_around_zero}},
+    .sum = {[TYPE_INT8] = {sum_int8, rectified_sum_int8},
+            [TYPE_UINT8] = {sum_uint8, rectified_sum_uint8}},
     .extend_range = extend_range,
     .rescale = rescale,
     .requantise = requantise};

@@ -38,6 +38,13 @@ ALWAYS_INLINE words repeat_word(const char *from) {
 #define PIN(vector) (void)0
 #endif
 
+/* Keeps a product from being fused with the sum that follows it. */
+#if VECTOR_BYTES == 64 ? defined(__AVX512F__) : defined(__SSE2__)
+#define KEEP_ROUNDING(vector) __asm__("" : "+v"(vector))
+#else
+#define KEEP_ROUNDING(vector) __asm__("" : "+m"(vector))
+#endif
+
 /* sum + x * y, in the register that holds the sum. Left to themselves, compilers mix the steps of
  * several terms and move the sums about, or run out of registers and keep one in memory. */
 #if VECTOR_BYTES == 64 ? defined(__AVX512F__) : VECTOR_BYTES == 32
