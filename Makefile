@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PIP_BUILD := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BUILT_FROM := CMakeLists.txt pyproject.toml \
   $(shell find device_sdk/include device_sdk/native device_sdk/bridging/bridge.h plugins templates -type f \
@@ -10,32 +11,39 @@ C_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 
 .PHONY: demo install test test-all test-heavy lint format benchmark clean
 
-$(BIN)/python:
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo \
+	  "$(PYTHON) is not Python 3.11 or later. Name one: make demo PYTHON=python3.12" >&2; false; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
+$(VENV)/.installed: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --upgrade 'pip>=24' 'scikit-build-core>=0.10' cmake ninja
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
-	  --config-settings=cmake.define.DSDK_WERROR=$(if $(CI),ON,OFF) --editable '.[dev]'
+	$(PIP_BUILD) --config-settings=cmake.define.DSDK_WERROR=$(if $(CI),ON,OFF) --editable '.[dev]'
 	touch $@
 
+# Without a network the demo goes on, and a GPU's driver serves the tests as well.
 $(VENV)/.pocl: | $(VENV)/.installed
-	$(BIN)/device-sdk install-pocl
-	touch $@
+	$(BIN)/device-sdk install-pocl && touch $@ || echo "Going on without PoCL."
 
 $(VENV)/.peers: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
 	  paddlepaddle==3.3.1 expecttest scikit-learn threadpoolctl
 	touch $@
 
+# Its dependencies would bring its telemetry package.
+$(VENV)/.openvino: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps openvino
+	touch $@
+
 install: $(VENV)/.installed
 
-demo: install
+demo: install $(VENV)/.pocl
 	rm -rf build/demo
 	$(BIN)/device-sdk new demo_npu --output-dir build/demo
-	$(BIN)/pip install --quiet ./build/demo/demo_npu
+	$(PIP_BUILD) ./build/demo/demo_npu
 	$(BIN)/device-sdk list
 	$(BIN)/device-sdk check demo_npu
+	$(BIN)/python examples/port_a_model.py --device demo_npu --folder build/demo/model
 
 test: install $(VENV)/.pocl
 	$(PYTEST)
@@ -57,7 +65,7 @@ format: install
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
 
-benchmark: install $(VENV)/.pocl $(VENV)/.peers
+benchmark: install $(VENV)/.pocl $(VENV)/.peers $(VENV)/.openvino
 	$(BIN)/python benchmarks/run.py
 
 clean:
