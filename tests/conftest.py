@@ -32,6 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_modifyitems(items):
     """The longest jobs start first, so that no process is left to finish one alone."""
     longest = (
+        "test_devices.py",
         "test_sanitizers.py",
         "test_bridge.py",
         "test_paddle.py",

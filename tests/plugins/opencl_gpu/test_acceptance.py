@@ -11,14 +11,14 @@ from device_sdk.profiler import profile
 pytestmark = pytest.mark.heavy
 
 #: A sample builds few programs: the runtime's areas, and ops that stress different kernels.
-AREAS = ["abi", "memory", "streams", "threads", "devices"]
-SAMPLES = {"cpu": [*AREAS, "sin", "linear"], "gpu": [*AREAS, "gather", "gelu"]}
+SAMPLE = ["abi", "memory", "streams", "threads", "devices", "gather", "gelu"]
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+@pytest.mark.parametrize("variant", ["gpu"] if SAMPLED else ["cpu", "gpu"])
 def test_conformance_finds_no_failure(variant):
-    ops = SAMPLES[variant] if SAMPLED else []
+    """test_devices.py gives each device's own variant the quick check."""
+    ops = SAMPLE if SAMPLED else []
     report = conformance.check("opencl_gpu", ops=ops, options={"variant": variant}).to_json()
     assert report["failed"] == 0, report["failures"]
     assert report["passed"] > (200 if ops else 20_000)

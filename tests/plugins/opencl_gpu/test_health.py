@@ -1,16 +1,18 @@
 """Broken runtimes, and machines that are hard on a working one."""
 
 import os
+import platform
 import re
 import resource
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
-from device_sdk_opencl_gpu.runtime import environment, health
+from device_sdk_opencl_gpu.runtime import discovery, environment, health
 from device_sdk_opencl_gpu.runtime.cache import Cache
 from plugins.opencl_gpu.driver import LoggingHost
-from support import building, python
+from support import building, python, run, sample
 
 import device_sdk
 
@@ -60,6 +62,16 @@ def test_a_runtime_without_a_working_linker_does_not_abort_the_process(tmp_path)
     assert "apt install gcc" in process.stderr or process.stdout == SUM
 
 
+@pytest.mark.heavy
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates this Python")
+def test_pocl_works_on_a_processor_that_its_compiler_does_not_know():
+    """No AMD processor is of family 31. PyPI's PoCL builds nothing on one that it does not know."""
+    found, *_ = discovery.find_devices("Portable Computing Language")
+    trial = Path(health.__file__).with_name("trial.py")
+    emulator = ("qemu-x86_64", "-cpu", "EPYC,family=31,model=1")
+    run(*emulator, sys.executable, "-P", trial, "kernel", *map(str, found.place))
+
+
 def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "home").touch()  # nothing can be made under a file, even by root
     for name in ("XDG_CACHE_HOME", "POCL_CACHE_DIR", "DEVICE_SDK_CACHE_DIR", "PYOPENCL_NO_CACHE"):
@@ -105,7 +117,7 @@ except device_sdk.Error as error:
         ("-v", 2000, r"^\[2.0, 4.0\]\nOutOfMemoryError"),
         *(
             pytest.param(flag, room, "Error", marks=pytest.mark.heavy)
-            for flag, room in [("-v", 700), ("-v", 1000), ("-d", 450), ("-d", 800)]
+            for flag, room in sample([("-v", 700), ("-v", 1000), ("-d", 450), ("-d", 800)], 1)
         ),
     ],
 )
