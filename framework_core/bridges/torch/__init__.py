@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from device_sdk import Device, InvalidArgumentError, UnsupportedError, get_device
@@ -19,11 +20,13 @@ def register(name: str, /, *, alias: str | None = None) -> str:
     """Registers a plugin, by its name or its library's path, and returns its device type's name.
 
     PyTorch knows it as `alias`, which by default is its name with any digits spelled out.
+    Its first device that opens is the current one, and the others are opened when they are used.
     A process can have one plugin registered. Registering it again changes nothing.
     """
     if not isinstance(name, str) or not isinstance(alias, str | None):
         raise InvalidArgumentError("register takes a plugin's name, and an alias, as strings")
-    plugin = get_device(registry.add_file(name) if is_path(name) else name)._plugin
+    first = get_device(registry.add_file(name) if is_path(name) else name)
+    plugin = first._plugin
     library = native.build()
     import torch
 
@@ -36,26 +39,35 @@ def register(name: str, /, *, alias: str | None = None) -> str:
                     f"cannot register {alias}: PyTorch has one slot for such a device in a "
                     f"process, and {owner} has taken it. Use a process for each."
                 )
-            devices = [get_device(f"{plugin.name}:{i}") for i in range(plugin.device_count)]
-            native.attach(library, devices)
-            _install(alias, devices)
+            _install(alias, first, library)
             _registered[plugin.name] = alias
         return _registered[plugin.name]
 
 
-def _install(alias: str, devices: Sequence[Device]) -> None:
+def _install(alias: str, first: Device, library: Path) -> None:
     import torch
 
-    from framework_core.bridges.torch import autocast, device_module, kernels, storages, tensors
+    from framework_core.bridges.torch import isolation
 
-    tensors.devices[:] = devices
+    with isolation.keeping_defaults(alias):
+        native.attach(library, first)
+        # These need the ops that the shim has defined.
+        from framework_core.bridges.torch import (
+            autocast,
+            device_module,
+            formats,
+            kernels,
+            storages,
+            tensors,
+        )
+
+        tensors.devices.plugin = first._plugin
+        torch.utils.rename_privateuse1_backend(alias)
+        torch._register_device_module(alias, device_module)
     origins.skip_package("torch")
-    torch.utils.rename_privateuse1_backend(alias)
-    torch._register_device_module(alias, device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    # nn.Transformer would otherwise choose nested tensors, which the device does not have.
-    torch.backends.mha.set_fastpath_enabled(False)
     kernels.install()
+    formats.install()
     storages.install()
     autocast.install(alias)
 

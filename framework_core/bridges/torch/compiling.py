@@ -8,12 +8,30 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition, must_recompute
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from device_sdk import InvalidArgumentError
-from framework_core.bridges.torch import decompositions, kernels, tensors, weights
-from framework_core.bridges.torch.segments import ROWS, Refusal, Segment, results_of
+from framework_core.bridges.torch import (
+    aliasing,
+    decompositions,
+    formats,
+    kernels,
+    strides,
+    tensors,
+    weights,
+)
+from framework_core.bridges.torch.segments import (
+    ROWS,
+    Refusal,
+    Segment,
+    is_random,
+    is_view,
+    results_of,
+    steps_of,
+)
 
 Node = Any
 
@@ -45,8 +63,67 @@ def _placed(nodes: Sequence[Node]) -> dict[Node, Any]:
     return places
 
 
+class _Eager:
+    """A node that PyTorch runs. A new tensor gets the strides that were planned for it."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self.inputs = node, node.all_input_nodes
+        source = node.args[0] if node.target is operator.getitem else node
+        schema = getattr(source.target, "_schema", None)
+        is_new = schema is not None and not (schema.is_mutable or is_view(node))
+        example = node.meta.get("val")
+        self._planned = strides.planned(example) if is_new else None
+
+    def run(self, values: dict[Node, Any]) -> None:
+        node = self._node
+        given, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+        result = node.target(*given, **keywords)
+        if self._planned and result is not None and tensors.is_ours(result):
+            shape = tuple(result.shape)
+            if len(shape) == len(self._planned.order) and result.numel():
+                result = formats.restrided(result, self._planned.strides(shape))
+        values[node] = result
+
+
+class _Traced:
+    """A segment, or what has taken its place."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self.inputs = segment, segment.inputs
+        self._parts: _Steps | None = None
+
+    def run(self, values: dict[Node, Any]) -> None:
+        segment = self._segment
+        if self._parts is None:
+            try:
+                values.update(results_of(segment, [values[node] for node in self.inputs]))
+                return
+            except Refusal as refusal:
+                self._parts = _Steps(segment.cut_at(refusal.node), [*self.inputs, *segment.outputs])
+        self._parts.run(values)
+
+
+class _Steps:
+    """Each value but the `kept` ones is dropped after the last step that reads it."""
+
+    def __init__(self, steps: Sequence[Any], kept: Sequence[Node]) -> None:
+        self._steps: list[tuple[_Eager | _Traced, list[Node]]] = []
+        alive = set(kept)
+        for each in reversed(steps):
+            step = _Traced(each) if isinstance(each, Segment) else _Eager(each)
+            self._steps.append((step, [x for x in step.inputs if x not in alive]))
+            alive.update(step.inputs)
+        self._steps.reverse()
+
+    def run(self, values: dict[Node, Any]) -> None:
+        for step, dropped in self._steps:
+            step.run(values)
+            for node in dropped:
+                del values[node]
+
+
 class _Program:
-    """One forward or backward graph. A step is a segment, or a node that PyTorch runs eagerly."""
+    """One forward or backward graph."""
 
     def __init__(self, module: Any, example_inputs: Any, *, freeze: bool = False) -> None:
         self._boxed_call = True  # on the instance, because Dynamo's wrappers copy its __dict__
@@ -58,46 +135,29 @@ class _Program:
             for node in graph.nodes
             if node.op == "get_attr"
         }
-        self._weights = {x for x in self._inputs if freeze and weights.is_weight(x)}
+        frozen = {x for x in self._inputs if freeze and weights.is_weight(x)}
         calls = [node for node in graph.nodes if node.op == "call_function"]
-        self._steps: list[Any] = []
+        steps: list[Any] = []
         for place, run in itertools.groupby(calls, _placed(calls).get):
             nodes = list(run)
-            self._steps += nodes if place is None else [Segment(nodes, place, self._weights)]
-        order = {node: position for position, node in enumerate(graph.nodes)}
-        #: The node after which each value can be dropped.
-        self._last = {x: max(x.users, key=order.__getitem__, default=None) for x in graph.nodes}
-        self._run = kernels.entry(self._execute)
+            members = set(nodes)
+            needed = [x for x in nodes if not members.issuperset(x.users)]
+            steps += nodes if place is None else steps_of(nodes, needed, place, frozen)
+        self._run = kernels.entry(_Steps(steps, self._output.all_input_nodes).run)
 
     def __call__(self, inputs: list[Any]) -> Any:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         inputs.clear()
-        self._run(self._steps, values)
+        self._run(values)
         return map_arg(self._output.args[0], values.__getitem__)
 
-    def _execute(self, steps: Sequence[Any], values: dict[Node, Any]) -> None:
-        for step in steps:
-            if not isinstance(step, Segment):
-                given, keywords = map_arg((step.args, step.kwargs), values.__getitem__)
-                values[step] = step.target(*given, **keywords)
-                read, nodes = step.all_input_nodes, {step}
-            elif step.parts or not self._attempt(step, values):
-                self._execute(step.parts, values)
-                continue
-            else:
-                read, nodes = step.inputs, step.members
-            for node in read:
-                if self._last[node] in nodes:
-                    del values[node]
 
-    @staticmethod
-    def _attempt(segment: Segment, values: dict[Node, Any]) -> bool:
-        try:
-            values.update(results_of(segment, [values[node] for node in segment.inputs]))
-        except Refusal as refusal:
-            segment.cut_at(refusal.node)
-            return False
-        return True
+def _partition(joint: Any, *given: Any, **keywords: Any) -> Any:
+    """Under checkpointing, random values are kept: PyTorch cannot draw this device's again."""
+    for node in joint.graph.nodes:
+        if must_recompute(node) and is_random(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, *given, **keywords)
 
 
 def compile_graph(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -106,7 +166,8 @@ def compile_graph(module: Any, example_inputs: Sequence[Any], options: Mapping[s
     compiler = aot_autograd(
         fw_compiler=_Program,
         bw_compiler=_Program,
+        partition_fn=_partition,
         inference_compiler=functools.partial(_Program, freeze=bool(options.get("freeze", True))),
         decompositions={op: f for op, f in decompositions.table().items() if op not in ROWS},
     )
-    return compiler(module, example_inputs)
+    return aliasing.guarded(module, example_inputs, compiler)

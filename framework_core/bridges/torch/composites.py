@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from framework_core.bridges.torch import transformer
 from framework_core.bridges.torch.tensors import is_ours
 
 
@@ -50,13 +51,32 @@ def _can_replace_data(old: Any, new: Any) -> bool:
     )
 
 
+def _quantile(aten: Any) -> Callable[..., Any]:
+    """PyTorch checks a tensor of fractions only on the CPU."""
+
+    def checked(x: Any, q: Any, *given: Any, **keywords: Any) -> Any:
+        message = "quantile() q values must be in the range [0, 1]"
+        torch._assert_async(((q >= 0) & (q <= 1)).all(), message)
+        return aten.decompose(x, q, *given, **keywords)
+
+    return checked
+
+
 #: Autograd goes through their parts.
 DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
+    "_native_multi_head_attention": transformer.attention,
+    "_transformer_encoder_layer_fwd": transformer.encoder_layer,
+    "quantile": _quantile(torch.ops.aten.quantile.default),
+    "nanquantile": _quantile(torch.ops.aten.nanquantile.default),
 }
 PLAIN: dict[str, Callable[..., Any]] = {
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_amp_update_scale_": _update_scale,
     "_has_compatible_shallow_copy_type": _can_replace_data,
+    # Its kernel for all devices writes through the pointer.
+    "range.out_": lambda start, end, *, out: torch.ops.aten.range.out(start, end, 1, out=out),
+    "_nested_tensor_from_mask": transformer.padded,
+    "_nested_tensor_from_mask_left_aligned": transformer.is_left_aligned,
 }

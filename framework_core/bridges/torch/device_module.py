@@ -47,7 +47,7 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return len(tensors.devices)
+    return tensors.devices.plugin.device_count
 
 
 def get_device_name(device: Any = None) -> str:

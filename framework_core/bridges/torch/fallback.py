@@ -12,6 +12,11 @@ from device_sdk.runtime.fallback import elsewhere
 from framework_core.bridges.torch import arguments, tensors
 from framework_core.bridges.torch.rows.random import advance
 
+_NO_KERNEL = {
+    "not implemented for 'Half'": torch.float16,
+    "not implemented for 'BFloat16'": torch.bfloat16,
+}
+
 
 def _cpu_generator(generator: Any, device: Any) -> Any:
     """One that is decided by the device's, which moves on."""
@@ -27,23 +32,46 @@ def _written(op: Any, values: Sequence[Any]) -> Iterator[Any]:
             yield from (x for x in tree_leaves(value) if x is not None)
 
 
-def _on_cpu(op: Any, values: Sequence[Any], device: Any, copies: dict[int, Any]) -> Any:
+def _call(op: Any, values: Sequence[Any], copies: dict[int, Any], widened: Any = None) -> Any:
     def moved(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             if id(x) not in copies:
-                copies[id(x)] = x.cpu()
+                copies[id(x)] = x.cpu().float() if x.dtype is widened else x.cpu()
             return copies[id(x)]
+        if isinstance(x, torch.dtype) and x is widened:
+            return torch.float32
         return torch.device("cpu") if isinstance(x, torch.device) else x
 
     given, keywords = [], {}
     for parameter, value in zip(op._schema.arguments, values, strict=True):
-        if parameter.name == "generator":
-            value = _cpu_generator(value, device)
         if parameter.kwarg_only:
             keywords[parameter.name] = tree_map(moved, value)
         else:
             given.append(tree_map(moved, value))
     return op(*given, **keywords)
+
+
+def _on_cpu(op: Any, values: Sequence[Any], device: Any, copies: dict[int, Any]) -> Any:
+    """Where the CPU has no kernel for a half type, it computes in float32."""
+    values = [
+        _cpu_generator(value, device) if parameter.name == "generator" else value
+        for parameter, value in zip(op._schema.arguments, values, strict=True)
+    ]
+    try:
+        return _call(op, values, copies)
+    except RuntimeError as error:
+        half = next((x for text, x in _NO_KERNEL.items() if text in str(error)), None)
+        if half is None:
+            raise
+    copies.clear()
+    result = _call(op, values, copies, half)
+    written = set(map(id, copies.values()))
+
+    def rounded(x: Any) -> Any:
+        is_wide = isinstance(x, torch.Tensor) and x.dtype == torch.float32
+        return x.to(half) if is_wide and id(x) not in written else x
+
+    return tree_map(rounded, result)
 
 
 def _back(op: Any, values: Sequence[Any], device: Any, copies: dict[int, Any], result: Any) -> Any:

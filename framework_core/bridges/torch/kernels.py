@@ -1,5 +1,6 @@
 """Eager mode. An op is served by its row, else by PyTorch's decomposition, else on the CPU."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +8,15 @@ from typing import Any
 
 import torch
 
-from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError
+from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError, OutOfRangeError
+from device_sdk.layout import may_overlap_itself
 from framework_core.bridges.torch import (
     arguments,
+    checks,
     composites,
     decompositions,
     fallback,
+    formats,
     rows,
     tensors,
 )
@@ -54,6 +58,8 @@ def entry(kernel: Kernel) -> Kernel:
             return kernel(*given, **keywords)
         except OutOfMemoryError as error:
             raise torch.OutOfMemoryError(str(error)) from error
+        except OutOfRangeError as error:
+            raise checks.as_in_pytorch(error) from None
 
     return untraced(entered)
 
@@ -102,7 +108,7 @@ def _decomposed(aten: Any, given: Sequence[Any], keywords: dict[str, Any]) -> An
     try:
         with torch._C._DisableAutocast():
             result = decompositions.table()[aten](*given, **keywords)
-    except NotImplementedError:
+    except (NotImplementedError, AssertionError):  # the CPU then serves, or says what is wrong
         return NotImplemented
     finally:
         _thread.decomposing = outer
@@ -166,6 +172,32 @@ def _in_place(functional: Kernel, variant: Any) -> Kernel:
     return kernel
 
 
+def _writing(row: Row, variant: Any, through_copy: Kernel) -> Kernel:
+    """The row's own in-place form, if it has one. What that refuses takes the usual way."""
+    if (write := row.write) is None:
+        return through_copy
+
+    def kernel(target: Any, /, *given: Any, **keywords: Any) -> Any:
+        values = arguments.bound(variant, (target, *given), keywords)
+        with contextlib.suppress(Declined, InvalidArgumentError, DTypeError):
+            x, *rest = map(_Call(row, values).operand, values)
+            if not (target.is_cpu or may_overlap_itself(x._layout)):
+                write(x, *rest)
+                return target
+        return through_copy(target, *given, **keywords)
+
+    return kernel
+
+
+def _resized(target: Any, result: Any) -> Any:
+    """An output that has to be resized takes the result's memory format too."""
+    if target.shape != result.shape:
+        target.resize_(result.shape)
+        if not result.is_contiguous() and tensors.reach(result) == result.numel():
+            target.as_strided_(result.shape, result.stride())
+    return target
+
+
 def _with_outputs(functional: Kernel, variant: Any) -> Kernel:
     names = [x.name for x in variant._schema.arguments if x.is_out]
     types_result = any(x.name == "dtype" and x.kwarg_only for x in variant._schema.arguments)
@@ -176,7 +208,7 @@ def _with_outputs(functional: Kernel, variant: Any) -> Kernel:
             keywords["dtype"] = targets[0].dtype
         results = functional(*given, **keywords)
         stored = tuple(
-            _store(result, target.resize_(result.shape))
+            _store(result, _resized(target, result))
             for result, target in zip(results if names[1:] else [results], targets, strict=True)
         )
         return stored if names[1:] else stored[0]
@@ -204,7 +236,9 @@ def _inputs(aten: Any) -> list[tuple[str, bool]]:
     return [(str(x.type), x.kwarg_only) for x in aten._schema.arguments if not x.is_out]
 
 
-def _variants(aten: Any, functional: Kernel) -> Iterator[tuple[Any, Kernel]]:
+def _variants(
+    aten: Any, row: Row | None, functional: Kernel, formatted: Kernel
+) -> Iterator[tuple[Any, Kernel]]:
     """The op's in-place and `out=` forms. Those with no CPU kernel are made of other ops."""
     name = aten._schema.name.removeprefix("aten::")
     for packet in (name, _IN_PLACE.get(name, f"{name}_")):
@@ -213,7 +247,11 @@ def _variants(aten: Any, functional: Kernel) -> Iterator[tuple[Any, Kernel]]:
             if not other._schema.is_mutable or _inputs(other) != _inputs(aten):
                 continue
             if other is not aten and arguments.is_dispatched(other) and has_kernel(other, "CPU"):
-                yield other, (_with_outputs if packet == name else _in_place)(functional, other)
+                if packet == name:
+                    yield other, _with_outputs(formatted, other)
+                else:
+                    kernel = _in_place(functional, other)
+                    yield other, _writing(row, other, kernel) if row else kernel
 
 
 def _kernels() -> dict[Any, Kernel]:
@@ -227,8 +265,9 @@ def _kernels() -> dict[Any, Kernel]:
     served |= {overload(name): row for name, row in rows.ROWS.items() if row.is_eager}
     kernels: dict[Any, Kernel] = {}
     for aten, row in served.items():
-        kernels[aten] = _functional(aten, row)
-        kernels.update(_variants(aten, kernels[aten]))
+        kernel = _functional(aten, row)
+        kernels[aten] = kernel if row and row.is_pointwise else formats.keeping(aten, kernel)
+        kernels.update(_variants(aten, row, kernel, kernels[aten]))
     for name, function in rows.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
     for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():

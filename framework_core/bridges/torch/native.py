@@ -1,13 +1,23 @@
 """Builds and loads the shim."""
 
 import ctypes
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from device_sdk import Device, UnsupportedError, bridging
+from device_sdk import (
+    Device,
+    OutOfRangeError,
+    PluginLoadError,
+    UnsupportedError,
+    bridging,
+    get_device,
+)
 from framework_core.bridges import building
 
 TESTED = ("2.13",)
+
+#: Registrations last as long as their library does.
+_libraries: list[Any] = []
 
 
 def build() -> Path:
@@ -20,10 +30,35 @@ def build() -> Path:
     return building.shim(framework, sources, flags)
 
 
-def attach(library: Path, devices: Sequence[Device]) -> None:
+def attach(library: Path, first: Device) -> None:
     """PyTorch is imported by now, so its libraries are found among the loaded ones."""
+    import torch
+
+    from framework_core.bridges.torch import checks
+    from framework_core.bridges.torch.tracing import untraced
+
     entry = ctypes.CDLL(str(library)).device_sdk_attach
     entry.restype = ctypes.c_char_p
-    addresses = (ctypes.c_void_p * len(devices))(*(device._address for device in devices))
-    if failure := entry(ctypes.c_void_p(bridging.bridge_table_address()), addresses, len(devices)):
+    table = ctypes.c_void_p(bridging.bridge_table_address())
+    if failure := entry(table, first._plugin.device_count, first.index):
         raise UnsupportedError(f"cannot register a device with PyTorch: {failure.decode()}")
+
+    def open_device(index: int) -> int:
+        try:
+            return int(get_device(f"{first._plugin.name}:{index}")._address)
+        except PluginLoadError as error:
+            raise RuntimeError(str(error)) from error
+
+    def raise_out_of_range(message: str) -> None:
+        raise checks.as_in_pytorch(OutOfRangeError(message))
+
+    def handle_signals() -> None:
+        """Python runs the handlers of pending signals when it enters a function."""
+
+    _libraries.append(ops := torch.library.Library("device_sdk", "FRAGMENT"))
+    for function, schema in (
+        (open_device, "(int index) -> int"),
+        (raise_out_of_range, "(str message) -> ()"),
+        (handle_signals, "() -> ()"),
+    ):
+        ops.impl(ops.define(function.__name__ + schema), untraced(function), "CPU")

@@ -1,17 +1,19 @@
 """A run of nodes that have rows. It is traced once for each set of shapes, and then replayed."""
 
 import contextlib
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 import framework_core as fc
 from device_sdk import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.handles import make
 from device_sdk.runtime.origins import located
-from framework_core.bridges.torch import arguments, rows, tensors, weights
+from framework_core.bridges.torch import arguments, rows, strides, tensors, weights
 from framework_core.bridges.torch.rows.table import Declined
 from framework_core.graph.static import Static
 from framework_core.tensor import Tensor, op
@@ -45,19 +47,18 @@ def _unreshaped(function: Any, values: Sequence[Any]) -> Any:
     return fc.reshape(result, shape)
 
 
-def _in_order(x: Any, example: Any) -> Any:
-    """With the strides that PyTorch has planned for, which code after the graph relies on."""
+def _in_order(x: Any, planned: Any, taken: set[int]) -> Any:
+    """In memory that no other output or input has, with its axes in the planned order."""
     if isinstance(x, tuple | list):
-        return [_in_order(*pair) for pair in zip(x, example, strict=True)]
+        return [_in_order(*pair, taken) for pair in zip(x, planned, strict=True)]
     if not isinstance(x, Tensor):
         return x
-    hints = [getattr(getattr(s, "node", None), "hint", s) for s in example.stride()]
-    planned = None not in hints and 0 not in hints
-    if planned and torch._prims_common.is_non_overlapping_and_dense_or_false(example):
-        order = sorted(range(x.ndim), key=lambda axis: -hints[axis])
-        if not (turned := fc.permute_dims(x, order))._layout.contiguous:
-            return fc.permute_dims(op.copy(turned), [order.index(a) for a in range(x.ndim)])
-    return op.copy(x) if x._layout.low else x
+    order = planned.order if planned else tuple(range(x.ndim))
+    turned = fc.permute_dims(x, order)
+    if x._block in taken or x._offset or not turned._layout.contiguous:
+        x = fc.permute_dims(op.copy(turned), [order.index(axis) for axis in range(x.ndim)])
+    taken.add(x._block)
+    return x
 
 
 def _origin(node: Node) -> str:
@@ -66,24 +67,65 @@ def _origin(node: Node) -> str:
     return f"{node.name} ({node.target}) {place}".strip()
 
 
-class Segment:
-    def __init__(self, nodes: Sequence[Node], device: Any, frozen: Collection[Node]) -> None:
-        self._nodes, self._device, self.frozen = nodes, device, frozen
-        self.members = set(nodes)
-        read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes)
-        self.inputs = [x for x in read if x not in self.members]
-        self.outputs = [x for x in nodes if not self.members.issuperset(x.users)]
-        self.function = make(Static, self._interpret, watch=False)
-        #: What takes the segment's place once a row has refused a node.
-        self.parts: list[Any] = []
+def is_view(node: Node) -> bool:
+    source = node.args[0].target if node.target is operator.getitem else node.target
+    return source is _UNSAFE_VIEW or getattr(source, "is_view", False)
 
-    def cut_at(self, node: Node) -> None:
+
+def is_random(node: Node) -> bool:
+    source = node.args[0].target if node.target is operator.getitem else node.target
+    return torch.Tag.nondeterministic_seeded in getattr(source, "tags", ())
+
+
+def _is_for_pytorch(node: Node, run: Collection[Node]) -> bool:
+    """Whether the value is more than a dense tensor with a storage of its own."""
+    if node.target is operator.getitem:
+        return is_view(node) or node.args[0] not in run
+    example = node.meta.get("val")
+    has_gaps = isinstance(example, torch.Tensor) and strides.planned(example) is None
+    return is_view(node) or (has_gaps and not is_random(node))
+
+
+def steps_of(
+    nodes: Sequence[Node], needed: Collection[Node], device: Any, frozen: Collection[Node]
+) -> list[Any]:
+    """A segment, and then the nodes with which PyTorch makes views of its outputs and inputs.
+
+    So the `needed` values share storages as they do in eager mode, which later code can observe.
+    """
+    run, wanted = set(nodes), set(needed)
+    members, after = dict[Node, None](), dict[Node, None]()
+    for node in reversed(nodes):
+        if node in wanted and _is_for_pytorch(node, run):
+            after[node] = None
+            wanted.update(node.all_input_nodes)
+        if node not in after or any(user in members for user in node.users):
+            members[node] = None
+    inside = list(reversed(members))
+    outputs = [x for x in inside if x in wanted and x not in after]
+    return [*([Segment(inside, outputs, device, frozen)] if inside else []), *reversed(after)]
+
+
+class Segment:
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Node], device: Any, frozen: Collection[Node]
+    ) -> None:
+        self._nodes, self.outputs, self._device, self.frozen = nodes, outputs, device, frozen
+        read, members = dict.fromkeys(x for n in nodes for x in n.all_input_nodes), set(nodes)
+        self.inputs = [x for x in read if x not in members]
+        self.planned = [_mapped(strides.planned, node.meta.get("val")) for node in outputs]
+        self.function = make(Static, self._interpret, watch=False)
+
+    def cut_at(self, node: Node) -> list[Any]:
+        """The steps that take the segment's place once a row has refused a node."""
         position = self._nodes.index(node)
-        before, after = (
-            [Segment(nodes, self._device, self.frozen)] if nodes else []
-            for nodes in (self._nodes[:position], self._nodes[position + 1 :])
-        )
-        self.parts = [*before, node, *after]
+        read = {x for later in self._nodes[position:] for x in later.all_input_nodes}
+        before, after = self._nodes[:position], self._nodes[position + 1 :]
+        return [
+            *steps_of(before, read.union(self.outputs), self._device, self.frozen),
+            node,
+            *steps_of(after, self.outputs, self._device, self.frozen),
+        ]
 
     def _interpret(self, *inputs: Any) -> list[Any]:
         values = dict(zip(self.inputs, inputs, strict=True))
@@ -97,29 +139,25 @@ class Segment:
                     values[node] = self._lower(node.target, given, keywords)
                 continue
             raise Refusal(node)
-        return [_in_order(values[node], node.meta.get("val")) for node in self.outputs]
+        taken = {x._block for x in tree_leaves(inputs) if isinstance(x, Tensor)}
+        outputs: list[Any] = _in_order([values[x] for x in self.outputs], self.planned, taken)
+        return outputs
 
     def _lower(self, aten: Any, given: Sequence[Any], keywords: Any) -> Any:
-        row, blocks = ROWS[aten], set[int]()
-
-        def operand(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                blocks.add(x._block)
-            return arguments.translated(x)
-
+        row = ROWS[aten]
         keywords = {**keywords, "device": tensors.devices[self._device.index]}
-        values = _mapped(operand, arguments.bound(aten, given, keywords))
-        result = _unreshaped(row.function, values) if row.is_pointwise else row.function(*values)
-        is_new = isinstance(result, Tensor) and not (aten.is_view or aten is _UNSAFE_VIEW)
-        return op.copy(result) if is_new and result._block in blocks else result
+        values = _mapped(arguments.translated, arguments.bound(aten, given, keywords))
+        return _unreshaped(row.function, values) if row.is_pointwise else row.function(*values)
 
 
 def _borrowed(x: Any) -> Any:
     return tensors.borrow(x) if isinstance(x, torch.Tensor) else x
 
 
-def _adopted(x: Any) -> Any:
-    return tensors.adopt(x) if isinstance(x, Tensor) else x
+def _adopted(x: Any, planned: Any) -> Any:
+    if isinstance(x, Tensor):
+        return tensors.adopt(x, planned and planned.strides(x.shape))
+    return list(map(_adopted, x, planned)) if isinstance(x, tuple | list) else x
 
 
 def results_of(segment: Segment, inputs: Sequence[Any]) -> dict[Node, Any]:
@@ -127,4 +165,5 @@ def results_of(segment: Segment, inputs: Sequence[Any]) -> dict[Node, Any]:
         weights.frozen(x) if node in segment.frozen else _mapped(_borrowed, x)
         for node, x in zip(segment.inputs, inputs, strict=True)
     ]
-    return dict(zip(segment.outputs, _mapped(_adopted, segment.function(*given)), strict=True))
+    results = _adopted(segment.function(*given), segment.planned)
+    return dict(zip(segment.outputs, results, strict=True))

@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from device_sdk import Device, dtypes
+from device_sdk import Device, dtypes, get_device
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.dtypes import DType
+from device_sdk.dtypes import DType, Shape
+from device_sdk.runtime.plugin import Plugin
+from framework_core.bridges.torch import memory_order
 from framework_core.tensor import Tensor, op
 
-#: The registered plugin's devices, by index.
-devices: list[Device] = []
+
+class _Devices(dict[int, Device]):
+    """The registered plugin's devices, by index. Each is opened when it is first asked for."""
+
+    plugin: Plugin
+
+    def __missing__(self, index: int) -> Device:
+        return self.setdefault(index, get_device(f"{self.plugin}:{index}"))
+
+
+devices = _Devices()
 
 TORCH_DTYPES: dict[DType, Any] = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 DTYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -34,12 +45,18 @@ def borrow(x: Any) -> Tensor:
     return Tensor._at(devices[x.get_device()], x.const_data_ptr(), layout)
 
 
-def adopt(x: Tensor) -> Any:
-    """The same memory, in a storage of its own. No stride may be negative."""
+@functools.lru_cache(maxsize=4096)
+def _strides(layout: Layout) -> Shape:
+    """PyTorch tells a memory format also by the strides of axes of extent 1."""
+    order = memory_order.of_strides(layout.shape, layout.strides)
+    return memory_order.dense_strides(layout.shape, order)
+
+
+def adopt(x: Tensor, strides: Shape | None = None) -> Any:
+    """The same memory, which is dense, in a storage of its own. `strides` must be equivalent."""
     layout, offset = x._layout, x._offset
-    strides = layout.strides
-    if not layout.contiguous:
-        strides = tuple(s if n > 1 else 1 for n, s in zip(layout.shape, strides, strict=True))
+    if strides is None:
+        strides = layout.strides if layout.contiguous else _strides(layout)
     return _adopt(
         x._give_address(), offset + layout.high, x.device.index, TORCH_DTYPES[layout.dtype],
         offset // layout.dtype.itemsize, layout.shape, strides,
@@ -54,14 +71,14 @@ def is_dense(layout: Layout) -> bool:
     )
 
 
-def _reach(x: Any) -> int:
+def reach(x: Any) -> int:
     """How many elements lie from the first to the last."""
     return 1 + sum(int(n - 1) * int(s) for n, s in zip(x.shape, x.stride(), strict=True))
 
 
 def _span(x: Any) -> Tensor:
     """Those elements' bytes, which move without a kernel whatever the dtype and the rank."""
-    layout = Layout(_BYTE, (_reach(x) * x.element_size(),))
+    layout = Layout(_BYTE, (reach(x) * x.element_size(),))
     return Tensor._at(devices[x.get_device()], x.const_data_ptr(), layout)
 
 
@@ -82,7 +99,7 @@ def is_plain(x: Any) -> bool:
 
 
 def _upload(source: Any, target: Any) -> None:
-    dense = _reach(target) == target.numel()
+    dense = reach(target) == target.numel()
     if not dense and is_plain(target):  # another thread may be writing in the gaps
         staged = torch.empty(target.shape, dtype=target.dtype, device=target.device)
         _upload(source, staged)
@@ -94,7 +111,7 @@ def _upload(source: Any, target: Any) -> None:
 
 
 def _download(source: Any) -> Any:
-    if is_plain(source) and _reach(source) > 16 * source.numel() + 2**16:
+    if is_plain(source) and reach(source) > 16 * source.numel() + 2**16:
         source = adopt(op.copy(borrow(source)))
     return _mirror(source, read=True)[0]
 

@@ -17,3 +17,11 @@ def untraced(function: F) -> F:
     )
     vars(function)["_torchdynamo_disable"] = True
     return function
+
+
+def transparent(function: F) -> F:
+    """Dynamo leaves this function alone, and treats what it calls as it would have anyway."""
+    eval_frame.set_code_exec_strategy(
+        function.__code__, eval_frame._FrameExecStrategy(_SKIP, eval_frame._FrameAction.DEFAULT)
+    )
+    return function

@@ -3,11 +3,13 @@
 from framework_core.bridges.torch.rows import (  # noqa: F401
     attention,
     indexing,
+    losses,
     normalisation,
     pointwise,
     products,
     random,
     reductions,
+    resampling,
     shapes,
     windows,
 )

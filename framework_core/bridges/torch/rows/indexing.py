@@ -1,20 +1,27 @@
 """Reading and writing by indices."""
 
+import functools
+import math
 from typing import Any
 
 import framework_core as fc
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.ops.rules import with_extent
+from framework_core.bridges.torch.checks import Check
 from framework_core.bridges.torch.rows.table import (
+    ROWS,
     Declined,
     axis_of,
     cast,
     filled,
+    fitted,
     iota,
     lifted,
     promoted,
     row,
     same_dtype,
+    wide,
+    writer,
 )
 from framework_core.manipulation import along
 from framework_core.tensor import Tensor, op
@@ -26,7 +33,8 @@ def _unsigned(indices: Tensor, extent: int) -> Tensor:
     """A negative index stays an error, where the catalogue would count from the end."""
     if indices.size and indices.dtype not in (dtypes.int32, dtypes.int64):
         raise DTypeError("indices are int32 or int64")
-    return op.where(indices < 0, -1 - extent, indices) if indices.size else _none(indices)
+    refused = min(Check.NEGATIVE_INDEX.code, -1 - extent)
+    return op.where(indices < 0, refused, indices) if indices.size else _none(indices)
 
 
 def _none(indices: Tensor) -> Tensor:
@@ -43,22 +51,23 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
     return x[_key(indices)]
 
 
-@row("index_put _index_put_impl _unsafe_index_put", takes_cpu_indices=True)
-def _index_put(x: Tensor, indices: list[Any], values: Any, accumulate: bool, *_: Any) -> Any:
+@writer("index_put _index_put_impl _unsafe_index_put", takes_cpu_indices=True)
+def _index_put(x: Tensor, indices: list[Any], values: Any, accumulate: bool, *_: Any) -> None:
     if isinstance(values, Tensor) and values.shape:
         same_dtype(x, values)
     values = cast(values, x.dtype)
     if not accumulate:
-        result = op.copy(x)
-        result[_key(indices)] = values
-        return result
+        x[_key(indices)] = values
+        return
+    if not x._layout.contiguous:
+        raise Declined("it accumulates only into contiguous memory")
     positions = fc.reshape(iota(x.size, x), x.shape)[_key(indices)]
     if isinstance(values, Tensor):
         while values.ndim > positions.ndim and values.shape[0] == 1:
             values = values[0]
         values = fc.reshape(fc.broadcast_to(values, positions.shape), positions.size)
-    flat = op.scatter_add(fc.reshape(x, x.size), fc.reshape(positions, positions.size), values)
-    return fc.reshape(flat, x.shape)
+    flat = fc.reshape(x, x.size)
+    op.scatter_add(flat, fc.reshape(positions, positions.size), values, out=flat)
 
 
 @row("index_select")
@@ -70,25 +79,53 @@ def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
     return result if x.shape else result[0]
 
 
-@row("index_add")
-def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> Any:
+@writer("index_add")
+def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> None:
     same_dtype(x, source)
     axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
     if indices.ndim > 1 or source.shape != with_extent(target.shape, axis, indices.size):
         raise InvalidArgumentError("the source must have a slice for each index")
     column = fc.reshape(indices, with_extent((1,) * target.ndim, axis, indices.size))
-    source = source if alpha == 1 else source * cast(alpha, x.dtype)
-    result = op.scatter_add(target, _unsigned(column, target.shape[axis]), source, axis=axis)
-    return fc.reshape(result, x.shape)
+    total = target
+    if alpha != 1:
+        total, source = wide(target), wide(source) * cast(alpha, x.dtype)
+    op.scatter_add(total, _unsigned(column, target.shape[axis]), source, axis=axis, out=total)
+    if total is not target:
+        op.cast(total, dtype=x.dtype, out=target)
 
 
-@row("index_fill.int_Scalar index_fill.int_Tensor")
-def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
+@writer("index_copy")
+def _index_copy(x: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
+    same_dtype(x, source)
+    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    fits = indices.ndim <= 1 and source.shape == with_extent(target.shape, axis, indices.size)
+    if not fits or indices.dtype != dtypes.int64:
+        raise InvalidArgumentError("the source must have a slice for each index, which is int64")
+    key = [*[None] * axis, _unsigned(lifted(indices), target.shape[axis])]
+    _index_put(target, key, source, False)
+
+
+@row("max_unpool2d max_unpool3d")
+def _max_unpool(x: Tensor, indices: Tensor, size: list[int], *steps: list[int]) -> Any:
+    count = 3 if steps else 2
+    fits = len(size) == count and x.ndim - count in (1, 2) and indices.shape == x.shape
+    if not fits or indices.dtype != dtypes.int64 or not x.size or min(size) < 1:
+        raise InvalidArgumentError("the shapes do not fit, or the indices are not int64")
+    if steps and (any(len(each) != count for each in steps) or min(steps[0]) < 1):
+        raise InvalidArgumentError("the stride or the padding is wrong")
+    planes, area = x.shape[:-count], math.prod(size)
+    positions, values = (fc.reshape(y, (*planes, -1)) for y in (indices, x))
+    result = op.scatter(filled(0, (*planes, area), x), _unsigned(positions, area), values, axis=-1)
+    return fc.reshape(result, (*planes, *size))
+
+
+@writer("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> None:
     is_one = not (isinstance(value, Tensor) and value.shape)
     if indices.ndim > 1 or indices.dtype != dtypes.int64 or not is_one:
         raise InvalidArgumentError("it takes a vector of int64 and one value")
     key = [*[None] * axis_of(x, dim), lifted(indices)]
-    return fc.reshape(_index_put(lifted(x), key, value, False), x.shape)
+    _index_put(lifted(x), key, fitted(value, x.dtype), False)
 
 
 @row("embedding")
@@ -127,27 +164,20 @@ def _gather(x: Tensor, dim: int, indices: Tensor, *_: Any) -> Any:
     return fc.reshape(result, indices.shape)
 
 
-def _scattered(scatter: Any, x: Tensor, dim: int, indices: Tensor, source: Any) -> Any:
+def _scatter_into(scatter: Any, x: Tensor, dim: int, indices: Tensor, source: Any) -> None:
     axis, indices = axis_of(x, dim), lifted(indices)
     if not indices.size:
-        return x
+        return
     if isinstance(source, Tensor):
         same_dtype(x, source)
         source = _covered(lifted(source), indices, None)
-    result = op.copy(lifted(x))
-    part = _covered(result, indices, axis)
-    scatter(part, _unsigned(indices, part.shape[axis]), cast(source, x.dtype), axis=axis, out=part)
-    return fc.reshape(result, x.shape)
+    part, source = _covered(lifted(x), indices, axis), cast(fitted(source, x.dtype), x.dtype)
+    scatter(part, _unsigned(indices, part.shape[axis]), source, axis=axis, out=part)
 
 
-@row("scatter.src scatter.value")
-def _scatter(*arguments: Any) -> Any:
-    return _scattered(op.scatter, *arguments)
-
-
-@row("scatter_add")
-def _scatter_add(*arguments: Any) -> Any:
-    return _scattered(op.scatter_add, *arguments)
+writer("scatter.src scatter.value")(functools.partial(_scatter_into, op.scatter))
+writer("scatter_add")(functools.partial(_scatter_into, op.scatter_add))
+_scatter, _scatter_add = ROWS["scatter.src"].function, ROWS["scatter_add"].function
 
 
 @row("scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -156,6 +186,9 @@ def _scatter_reduce(
 ) -> Any:
     if how not in ("add", "sum", "mean") or (how == "mean" and x.dtype not in dtypes.FLOATS):
         raise Declined(f"the catalogue has no scatter by {how}")
+    if how == "mean" and x.dtype in dtypes.HALVES:
+        same_dtype(x, source)
+        return cast(_scatter_reduce(wide(x), dim, indices, wide(source), how, with_self), x.dtype)
     total = _scatter_add(x if with_self else _scatter(x, dim, indices, 0), dim, indices, source)
     if how != "mean":
         return total

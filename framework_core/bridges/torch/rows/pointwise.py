@@ -8,11 +8,15 @@ import framework_core as fc
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from framework_core.autograd.layer_rules import _gelu, _gelu_tanh
+from framework_core.bridges.torch import memory_order
+from framework_core.bridges.torch.checks import Check, require
 from framework_core.bridges.torch.rows.table import (
+    ROWS,
     Function,
     cast,
     default_float,
     filled,
+    fitted,
     promoted,
     row,
     working,
@@ -20,22 +24,18 @@ from framework_core.bridges.torch.rows.table import (
 from framework_core.tensor import Tensor, op
 
 
-def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence[Any]) -> Any:
-    """As in PyTorch, the result's axes lie in memory as those of the first operand do."""
-    given = [x for x in operands if isinstance(x, Tensor)]
-    first = given[0]
-    if not first._layout.contiguous:
-        steps = [s for n, s in zip(first.shape, first._layout.strides, strict=True) if n > 1]
-        is_whole = first.shape == views.broadcast_shapes(*(x.shape for x in given))
-        if is_whole and all(steps) and steps != sorted(steps, reverse=True):
-            order = sorted(range(first.ndim), key=lambda axis: -first._layout.strides[axis])
+def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence[Any] = ()) -> Any:
+    """As in PyTorch, the result's axes lie in memory as those of the operands do."""
+    layouts = [x._layout for x in operands if isinstance(x, Tensor)]
+    if not all(x.contiguous for x in layouts):
+        shape = views.broadcast_shapes(*(x.shape for x in layouts))
+        order = memory_order.elementwise(shape, tuple((x.shape, x.strides) for x in layouts))
+        if (moved := [axis for axis in order if shape[axis] > 1]) != sorted(moved):
             turned = [
-                fc.permute_dims(fc.broadcast_to(x, first.shape), order)
-                if isinstance(x, Tensor)
-                else x
+                fc.permute_dims(fc.broadcast_to(x, shape), order) if isinstance(x, Tensor) else x
                 for x in operands
             ]
-            back = [order.index(axis) for axis in range(first.ndim)]
+            back = [order.index(axis) for axis in range(len(shape))]
             return fc.permute_dims(function(*turned, *rest), back)
     return function(*operands, *rest)
 
@@ -82,6 +82,20 @@ def _subtract(a: Any, b: Any, alpha: Any = 1) -> Any:
     if _is_bool(a, b):
         raise DTypeError("it is not defined for bool")
     return a - _scaled(b, alpha, a)
+
+
+def _dividing(function: Function) -> Function:
+    """The catalogue gives 0 for an integer that is divided by zero, and PyTorch raises."""
+
+    def checked(a: Any, b: Any) -> Any:
+        if promoted([a, b]) in dtypes.INTEGERS and not (isinstance(a, Tensor) and not a.size):
+            if isinstance(b, Tensor):
+                b = require(b != 0, Check.ZERO_DIVISOR, b)
+            elif not b:
+                raise InvalidArgumentError("the divisor is 0")
+        return function(a, b)
+
+    return checked
 
 
 def _fmod(a: Any, b: Any) -> Any:
@@ -193,9 +207,9 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         _both("sub"): _subtract,
         _both("rsub"): lambda a, b, alpha: _subtract(b, a, alpha),
         _both("mul"): lambda a, b: a & b if _is_bool(a, b) else a * b,
-        _both("fmod"): _fmod,
-        _both("remainder") + " remainder.Scalar_Tensor": op.remainder,
-        "floor_divide": _floored,
+        _both("fmod"): _dividing(_fmod),
+        _both("remainder") + " remainder.Scalar_Tensor": _dividing(op.remainder),
+        "floor_divide": _dividing(_floored),
         "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
         **_same_names("maximum minimum"),
         "clamp_min clamp_min.Tensor": op.maximum,
@@ -206,7 +220,6 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         "bitwise_left_shift.Tensor " + _both("__lshift__"): op.bitwise_left_shift,
         "bitwise_right_shift.Tensor " + _both("__rshift__"): op.bitwise_right_shift,
         "logical_and": fc.logical_and, "logical_or": fc.logical_or, "logical_xor": fc.logical_xor,
-        "threshold_backward": lambda g, x, limit: op.where(x <= limit, 0, g),
     },
     (2, "compared"): {
         _both("eq"): op.equal, _both("ne"): op.not_equal, _both("lt"): op.less,
@@ -238,10 +251,39 @@ for (_count, _domain), _table in _TABLES.items():
     for _names, _function in _table.items():
         row(_names, is_pointwise=True)(_pointwise(_function, _count, _domain))
 
+
+def _fitting(lowered: Function, start: int, *, in_working_dtype: bool = False) -> Function:
+    """PyTorch converts the numbers among the arguments from `start` on to the result's dtype."""
+
+    def checked(*arguments: Any) -> Any:
+        result = lowered(*arguments)
+        for x in arguments[start:]:
+            fitted(x, working(result.dtype) if in_working_dtype else result.dtype)
+        return result
+
+    return checked
+
+
+for _names, _start, _is_wide in (
+    ("clamp clamp_min clamp_max hardtanh threshold", 1, False),
+    (_both("add sub rsub"), 2, False),
+    ("pow.Tensor_Scalar", 1, False),
+    ("addcmul addcdiv", 3, True),
+    ("lerp.Scalar", 2, True),
+    ("leaky_relu elu", 1, True),
+):
+    for _name in _names.split():
+        _function = _fitting(ROWS[_name].function, _start, in_working_dtype=_is_wide)
+        row(_name, is_pointwise=True)(_function)
+
+_THRESHOLD = _pointwise(lambda x, g, limit: op.where(x <= limit, 0, g), 2, "any")
+# The result is laid out as the input is, not as the gradient.
+row("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x, g, limit))
+
 _DIVISIONS = {
     None: _pointwise(op.divide, 2, "to float"),
-    "trunc": _pointwise(_truncated, 2, "any"),
-    "floor": _pointwise(_floored, 2, "any"),
+    "trunc": _pointwise(_dividing(_truncated), 2, "any"),
+    "floor": _pointwise(_dividing(_floored), 2, "any"),
 }
 
 
@@ -262,11 +304,11 @@ def _mask(x: Tensor) -> Tensor:
 def _where(condition: Tensor, a: Any, b: Any) -> Any:
     dtype = promoted([a, b])
     a = cast(a, dtype) if isinstance(a, Tensor) else filled(a, (), condition, dtype)
-    return op.where(_mask(condition), a, cast(b, dtype))
+    return _in_memory_order(op.where, [_mask(condition), a, cast(b, dtype)])
 
 
 @row("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(value, Tensor) and value.shape:
         raise InvalidArgumentError("the value must be 0-d")
-    return op.where(_mask(mask), cast(value, x.dtype), x)
+    return op.where(_mask(mask), cast(fitted(value, x.dtype), x.dtype), x)

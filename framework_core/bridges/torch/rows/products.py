@@ -4,12 +4,7 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk import InvalidArgumentError, dtypes
-from framework_core.bridges.torch.rows.table import (
-    cast,
-    row,
-    rows,
-    same_dtype,
-)
+from framework_core.bridges.torch.rows.table import Function, cast, row, rows, same_dtype, wide
 from framework_core.tensor import Tensor, op
 
 
@@ -20,12 +15,19 @@ def _product(a: Tensor, b: Tensor, *ranks: int) -> Tensor:
     return op.matmul(a, b)
 
 
-def _plus(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Any:
-    """With a beta of 0, NaN in `x` does not show."""
-    same_dtype(x, product)
-    x = fc.broadcast_to(x, product.shape)
-    product = product if alpha == 1 else product * cast(alpha, x.dtype)
-    return product if beta == 0 else product + (x if beta == 1 else x * cast(beta, x.dtype))
+def _scaled_sum(multiply: Function) -> Function:
+    """`beta * x + alpha * product`, rounded once. With a beta of 0, NaN in `x` does not show."""
+
+    def lowered(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+        same_dtype(x, a, b)
+        total = multiply(wide(a), wide(b))
+        term = fc.broadcast_to(wide(x), total.shape)
+        total = total if alpha == 1 else total * cast(alpha, x.dtype)
+        if beta != 0:
+            total = total + (term if beta == 1 else term * cast(beta, x.dtype))
+        return cast(total, x.dtype)
+
+    return lowered
 
 
 @row("addmm")
@@ -34,7 +36,7 @@ def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
     if is_layer and alpha == beta == 1:
         same_dtype(x, a, b)
         return op.linear(a, b, x)
-    return _plus(x, _product(a, b, 2, 2), beta, alpha)
+    return _scaled_sum(lambda a, b: _product(a, b, 2, 2))(x, a, b, beta, alpha)
 
 
 rows(
@@ -43,10 +45,8 @@ rows(
         "bmm": lambda a, b: _product(a, b, 3, 3),
         "mv": lambda a, b: _product(a, b, 2, 1),
         "dot vdot": lambda a, b: _product(a, b, 1, 1),
-        "addmv": lambda x, a, b, *factors: _plus(x, _product(a, b, 2, 1), *factors),
-        "baddbmm": lambda x, a, b, *factors: _plus(x, _product(a, b, 3, 3), *factors),
-        "addbmm": lambda x, a, b, *factors: _plus(
-            x, op.sum(_product(a, b, 3, 3), axes=0), *factors
-        ),
+        "addmv": _scaled_sum(lambda a, b: _product(a, b, 2, 1)),
+        "baddbmm": _scaled_sum(lambda a, b: _product(a, b, 3, 3)),
+        "addbmm": _scaled_sum(lambda a, b: op.sum(_product(a, b, 3, 3), axes=0)),
     }
 )

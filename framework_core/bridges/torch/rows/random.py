@@ -10,6 +10,7 @@ import torch
 import framework_core as fc
 from device_sdk import InvalidArgumentError, dtypes
 from framework_core import random
+from framework_core.bridges.torch.checks import Check, require
 from framework_core.bridges.torch.rows.table import cast, floating, row, wide, working
 from framework_core.bridges.torch.tensors import is_ours
 from framework_core.tensor import Tensor, op
@@ -57,8 +58,9 @@ def _require(condition: bool) -> None:
 
 @row("uniform")
 def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Any:
-    _require(low <= high)
-    fractions = _fractions(x, generator, floating(x).dtype)
+    most = float(dtypes.finfo(floating(x).dtype).max)
+    _require(-most <= low <= high <= most and high - low <= most)
+    fractions = _fractions(x, generator, x.dtype)
     if (low, high) == (0, 1):
         return fractions
     values = cast(wide(fractions) * (high - low) + low, x.dtype)
@@ -70,6 +72,19 @@ def _normal(x: Tensor, mean: float, deviation: float, generator: Any) -> Any:
     _require(deviation >= 0)
     values = random.normal(x.shape, dtype=working(floating(x).dtype), **_from(x, generator))
     return cast(values * deviation + mean, x.dtype)
+
+
+@row("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal_around(mean: Any, deviation: Any, generator: Any) -> Any:
+    given = [floating(x) for x in (mean, deviation) if isinstance(x, Tensor)]
+    like = fc.broadcast_arrays(*given)[0]
+    dtype = working(like.dtype)
+    if isinstance(deviation, Tensor):
+        deviation = require(deviation >= 0, Check.DEVIATION, deviation)
+    else:
+        _require(deviation >= 0)
+    values = random.normal(like.shape, dtype=dtype, **_from(like, generator))
+    return cast(values * cast(deviation, dtype) + cast(mean, dtype), like.dtype)
 
 
 @row("exponential")
@@ -84,7 +99,9 @@ def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
 @row("bernoulli.p bernoulli.Tensor")
 def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
     if isinstance(chance, Tensor):
-        return cast(_fractions(x, generator) < fc.broadcast_to(wide(chance), x.shape), x.dtype)
+        chance = fc.broadcast_to(wide(floating(chance)), x.shape)
+        chance = require((chance >= 0) & (chance <= 1), Check.CHANCE, chance)
+        return cast(_fractions(x, generator) < chance, x.dtype)
     return cast(random.bernoulli(x.shape, chance, **_from(x, generator)), x.dtype)
 
 
@@ -121,8 +138,9 @@ def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any)
     """The class whose exponential clock, at a rate of its weight, rings first."""
     _require(weights.ndim in (1, 2) and count > 0 and (replacement or count <= weights.shape[-1]))
     weights = wide(floating(weights))
-    sound = op.all((weights >= 0) & (weights < math.inf)) & op.all(op.any(weights > 0, axes=-1))
-    _require(bool(sound))
+    _require(weights.shape[-1] > 0)
+    sound = require((weights >= 0) & (weights < math.inf), Check.WEIGHTS, weights)
+    weights = require(op.any(sound > 0, axes=-1), Check.TOTAL_WEIGHT, sound)
     if replacement and count > 1:
         ends = op.cumsum(weights, axis=-1)
         draws = _fractions(fc.broadcast_to(ends[..., :1], (*ends.shape[:-1], count)), generator)

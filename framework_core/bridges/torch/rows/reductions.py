@@ -17,8 +17,10 @@ from framework_core.bridges.torch.rows.table import (
     row,
     rows,
     wide,
+    working,
 )
 from framework_core.manipulation import along
+from framework_core.statistics import product, running_product
 from framework_core.tensor import Tensor, op
 
 
@@ -37,7 +39,9 @@ def _total(reduce: Function) -> Function:
 
 
 def _mean(x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
-    return _reduced(op.mean, floating(x if dtype is None else cast(x, dtype)), dims, keep)
+    if dtype is None or dtype == x.dtype:
+        return _reduced(op.mean, floating(x), dims, keep)
+    return cast(_reduced(op.mean, floating(cast(x, working(dtype))), dims, keep), dtype)
 
 
 def _truth(reduce: Function) -> Function:
@@ -81,6 +85,11 @@ def _spread(*, root: bool, with_mean: bool) -> Function:
     return lowered
 
 
+def _running_product(x: Tensor, axis: int, dtype: Any) -> Tensor:
+    """The CPU accumulates float32 in float64, and so comes back from beyond the range."""
+    return running_product(cast(x, dtype), axis=axis, recovers=dtype == dtypes.float32)
+
+
 def _scan(scan: Function) -> Function:
     return lambda x, dim, dtype: fc.reshape(
         scan(lifted(x), axis=axis_of(x, dim), dtype=_accumulated(x[None][:0], dtype).dtype), x.shape
@@ -90,10 +99,10 @@ def _scan(scan: Function) -> Function:
 # fmt: off
 rows({
     "sum.dim_IntList": _total(op.sum),
-    "prod.dim_int": _total(op.prod),
+    "prod.dim_int": _total(product),
     "mean.dim": _mean,
     "sum": lambda x, dtype: _total(op.sum)(x, None, False, dtype),
-    "prod": lambda x, dtype: _total(op.prod)(x, None, False, dtype),
+    "prod": lambda x, dtype: _total(product)(x, None, False, dtype),
     "mean": lambda x, dtype: _mean(x, None, False, dtype),
     "amax max": lambda x, *how: _reduced(op.max, x, *how),
     "amin min": lambda x, *how: _reduced(op.min, x, *how),
@@ -108,7 +117,7 @@ rows({
     "var_mean.correction": _spread(root=False, with_mean=True),
     "std_mean.correction": _spread(root=True, with_mean=True),
     "cumsum": _scan(fc.cumulative_sum),
-    "cumprod": _scan(fc.cumulative_prod),
+    "cumprod": _scan(_running_product),
     "_local_scalar_dense": lambda x: x[(0,) * x.ndim].item(),
 })
 # fmt: on

@@ -1,6 +1,7 @@
 """Factories, views and rearrangements. Eagerly, PyTorch makes views without the bridge."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import framework_core as fc
@@ -15,6 +16,7 @@ from framework_core.bridges.torch.rows.table import (
     cast,
     default_float,
     filled,
+    fitted,
     lifted,
     number_type,
     promoted,
@@ -48,7 +50,7 @@ def padded(x: Tensor, widths: list[int], value: Any) -> Tensor:
     kept = x[tuple(slice(max(-a, 0), n + min(b, 0)) for n, (a, b) in axes)]
     if max(widths, default=0) <= 0:
         return kept
-    result = filled(value, [n + a + b for n, (a, b) in axes], x)
+    result = filled(fitted(value, x.dtype), [n + a + b for n, (a, b) in axes], x)
     result[tuple(slice(max(a, 0), n + a + min(b, 0)) for n, (a, b) in axes)] = kept
     return result
 
@@ -60,12 +62,15 @@ def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Any:
     return fc.roll(x, shifts, axis=dims or None) if x.size else x
 
 
+def _filler(value: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """PyTorch lets a single element of a half type overflow."""
+    return fitted(value, dtype if math.prod(shape) > 1 else working(dtype))
+
+
 def _fill(x: Tensor, value: Any = 0) -> Any:
     if isinstance(value, Tensor) and value.shape:
         raise InvalidArgumentError("the value must be 0-d")
-    if isinstance(value, float) and x.dtype in dtypes.INTEGERS and not math.isfinite(value):
-        raise InvalidArgumentError("the value does not fit")
-    return filled(value, x.shape, x)
+    return filled(_filler(value, x.shape, x.dtype), x.shape, x)
 
 
 rows(
@@ -90,6 +95,7 @@ def _arange(start: Any, end: Any, step: Any, dtype: Any, _: Any, device: Device,
 def _linspace(start: Any, end: Any, count: int, dtype: Any, _: Any, device: Device) -> Any:
     if dtype not in dtypes.FLOATS:
         raise Declined("it makes integers from fractions")
+    start, end = fitted(start, dtype), fitted(end, dtype)
     return cast(fc.linspace(start, end, count, dtype=working(dtype), device=device), dtype)
 
 
@@ -99,8 +105,9 @@ FILLS["eye.m_out"] = lambda n, m, dtype, _, device: fc.eye(n, m, dtype=dtype, de
 FILLS["eye.out"] = lambda n, dtype, _, device: fc.eye(n, dtype=dtype, device=device)
 
 
-def _full(shape: list[int], value: Any, dtype: Any, _: Any, device: Device, *__: Any) -> Any:
+def _full(shape: Any, value: Any, dtype: Any, _: Any, device: Device, *__: Any) -> Any:
     dtype = number_type(value) if dtype is None else dtype
+    value = _filler(value, shape, dtype)
     return op.copy(cast(value, dtype), shape=tuple(shape), dtype=dtype, device=device)
 
 
@@ -171,7 +178,8 @@ rows({
     "copy": lambda x, source, _: op.copy(cast(source, x.dtype), shape=x.shape),
     "repeat": fc.tile,
     "full": _full,
-    "full_like": lambda x, value, dtype, *_: filled(value, x.shape, x, dtype),
+    "full_like": lambda x, value, dtype, *_: _full(
+        x.shape, value, _or(dtype, x.dtype), None, x.device),
     "scalar_tensor": lambda value, dtype, *rest: _full(
         [], value, _or(dtype, default_float()), *rest),
     "empty.memory_format": lambda shape, dtype, *rest: _full(

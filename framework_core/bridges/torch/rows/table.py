@@ -5,12 +5,13 @@ dtypes in place of PyTorch's. It writes to none of them, and it may return a vie
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from device_sdk import DTypeError, dtypes
+from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk import layout as views
 from device_sdk.dtypes import DType, Shape
 from framework_core.bridges.torch.tensors import DTYPES, TORCH_DTYPES
@@ -18,6 +19,8 @@ from framework_core.tensor import Tensor, op
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+
+_LEAST_MAXIMUM = 65504  # of any float dtype: float16's
 
 
 class Declined(Exception):
@@ -29,6 +32,7 @@ class Row(NamedTuple):
     is_eager: bool = True  # else it serves graphs alone, and PyTorch needs no kernel for it
     is_pointwise: bool = False
     takes_cpu_indices: bool = False
+    write: Function | None = None  # the in-place form, which changes its first argument
 
 
 ROWS: dict[str, Row] = {}
@@ -38,8 +42,26 @@ FILLS: dict[str, Function] = {}
 
 def row(names: str, **traits: bool) -> Callable[[F], F]:
     def add(function: F) -> F:
-        ROWS.update(dict.fromkeys(names.split(), Row(function, **traits)))
+        ROWS.update(dict.fromkeys(names.split(), Row(function, **traits, write=None)))
         return function
+
+    return add
+
+
+def writer(names: str, **traits: bool) -> Callable[[F], F]:
+    """For an op that changes a few elements, given in its in-place form.
+
+    That form then touches no others, which another thread may be writing.
+    """
+
+    def add(write: F) -> F:
+        def function(x: Tensor, *rest: Any) -> Tensor:
+            result: Tensor = op.copy(x)
+            write(result, *rest)
+            return result
+
+        ROWS.update(dict.fromkeys(names.split(), Row(function, **traits, write=write)))
+        return write
 
     return add
 
@@ -91,6 +113,16 @@ def cast(x: Any, dtype: DType) -> Any:
     if isinstance(x, Tensor):
         return x if x.dtype == dtype else op.cast(x, dtype=dtype)
     return x if x is None else (bool, int, float)[_category(dtype)](x)
+
+
+def fitted(x: Any, dtype: DType) -> Any:
+    """Refuses a number that the dtype cannot hold. The host checks the range of integers."""
+    if isinstance(x, float) and dtype in dtypes.INTEGERS and not math.isfinite(x):
+        raise InvalidArgumentError(f"{x} does not fit {dtype}")
+    is_large = type(x) in (int, float) and _LEAST_MAXIMUM < abs(x) < math.inf
+    if is_large and dtype in dtypes.FLOATS and abs(x) > float(dtypes.finfo(dtype).max):
+        raise InvalidArgumentError(f"{x} does not fit {dtype}")
+    return x
 
 
 def working(dtype: DType) -> DType:

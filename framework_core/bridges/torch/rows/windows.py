@@ -57,8 +57,10 @@ def _convolution(
         more = (0, *_each(extra, x.ndim - 2))[-2:]
         axes = zip(image.shape[2:], kernel.shape[2:], *parts, more, strict=True)
         size = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
+        if bias is not None:
+            image, kernel = wide(image), wide(kernel)
         result = op.conv2d_input_grad(image, kernel, input_size=size, **steps)
-        result = result if bias is None else result + bias[:, None, None]
+        result = result if bias is None else cast(result + wide(bias)[:, None, None], x.dtype)
     else:
         result = op.conv2d(image, kernel, bias, **steps)
     return result if x.ndim == 4 else result[:, :, 0]
@@ -135,14 +137,18 @@ def _batched(pool: Function, x: Tensor, **keywords: Any) -> Any:
 def _max_pool(count: int) -> Function:
     def lowered(x: Tensor, *how: Any) -> Any:
         windows = _Windows(floating(x), count, *how)
+        if not x.shape[-count - 1]:
+            raise InvalidArgumentError("there are no channels")
         seen = windows.of(x, -math.inf)
         if count == 2:
             largest = _batched(op.max_pool2d, x, dilation=windows.dilation, **windows.keywords)
         else:
             largest = op.max(seen, axes=windows.axes)
-        wins = (seen == largest[(..., *[None] * count)]) | op.isnan(seen)
-        found = op.where(wins, windows.positions(x), math.prod(windows.extents))
-        return largest, op.min(found, axes=windows.axes)
+        positions, wins = windows.positions(x), seen == largest[(..., *[None] * count)]
+        # The first of the largest is chosen, but the last NaN, and so those count from the end.
+        found = op.where(wins, positions, math.prod(windows.extents))
+        found = op.min(op.where(op.isnan(seen), -1 - positions, found), axes=windows.axes)
+        return largest, op.maximum(found, -1 - found)
 
     return lowered
 

@@ -2,6 +2,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include <map>
 #include <mutex>
@@ -18,6 +19,7 @@ struct Books {
   std::mutex lock;
   std::map<c10::DeviceIndex, DeviceStats> statistics;
   std::map<const char *, size_t> pinned;
+  at::HostStats host_statistics;
 } &books = *new Books;
 
 struct Allocation {
@@ -36,7 +38,7 @@ void release(void *context) {
 
 bridge_memory memory_of(c10::DeviceIndex index) {
   bridge_memory memory;
-  check(host->memory(devices[resolve(index)], &memory));
+  check(host->memory(device_at(index), &memory));
   return memory;
 }
 
@@ -44,7 +46,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     void *address;
     c10::DeviceIndex index = resolve(-1);
-    check(host->allocate(devices[index], bytes, &address));
+    check(host->allocate(device_at(index), bytes, &address));
     return own(address, bytes, index);
   }
   void copy_data(void *dst, const void *src, size_t bytes) const override {
@@ -52,12 +54,14 @@ struct DeviceMemory final : c10::DeviceAllocator {
   }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {
-    for (bridge_device *device : devices) check(host->empty_cache(device));
+    for (c10::DeviceIndex index = 0; index < device_count; index++) {
+      if (bridge_device *device = if_open(index)) check(host->empty_cache(device));
+    }
   }
   /* The host knows which streams use an allocation. */
   void recordStream(const c10::DataPtr &, c10::Stream) override {}
   DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    auto reserved = static_cast<int64_t>(memory_of(index).reserved);
+    auto reserved = static_cast<int64_t>(if_open(index) ? memory_of(index).reserved : 0);
     std::lock_guard held(books.lock);
     DeviceStats &statistics = books.statistics[resolve(index)];
     statistics.reserved_bytes[0].current = reserved;
@@ -85,21 +89,43 @@ struct DeviceMemory final : c10::DeviceAllocator {
   }
 };
 
-/* Ordinary host memory: an upload has read its source when it returns. */
-struct PinnedMemory final : c10::Allocator {
+/* Ordinary host memory, with no cache: an upload has read its source when it returns. */
+struct PinnedMemory final : at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     void *address = c10::alloc_cpu(bytes);
     std::lock_guard held(books.lock);
-    if (address) books.pinned[static_cast<char *>(address)] = bytes;
+    if (address) {
+      books.pinned[static_cast<char *>(address)] = bytes;
+      books.host_statistics.allocations.increase(1);
+      books.host_statistics.allocated_bytes.increase(bytes);
+    }
     return {address, address, unpin, c10::Device(c10::kCPU)};
   }
   void copy_data(void *dst, const void *src, size_t bytes) const override {
     default_copy_data(dst, src, bytes);
   }
+  bool record_event(void *address, void *, c10::Stream) override { return is_pinned(address); }
+  void empty_cache() override {}
+  at::HostStats get_stats() override {
+    std::lock_guard held(books.lock);
+    return books.host_statistics;
+  }
+  void reset_accumulated_stats() override {
+    reset(&c10::CachingAllocator::Stat::reset_accumulated);
+  }
+  void reset_peak_stats() override { reset(&c10::CachingAllocator::Stat::reset_peak); }
 
+  static void reset(void (c10::CachingAllocator::Stat::*how)()) {
+    std::lock_guard held(books.lock);
+    (books.host_statistics.allocations.*how)();
+    (books.host_statistics.allocated_bytes.*how)();
+  }
   static void unpin(void *address) {
     std::lock_guard held(books.lock);
-    books.pinned.erase(static_cast<char *>(address));
+    if (auto entry = books.pinned.extract(static_cast<char *>(address))) {
+      books.host_statistics.allocations.decrease(1);
+      books.host_statistics.allocated_bytes.decrease(entry.mapped());
+    }
     c10::free_cpu(address);
   }
 };
@@ -111,9 +137,17 @@ c10::Allocator *allocator() {
   return one;
 }
 
-c10::Allocator *pinned_allocator() {
+at::HostAllocator *pinned_allocator() {
   static auto *one = new PinnedMemory;
   return one;
+}
+
+void register_allocators() {
+  c10::SetAllocator(TYPE, allocator());
+  at::setHostAllocator(TYPE, pinned_allocator());
+  /* A loader forks its workers while its other thread pins, and they free what they inherit. */
+  auto unlock = [] { books.lock.unlock(); };
+  pthread_atfork([] { books.lock.lock(); }, unlock, unlock);
 }
 
 bool is_pinned(const void *address) {

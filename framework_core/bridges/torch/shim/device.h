@@ -10,12 +10,13 @@
 namespace shim {
 namespace {
 
-constexpr uint64_t FOR_EVER = UINT64_MAX;
+/* How long a wait lasts before it looks for Ctrl-C. */
+constexpr uint64_t SLICE_NS = 50'000'000;
 /* PyTorch never gives a stream back, so streams are handed out in turn from a pool. */
 constexpr c10::StreamId POOL = 8;
 
-thread_local c10::DeviceIndex current_device = 0;
-thread_local std::array<c10::StreamId, 128> current_streams{};
+thread_local c10::DeviceIndex current_device = first_device;
+thread_local std::array<c10::StreamId, MAX_DEVICES> current_streams{};
 
 struct Streams {
   /* The first is the default stream. */
@@ -27,6 +28,7 @@ Streams *streams;
 bridge_stream *stream_of(const c10::Stream &stream) {
   bool inside = stream.id() >= 0 && stream.id() <= POOL;
   auto &known = streams[resolve(stream.device_index())].known;
+  if (!known[0]) known[0] = host->current_stream(device_at(stream.device_index()));
   TORCH_CHECK(inside && known[stream.id()], "there is no ", stream);
   return known[stream.id()];
 }
@@ -46,14 +48,29 @@ bool is_done(dsdk_status status) {
   return status == DSDK_OK;
 }
 
+template <typename Handle>
+void await(dsdk_status (*wait)(Handle *, uint64_t), Handle *handle) {
+  while (!is_done(wait(handle, SLICE_NS))) call_python("device_sdk::handle_signals");
+}
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static c10::Stream named(c10::DeviceIndex index, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, c10::Device(TYPE, index), id);
   }
 
   c10::DeviceType type() const override { return TYPE; }
-  c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(devices.size());
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
+  /* The dtypes of the catalogue. A tensor can hold the others, whose ops fall back. */
+  c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
+    device_at(device.index());
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    using enum c10::ScalarType;
+    for (auto dtype : {Bool, Byte, Char, Short, Int, Long, UInt16, UInt32, UInt64, Half, BFloat16,
+                       Float, Double, ComplexFloat, ComplexDouble}) {
+      capability.capability_data.capability_bits |= uint64_t{1} << static_cast<int>(dtype);
+    }
+    return capability;
   }
   c10::Device getDevice() const override { return {TYPE, current_device}; }
   void setDevice(c10::Device device) const override { current_device = resolve(device.index()); }
@@ -64,7 +81,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return {TYPE, std::exchange(current_device, resolve(device.index()))};
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    check(host->synchronize(devices[resolve(index)]));
+    if (!if_open(index)) return;
+    for (c10::StreamId id = 0; id <= POOL; id++) {
+      if (!id || streams[resolve(index)].known[id]) synchronizeStream(named(resolve(index), id));
+    }
+    check(host->synchronize(if_open(index))); /* for the streams that PyTorch did not make */
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -78,7 +99,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceIndex index = resolve(device.index());
     c10::StreamId id = 1 + streams[index].taken++ % POOL;
     if (bridge_stream *made, *none = nullptr; !streams[index].known[id]) {
-      check(host->create_stream(devices[index], &made));
+      check(host->create_stream(device_at(index), &made));
       if (!streams[index].known[id].compare_exchange_strong(none, made)) host->destroy_stream(made);
     }
     return named(index, id);
@@ -97,15 +118,16 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   bool queryStream(const c10::Stream &stream) const override {
-    return is_done(host->wait_stream(stream_of(stream), 0));
+    return !if_open(stream.device_index()) || is_done(host->wait_stream(stream_of(stream), 0));
   }
   void synchronizeStream(const c10::Stream &stream) const override {
-    check(host->wait_stream(stream_of(stream), FOR_EVER));
+    if (if_open(stream.device_index())) await(host->wait_stream, stream_of(stream));
   }
 
   void record(void **event, const c10::Stream &stream, c10::DeviceIndex,
               c10::EventFlag flag) const override {
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) synchronizeStream(stream); /* it is timed */
+    bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    if (is_timed) synchronizeStream(stream);
     bridge_event *handle;
     check(host->record_event(stream_of(stream), &handle));
     delete static_cast<Event *>(std::exchange(*event, new Event{handle}));
@@ -119,9 +141,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void *event) const override {
     return is_done(host->wait_event(handle_of(event), 0));
   }
-  void synchronizeEvent(void *event) const override {
-    check(host->wait_event(handle_of(event), FOR_EVER));
-  }
+  void synchronizeEvent(void *event) const override { await(host->wait_event, handle_of(event)); }
   double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "both events must have been recorded");
     auto between = static_cast<Event *>(end)->time - static_cast<Event *>(start)->time;
@@ -183,9 +203,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return at::make_generator<Generator>(resolve(index));
   }
   c10::Device getDeviceFromPtr(void *address) const override {
-    auto found = std::find(devices.begin(), devices.end(), host->device_of(address));
-    TORCH_CHECK(found != devices.end(), address, " is not an address of this device");
-    return {TYPE, static_cast<c10::DeviceIndex>(found - devices.begin())};
+    bridge_device *owner = host->device_of(address);
+    for (c10::DeviceIndex index = 0; owner && index < device_count; index++) {
+      if (if_open(index) == owner) return {TYPE, index};
+    }
+    TORCH_CHECK(false, address, " is not an address of this device");
   }
   bool isPinnedPtr(const void *address) const override { return is_pinned(address); }
   c10::Allocator *getPinnedMemoryAllocator() const override { return pinned_allocator(); }
@@ -197,21 +219,19 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 }  // namespace
 
 c10::DeviceIndex resolve(c10::DeviceIndex index) {
-  TORCH_CHECK(index < static_cast<int>(devices.size()), "there is no ", c10::Device(TYPE, index),
-              ": the plugin has ", devices.size(), " device(s)");
+  TORCH_CHECK(index < device_count, "there is no ", c10::Device(TYPE, index), ": the plugin has ",
+              static_cast<int>(device_count), " device(s)");
   return index < 0 ? current_device : index;
 }
 
 void register_device() {
   auto *hooks = new Hooks;
-  streams = new Streams[devices.size()];
+  streams = new Streams[device_count];
   for (c10::DeviceIndex index = 0; index < hooks->deviceCount(); index++) {
-    streams[index].known[0] = host->current_stream(devices[index]);
     hooks->generators.push_back(hooks->getNewGenerator(index));
   }
   at::RegisterPrivateUse1HooksInterface(hooks);
   c10::impl::registerDeviceGuard(TYPE, &hooks->guard);
-  c10::SetAllocator(TYPE, allocator());
 }
 
 }  // namespace shim

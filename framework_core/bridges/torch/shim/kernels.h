@@ -1,6 +1,6 @@
 /* The ops that touch only storages and metadata. */
-#include <ATen/EmptyTensor.h>
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/native/transformers/attention.h>
@@ -90,6 +90,7 @@ void record_stream(Tensor &, c10::Stream) {}
 /* A tensor that owns the address of a block which an op has made. */
 Tensor adopt(int64_t address, int64_t bytes, int64_t index, c10::ScalarType dtype, int64_t offset,
              IntArrayRef size, IntArrayRef stride) {
+  device_at(index); /* which a compiled graph may be the first to use */
   Tensor result = at::detail::make_tensor<c10::TensorImpl>(
       storage_of(reinterpret_cast<void *>(address), bytes, resolve(index)), KEYS,
       c10::scalarTypeToTypeMeta(dtype));

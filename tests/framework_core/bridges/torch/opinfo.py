@@ -87,7 +87,14 @@ def compiled(entry, first, rest, keywords):
     return run(first, *rest, **keywords)
 
 
-FORMS = {form.__name__: form for form in (plain, in_place, with_out, gradient, compiled)}
+def refused(entry, first, rest, keywords):
+    """For the samples that are mistakes. Reading the result is the last chance to raise."""
+    for x in tree_leaves(plain(entry, first, rest, keywords)):
+        if isinstance(x, torch.Tensor):
+            x.cpu()
+
+
+FORMS = {x.__name__: x for x in (plain, in_place, with_out, gradient, compiled, refused)}
 
 
 def call(form, entry, sample, device):
@@ -117,9 +124,32 @@ def _same(a, b):
     assert a == b, f"{a} is not {b}"
 
 
+def raises(entry, sample, device):
+    try:
+        call(refused, entry, sample, device)
+    except Exception as error:
+        return error
+    return None
+
+
+def judge_mistakes(entry, device):
+    """Whether the device raises for each of PyTorch's mistaken calls for which the CPU does."""
+    mistakes = entry.error_inputs("cpu") if entry.error_inputs_func else ()
+    found = [
+        (error, raises(entry, x.sample_input, device))
+        for x in mistakes
+        if (error := raises(entry, x.sample_input, torch.device("cpu")))
+    ]
+    if accepted := [str(expected) for expected, actual in found if actual is None]:
+        return "differs", "\n".join(accepted)
+    return ("match", "") if found else ("unrun", "there are no samples")
+
+
 def judge(form, entry, device, dtype, limit):
     """match, differs or raises, with the reason; or unrun, if the CPU runs no sample."""
     torch.manual_seed(0)
+    if form is refused:
+        return judge_mistakes(entry, device)
     try:
         samples = list(entry.sample_inputs("cpu", dtype))
     except Exception as error:

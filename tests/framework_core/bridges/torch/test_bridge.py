@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SAMPLED, manual, python, run, scaffolds
+from support import ROOT, SAMPLED, manual, python, run, scaffolds
 
 import device_sdk as sdk
 from framework_core.bridges.torch import backend, naming, register
 
 HERE = Path(__file__).parent
+CHECKS = HERE / "on_device"
 #: The OpInfo entries that do not match the CPU, and why.
 EXCEPTIONS = {
     **dict.fromkeys(
@@ -79,9 +80,32 @@ print(kept)
     assert done.stdout == "tensor([2., 2.], device='acme_two:1')\n"
 
 
+def check(plugin, *subjects):
+    files = [CHECKS / f"check_{subject}.py" for subject in subjects]
+    variables = {"TORCH_TEST_PLUGIN": plugin, "PYTHONPATH": CHECKS}
+    run(sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, env=variables)
+
+
 @pytest.mark.heavy
 def test_what_people_do_with_a_device():
-    run(sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "usage.py")
+    check("custom_cpu", "usage", "numbers", "compile", "hooks")
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
+def test_numbers_and_errors_on_opencl():
+    check("opencl_gpu", "numbers")
+
+
+@pytest.mark.heavy
+def test_cpu_programs_and_sound_devices_notice_nothing():
+    variables = {
+        "DEVICE_SDK_PLUGINS": ROOT / "tests/runtime/broken_devices.py",
+        "BROKEN": "0",
+        "PYTHONPATH": ROOT / "examples",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    run(sys.executable, "-P", HERE / "cpu_programs.py", env=variables)
 
 
 @pytest.mark.heavy

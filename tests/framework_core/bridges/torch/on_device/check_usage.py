@@ -1,4 +1,4 @@
-"""What people do with a device. test_bridge.py runs this file in a process of its own."""
+"""What people do with a device."""
 
 import copy
 import gc
@@ -7,9 +7,11 @@ import math
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from bridged import DEVICE, HEADS, LAYERS, MODULE, agrees, attend, close, gradients, network, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -17,34 +19,7 @@ from torch.nn import functional as F
 
 import device_sdk as sdk
 from device_sdk import porting, profiler
-from framework_core.bridges.torch import backend, register
-
-sdk.configure("custom_cpu", devices=2)
-DEVICE = torch.device(register("custom_cpu"))
-MODULE = torch.get_device_module(DEVICE)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def close(actual, expected, **bounds):
-    torch.testing.assert_close(actual, expected, check_device=False, **bounds)
-
-
-def agrees(function, *inputs, **bounds):
-    actual = function(*(x.to(DEVICE, copy=True) for x in inputs))
-    close(actual, function(*(x.clone() for x in inputs)), **bounds)
-
-
-def gradients(function, *inputs):
-    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
-    result = function(*inputs)
-    weights = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result)
-    wanted = [x for x in inputs if x.requires_grad]
-    return result.detach(), torch.autograd.grad(result, wanted, weights)
-
+from framework_core.bridges.torch import backend
 
 # Views, writes and storages.
 
@@ -229,7 +204,7 @@ def test_a_fallback_is_counted_warned_of_and_refused_in_strict_mode():
     assert MODULE.fallback_counts()["aten.i0.out"] == 1
 
 
-def test_strict_mode_holds_on_the_backward_thread():
+def test_strict_mode_holds_in_a_backward_pass():
     x = torch.ones(2, device=DEVICE, requires_grad=True)
     with sdk.fallback("allow"):
         y = x.lgamma().sum()
@@ -245,32 +220,6 @@ def test_an_exception_in_a_backward_hook_reaches_the_caller():
 
 
 # Training.
-
-BLIND = torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
-IMAGE, HEADS = (2, 4, 7, 6), [(2, 2, 3, 4)] * 3
-attend = F.scaled_dot_product_attention
-# fmt: off
-LAYERS = {
-    "conv1d": (lambda x, w: F.conv1d(x, w, stride=2, padding=1), [(2, 3, 9), (4, 3, 3)]),
-    "conv2d": (lambda *x: F.conv2d(*x, padding=(1, 0), groups=2), [IMAGE, (6, 2, 3, 2), (6,)]),
-    "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), [IMAGE, (4, 2, 3, 3), (2,)]),
-    "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [IMAGE]),
-    "avg_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), [IMAGE]),
-    "avg_pool_ceil": (lambda x: F.avg_pool2d(x, 2, ceil_mode=True), [IMAGE]),
-    "adaptive": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), [IMAGE]),
-    "layer_norm": (lambda x, *p: F.layer_norm(x, (7, 6), *p), [IMAGE, (7, 6), (7, 6)]),
-    "batch_norm": (lambda x, *p: F.batch_norm(x, None, None, *p, True), [IMAGE, (4,), (4,)]),
-    "group_norm": (lambda x, *p: F.group_norm(x, 2, *p), [IMAGE, (4,), (4,)]),
-    "causal": (lambda *x: attend(*x, is_causal=True, scale=0.3), HEADS),
-    "blind_query": (lambda *x: attend(*x, BLIND.to(x[0].device)), HEADS),
-    "learnt_mask": (attend, [*HEADS, (3, 3)]),
-    "grouped_heads": (lambda *x: attend(*x, BLIND.to(x[0].device), enable_gqa=True),
-                      [(2, 6, 3, 4), *HEADS[1:]]),
-    "gelu": (lambda x: F.gelu(x) * F.gelu(x, approximate="tanh").softmax(1), [IMAGE]),
-    "indexing": (lambda x: x[[0, 0, 1], :, [1, 1, 2]].cumsum(1).amax(2), [IMAGE]),
-    "loss": (lambda x: F.cross_entropy(x, torch.tensor([2, -100, 0], device=x.device)), [(3, 4)]),
-}
-# fmt: on
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -320,21 +269,6 @@ def test_a_float32_mask_is_not_rounded_for_half_attention():
     agrees(lambda x, m: attend(x, x, x, m), torch.randn(HEADS[0]).half(), mask, atol=2e-3, rtol=0)
 
 
-def network():
-    layers = nn.Conv2d(1, 2, 3, bias=False), nn.BatchNorm2d(2), nn.ReLU(True), nn.MaxPool2d(2)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 3))
-
-
-def train(model, optimiser, x, run=None):
-    optimiser = optimiser(model.parameters(), lr=0.01)
-    for _ in range(3):
-        optimiser.zero_grad()
-        (run or model)(x).square().mean().backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-    return model.state_dict()
-
-
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad"])
 def test_optimisers_follow_the_cpu(name):
     model, optimiser = network(), getattr(torch.optim, name)
@@ -355,15 +289,33 @@ def test_recurrent_layers_match_the_cpu(kind):
     )
 
 
-@torch.inference_mode()
-def test_a_transformer_encoder_with_padding_matches_the_cpu():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model = nn.TransformerEncoder(layer, 1).eval()
-    agrees(
-        lambda x, mask: copy.deepcopy(model).to(x.device)(x, src_key_padding_mask=mask),
-        torch.randn(2, 3, 8),
-        torch.tensor([[False, False, True], [False] * 3]),
-    )
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padding", [[False, False, True], [False, True, False]])
+@pytest.mark.parametrize(("first", "mode"), [(False, torch.inference_mode), (True, torch.no_grad)])
+def test_a_transformer_encoder_with_padding_matches_the_cpu(padding, first, mode):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True, norm_first=first)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8), enable_nested_tensor=not first).eval()
+
+    @mode()
+    def encode(x, mask):
+        result = copy.deepcopy(model).to(x.device)(x, src_key_padding_mask=mask)
+        assert type(result) is torch.Tensor
+        return result
+
+    agrees(encode, torch.randn(2, 3, 8), torch.tensor([padding, [False] * 3]))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("averaged", [True, False])
+def test_attention_in_inference_gives_the_cpus_weights(averaged):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+
+    def attend(x, padding, mask):
+        masks = {"key_padding_mask": padding, "attn_mask": mask}
+        return copy.deepcopy(layer).to(x.device)(x, x, x, **masks, average_attn_weights=averaged)
+
+    padding = torch.tensor([[False, False, True], [False] * 3])
+    agrees(attend, torch.randn(2, 3, 8), padding, torch.ones(3, 3).triu(1).bool())
 
 
 def test_a_gradient_scaler_skips_and_grows_as_on_the_cpu():
@@ -510,121 +462,30 @@ def test_threads_share_a_device():
     assert results == {n: 40 * n for n in range(4)}
 
 
-# torch.compile, and the tools.
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda x, index, one: x.index_add_(0, index, one),
+        lambda x, index, one: x.scatter_add_(0, index, one),
+        lambda x, index, one: x.index_put_((index,), one, accumulate=True),
+        lambda x, index, one: x.__setitem__(index, x[index] + one),
+        lambda x, index, one: x.index_copy_(0, index, x[index] + one),
+    ],
+)
+def test_threads_write_their_own_elements_of_one_tensor(add):
+    x, one = torch.zeros(4, device=DEVICE), torch.ones(1, device=DEVICE)
+
+    def work(n):
+        index = torch.tensor([n], device=DEVICE)
+        for _ in range(50):
+            add(x, index, one)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert x.tolist() == [50] * 4
 
 
-def compiled(function, **how):
-    torch.compiler.reset()
-    return torch.compile(function, backend=backend, **how)
-
-
-def launches(function, *inputs):
-    function(*inputs)
-    with porting.coverage() as found:
-        function(*inputs)
-    return str(found)
-
-
-def test_compiled_training_follows_the_cpu():
-    model, x = network(), torch.randn(4, 1, 6, 6)
-    ours = copy.deepcopy(model).to(DEVICE)
-    actual = train(ours, torch.optim.SGD, x.to(DEVICE), compiled(ours, fullgraph=True))
-    close(actual, train(model, torch.optim.SGD, x))
-
-
-@pytest.mark.parametrize("name", ["blind_query", "layer_norm", "indexing", "loss"])
-def test_compiled_gradients_match_the_cpus(name):
-    function, shapes = LAYERS[name]
-    inputs = [torch.randn(shape) for shape in shapes]
-    actual = gradients(compiled(function), *(x.to(DEVICE) for x in inputs))
-    close(actual, gradients(function, *inputs), atol=1e-4, rtol=1e-4)
-
-
-@torch.no_grad()
-def test_compiled_inference_fuses_and_sees_every_change_of_a_weight():
-    model = nn.Sequential(nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)).to(DEVICE)
-    x, run = torch.randn(2, 3, 4, device=DEVICE), torch.compile(model, backend="device_sdk")
-    assert "feed_forward" in launches(run, x)
-    weight = model[0].weight
-    for change in (
-        lambda: weight.mul_(2),
-        lambda: weight.data[0].add_(1),
-        lambda: weight.data.copy_(torch.randn(64, 4)),
-        lambda: setattr(weight, "data", weight * -1),
-    ):
-        change()
-        close(run(x), model(x))
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("freeze", [True, False])
-def test_frozen_copies_are_optional_and_leave_with_their_model(freeze):
-    def allocated():
-        gc.collect()
-        return sdk.get_device("custom_cpu").memory_stats().allocated / 2**20
-
-    before = allocated()
-    layer = nn.Linear(512, 512).to(DEVICE)
-    compiled(layer, options={"freeze": freeze})(torch.ones(1, 512, device=DEVICE))
-    assert allocated() - before == pytest.approx(1 + freeze, abs=0.1)
-    layer.cpu()
-    assert allocated() - before < 0.1
-
-
-def test_compiled_code_follows_autocast():
-    x, weight = torch.randn(3, 8, device=DEVICE), torch.randn(4, 8, device=DEVICE)
-
-    def function(x, weight):
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            return F.linear(x, weight).relu()
-
-    close(gradients(compiled(function), x, weight), gradients(function, x, weight))
-
-
-def test_compiled_code_keeps_aliases_strides_and_mutations():
-    def function(x, y):
-        x[1:].mul_(2)
-        return x[0], (y.t() + 1), y.clone(), y + 1, y + 1, y.flip(0), y.double()
-
-    def use(function, x, y):
-        results = function(x, y)
-        for n, result in enumerate(results):
-            result += n
-        return x, y, results, [result.stride() for result in results]
-
-    x, y = torch.randn(3, 2), torch.randn(2, 3)
-    close(use(compiled(function), x.to(DEVICE), y.to(DEVICE)), use(function, x, y))
-
-
-def test_compiled_code_takes_new_shapes_breaks_and_fallbacks():
-    def function(x):
-        y = (x.view(x.shape[0] * 2, -1) + 1).i0() * 2
-        y = y.scatter_reduce(0, torch.zeros_like(y, dtype=torch.long), y, "amax") + x.cpu().sum()
-        return y[y > 0].cos() if y.sum().item() > 0 else y
-
-    run = compiled(function, dynamic=True)
-    for rows in (2, 3):
-        x = torch.rand(rows, 4)
-        with sdk.fallback("allow"):
-            close(run(x.to(DEVICE)), function(x))
-    with pytest.raises(sdk.UnsupportedError, match="i0"):
-        run(x.to(DEVICE))
-
-
-def test_compiled_dropout_draws_anew_and_follows_the_seed():
-    run, x = compiled(lambda x: F.dropout(x) + 1), torch.ones(64, device=DEVICE)
-    first, second = run(x).tolist(), run(x).tolist()
-    torch.manual_seed(0)
-    assert run(x).tolist() == first != second
-
-
-def test_compiled_code_may_seed():
-    def function(x):
-        torch.manual_seed(1)
-        return x + torch.rand_like(x)
-
-    x = torch.zeros(8, device=DEVICE)
-    close(compiled(function)(x), function(x))
+# The tools.
 
 
 def test_the_tools_see_pytorchs_work():
