@@ -66,7 +66,8 @@ def _fixed_values(graph: Graph) -> set[Value]:
 def choose_channels_last(graph: Graph) -> set[Value]:
     """A layer with a constant weight starts such a run of images, if its kernel asks for that.
 
-    Poolings, joins and ops that keep the shape continue it.
+    Depthwise layers, poolings, joins and ops that keep the shape continue it. A layer in other
+    groups ends it, since a group's channels would be too few to fill the vectors.
     """
     asking = {
         name
@@ -87,8 +88,12 @@ def choose_channels_last(graph: Graph) -> set[Value]:
             return any(update.values[1].source[0] in chosen for update in updates[result])
         if op.name == "graph.update":
             return op.values[0] in chosen
+        if op.name in asking and len(op.values) > 1:
+            groups, weight = op.attributes.get("groups", 1), op.values[1]
+            follows = bool(inputs) and groups == op.values[0].layout.shape[1]
+            return weight.data is not None and (groups == 1 or follows)
         if op.name in asking:
-            return op.values[1].data is not None if len(op.values) > 1 else bool(inputs)
+            return bool(inputs)
         return bool(op.definition) and any(x.layout.shape == result.layout.shape for x in inputs)
 
     for op in graph:

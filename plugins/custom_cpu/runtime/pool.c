@@ -1,5 +1,8 @@
 #include "runtime/pool.h"
 
+#include <sched.h>
+
+#include "runtime/cpus.h"
 #include "runtime/host.h"
 #include "runtime/thread.h"
 
@@ -18,6 +21,7 @@ typedef struct {
   range_function *run;
   void *context;
   int slots, share_count;
+  int cpu;                  /* on which the caller started */
   int slots_taken;          /* under the pool's lock */
   _Atomic uint64_t helpers; /* threads that use the job; written under the pool's lock */
   share *shares;
@@ -28,7 +32,7 @@ struct thread_pool {
   monitor monitor;
   job *offered;            /* one at a time, because one job can occupy every thread */
   _Atomic uint64_t offers; /* changes when there is news for the helpers; written under the lock */
-  bool stopping;
+  bool stopping, has_spare_cpus;
   int helper_count;
   pthread_t helpers[];
 };
@@ -51,6 +55,8 @@ static void help(thread_pool *pool, job *job) {
   int slot = job->slots_taken++;
   job->helpers++;
   monitor_unlock(&pool->monitor);
+  /* The scheduler often wakes a helper beside its caller, and can be slow to part them. */
+  if (pool->has_spare_cpus) thread_leave_cpu(job->cpu);
   for (int emptied = 0; advance(job, slot, &emptied);) continue;
   monitor_lock(&pool->monitor);
   if (--job->helpers == 0) monitor_wake_all(&pool->monitor);
@@ -124,6 +130,7 @@ __attribute__((noinline)) static void run_shared(thread_pool *pool, work_split w
              .context = context,
              .slots = slots,
              .share_count = count,
+             .cpu = sched_getcpu(),
              .slots_taken = 1,
              .shares = shares};
   bool offered = false;
@@ -147,6 +154,7 @@ dsdk_status pool_create(const dsdk_host *host, int threads, thread_pool **pool, 
   thread_pool *self = host_allocate(host, sizeof *self + (size_t)threads * sizeof(pthread_t));
   if (!self) return out_of_host_memory(sink);
   self->host = host;
+  self->has_spare_cpus = threads <= available_cpus();
   monitor_init(&self->monitor);
   for (; self->helper_count < threads - 1; self->helper_count++) {
     pthread_t *helper = &self->helpers[self->helper_count];

@@ -31,6 +31,16 @@ dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
   return DSDK_OK;
 }
 
+void thread_leave_cpu(int cpu) {
+  cpu_set_t allowed, others;
+  if (cpu < 0 || sched_getcpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 uint64_t monotonic_ns(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);

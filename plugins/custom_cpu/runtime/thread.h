@@ -14,6 +14,10 @@
 dsdk_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                          dsdk_sink *sink);
 
+/* Moves the calling thread to another CPU that it may use, if it is on `cpu`. It stays free to
+ * move. */
+void thread_leave_cpu(int cpu);
+
 /* Polls for about as long as sleeping and being woken would take. Returns the last answer. */
 bool spin_until(bool (*is_ready)(void *context), void *context);
 /* The same, for `*word` to differ from `value`. */
