@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
   int64_t k, column;
   product part;
-  bool has_tiny_b;
+  bool stages_a, has_tiny_b;
   runs next_b;
 } pass;
 
@@ -122,17 +122,22 @@ static void prefetch_stored_out(const gemm *self, const block *task, int64_t row
 }
 
 /* Each strip fetches the next, and the last one the start of the next pass. */
-static int64_t distance_to_next_a(const gemm *self, const block *task, const product *part,
+static int64_t distance_to_next_a(const gemm *self, const block *task, const pass *current,
                                   int64_t row) {
-  if (self->stages_a || self->a_is_made) return 0;
+  const product *part = &current->part;
+  if (current->stages_a || self->a_is_made) return 0;
   if (row + STRIP_ROWS < task->rows) return STRIP_ROWS * part->a_pitch;
   return part->depth * self->type.compute_size - row * part->a_pitch;
 }
 
 /* ---- Passes -------------------------------------------------------------------------------- */
 
-/* Copies rows of a as pairs. Returns whether any term is tiny. */
-static bool stage_pairs(const gemm *self, tile a, int64_t rows, int64_t k, int64_t depth,
+/* Whether a pass finds whole pairs side by side in a. */
+static bool has_pairs(const gemm *self, tile a, int64_t end) {
+  return self->b.pairs && a.column_stride == PAIR_BYTES && 2 * end <= factor_terms(&self->b);
+}
+
+static void stage_pairs(const gemm *self, tile a, int64_t rows, int64_t k, int64_t depth,
                         char *staged) {
   int64_t terms = min64(2 * depth, factor_terms(&self->b) - 2 * k), size = PAIR_BYTES / 2;
   tile pairs = {staged, depth * PAIR_BYTES, size};
@@ -141,26 +146,33 @@ static bool stage_pairs(const gemm *self, tile a, int64_t rows, int64_t k, int64
   for (int64_t row = 0; terms % 2 && row < rows; row++) {
     memset(tile_from(pairs, row, terms).data, 0, (size_t)size);
   }
-  return self->b.pairs->has_tiny(staged, rows * depth);
 }
 
-/* Makes up to STAGED_A_ROWS rows of a ready, from `row` on. Returns the routine for them. */
-static product_routine *ready_rows(const gemm *self, const block *task, const pass *current,
-                                   int64_t row, const char *found[]) {
+/* Makes up to STAGED_A_ROWS rows of a ready, from `row` on. */
+static void ready_rows(const gemm *self, const block *task, const pass *current, int64_t row,
+                       const char *found[]) {
   int64_t rows = min64(STAGED_A_ROWS, task->rows - row), depth = current->part.depth;
   char *staged = task->scratch + self->a_at;
   tile a = tile_from(task->a, row, current->k);
-  if (self->b.pairs) {
-    bool has_tiny = stage_pairs(self, a, rows, current->k, depth, staged) || current->has_tiny_b;
-    return has_tiny ? self->b.pairs->exact_strip : self->b.pairs->strip;
-  }
   if (self->a_is_made) {
     task->source->find_a(task->source->context, task->a.data, current->k, depth,
                          task->first_row + row, rows, found, staged);
-  } else if (self->stages_a) {
+  } else if (current->stages_a && self->b.pairs) {
+    stage_pairs(self, a, rows, current->k, depth, staged);
+  } else if (current->stages_a) {
     tile_load(&self->type, &a, rows, depth, staged, current->part.a_pitch);
   }
-  bool is_in_place = self->method == GEMM_STREAMED && current->part.b != task->scratch + self->b_at;
+}
+
+static product_routine *routine_for(const gemm *self, const block *task, const pass *current) {
+  const product *part = &current->part;
+  const pair_routines *pairs = self->b.pairs;
+  if (pairs) {
+    bool has_tiny =
+        current->has_tiny_b || pairs->has_tiny(part->a, part->a_pitch, part->rows, part->depth);
+    return has_tiny ? pairs->exact_strip : pairs->strip;
+  }
+  bool is_in_place = self->method == GEMM_STREAMED && part->b != task->scratch + self->b_at;
   bool sweeps = is_in_place && self->blocks.loops[1].extent == 1;
   return sweeps ? self->routines->sweep : self->routines->strip;
 }
@@ -171,7 +183,8 @@ static void run_pass(const gemm *self, const block *task, pass current) {
   int64_t edge = split_off_edge(self, task, part), columns = part->columns;
   bool is_last = k + part->depth == self->depth.extent;
   tile addend = k > 0 ? task->out : task->bias;
-  part->a_pitch = self->stages_a ? part->depth * size : task->a.row_stride;
+  current.stages_a = self->stages_a && !has_pairs(self, task->a, k + part->depth);
+  part->a_pitch = current.stages_a ? part->depth * size : task->a.row_stride;
   part->c_pitch = task->out.row_stride;
   part->addend_pitch = addend.row_stride;
   part->residual_pitch = task->residual.row_stride;
@@ -179,12 +192,11 @@ static void run_pass(const gemm *self, const block *task, pass current) {
   if (!task->kept.panels) part->ahead.address = (uintptr_t)part->b;
   int64_t walked = part->ahead.stride * (part->depth * columns * size / STRIP_BYTES);
   const char *found[STAGED_A_ROWS];
-  product_routine *multiply = NULL;
   for (int64_t row = 0; row < task->rows; row += STRIP_ROWS) {
     int64_t within = row % STAGED_A_ROWS;
-    if (within == 0) multiply = ready_rows(self, task, &current, row, found);
-    part->a = self->stages_a ? task->scratch + self->a_at + within * part->a_pitch
-                             : tile_from(task->a, row, k).data;
+    if (within == 0) ready_rows(self, task, &current, row, found);
+    part->a = current.stages_a ? task->scratch + self->a_at + within * part->a_pitch
+                               : tile_from(task->a, row, k).data;
     part->a_rows = self->a_is_made ? found + within : NULL;
     part->rows = min64(STRIP_ROWS, task->rows - row);
     part->c = tile_from(task->out, row, column).data;
@@ -192,11 +204,11 @@ static void run_pass(const gemm *self, const block *task, pass current) {
     part->row_bias = k == 0 && task->row_bias ? task->row_bias + row * size : NULL;
     tile residual = tile_from(task->residual, row, column);
     part->residual = is_last && self->adds_residual ? residual.data : NULL;
-    part->next_a = distance_to_next_a(self, task, part, row);
+    part->next_a = distance_to_next_a(self, task, &current, row);
     prefetch_share(&current.next_b);
     if (is_last) prefetch_stored_out(self, task, row, part->rows);
     part->columns = columns - edge;
-    multiply(part);
+    routine_for(self, task, &current)(part);
     part->ahead.address += (uintptr_t)walked;
     if (edge) multiply_edge(self, task, *part, edge);
     part->columns = columns;
@@ -230,8 +242,8 @@ static void find_panels(const gemm *self, const block *task, pass *current) {
                 part->columns, packed);
   }
   read_from_panels(part, simd, packed, part->depth);
-  current->has_tiny_b =
-      self->b.pairs && self->b.pairs->has_tiny(packed, panels * part->panel_pitch / PAIR_BYTES);
+  current->has_tiny_b = self->b.pairs && self->b.pairs->has_tiny(
+                                             packed, 0, 1, panels * part->panel_pitch / PAIR_BYTES);
   current->next_b = next_stored_b(self, task, k + part->depth);
 }
 

@@ -81,7 +81,7 @@ static void pack_groups(void *context, int64_t begin, int64_t end, int slot) {
     }
     if (!b->pairs) continue;
     bool *has_tiny = (bool *)(job->packed + job->bytes);
-    has_tiny[group] = b->pairs->has_tiny(packed, depth * row_bytes / PAIR_BYTES);
+    has_tiny[group] = b->pairs->has_tiny(packed, 0, 1, depth * row_bytes / PAIR_BYTES);
   }
 }
 

@@ -35,14 +35,24 @@ ALWAYS_INLINE V multiply_add_exact(V sum, V x, V y) {
  * then multiples of 2^-126, and so never subnormal. */
 #define SMALLEST_SAFE ((127 - 56) << 7)
 
-static bool has_tiny(const void *pairs, int64_t count) {
-  const uint16_t *terms = pairs;
-  uint16_t least = UINT16_MAX; /* less one, so that a zero counts as large */
-  for (int64_t i = 0; i < 2 * count; i++) {
-    uint16_t below = (uint16_t)((terms[i] & 0x7fff) - 1);
-    least = below < least ? below : least;
+typedef uint16_t term_vector __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Less one, so that a zero counts as large. */
+ALWAYS_INLINE __m512i sizes_of(floats pairs) {
+  return (__m512i)(((term_vector)pairs & 0x7fff) - 1);
+}
+
+static bool has_tiny(const char *pairs, int64_t pitch, int64_t rows, int64_t count) {
+  __m512i least = sizes_of(splat(0));
+  for (int64_t row = 0; row < rows; row++) {
+    const float *line = (const float *)(pairs + row * pitch);
+    int64_t i = 0;
+#pragma GCC unroll 4
+    for (; i + LANES <= count; i += LANES)
+      least = _mm512_min_epu16(least, sizes_of(load(line + i)));
+    least = _mm512_min_epu16(least, sizes_of(load_first(line + i, count - i, splat(0))));
   }
-  return least < SMALLEST_SAFE - 1;
+  return _mm512_movepi16_mask((__m512i)((term_vector)least < SMALLEST_SAFE - 1)) != 0;
 }
 
 #define PANEL_PAIRS (PANEL_BYTES / PAIR_BYTES)

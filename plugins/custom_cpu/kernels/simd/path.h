@@ -202,7 +202,7 @@ typedef struct {
   /* The CPU's instruction treats subnormal factors and sums as zero. `strip` is therefore only for
    * factors in which `has_tiny` finds nothing, and `exact_strip` is for the others. */
   product_routine *strip, *exact_strip;
-  bool (*has_tiny)(const void *pairs, int64_t count);
+  bool (*has_tiny)(const char *pairs, int64_t pitch, int64_t rows, int64_t count);
   /* Makes panels of the pairs of b's rows. Zeros fill up the last pair and the last panel. */
   void (*pack)(char *packed, int64_t panel_pitch, const tile *b, int64_t terms, int64_t columns);
 } pair_routines;
