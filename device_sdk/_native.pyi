@@ -145,7 +145,12 @@ class Array:
     def _copy_from(self, source: Array, /) -> bool:
         """False if the plugin cannot make the copy itself."""
     def _fill(self, byte: int, /) -> bool: ...
-    def _map(self) -> int: ...
+    def _map(self) -> int:
+        """The first element's host address, after the current stream's work and `_await`."""
+    def _await(self) -> None:
+        """Waits for the work that writes it, and raises a failure that it depends on."""
+    def _salvage(self) -> None:
+        """Lets the allocation be read as failed work has left it."""
     def _freeze(self) -> None:
         """Promises that the allocation's bytes will not change."""
     def _relation(self, other: Array, /) -> int:
@@ -170,7 +175,7 @@ class Communicator:
         """Queues one group on the current stream. UnsupportedError if the plugin declines."""
     def abort(self) -> None: ...
     def close(self) -> None:
-        """Waits for its groups and destroys it. Their failure stays on the stream."""
+        """Waits for its groups and destroys it. Their failure stays with their results."""
 
 #: A layout, an alignment and flags; in a graph also an offset, and the constant that it is within.
 _Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]
@@ -179,6 +184,7 @@ _Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]
 class Executable:
     """A described call, which a program can launch once it is prepared or compiled."""
 
+    checks_indices: bool  # whether a launch may fail for the values that it is given
     def __new__(
         cls,
         label: int,

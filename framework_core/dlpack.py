@@ -86,7 +86,6 @@ def mapped(x: Tensor) -> HostArray:
         raise
     except UnsupportedError as error:
         raise SharingError(f"{error}, and copy is False") from None
-    x.device.current_stream().synchronize()
     layout = x._layout
     span = np.asarray(_Memory(x._alias(), address + layout.low, layout.high - layout.low))
     if x._constant:

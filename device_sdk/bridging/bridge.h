@@ -32,7 +32,7 @@ typedef struct bridge_table {
 
   /* `src` is read before this returns. */
   dsdk_status (*upload)(bridge_stream *stream, void *dst, const void *src, uint64_t bytes);
-  /* Waits, and so reports the stream's failure. */
+  /* Waits, and fails if the bytes depend on work that failed. */
   dsdk_status (*download)(bridge_stream *stream, void *dst, const void *src, uint64_t bytes);
   /* Between any two ranges, on any devices. `stream` is one of the target's. */
   dsdk_status (*copy)(bridge_stream *stream, void *dst, const void *src, uint64_t bytes);
@@ -44,7 +44,10 @@ typedef struct bridge_table {
   /* This thread's ops go to `stream`, from the one call until the other. */
   dsdk_status (*push_stream)(bridge_stream *stream);
   void (*pop_stream)(bridge_stream *stream);
+  /* Reports a failure of this thread's work that nothing has yet reported. */
   dsdk_status (*wait_stream)(bridge_stream *stream, uint64_t timeout_ns);
+  /* For a wait that the user did not ask for: it leaves failures with the values that have them. */
+  dsdk_status (*finish_stream)(bridge_stream *stream);
 
   dsdk_status (*record_event)(bridge_stream *stream, bridge_event **event);
   void (*destroy_event)(bridge_event *event);

@@ -95,7 +95,7 @@ def out_of_memory(context: Context) -> None:
     with context.driver() as driver:
         device, memory = driver.open(), ffi.new("dsdk_memory *")
         for size in (_IMPOSSIBLE, _IMPOSSIBLE + 4096):
-            status, text = driver.attempt(driver.core, "allocate", device.handle, size, memory)
+            status, text, _ = driver.attempt(driver.core, "allocate", device.handle, size, memory)
             found = status_name(status)
             expect(status == C.DSDK_OUT_OF_MEMORY, f"allocating {size} bytes returned {found}")
             expect(text, "the failure has no text")

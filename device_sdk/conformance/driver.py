@@ -41,6 +41,7 @@ def read_table(kind: str, address: Any) -> Any:
 class Answer(NamedTuple):
     status: int
     text: str
+    correlation_id: int = 0
 
 
 class Arena:
@@ -162,14 +163,14 @@ class Driver(Arena):
             raise CaseFailed(f"{slot} wrote past the {capacity} bytes of its sink")
         if b"\0" not in written[:capacity]:
             raise CaseFailed(f"{slot} left its sink's text without a NUL")
-        return Answer(status, ffi.string(text).decode(errors="replace"))
+        return Answer(status, ffi.string(text).decode(errors="replace"), sink.correlation_id)
 
     def call(self, table: Any, slot: str, *arguments: Any, correlation_id: int = 0) -> None:
         """Calls a function that must succeed, unless it is optional."""
         optional = ffi.typeof(table) is ffi.typeof("dsdk_memory_table *")
         if optional and not getattr(table, slot):
             raise CaseUnsupported(f"the plugin has no {slot}")
-        status, text = self.attempt(table, slot, *arguments, correlation_id=correlation_id)
+        status, text, _ = self.attempt(table, slot, *arguments, correlation_id=correlation_id)
         if optional and status == C.DSDK_UNSUPPORTED:
             raise CaseUnsupported(f"{slot}: {text}")
         if status != C.DSDK_OK:
@@ -325,7 +326,9 @@ class RawDevice:
         self.driver.call(self.driver.streams, "order_after", self.handle, stream, event)
 
     def is_done(self, slot: str, what: Any, timeout_ns: int = 0) -> bool:
-        status, text = self.driver.attempt(self.driver.streams, slot, self.handle, what, timeout_ns)
+        status, text, _ = self.driver.attempt(
+            self.driver.streams, slot, self.handle, what, timeout_ns
+        )
         if status not in (C.DSDK_OK, C.DSDK_TIMEOUT):
             raise CaseFailed(f"{slot} returned {status_name(status)}: {text or 'no text'}")
         return bool(status == C.DSDK_OK)

@@ -149,6 +149,8 @@ def _bad_index(context: Context, trial: Trial, plan: Plan) -> Verdict | None:
         plan.program.run(trial.device, *trial.arguments())
         trial.device.synchronize()
     except OutOfRangeError:
+        for memory in trial.memories:
+            memory.array._salvage()
         return trial.damage()[1]
     return Verdict("an index out of range was not reported as DSDK_INDEX_ERROR")
 

@@ -226,6 +226,13 @@ class Executable:
         self, operands: Operands, workspace: Memory | None, stream: Any = None,
         correlation_id: int = 0,
     ) -> None:  # fmt: skip
+        status, text, _ = self.attempt(operands, workspace, stream, correlation_id)
+        if status != C.DSDK_OK:
+            raise CaseFailed(f"launch returned {status_name(status)}: {text or 'no text'}")
+
+    def attempt(
+        self, operands: Operands, workspace: Memory | None, stream: Any, correlation_id: int
+    ) -> Answer:
         device = self.device
         with _Records(device, self.graph) as records:
             call = records.call(operands)
@@ -235,7 +242,7 @@ class Executable:
             if workspace:
                 call.workspace, call.workspace_offset = workspace.handle, workspace.offset
             arguments = (self._table, "launch", device.handle, call)
-            device.driver.call(*arguments, correlation_id=correlation_id)
+            return device.driver.attempt(*arguments, correlation_id=correlation_id)
 
     def run(self, operands: Operands) -> list[HostArray]:
         workspace = self.workspace()

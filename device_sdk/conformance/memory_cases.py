@@ -175,7 +175,7 @@ def huge(context: Context) -> None:
     """Offsets past 2^31 and 2^32 bytes reach their own places."""
     with context.driver() as driver:
         device, memory, size = driver.open(), ffi.new("dsdk_memory *"), 2**32 + MIB
-        status, text = driver.attempt(driver.core, "allocate", device.handle, size, memory)
+        status, text, _ = driver.attempt(driver.core, "allocate", device.handle, size, memory)
         if status == C.DSDK_OUT_OF_MEMORY:
             raise CaseUnsupported(f"4 GiB do not fit: {text}")
         expect(status == C.DSDK_OK, f"allocating {size} bytes failed: {text}")

@@ -1,24 +1,24 @@
 """Streams and events: order, waits, time-outs and the failure of queued work."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from device_sdk import dtypes
-from device_sdk._native import Array
-from device_sdk.conformance import stall
+from device_sdk.abi import C
+from device_sdk.conformance import launching, stall
 from device_sdk.conformance.context import Context, case, expect, expect_bytes
-from device_sdk.conformance.driver import MIB
-from device_sdk.conformance.result import CaseFailed, CaseUnsupported
-from device_sdk.errors import Error, OutOfRangeError
+from device_sdk.conformance.driver import MIB, Answer, RawDevice, status_name
+from device_sdk.conformance.result import CaseUnsupported
+from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.ops import CATALOGUE
-from device_sdk.runtime import planner, transfer
-from device_sdk.runtime.device import Stream
 
 AREAS = ("streams",)
 _SIZE = 4096
+_ID = 0x1234_5678_9A00
+_NEVER_FAILS = "no kernel fails after it has been queued"
 Confirm = Callable[[], None]
 
 
@@ -211,63 +211,107 @@ def many(context: Context) -> None:
         expect_bytes(device.read(memory, data.size), data, "bytes from a relay of streams")
 
 
-@contextmanager
-def _failing_stream(context: Context) -> Iterator[tuple[Stream, str]]:
-    """A stream on which a kernel with a bad index is queued, and the name of that launch."""
-    device = context.device
-    stream = device.create_stream()
-    with stream:
-        x = transfer.from_host(Array, device, np.ones(5, np.float32))
-        indices = transfer.from_host(Array, device, np.array([5], dtypes.int32))
-        for name in ("gather", "take"):
-            plan = planner.plan(CATALOGUE[name], device, (x, indices), (), {})
-            if plan.route not in ("kernel", "graph"):
-                continue
+class _Lookups:
+    """Launches of a kernel, or a graph, that checks its own indices."""
 
-            def queue() -> None:
-                plan.program.run(device, x, indices)  # noqa: B023
-                transfer.write(x, np.ones(5, np.float32))  # work behind it hides nothing
+    def __init__(self, device: RawDevice) -> None:
+        self.device, driver = device, device.driver
+        device.create_stream()
+        ways: list[tuple[str, Any]] = [*driver.kernels()]
+        if compiler := driver.extension("GRAPH", "dsdk_graph_table"):
+            ways += [("dsdk.gather", compiler), ("dsdk.take", compiler)]
+        for name, table in ways:
+            if name in ("dsdk.gather", "dsdk.take") and table.accepts & C.DSDK_ACCEPTS_BAD_INDICES:
+                with contextlib.suppress(CaseUnsupported):
+                    self._prepare(name.removeprefix("dsdk."), table, compiled=table is compiler)
+                    return
+        raise CaseUnsupported(_NEVER_FAILS)
 
-            try:
-                stall.behind_copies(context, stream, queue, attempts=1)
-            except OutOfRangeError:
-                continue  # found by the host, or by launch itself
-            yield stream, next(step.name for step in plan.steps if name in step.name)
-            return
-    raise CaseUnsupported("no kernel fails after it has been queued")
+    def _prepare(self, name: str, table: Any, *, compiled: bool) -> None:
+        op, device = CATALOGUE[name], self.device
+        x, indices = np.arange(5, dtype=np.float32), np.array([[3], [5]], np.int32)
+        graph = Subgraph.of_call(op, op.lower([x, indices[0]], {})[0], compiled=compiled)
+        self.good, self.bad = (launching.Operands(device, graph, [x, each]) for each in indices)
+        if compiled:
+            launching.Compiler(device).claim(graph, 0)
+            self._executable = launching.Compiler(device).build(self.good)
+        else:
+            self._executable = launching.prepare(device, table, graph)
+        self._workspace = self._executable.workspace()
+
+    def queue(self, operands: launching.Operands, correlation_id: int) -> None:
+        answer = self._executable.attempt(operands, self._workspace, None, correlation_id)
+        if answer.status == C.DSDK_INDEX_ERROR:
+            raise CaseUnsupported(_NEVER_FAILS)
+        expect(answer.status == C.DSDK_OK, f"launch returned {status_name(answer.status)}")
+
+    def fail(self, correlation_id: int) -> None:
+        """Queues a bad index, and work behind it, which must hide nothing."""
+        self.queue(self.bad, correlation_id)
+        self.queue(self.good, correlation_id + 1)
+
+    def wait(self, slot: str, what: Any) -> Answer:
+        driver, handle = self.device.driver, self.device.handle
+        while True:
+            answer = driver.attempt(driver.streams, slot, handle, what, 5_000_000)
+            if answer.status != C.DSDK_TIMEOUT:
+                return answer
 
 
-def _expect_failure(wait: Callable[[], object], op: str, what: str) -> None:
-    try:
-        wait()
-    except OutOfRangeError as error:
-        expect(f": {op}, queued" in str(error), f"{what} gave the wrong correlation id: {error}")
-    except Error as error:
-        raise CaseFailed(f"{what} did not report DSDK_INDEX_ERROR: {error}") from None
-    else:
-        raise CaseFailed(f"{what} did not report the failure of {op}")
+def _expect_failure(answer: Answer, correlation_id: int, what: str) -> None:
+    expect(answer.status != C.DSDK_OK, f"{what} did not report the failure of a bad index")
+    found = status_name(answer.status)
+    expect(answer.status == C.DSDK_INDEX_ERROR, f"{what} gave {found}, not DSDK_INDEX_ERROR")
+    expect(
+        answer.correlation_id == correlation_id,
+        f"{what} gave the wrong correlation id: {answer.correlation_id}, not {correlation_id}",
+    )
 
 
 @case("streams")
 def failure_sticks(context: Context) -> None:
     """wait_stream reports a queued failure once, with its id, and the stream works again."""
-    with _failing_stream(context) as (stream, op):
-        _expect_failure(stream.synchronize, op, "wait_stream")
-        stream.synchronize()
-        stream.record().synchronize()
+    with context.driver() as driver:
+        lookups = _Lookups(device := driver.open())
+        lookups.fail(_ID)
+        _expect_failure(lookups.wait("wait_stream", device.stream), _ID, "wait_stream")
+        device.wait()
+        device.wait_event(device.record())
         data = context.noise(_SIZE)
-        after = transfer.read(transfer.from_host(Array, stream.device, data))
-        expect_bytes(after, data, "a round trip after the failure")
+        expect_bytes(device.read(device.holding(data), _SIZE), data, "a round trip after it")
 
 
 @case("streams")
 def failure_passes_through_events(context: Context) -> None:
     """An event reports the failure before it every time, clears nothing, and passes it on."""
-    other = context.device.create_stream()
-    with _failing_stream(context) as (stream, op):
-        event = stream.record()
-        other.wait(event)
-        _expect_failure(event.synchronize, op, "wait_event")
-        _expect_failure(event.synchronize, op, "a second wait_event")
-        _expect_failure(other.synchronize, op, "a stream that was ordered after the event")
-        _expect_failure(stream.synchronize, op, "wait_stream, after wait_event")
+    with context.driver() as driver:
+        lookups = _Lookups(device := driver.open())
+        other = device.create_stream()
+        lookups.fail(_ID)
+        device.order_after(other, event := device.record())
+        waits = {
+            "wait_event": lookups.wait("wait_event", event),
+            "a second wait_event": lookups.wait("wait_event", event),
+            "a stream that was ordered after the event": lookups.wait("wait_stream", other),
+            "wait_stream, after wait_event": lookups.wait("wait_stream", device.stream),
+        }
+        for what, answer in waits.items():
+            _expect_failure(answer, _ID, what)
+
+
+@case("streams")
+def failures_are_listed(context: Context) -> None:
+    """next_failure reports every failure once and in order, and the work behind them has run."""
+    with context.driver() as driver:
+        if not (driver.streams and driver.streams.next_failure):
+            raise CaseUnsupported("the plugin has no next_failure")
+        lookups = _Lookups(device := driver.open())
+        failed = range(_ID, _ID + 200, 2)
+        for correlation_id in failed:
+            lookups.fail(correlation_id)
+        lookups.wait("wait_stream", device.stream)
+        for correlation_id in failed:
+            answer = driver.attempt(driver.streams, "next_failure", device.handle)
+            _expect_failure(answer, correlation_id, "next_failure")
+        driver.call(driver.streams, "next_failure", device.handle)
+        expect(lookups.good.results()[0].tolist() == [3], "the work behind a failure did not run")

@@ -267,7 +267,7 @@ typedef struct dsdk_memory_table {
  *
  * A wait returns DSDK_TIMEOUT if the work has not finished after about `timeout_ns`; with 0 it
  * is a query. After any other status but DSDK_CANCELLED that work no longer touches memory.
- * Every function is mandatory. */
+ * Every function but next_failure is mandatory. */
 typedef struct dsdk_stream_table {
   uint32_t size;
   uint32_t reserved;
@@ -293,6 +293,14 @@ typedef struct dsdk_stream_table {
    * caller. The event's failure then sticks to `stream` too. */
   dsdk_status (*order_after)(dsdk_device *device, dsdk_stream *stream, dsdk_event *event,
                              dsdk_sink *sink);
+
+  /* Optional, since 1.1. Offering it promises that work behind a failure does run. Each call
+   * reports one failure, with its correlation id, of work on any stream that a wait has seen
+   * finish: every one once, and a stream's in order. With none left it returns DSDK_OK. It never
+   * waits, and waits still report and clear as above.
+   * Without it, the host waits for a stream before it queues work that a failure there must not
+   * cost: another thread's, or what follows a check of indices and does not depend on it. */
+  dsdk_status (*next_failure)(dsdk_device *device, dsdk_sink *sink);
 } dsdk_stream_table;
 
 /* ---- Extension: kernels -------------------------------------------------------------------- */

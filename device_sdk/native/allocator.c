@@ -22,6 +22,9 @@ static host_resource *pop(host_resource **list) {
   if (!resource) return NULL;
   *list = resource->next;
   atomic_store_explicit(&resource->references, 1, memory_order_relaxed);
+  resource->identity = ++resource->device->ledger.identities;
+  resource->written = 0;
+  resource->several_writers = false;
   return resource;
 }
 
@@ -85,13 +88,18 @@ dsdk_status host_empty_cache(host_device *device, host_error *error) {
   return DSDK_OK;
 }
 
-dsdk_status call_with_retry(host_device *device, host_request *request, host_error *error) {
-  dsdk_status status = device_call(device, request, error);
-  if (status != DSDK_OUT_OF_MEMORY) return status;
+dsdk_status release_cache_to_retry(host_device *device, host_error *error) {
   HOST_TRY(host_empty_cache(device, error));
   pthread_mutex_lock(&device->lock);
   device->statistics.retries++;
   pthread_mutex_unlock(&device->lock);
+  return DSDK_OK;
+}
+
+dsdk_status call_with_retry(host_device *device, host_request *request, host_error *error) {
+  dsdk_status status = device_call(device, request, error);
+  if (status != DSDK_OUT_OF_MEMORY) return status;
+  HOST_TRY(release_cache_to_retry(device, error));
   return device_call(device, request, error);
 }
 

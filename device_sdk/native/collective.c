@@ -66,9 +66,15 @@ static uint64_t digest_with(uint64_t digest, const dsdk_collective *call) {
   return mix(mix(digest, what << 32 | call->peer), call->count);
 }
 
+static void abort_resource(host_resource *resource) {
+  device_call(resource->device, &(host_request){.name = CALL_ABORT, .out = resource->pointer},
+              NULL);
+}
+
+/* `calls` has room for one of each collective, and `accesses` for two. */
 static dsdk_status submit(host_communicator *communicator, host_stream *stream,
                           host_collective *group, uint32_t count, const dsdk_collective **calls,
-                          host_error *error) {
+                          host_access *accesses, host_error *error) {
   if (!communicator->resource) {
     return host_fail(error, DSDK_INVALID_ARGUMENT, "the communicator is closed");
   }
@@ -77,40 +83,54 @@ static dsdk_status submit(host_communicator *communicator, host_stream *stream,
                           .out = communicator->resource->pointer,
                           .in = calls,
                           .count = count};
+  host_work work = {.accesses = accesses, .label = label_of(group, count), .is_collective = true};
   uint64_t digest = communicator->digest;
   for (uint32_t i = 0; i < count; i++) {
     host_collective *each = &group[i];
-    if (each->src) each->call.src = each->src->memory;
-    if (each->dst) each->call.dst = each->dst->memory;
+    dsdk_collective *call = &each->call;
+    if (each->src) {
+      call->src = each->src->memory;
+      accesses[work.count++] =
+          (host_access){each->src, call->src_offset, call->src_offset + each->src_bytes, HOST_READ};
+    }
+    if (each->dst) {
+      call->dst = each->dst->memory;
+      accesses[work.count++] = (host_access){each->dst, call->dst_offset,
+                                             call->dst_offset + each->dst_bytes, HOST_OVERWRITE};
+    }
     resource_used(each->src, stream);
     resource_used(each->dst, stream);
-    request.amount += each->bytes;
-    digest = digest_with(digest, &each->call);
-    calls[i] = &each->call;
+    request.amount += each->src_bytes + each->dst_bytes;
+    digest = digest_with(digest, call);
+    calls[i] = call;
   }
   resource_used(communicator->resource, stream);
-  HOST_TRY(stream_submit(stream, &request, label_of(group, count), error));
-  communicator->digest = digest;
-  return DSDK_OK;
+  HOST_TRY(stream_submit(stream, &request, &work, error));
+  if (!work.inherited) {
+    communicator->digest = digest;
+    return DSDK_OK;
+  }
+  /* The other ranks would take this rank's next collective for the one that was left out. */
+  abort_resource(communicator->resource);
+  for (const host_access *a = accesses; a < accesses + work.count; a++) {
+    HOST_TRY(host_await(a->block, a->low, a->high - a->low, error));
+  }
+  return work.inherited;
 }
 
 dsdk_status host_launch_group(host_communicator *communicator, host_stream *stream,
                               host_collective *group, uint32_t count, host_error *error) {
-  const dsdk_collective *one, **calls = count == 1 ? &one : malloc(count * sizeof *calls);
-  if (!calls) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
+  host_access *accesses = malloc(count * (2 * sizeof *accesses + sizeof(dsdk_collective *)));
+  if (!accesses) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
+  const dsdk_collective **calls = (const dsdk_collective **)(accesses + 2 * count);
   pthread_mutex_lock(&communicator->order);
-  dsdk_status status = submit(communicator, stream, group, count, calls, error);
+  dsdk_status status = submit(communicator, stream, group, count, calls, accesses, error);
   pthread_mutex_unlock(&communicator->order);
-  if (calls != &one) free(calls);
+  free(accesses);
   return status;
 }
 
 /* ---- The end ------------------------------------------------------------------------------- */
-
-static void abort_resource(host_resource *resource) {
-  device_call(resource->device, &(host_request){.name = CALL_ABORT, .out = resource->pointer},
-              NULL);
-}
 
 void host_abort(host_communicator *communicator) {
   pthread_mutex_lock(&communicator->life);

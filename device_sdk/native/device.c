@@ -26,6 +26,7 @@ dsdk_status host_device_open(host_plugin *plugin, uint32_t index, const dsdk_con
   device->index = index;
   device->info = info;
   pthread_mutex_init(&device->lock, NULL);
+  lock_init(&device->ledger.collecting);
   pthread_mutex_init(&device->profile.control, NULL);
   pthread_mutex_init(&device->profile.lock, NULL);
 
@@ -56,19 +57,24 @@ void device_close(host_device *device) {
 dsdk_status host_device_synchronize(host_device *device, host_error *error) {
   uint32_t count = device->stream_count;
   /* Let every stream finish before one's failure ends the call. */
-  for (uint32_t i = 1; i < count; i++) HOST_TRY(stream_settle(device->streams[i], error));
   for (uint32_t i = 0; i < count; i++) {
-    HOST_TRY(host_stream_wait(device->streams[i], HOST_FOR_EVER, error));
+    HOST_TRY(host_stream_finish(device->streams[i], HOST_FOR_EVER, error));
+  }
+  for (uint32_t i = 0; i < count; i++) {
+    HOST_TRY(failures_report(device->streams[i], HOST_THIS_THREAD, error));
   }
   return DSDK_OK;
 }
 
+void device_lose(host_device *device, const char *cause) {
+  if (device->lost) return;
+  snprintf(device->loss, sizeof device->loss, "%.250s", cause ? cause : "");
+  device->lost = true;
+}
+
 void device_mark_lost(host_device *device, const char *cause) {
   pthread_mutex_lock(&device->lock);
-  if (!device->lost) {
-    snprintf(device->loss, sizeof device->loss, "%.250s", cause ? cause : "");
-    device->lost = true;
-  }
+  device_lose(device, cause);
   pthread_mutex_unlock(&device->lock);
 }
 

@@ -50,6 +50,7 @@ static dsdk_status perform(host_plugin *plugin, host_request *r) {
     case CALL_RECORD_EVENT: return streams->record_event(device, r->stream, r->out, sink);
     case CALL_WAIT_EVENT: return streams->wait_event(device, r->out, r->amount, sink);
     case CALL_ORDER_AFTER: return streams->order_after(device, r->stream, r->out, sink);
+    case CALL_NEXT_FAILURE: return streams->next_failure(device, sink);
     case CALL_PREPARE: return r->kernel->prepare(device, r->in, r->out, sink);
     case CALL_LAUNCH: return r->kernel->launch(device, r->in, sink);
     case CALL_CLAIM: return plugin->graph.claim(device, r->in, r->out, sink);
@@ -129,11 +130,24 @@ void gate_close(host_plugin *plugin) {
   pthread_join(gate->thread, NULL);
 }
 
+#define REENTERED "the device was used from inside a call to its own plugin"
+
+void lock_init(pthread_mutex_t *lock) {
+  pthread_mutexattr_t checked;
+  pthread_mutexattr_init(&checked);
+  pthread_mutexattr_settype(&checked, PTHREAD_MUTEX_ERRORCHECK);
+  pthread_mutex_init(lock, &checked);
+  pthread_mutexattr_destroy(&checked);
+}
+
+dsdk_status lock_for_calls(const host_device *device, pthread_mutex_t *lock, host_error *error) {
+  const host_plugin *plugin = device->plugin;
+  bool is_inside = plugin->core.threading != DSDK_THREADING_CONCURRENT && inside == plugin;
+  return is_inside || pthread_mutex_lock(lock) ? host_fail(error, DSDK_FAILED, REENTERED) : DSDK_OK;
+}
+
 static dsdk_status take_turn(host_plugin *plugin, host_request *request) {
-  if (inside == plugin) {
-    return dsdk_fail(&request->sink, DSDK_FAILED,
-                     "the device was used from inside a call to its own plugin");
-  }
+  if (inside == plugin) return dsdk_fail(&request->sink, DSDK_FAILED, REENTERED);
   const host_plugin *outer = inside;
   inside = plugin;
   pthread_mutex_lock(&plugin->gate.turn);

@@ -1,7 +1,8 @@
 /* The host: plugins, devices, the caching allocator, streams, copies and programs.
  *
  * Nothing here needs Python, and any thread may call. Locking has two rules:
- *  - A device's lock is never held across a call into a plugin.
+ *  - A device's lock is never held across a call into a plugin. A stream's is, but not while a
+ *    wait asks whether it was interrupted.
  *  - host_drop takes no lock and calls no plugin, so it is safe in a destructor: inside a Python
  *    plugin's callback, under the GIL, or in a forked child.
  * Plugin, device and stream structs are never freed, so pointers to them stay valid. */
@@ -24,7 +25,10 @@ enum {
   HOST_INTERRUPTED = -1, /* a status: the caller's `interrupted` or a callback step said stop */
 };
 
-/* The low 16 bits of a correlation id say what was queued. Ops are numbered from HOST_LABELS. */
+/* A call's number is its position on its stream, from 1, times HOST_MAX_STREAMS, plus the stream's
+ * index. A correlation id is that number, above a label that says what was queued. Ops have the
+ * labels from HOST_LABELS on. */
+enum { HOST_LABEL_BITS = 16 };
 enum {
   HOST_LABEL_NONE,
   HOST_LABEL_UPLOAD,
@@ -62,6 +66,9 @@ dsdk_status host_fail(host_error *error, dsdk_status status, const char *format,
 
 typedef struct host_device host_device;
 typedef struct host_request host_request;
+typedef struct host_failure host_failure;
+typedef struct host_damage host_damage;
+typedef struct host_entry host_entry;
 
 /* ---- Plugins (plugin.c, gate.c) ------------------------------------------------------------ */
 
@@ -139,6 +146,13 @@ typedef struct host_resource {
   uint64_t writes;           /* to a block, counted by the binding under the GIL */
   const dsdk_kernel *kernel; /* of an executable */
   uint64_t timeout_ns;       /* of a communicator */
+
+  /* For failures.c, under the device's lock. */
+  uint64_t identity;    /* of this use of it; 0 once it is dropped */
+  uint64_t written;     /* the last call that writes a block, or that an event follows */
+  bool several_writers; /* other streams than that call's may be writing the block too */
+  uint32_t thread;      /* that recorded an event */
+  host_damage *damage;
 } host_resource;
 
 static inline host_resource *host_retain(host_resource *resource) {
@@ -223,10 +237,20 @@ typedef struct host_stream {
   uint64_t bit; /* 0 on a synchronous plugin, whose work is never outstanding */
   uint32_t index;
   atomic_int owners;
-  _Atomic uint64_t queued; /* calls so far */
   _Atomic(host_resource *) throttle;
 
+  /* Held while a call is queued, so that calls reach the plugin in the order of their numbers. */
+  pthread_mutex_t lock;
+  _Atomic uint64_t queued;  /* the last call */
+  _Atomic uint64_t cleared; /* what `queued` was when wait_stream last cleared a failure */
+  uint64_t throttled;       /* the call before which `throttle` was last recorded */
+  bool draining;            /* nothing is queued until the work so far has finished */
+
   /* Under the device's lock. */
+  _Atomic uint64_t verified;           /* the last call of which the outcome is known */
+  uint64_t checking;                   /* the last call that may report a bad index */
+  uint64_t followed[HOST_MAX_STREAMS]; /* the last call of each stream that this one waits for */
+  uint32_t thread;                     /* that queued the last call */
   uint64_t passed; /* what was retired up to this epoch is no longer in use here */
   host_resource *fence;
   uint64_t fence_epoch;
@@ -239,6 +263,18 @@ typedef struct host_statistics {
   uint64_t allocations, cache_hits, retries;
 } host_statistics;
 
+/* What failures.c and wait.c know of a device's work. */
+typedef struct host_ledger {
+  host_entry *log; /* these five are under the device's lock */
+  size_t used, room;
+  host_failure *unreported;
+  uint64_t identities;
+
+  pthread_mutex_t collecting;         /* held while the plugin hands over its failures */
+  atomic_int clearing;                /* threads in wait_stream */
+  _Atomic uint64_t alarms, collected; /* waits that met a failure, and those that were acted on */
+} host_ledger;
+
 struct host_device {
   host_plugin *plugin;
   dsdk_device *handle;
@@ -249,6 +285,7 @@ struct host_device {
   host_stream *streams[HOST_MAX_STREAMS];
   atomic_uint stream_count;
   host_profile profile;
+  host_ledger ledger;
 
   pthread_mutex_t lock;
   uint64_t epoch;
@@ -285,14 +322,14 @@ dsdk_status host_import(host_device *device, void *pointer, uint64_t bytes, void
 /* `src` is read before this returns. */
 dsdk_status host_upload(host_stream *stream, host_resource *dst, uint64_t offset, const void *src,
                         uint64_t bytes, host_error *error);
-/* Waits, and so reports the stream's failure. */
+/* Waits, and fails if the bytes depend on work that failed. It also reports a failure of this
+ * thread's work that no value was left to report. */
 dsdk_status host_download(host_stream *stream, void *dst, host_resource *src, uint64_t offset,
                           uint64_t bytes, host_error *error);
-/* Copies within a device or from a peer, or answers DSDK_UNSUPPORTED. Each stream belongs to its
- * block's device. */
+/* Copies within a device or from a peer, or answers DSDK_UNSUPPORTED. The stream belongs to the
+ * target's device. */
 dsdk_status host_copy(host_stream *stream, host_resource *dst, uint64_t dst_offset,
-                      host_stream *src_stream, host_resource *src, uint64_t src_offset,
-                      uint64_t bytes, host_error *error);
+                      host_resource *src, uint64_t src_offset, uint64_t bytes, host_error *error);
 dsdk_status host_fill(host_stream *stream, host_resource *dst, uint64_t offset, uint8_t value,
                       uint64_t bytes, host_error *error);
 
@@ -305,7 +342,7 @@ void host_take_address(void *address);
 /* A new reference to the block with this address, which may be its very end; or NULL. */
 host_resource *host_block_at(const void *address, uint64_t *offset);
 
-/* ---- Streams and events (stream.c) --------------------------------------------------------- */
+/* ---- Streams and events (stream.c, wait.c) ------------------------------------------------- */
 
 #define HOST_FOR_EVER UINT64_MAX
 
@@ -314,11 +351,19 @@ dsdk_status host_stream_acquire(host_device *device, host_stream **stream, host_
 static inline void host_stream_release(host_stream *stream) {
   atomic_fetch_sub(&stream->owners, 1);
 }
+/* Waits, and leaves the failures of the work with the values that depend on it. */
+dsdk_status host_stream_finish(host_stream *stream, uint64_t timeout_ns, host_error *error);
+/* The same, and then reports a failure of this thread's work that nothing has yet reported. */
 dsdk_status host_stream_wait(host_stream *stream, uint64_t timeout_ns, host_error *error);
 /* On a synchronous plugin the event is NULL, which counts as complete. */
 dsdk_status host_event_record(host_stream *stream, host_resource **event, host_error *error);
 dsdk_status host_event_wait(host_resource *event, uint64_t timeout_ns, host_error *error);
 dsdk_status host_order_after(host_stream *stream, host_resource *event, host_error *error);
+
+/* Waits for the work that writes a block, and fails if these bytes depend on work that failed. */
+dsdk_status host_await(host_resource *block, uint64_t offset, uint64_t bytes, host_error *error);
+/* Lets a block be read as failed work has left it. */
+void host_salvage(host_resource *block);
 
 /* The calling thread's stream for each device. */
 host_stream *host_current_stream(host_device *device);
@@ -341,7 +386,7 @@ typedef struct host_communicator {
 typedef struct host_collective {
   dsdk_collective call;     /* its handles are filled in at launch */
   host_resource *src, *dst; /* either may be NULL */
-  uint64_t bytes;           /* that it reads and writes */
+  uint64_t src_bytes, dst_bytes;
 } host_collective;
 
 /* `unique_id` has room for the table's unique_id_bytes. */
@@ -360,7 +405,9 @@ dsdk_status host_leave_communicator(host_communicator *communicator, host_error 
 /* Where an operand of a step is: in a slot, in a scalar cell, or (neither) absent. */
 typedef struct host_place {
   int32_t slot, cell;
-  int64_t offset; /* from the slot's first element */
+  int64_t offset;    /* from the slot's first element */
+  int64_t low, high; /* the bytes that it spans, from there */
+  bool dense;        /* it has every one of them */
 } host_place;
 
 typedef struct host_slot {
@@ -379,6 +426,7 @@ typedef struct host_executable {
   host_resource *resource; /* NULL if the plugin keeps no state for it */
   uint64_t workspace_bytes;
   uint16_t label;
+  bool checks_indices; /* it may fail for the values that it is given */
 } host_executable;
 
 typedef struct host_step {

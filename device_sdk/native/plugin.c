@@ -145,11 +145,10 @@ static bool is_mapped(host_device *device) {
 /* A collective whose library keeps no time-out would wait for a missing rank for ever. */
 static dsdk_status drain(host_stream *stream, host_error *error) {
   host_device *device = stream->device;
-  host_request request = {.name = CALL_DRAIN_STREAM, .stream = stream->handle};
-  dsdk_status status = wait_in_slices(device, &request, communicators_patience(device), error);
+  dsdk_status status = stream_close(stream, communicators_patience(device), error);
   if (status != DSDK_TIMEOUT) return status;
   communicators_abort(device);
-  return wait_in_slices(device, &request, HOST_FOR_EVER, error);
+  return stream_close(stream, HOST_FOR_EVER, error);
 }
 
 dsdk_status host_plugin_close(host_plugin *plugin, host_error *error) {

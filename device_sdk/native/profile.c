@@ -173,8 +173,9 @@ static uint64_t bytes_of(const dsdk_tensor *const *tensors, uint32_t count) {
   return total;
 }
 
-dsdk_status profile_submit(host_device *device, host_request *request, host_error *error) {
-  if (request->name == CALL_ORDER_AFTER) return call_with_retry(device, request, error);
+dsdk_status profile_submitted(host_device *device, const host_request *request, uint64_t start,
+                              host_error *error) {
+  if (request->name == CALL_ORDER_AFTER) return DSDK_OK;
   host_record record = {.kind = HOST_RECORD_COPY,
                         .correlation_id = request->sink.correlation_id,
                         .bytes = request->amount};
@@ -185,8 +186,7 @@ dsdk_status profile_submit(host_device *device, host_request *request, host_erro
     record.bytes =
         bytes_of(call->inputs, call->input_count) + bytes_of(call->outputs, call->output_count);
   }
-  record.start = host_now();
-  HOST_TRY(call_with_retry(device, request, error));
+  record.start = start;
   host_profile *profile = &device->profile;
   if (!log_call(device, record) || pthread_mutex_trylock(&profile->control)) return DSDK_OK;
   if (profile->plugin_records) collect(device);

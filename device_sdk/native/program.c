@@ -44,12 +44,16 @@ dsdk_status host_compile(host_device *device, host_executable *executable, const
   return prepare(device, executable, request, error);
 }
 
-/* `tensors` has room for the step's operands, and `operands` for three more. */
+/* `tensors` and `accesses` have room for the step's operands, and `operands` for three more. */
 static dsdk_status launch_with(const host_step *step, host_stream *stream, const host_slot *slots,
                                const host_cell *cells, dsdk_tensor *tensors,
-                               const dsdk_tensor **operands, host_error *error) {
+                               const dsdk_tensor **operands, host_access *accesses,
+                               host_error *error) {
   const host_executable *executable = step->executable;
   dsdk_call call = executable->call;
+  host_work work = {.accesses = accesses,
+                    .label = executable->label,
+                    .checks_indices = executable->checks_indices};
   /* A NULL on each side of both lists makes a plugin's index that is off by one fail loudly. */
   operands[0] = operands[call.input_count + 1] = operands[step->place_count + 2] = NULL;
   for (uint32_t i = 0; i < step->place_count; i++) {
@@ -66,6 +70,12 @@ static dsdk_status launch_with(const host_step *step, host_stream *stream, const
       tensors[i].memory = slot->block->memory;
       tensors[i].offset = slot->offset + (uint64_t)place->offset;
       resource_used(slot->block, stream);
+      accesses[work.count++] = (host_access){.block = slot->block,
+                                             .low = tensors[i].offset + (uint64_t)place->low,
+                                             .high = tensors[i].offset + (uint64_t)place->high,
+                                             .use = i < call.input_count ? HOST_READ
+                                                    : place->dense       ? HOST_OVERWRITE
+                                                                         : HOST_WRITE};
     }
   }
   call.inputs = operands + 1;
@@ -80,7 +90,7 @@ static dsdk_status launch_with(const host_step *step, host_stream *stream, const
   }
   resource_used(executable->resource, stream);
   host_request request = {.name = CALL_LAUNCH, .kernel = executable->kernel, .in = &call};
-  dsdk_status status = stream_submit(stream, &request, executable->label, error);
+  dsdk_status status = stream_submit(stream, &request, &work, error);
   host_drop(workspace);
   return status;
 }
@@ -91,12 +101,15 @@ static dsdk_status launch(const host_step *step, host_stream *stream, const host
   if (count <= HOST_MAX_OPERANDS) {
     dsdk_tensor tensors[HOST_MAX_OPERANDS];
     const dsdk_tensor *operands[HOST_MAX_OPERANDS + 3];
-    return launch_with(step, stream, slots, cells, tensors, operands, error);
+    host_access accesses[HOST_MAX_OPERANDS];
+    return launch_with(step, stream, slots, cells, tensors, operands, accesses, error);
   }
-  dsdk_tensor *tensors = malloc(count * sizeof *tensors + (count + 3) * sizeof tensors);
+  dsdk_tensor *tensors =
+      malloc(count * (sizeof *tensors + sizeof(host_access)) + (count + 3) * sizeof tensors);
   if (!tensors) return host_fail(error, DSDK_OUT_OF_MEMORY, "no host memory is left");
-  const dsdk_tensor **operands = (const dsdk_tensor **)(tensors + count);
-  dsdk_status status = launch_with(step, stream, slots, cells, tensors, operands, error);
+  host_access *accesses = (host_access *)(tensors + count);
+  const dsdk_tensor **operands = (const dsdk_tensor **)(accesses + count);
+  dsdk_status status = launch_with(step, stream, slots, cells, tensors, operands, accesses, error);
   free(tensors);
   return status;
 }

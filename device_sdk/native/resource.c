@@ -28,6 +28,7 @@ dsdk_status resource_adopt(host_device *device, host_resource fields, host_resou
   memcpy(resource, &fields, sizeof fields);
   atomic_init(&resource->references, 1);
   pthread_mutex_lock(&device->lock);
+  resource->identity = ++device->ledger.identities;
   resource->older = device->newest;
   if (device->newest) device->newest->newer = resource;
   device->newest = resource;
@@ -96,6 +97,8 @@ void resources_collect(host_device *device) {
     host_resource *resource = next;
     next = resource->next;
     if (is_counted(resource)) device->statistics.allocated -= resource->capacity;
+    resource->identity = 0;
+    if (resource->damage) failures_forget(resource);
     if (resource->constant) resource->bin = -1; /* the plugin forgets it only in deallocate */
     uint64_t streams = resource->streams;
     if (resource->kind == HOST_BLOCK && resource->bin >= 0 && __builtin_popcountll(streams) == 1) {
@@ -165,7 +168,7 @@ void resources_sweep(host_device *device) {
 }
 
 /* Queries the stream's fence, after recording one if there is none. Failures are ignored: they
- * stay on the stream, or on the device, for the user's next call. */
+ * stay on the stream, or on the device, for a wait to find. */
 static void poll_stream(host_stream *stream) {
   host_device *device = stream->device;
   pthread_mutex_lock(&device->lock);
@@ -176,8 +179,8 @@ static void poll_stream(host_stream *stream) {
 
   host_error error;
   host_error_init(&error);
-  if (!fence && host_event_record(stream, &fence, &error) != DSDK_OK) return;
-  dsdk_status status = host_event_wait(fence, 0, &error);
+  if (!fence && fence_record(stream, &fence, &error) != DSDK_OK) return;
+  dsdk_status status = fence_wait(fence, 0, &error);
   if (status == DSDK_TIMEOUT) {
     pthread_mutex_lock(&device->lock);
     host_resource *other = stream->fence;
@@ -185,7 +188,7 @@ static void poll_stream(host_stream *stream) {
     stream->fence_epoch = epoch;
     pthread_mutex_unlock(&device->lock);
     fence = other;
-  } else if (has_finished(status)) {
+  } else if (status == DSDK_OK) {
     resources_passed(stream, epoch);
   }
   host_drop(fence);

@@ -1,120 +1,110 @@
-/* Streams, events and waits. */
+/* Streams, and the queuing of work on them. */
 #include <stdlib.h>
-#include <time.h>
 
 #include "internal.h"
 
 /* A stream is at most twice this many calls behind the host, which bounds a plugin's queue. */
 #define THROTTLE_CALLS 1024
-#define MILLISECOND UINT64_C(1000000)
-
-/* ---- Waiting ------------------------------------------------------------------------------- */
-
-static dsdk_status wait_from(uint64_t start, host_device *device, host_request *request,
-                             uint64_t timeout_ns, host_error *error) {
-  bool concurrent = device->plugin->core.threading == DSDK_THREADING_CONCURRENT;
-  uint64_t slice = concurrent ? 20 * MILLISECOND : MILLISECOND;
-  uint64_t elapsed = 0, asked = 0;
-  for (;;) {
-    request->amount = timeout_ns - elapsed < slice ? timeout_ns - elapsed : slice;
-    dsdk_status status = device_call(device, request, error);
-    if (status != DSDK_TIMEOUT || (elapsed = host_now() - start) >= timeout_ns) return status;
-    if (request->name != CALL_DRAIN_STREAM && device->plugin->closing) {
-      host_fail(error, DSDK_FAILED, "the plugin has been shut down");
-      return HOST_INTERRUPTED;
-    }
-    if (elapsed - asked >= 15 * MILLISECOND) {
-      asked = elapsed;
-      if (error->interrupted && error->interrupted(error)) return HOST_INTERRUPTED;
-    }
-    /* A mutex is not fair: without a pause, no other thread would get its turn. */
-    if (!concurrent) nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
-  }
-}
-
-dsdk_status wait_in_slices(host_device *device, host_request *request, uint64_t timeout_ns,
-                           host_error *error) {
-  uint64_t start = host_now();
-  dsdk_status status = wait_from(start, device, request, timeout_ns, error);
-  if (is_profiled(device) && timeout_ns) {
-    host_profile_span(device, HOST_RECORD_WAIT, HOST_LABEL_NONE, start);
-  }
-  return status;
-}
-
-dsdk_status host_stream_wait(host_stream *stream, uint64_t timeout_ns, host_error *error) {
-  host_device *device = stream->device;
-  dsdk_status status;
-  if (stream->bit) {
-    uint64_t epoch = resources_epoch(device);
-    host_request request = {.name = CALL_WAIT_STREAM, .stream = stream->handle};
-    status = wait_in_slices(device, &request, timeout_ns, error);
-    if (has_finished(status)) resources_passed(stream, epoch);
-  } else {
-    status = device_check(device, error);
-  }
-  resources_sweep(device);
-  return status;
-}
-
-dsdk_status host_event_record(host_stream *stream, host_resource **event, host_error *error) {
-  *event = NULL;
-  if (!stream->bit) return device_check(stream->device, error);
-  resources_sweep(stream->device);
-  dsdk_event *handle = NULL;
-  host_request request = {.name = CALL_RECORD_EVENT, .stream = stream->handle, .out = &handle};
-  HOST_TRY(device_call(stream->device, &request, error));
-  host_resource fields = {.kind = HOST_EVENT, .pointer = handle, .bin = -1};
-  return resource_adopt(stream->device, fields, event, error);
-}
-
-dsdk_status host_event_wait(host_resource *event, uint64_t timeout_ns, host_error *error) {
-  if (!event) return DSDK_OK;
-  host_request request = {.name = CALL_WAIT_EVENT, .out = event->pointer};
-  return wait_in_slices(event->device, &request, timeout_ns, error);
-}
-
-/* Waits for an event of the host's own, and drops it. A failure of the work is not its concern. */
-static dsdk_status outwait(host_resource *event, host_error *error) {
-  dsdk_status status = host_event_wait(event, HOST_FOR_EVER, error);
-  host_drop(event);
-  return has_finished(status) ? DSDK_OK : status;
-}
-
-dsdk_status stream_settle(host_stream *stream, host_error *error) {
-  uint64_t epoch = resources_epoch(stream->device);
-  host_resource *event;
-  HOST_TRY(host_event_record(stream, &event, error));
-  HOST_TRY(outwait(event, error));
-  resources_passed(stream, epoch);
-  return DSDK_OK;
-}
-
-dsdk_status host_order_after(host_stream *stream, host_resource *event, host_error *error) {
-  if (!event) return DSDK_OK;
-  if (event->device != stream->device) return host_event_wait(event, HOST_FOR_EVER, error);
-  host_request request = {.name = CALL_ORDER_AFTER, .out = event->pointer};
-  return stream_submit(stream, &request, HOST_LABEL_NONE, error);
-}
 
 /* ---- Queuing ------------------------------------------------------------------------------- */
 
 static dsdk_status throttle(host_stream *stream, host_error *error) {
   host_resource *event;
   HOST_TRY(host_event_record(stream, &event, error));
-  HOST_TRY(outwait(atomic_exchange(&stream->throttle, event), error));
-  resources_poll(stream->device);
-  return DSDK_OK;
+  event = atomic_exchange(&stream->throttle, event);
+  dsdk_status status = event_finish(event, HOST_FOR_EVER, error);
+  host_drop(event);
+  if (status == DSDK_OK) resources_poll(stream->device);
+  return status;
 }
 
-dsdk_status stream_submit(host_stream *stream, host_request *request, uint16_t label,
-                          host_error *error) {
-  uint64_t sequence = atomic_fetch_add_explicit(&stream->queued, 1, memory_order_relaxed) + 1;
-  if (sequence % THROTTLE_CALLS == 0) HOST_TRY(throttle(stream, error));
+static dsdk_status call_plugin(host_stream *stream, host_request *request, host_work *work,
+                               host_error *error) {
   request->stream = stream->handle;
-  request->sink.correlation_id = (sequence * HOST_MAX_STREAMS + stream->index) << 16 | label;
-  if (is_profiled(stream->device)) return profile_submit(stream->device, request, error);
-  return call_with_retry(stream->device, request, error);
+  request->sink.correlation_id = work->call << HOST_LABEL_BITS | work->label;
+  dsdk_status status = device_call(stream->device, request, error);
+  if (status != DSDK_OK) failures_refused(stream, work, status, error);
+  return status;
+}
+
+static dsdk_status perform(host_stream *stream, host_request *request, host_work *work,
+                           host_error *error) {
+  failures_admit(stream, work, error);
+  if (work->inherited) return DSDK_OK;
+  work->call = stream->verified += HOST_MAX_STREAMS;
+  return call_plugin(stream, request, work, error);
+}
+
+static dsdk_status enqueue(host_stream *stream, host_request *request, host_work *work,
+                           host_error *error) {
+  HOST_TRY(lock_for_calls(stream->device, &stream->lock, error));
+  dsdk_status status = DSDK_OK;
+  while (status == DSDK_OK) {
+    work->call = stream->queued + HOST_MAX_STREAMS;
+    bool is_due = work->call >= stream->throttled + THROTTLE_CALLS * HOST_MAX_STREAMS;
+    host_stream *obstacle =
+        is_due || stream->draining ? stream : failures_admit(stream, work, error);
+    if (!obstacle) {
+      if (work->inherited) break;
+      status = call_plugin(stream, request, work, error);
+      atomic_store_explicit(&stream->queued, work->call, memory_order_release);
+      break;
+    }
+    if (!is_due && obstacle == stream && !isolates_failures(stream->device)) {
+      status = stream_drain(stream, error);
+      continue;
+    }
+    if (is_due) {
+      stream->throttled = work->call;
+    } else {
+      work->waited |= obstacle->bit;
+    }
+    pthread_mutex_unlock(&stream->lock);
+    status = is_due ? throttle(stream, error) : host_stream_finish(obstacle, HOST_FOR_EVER, error);
+    pthread_mutex_lock(&stream->lock);
+  }
+  pthread_mutex_unlock(&stream->lock);
+  return status;
+}
+
+dsdk_status stream_submit(host_stream *stream, host_request *request, host_work *work,
+                          host_error *error) {
+  host_device *device = stream->device;
+  uint64_t start = is_profiled(device) ? host_now() : 0;
+  work->thread = thread_number();
+  dsdk_status status;
+  for (bool retried = false;; retried = true) {
+    status = (stream->bit ? enqueue : perform)(stream, request, work, error);
+    if (status != DSDK_OUT_OF_MEMORY || error->queued || retried) break;
+    HOST_TRY(release_cache_to_retry(device, error));
+  }
+  if (status != DSDK_OK || !start || work->inherited) return status;
+  return profile_submitted(device, request, start, error);
+}
+
+/* Whether an event may pass on a failure that would cost later work, and is not that work's own. */
+static bool may_halt(const host_resource *event) {
+  host_stream *source = event_stream(event);
+  if (isolates_failures(event->device)) return false;
+  pthread_mutex_lock(&event->device->lock);
+  bool result = source->checking > source->verified || source->thread != thread_number();
+  pthread_mutex_unlock(&event->device->lock);
+  return result;
+}
+
+dsdk_status host_order_after(host_stream *stream, host_resource *event, host_error *error) {
+  if (!event) return DSDK_OK;
+  if (event->device != stream->device) return event_finish(event, HOST_FOR_EVER, error);
+  host_stream *source = event_stream(event);
+  if (event->written > source->verified && may_halt(event)) {
+    HOST_TRY(event_finish(event, HOST_FOR_EVER, error));
+  }
+  if (event->written > source->verified) {
+    host_request request = {.name = CALL_ORDER_AFTER, .out = event->pointer};
+    HOST_TRY(stream_submit(stream, &request, &(host_work){0}, error));
+  }
+  failures_follow(stream, event->written);
+  return device_check(stream->device, error);
 }
 
 /* ---- The pool ------------------------------------------------------------------------------ */
@@ -132,12 +122,14 @@ dsdk_status stream_create(host_device *device, host_stream **result, host_error 
   stream->device = device;
   stream->handle = request.stream;
   stream->owners = 1;
+  lock_init(&stream->lock);
 
   pthread_mutex_lock(&device->lock);
   stream->index = device->stream_count;
   bool fits = stream->index < HOST_MAX_STREAMS;
   if (fits) {
     stream->bit = (uint64_t)asynchronous << stream->index;
+    stream->queued = stream->verified = stream->index;
     device->streams[stream->index] = stream;
     device->stream_count++;
   }

@@ -9,14 +9,23 @@ static uint64_t chunk_of(const host_stream *stream, uint64_t bytes) {
   return stream->bit && bytes > CHUNK ? CHUNK : bytes;
 }
 
-/* Marks come first: should the call fail half way, the memory is still treated as in use. */
-static dsdk_status submit(host_stream *stream, host_request *request, uint16_t label,
-                          host_resource *block, host_resource *other, host_error *error) {
-  resource_used(block, stream);
-  resource_used(other, stream);
-  request->memory = block->memory;
-  return stream_submit(stream, request, label, error);
+static host_access range(host_resource *block, uint64_t offset, uint64_t bytes, host_use use) {
+  return (host_access){.block = block, .low = offset, .high = offset + bytes, .use = use};
 }
+
+/* Either side may lack a block. Marks come first: should the call fail half way, the memory is
+ * still treated as in use. */
+static dsdk_status submit(host_stream *stream, host_request *request, uint16_t label,
+                          host_access from, host_access to, host_error *error) {
+  resource_used(from.block, stream);
+  resource_used(to.block, stream);
+  host_access both[] = {from, to};
+  host_work work = {
+      .accesses = both + !from.block, .count = !!from.block + !!to.block, .label = label};
+  return stream_submit(stream, request, &work, error);
+}
+
+static const host_access NOTHING;
 
 static dsdk_status check_writable(const host_resource *block, host_error *error) {
   if (!block->constant) return DSDK_OK;
@@ -44,12 +53,35 @@ dsdk_status host_upload(host_stream *stream, host_resource *dst, uint64_t offset
     host_resource *staging;
     HOST_TRY(stage(stream, chunk, &staging, error));
     if (staging) from = memcpy(staging->pointer, from, chunk);
-    host_request request = {
-        .name = CALL_UPLOAD, .offset = offset + done, .in = from, .amount = chunk};
-    dsdk_status status = submit(stream, &request, HOST_LABEL_UPLOAD, dst, staging, error);
+    host_request request = {.name = CALL_UPLOAD,
+                            .memory = dst->memory,
+                            .offset = offset + done,
+                            .in = from,
+                            .amount = chunk};
+    resource_used(staging, stream);
+    host_access to = range(dst, offset + done, chunk, HOST_OVERWRITE);
+    dsdk_status status = submit(stream, &request, HOST_LABEL_UPLOAD, NOTHING, to, error);
     host_drop(staging);
     HOST_TRY(status);
   }
+  return DSDK_OK;
+}
+
+/* The staging memory is the call's result, so it takes on any failure that the bytes depend on. */
+static dsdk_status download(host_stream *stream, void *dst, host_resource *src, uint64_t offset,
+                            uint64_t bytes, host_resource *staging, host_error *error) {
+  host_request request = {.name = CALL_DOWNLOAD,
+                          .memory = src->memory,
+                          .offset = offset,
+                          .out = staging ? staging->pointer : dst,
+                          .amount = bytes};
+  HOST_TRY(submit(stream, &request, HOST_LABEL_DOWNLOAD, range(src, offset, bytes, HOST_READ),
+                  range(staging, 0, bytes, HOST_OVERWRITE), error));
+  HOST_TRY(host_stream_finish(stream, HOST_FOR_EVER, error));
+  if (!staging) return failures_check(src, offset, offset + bytes, error);
+  staging->streams = 0;
+  HOST_TRY(failures_check(staging, 0, bytes, error));
+  memcpy(dst, staging->pointer, bytes);
   return DSDK_OK;
 }
 
@@ -57,28 +89,19 @@ dsdk_status host_download(host_stream *stream, void *dst, host_resource *src, ui
                           uint64_t bytes, host_error *error) {
   for (uint64_t done = 0, chunk; done < bytes; done += chunk) {
     chunk = chunk_of(stream, bytes - done);
-    char *to = (char *)dst + done;
     host_resource *staging;
     HOST_TRY(stage(stream, chunk, &staging, error));
-    host_request request = {.name = CALL_DOWNLOAD,
-                            .offset = offset + done,
-                            .out = staging ? staging->pointer : to,
-                            .amount = chunk};
-    dsdk_status status = submit(stream, &request, HOST_LABEL_DOWNLOAD, src, staging, error);
-    if (status == DSDK_OK) status = host_stream_wait(stream, HOST_FOR_EVER, error);
-    if (status == DSDK_OK && staging) {
-      memcpy(to, staging->pointer, chunk);
-      staging->streams = 0;
-    }
+    dsdk_status status =
+        download(stream, (char *)dst + done, src, offset + done, chunk, staging, error);
     host_drop(staging);
     HOST_TRY(status);
   }
-  return DSDK_OK;
+  /* Constants are read while graphs are built, where an error only means another way is tried. */
+  return !bytes || src->constant ? DSDK_OK : failures_report(stream, HOST_ORPHANS, error);
 }
 
 dsdk_status host_copy(host_stream *stream, host_resource *dst, uint64_t dst_offset,
-                      host_stream *src_stream, host_resource *src, uint64_t src_offset,
-                      uint64_t bytes, host_error *error) {
+                      host_resource *src, uint64_t src_offset, uint64_t bytes, host_error *error) {
   host_plugin *plugin = stream->device->plugin;
   bool local = src->device == dst->device;
   if (src->device->plugin != plugin ||
@@ -87,18 +110,21 @@ dsdk_status host_copy(host_stream *stream, host_resource *dst, uint64_t dst_offs
   }
   HOST_TRY(check_writable(dst, error));
   host_request request = {.name = local ? CALL_COPY : CALL_COPY_PEER,
+                          .memory = dst->memory,
                           .offset = dst_offset,
                           .peer = src->device,
                           .source = src->memory,
                           .source_offset = src_offset,
                           .amount = bytes};
-  if (local) return submit(stream, &request, HOST_LABEL_COPY, dst, src, error);
+  host_access from = range(src, src_offset, bytes, HOST_READ);
+  host_access to = range(dst, dst_offset, bytes, HOST_OVERWRITE);
+  if (local) return submit(stream, &request, HOST_LABEL_COPY, from, to, error);
 
   /* The source's device knows nothing of this stream, so the copy is finished here, before the
    * source can be written or reused. If the wait is cut short, the source is kept for good. */
-  HOST_TRY(host_stream_wait(src_stream, HOST_FOR_EVER, error));
-  HOST_TRY(submit(stream, &request, HOST_LABEL_COPY, dst, NULL, error));
-  dsdk_status status = host_stream_wait(stream, HOST_FOR_EVER, error);
+  HOST_TRY(host_await(src, src_offset, bytes, error));
+  HOST_TRY(submit(stream, &request, HOST_LABEL_COPY, NOTHING, to, error));
+  dsdk_status status = host_await(dst, dst_offset, bytes, error);
   if (!has_finished(status) && status != DSDK_DEVICE_LOST) host_retain(src);
   return status;
 }
@@ -109,6 +135,8 @@ dsdk_status host_fill(host_stream *stream, host_resource *dst, uint64_t offset, 
     return host_fail(error, DSDK_UNSUPPORTED, "the plugin cannot fill memory");
   }
   HOST_TRY(check_writable(dst, error));
-  host_request request = {.name = CALL_FILL, .offset = offset, .source = value, .amount = bytes};
-  return submit(stream, &request, HOST_LABEL_COPY, dst, NULL, error);
+  host_request request = {
+      .name = CALL_FILL, .memory = dst->memory, .offset = offset, .source = value, .amount = bytes};
+  host_access to = range(dst, offset, bytes, HOST_OVERWRITE);
+  return submit(stream, &request, HOST_LABEL_COPY, NOTHING, to, error);
 }

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from device_sdk.abi import C
 from device_sdk.errors import InvalidArgumentError, UnsupportedError
-from device_sdk.plugin._streams import Stream, Submission
+from device_sdk.plugin._streams import QueuedError, Stream, Submission
 from device_sdk.plugin._traces import TraceRecord
 
 if TYPE_CHECKING:
@@ -80,6 +80,14 @@ class Device(ABC, Generic[Memory]):
     def create_stream(self) -> Stream:
         """Override this to make the device asynchronous."""
         raise UnsupportedError("the device has no streams")
+
+    def next_failure(self) -> QueuedError | None:
+        """One failure of work, on any stream, that a wait has seen finish; or None if none is left.
+
+        Give every one once, and a stream's in order. Overriding this promises that work behind a
+        failure does run, so the host never has to wait for a stream to keep failures apart.
+        """
+        raise UnsupportedError("the device does not list its failures")
 
     def copy(
         self, dst: Memory, dst_offset: int, src: Memory, src_offset: int, size: int, on: Submission

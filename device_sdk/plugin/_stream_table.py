@@ -6,7 +6,7 @@ from device_sdk.abi import C
 from device_sdk.plugin._callbacks import Arena
 from device_sdk.plugin._objects import OK, checked, devices, events, overrides, streams
 from device_sdk.plugin._plugins import Plugin
-from device_sdk.plugin._streams import Event, Stream
+from device_sdk.plugin._streams import Event, QueuedError, Stream
 
 #: In seconds. Python's own waits refuse the longest time-outs that the ABI can express.
 _LONGEST_WAIT = 1e6
@@ -15,6 +15,7 @@ _LONGEST_WAIT = 1e6
 def table(plugin: Plugin, arena: Arena) -> Any:
     if not overrides(plugin.device_class, "create_stream"):
         return None
+    lists = overrides(plugin.device_class, "next_failure")
     return arena.struct(
         "dsdk_stream_table",
         create_stream=create_stream,
@@ -24,6 +25,7 @@ def table(plugin: Plugin, arena: Arena) -> Any:
         destroy_event=destroy_event,
         wait_event=wait_event,
         order_after=order_after,
+        **({"next_failure": next_failure} if lists else {}),
     )
 
 
@@ -60,6 +62,12 @@ def destroy_event(device: Any, event: Any) -> None:
 
 def wait_event(device: Any, event: Any, timeout_ns: int, sink: Any) -> int:
     return _wait(events[event], timeout_ns)
+
+
+def next_failure(device: Any, sink: Any) -> int:
+    if (failure := devices[device].next_failure()) is None:
+        return OK
+    raise QueuedError(checked(failure, QueuedError, "next_failure").error, failure.correlation_id)
 
 
 def order_after(device: Any, stream: Any, event: Any, sink: Any) -> int:

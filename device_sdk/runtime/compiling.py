@@ -113,8 +113,13 @@ def compile_partition(
         operands += records.operands[len(operands) :]
         executable = Executable(status.label_of(step.name), len(inputs), tuple(operands), ())
         compilation = _compilation(device, executable, records, ids)
-        if any(ids):
-            device.synchronize()  # the compiler may read the constants
+        compiler = device._plugin.compiler
+        executable.checks_indices = any(
+            compiler and node.op and kernels.checks_indices(compiler, node.op)
+            for node in partition.nodes
+        )
+        for array, _ in filter(None, fixed):
+            array._await()  # the compiler may read it
         name = _binary_name(device, records, fixed) if device._plugin.stores_binaries else ""
         binary = binaries.read(device._plugin.name, name) if name else None
         loaded = binary is not None and compilation.run(binary) is None

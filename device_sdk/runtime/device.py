@@ -110,7 +110,10 @@ class Event(metaclass=Handle):
         self._handle = handle
 
     def synchronize(self, timeout: float | None = None) -> bool:
-        """Waits for the work before the event, and raises its failure. False on time-out."""
+        """Waits for the work before the event. False on time-out.
+
+        Raises a failure in the recording thread's work that was unreported at the recording.
+        """
         return self._handle.wait(_nanoseconds(timeout))
 
     def query(self) -> bool:
@@ -146,7 +149,10 @@ class Stream(metaclass=Handle):
         self._handle.pop()
 
     def synchronize(self, timeout: float | None = None) -> bool:
-        """Waits for the work so far, and raises its failure, once. False on time-out."""
+        """Waits for the work so far. False on time-out.
+
+        Raises a failure in this thread's work that no read or wait has yet reported.
+        """
         return self._handle.wait(_nanoseconds(timeout))
 
     def query(self) -> bool:

@@ -48,6 +48,12 @@ def takes_as_it_is(kernel: Kernel | Compiler, value: Value) -> bool:
     )
 
 
+def checks_indices(kernel: Kernel | Compiler, op: OpDef) -> bool:
+    """Whether a launch may fail for the values that it is given."""
+    has_indices = op.kind == "custom" or any(spec.indexes for spec in op.inputs)
+    return has_indices and bool(kernel.accepts & Accepts.BAD_INDICES)
+
+
 def _needs_wide_indices(value: Value) -> bool:
     layout = value.layout
     return max(layout.size, (layout.high - layout.low) // layout.dtype.itemsize) >= 2**31
@@ -89,6 +95,7 @@ def prepare(
         executable = Executable(status.label_of(op.name), len(inputs), operands, typed)
         if (reason := executable.prepare(device, kernel.position)) is not None:
             return quoted(reason)
+        executable.checks_indices = checks_indices(kernel, op)
         _executables[key] = executable
     return executable
 

@@ -49,17 +49,18 @@ class Feeder:
 
     def __init__(self, device: Device) -> None:
         self._device, self._staged = device, 0
+        self._latest: Array | None = None
 
     def array(self, kind: type[A], dtype: DType, shape: Shape, pieces: Iterable[HostArray]) -> A:
         """`pieces` are its elements, flat and in order. They may all share one buffer."""
         array, offset = kind._allocate(self._device, Layout(dtype, shape)), 0
         for piece in pieces:
-            if self._staged >= self._AHEAD:
-                self._device.current_stream().synchronize()
+            if self._latest is not None and self._staged >= self._AHEAD:
+                self._latest._await()
                 self._staged = 0
             write(array._view(Layout(dtype, piece.shape), offset), piece)
             offset += piece.nbytes
-            self._staged += piece.nbytes
+            self._latest, self._staged = array, self._staged + piece.nbytes
         return array
 
 

@@ -50,8 +50,9 @@ class Staging:
         stream, ready = self._streams[device], device.current_stream().record()
 
         def work() -> Event:
+            stream.wait(ready)
             with stream:
-                self._run([collective], history, ready)
+                self._run([collective], history)
             return stream.record()
 
         self._latest = self._helper.submit(work)
@@ -61,13 +62,11 @@ class Staging:
         self.settle()
         self._run([], history)
 
-    def _run(self, group: Sequence[Collective], history: int, ready: Event | None = None) -> None:
+    def _run(self, group: Sequence[Collective], history: int) -> None:
         names = {status.COLLECTIVES[each.kind] for each in group} or {"barrier"}
         with self._turn, annotate(names.pop() if len(names) == 1 else status.COLLECTIVES[-1]):
             self._check()
             try:
-                if ready is not None:
-                    ready.synchronize()
                 self._move(group, history)
             except BaseException as error:
                 self.failure = str(error) or type(error).__name__

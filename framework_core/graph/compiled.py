@@ -50,8 +50,6 @@ class Compiled:
             if self._ready is None or self._ready[0] != generation:
                 graph = self.graph
                 constants = tuple(x.data.array() for x in lowering.constants_of(graph) if x.data)
-                if constants:  # other threads will read them on their own streams
-                    graph.device.current_stream().synchronize()
                 self._ready = generation, lowering.lower(graph, (*inputs, *constants)), constants
             return self._ready
 

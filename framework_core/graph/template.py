@@ -229,7 +229,6 @@ class Template:
         last = {register: step for step in self._steps for register in step.reads}
         for register in last.keys() - self._results:
             last[register].drops.append(register)
-        self._device.current_stream().synchronize()  # other threads will read the constants
         self._usually_on_host = self._on_host(self._plans(self._formulas.at(grid.points[0])))
 
     @staticmethod

@@ -9,6 +9,7 @@ from support import SAMPLED, abi_record, building, device_sdk, frozen
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk import custom, profiler
+from device_sdk.abi import HEADER, C
 from device_sdk.conformance import cases
 from device_sdk.runtime.collectives import Collective, Communicator, Kind, create_unique_id
 from device_sdk.runtime.discovery import Source
@@ -18,14 +19,14 @@ OPS = ("copy", "add", "take", "negative", "frozen.scale")
 
 def later_sources():
     """Every struct has grown by bytes that are not zero, and flags and an extension are new."""
-    header = frozen.SOURCES["device_sdk.h"]
+    header = HEADER.read_text()
     for struct in abi_record.structs(header).keys() - {"dsdk_dtype"}:
         header = header.replace(f"}} {struct};", f"uint64_t later[3]; }} {struct};")
     plugin = re.sub(
         r"\.size = sizeof\(\w+\),", r"\g<0> .later = {-1, -1, -1},", frozen.SOURCES["plugin.c"]
     )
     edits = {
-        "DSDK_ABI_MINOR 0": "DSDK_ABI_MINOR 999",
+        f"DSDK_ABI_MINOR {C.DSDK_ABI_MINOR}": "DSDK_ABI_MINOR 999",
         "#define LAYOUTS (": "#define LAYOUTS (1u << 31 | ",
         ".flags = DSDK_GRAPH_NO_VIEWS": ".flags = 1u << 31 | DSDK_GRAPH_NO_VIEWS",
         "= DSDK_DEVICE_FLUSHES_SUBNORMALS": "= 1u << 31 | DSDK_DEVICE_FLUSHES_SUBNORMALS",

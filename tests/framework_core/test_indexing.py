@@ -131,6 +131,9 @@ def test_a_bad_index_on_the_device_does_not_land_on_another_element():
 
     with pytest.raises(IndexError, match=r"index 5 .* 4"):
         assign()
+    with pytest.raises(IndexError):
+        x.numpy()
+    x._salvage()
     assert not fc.any(x)
 
 

@@ -130,7 +130,7 @@ MANDATORY = [
     pair
     for kind in ("dsdk_core_table", "dsdk_stream_table", "dsdk_kernel")
     for pair in slots(kind)
-    if pair[1] not in ("get_extension", "release")
+    if pair[1] not in ("get_extension", "release", "next_failure")
 ]
 
 

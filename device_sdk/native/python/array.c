@@ -127,8 +127,8 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
   if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
   array_count_write(self);
   CALL_HOST(self->device->host->plugin,
-            host_copy(stream_of(self), self->block, span_start(self), stream_of(src), src->block,
-                      span_start(src), span_bytes(src), &error))
+            host_copy(stream_of(self), self->block, span_start(self), src->block, span_start(src),
+                      span_bytes(src), &error))
   if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
     return PyBool_FromLong(status == DSDK_OK);
   }
@@ -143,16 +143,37 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   array_count_write(self);
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
-  if (status == DSDK_OK || status == DSDK_UNSUPPORTED) return PyBool_FromLong(status == DSDK_OK);
+  if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
+    return PyBool_FromLong(status == DSDK_OK);
+  }
   return raise_status(status, &error, self->device);
+}
+
+/* The caller may write as well as read, so work that only reads the array is waited for too. */
+static dsdk_status map_when_idle(const Array *self, void **pointer, host_error *error) {
+  HOST_TRY(host_map(self->block, pointer, error));
+  HOST_TRY(host_stream_finish(stream_of(self), HOST_FOR_EVER, error));
+  return host_await(self->block, span_start(self), span_bytes(self), error);
 }
 
 static PyObject *array_map(Array *self, PyObject *unused) {
   if (tracer) return PyObject_CallMethod(tracer, "refuse_read", "O", self);
   if (is_phantom(self)) return raise_phantom();
   void *pointer = NULL;
-  if (self->block) CALL_DEVICE(self->device, host_map(self->block, &pointer, &error));
+  if (self->block) CALL_DEVICE(self->device, map_when_idle(self, &pointer, &error));
   return PyLong_FromUnsignedLongLong((uintptr_t)pointer + (uint64_t)self->offset);
+}
+
+static PyObject *array_await(Array *self, PyObject *unused) {
+  if (self->block) {
+    CALL_DEVICE(self->device, host_await(self->block, span_start(self), span_bytes(self), &error));
+  }
+  Py_RETURN_NONE;
+}
+
+static PyObject *array_salvage(Array *self, PyObject *unused) {
+  if (self->block) CALL_DEVICE(self->device, (host_salvage(self->block), DSDK_OK));
+  Py_RETURN_NONE;
 }
 
 /* A plugin may let go of imported memory on any thread, and must not wait for the GIL there. */
@@ -296,6 +317,8 @@ PyTypeObject ArrayType = {
             {"_copy_from", METHOD(array_copy_from), METH_VARARGS, NULL},
             {"_fill", METHOD(array_fill), METH_VARARGS, NULL},
             {"_map", METHOD(array_map), METH_NOARGS, NULL},
+            {"_await", METHOD(array_await), METH_NOARGS, NULL},
+            {"_salvage", METHOD(array_salvage), METH_NOARGS, NULL},
             {"_freeze", METHOD(array_freeze), METH_NOARGS, NULL},
             {"_relation", METHOD(array_relate), METH_VARARGS, NULL},
             {0},

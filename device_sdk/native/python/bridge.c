@@ -71,8 +71,8 @@ static dsdk_status download_from(range from, void *dst, uint64_t bytes) {
 }
 
 static dsdk_status copy_on_device(range to, range from, uint64_t bytes) {
-  RETURN_UNLOCKED(to.block->device, host_copy(to.stream, to.block, to.offset, from.stream,
-                                              from.block, from.offset, bytes, &last));
+  RETURN_UNLOCKED(to.block->device,
+                  host_copy(to.stream, to.block, to.offset, from.block, from.offset, bytes, &last));
 }
 
 static dsdk_status fill_on_device(range to, uint8_t value, uint64_t bytes) {
@@ -122,7 +122,7 @@ static dsdk_status fill(host_stream *stream, void *dst, uint8_t value, uint64_t 
   if (!bytes) return DSDK_OK;
   HOST_TRY(find(stream, dst, bytes, &to));
   dsdk_status status = fill_on_device(to, value, bytes);
-  return status == DSDK_UNSUPPORTED ? through_host(to, NULL, value, bytes) : status;
+  return status == DSDK_UNSUPPORTED && !last.queued ? through_host(to, NULL, value, bytes) : status;
 }
 
 /* ---- Streams, events and the device -------------------------------------------------------- */
@@ -138,6 +138,10 @@ static dsdk_status push_stream(host_stream *stream) {
 
 static dsdk_status wait_stream(host_stream *stream, uint64_t timeout_ns) {
   RETURN_UNLOCKED(stream->device, host_stream_wait(stream, timeout_ns, &last));
+}
+
+static dsdk_status finish_stream(host_stream *stream) {
+  RETURN_UNLOCKED(stream->device, host_stream_finish(stream, HOST_FOR_EVER, &last));
 }
 
 static dsdk_status record_event(host_stream *stream, host_resource **event) {
@@ -191,6 +195,7 @@ PyObject *bridge_table_address(PyObject *module, PyObject *unused) {
       .push_stream = push_stream,
       .pop_stream = host_pop_stream,
       .wait_stream = wait_stream,
+      .finish_stream = finish_stream,
       .record_event = record_event,
       .destroy_event = host_drop,
       .wait_event = wait_event,

@@ -134,7 +134,7 @@ static bool describe(const Communicator *self, PyObject *item, host_collective *
     return refuse("has arrays that overlap, and are not in place");
   }
 
-  uint64_t bytes = (uint64_t)(count * (src_parts + dst_parts)) * (dtype.bits / 8);
+  uint64_t part_bytes = (uint64_t)count * (dtype.bits / 8);
   if (!kinds[kind].reduces) reduction = 0;
   if (dtype.code == DSDK_COMPLEX) {
     if (reduction) return raise_error("UnsupportedError", "a plugin only sums complex numbers");
@@ -152,7 +152,8 @@ static bool describe(const Communicator *self, PyObject *item, host_collective *
                .dst_offset = dst ? (uint64_t)dst->offset : 0},
       .src = src ? src->block : NULL,
       .dst = dst ? dst->block : NULL,
-      .bytes = bytes,
+      .src_bytes = part_bytes * (uint64_t)src_parts,
+      .dst_bytes = part_bytes * (uint64_t)dst_parts,
   };
   return true;
 }

@@ -135,6 +135,11 @@ PyTypeObject ExecutableType = {
     .tp_new = executable_new,
     .tp_dealloc = (destructor)executable_dealloc,
     .tp_weaklistoffset = offsetof(Executable, weak_references),
+    .tp_members =
+        (PyMemberDef[]){
+            {"checks_indices", T_BOOL, offsetof(Executable, host.checks_indices), 0, NULL},
+            {0},
+        },
     .tp_methods =
         (PyMethodDef[]){
             {"prepare", METHOD(executable_prepare), METH_VARARGS, NULL},

@@ -153,6 +153,10 @@ static bool read_places(Program *self, PyObject *described, host_place *places, 
         (place->slot < 0) == (place->cell < 0)) {
       return raise_error("InvalidArgumentError", "%R is no place in this program", item);
     }
+    const Layout *view = (const Layout *)layout;
+    place->low = view->low;
+    place->high = view->high;
+    place->dense = view->size * (view->code.bits / 8) == view->high - view->low;
     if (place->slot >= 0) ((uint32_t *)self->host.last_step)[place->slot] = step;
   }
   return true;

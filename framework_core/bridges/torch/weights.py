@@ -45,6 +45,5 @@ def frozen(parameter: Any) -> Tensor:
     if copy is None or copy.state != state:
         copy = _Copy(source, state, op.copy(source))
         copy.frozen._freeze()
-        source.device.current_stream().synchronize()  # other streams may read it
         known[place] = copy
     return copy.frozen

@@ -66,11 +66,13 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
   self->capacity = chosen.memory_limit;
   packed_init(&self->packed);
   tracer_init(&self->tracer, self->host);
+  failures_init(&self->failures);
   *device = self;
   return DSDK_OK;
 }
 
 static void close_device(dsdk_device *device) {
+  failures_destroy(device);
   tracer_destroy(&device->tracer);
   packed_destroy(&device->packed);
   host_free(device->host, device);

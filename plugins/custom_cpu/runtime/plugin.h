@@ -8,6 +8,7 @@
 #include "kernels/simd/path.h"
 #include "runtime/packed.h"
 #include "runtime/pool.h"
+#include "runtime/stream.h"
 #include "runtime/trace.h"
 
 struct dsdk_plugin {
@@ -26,6 +27,7 @@ struct dsdk_device {
   _Atomic uint64_t allocated; /* with the packed copies */
   packed_store packed;
   tracer tracer;
+  failure_list failures;
 };
 
 #endif

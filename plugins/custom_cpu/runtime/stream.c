@@ -1,4 +1,5 @@
-/* A stream's lock may be held while an event's is taken, never the reverse. */
+/* A stream's lock may be held while an event's or the failure list's is taken, never the reverse.
+ */
 #include "runtime/stream.h"
 
 #include "runtime/host.h"
@@ -19,8 +20,14 @@ typedef struct task {
   max_align_t arguments[];
 } task;
 
+typedef struct listed_failure {
+  struct listed_failure *next;
+  outcome result;
+} listed_failure;
+
 struct dsdk_stream {
   const dsdk_host *host;
+  failure_list *failures;
   pthread_t worker;
   monitor monitor;
   task *first, *last;
@@ -50,15 +57,55 @@ static void run_task(task_function *run, void *arguments, uint64_t id, outcome *
   result->correlation_id = sink.correlation_id;
 }
 
-/* The stream is locked. */
-static void keep_first_failure(dsdk_stream *stream, const outcome *result) {
-  if (result->status != DSDK_OK && stream->failure.status == DSDK_OK) stream->failure = *result;
+static task_function follow_event;
+
+/* The stream is locked. A failure that came through an event is listed where it happened. */
+static void keep_failure(dsdk_stream *stream, task_function *run, const outcome *result) {
+  if (result->status == DSDK_OK) return;
+  if (stream->failure.status == DSDK_OK) stream->failure = *result;
+  if (run == follow_event) return;
+  failure_list *list = stream->failures;
+  listed_failure *entry = host_allocate(stream->host, sizeof *entry);
+  pthread_mutex_lock(&list->lock);
+  if (entry) {
+    entry->result = *result;
+    *list->end = entry;
+    list->end = &entry->next;
+  }
+  list->incomplete |= !entry;
+  pthread_mutex_unlock(&list->lock);
 }
 
 static dsdk_status report(const outcome *result, dsdk_sink *sink) {
   if (result->status == DSDK_OK) return DSDK_OK;
   sink->correlation_id = result->correlation_id;
   return dsdk_fail(sink, result->status, "%s", result->text);
+}
+
+static dsdk_status next_failure(dsdk_device *device, dsdk_sink *sink) {
+  failure_list *list = &device->failures;
+  pthread_mutex_lock(&list->lock);
+  listed_failure *entry = list->first;
+  if (entry && !(list->first = entry->next)) list->end = &list->first;
+  bool incomplete = list->incomplete;
+  list->incomplete &= entry != NULL;
+  pthread_mutex_unlock(&list->lock);
+  if (!entry) return incomplete ? out_of_host_memory(sink) : DSDK_OK;
+  dsdk_status status = report(&entry->result, sink);
+  host_free(device->host, entry);
+  return status;
+}
+
+void failures_init(failure_list *list) {
+  *list = (failure_list){.lock = PTHREAD_MUTEX_INITIALIZER, .end = &list->first};
+}
+
+void failures_destroy(dsdk_device *device) {
+  for (listed_failure *next, *entry = device->failures.first; entry; entry = next) {
+    next = entry->next;
+    host_free(device->host, entry);
+  }
+  pthread_mutex_destroy(&device->failures.lock);
 }
 
 /* ---- The life of an event ------------------------------------------------------------------ */
@@ -125,7 +172,7 @@ static void *worker_main(void *argument) {
       monitor_unlock(&stream->monitor);
       run_task(entry->run, entry->arguments, entry->correlation_id, &result);
       monitor_lock(&stream->monitor);
-      keep_first_failure(stream, &result);
+      keep_failure(stream, entry->run, &result);
     }
     host_free(stream->host, entry);
     if (++stream->finished >= stream->wake_at) {
@@ -155,7 +202,7 @@ dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *argumen
     /* Under the lock, so that another thread's work on this stream cannot overlap it. */
     outcome result;
     run_task(run, arguments, sink->correlation_id, &result);
-    keep_first_failure(stream, &result);
+    keep_failure(stream, run, &result);
     monitor_unlock(&stream->monitor);
     return DSDK_OK;
   }
@@ -190,6 +237,7 @@ static dsdk_status create_stream(dsdk_device *device, dsdk_stream **stream, dsdk
   dsdk_stream *self = host_allocate(device->host, sizeof *self);
   if (!self) return out_of_host_memory(sink);
   self->host = device->host;
+  self->failures = &device->failures;
   self->wake_at = UINT64_MAX;
   monitor_init(&self->monitor);
   dsdk_status status = thread_start(&self->worker, "cpu-stream", worker_main, self, sink);
@@ -300,4 +348,5 @@ const dsdk_stream_table stream_table = {
     .destroy_event = destroy_event,
     .wait_event = wait_event,
     .order_after = order_after,
+    .next_failure = next_failure,
 };

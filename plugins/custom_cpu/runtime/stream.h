@@ -2,11 +2,22 @@
 #ifndef RUNTIME_STREAM_H
 #define RUNTIME_STREAM_H
 
+#include <pthread.h>
 #include <stdbool.h>
 
 #include "device_sdk.h"
 
 extern const dsdk_stream_table stream_table;
+
+/* The failures of a device's streams that next_failure has not yet reported. */
+typedef struct {
+  pthread_mutex_t lock;
+  struct listed_failure *first, **end;
+  bool incomplete; /* there was no memory to list one */
+} failure_list;
+
+void failures_init(failure_list *list);
+void failures_destroy(dsdk_device *device);
 
 /* A failure that it returns sticks to the stream. */
 typedef dsdk_status task_function(void *arguments, dsdk_sink *sink);

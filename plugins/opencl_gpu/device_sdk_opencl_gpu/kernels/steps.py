@@ -91,17 +91,16 @@ def launcher(
     def launch(given: Launch[cl.Buffer]) -> None:
         stream, inputs = given.stream, given.inputs
         joined: tuple[Any, ...] = sum(inputs, sum(given.outputs, fixed + given.workspace))
-        if checks_indices:
-            joined += (stream.faults, given.correlation_id, None)
-        if scalars:
-            joined += tuple(_bits(inputs[position]) for position in reversed(scalars))
         with stream.lock:
             queue = stream.queue
             if batched:
                 stream.batcher.before_small_launch()
             else:
                 stream.batcher.end_burst()
-            stream.may_have_fault |= checks_indices
+            if checks_indices:
+                joined += (stream.faults, stream.fault_offset(given.correlation_id), None)
+            if scalars:
+                joined += tuple(_bits(inputs[position]) for position in reversed(scalars))
             for kernel, global_size, local_size, pick in prepared:
                 kernel.set_args(*pick(joined))
                 stream.last = None

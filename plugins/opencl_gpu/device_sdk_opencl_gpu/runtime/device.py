@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from device_sdk import OutOfMemoryError
-from device_sdk.plugin import Device, DeviceType, Host, Submission, TraceRecord
+from device_sdk.plugin import Device, DeviceType, Host, QueuedError, Submission, TraceRecord
 from device_sdk_opencl_gpu.runtime import health, limits
 from device_sdk_opencl_gpu.runtime.cache import Cache
 from device_sdk_opencl_gpu.runtime.copies import Copies
@@ -59,6 +59,9 @@ class OpenCLDevice(Device[cl.Buffer]):
 
     def create_stream(self) -> OpenCLStream:
         return OpenCLStream(self._shared)
+
+    def next_failure(self) -> QueuedError | None:
+        return self._shared.next_failure()
 
     def allocate(self, size: int) -> cl.Buffer:
         with self._shared.lock:

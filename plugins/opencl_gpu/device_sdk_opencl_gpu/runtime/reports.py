@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from device_sdk import DeviceError, DeviceLostError, Error, OutOfMemoryError, OutOfRangeError
 from device_sdk.plugin import QueuedError
 
-FAULT = struct.Struct("=I4xQqq")  # as in indices.cl
+FAULT = struct.Struct("=I4xqq")  # as in indices.cl
+FAULT_COUNT = 64  # in a stream's buffer: one for each launch that checks indices
+FAULTS_SIZE = FAULT_COUNT * FAULT.size
 
-_PAGE = 1 << 14  # bytes
+_PAGE = 32 * FAULTS_SIZE
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 _INHERITED = cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
 
@@ -48,29 +50,36 @@ class CommandReport:
     commands: list[tuple[cl.Event, int]]
 
     @cached_property
-    def failure(self) -> QueuedError | None:
+    def failures(self) -> list[QueuedError]:
         """Ask only once `event` has finished."""
-        for event, correlation_id in self.commands:
-            if (status := int(event.command_execution_status)) < 0:
-                return QueuedError(error_of_command(status), correlation_id)
-        return None
+        return [
+            QueuedError(error_of_command(status), correlation_id)
+            for event, correlation_id in self.commands
+            if (status := int(event.command_execution_status)) < 0
+        ]
 
 
 @dataclass(eq=False)
 class IndexReport:
-    """One read of a stream's fault buffer."""
+    """One read of a stream's fault buffer, and the correlation id of each fault's launch."""
 
     event: cl.Event
     contents: NDArray[np.uint8]
+    launches: list[int]
 
     @cached_property
-    def failure(self) -> QueuedError | None:
+    def failures(self) -> list[QueuedError]:
         """Ask only once `event` has finished."""
-        claimed, correlation_id, index, extent = FAULT.unpack(self.contents.data)
-        if not claimed:
-            return None
-        message = f"index {index} is out of range for an axis of {extent}"
-        return QueuedError(OutOfRangeError(message), correlation_id)
+        if (status := int(self.event.command_execution_status)) < 0:
+            return [QueuedError(error_of_command(status), launch) for launch in self.launches]
+        faults = zip(self.launches, FAULT.iter_unpack(self.contents.data), strict=False)
+        return [
+            QueuedError(
+                OutOfRangeError(f"index {index} is out of range for an axis of {extent}"), launch
+            )
+            for launch, (claimed, index, extent) in faults
+            if claimed
+        ]
 
 
 Report = CommandReport | IndexReport
@@ -96,4 +105,4 @@ class FaultSlots:
 
     def _grow(self) -> None:
         page = self._allocate_pinned(_PAGE)
-        self._free += [page[at : at + FAULT.size] for at in range(0, _PAGE, FAULT.size)]
+        self._free += [page[at : at + FAULTS_SIZE] for at in range(0, _PAGE, FAULTS_SIZE)]

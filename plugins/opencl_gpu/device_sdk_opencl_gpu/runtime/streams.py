@@ -1,7 +1,7 @@
 """Streams are in-order queues, and events are OpenCL events.
 
 Recording an event turns the work since the last one into reports. A stream's failure is the first
-among its reports that no wait has raised.
+among its reports that no wait has raised. The device also lists every failure, for the host.
 """
 
 import os
@@ -21,6 +21,8 @@ from device_sdk.plugin import Event, QueuedError, Stream, TraceKind
 from device_sdk_opencl_gpu.runtime.bursts import Batcher
 from device_sdk_opencl_gpu.runtime.reports import (
     FAULT,
+    FAULT_COUNT,
+    FAULTS_SIZE,
     CommandReport,
     FaultSlots,
     IndexReport,
@@ -31,6 +33,7 @@ from device_sdk_opencl_gpu.runtime.reports import (
 from device_sdk_opencl_gpu.runtime.tracing import Recorder, timed_queue
 
 _LONGEST_RUN = 256  # commands in a report
+_READ_EVERY = 16  # reports
 _ZERO = np.zeros(1, np.uint8)
 _COMPLETE = cl.command_execution_status.COMPLETE
 
@@ -50,6 +53,23 @@ class Shared:
     loss: str | None = None
     streams: "weakref.WeakSet[OpenCLStream]" = field(default_factory=weakref.WeakSet)
     recorder: Recorder | None = None  # while profiling
+    unread: list[Report] = field(default_factory=list)  # of every stream
+    failures: deque[QueuedError] = field(default_factory=deque)
+
+    def read_reports(self) -> None:
+        """Lists the failures in those that have finished. Call it with `lock` held."""
+        unfinished = []
+        for report in self.unread:
+            if self.has_finished(report.event):
+                self.failures += report.failures
+            else:
+                unfinished.append(report)
+        self.unread = unfinished
+
+    def next_failure(self) -> QueuedError | None:
+        with self.lock:
+            self.read_reports()
+            return self.failures.popleft() if self.failures else None
 
     def record_with(self, recorder: Recorder | None) -> None:
         with self.lock:
@@ -101,7 +121,7 @@ class OpenCLEvent(Event):
 
     def raise_fault(self) -> None:
         for report in self.reports:
-            if (failure := report.failure) is not None:
+            for failure in report.failures:
                 if isinstance(failure.error, DeviceLostError):
                     self._shared.loss = str(failure.error)
                 raise QueuedError(failure.error, failure.correlation_id)
@@ -116,9 +136,9 @@ class OpenCLStream(Stream):
         self.queue = cl.CommandQueue(shared.context)
         self.batcher = Batcher(self.queue, self.lock)
         self.faults = cl.Buffer(
-            shared.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytearray(FAULT.size)
+            shared.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytearray(FAULTS_SIZE)
         )
-        self.may_have_fault = False
+        self._checks: list[int] = []  # the correlation id of each fault that is spoken for
         idle = cl.UserEvent(shared.context)
         idle.set_status(_COMPLETE)
         # The latest command's event. None if an exception left it unknown.
@@ -153,6 +173,14 @@ class OpenCLStream(Stream):
         if len(self._commands) >= _LONGEST_RUN:
             self._report_commands()
             self._drop_settled_reports()
+
+    def fault_offset(self, correlation_id: int) -> int:
+        """Where in `faults` a launch reports a bad index. Call it with `lock` held."""
+        if self._checks[-1:] != [correlation_id]:
+            if len(self._checks) == FAULT_COUNT:
+                self._report()
+            self._checks.append(correlation_id)
+        return (len(self._checks) - 1) * FAULT.size
 
     def copy(self, correlation_id: int, dst: Any, src: Any, **where: Any) -> None:
         """Between buffers, or between a buffer and host memory."""
@@ -235,25 +263,31 @@ class OpenCLStream(Stream):
     def _report(self) -> None:
         self._drop_settled_reports()
         self._report_commands()
-        if self.may_have_fault:
+        if self._checks:
             contents = self._shared.fault_slots.take()
             self.last = None
-            self._reports.append(IndexReport(self._transfer(contents, self.faults), contents))
+            self._add(IndexReport(self._transfer(contents, self.faults), contents, self._checks))
             self.last = None
-            self.last = cl.enqueue_fill_buffer(self.queue, self.faults, _ZERO, 0, FAULT.size)
+            self.last = cl.enqueue_fill_buffer(self.queue, self.faults, _ZERO, 0, FAULTS_SIZE)
             self.queue.flush()
-            self.may_have_fault = False
+            self._checks = []
 
     def _report_commands(self) -> None:
         if self._commands:
-            self._reports.append(CommandReport(self._commands[-1][0], self._commands))
+            self._add(CommandReport(self._commands[-1][0], self._commands))
             self._commands = []
+
+    def _add(self, report: Report) -> None:
+        self._reports.append(report)
+        self._shared.unread.append(report)
+        if len(self._shared.unread) % _READ_EVERY == 0:
+            self._shared.read_reports()
 
     def _drop_settled_reports(self) -> None:
         """Keeps the list short on a stream that is never waited for."""
         reports, at = self._reports, 0
         while at < len(reports) and self._shared.has_finished(reports[at].event):
-            if reports[at].failure is None:
+            if not reports[at].failures:
                 del reports[at]
             else:
                 at += 1
