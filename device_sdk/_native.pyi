@@ -10,6 +10,9 @@ from device_sdk.runtime import device as _device
 def open_library(path: str | os.PathLike[str], /) -> int:
     """The address of a shared library's core table."""
 
+def close_at_exit(plugin: Plugin, /) -> bool:
+    """False if Ctrl-C, now or earlier, made it leave the plugin's queued work unfinished."""
+
 def set_interceptor(
     function: Callable[[str, tuple[Any, ...], dict[str, Any], int], Any], /
 ) -> None:

@@ -4,7 +4,6 @@ import _thread
 import ctypes
 import itertools
 import logging
-import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -36,11 +35,9 @@ class Handles(dict[Any, T], Generic[T]):
 
     def __init__(self, ctype: str) -> None:
         self._ctype = ffi.typeof(ctype)
-        # A forked child must not run a driver's destructors when it exits: they would wait for
-        # threads that it does not have. A reference that is never dropped prevents that.
-        os.register_at_fork(
-            after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        )
+        # What the host has not destroyed by the exit must stay. A driver's destructors would wait
+        # for work that Ctrl-C has abandoned, or for threads that a forked child does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def add(self, item: T) -> Any:
         number = next(_numbers)

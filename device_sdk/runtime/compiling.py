@@ -198,7 +198,7 @@ def run(compilation: Compilation, title: str) -> str | None:
     except BaseException:
         compilation.cancel()
         if thread.ident is not None:
-            outcome.exception()  # a second Ctrl-C ends this wait
+            _ends(outcome, PATIENCE)  # a compiler that cannot stop finishes on its own
         raise
     return outcome.result()
 

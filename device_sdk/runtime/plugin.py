@@ -189,9 +189,8 @@ _created: list[Plugin] = []
 def _close_all() -> None:
     for plugin in _created[::-1]:
         try:
-            plugin.close()
-        except KeyboardInterrupt:
-            return
+            if not _native.close_at_exit(plugin):
+                print(f"device-sdk: interrupted: {plugin} has unfinished work", file=sys.stderr)
         except Error as error:
             print(f"device-sdk: at exit: {error}", file=sys.stderr)
 

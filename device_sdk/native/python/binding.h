@@ -65,7 +65,15 @@ bool dtype_from_object(PyObject *dtype, dsdk_dtype *code);
 PyObject *raise_error(const char *name, const char *format, ...);
 /* Raises what `status` stands for, as a failure of `where`. Returns NULL. */
 PyObject *raise_status(dsdk_status status, const host_error *error, void *where);
+
+/* interrupts.c */
+void watch_interrupts(void);
+void note_interrupt(void);
+/* Each is a host_error's `interrupted`. Another framework cannot pass a handler's exception on, so
+ * the second has it raised when Python next runs. */
 bool check_signals(host_error *error);
+bool check_signals_for_framework(host_error *error);
+PyObject *close_at_exit(PyObject *module, PyObject *args);
 
 /* Declares `error` and `status`, and makes a call into the host without the GIL. */
 #define CALL_HOST(plugin, call)                      \

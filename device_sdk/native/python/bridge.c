@@ -18,6 +18,12 @@ static const char *failure(void) { return last.text; }
   if (thread) PyEval_RestoreThread(thread);                                \
   return status == HOST_INTERRUPTED ? DSDK_FAILED : status
 
+/* The failure's record for a wait. A caller that gives a time-out answers signals itself. */
+static host_error *for_wait(uint64_t timeout_ns) {
+  if (timeout_ns == HOST_FOR_EVER) last.interrupted = check_signals_for_framework;
+  return &last;
+}
+
 static dsdk_status allocate_on(host_device *device, uint64_t bytes, void **address) {
   host_resource *block;
   *address = NULL;
@@ -66,8 +72,8 @@ static dsdk_status upload_to(range to, const void *src, uint64_t bytes) {
 }
 
 static dsdk_status download_from(range from, void *dst, uint64_t bytes) {
-  RETURN_UNLOCKED(from.block->device,
-                  host_download(from.stream, dst, from.block, from.offset, bytes, &last));
+  RETURN_UNLOCKED(from.block->device, host_download(from.stream, dst, from.block, from.offset,
+                                                    bytes, for_wait(HOST_FOR_EVER)));
 }
 
 static dsdk_status copy_on_device(range to, range from, uint64_t bytes) {
@@ -137,11 +143,12 @@ static dsdk_status push_stream(host_stream *stream) {
 }
 
 static dsdk_status wait_stream(host_stream *stream, uint64_t timeout_ns) {
-  RETURN_UNLOCKED(stream->device, host_stream_wait(stream, timeout_ns, &last));
+  RETURN_UNLOCKED(stream->device, host_stream_wait(stream, timeout_ns, for_wait(timeout_ns)));
 }
 
 static dsdk_status finish_stream(host_stream *stream) {
-  RETURN_UNLOCKED(stream->device, host_stream_finish(stream, HOST_FOR_EVER, &last));
+  RETURN_UNLOCKED(stream->device,
+                  host_stream_finish(stream, HOST_FOR_EVER, for_wait(HOST_FOR_EVER)));
 }
 
 static dsdk_status record_event(host_stream *stream, host_resource **event) {
@@ -150,7 +157,7 @@ static dsdk_status record_event(host_stream *stream, host_resource **event) {
 
 static dsdk_status wait_event(host_resource *event, uint64_t timeout_ns) {
   if (!event) return DSDK_OK;
-  RETURN_UNLOCKED(event->device, host_event_wait(event, timeout_ns, &last));
+  RETURN_UNLOCKED(event->device, host_event_wait(event, timeout_ns, for_wait(timeout_ns)));
 }
 
 static dsdk_status order_after(host_stream *stream, host_resource *event) {
@@ -159,7 +166,7 @@ static dsdk_status order_after(host_stream *stream, host_resource *event) {
 }
 
 static dsdk_status synchronize(host_device *device) {
-  RETURN_UNLOCKED(device, host_device_synchronize(device, &last));
+  RETURN_UNLOCKED(device, host_device_synchronize(device, for_wait(HOST_FOR_EVER)));
 }
 
 static dsdk_status empty_cache(host_device *device) {

@@ -29,6 +29,7 @@ PyObject *raise_error(const char *name, const char *format, ...) {
 }
 
 PyObject *raise_status(dsdk_status status, const host_error *error, void *where) {
+  if (status == DSDK_CANCELLED) note_interrupt();
   if (PyErr_Occurred()) return NULL; /* from a signal handler or a callback step */
   PyObject *text = PyUnicode_DecodeUTF8(error->text, (Py_ssize_t)strlen(error->text), "replace");
   PyObject *exception = PyObject_CallFunction(status_exception, "iNOii", status, text,
@@ -36,13 +37,6 @@ PyObject *raise_status(dsdk_status status, const host_error *error, void *where)
   if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
   Py_XDECREF(exception);
   return NULL;
-}
-
-bool check_signals(host_error *error) {
-  PyEval_RestoreThread(error->caller);
-  bool raised = PyErr_CheckSignals() < 0;
-  PyEval_SaveThread();
-  return raised;
 }
 
 /* NumPy has no erf, and a Python call for each element would be most of a fallback's time. */
@@ -68,6 +62,7 @@ static PyObject *import_name(const char *module_name, const char *name) {
 PyMODINIT_FUNC PyInit__native(void) {
   static PyMethodDef functions[] = {
       {"open_library", open_library, METH_O, NULL},
+      {"close_at_exit", close_at_exit, METH_VARARGS, NULL},
       {"set_interceptor", set_interceptor, METH_O, NULL},
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
       {"set_device_observer", set_device_observer, METH_O, NULL},

@@ -84,6 +84,7 @@ static PyObject *plugin_create(Plugin *self, PyObject *args) {
   PyEval_RestoreThread(thread);
   PyMem_Free(config.storage);
   if (status != DSDK_OK) return raise_status(status, &error, NULL);
+  watch_interrupts();
   return PyLong_FromUnsignedLong(self->host->device_count);
 }
 

@@ -1,0 +1,60 @@
+"""One Ctrl-C ends a process, whatever it has queued."""
+
+import signal
+
+import pytest
+from support import python
+
+#: It queues many minutes of work, so a process that waits for it meets the test's time-out.
+BUSY = """
+import atexit, os, signal, sys, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+unflushed = open(sys.argv[1], "w")
+atexit.register(unflushed.write, "kept")
+import numpy as np, framework_core as fc
+a = fc.asarray(np.full((4096, 4096), 1 / 4096, np.float32))
+for _ in range(900): b = a @ a
+later = fc.ones(1, dtype=fc.float32) + fc.asarray(np.ones(1, np.float32))
+def press():
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+    timer.daemon = True
+    timer.start()
+"""
+ENDINGS = {
+    "in a read": ("press(); later.numpy()", -signal.SIGINT),
+    "caught in a sleep": (
+        "try: press(); time.sleep(600)\nexcept KeyboardInterrupt: sys.exit(7)",
+        7,
+    ),
+    "in the exit": ("atexit.register(press)", 130),
+    "under another handler": (
+        "signal.signal(signal.SIGINT, lambda *_: sys.exit(5)); press(); fc.synchronize()",
+        5,
+    ),
+}
+CASES = [
+    pytest.param(device, ending, marks=[pytest.mark.heavy] * (device != "custom_cpu"))
+    for device in ("custom_cpu", "opencl_gpu")
+    for ending in ENDINGS
+]
+
+
+@pytest.mark.parametrize(("device", "ending"), CASES)
+def test_one_ctrl_c_ends_a_busy_process_and_loses_no_file(device, ending, tmp_path):
+    source, status = ENDINGS[ending]
+    env = {"DEVICE_SDK_DEVICE": device}
+    done = python(BUSY + source, tmp_path / "log", env=env, status=status, timeout=90)
+    assert f"interrupted: {device} has unfinished work" in done.stderr
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_process_that_goes_on_after_ctrl_c_closes_its_devices_as_usual():
+    source = """
+import signal, framework_core as fc
+signal.signal(signal.SIGINT, signal.default_int_handler)
+x = fc.ones(2)
+try: signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt: print((x + x).tolist(), signal.getsignal(signal.SIGINT).__name__)
+"""
+    done = python(source)
+    assert (done.stdout, done.stderr) == ("[2.0, 2.0] default_int_handler\n", "")
