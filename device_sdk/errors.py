@@ -21,7 +21,7 @@ class DTypeError(Error, TypeError):
 
 
 class OutOfRangeError(Error, IndexError):
-    """An index or an axis is out of range."""
+    """An index, an axis or an element of a tensor is out of range."""
 
 
 class ScalarOverflowError(InvalidArgumentError, OverflowError):

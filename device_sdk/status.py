@@ -2,7 +2,7 @@
 
 import threading
 
-from device_sdk import errors
+from device_sdk import errors, value_checks
 
 _CLASSES: dict[int, type[errors.Error]] = {
     2: errors.UnsupportedError,
@@ -39,7 +39,9 @@ def exception(status: int, text: str, where: object, label: int, queued: int) ->
     kind = _CLASSES.get(status, errors.DeviceError)
     what = _labels[label] if label < len(_labels) else ""
     message = text or "the plugin gave no reason"
-    if queued and (what or kind is not errors.DeviceLostError):
+    if kind is errors.OutOfRangeError and (reason := value_checks.explained(message)) != message:
+        message = reason
+    elif queued and (what or kind is not errors.DeviceLostError):
         message = f"{what or 'work'}, queued earlier, failed: {message}"
     elif what:
         message = f"{what} failed: {message}"

@@ -14,13 +14,14 @@ from device_sdk.ops import rules
 from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, MOVED, Bound, Precision
 from device_sdk.ops.definition import Input, OpDef, Operand, Signature
 from device_sdk.ops.sampling import Draw, Sample
+from device_sdk.value_checks import explained
 
 
 def check_indices(indices: HostArray, extent: int) -> None:
     """Raises unless every index lies in [-extent, extent)."""
     bad = indices[(indices < -extent) | (indices >= extent)]
     if bad.size:
-        raise OutOfRangeError(f"index {bad[0]} is out of range for an axis of {extent}")
+        raise OutOfRangeError(explained(f"index {bad[0]} is out of range for an axis of {extent}"))
 
 
 def _index_view(indices: Layout, shape: Shape, extent: int) -> Layout:

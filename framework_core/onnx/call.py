@@ -14,10 +14,11 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import framework_core as fc
-from device_sdk import CaptureError, Device, InvalidArgumentError, dtypes
+from device_sdk import CaptureError, Device, InvalidArgumentError, OutOfRangeError, dtypes
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.rules import one_of
+from device_sdk.value_checks import Check
 from framework_core.tensor import Tensor, ops
 
 T = TypeVar("T")
@@ -96,6 +97,15 @@ class Call:
 
     def widened(self, x: Value) -> Any:
         return self.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
+
+    def checked(self, x: Value, valid: Value, check: Check) -> Any:
+        """The values of `x`, which can be read only if all of `valid` is true."""
+        if isinstance(valid, Tensor) and x.size:
+            index = self.cast(~ops.all(valid), dtypes.int32) * check.index
+            return ops.take(self.tensor(x)[None], index, axis=0)
+        if x.size and not np.all(valid):
+            raise OutOfRangeError(check.value)
+        return x
 
     def arange(self, length: int, *, axes_after: int = 0) -> Tensor:
         """int64 positions, shaped to broadcast against that many later axes."""

@@ -23,19 +23,18 @@ _SPARE_NODES, _GROWTH, _NODE_BYTES = 100_000, 100, 256
 #: The standard's functions whose bodies depend on the inputs' types. No body exists at load, so
 #: only those are admitted that are known to be made of supported operators.
 TYPED_FUNCTIONS = frozenset({
-    "Bernoulli", "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul",
-    "LinearAttention", "LogCumSumExp", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss",
-    "Pack", "RMSNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Unpack",
-    "ai.onnx.preview.FlexAttention",
+    "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul", "LinearAttention",
+    "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack", "RMSNormalization", "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss", "Unpack", "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
 
 #: Operators of several steps, whose outputs have the first input's type. If that is a half type,
 #: they run in float32, so that nothing overflows or is rounded on the way.
 IN_FLOAT32 = frozenset(
-    """AffineGrid Celu Col2Im Elu GRU GeGLU GroupNormalization HardSigmoid HardSwish
-    InstanceNormalization LSTM LeakyRelu LogCumSumExp Mean MeanVarianceNormalization Mish
-    NegativeLogLikelihoodLoss RNN ReduceSumSquare RotaryEmbedding Selu SoftmaxCrossEntropyLoss
-    Softsign Sum SwiGLU Swish""".split()  # noqa: SIM905
+    """AffineGrid Celu Col2Im Elu GRU GeGLU GroupNormalization GroupedMatMul HardSigmoid
+    HardSwish InstanceNormalization LSTM LeakyRelu LogCumSumExp Mean Mish NegativeLogLikelihoodLoss
+    RNN ReduceSumSquare RotaryEmbedding Selu SoftmaxCrossEntropyLoss Softsign Sum SwiGLU Swish
+    ai.onnx.preview.FlexAttention""".split()  # noqa: SIM905
 )
 
 #: What the onnx package raises for a model that it cannot process.

@@ -253,10 +253,10 @@ _COMPARISONS: dict[str, Rule] = {
 }
 _ELEMENTWISE = """Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
     BitwiseXor Cast Ceil Clip Cos Cosh Div Erf Exp Expm1 Floor Gelu Identity IsInf IsNaN LeakyRelu
-    Log Log1p Max Mean Min Mod Neg Not Or PRelu Pow Reciprocal Relu Round Sigmoid Sign Sin Sinh
-    Softplus Sqrt Sum Tan Tanh Where Xor"""
-_ALIKE = """BatchNormalization CumSum DequantizeLinear LayerNormalization LogSoftmax QuantizeLinear
-    Softmax"""
+    Log Log1p Max Mean Min Mod Neg Not Or PRelu Pow Reciprocal Relu Round Shrink Sigmoid Sign Sin
+    Sinh Softplus Sqrt Sum Tan Tanh Where Xor"""
+_ALIKE = """BatchNormalization CumSum DequantizeLinear LayerNormalization LogSoftmax
+    MeanVarianceNormalization QuantizeLinear Softmax"""
 _BY_BATCH = """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool
     GlobalMaxPool InstanceNormalization LRN MaxPool QLinearConv SpaceToDepth"""
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Sum SumSquare"

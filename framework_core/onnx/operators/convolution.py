@@ -82,9 +82,10 @@ def _conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None =
         row = (slice(None), slice(None), *[None] * (2 - len(axes)))
         size = tuple(axis.extent for axis in axes)
         keywords = {"input_size": (1, *size)[-2:], "groups": groups, **windows.planar(axes)}
-        y = op.conv2d_input_grad(x[row], weight[row], **keywords)
+        factors = (t[row] if bias is None else call.widened(t[row]) for t in (x, weight))
+        y = op.conv2d_input_grad(*factors, **keywords)
         y = fc.reshape(y, (*y.shape[:2], *size))
-        return y if bias is None else y + per_channel(bias, y)
+        return y if bias is None else call.cast(y + per_channel(bias, y), x.dtype)
     channels, filters, *kernel = weight.shape
     grouped = fc.moveaxis(fc.reshape(weight, (groups, channels // groups, filters, *kernel)), 1, 2)
     mirrored = fc.flip(grouped, axis=tuple(range(3, grouped.ndim)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
+from device_sdk.value_checks import Check
 from framework_core.onnx.call import Call, Lowering, Value, require
 from framework_core.tensor import Tensor, op
 
@@ -41,22 +42,28 @@ def _floors_lower(call: Call, a: Value, remainder: Value) -> Any:
     return call.op("bitwise_and", call.op("not_equal", remainder, 0), signs_differ)
 
 
-def divide(call: Call, a: Value, b: Any) -> Any:
+def _divisor(call: Call, a: Value, b: Value) -> Any:
+    return call.checked(b, call.op("not_equal", b, 0), Check.DIVISOR) if a.size else b
+
+
+def _divide(call: Call, a: Value, b: Value) -> Any:
     """Integers are truncated."""
     if a.dtype not in dtypes.INTEGERS:
         return call.op("divide", a, b)
+    b = _divisor(call, a, b)
     low = _floors_lower(call, a, call.op("remainder", a, b))
     return call.op("add", call.op("floor_divide", a, b), call.cast(low, a.dtype))
 
 
 def _mod(call: Call, a: Value, b: Value) -> Any:
+    b = _divisor(call, a, b) if a.dtype in dtypes.INTEGERS else b
     if not call["fmod"]:
         return call.op("remainder", a, b)
     if a.dtype in dtypes.INTEGERS:
         rest = call.op("remainder", a, b)
         return call.op("where", _floors_lower(call, a, rest), call.op("subtract", rest, b), rest)
     rest = call.op("remainder", call.op("abs", a), call.op("abs", b))
-    return call.op("where", call.op("less", a, 0), call.op("negative", rest), rest)
+    return call.op("where", call.op("signbit", a), call.op("negative", rest), rest)
 
 
 def _pow(call: Call, base: Value, exponent: Value) -> Any:
@@ -105,6 +112,14 @@ def _gelu(call: Call, x: Value) -> Any:
     )
 
 
+def _shrink(call: Call, x: Tensor) -> Any:
+    """The standard's function would truncate the threshold and the bias to an integer's type."""
+    wide = call.cast(x, dtypes.float64) if x.dtype in dtypes.INTEGERS else call.widened(x)
+    limit, bias = call["lambd"], call["bias"]
+    y = op.where(wide < -limit, wide + bias, op.where(wide > limit, wide - bias, 0.0))
+    return call.cast(y, x.dtype)
+
+
 def _leaky(call: Call, x: Value, slope: Any) -> Any:
     return call.op("where", call.op("less", x, 0), call.op("multiply", x, slope), x)
 
@@ -117,7 +132,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Cast": lambda call, x: call.cast(x, call["to"]),
     "CastLike": lambda call, x, like: call.cast(x, like.dtype),
     "Clip": _clip,
-    "Div": divide,
+    "Div": _divide,
     "Gelu": _gelu,
     "IsInf": _is_inf,
     "LeakyRelu": lambda call, x: _leaky(call, x, call["alpha"]),
@@ -126,5 +141,6 @@ LOWERINGS: dict[str, Lowering] = {
     "PRelu": _leaky,
     "Pow": _pow,
     "Reciprocal": lambda call, x: call.op("divide", 1.0, x),
+    "Shrink": _shrink,
     "Softplus": lambda call, x: call.op("logaddexp", x, 0.0),
 }

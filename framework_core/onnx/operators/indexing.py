@@ -13,6 +13,7 @@ from device_sdk.dtypes import HostArray, Shape
 from device_sdk.layout import normalise_axis
 from device_sdk.ops.indexing import check_indices
 from device_sdk.ops.rules import with_extent
+from device_sdk.value_checks import Check
 from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
 from framework_core.onnx.operators.shaping import along
 from framework_core.statistics import widened
@@ -156,7 +157,13 @@ def _tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | 
         positions = positions + starts[(..., *[None] * (cache.ndim - 1))]
     if call.choice("mode", "linear", "circular") == "circular":
         positions = positions % cache.shape[axis]
+    elif starts is not None:
+        positions = call.checked(positions, starts >= 0, Check.POSITION)
     return op.scatter(cache, positions, update, axis=axis)
+
+
+def checked_lengths(call: Call, lengths: Tensor, steps: int) -> Any:
+    return call.checked(lengths, (lengths >= 0) & (lengths <= steps), Check.LENGTH)
 
 
 def reversed_sequences(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
@@ -169,6 +176,7 @@ def reversed_sequences(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
 def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
     time = call["time_axis"]
     require({time, call["batch_axis"]} == {0, 1}, "time and batch must be the first two axes")
+    lengths = checked_lengths(call, lengths, x.shape[time])
     return fc.moveaxis(reversed_sequences(call, fc.moveaxis(x, time, 0), lengths), 0, time)
 
 

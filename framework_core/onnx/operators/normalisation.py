@@ -103,6 +103,13 @@ def _local_response(call: Call, x: Tensor) -> Any:
     return call.cast(wide / base ** call["beta"], x.dtype)
 
 
+def _mean_variance(call: Call, x: Tensor) -> Any:
+    """The standard's function subtracts the mean's square from the mean square, which cancels."""
+    over, wide = {"axes": call["axes"], "keepdims": True}, widened(x)
+    centred = wide - op.mean(wide, **over)
+    return call.cast(centred / (op.sqrt(op.mean(centred * centred, **over)) + 1e-9), x.dtype)
+
+
 def _lp(call: Call, x: Tensor) -> Any:
     require(call["p"] in (1, 2), "p must be 1 or 2")
     over, wide = {"axes": call["axis"], "keepdims": True}, widened(x)
@@ -119,5 +126,6 @@ LOWERINGS: dict[str, Lowering] = {
     "LayerNormalization": _layer,
     "LogSoftmax": _along_axis(_log_softmax),
     "LpNormalization": _lp,
+    "MeanVarianceNormalization": _mean_variance,
     "Softmax": _along_axis(op.softmax),
 }

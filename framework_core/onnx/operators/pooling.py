@@ -10,6 +10,7 @@ import framework_core as fc
 from device_sdk import UnsupportedError, dtypes
 from device_sdk.dtypes import HostArray
 from device_sdk.ops.quantisation import BYTES
+from device_sdk.value_checks import Check
 from framework_core.onnx.call import Call, Lowering, require
 from framework_core.onnx.operators import windows
 from framework_core.onnx.operators.windows import Axis
@@ -108,6 +109,7 @@ def _max_unpool(call: Call, x: Tensor, indices: Tensor, shape: HostArray | None 
     axes = windows.stated_axes(call, x.shape[2:], call["kernel_shape"])
     size = [(a.extent - 1) * a.stride + a.kernel - a.before - a.after for a in axes]
     extents = call.ints(shape) or (*x.shape[:2], *size)
+    indices = call.checked(indices, indices >= 0, Check.POSITION)
     zeros = fc.zeros(math.prod(extents), dtype=x.dtype, device=x.device)
     return fc.reshape(op.scatter(zeros, fc.reshape(indices, -1), fc.reshape(x, -1)), extents)
 

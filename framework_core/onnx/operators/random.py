@@ -7,6 +7,7 @@ from typing import Any
 import framework_core as fc
 from device_sdk import dtypes
 from device_sdk.dtypes import HostArray
+from device_sdk.value_checks import Check
 from framework_core import random
 from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
 from framework_core.tensor import Tensor, op
@@ -24,9 +25,19 @@ def _drawn(draw: Callable[..., Tensor], affine: Callable[[Call], tuple[float, fl
     def run(call: Call, like: Value | None = None) -> Tensor:
         shape, dtype = (call["shape"], None) if like is None else (like.shape, like.dtype)
         scale, shift = affine(call)
-        return draw(shape, dtype=call.get("dtype") or dtype, **_source(call)) * scale + shift
+        unit = draw(shape, dtype=call.get("dtype") or dtype, **_source(call))
+        y: Tensor = call.cast(call.widened(unit) * scale + shift, unit.dtype)
+        return y
 
     return run
+
+
+def _bernoulli(call: Call, x: Tensor) -> Any:
+    """The standard's function gives 1 with the probability 1 - x, against its own description."""
+    chance = call.widened(x)
+    hits = random.uniform(x.shape, dtype=chance.dtype, **_source(call)) < chance
+    hits = call.checked(hits, (chance >= 0) & (chance <= 1), Check.PROBABILITY)
+    return call.cast(hits, call.get("dtype") or x.dtype)
 
 
 def _dropout(
@@ -48,6 +59,7 @@ _NORMAL = _drawn(random.normal, lambda call: (call["scale"], call["mean"]))
 _UNIFORM = _drawn(random.uniform, lambda call: (call["high"] - call["low"], call["low"]))
 
 LOWERINGS: dict[str, Lowering] = {
+    "Bernoulli": _bernoulli,
     "Dropout": _dropout,
     "RandomNormal": _NORMAL,
     "RandomNormalLike": _NORMAL,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import framework_core as fc
 from device_sdk.ops.rules import one_of
 from framework_core.onnx.call import Call, Lowering, leave_trace, require
-from framework_core.onnx.operators.indexing import reversed_sequences
+from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
 from framework_core.tensor import Tensor, op
 
 _MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
@@ -125,6 +125,7 @@ def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence
         require(fits, f"W and R must be [{expected[0]}, {expected[1]}, inputs or hidden]")
         if len(x) > _MAX_UNROLLED:
             leave_trace()
+        lengths = None if lengths is None else checked_lengths(call, lengths, len(x))
         zeros = fc.zeros((x.shape[1], hidden), dtype=x.dtype, device=x.device)
         activations, results = _activations(call, [*defaults] * len(backwards)), []
         for d, backward in enumerate(backwards):

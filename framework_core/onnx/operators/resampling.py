@@ -54,6 +54,17 @@ def _fractions(values: HostArray) -> list[Fraction]:
         return [simplest(x) for x in values.flat]
 
 
+def _scaled_size(n: int, given: Any, simple: Fraction) -> int:
+    """floor(n * scale), where the product may fall either side of a whole number.
+
+    ONNX's evaluator multiplies exactly, ONNX Runtime in float32, and PyTorch took the scale as a
+    double. They differ by at most one, so the median is what two of them give.
+    """
+    with np.errstate(over="ignore"):
+        products = n * float(given), float(given * given.dtype.type(n)), n * float(simple)
+    return math.floor(sorted(products)[1])
+
+
 def _centres(mode: str, m: int, n: int, scale: Fraction, roi: Sequence[Fraction]) -> HostArray:
     """Each is one division of whole numbers, so rounding moves none off or across a boundary."""
     first, second = (_COORDINATES[mode](Fraction(i), m, n, scale) for i in (0, 1))
@@ -130,7 +141,7 @@ def _resize(
     if given[0] is scales:
         require((given[0] > 0).all(), "the scales must be positive")
         factors = _fractions(given[0])
-        new = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
+        new = list(map(_scaled_size, old, given[0], factors))
     else:
         new = list(call.ints(given[0]))
         factors = [Fraction(m, max(n, 1)) for m, n in zip(new, old, strict=True)]

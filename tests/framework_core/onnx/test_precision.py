@@ -1,4 +1,4 @@
-"""Operators whose intermediate values would overflow or be rounded, and Resize on boundaries."""
+"""Intermediate values that would overflow or be rounded, boundaries, and values that are refused."""
 
 import math
 from fractions import Fraction
@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import models
 
+from device_sdk import OutOfRangeError
 from framework_core.onnx import backend, load
 
 
@@ -52,6 +53,7 @@ HALVES = {
     ),
     "scatter": ("ScatterElements", [half(0, 1), LABELS, half(1, 9000)], {"reduction": "add"}, 9000),
     "attention": ("Attention", [HUNDREDS[None, None]] * 3, {"opset": 23}, 100),
+    "transposed": ("ConvTranspose", [*[half(300, 1, 1, 1)] * 2, half(-6e4, 1)], {}, 30000),
     "pool": ("AveragePool", [half(60000, 1, 1, 4, 4)], {"kernel_shape": [3, 3]}, 60000),
 }
 
@@ -118,9 +120,22 @@ def test_nearest_resize_follows_the_formula_exactly(n, scale, position, rounding
     given = [None, np.array([m])] if by_size else [np.float32([float(scale)])]
     modes = {"coordinate_transformation_mode": position, "nearest_mode": rounding}
     (result,) = run("Resize", [np.arange(n, dtype="f4"), None, *given], **modes)
-    scale = Fraction(m, n) if by_size else scale
+    assert len(result) == m or (not by_size and len(result) + 1 == n * scale)
+    scale, m = Fraction(m, n) if by_size else scale, len(result)
     pixels = (ROUNDINGS[rounding](POSITIONS[position](i, scale)) for i in range(m))
     assert result.tolist() == [min(max(pixel, 0), n - 1) for pixel in pixels]
+
+
+@pytest.mark.parametrize(
+    ("n", "scale", "size"),
+    [
+        (10, 0.7, 7),  # as PyTorch and ONNX Runtime
+        (90, 0.7, 62),  # as PyTorch and ONNX's evaluator
+        (90, 2.6, 233),  # as ONNX Runtime and the evaluator
+    ],
+)
+def test_a_scaled_size_on_a_boundary_is_that_of_most_runtimes(n, scale, size):
+    assert len(run("Resize", [np.zeros(n, "f4"), None, np.float32([scale])])[0]) == size
 
 
 def test_upsample_and_a_cropped_edge_are_exact():
@@ -129,3 +144,50 @@ def test_upsample_and_a_cropped_edge_are_exact():
     how = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": -1.0}
     inputs = [x[:6], np.float32([0.2, 1.2]), None, np.array([6])]
     assert run("Resize", inputs, **how)[0].tolist() == [1, 2, 3, 4, 5, -1]
+
+
+def test_mean_variance_normalisation_does_not_cancel():
+    (result,) = run("MeanVarianceNormalization", [np.float32([[[[9999.5, 10000.5]]]])])
+    assert result.ravel().tolist() == [-1, 1]
+
+
+def test_shrink_keeps_a_fractional_bias_for_integers():
+    assert run("Shrink", [np.int32([5, -5, 1])], bias=1.5, lambd=1.5)[0].tolist() == [3, -3, 0]
+
+
+def test_bernoulli_gives_one_with_the_given_probability():
+    (result,) = run("Bernoulli", [np.repeat(np.float32([[0], [0.1], [1]]), 4000, 1)], seed=1.0)
+    assert result.mean(1).tolist() == [0, pytest.approx(0.1, abs=0.02), 1]
+
+
+def test_a_uniform_range_may_be_wider_than_float16():
+    how = {"dtype": onnx.TensorProto.FLOAT16, "low": -6e4, "high": 6e4, "seed": 1.0}
+    (result,) = run("RandomUniform", [], shape=[999], **how)
+    assert -6e4 <= result.min() < -5e4 < 5e4 < result.max() <= 6e4
+
+
+STEPS, ONE = np.ones((3, 1, 1), "f4"), np.ones((1, 1, 1), "f4")
+REFUSED = {
+    "Div": ([np.int32([4, 5]), np.int32([1, 0])], {}, "divided by zero"),
+    "Mod": ([np.uint8([4, 5]), np.uint8(0)], {"fmod": 1}, "divided by zero"),
+    "ReverseSequence": ([STEPS, np.int64([-1])], {}, "length"),
+    "RNN": ([STEPS, ONE, ONE, None, np.int32([4])], {"hidden_size": 1}, "length"),
+    "MaxUnpool": ([ONE, np.int64([[[-1]]])], {"kernel_shape": [2]}, "negative"),
+    "TensorScatter": ([STEPS[None], ONE[None], np.int64([-1])], {"opset": 24}, "negative"),
+    "Bernoulli": ([np.float32([0.5, 1.5])], {}, "probability"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_value_for_which_there_is_no_result_is_refused(kind):
+    inputs, attributes, reason = REFUSED[kind]
+    with pytest.raises(OutOfRangeError, match=reason):
+        run(kind, [x if x is None else np.asarray(x) for x in inputs], **attributes)
+
+
+@pytest.mark.parametrize("device", ["custom_cpu", "opencl_gpu"])
+def test_a_zero_divisor_is_refused_in_a_model_that_has_run_before(device):
+    model = load(models.parsed("(int32[2] x) => (int32[2] y) { y = Div(x, x) }"), device)
+    assert model.run({"x": [3, -4]})["y"].tolist() == [1, 1]
+    with pytest.raises(OutOfRangeError, match="divided by zero"):
+        model.run({"x": [3, 0]})["y"].tolist()
