@@ -22,6 +22,7 @@ NAMES = (
     "opencl",
     "collectives",
     "training",
+    "attention",
     "profiling",
     "paddle_bridge",
     "torch_bridge",

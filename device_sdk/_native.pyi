@@ -117,6 +117,7 @@ class Array:
     _offset: int
     _alignment: int  # 0 at offset 0
     _constant: bool
+    _is_shared: bool  # whether its allocation is imported or mapped
     _writes: int  # grows whenever an op or a copy writes to any part of the allocation
     _block: int  # identifies the allocation while it lives; 0 if there is none
     _bytes: int  # of the allocation

@@ -21,6 +21,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray
 from device_sdk.runtime import transfer
+from framework_core.autograd.saved import before_sharing
 from framework_core.tensor import Tensor
 
 HOST = (1, 0)  # kDLCPU, and its one index
@@ -80,6 +81,7 @@ def mapped(x: Tensor) -> HostArray:
         raise SharingError("autograd would miss writes to shared memory; detach() the tensor first")
     if not x.size:
         return np.empty(x.shape, x.dtype)
+    before_sharing(x)
     try:
         address = x._map()
     except CaptureError:

@@ -46,6 +46,7 @@ static host_resource *take_cached(host_stream *stream, int bin, uint64_t bytes) 
   if (block) {
     block->bytes = bytes;
     block->mapped = false;
+    block->shared_at = NULL;
     device->cached -= block->capacity;
     device->statistics.cache_hits++;
     count_allocation(device, block->capacity);
@@ -249,6 +250,7 @@ dsdk_status host_map(host_resource *block, void **pointer, host_error *error) {
   HOST_TRY(device_call(block->device, &request, error));
   if (!*pointer) return host_fail(error, DSDK_FAILED, "map succeeded, but gave a null pointer");
   block->mapped = true;
+  block->shared_at = *pointer;
   return DSDK_OK;
 }
 
@@ -272,5 +274,6 @@ dsdk_status host_import(host_device *device, void *pointer, uint64_t bytes, void
   }
   host_resource fields = {
       .kind = HOST_BLOCK, .memory = request.memory, .bytes = bytes, .bin = -1, .imported = true};
+  fields.shared_at = pointer;
   return resource_adopt(device, fields, block, error);
 }

@@ -139,6 +139,7 @@ typedef struct host_resource {
 
   dsdk_memory memory;       /* of a block */
   void *pointer;            /* staging memory, or an object of the plugin's */
+  char *shared_at;          /* the host address of a block that is imported or mapped */
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;

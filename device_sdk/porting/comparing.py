@@ -40,13 +40,13 @@ class MismatchError(DeviceError):
 
 
 def _claim_path(folder: Path, op: str) -> Path:
-    """Creates an empty file under a name that was free."""
+    """Creates an empty file under a name that was free. It is private, since it will hold weights."""
     stem = re.sub(r"\W+", "-", op).strip("-")
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         path = folder / f"{stem}{f'-{number}' * (number > 1)}.replay"
         try:
-            path.touch(exist_ok=False)
+            path.touch(0o600, exist_ok=False)
         except FileExistsError:
             continue
         return path

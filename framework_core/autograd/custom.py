@@ -11,6 +11,7 @@ from device_sdk.ops.definition import OpDef
 from framework_core.autograd.engine import backward
 from framework_core.autograd.formula import sum_to, widened, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
+from framework_core.autograd.saved import Saved
 from framework_core.autograd.variable import RECORDING, AutogradError, Leaf, intercepting
 from framework_core.custom import custom_op
 from framework_core.tensor import Tensor, ops
@@ -51,9 +52,9 @@ class _Output(Node):
 
 
 class _CustomCall(Node):
-    """`saved` has the operands and then the outputs, each with its count of writes."""
+    """`saved` has the operands and then the outputs, by position."""
 
-    __slots__ = ("edges", "op", "pullback", "saved")
+    __slots__ = ("edges", "length", "op", "pullback", "saved")
 
     def __init__(
         self, op: OpDef, pullback: Pullback, edges: dict[int, Edge], first: Tensor,
@@ -61,8 +62,9 @@ class _CustomCall(Node):
     ) -> None:  # fmt: skip
         super().__init__(op.name, first)
         self.op, self.pullback, self.edges = op, pullback, edges
-        self.saved: list[tuple[Any, int]] | None
-        self.saved = [(None, 0) if x is None else (x._alias(), x._writes) for x in tensors]
+        self.length = len(tensors)
+        self.saved: Saved[int] | None
+        self.saved = Saved({i: x for i, x in enumerate(tensors) if x is not None})
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         assert isinstance(gradient, _Shares)
@@ -72,13 +74,15 @@ class _CustomCall(Node):
                 "pass retain_graph=True to the earlier call"
             )
         names = [*(spec.name for spec in self.op.inputs), *self.op.outputs]
-        for name, (x, writes) in zip(names, self.saved, strict=False):
-            if x is not None and x._writes != writes:
-                raise AutogradError(
-                    f"the gradient of {self.name} needs {name}, {views.describe(x._layout)}, "
-                    "which has since been changed in place. Change a copy instead."
-                )
-        tensors, count = [x for x, _ in self.saved], len(self.op.inputs)
+        if changed := self.saved.changed():
+            position, x = changed
+            raise AutogradError(
+                f"the gradient of {self.name} needs {names[position]}, "
+                f"{views.describe(x._layout)}, which has since been changed in place. "
+                "Change a copy instead."
+            )
+        tensors: list[Any] = list(map(self.saved.tensors().get, range(self.length)))
+        count = len(self.op.inputs)
         if not retain:
             self.saved = None
         partials = self.pullback(gradient.parts, tensors[count:], tensors[:count])

@@ -13,10 +13,12 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.runtime import transfer
 from framework_core.autograd.formula import Rule
+from framework_core.autograd.saved import Saved
 from framework_core.autograd.variable import AutogradError, Leaf
 from framework_core.tensor import Tensor, ops
 
 _clock = itertools.count(1)
+_NOTHING = Saved[str]({})
 
 
 def now() -> int:
@@ -107,7 +109,7 @@ class Node:
 
 
 class Call(Node):
-    """One op. `saved` has the tensors that its rule needs, each with its count of writes."""
+    """One op. `saved` has the tensors that its rule needs, if any."""
 
     __slots__ = ("edges", "rule", "saved", "values")
 
@@ -117,8 +119,7 @@ class Call(Node):
     ) -> None:  # fmt: skip
         super().__init__(name, result)
         self.rule, self.edges, self.values = rule, edges, values
-        self.saved: list[tuple[str, Tensor, int]] | None
-        self.saved = [(key, x._alias(), x._writes) for key, x in saved.items()]
+        self.saved: Saved[str] | None = Saved(saved) if saved else _NOTHING
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         if self.saved is None:
@@ -126,16 +127,15 @@ class Call(Node):
                 f"backward has already been through {self.name} and freed what it saved; "
                 "pass retain_graph=True to the earlier call"
             )
-        values = {**self.values, "g": gradient.value}
-        for key, x, writes in self.saved:
-            if x._writes != writes:
-                what = "its result" if key == "out" else f"its operand {key}"
-                raise AutogradError(
-                    f"the gradient of {self.name} needs {what}, {views.describe(x._layout)}, "
-                    "which has since been changed in place. Change a copy instead."
-                )
-            values[key] = x
-        if self.saved and not retain:
+        if changed := self.saved.changed():
+            key, x = changed
+            what = "its result" if key == "out" else f"its operand {key}"
+            raise AutogradError(
+                f"the gradient of {self.name} needs {what}, {views.describe(x._layout)}, "
+                "which has since been changed in place. Change a copy instead."
+            )
+        values = {**self.values, "g": gradient.value, **self.saved.tensors()}
+        if self.saved is not _NOTHING and not retain:
             self.saved = None
         partials = self.rule.apply(values, self.edges)
         return zip(self.edges.values(), [Gradient(x, False) for x in partials], strict=True)

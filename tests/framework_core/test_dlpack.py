@@ -150,3 +150,31 @@ def test_pytorch_shares_memory_in_both_directions(name):
     assert torch.equal(torch.from_dlpack(fc.flip(ours)), back.flip(0, 1))
     with pytest.raises(device_sdk.Error, match="detach"):
         fc.asarray(torch.ones(1, requires_grad=True))
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize(("target", "source"), [np.s_[1:, :-1], np.s_[:-1, 1:], np.s_[:, ::-1]])
+def test_two_imports_of_the_same_memory_are_known_to_overlap(exported, target, source):
+    expected = np.arange(999, dtype=np.float32)
+    own = fc.asarray(expected)
+    memory = np.from_dlpack(own) if exported else expected.copy()
+    x = own[target] if exported else fc.from_dlpack(memory[target])
+    x += fc.from_dlpack(memory[source])
+    expected[target] += expected[source]
+    fc.synchronize()
+    assert memory.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f], ids=["eager"])
+@pytest.mark.parametrize("shared", ["imported", "exported before", "exported after"])
+def test_another_librarys_write_does_not_change_a_gradient(shared, wrap):
+    weight, memory = fc.ones(2), np.array([2.0, 3.0])
+    weight.requires_grad = True
+    x = fc.from_dlpack(memory) if shared == "imported" else fc.asarray(memory)
+    memory = np.from_dlpack(x) if shared == "exported before" else memory
+    y = wrap(lambda x: fc.sum(weight * x))(x)
+    memory = np.from_dlpack(x) if shared == "exported after" else memory
+    assert y.item() == 5
+    memory[:] = 0
+    y.backward()
+    assert (x.tolist(), weight.grad.tolist()) == ([0, 0], [2, 3])

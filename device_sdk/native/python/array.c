@@ -26,10 +26,15 @@ static void array_dealloc(Array *self) {
 }
 
 int array_relation(const Array *a, const Array *b) {
-  if (!a->block || a->block != b->block) return DISJOINT;
-  if (a->offset == b->offset && layout_equal(a->layout, b->layout)) return IDENTICAL;
-  bool apart = a->offset + a->layout->high <= b->offset + b->layout->low ||
-               b->offset + b->layout->high <= a->offset + a->layout->low;
+  if (!a->block || !b->block) return DISJOINT;
+  int64_t gap = b->offset - a->offset;
+  if (a->block != b->block) { /* two blocks may be the same host memory */
+    if (!a->block->shared_at || !b->block->shared_at) return DISJOINT;
+    gap += (intptr_t)b->block->shared_at - (intptr_t)a->block->shared_at;
+  } else if (gap == 0 && layout_equal(a->layout, b->layout)) {
+    return IDENTICAL;
+  }
+  bool apart = a->layout->high <= gap + b->layout->low || gap + b->layout->high <= a->layout->low;
   return apart ? DISJOINT : OVERLAPPING;
 }
 
@@ -249,6 +254,9 @@ static PyObject *get_alignment(Array *self, void *closure) {
 static PyObject *get_constant(Array *self, void *closure) {
   return PyBool_FromLong(self->block && self->block->constant);
 }
+static PyObject *get_shared(Array *self, void *closure) {
+  return PyBool_FromLong(self->block && self->block->shared_at);
+}
 static PyObject *get_writes(Array *self, void *closure) {
   return PyLong_FromUnsignedLongLong(self->block ? self->block->writes : 0);
 }
@@ -294,6 +302,7 @@ PyTypeObject ArrayType = {
             {"size", (getter)get_size, NULL, NULL, NULL},
             {"_alignment", (getter)get_alignment, NULL, NULL, NULL},
             {"_constant", (getter)get_constant, NULL, NULL, NULL},
+            {"_is_shared", (getter)get_shared, NULL, NULL, NULL},
             {"_writes", (getter)get_writes, NULL, NULL, NULL},
             {"_block", (getter)get_block, NULL, NULL, NULL},
             {"_bytes", (getter)get_bytes, NULL, NULL, NULL},
