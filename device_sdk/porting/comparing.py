@@ -40,7 +40,7 @@ class MismatchError(DeviceError):
 
 
 def _claim_path(folder: Path, op: str) -> Path:
-    """Creates an empty file under a name that was free. It is private, since it will hold weights."""
+    """Creates an empty file under a name that was free. It is private: it may hold weights."""
     stem = re.sub(r"\W+", "-", op).strip("-")
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):

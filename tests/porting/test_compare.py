@@ -52,6 +52,7 @@ def test_the_first_wrong_op_is_named_with_its_line(wrong_sine, tmp_path, kind):
             function(x)
         error = caught.value
         assert (error.op, error.path) == ("sin", tmp_path / "new" / name)
+        assert error.path.stat().st_mode & 0o777 == 0o600
         assert error.origin == f"{__file__}:{chain.__code__.co_firstlineno + 2}"
         assert error.origin in str(error)
     np.testing.assert_allclose(function(x).numpy(), np.cos(np.sin(np.exp(X) + 1) * 1.001) * 2, 1e-5)

@@ -1,4 +1,4 @@
-"""Intermediate values that would overflow or be rounded, boundaries, and values that are refused."""
+"""Intermediate values that would overflow or be rounded, boundaries, and refused values."""
 
 import math
 from fractions import Fraction
