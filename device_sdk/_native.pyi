@@ -36,11 +36,20 @@ def create_unique_id(device: Device, /) -> bytes: ...
 def apply_erf(values: Any, complement: bool, /) -> None:
     """Replaces dense float64 values by the C library's erf of them, or erfc."""
 
+def first_in_doubt(places: tuple[Any, ...], start: int, known: tuple[Any, Any, Any], /) -> int:
+    """The position of the first place from `start` on that may have changed, or their number.
+
+    A place is `(read, holder, name, value)` or `(view, by_equality, holder, values)`. If that
+    holder is a dict or a class, the view is of its keys or values. `known` has the value that
+    stands for none, `dict.get` and `getattr`.
+    """
+
 def swap_tracer(tracer: Any, /) -> Any:
     """Sets this thread's tracer, or None, and returns the previous one.
 
     Its methods `call`, `allocate`, `upload`, `download` and `refuse_read` stand in for the device.
-    An op then takes any object with a `_traced_value` as a scalar.
+    `switch_to` is told of each `with stream:`. An op then takes any object with a
+    `_traced_value` as a scalar.
     """
 
 def current_tracer() -> Any: ...
@@ -134,8 +143,10 @@ class Array:
     @classmethod
     def _phantom(cls, device: Device, layout: Layout, /) -> Self:
         """An array without memory, which stands for a traced value."""
-    def _embody(self) -> None:
-        """Gives a phantom, and so all its views, memory."""
+    def _embody(self, real: Array, /) -> None:
+        """Makes this phantom share the elements of `real`; as its view, if that is tracked."""
+    def _note_write(self) -> None:
+        """Adds to `_writes`."""
     @classmethod
     def _at(cls, device: Device, address: int, layout: Layout, /) -> Self:
         """The view whose first element has this address of a bridge's."""

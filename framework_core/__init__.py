@@ -4,6 +4,7 @@ import math as _math
 
 from device_sdk import Device, fallback, get_device
 from device_sdk import dtypes as _dtypes
+from device_sdk._native import current_tracer as _current_tracer
 from framework_core.autograd import no_grad
 from framework_core.conversion import asarray, astype, from_dlpack
 from framework_core.creation import (
@@ -160,6 +161,8 @@ complex64, complex128 = _dtypes.COMPLEX
 
 def synchronize(device: str | Device | None = None) -> None:
     """Waits for all work on a device, and raises its failure."""
+    if (tracer := _current_tracer()) is not None:
+        tracer.waits = True
     get_device(device).synchronize()
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.dtypes import DType
 from framework_core.autograd import record
 from framework_core.autograd.formula import widened
-from framework_core.autograd.variable import EVERY_OP, intercepting
+from framework_core.autograd.variable import EVERY_OP, Scaling, intercepting
+from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import Stateful
 from framework_core.optim import Optimizer
 from framework_core.tensor import Tensor, ops
@@ -76,24 +76,32 @@ class LossScaler(Stateful):
             raise InvalidArgumentError("factor and growth_interval must be finite and at least 1")
         self.factor, self.good_steps = float(factor), 0
         self._growth_interval = growth_interval
-        # By id. Each `backward` makes new tensors, so these are known to have their true size.
-        self._unscaled: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # The factor of the latest loss. One optimiser's step may change `factor` before another's.
+        self._applied: float | None = None
+
+    def _apply(self) -> float:
+        self._applied = self.factor
+        return self.factor
+
+    def _inverse(self) -> float:
+        return 1 / (self._applied or self.factor)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The tensor to call `backward` on."""
-        result: Tensor = widened(loss) * self.factor
+        result: Tensor = widened(loss) * changing(self, float, self._apply)
         return result
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Gives gradients their true size ahead of `step`, so that they can be clipped."""
-        for grad in _gradients(optimizer):
-            if id(grad) in self._unscaled:
+        inverse = per_call(float, self._inverse)
+        for x in optimizer.parameters.values():
+            if (grad := x.grad) is None or x._tracker.scaling is not Scaling.SCALED:
                 continue
-            self._unscaled[id(grad)] = grad
+            x._tracker.scaling = Scaling.UNSCALED
             if grad.dtype in dtypes.HALVES:  # which may not hold the factor's inverse
-                grad[...] = widened(grad) * (1 / self.factor)
+                grad[...] = widened(grad) * inverse
             else:
-                grad *= 1 / self.factor
+                grad *= inverse
 
     def step(self, *optimizers: Optimizer) -> bool:
         """Steps every optimiser, or none, and says which. It waits for the gradients."""
@@ -102,8 +110,10 @@ class LossScaler(Stateful):
         totals: dict[Any, Tensor] = {}
         for optimizer in optimizers:
             self.unscale(optimizer)
-            for grad in _gradients(optimizer):
-                totals[grad.device] = ops.sum(widened(grad)) + totals.get(grad.device, 0.0)
+            for x in optimizer.parameters.values():
+                if (grad := x.grad) is not None:
+                    x._tracker.scaling = Scaling.SPENT
+                    totals[grad.device] = ops.sum(widened(grad)) + totals.get(grad.device, 0.0)
         if not all(math.isfinite(total.item()) for total in totals.values()):
             self.factor, self.good_steps = max(self.factor / 2, 1.0), 0
             return False
@@ -113,7 +123,3 @@ class LossScaler(Stateful):
         if self.good_steps >= self._growth_interval:
             self.factor, self.good_steps = min(self.factor * 2, 2.0**126), 0
         return True
-
-
-def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [g for x in optimizer.parameters.values() if (g := x.grad) is not None]

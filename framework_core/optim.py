@@ -10,7 +10,7 @@ from device_sdk import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.dtypes import HostArray
 from framework_core.autograd.formula import widened
 from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, intercepting
-from framework_core.graph.numbers import per_call
+from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import State, Stateful
 from framework_core.tensor import Tensor, ops
 
@@ -51,7 +51,6 @@ class Optimizer(Stateful):
 
     _NUMBERS: ClassVar = {"learning_rate": "float64"}
     _RANGES: ClassVar = {"learning_rate": (0, math.inf)}
-    _PER_CALL: ClassVar[tuple[str, ...]] = ("_learning_rate",)
 
     def __init__(self, parameters: Parameters, learning_rate: float) -> None:
         self.parameters = _named(parameters)
@@ -65,7 +64,7 @@ class Optimizer(Stateful):
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        per_call(float, self._set_learning_rate, value)
+        changing(self, float, self._set_learning_rate, value)
 
     def _set_learning_rate(self, value: float) -> float:
         self._learning_rate = _within("learning_rate", value)
@@ -78,6 +77,9 @@ class Optimizer(Stateful):
     def update(self, value: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
         """Changes `value` and `state` in place. Half types arrive as float32."""
         raise NotImplementedError
+
+    def _state(self, name: str) -> dict[str, Any]:
+        return self._slots[name]
 
     def _arrays(self) -> State:
         slots = self._slots.items()
@@ -96,10 +98,16 @@ class Optimizer(Stateful):
                 "no parameter has a gradient. Call backward first, and make the optimiser only "
                 "after the model has been moved, sharded or prepared."
             )
+        for name, x in self.parameters.items():
+            if x.is_leaf and x._tracker.is_replaced and x.grad is None:
+                raise AutogradError(
+                    f"parameter {name} would never be trained: its module was moved or converted "
+                    "after the optimiser was made. Make the optimiser last."
+                )
         with intercepting(RECORDING | EVERY_OP, 0):
             for name, x, grad in active:
                 value = widened(x)
-                self.update(value, widened(grad), self._slots[name])
+                self.update(value, widened(grad), _private_state(self, name) or self._state(name))
                 if value is not x:
                     ops.cast(value, dtype=x.dtype, out=x)
 
@@ -140,7 +148,6 @@ def _advance(steps: HostArray) -> int:
 class AdamW(Optimizer):
     """Adam with decoupled weight decay."""
 
-    _PER_CALL = (*Optimizer._PER_CALL, "_slots")
     _RANGES: ClassVar = {**Optimizer._RANGES, "steps": (0, 2**62)}
 
     def __init__(
@@ -159,7 +166,7 @@ class AdamW(Optimizer):
 
     def update(self, value: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
         mean, square = state["mean"], state["square"]
-        steps = per_call(int, _advance, state["steps"])
+        steps = changing(state["steps"], int, _advance, state["steps"])
         mean *= self._first
         mean += grad * (1 - self._first)
         square *= self._second
@@ -169,6 +176,19 @@ class AdamW(Optimizer):
         if self._weight_decay:
             value *= 1 - self.learning_rate * self._weight_decay
         value -= change * (self.learning_rate * correction / (1 - self._first**steps))
+
+
+_ADAMW_UPDATE = AdamW.update
+
+
+def _private_state(optimizer: Optimizer, name: str) -> dict[str, Any] | None:
+    """A parameter's state, if only AdamW's own update will see it.
+
+    That reads the step count anew on each call. So `to_static` does not look into this function,
+    whereas it guards the count for any other update, which gets the state from `_state`.
+    """
+    is_own = getattr(optimizer.update, "__func__", None) is _ADAMW_UPDATE
+    return optimizer._slots[name] if is_own else None
 
 
 def clip_grad_norm(parameters: Parameters, limit: float) -> Tensor:

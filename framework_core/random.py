@@ -10,7 +10,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, Shape
 from framework_core.arguments import DeviceLike, ShapeLike
-from framework_core.graph.numbers import per_call
+from framework_core.graph.numbers import changing
 from framework_core.io.state import Stateful
 from framework_core.tensor import Tensor, ops
 
@@ -30,11 +30,10 @@ class Generator(Stateful):
     """A Philox key and how far its sequence has been used. Without a seed the system picks one."""
 
     _NUMBERS: ClassVar = {"key": "uint64", "counter": "uint64"}
-    _PER_CALL = ("key", "counter")
 
     def __init__(self, seed: int | None = None) -> None:
         self.key = self.counter = 0
-        per_call(int, self._restart, seed)
+        changing(self, int, self._restart, seed)
 
     def _restart(self, seed: int | None) -> int:
         key = checked_seed(seed)
@@ -51,7 +50,7 @@ class Generator(Stateful):
 
     def _reserve(self, blocks: int) -> tuple[int, int]:
         """The key, and the first counter of this many blocks of four values."""
-        both = per_call(int, self._take, blocks)
+        both = changing(self, int, self._take, blocks)
         return both // 2**64, both % 2**64
 
     def bits(self, shape: ShapeLike, *, device: DeviceLike = None) -> Tensor:
@@ -68,7 +67,7 @@ default_generator = Generator()
 
 def seed(value: int) -> None:
     """Restarts the default generator."""
-    per_call(int, default_generator._restart, value)
+    changing(default_generator, int, default_generator._restart, value)
 
 
 def _float_type(dtype: Any) -> DType:

@@ -167,23 +167,6 @@ dsdk_status host_phantom(host_device *device, uint64_t bytes, host_resource **bl
   return resource_adopt(device, fields, block, error);
 }
 
-dsdk_status host_embody(host_stream *stream, host_resource *phantom, host_error *error) {
-  host_resource *donor;
-  HOST_TRY(host_allocate(stream, phantom->bytes, &donor, error));
-  pthread_mutex_lock(&stream->device->lock);
-  phantom->memory = donor->memory;
-  phantom->capacity = donor->capacity;
-  phantom->bin = donor->bin;
-  phantom->streams = atomic_exchange(&donor->streams, 0);
-  phantom->phantom = false;
-  donor->capacity = 0;
-  donor->bin = -1;
-  donor->phantom = true;
-  pthread_mutex_unlock(&stream->device->lock);
-  host_drop(donor);
-  return DSDK_OK;
-}
-
 static host_resource *take_staging(host_device *device, int bin) {
   pthread_mutex_lock(&device->lock);
   resources_collect(device);

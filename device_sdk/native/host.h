@@ -309,8 +309,6 @@ dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **b
                           host_error *error);
 dsdk_status host_phantom(host_device *device, uint64_t bytes, host_resource **block,
                          host_error *error);
-/* Makes a phantom an ordinary block. */
-dsdk_status host_embody(host_stream *stream, host_resource *phantom, host_error *error);
 dsdk_status host_empty_cache(host_device *device, host_error *error);
 host_statistics host_memory_statistics(host_device *device);
 dsdk_status host_memory_capacity(host_device *device, uint64_t *free_bytes, uint64_t *total_bytes,

@@ -142,6 +142,8 @@ class Stream(metaclass=Handle):
         return self.device, self._handle.index
 
     def __enter__(self) -> Self:
+        if (tracer := _native.current_tracer()) is not None:
+            tracer.switch_to(self)
         self._handle.push()
         return self
 

@@ -8,7 +8,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout, current_tracer
 from framework_core.autograd.formula import reshaped, sum_to, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node, Window
-from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, intercepting
+from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, Scaling, intercepting
 from framework_core.manipulation import permute_dims
 from framework_core.tensor import Tensor, ops
 
@@ -62,6 +62,7 @@ def _deposit(leaf: Leaf, total: Gradient) -> None:
     if value is not total.value:
         total = Gradient(value, True)
     with leaf.lock:
+        leaf.scaling = Scaling.SCALED
         if leaf.grad is not None:
             leaf.grad = ops.add(leaf.grad, total.value)
         elif total.owned and total.value._layout.contiguous:
@@ -113,7 +114,7 @@ def flow_back(
             if before is not None:
                 before(node, totals)
             if tracer is not None:
-                tracer.ran_backward, tracer.oldest_node = True, min(tracer.oldest_node, node.time)
+                tracer.oldest_node = min(tracer.oldest_node, node.time)
             flow = node.backward(totals.pop(node), retain)
 
 
@@ -123,6 +124,8 @@ def _plain_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
 
 #: Gives the totals that are still to be deposited. Data parallelism puts its own in this place.
 run_pass = _plain_pass
+#: Gives all else that `run_pass` depends on, so that a captured pass is replayed only under that.
+pass_settings: Callable[[], object] = tuple
 
 
 def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:

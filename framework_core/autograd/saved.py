@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
+from device_sdk import layout as views
 from framework_core.tensor import Tensor, ops
 
 Key = TypeVar("Key")
@@ -15,8 +16,15 @@ Key = TypeVar("Key")
 _live: set["weakref.ref[Saved[Any]]"] = set()
 
 
+def duplicate(x: Any) -> Tensor:
+    """A copy with the same strides, through which no gradient flows."""
+    low = x._layout.low
+    span: Tensor = ops.copy(x._alias()._view(views.span(x._layout), low))
+    return span._view(x._layout, -low)
+
+
 def _private(x: Tensor) -> tuple[Tensor, int]:
-    copy = ops.copy(x._alias())
+    copy = duplicate(x)  # a compiled backward pass expects the strides that it was traced with
     x.device.current_stream().synchronize()  # the other library may write at any time from now
     return copy, copy._writes
 

@@ -4,6 +4,7 @@ A tensor that needs gradients has a `_tracker`: a `Leaf`, or the node of the op 
 share the tracker of their base, so taking one costs nothing, and a write through one reaches all.
 """
 
+import enum
 import importlib
 import threading
 from collections.abc import Callable, Iterator
@@ -39,15 +40,27 @@ def no_grad() -> Iterator[None]:
         yield
 
 
+class Scaling(enum.Enum):
+    """How far a loss scaler has got with a gradient."""
+
+    SCALED = enum.auto()  # as `backward` left it
+    UNSCALED = enum.auto()
+    SPENT = enum.auto()  # unscaled, and a step has used it
+
+
 class Leaf:
     """Where the gradient of a tensor that the user marked accumulates."""
 
-    __slots__ = ("fit", "lock", "stored")
+    __slots__ = ("fit", "is_replaced", "lock", "stored", "stored_scaling")
 
     def __init__(self) -> None:
         self.stored: Any = None
+        self.stored_scaling = Scaling.SCALED
+        self.is_replaced = False  # a module has put another tensor in its place
         self.fit: Callable[[Any], Any] | None = None  # places a sharded leaf's gradient
         self.lock = threading.Lock()  # an op lets other threads run, which may be adding too
+        if (tracer := current_tracer()) is not None:
+            tracer.new_leaves.add(self)
 
     @property
     def grad(self) -> Any:
@@ -61,6 +74,19 @@ class Leaf:
             self.stored = value
         else:
             tracer.gradients[self] = value
+
+    @property
+    def scaling(self) -> Scaling:
+        tracer = current_tracer()
+        found: Scaling = self.stored_scaling if tracer is None else tracer.scaling(self)
+        return found
+
+    @scaling.setter
+    def scaling(self, value: Scaling) -> None:
+        if (tracer := current_tracer()) is None:
+            self.stored_scaling = value
+        else:
+            tracer.scalings[self] = value
 
 
 def _module(name: str) -> Any:
@@ -108,7 +134,11 @@ class Variable(Array):
             if value is None:
                 return
             raise AutogradError("only a tensor on which requires_grad was set holds a gradient")
-        self._tracker.grad = None if value is None else self._checked_gradient(value)
+        leaf = self._tracker
+        leaf.grad = None if value is None else self._checked_gradient(value)
+        # Between `unscale` and the step, a new tensor is the old one clipped or the like.
+        if value is None or leaf.scaling is Scaling.SPENT:
+            leaf.scaling = Scaling.SCALED
 
     def _checked_gradient(self, value: Self) -> Self:
         if not isinstance(value, Variable):

@@ -18,7 +18,14 @@ from device_sdk.dtypes import HostArray
 from framework_core.autograd import engine
 from framework_core.autograd.engine import Totals
 from framework_core.autograd.graph import Edge, Gradient
-from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf, intercepting
+from framework_core.autograd.variable import (
+    EVERY_OP,
+    RECORDING,
+    AutogradError,
+    Leaf,
+    Scaling,
+    intercepting,
+)
 from framework_core.conversion import asarray
 from framework_core.distributed import job
 from framework_core.distributed.buckets import Averaging, Bucket, arrange
@@ -71,7 +78,7 @@ class DataParallel(Module):
         self._accumulating = False
         if group.size > 1:
             _replicas[next(_ages)] = self
-            engine.run_pass = _run_pass
+            engine.run_pass, engine.pass_settings = _run_pass, _averaging
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return self.module(*inputs, **keywords)
@@ -200,6 +207,10 @@ def _reached(
             yield replica._plan, own
 
 
+def _averaging() -> object:
+    return tuple(age for age, replica in _replicas.items() if not replica._accumulating)
+
+
 def _run_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
     replicas = list(_replicas.values())
     is_needed = not all(replica._accumulating for replica in replicas)
@@ -217,6 +228,8 @@ def _run_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
             [(edge, seed)], retain, before=lambda node, so_far: averaging.advance(node.time, so_far)
         )
         averaging.finish(totals)
+        for leaf in (leaf for bucket, _ in buckets for leaf in bucket.slots):
+            leaf.scaling = Scaling.SCALED
     except Exception:
         with contextlib.suppress(Error):
             averaging.abandon()

@@ -1,28 +1,56 @@
 """One trace of a function, and how its effects are repeated from the graph."""
 
 import gc
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from device_sdk import CaptureError
-from device_sdk._native import Array, Layout, swap_interception
+from device_sdk._native import Array, Layout
+from framework_core import custom
 from framework_core.autograd.graph import Edge, Node, base_of, now
-from framework_core.autograd.variable import RECORDING, Leaf
+from framework_core.autograd.saved import duplicate
+from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, intercepting
 from framework_core.graph import gradients, trees
-from framework_core.graph.compiled import Compiled
-from framework_core.graph.numbers import Number
+from framework_core.graph.cache import GraphCache
+from framework_core.graph.compiled import Compiled, _collector_paused
+from framework_core.graph.guards import Guards
+from framework_core.graph.numbers import Number, Numbers
+from framework_core.graph.proof import Proof, may_have_effects
 from framework_core.graph.tracing import Buffer, Tracer, tracing
-from framework_core.graph.watching import Watch
 from framework_core.tensor import Tensor
 
 #: Gives a value from what one run has: see `_Run`.
 Getter = Callable[["_Run"], Any]
 
+_IDENTITY = (
+    "a captured function cannot use `is` or `id` on a tensor argument that is also in its state: "
+    "it is traced with a stand-in for the argument. Pass a flag instead."
+)
+
 
 class _Argument(NamedTuple):
     position: int  # among the call's distinct tensors
+
+
+class _Tracked(NamedTuple):
+    """Takes the place of a phantom's tape once the backward graph has been traced."""
+
+    position: int  # among the tensors that have gradients
+
+
+class Request(NamedTuple):
+    """One call that has to be traced."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    tensors: Sequence[Tensor]  # the distinct ones among them
+    #: A proof to attempt; or why the trace serves only this call; or "" if it is known to repeat.
+    proof: Proof | str
+    plain_numbers: bool  # whether per_call gives values, and no stand-ins
 
 
 class _Run:
@@ -44,96 +72,220 @@ def _viewed(x: Tensor, layout: Layout, shift: int) -> Tensor:
     return x if x._layout == layout and not shift else x._view(layout, shift)
 
 
-class Capture:
-    """Construction traces. If `once` then gives a reason, it serves only the call at hand."""
+def _living(buffers: Sequence[Buffer]) -> list[Tensor]:
+    """The phantoms of these buffers that anything but the tracer still holds."""
+    wholes = {buffer.whole._block: buffer.whole for buffer in buffers}
+    count = sum(x._sharers - 1 for x in wholes.values())
+    found: list[Tensor] = []
+    for generation in range(3):  # they are young, unless the function has collected garbage
+        if len(found) < count:
+            tensors = (x for x in gc.get_objects(generation) if type(x) is Tensor)
+            found += [x for x in tensors if wholes.get(x._block, x) is not x]
+    return found
 
-    def __init__(
-        self, function: Callable[..., Any], outline: trees.Outline, leaves: Sequence[Any],
-        tensors: Sequence[Tensor], watch: Watch | None, optimize: bool,
-    ) -> None:  # fmt: skip
-        self.watch, self.once = watch, ""
+
+def _is_same_tree(tree: Any, outline: trees.Outline, leaves: Sequence[Any]) -> bool:
+    now: list[Any] = []
+    return trees.flatten(tree, now) == outline and all(map(operator.is_, now, leaves))
+
+
+class Capture:
+    """Construction traces. If `once` then gives a reason, it serves only the call at hand.
+
+    Either way, `run_first` or `abandon` must follow.
+    """
+
+    def __init__(self, request: Request, cache: GraphCache) -> None:
+        self.once = request.proof if isinstance(request.proof, str) else ""
+        self.guards: Guards | None = None
+        self.compiled: Compiled | None = None
         self._owners: dict[Any, int] = {}  # of the arguments' leaves and nodes: their positions
         self._kept: dict[Buffer, int] = {}  # the graph's outputs
         self._tracked: list[Getter] = []  # the results that have gradients
         self._backward: gradients.Backward | None = None
+        self._escaped: list[tuple[Tensor, Getter]] = []  # phantoms that the first run makes real
+        #: The ids of the tensors that `is` could compare an argument with.
+        self._compared: Collection[int] = ()
         tracer = Tracer()
-        with tracing(tracer):
-            self._trace(tracer, function, outline, leaves, tensors)
-        self._finish(tracer, tensors, optimize)
+        self._first = tracer.numbers
+        tracer.numbers.are_plain = request.plain_numbers
+        try:
+            with _collector_paused():
+                with tracing(tracer):
+                    self._trace(tracer, request, cache)
+                    self._find_escaped(tracer, request)
+                self._finish(tracer, request.tensors, cache)
+        except BaseException:
+            self.abandon()
+            raise
 
     # Tracing.
 
-    def _trace(
-        self, tracer: Tracer, function: Callable[..., Any], outline: trees.Outline,
-        leaves: Sequence[Any], tensors: Sequence[Tensor],
-    ) -> None:  # fmt: skip
-        phantoms = {id(x): tracer.bind(x, _Argument(i)) for i, x in enumerate(tensors)}
-        for position, (x, phantom) in enumerate(zip(tensors, phantoms.values(), strict=True)):
+    def _call(self, tracer: Tracer, request: Request, phantoms: dict[int, Tensor]) -> Any:
+        """An argument that holds no tensor is passed as it is, and any other as a copy."""
+        given, checks = [], []
+        for argument in (*request.arguments, *request.keywords.values()):
+            leaves: list[Any] = []
+            outline = trees.flatten(argument, leaves)
+            if is_copy := any(id(x) in phantoms for x in leaves):
+                leaves = [phantoms.get(id(x), x) for x in leaves]
+            given.append(trees.rebuild(outline, iter(leaves)) if is_copy else argument)
+            arrays = [(x, x.tobytes()) for x in leaves if isinstance(x, np.ndarray)]
+            checks.append((given[-1], outline, leaves, arrays, is_copy))
+        count, proof = len(request.arguments), request.proof
+        arguments, keywords = given[:count], dict(zip(request.keywords, given[count:], strict=True))
+        if isinstance(proof, Proof):
+            tracer.numbers.apart = proof.apart
+            result = proof.run(request.function, arguments, keywords)
+            self._compared = proof.compared()
+            if any(id(x) in self._compared for x in request.tensors):
+                raise CaptureError(_IDENTITY)
+        else:
+            result = request.function(*arguments, **keywords)
+        if proof and (refusal := tracer.refusal or tracer.numbers.refusal):
+            raise CaptureError(refusal)  # the function caught it, and went another way than eagerly
+        for argument, outline, leaves, arrays, is_copy in checks:
+            is_same = _is_same_tree(argument, outline, leaves)
+            if is_copy and not is_same:
+                raise CaptureError(
+                    "a captured function cannot change a container of tensors that it is given: "
+                    "return a new one"
+                )
+            if not is_same or any(x.tobytes() != then for x, then in arrays):
+                self.once = "it changes an argument"
+        if isinstance(proof, Proof) and not self.once:
+            self._prove(proof, tracer, result, checks)
+        return result
+
+    def _prove(self, proof: Proof, tracer: Tracer, result: Any, checks: Sequence[Any]) -> None:
+        parts = list(trees.containers(result))
+        trees.flatten(result, parts)
+        verdict = proof.conclude(parts, tracer.numbers)
+        arrays = {id(x) for check in checks for x, _ in check[3]}
+        if isinstance(verdict, str):
+            self.once = verdict
+        elif not arrays.isdisjoint(map(id, parts)):
+            self.once = "it returns a NumPy array that it was given"
+        else:
+            self.guards = verdict
+
+    def _trace(self, tracer: Tracer, request: Request, cache: GraphCache) -> None:
+        phantoms: dict[int, Tensor] = {}
+        for position, x in enumerate(request.tensors):
+            phantom = phantoms[id(x)] = tracer.bind(x, _Argument(position))
             if x.requires_grad:
                 phantom._tracker = x._tracker if x.is_leaf else gradients.Through(x, phantom)
                 self._owners[phantom._tracker] = position
-        trackers, self._since = [x._tracker for x in phantoms.values()], now()
-        given = [phantoms.get(id(x), x) for x in leaves]
-        tree = trees.rebuild(outline, iter(given))
-        results: list[Any] = []
-        self._outline = trees.flatten(function(*tree[0], **tree[1]), results)
+        marks, self._since = [(x._tracker, x._constant) for x in phantoms.values()], now()
+        result = self._call(tracer, request, phantoms)
+        if marks != [(x._tracker, x._constant) for x in phantoms.values()]:
+            raise CaptureError(
+                "a captured function cannot change which gradients an argument has, or freeze it: "
+                "set requires_grad before the call, and write in place only under no_grad"
+            )
+        leaves: list[Any] = []
+        self._outline = trees.flatten(result, leaves)
+        if any(isinstance(x, Tensor) and x._tracker in tracer.new_leaves for x in leaves):
+            self.once = self.once or "it returns a new leaf"
+        stand_ins = {id(x) for x in phantoms.values()}
+        is_itself = self.once and not any(type(x) is Number or id(x) in stand_ins for x in leaves)
 
-        after: list[Any] = []
-        if trees.flatten(tree, after) != outline or any(
-            a is not b for a, b in zip(after, given, strict=True)
-        ):
-            raise CaptureError(
-                "a captured function cannot change a container that it is given: return a new one"
-            )
-        if any(x._tracker is not old for x, old in zip(phantoms.values(), trackers, strict=True)):
-            raise CaptureError(
-                "a captured function cannot change which gradients an argument has: set "
-                "requires_grad before the call, and write in place only under no_grad"
-            )
-        differentiable: dict[int, Tensor] | None = {}
-        if tracer.ran_backward or not swap_interception(0, 0) & RECORDING:
-            differentiable = None
-        self._results = [self._getter(tracer, x, differentiable) for x in results]
-        self._new_gradients = [
-            (leaf, self._getter(tracer, x, None)) for leaf, x in tracer.gradients.items()
-        ]
+        # All that has a tape and is still alive is a result, or is kept by the function.
+        alive = [y for reference in tracer.made if (y := reference()) is not None]
+        alive += [base_of(x) for x in leaves if isinstance(x, Tensor) and x._is_phantom]
+        taped = list({id(x): x for x in alive if self._has_tape(x)}.values())
         self._given_gradients = [(leaf, traits(x)) for leaf, x in tracer.given_gradients.items()]
+        self._given_scalings = list(tracer.given_scalings.items())
+        self._new_scalings = list(tracer.scalings.items())
+        new_gradients = list(tracer.gradients.items())
+        self._tracked = [self._getter(tracer, x._alias()) for x in taped]
+        if taped:
+            with intercepting(RECORDING, RECORDING):
+                self._trace_backward(tracer, taped, cache, bool(request.proof))
+        for position, x in enumerate(taped):
+            x._tracker = _Tracked(position)
+        self._results: list[Getter]
+        if is_itself:  # the caller gets the very object, whose phantoms become real
+            self._outline, self._results = None, [lambda run: result]
+        else:
+            self._results = [self._result(tracer, x) for x in leaves]
+        self._new_gradients = [(leaf, self._result(tracer, x)) for leaf, x in new_gradients]
         tracer.gradients.clear()
-        if tracer.graph:
-            tracer.graph.outputs = [tracer.contents(buffer) for buffer in self._kept]
-        if differentiable:
-            self._backward = gradients.Backward(tracer, list(differentiable.values()), self._since)
 
-    def _getter(self, tracer: Tracer, x: Any, differentiable: dict[int, Tensor] | None) -> Getter:
+    def _trace_backward(
+        self, tracer: Tracer, taped: list[Tensor], cache: GraphCache, is_guarded: bool
+    ) -> None:
+        """The user's gradient functions run now, and so need a proof of their own."""
+        given = tracer, taped, self._since, cache
+        functions = [op._gradient for op in list(custom._known.values()) if op._gradient]
+        if not (functions and is_guarded):
+            self._backward = gradients.Backward(*given)
+            return
+        proof = Proof(functions)
+        tracer.numbers.apart = proof.apart
+        self._backward = backward = proof.run(gradients.Backward, given, {})
+        if isinstance(verdict := proof.conclude((), Numbers()), str):
+            self.once = self.once or f"in a custom op's gradient, {verdict}"
+        else:
+            backward.guards = verdict
+
+    def _has_tape(self, x: Tensor) -> bool:
+        return x.requires_grad and isinstance(x._tracker, Node) and x._tracker not in self._owners
+
+    def _result(self, tracer: Tracer, x: Any) -> Getter:
         """How each run gets what is `x` in the trace."""
-        if isinstance(x, Number):
-            position = x._traced_value
-            return lambda run: run.numbers[position]
-        if isinstance(x, np.ndarray):
+        if type(x) is Number:
+            position, value = x._traced_value, x.value
+            return (
+                (lambda run: run.numbers[position])
+                if x.trace is tracer.numbers
+                else lambda run: value
+            )
+        if isinstance(x, np.ndarray) and not self.once:
             return lambda run: x.copy()
         if not isinstance(x, Tensor) or (x._block and not x._is_phantom):
             return lambda run: x
-        layout, device = x._layout, x.device
+        if type(x._tracker) is Leaf and x._tracker not in self._owners:
+            return lambda run: x  # a new leaf has to stay itself, so it escapes
+        return self._getter(tracer, x)
+
+    def _getter(self, tracer: Tracer, x: Tensor) -> Getter:
+        layout, device, tracker = x._layout, x.device, x._tracker
         if not x._block:
             return lambda run: Tensor._allocate(device, layout)
+        if type(tracker) is _Tracked:
+            shift = x._offset - base_of(x)._offset
+            return lambda run: _viewed(run.tracked[tracker.position], layout, shift)
         buffer = tracer.buffer(x)
-        base = base_of(x)
-        is_given = base._tracker in self._owners
-        if differentiable is not None and x.requires_grad and not is_given:
-            if id(base) not in differentiable:
-                differentiable[id(base)] = base
-                self._tracked.append(self._getter(tracer, base._alias(), None))
-            position, shift = list(differentiable).index(id(base)), x._offset - base._offset
-            return lambda run: _viewed(run.tracked[position], layout, shift)
         shift = x._offset - buffer.whole._offset
         if buffer.source is not None:
             whole = self._input(buffer.source)
-            if is_given:
+            if tracker in self._owners:
                 return lambda run: _viewed(whole(run), layout, shift)
             return lambda run: _viewed(whole(run)._alias(), layout, shift)
         tracer.on(device)
         position = self._kept.setdefault(buffer, len(self._kept))
+        if not shift and tracer.contents(buffer).layout == layout:
+            return lambda run: run.outputs[position]
         return lambda run: _viewed(run.outputs[position], layout, shift)
+
+    def _find_escaped(self, tracer: Tracer, request: Request) -> None:
+        def shared() -> list[Buffer]:
+            phantoms = (b for b in tracer.buffers.values() if b.whole._is_phantom)
+            return [buffer for buffer in phantoms if buffer.whole._sharers > 1]
+
+        if shared():
+            gc.collect(0)
+        compares = isinstance(request.proof, Proof) and request.proof.reach.compares_tensors
+        for x in _living(shared()):
+            if compares and x._base is None and type(tracer.buffer(x).source) is _Argument:
+                raise CaptureError(_IDENTITY)
+            self.once = self.once or "it keeps a tensor that it made in Python state"
+            source = x._alias() if type(x._tracker) is Leaf else x  # a leaf stays one
+            self._escaped.append((x, self._getter(tracer, source)))
+        self.keeps_numbers = tracer.numbers.end()
+        if self.keeps_numbers:
+            self.once = self.once or "it keeps a number from per_call in Python state"
 
     def _leaf(self, leaf: Leaf, tensors: Sequence[Tensor]) -> Leaf:
         position = self._owners.get(leaf)
@@ -150,43 +302,19 @@ class Capture:
             return lambda run: (source if owner is None else run.tensors[owner]._tracker).stored
         return lambda run: source
 
-    def _finish(self, tracer: Tracer, tensors: Sequence[Tensor], optimize: bool) -> None:
-        def escaped() -> list[Buffer]:
-            phantoms = (b for b in tracer.buffers.values() if b.whole._is_phantom)
-            return [buffer for buffer in phantoms if buffer.whole._sharers > 1]
-
-        if escaped():
-            gc.collect()
-        if self.watch:
-            self.watch.excuse_tallies()
-            if self.watch.has_drawn():
-                self.once = (
-                    "it draws random numbers from Python or NumPy, not framework_core.random"
-                )
-            if name := self.watch.change():
-                self.once = f"it changes {name}"
+    def _finish(self, tracer: Tracer, tensors: Sequence[Tensor], cache: GraphCache) -> None:
         if tracer.oldest_node < self._since:
             self.once = "its backward pass goes on through ops from before the call"
-        if any(x.requires_grad and x._block in tracer.buffers for x in tensors):
+        if any(tensors[i]._block in tracer.buffers for i in self._owners.values()):
             self.once = "an argument that requires gradients is also part of its state"
+        self._streams, self._waits = tracer.other_streams, tracer.waits
+        if tracer.merged:
+            self.once = (
+                "it writes to an argument that shares memory with another, or with its state"
+            )
         written = [buffer for buffer in tracer.buffers.values() if buffer.is_written]
-        stores = [(buffer.input, buffer.value) for buffer in written]
-        for buffer in escaped():  # they become real, and this one run fills them
-            self.once = self.once or "it keeps a tensor that it made in Python state"
-            value = tracer.contents(buffer)
-            buffer.whole._embody()
-            stores.append(
-                (tracer.input(tracer.on(buffer.whole.device), value.type, buffer.whole), value)
-            )
-
-        self._numbers = [
-            (
-                kind,
-                function,
-                [(x._traced_value, None) if isinstance(x, Number) else (-1, x) for x in given],
-            )
-            for kind, function, given in tracer.numbers
-        ]
+        self._numbers = [] if self.once else [x.step() for x in tracer.numbers.computations]
+        self._checks_again = any(may_have_effects(x) for x in tracer.numbers.computations)
         self._fixed = [x if isinstance(x, Array) else None for x in tracer.sources]
         self._varying = [
             (i, self._input(x)) for i, x in enumerate(tracer.sources) if not isinstance(x, Array)
@@ -204,55 +332,108 @@ class Capture:
             if written
             else []
         )
-        self.compiled = None
+        for buffer in (x for group in tracer.merged.values() for x in group if x.input is not None):
+            with intercepting(RECORDING | EVERY_OP, 0):  # the graph will overwrite the original
+                position = tracer.sources.index(buffer.source)
+                self._fixed[position] = duplicate(buffer.real)
+            self._varying = [pair for pair in self._varying if pair[0] != position]
         if graph := tracer.graph:
             graph.location = ""
-            for pair in stores:
-                graph.add("graph.store", *pair)
+            graph.outputs = [tracer.contents(buffer) for buffer in self._kept]
+            for buffer in written:
+                graph.add("graph.store", buffer.input, buffer.value)
             graph.outputs += self._backward.saved if self._backward else []
-            self.compiled = Compiled(graph, optimize=optimize)
+            self.compiled, varying = cache.compile(graph, self._inputs(self._first_run(tensors)))
+            self._fixed += varying
+            if not self.once and any(isinstance(x, Array) for x in varying):
+                graph.device.current_stream().synchronize()  # other threads' streams will read them
         for owner in () if self.once else self._owners:
             if isinstance(owner, gradients.Through):
                 del owner.edge  # which would keep the first call's tape for as long as the trace
+        if not self.once:  # then the leaves that it has made are gone
+            pairs: Any
+            for pairs in (self._given_gradients, self._given_scalings, self._new_gradients):
+                pairs[:] = [pair for pair in pairs if pair[0] not in tracer.new_leaves]
+        both = self.guards, self._backward and self._backward.guards
+        self._all_guards = [x for x in both if x]
         self._leaves = {leaf for leaf, _ in self._new_gradients if leaf not in self._owners}
 
     # Running.
 
-    def serves(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the state that the trace read is as it was."""
+    def obstacle(self, tensors: Sequence[Tensor]) -> str:
+        """What is no longer as the trace found it, or ""."""
+        for guards in self._all_guards:
+            if changed := guards.change():
+                return changed
+        if self._compared and any(id(x) in self._compared for x in tensors):
+            return "which of its own tensors it is given"
         for leaf, then in self._given_gradients:
             if traits(self._leaf(leaf, tensors).stored) != then:
-                return False
-        return self.watch is None or self.watch.holds()
+                return "a gradient"
+        for leaf, scaling in self._given_scalings:
+            if self._leaf(leaf, tensors).stored_scaling is not scaling:
+                return "whether a gradient is unscaled"
+        return ""
 
     def is_entangled(self, tensors: Sequence[Tensor]) -> bool:
         """Whether inputs that the graph takes to be apart are not, and one is written to."""
-        if self._leaves and any(x._tracker in self._leaves and x.is_leaf for x in tensors):
-            return True
+        for x in tensors if self._leaves else ():
+            if x._tracker in self._leaves and x.is_leaf:
+                return True
         if not self._given:
             return False
         run = _Run(tensors)
-        given = [(get(run), written) for get, written in self._given]
         seen: dict[int, list[tuple[Tensor, bool]]] = {}
-        for x, written in given:
+        for get, written in self._given:
+            x = get(run)
             if x._block in self._state and (written or self._state[x._block]):
                 return True
             others = seen.setdefault(x._block, [])
-            if any((written or too) and x._relation(other) for other, too in others):
+            if others and any((written or too) and x._relation(other) for other, too in others):
                 return True
             others.append((x, written))
         return False
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
+    def _first_run(self, tensors: Sequence[Tensor]) -> _Run:
         run = _Run(tensors)
-        numbers = run.numbers
-        for kind, function, given in self._numbers:
-            numbers.append(kind(function(*[x if i < 0 else numbers[i] for i, x in given])))
+        run.numbers = self._first.values
+        return run
+
+    def _inputs(self, run: _Run) -> list[Any]:
         inputs: list[Any] = self._fixed.copy()
         for position, get in self._varying:
             inputs[position] = get(run)
+        return inputs
+
+    def abandon(self) -> None:
+        """The call that was traced will not be run."""
+        self._first.undo()
+        self._first.end()
+
+    def run_first(self, tensors: Sequence[Tensor]) -> Any:
+        """For the call that was traced, whose numbers have been computed."""
+        return self._run(self._first_run(tensors))
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        run = _Run(tensors)
+        numbers = run.numbers
+        for step in self._numbers:
+            numbers.append(step(numbers))
+        if self._checks_again and self.guards and (changed := self.guards.change()):
+            raise CaptureError(
+                f"{changed} changed while per_call ran, and the captured function "
+                "also reads it directly: read it only through per_call"
+            )
+        return self._run(run)
+
+    def _run(self, run: _Run) -> Any:
+        inputs, tensors = self._inputs(run), run.tensors
         if self.compiled:
+            for stream in self._streams:
+                stream.device.current_stream().wait(stream)
             run.outputs = self.compiled.run(inputs)
+            if self._waits:
+                self.compiled.graph.device.current_stream().synchronize()
         if self._backward:
             run.tracked = [get(run)._alias() for get in self._tracked]
 
@@ -263,7 +444,21 @@ class Capture:
             gradients.record(
                 self._backward, run.tracked, run.outputs[len(self._kept) :], inputs, edge_to
             )
-        results = [get(run) for get in self._results]
+        if self._outline is None:
+            result = self._results[0](run)
+        else:
+            result = trees.rebuild(self._outline, iter([get(run) for get in self._results]))
+        kept = self._escaped and [(phantom, get(run)) for phantom, get in self._escaped]
+        if self._new_gradients or self._new_scalings:
+            self._leave_gradients(run)
+        for phantom, real in kept:
+            phantom._embody(real)
+        return result
+
+    def _leave_gradients(self, run: _Run) -> None:
+        given = {leaf: run.tensors[position]._tracker for leaf, position in self._owners.items()}
+        # One may be made from another's old value, so all are fetched before any is set.
         for leaf, gradient in [(leaf, get(run)) for leaf, get in self._new_gradients]:
-            self._leaf(leaf, tensors).stored = gradient
-        return trees.rebuild(self._outline, iter(results))
+            given.get(leaf, leaf).stored = gradient
+        for leaf, scaling in self._new_scalings:
+            given.get(leaf, leaf).stored_scaling = scaling

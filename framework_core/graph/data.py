@@ -91,6 +91,11 @@ class Data:
             data._settle(data.host())
         return data
 
+    @property
+    def is_upload(self) -> bool:
+        """Whether it comes from `of_host`, and not from frozen memory or other constants."""
+        return self._owners is None
+
     def view(self, layout: Layout, offset: int) -> "Data":
         if layout == self.layout and not offset:
             return self

@@ -1,15 +1,17 @@
 """Gradients through a captured function: its backward pass is a second graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from device_sdk import Error
+from device_sdk import CaptureError, Error
 from device_sdk import layout as views
 from device_sdk._native import Array, Layout
 from framework_core.autograd.engine import flow_back
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
+from framework_core.autograd.saved import Saved
 from framework_core.autograd.variable import AutogradError, Leaf
-from framework_core.graph.compiled import Compiled
+from framework_core.graph.cache import GraphCache, Runnable
+from framework_core.graph.guards import Guards
 from framework_core.graph.ir import Graph, Value
 from framework_core.graph.passes.editing import remove_dead_code
 from framework_core.graph.tracing import Tracer
@@ -39,14 +41,18 @@ class Backward:
     hand over `saved`.
     """
 
-    def __init__(self, tracer: Tracer, results: Sequence[Tensor], since: int) -> None:
+    def __init__(
+        self, tracer: Tracer, results: Sequence[Tensor], since: int, cache: GraphCache
+    ) -> None:
         assert tracer.graph is not None
+        self._cache = cache
         graph, self.layouts = tracer.graph, [Layout(x.dtype, x.shape) for x in results]
         self.targets: list[Node | Leaf] = []
         self.saved: list[Value] = []
         self.shared: list[int] = []  # the positions of the forward graph's inputs that it reads
         self.failure: Error | None = None
-        self._compiled: dict[tuple[int, ...], tuple[Compiled, list[int]]] = {}
+        self.guards: Guards | None = None  # on what the gradients of custom ops have read
+        self._compiled: dict[Hashable, tuple[Runnable, list[int]]] = {}
         start, known = len(graph.operations), set(tracer.buffers)
         before = [(buffer, buffer.value, buffer.input) for buffer in tracer.buffers.values()]
         stored = {buffer.input for buffer in tracer.buffers.values() if buffer.is_written}
@@ -70,17 +76,19 @@ class Backward:
             buffer.value = value if value is not None or given is not None else buffer.input
         # A custom op's gradient has leaves of its own, which are no state of the function.
         tracer.gradients.clear()
+        tracer.scalings.clear()
         for block in tracer.buffers.keys() - known:
             if tracer.buffers[block].source is None:
                 del tracer.buffers[block]
 
-    def compiled(self, given: tuple[int, ...]) -> tuple[Compiled, list[int]]:
+    def compiled(self, given: tuple[int, ...], inputs: Sequence[Any]) -> tuple[Runnable, list[int]]:
         """For the gradients of these results alone; and the targets that those reach.
 
         Gradients are linear in the results'. So what only the other results lead to is zero, and is
         not computed: 0 times an infinite slope would be NaN.
         """
-        if given not in self._compiled:
+        key = given, *(x._offset > 0 for x in inputs if isinstance(x, Array))
+        if key not in self._compiled:
             whole, graph = self._graph, Graph(self._graph.device)
             seeds = whole.inputs[-len(self.layouts) :]
             live = {seeds[position] for position in given}
@@ -110,8 +118,8 @@ class Backward:
                 )
             reached = [i for i, x in enumerate(whole.outputs) if x not in idle]
             graph.outputs = [new[whole.outputs[i]] for i in reached]
-            self._compiled[given] = Compiled(graph), reached
-        return self._compiled[given]
+            self._compiled[key] = self._cache.compile(graph, inputs), reached
+        return self._compiled[key]
 
     def _moved(
         self, forward: Graph, start: int, seeds: list[Value], outputs: list[Value], stored: set[Any]
@@ -151,38 +159,45 @@ class Backward:
 class _Joint(Node):
     """One run. The nodes of its results leave their gradients in `seeds`."""
 
-    __slots__ = ("edges", "inputs", "recipe", "seeds")
+    __slots__ = ("edges", "numbers", "recipe", "saved", "seeds")
 
     def __init__(
         self, recipe: Backward, inputs: Sequence[Any], edges: Sequence[Edge], result: Tensor
     ) -> None:
         super().__init__("to_static", result)
         self.recipe, self.edges = recipe, edges
-        self.inputs: list[tuple[Any, int]] | None
-        self.inputs = [(x._alias(), x._writes) if isinstance(x, Array) else (x, 0) for x in inputs]
+        self.numbers = [None if isinstance(x, Tensor) else x for x in inputs]
+        self.saved: Saved[int] | None
+        self.saved = Saved({i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)})
         self.seeds: dict[int, Tensor] = {}
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         recipe, given, self.seeds = self.recipe, self.seeds, {}
         if recipe.failure:
             raise type(recipe.failure)(*recipe.failure.args)
-        if self.inputs is None:
+        if recipe.guards and (changed := recipe.guards.change()):
+            raise CaptureError(
+                f"{changed} has changed since the captured function ran, and the gradient of one "
+                "of its custom ops reads it: change it before the call, or make it a tensor"
+            )
+        if self.saved is None:
             raise AutogradError(
                 "backward has already been through to_static and freed what it saved; "
                 "pass retain_graph=True to the earlier call"
             )
-        for x, writes in self.inputs:
-            if isinstance(x, Array) and x._writes != writes:
-                raise AutogradError(
-                    "the gradient of a captured function needs an argument or a parameter, "
-                    f"{views.describe(x._layout)}, which has since been changed in place. "
-                    "Change a copy instead."
-                )
-        compiled, reached = recipe.compiled(tuple(sorted(given)))
-        seeds = [ops.copy(given[position]) for position in sorted(given)]
-        totals = compiled.run([*(x for x, _ in self.inputs), *seeds])
+        if stale := self.saved.changed():
+            raise AutogradError(
+                "the gradient of a captured function needs an argument or a parameter, "
+                f"{views.describe(stale[1]._layout)}, which has since been changed in place. "
+                "Change a copy instead."
+            )
+        tensors = self.saved.tensors()
+        inputs = [tensors.get(i, number) for i, number in enumerate(self.numbers)]
+        inputs += [ops.copy(given[i]) for i in sorted(given)]
+        (compiled, varying), reached = recipe.compiled(tuple(sorted(given)), inputs)
+        totals = compiled.run([*inputs, *varying])
         if not retain:
-            self.inputs = None
+            self.saved = None
         return [(self.edges[i], Gradient(x, True)) for i, x in zip(reached, totals, strict=True)]
 
     def targets(self) -> Iterable[Node | Leaf]:

@@ -1,11 +1,19 @@
 """Python numbers that a captured function computes anew on every call, such as a learning rate."""
 
+import contextlib
+import functools
+import gc
+import math
 import operator
+import types
+import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, final
+from typing import Any, NamedTuple, TypeVar, final
+
+import numpy as np
 
 from device_sdk import CaptureError, DTypeError
-from device_sdk._native import current_tracer
+from device_sdk._native import current_tracer, swap_tracer
 from device_sdk.runtime.origins import location
 
 N = TypeVar("N", int, float)
@@ -15,42 +23,65 @@ N = TypeVar("N", int, float)
 class Number:
     """Stands for such a number in a trace. It has arithmetic, and ops take it as a scalar."""
 
-    __slots__ = ("_traced_value", "kind", "trace")
+    __slots__ = ("__weakref__", "_traced_value", "kind", "trace", "value")
     __array_ufunc__ = None
 
-    def __init__(self, trace: object, position: int, kind: type) -> None:
-        self.trace, self._traced_value, self.kind = trace, position, kind
+    def __init__(self, trace: "Numbers", position: int, value: float) -> None:
+        self.trace, self._traced_value = trace, position
+        self.kind, self.value = type(value), value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as it does for the value."""
+        return self.kind
 
     def __repr__(self) -> str:
-        return f"<traced {self.kind.__name__}>"
+        return format(self)
 
-    def _refuse(self, *others: object) -> NoReturn:
-        raise CaptureError(
-            f"{location()}: this number changes from call to call, so it can be a scalar operand, "
-            "but not a condition, an index or a shape. Use a tensor for those; and for a function "
-            "of it, such as math.sqrt, per_call(float, function, number)."
-        )
-
-    __bool__ = __float__ = __int__ = __index__ = __complex__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
-    __hash__ = None  # type: ignore[assignment]
+    def __format__(self, spec: str) -> str:
+        self.trace.was_shown = True
+        return format(self.value, spec)
 
     def __neg__(self) -> Any:
         return per_call(self.kind, operator.neg, self)
 
+    def __abs__(self) -> Any:
+        return per_call(self.kind, abs, self)
+
+
+def value_of(x: Any) -> Any:
+    return x.value if type(x) is Number else x
+
+
+def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if self.trace.is_over:
+            return function(self.value, *map(value_of, others))
+        self.trace.refusal = (
+            f"{location()}: this number changes from call to call, so it can be a scalar operand, "
+            "but not a condition, an index or a shape. Use a tensor for those; and for a function "
+            "of it, such as math.sqrt, per_call(float, function, number)."
+        )
+        raise CaptureError(self.trace.refusal)
+
+    return method
+
+
+def _whole_power(base: int, exponent: int) -> int:
+    if exponent < 0:
+        raise CaptureError("a power from per_call was an int when it was traced, and now is not")
+    result: int = base**exponent
+    return result
+
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
-        if not isinstance(other, Number | int | float):
+        if not isinstance(other, int | float):
             return NotImplemented
         operands = (other, self) if reflected else (self, other)
-        kinds = [x.kind if isinstance(x, Number) else type(x) for x in operands]
-        whole = all(issubclass(kind, int) for kind in kinds)
-        if function is operator.truediv or (
-            function is operator.pow and (reflected or isinstance(other, Number) or other < 0)
-        ):
-            whole = False
-        return per_call(int if whole else float, function, *operands)
+        if not isinstance(function(*map(value_of, operands)), int):
+            return per_call(float, function, *operands)
+        return per_call(int, _whole_power if function is operator.pow else function, *operands)
 
     return method
 
@@ -58,18 +89,137 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callabl
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name), False))
     setattr(Number, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "index"):
+    setattr(Number, f"__{_name}__", _reading(getattr(operator, _name)))
+for _function in (bool, float, int, complex, round, hash, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _reading(_function))
+
+
+class Computation(NamedTuple):
+    kind: type
+    function: Callable[..., Any]
+    #: For each argument, the position of an earlier number; or -1 and the argument itself.
+    arguments: list[tuple[int, Any]]
+    is_ours: bool  # it comes from `changing`
+
+    def step(self) -> Callable[[list[Any]], Any]:
+        """What computes it from the earlier numbers of a call. An optimiser has many of these."""
+        kind, function = self.kind, self.function
+        match self.arguments:
+            case given if all(i < 0 for i, _ in given):
+                bound = functools.partial(function, *(x for _, x in given))
+                return lambda numbers: kind(bound())
+            case [(i, _), (-1, y)]:
+                return lambda numbers: kind(function(numbers[i], y))
+            case [(-1, x), (j, _)]:
+                return lambda numbers: kind(function(x, numbers[j]))
+            case [(i, _), (j, _)]:
+                return lambda numbers: kind(function(numbers[i], numbers[j]))
+        return lambda numbers: kind(function(*[x if i < 0 else numbers[i] for i, x in given]))
+
+
+class Numbers:
+    """Those of one trace: how each is computed, and its value in the call at hand."""
+
+    def __init__(self) -> None:
+        self.computations: list[Computation] = []
+        self.values: list[Any] = []
+        self.are_plain = False  # the trace serves one call, so it is given the values themselves
+        self.is_over = self.was_shown = False
+        self.refusal = ""  # of an attempt to read one
+        #: Surrounds each computation, given its function. What that reads is read on every call.
+        self.apart: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        #: What `changing` has changed: an array or an object's attributes, before and after.
+        self.changes: list[tuple[Any, Any, Any]] = []
+        self._made: list[weakref.ref[Number]] = []
+
+    def position(self, number: Number) -> int:
+        if number.trace is not self:
+            raise CaptureError(f"{location()}: this number belongs to another thread's trace")
+        return number._traced_value
+
+    def add(self, kind: type, function: Callable[..., Any], arguments: Any, owner: Any) -> Any:
+        given = [
+            (self.position(x), None)
+            if type(x) is Number and not x.trace.is_over
+            else (-1, value_of(x))
+            for x in arguments
+        ]
+        holder = owner if owner is None or isinstance(owner, np.ndarray) else vars(owner)
+        before, tracer = holder if holder is None else holder.copy(), swap_tracer(None)
+        try:
+            with self.apart(function):
+                value = kind(function(*map(value_of, arguments)))
+        finally:
+            swap_tracer(tracer)
+        if holder is not None:
+            self.changes.append((holder, before, holder.copy()))
+        if self.are_plain:
+            return value
+        self.computations.append(Computation(kind, function, given, holder is not None))
+        self.values.append(value)
+        number = Number(self, len(self.values) - 1, value)
+        self._made.append(weakref.ref(number))
+        return number
+
+    def undo(self) -> None:
+        """For a trace that will not run. What another thread has changed since then stays."""
+        while self.changes:
+            holder, before, after = self.changes.pop()
+            if not isinstance(holder, dict):
+                holder[...] = before
+                continue
+            for name in before.keys() & holder.keys():
+                if holder[name] is after[name]:
+                    holder[name] = before[name]
+
+    def end(self) -> bool:
+        """Puts values in the place of the numbers that the function kept, and says if it kept any.
+
+        One that a tuple holds cannot be replaced, and acts as its value from now on.
+        """
+        self.is_over, self.apart = True, contextlib.nullcontext
+        kept = [x for reference in self._made if (x := reference()) is not None]
+        for holder in gc.get_referrers(*kept) if kept else ():
+            if type(holder) is types.CellType:
+                holder.cell_contents = self._replaced(holder.cell_contents)
+            elif type(holder) is list and holder is not kept:
+                for position, x in enumerate(holder):
+                    holder[position] = self._replaced(x)
+            elif type(items := getattr(holder, "__dict__", holder)) is dict:
+                items.update({k: x.value for k, x in items.items() if self._replaced(x) is not x})
+        return bool(kept)
+
+    def _replaced(self, x: Any) -> Any:
+        return x.value if type(x) is Number and x.trace is self else x
+
+
+def changing(owner: Any, kind: type[N], function: Callable[..., Any], /, *arguments: Any) -> N:
+    """`per_call` for a function that changes an array, or attributes of `owner`, and no more.
+
+    A failed trace changes them back.
+    """
+    tracer = current_tracer()
+    result: N = (
+        kind(function(*arguments))
+        if tracer is None
+        else tracer.numbers.add(kind, function, arguments, owner)
+    )
+    return result
 
 
 def per_call(kind: type[N], function: Callable[..., Any], /, *arguments: Any) -> N:
     """`kind(function(*arguments))`, where `kind` is int or float.
 
-    Inside `to_static` this is not computed while tracing, but before each run, in order. The
-    result can then be a scalar operand, take part in arithmetic, and be an argument here.
+    Inside `to_static` this is computed on every call, even if the rest is replayed. The result can
+    be a scalar operand, take part in arithmetic, and be an argument here.
     """
     if kind not in (int, float):
         raise DTypeError(f"per_call gives an int or a float, not {kind!r}")
     tracer = current_tracer()
     result: N = (
-        kind(function(*arguments)) if tracer is None else tracer.number(kind, function, arguments)
+        kind(function(*arguments))
+        if tracer is None
+        else tracer.numbers.add(kind, function, arguments, None)
     )
     return result

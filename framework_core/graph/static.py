@@ -1,12 +1,14 @@
 """`to_static`: the cache of a function's traces."""
 
+import contextlib
 import copy
 import functools
+import struct
 import threading
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -18,8 +20,10 @@ from device_sdk.handles import Handle, make
 from framework_core.autograd import record
 from framework_core.autograd.variable import EVERY_OP
 from framework_core.graph import trees
-from framework_core.graph.capture import Capture, traits
-from framework_core.graph.watching import MAX_ARRAY_BYTES, Watch
+from framework_core.graph.allowlist import PLAIN
+from framework_core.graph.cache import GraphCache
+from framework_core.graph.capture import Capture, Request, traits
+from framework_core.graph.proof import Proof
 from framework_core.tensor import Tensor
 
 P = ParamSpec("P")
@@ -29,6 +33,10 @@ R = TypeVar("R")
 _VARIANTS = 4
 #: After this many calls in a row that had to trace, the user is told why.
 _PATIENCE = 8
+#: A proof costs more than a trace. After `_VARIANTS` in vain, only one trace in this many has one.
+_PROOF_INTERVAL = 16
+#: An array that is an argument is part of the signature.
+_MAX_ARRAY_BYTES = 4096
 
 
 class RetraceWarning(UserWarning):
@@ -36,7 +44,7 @@ class RetraceWarning(UserWarning):
 
 
 class _Identity:
-    """An argument that counts by which object it is. Its contents are watched."""
+    """An argument that counts by which object it is. Its contents are guarded."""
 
     __slots__ = ("value",)
 
@@ -51,16 +59,23 @@ class _Identity:
 
 
 def _static(x: Any) -> Any:
-    if isinstance(x, np.ndarray | np.generic):
-        if x.nbytes > MAX_ARRAY_BYTES:
+    kind = type(x)
+    if kind is float:
+        return struct.pack("d", x)  # which tells 0.0 from -0.0, and makes NaN equal itself
+    if (kind is np.ndarray or isinstance(x, np.generic)) and not x.dtype.hasobject:
+        if x.nbytes > _MAX_ARRAY_BYTES:
             raise DTypeError(
                 f"a NumPy array of {x.nbytes} bytes would be built into the graph; pass a tensor "
-                f"(asarray), or at most {MAX_ARRAY_BYTES} bytes"
+                f"(asarray), or at most {_MAX_ARRAY_BYTES} bytes"
             )
-        return type(x), x.dtype, x.shape, x.tobytes()
-    if isinstance(x, float | complex | slice):
-        return repr(x)  # which tells 0.0 from -0.0, and makes NaN equal itself
-    return (type(x), x) if isinstance(x, Hashable) else _Identity(x)
+        return kind, x.dtype, x.shape, x.strides, x.tobytes()
+    if kind is slice:
+        return kind, _static(x.start), _static(x.stop), _static(x.step)
+    if kind is complex or kind is range:
+        return repr(x)
+    if kind is types.MethodType:  # a new object each time that it is named
+        return kind, _Identity(x.__func__), _Identity(x.__self__)
+    return (kind, x) if kind in PLAIN else _Identity(x)
 
 
 def _mode() -> Hashable:
@@ -70,6 +85,41 @@ def _mode() -> Hashable:
         return flags
     mode = record.thread.mode
     return flags, (mode.func, mode.args) if isinstance(mode, functools.partial) else mode
+
+
+def _holds_phantom(x: Any) -> bool:
+    leaves: list[Any] = []
+    with contextlib.suppress(InvalidArgumentError):
+        trees.flatten(x, leaves)
+    return any(isinstance(leaf, Tensor) and leaf._is_phantom for leaf in leaves)
+
+
+@contextlib.contextmanager
+def _restoring(instances: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[None]:
+    """A refused call leaves these attributes as they were; any failed one, without phantoms."""
+    try:
+        yield
+    except BaseException as error:
+        for members, before in instances:
+            for name, x in list(members.items()):
+                is_new = name not in before or before[name] is not x
+                if is_new and (isinstance(error, CaptureError) or _holds_phantom(x)):
+                    del members[name]
+                    members.update({name: before[name]} if name in before else {})
+        raise
+
+
+class _Entry:
+    """What is known of one signature."""
+
+    def __init__(self) -> None:
+        self.captures: list[Capture] = []
+        self.misses = 0  # calls in a row that were traced
+        self.reason = ""  # for the latest of them
+        self.keeps_numbers = False
+        # From the latest proof.
+        self.instances: list[dict[str, Any]] = []
+        self.compares_tensors = False
 
 
 class Static(Generic[P, R], metaclass=Handle):
@@ -94,15 +144,24 @@ class Static(Generic[P, R], metaclass=Handle):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._cache_size, self._optimize, self._watch = cache_size, optimize, watch
-        self._captures: OrderedDict[Hashable, list[Capture]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        # A trace has a forward and a backward graph. Without guards, no two traces are alike.
+        self._graphs = GraphCache(2 * cache_size if watch else 0, optimize)
         self._lock = threading.RLock()
-        self._latest: list[Capture] | None = None  # known to be the last of them
+        self._latest: _Entry | None = None  # known to be the last of them
         self._misses = 0
         #: How often the function has been traced.
         self.trace_count = 0
+        #: Why the latest trace was needed.
+        self.trace_reason = ""
 
     @property
-    def _watched(self) -> Any:
+    def compile_count(self) -> int:
+        """How many graphs have been made from the traces, backward graphs included."""
+        return self._graphs.compile_count
+
+    @property
+    def _captured(self) -> Any:
         return self._function
 
     def __getattr__(self, name: str) -> Any:
@@ -121,7 +180,7 @@ class Static(Generic[P, R], metaclass=Handle):
         return method
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name.startswith("_") or name == "trace_count"
+        own = name.startswith("_") or name in ("trace_count", "trace_reason")
         if own:
             object.__setattr__(self, name, value)
         else:
@@ -140,28 +199,43 @@ class Static(Generic[P, R], metaclass=Handle):
         return f"to_static({self._function!r})"
 
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        if current_tracer() is None:
-            capture, tensors = self._capture(arguments, keywords)
-            if capture.once or not capture.is_entangled(tensors):
-                result: R = capture.run(tensors)
+        if current_tracer() is not None:
+            return self._function(*arguments, **keywords)
+        key, tensors = self._signature(arguments, keywords)
+        result: R
+        with self._lock:
+            capture = self._find(key, tensors)
+            if capture is None:  # other threads must not meet phantoms that the function has kept
+                capture = self._trace(key, arguments, keywords, tensors)
+                result = capture.run_first(tensors)
+                self._warn()
                 return result
-        return self._function(*arguments, **keywords)
+        if capture.is_entangled(tensors):
+            return self._function(*arguments, **keywords)
+        result = capture.run(tensors)
+        return result
 
     def graph(self, /, *arguments: P.args, **keywords: P.kwargs) -> object:
         """The optimised graph for these arguments, which it does not run. Print it."""
-        capture, tensors = self._capture(arguments, keywords)
-        if capture.once:  # the trace has changed Python state, which now needs its values
-            capture.run(tensors)
+        key, tensors = self._signature(arguments, keywords)
+        with self._lock:
+            if (capture := self._find(key, tensors)) is None:
+                capture = self._trace(key, arguments, keywords, tensors)
+                if capture.once:  # the trace may have changed Python state, which needs its values
+                    capture.run_first(tensors)
+                else:
+                    capture.abandon()
         if capture.compiled is None:
             raise InvalidArgumentError("the function does nothing on a device")
         return capture.compiled.graph
 
-    def _capture(self, arguments: Any, keywords: Any) -> tuple[Capture, list[Tensor]]:
+    def _signature(self, arguments: Any, keywords: Any) -> tuple[Hashable, list[Tensor]]:
         leaves: list[Any] = []
-        outlines = (
-            trees.flatten(arguments, leaves),
-            trees.flatten(keywords, leaves) if keywords else None,
-        )
+        outlines: Any = None
+        if keywords or not trees.LEAVES.issuperset(map(type, arguments)):
+            outlines = trees.flatten(arguments, leaves), trees.flatten(keywords, leaves)
+        else:
+            leaves = arguments
         positions: dict[int, int] = {}
         tensors: list[Tensor] = []
         signature: list[Any] = [outlines, _mode()]
@@ -175,38 +249,76 @@ class Static(Generic[P, R], metaclass=Handle):
             else:
                 tensors.append(x)
                 signature.append((traits(x), x._tracker is not None and 1 + x.is_leaf))
-        key = tuple(signature)
-        with self._lock:
-            known = self._captures.get(key, [])
-            for capture in known:
-                if capture.serves(tensors):
-                    if known is not self._latest:
-                        self._captures.move_to_end(key)
-                        self._latest = known
-                    self._misses = 0
-                    return capture, tensors
-            others = [x for x in leaves if not isinstance(x, Tensor | np.ndarray)]
-            watch = Watch([self._function, *others]) if self._watch else None
-            self.trace_count += 1
-            try:
-                outline = trees.flatten((arguments, keywords), [])
-                capture = Capture(self._function, outline, leaves, tensors, watch, self._optimize)
-            except BaseException:
-                if watch:
-                    watch.restore()
-                raise
-            self._keep(key, capture, known)
-        return capture, tensors
+        return tuple(signature), tensors
 
-    def _keep(self, key: Hashable, capture: Capture, known: list[Capture]) -> None:
-        self._misses, self._latest = self._misses + 1, None
-        if self._misses == _PATIENCE and self._watch:
-            changed = known and known[0].watch and known[0].watch.change()
-            reason = capture.once or f"{changed or 'the signature of its arguments'} keeps changing"
-            name = getattr(self._function, "__name__", type(self._function).__name__)
-            warnings.warn(f"{name} is traced on every call: {reason}", RetraceWarning, stacklevel=4)
+    def _find(self, key: Hashable, tensors: list[Tensor]) -> Capture | None:
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        for capture in entry.captures:
+            if not capture.obstacle(tensors):
+                if entry is not self._latest:
+                    self._entries.move_to_end(key)
+                    self._latest = entry
+                self._misses = entry.misses = 0
+                return capture
+        return None
+
+    def _proof(self, entry: _Entry, arguments: Any) -> Proof | str:
+        if not self._watch:
+            return ""
+        is_in_vain = entry.misses >= _VARIANTS and entry.misses % _PROOF_INTERVAL
+        if is_in_vain and not entry.compares_tensors:
+            return self.trace_reason
+        leaves: list[Any] = []
+        trees.flatten(arguments, leaves)
+        others = [
+            np.ndarray if type(x) is np.ndarray and not x.dtype.hasobject else x
+            for x in leaves
+            if not isinstance(x, Tensor)
+        ]
+        for x in trees.containers(arguments):
+            others += [type(x), *(x if isinstance(x, dict) else ())]
+        return Proof([self._function, *others])
+
+    def _reason(self, entry: _Entry, tensors: list[Tensor]) -> str:
+        if entry.reason or not entry.captures:
+            is_first = not self.trace_count
+            return entry.reason or (
+                "it is the first call" if is_first else "the signature of its arguments is new"
+            )
+        return f"{entry.captures[0].obstacle(tensors) or 'its state'} has changed"
+
+    def _trace(
+        self, key: Hashable, arguments: Any, keywords: Any, tensors: list[Tensor]
+    ) -> Capture:
+        entry = self._entries.get(key) or _Entry()
+        self.trace_reason = self._reason(entry, tensors)
+        proof = self._proof(entry, (arguments, keywords))
+        is_plain = entry.keeps_numbers and isinstance(proof, str)
+        request = Request(self._function, arguments, keywords, tensors, proof, is_plain)
+        self.trace_count += 1
+        if isinstance(proof, Proof):
+            instances = proof.reach.instances  # which grows as the function runs
+        else:
+            instances = [(members, members.copy()) for members in entry.instances]
+        with _restoring(instances):
+            capture = Capture(request, self._graphs)
+        entry.instances = [members for members, _ in instances]
+        entry.compares_tensors |= isinstance(proof, Proof) and proof.reach.compares_tensors
+        self.trace_reason = capture.once or self.trace_reason
+        entry.reason, entry.misses = capture.once, entry.misses + 1
+        entry.keeps_numbers |= capture.keeps_numbers
         if not capture.once:
-            self._captures[key] = [capture, *known[: min(_VARIANTS, self._cache_size) - 1]]
-            self._captures.move_to_end(key)
-            while sum(map(len, self._captures.values())) > self._cache_size:
-                self._captures.popitem(last=False)
+            entry.captures = [capture, *entry.captures[: min(_VARIANTS, self._cache_size) - 1]]
+        self._misses, self._latest, self._entries[key] = self._misses + 1, entry, entry
+        self._entries.move_to_end(key)
+        while sum(len(x.captures) or 1 for x in self._entries.values()) > self._cache_size:
+            self._entries.popitem(last=False)
+        return capture
+
+    def _warn(self) -> None:
+        if self._misses == _PATIENCE and self._watch:
+            name = getattr(self._function, "__name__", type(self._function).__name__)
+            message = f"{name} is traced on every call: {self.trace_reason}"
+            warnings.warn(message, RetraceWarning, stacklevel=3)

@@ -6,21 +6,22 @@ Each allocation has a current value in the graph. A view reads from that, and a 
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from device_sdk import CaptureError, Device
+from device_sdk import CaptureError, Device, Stream
 from device_sdk import layout as views
 from device_sdk._native import Array, Layout, swap_tracer
 from device_sdk.runtime import placing
 from device_sdk.runtime.origins import location
-from framework_core.autograd.variable import Leaf
+from framework_core.autograd.variable import Leaf, Scaling
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operand, Value
-from framework_core.graph.numbers import Number
+from framework_core.graph.numbers import Number, Numbers
 from framework_core.tensor import Tensor
 
 
@@ -41,6 +42,8 @@ class Buffer:
     source: Any = None  # what each run reads it from: see `Tracer.bind`
     value: Value | None = None  # None until it is first used
     input: Value | None = None
+    real: Array | None = None  # what a bound phantom stands for in the call at hand
+    is_merged: bool = False  # it is now read and written as part of the allocation of `real`
 
     @property
     def is_written(self) -> bool:
@@ -62,12 +65,22 @@ class Tracer:
         self.buffers: dict[int, Buffer] = {}
         #: For each of the graph's inputs, its buffer's source, or the position of a number.
         self.sources: list[Any] = []
-        self.numbers: list[tuple[type, Callable[..., Any], tuple[Any, ...]]] = []
+        self.numbers = Numbers()
+        self._bound: dict[int, list[Buffer]] = {}  # by the allocation that they stand for
+        self.merged: dict[int, list[Buffer]] = {}  # likewise
+        self.made: list[weakref.ref[Tensor]] = []
         self._number_inputs: dict[int, Value] = {}
         #: The gradients that were read or set, as they now are; and those read, as they were.
         self.gradients: dict[Leaf, Tensor | None] = {}
         self.given_gradients: dict[Leaf, Tensor | None] = {}
-        self.ran_backward = False
+        #: The same for whether a loss scaler has unscaled them.
+        self.scalings: dict[Leaf, Scaling] = {}
+        self.given_scalings: dict[Leaf, Scaling] = {}
+        self.new_leaves: set[Leaf] = set()
+        #: Streams that the function has switched to. Its graph runs on the caller's, after them.
+        self.other_streams: set[Stream] = set()
+        self.waits = False  # whether the graph must have finished when the call returns
+        self.refusal = ""  # of the first attempt to read values
         self.oldest_node = sys.maxsize  # the time of the oldest node that backward went through
 
     @property
@@ -92,6 +105,11 @@ class Tracer:
         phantom = self.allocate(Tensor, like.device, like._layout, source)
         if like._constant:
             phantom._freeze()
+        if like._block and not like._is_phantom:
+            buffer = self.buffers[phantom._block]
+            buffer.real = like._alias()
+            self._bound.setdefault(like._block, []).append(buffer)
+            self._merge(like._block)
         assert isinstance(phantom, Tensor)
         return phantom
 
@@ -101,6 +119,8 @@ class Tracer:
         phantom = kind._phantom(device, layout)
         if phantom._block:
             self.buffers[phantom._block] = Buffer(phantom._alias(), source)
+            if isinstance(phantom, Tensor):
+                self.made.append(weakref.ref(phantom))
         return phantom
 
     def buffer(self, x: Array) -> Buffer:
@@ -112,8 +132,35 @@ class Tracer:
                     "or is sharded"
                 )
             whole = _whole(x)
-            found = self.buffers[x._block] = Buffer(whole, whole)
+            found = self.buffers[x._block] = Buffer(whole, whole, real=whole)
+            self._merge(x._block)
         return found
+
+    def _merge(self, block: int, target: Buffer | None = None) -> None:
+        """Tensors that overlap are separate inputs until one is written to, as `target` will be.
+
+        From then on all of them are views of their allocation, so each sees the others' writes.
+        """
+        if not (bound := self._bound.get(block)):
+            return
+        members: list[Any] = [*bound, *([self.buffers[block]] if block in self.buffers else ())]
+        written = (x for x in members if x is target or x.is_written)
+        if not any(x is not y and x.real._relation(y.real) for x in written for y in members):
+            return
+        self.merged.setdefault(block, []).extend(self._bound.pop(block))
+        for buffer in bound:
+            assert buffer.real is not None
+            value, buffer.value, buffer.is_merged = buffer.value, buffer.input, True
+            if value is not None and value is not buffer.input:
+                self.write(buffer.real, value)
+
+    def _resolved(self, x: Array) -> tuple[Array, Buffer]:
+        buffer = self.buffer(x)
+        if not buffer.is_merged:
+            return x, buffer
+        assert buffer.real is not None
+        x = buffer.real._view(x._layout, x._offset - buffer.whole._offset)
+        return x, self.buffer(x)
 
     def contents(self, buffer: Buffer) -> Value:
         if buffer.value is None:
@@ -134,13 +181,19 @@ class Tracer:
         graph = self.on(x.device)
         if not x._block:
             return graph.call("graph.empty", layout=x._layout)
-        buffer = self.buffer(x)
+        x, buffer = self._resolved(x)
         return graph.view(self.contents(buffer), x._layout, x._offset - buffer.whole._offset)
 
     def write(self, x: Array, value: Value) -> None:
         if not x._block:
             return
-        graph, buffer = self.on(x.device), self.buffer(x)
+        graph, given = self.on(x.device), self.buffer(x)
+        if given.real is not None:
+            self._merge(given.real._block, given)
+        x, buffer = self._resolved(x)
+        for other in (buffer, *self.merged.get(x._block, ())):
+            if other is not given:  # autograd must see the write under each name
+                other.whole._note_write()
         whole = buffer.whole._layout
         if buffer.source is not None:
             self.contents(buffer)  # which makes the input that it is stored to
@@ -153,9 +206,11 @@ class Tracer:
     def _operand(self, graph: Graph, x: Any) -> Operand:
         if isinstance(x, Array):
             return self.read(x)
-        if not isinstance(x, Number):
+        if type(x) is not Number:
             return x  # type: ignore[no-any-return]
-        position = self._own(x)._traced_value
+        if x.trace.is_over:
+            return x.value
+        position = self.numbers.position(x)
         if position not in self._number_inputs:
             self._number_inputs[position] = self.input(graph, x.kind, position)
         return self._number_inputs[position]
@@ -197,7 +252,7 @@ class Tracer:
         if x._constant and not x._is_phantom:
             with tracing(None):
                 return x._download(target)
-        value = self.buffer(x).value
+        value = self._resolved(x)[1].value
         data = self.read(_span(x)).data if value is not None else None
         if data is None:
             self.refuse_read(x)
@@ -205,27 +260,24 @@ class Tracer:
             np.frombuffer(target, np.uint8)[:] = data.host().view(np.uint8)
 
     def refuse_read(self, x: Array) -> NoReturn:
-        raise CaptureError(
+        message = (
             f"{location()}: the values of {views.describe(x._layout)} are not known while a "
             "function is captured, so it cannot branch on them, take a shape from them or move "
             "them off the device. Use `where`, or do this outside to_static."
         )
+        self.refusal = self.refusal or message
+        raise CaptureError(message)
 
     # What Python's side of a step calls.
 
-    def _own(self, number: Number) -> Number:
-        if number.trace is not self.numbers:
-            raise CaptureError(
-                f"{location()}: this number belongs to another trace, and has no value"
-            )
-        return number
+    def switch_to(self, stream: Stream) -> None:
+        self.other_streams.add(stream)
+        self.waits = True
 
-    def number(
-        self, kind: type, function: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> Number:
-        given = tuple(self._own(x) if isinstance(x, Number) else x for x in arguments)
-        self.numbers.append((kind, function, given))
-        return Number(self.numbers, len(self.numbers) - 1, kind)
+    def scaling(self, leaf: Leaf) -> Scaling:
+        if leaf not in self.scalings:
+            self.scalings[leaf] = self.given_scalings[leaf] = leaf.stored_scaling
+        return self.scalings[leaf]
 
     def gradient(self, leaf: Leaf) -> Tensor | None:
         if leaf not in self.gradients:

@@ -10,13 +10,13 @@ from framework_core.tensor import Tensor
 #: None for a leaf; else the container's class, its keys, and its items' outlines.
 Outline: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 _MAX_DEPTH = 64
-_LEAVES = frozenset((Tensor, int, float, bool, str, type(None)))  # the common ones, found quickly
+LEAVES = frozenset((Tensor, int, float, bool, str, type(None)))  # the common ones, found quickly
 
 
 def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Outline:
     """Appends the leaves, and returns all else that there is to know."""
     kind, keys = type(tree), None
-    if kind in _LEAVES:
+    if kind in LEAVES:
         leaves.append(tree)
         return None
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
@@ -32,6 +32,19 @@ def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Outline:
     if depth == _MAX_DEPTH:
         raise InvalidArgumentError(f"containers are nested more than {_MAX_DEPTH} deep")
     return kind, keys, tuple([flatten(item, leaves, depth + 1) for item in items])
+
+
+def containers(tree: Any) -> Iterator[Any]:
+    """All that `flatten` takes apart."""
+    if (outline := flatten(tree, [])) is not None:
+        yield tree
+        keys = outline[1]
+        if keys is None or isinstance(tree, dict):
+            items = tree if keys is None else tree.values()
+        else:
+            items = [getattr(tree, key) for key in keys]
+        for item in items:
+            yield from containers(item)
 
 
 def rebuild(outline: Any, leaves: Iterator[Any]) -> Any:

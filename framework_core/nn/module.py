@@ -97,6 +97,8 @@ class Module(Stateful):
             if dtype is not None and x.dtype in dtypes.FLOATS and x.dtype != dtype:
                 result = ops.cast(result, dtype=dtype)
             result.requires_grad = x.is_leaf
+            if x.is_leaf and result is not source:
+                x._tracker.is_replaced = True
             return x if result is source else result
 
         replaced(self, converted, {})

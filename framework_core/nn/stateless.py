@@ -17,6 +17,7 @@ class _Function(Module):
 
     _function: ClassVar[Any]
     _settings: ClassVar[inspect.Signature]
+    _names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
         if function is not None:
@@ -24,6 +25,7 @@ class _Function(Module):
                 inspect.signature(function).parameters if inspect.isfunction(function) else {}
             )
             cls._settings = inspect.Signature(list(declared.values())[inputs:])
+            cls._names = tuple(cls._settings.parameters)
             cls._function = staticmethod(function)
             cls.__doc__ = cls.__doc__ or f"`{function.__name__}{cls._settings}` as a module."
 
@@ -44,7 +46,7 @@ class _Function(Module):
         vars(self).update(bound.arguments)
 
     def forward(self, *inputs: Tensor) -> Any:
-        settings = {name: getattr(self, name) for name in self._settings.parameters}
+        settings = {name: getattr(self, name) for name in self._names}
         return self._function(*inputs, **settings)
 
 

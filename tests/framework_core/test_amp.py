@@ -91,3 +91,41 @@ def test_gradients_are_unscaled_once():
     scaler.scale(other * 5).backward()
     scaler.step(optimizer, optim.SGD([other], 1.0))
     assert (w.item(), other.item()) == (-3, -5)
+
+
+@pytest.mark.parametrize("capture", [lambda f: f, fc.to_static])
+@pytest.mark.parametrize("unscales", [True, False])
+def test_a_captured_pass_is_unscaled_once_as_the_factor_changes(capture, unscales):
+    w = leaf([1.0])
+    optimizer, scaler = optim.SGD([w], 0.125), amp.LossScaler(4, growth_interval=1)
+
+    @capture
+    def gradients(x):
+        optimizer.zero_grad()
+        scaler.scale(fc.sum(w * x)).backward()
+        if unscales:
+            scaler.unscale(optimizer)
+
+    for x in (1, 1, np.inf, 2, 2):
+        gradients(fc.asarray([x], dtype=w.dtype))
+        assert scaler.step(optimizer) == np.isfinite(x)
+    assert (w.item(), scaler.factor) == (0.25, 32)
+    assert getattr(gradients, "trace_count", 1) == 1
+
+
+def test_a_gradient_that_is_replaced_after_unscale_is_not_unscaled_again():
+    w = leaf([1.0])
+    optimizer, scaler = optim.SGD([w], 1.0), amp.LossScaler(8)
+    scaler.scale(fc.sum(w * 3)).backward()
+    scaler.unscale(optimizer)
+    w.grad = fc.clip(w.grad, -0.5, 0.5)
+    scaler.step(optimizer)
+    assert w.item() == 0.5
+
+
+def test_each_optimiser_unscales_by_the_factor_of_the_loss():
+    a, b, scaler = leaf([1.0]), leaf([1.0]), amp.LossScaler(8, growth_interval=1)
+    scaler.scale(fc.sum(a + b)).backward()
+    for w in (a, b):
+        scaler.step(optim.SGD([w], 1.0))
+    assert (a.item(), b.item()) == (0, 0)

@@ -6,7 +6,7 @@ from support.gradients import check_gradients, leaf
 from support.vendor import Vendor, op
 
 import framework_core as fc
-from device_sdk import UnsupportedError
+from device_sdk import CaptureError, UnsupportedError
 from framework_core.autograd import AutogradError
 from framework_core.custom import custom_op
 
@@ -157,7 +157,22 @@ def test_a_captured_step_has_the_gradients(device, defined):
     for t in RNG.standard_normal((3, 3)):
         grad = step(fc.asarray(t, device=device))
         np.testing.assert_allclose(grad.numpy(), np.cos(t) + 2 * np.sin(t))
-    assert len(calls) < 3, "a replay runs no Python"
+    assert (len(calls), step.trace_count) == ((3, 3) if defined else (0, 1)), step.trace_reason
+
+
+def test_a_captured_gradient_function_does_not_keep_old_state(device):
+    factor, x = [2.0], leaf([1, 2], device=device)
+    swish.define_gradient(lambda grad, out, x, beta: grad * factor[0])
+    f = fc.to_static(lambda x: fc.sum(swish(x)))
+    for factor[0] in (2.0, 2.0, 3.0):
+        x.grad = None
+        f(x).backward()
+        assert x.grad.tolist() == factor * 2
+    assert f.trace_count == 2
+    total = f(x)
+    factor[0] = 4.0
+    with pytest.raises(CaptureError, match="factor has changed since"):
+        total.backward()
 
 
 def test_a_name_that_a_plugin_in_use_lacks_is_refused_at_once(device):

@@ -165,16 +165,16 @@ def test_two_imports_of_the_same_memory_are_known_to_overlap(exported, target, s
     assert memory.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f], ids=["eager"])
+@pytest.mark.parametrize("wrap", [lambda f: f, fc.to_static], ids=["eager", "captured"])
 @pytest.mark.parametrize("shared", ["imported", "exported before", "exported after"])
 def test_another_librarys_write_does_not_change_a_gradient(shared, wrap):
     weight, memory = fc.ones(2), np.array([2.0, 3.0])
     weight.requires_grad = True
     x = fc.from_dlpack(memory) if shared == "imported" else fc.asarray(memory)
     memory = np.from_dlpack(x) if shared == "exported before" else memory
-    y = wrap(lambda x: fc.sum(weight * x))(x)
+    y = wrap(lambda x: fc.sum(weight * x))(x[::-1])
     memory = np.from_dlpack(x) if shared == "exported after" else memory
     assert y.item() == 5
     memory[:] = 0
     y.backward()
-    assert (x.tolist(), weight.grad.tolist()) == ([0, 0], [2, 3])
+    assert (x.tolist(), weight.grad.tolist()) == ([0, 0], [3, 2])

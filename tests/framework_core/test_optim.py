@@ -83,3 +83,12 @@ def test_an_optimiser_of_replaced_parameters_says_so():
 def test_bad_arguments_are_named(make, error, text):
     with pytest.raises(error, match=text):
         make(leaf([1.0]))
+
+
+def test_a_layer_that_was_converted_later_is_not_left_untrained():
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizer = optim.SGD([*first.parameters(), *second.parameters()], 0.1)
+    second.to(dtype=fc.float64)
+    fc.sum(second(fc.astype(first(fc.ones(2, dtype=fc.float32)), fc.float64))).backward()
+    with pytest.raises(AutogradError, match="parameter 2 would never be trained"):
+        optimizer.step()

@@ -136,10 +136,14 @@ extern _Thread_local PyObject *tracer;
 PyObject *swap_tracer(PyObject *module, PyObject *replacement);
 PyObject *current_tracer(PyObject *module, PyObject *unused);
 PyObject *array_phantom(PyTypeObject *type, PyObject *args);
-PyObject *array_embody(Array *self, PyObject *unused);
+PyObject *array_embody(Array *self, PyObject *args);
+PyObject *array_note_write(Array *self, PyObject *unused);
 static inline bool is_phantom(const Array *a) { return a->block && a->block->phantom; }
 /* For a phantom that is used outside its trace. Returns NULL. */
 PyObject *raise_phantom(void);
+
+/* guards.c */
+PyObject *first_in_doubt(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* op.c */
 /* Which of this thread's ops go to the interceptor: those on a tracked array, all, or none. */

@@ -71,6 +71,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"apply_erf", apply_erf, METH_VARARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},
       {"current_tracer", current_tracer, METH_NOARGS, NULL},
+      {"first_in_doubt", METHOD(first_in_doubt), METH_FASTCALL, NULL},
       {0},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "device_sdk._native",

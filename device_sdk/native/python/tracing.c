@@ -23,10 +23,26 @@ PyObject *array_phantom(PyTypeObject *type, PyObject *args) {
   return array_new(type, device, layout, block, -layout->low);
 }
 
-PyObject *array_embody(Array *self, PyObject *unused) {
-  if (!is_phantom(self)) Py_RETURN_NONE;
-  host_stream *stream = host_current_stream(self->device->host);
-  CALL_DEVICE(self->device, host_embody(stream, self->block, &error));
+PyObject *array_embody(Array *self, PyObject *args) {
+  Array *real;
+  if (!PyArg_ParseTuple(args, "O!", &ArrayType, &real)) return NULL;
+  if (!is_phantom(self) || real->device != self->device ||
+      !layout_equal(real->layout, self->layout)) {
+    return raise_error("InvalidArgumentError", "only a phantom can become an array like itself");
+  }
+  host_resource *phantom = self->block;
+  self->block = host_retain(real->block);
+  self->offset = real->offset;
+  host_drop(phantom);
+  if (array_tracker(real)) {
+    Py_XSETREF(self->base, (Array *)Py_NewRef(real->base ? real->base : real));
+    Py_CLEAR(self->tracker);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject *array_note_write(Array *self, PyObject *unused) {
+  array_count_write(self);
   Py_RETURN_NONE;
 }
 

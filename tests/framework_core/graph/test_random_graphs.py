@@ -34,7 +34,7 @@ def check(seed, device, *, static=True):
             np.testing.assert_allclose(x.numpy(), y, rtol=1e-4, atol=2e-5, strict=True)
         for i, j in np.ndindex(len(results), len(got)):
             assert (got[i]._block == got[j]._block) == (owner(wanted[i]) is owner(wanted[j]))
-    assert not static or run.trace_count == 1
+    assert not static or run.trace_count == 1, run.trace_reason
 
 
 def owner(array):

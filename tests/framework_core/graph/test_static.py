@@ -34,11 +34,8 @@ def leaf(values):
 
 
 def test_a_function_is_traced_once_for_each_signature():
-    calls = []
-
     @fc.to_static
     def f(x, power):
-        calls.append(x.shape)
         return fc.exp(x) * power
 
     for values, power in [
@@ -54,7 +51,7 @@ def test_a_function_is_traced_once_for_each_signature():
         result = f(fc.asarray(values), power)
         close(result, np.exp(values) * power)
         assert np.signbit(result.numpy()).all() == np.signbit(power)
-    assert len(calls) == f.trace_count == 5
+    assert f.trace_count == 5
 
 
 def test_the_cache_forgets_the_signature_used_longest_ago():
@@ -417,7 +414,7 @@ def train(capture, make_optimiser, half=None):
 def test_a_whole_training_step_is_one_graph(make_optimiser, half, tolerance):
     _, expected, state = train(lambda f: f, make_optimiser, half)
     step, losses, captured = train(fc.to_static, make_optimiser, half)
-    assert step.trace_count == 1
+    assert step.trace_count == 1, step.trace_reason
     np.testing.assert_allclose(losses, expected, rtol=tolerance)
     for name, x in state.items():
         np.testing.assert_allclose(captured[name], x, rtol=tolerance, atol=tolerance, err_msg=name)
