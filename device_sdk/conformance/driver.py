@@ -165,13 +165,16 @@ class Driver(Arena):
             raise CaseFailed(f"{slot} left its sink's text without a NUL")
         return Answer(status, ffi.string(text).decode(errors="replace"), sink.correlation_id)
 
-    def call(self, table: Any, slot: str, *arguments: Any, correlation_id: int = 0) -> None:
-        """Calls a function that must succeed, unless it is optional."""
+    def call(
+        self, table: Any, slot: str, *arguments: Any, correlation_id: int = 0,
+        may_decline: bool = False,
+    ) -> None:  # fmt: skip
+        """Calls a function that must succeed, unless it is optional or may decline."""
         optional = ffi.typeof(table) is ffi.typeof("dsdk_memory_table *")
         if optional and not getattr(table, slot):
             raise CaseUnsupported(f"the plugin has no {slot}")
         status, text, _ = self.attempt(table, slot, *arguments, correlation_id=correlation_id)
-        if optional and status == C.DSDK_UNSUPPORTED:
+        if (optional or may_decline) and status == C.DSDK_UNSUPPORTED:
             raise CaseUnsupported(f"{slot}: {text}")
         if status != C.DSDK_OK:
             raise CaseFailed(f"{slot} returned {status_name(status)}: {text or 'no text'}")

@@ -53,7 +53,7 @@ class Session:
         self.dropped = 0  # as the last collect said
 
     def start(self, capacity: int = _AMPLE) -> None:
-        self.driver.call(self.table, "start", self.device.handle, capacity)
+        self.driver.call(self.table, "start", self.device.handle, capacity, may_decline=True)
 
     def stop(self) -> None:
         self.driver.call(self.table, "stop", self.device.handle)

@@ -628,7 +628,8 @@ typedef struct dsdk_profiler_table {
   uint32_t reserved;
 
   /* Records the work that is queued from now on, on every stream, and forgets any older record.
-   * At most `capacity` records wait to be collected; further ones are dropped and counted. */
+   * At most `capacity` records wait to be collected; further ones are dropped and counted.
+   * A device that has no timer answers DSDK_UNSUPPORTED. */
   dsdk_status (*start)(dsdk_device *device, uint64_t capacity, dsdk_sink *sink);
   /* Work that is queued from now on is not recorded. Records stay until they are collected. */
   dsdk_status (*stop)(dsdk_device *device, dsdk_sink *sink);

@@ -112,6 +112,18 @@ def indexing(driver, dtype):
             check(driver, "scatter_add", [x, chosen, updates], expected, dtype, out=x, axis=axis)
 
 
+def many_updates(driver, dtype):
+    """Enough that the gpu variant sorts them: in two lines, and in one that columns share."""
+    count = 4200
+    for layout, shape in enumerate([(count, 2), (count, 5)] if dtype.kind != "b" else []):
+        x, updates = views((70, shape[1]), dtype)[layout], views(shape, dtype, low=-1, high=2)[0]
+        indices = rng.integers(-70, 70, (count, 2 - layout))
+        indices[rng.random(indices.shape) < (0.5, 0.99)[layout]] = 0
+        indices, expected = np.broadcast_to(indices, shape), wide(x).copy()
+        np.add.at(expected, (indices, np.arange(shape[1])), wide(updates))
+        check(driver, "scatter_add", [x, indices, updates], expected, dtype, axis=0)
+
+
 def bad_indices(driver, dtype):
     x, indices = draw((5,), dtype), np.array([0, 5, -6, 2**40, -(2**63)])
     for op in ["gather", "scatter"] + ["scatter_add"] * (dtype.kind != "b"):
@@ -150,6 +162,10 @@ def products(driver, dtype):
     for turn, (m, k, n) in enumerate(shapes):
         a, b = (views(s, dtype, low=-1, high=2)[turn % 3] for s in [(m, k), (k, n)])
         check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
+    for layout in range(2):  # aligned vectors along either axis, and terms in several shares
+        a, b = (draw(s, dtype, -1, 2) for s in [(2, 12, 524), (2, 524, 8)])
+        a, b = (x.swapaxes(1, 2).copy().swapaxes(1, 2) if layout else x for x in (a, b))
+        check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
     a, b = draw((2, 5, 3), dtype), np.broadcast_to(draw((6, 3), dtype).T, (2, 3, 6))
     check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype, out=views((2, 5, 6), dtype)[2])
     for m, weight in zip((1, 9, 2), views((7, 70), dtype, low=-1, high=2), strict=True):
@@ -175,7 +191,7 @@ def layers(driver, dtype):
 def attention(driver, dtype):
     """The sizes pass one chunk in each direction, and the mask hides all of the first chunk."""
     sizes = [(18, 19, 3, 5), (1, 135, 18, 19), (2, 131, 2, 3), (1, 3, 130, 131), (5, 2, 130, 131)]
-    sizes += [(5, 0, 2, 3), (1, 0, 2, 3), (5, 3, 0, 2)]
+    sizes += [(5, 0, 2, 3), (1, 0, 2, 3), (5, 3, 0, 2), (5, 520, 2, 3), (1, 520, 2, 5)]
     for turn, (q, k, d, e) in enumerate(sizes if dtype in dtypes.FLOATS else ()):
         layout, causal, batch = (2, 0, 1, 0)[turn % 4], turn == 0, (2,) * (turn < 2)
         shapes = [(q, d), (k, d), (k, e), (q, e)]
@@ -271,9 +287,21 @@ def pooling(driver, dtype):
         as_the_catalogue(driver, "avg_pool2d_grad", [grad], layout, input_size=(5, 35), **keywords)
 
 
+def large_windows(driver, dtype):
+    """The gpu variant splits their taps into shares, of which the first lies on padding."""
+    if dtype in dtypes.FLOATS:
+        x = draw((1, 2, 60, 67), dtype, -1, 2)
+        window = {"kernel_size": (65, 66), "stride": 1, "padding": (5, 0, 0, 0)}
+        grad = draw(as_the_catalogue(driver, "max_pool2d", [x], 0, **window), dtype)
+        as_the_catalogue(driver, "max_pool2d_grad", [x, grad], 0, **window)
+        as_the_catalogue(driver, "avg_pool2d", [x], 0, **window)
+        inputs = [x, draw((2, 1, 65, 66), dtype, -1, 2), draw((2,), dtype)]
+        as_the_catalogue(driver, "conv2d", inputs, 0, padding=(5, 0, 0, 0), groups=2)
+
+
 FAMILIES = [
-    elementwise, movement, random_bits, indexing, bad_indices, reductions, products, layers,
-    attention, chains, normalisation, convolutions, pooling,
+    elementwise, movement, random_bits, indexing, many_updates, bad_indices, reductions, products,
+    layers, attention, chains, normalisation, convolutions, pooling, large_windows,
 ]  # fmt: skip
 
 

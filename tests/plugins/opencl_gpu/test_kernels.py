@@ -5,8 +5,9 @@ import functools
 import math
 
 import numpy as np
+import pyopencl as cl
 import pytest
-from device_sdk_opencl_gpu.kernels import KERNELS, sources
+from device_sdk_opencl_gpu.kernels import KERNELS
 from plugins.opencl_gpu.driver import Driver
 
 import framework_core as fc
@@ -70,8 +71,8 @@ def test_an_operand_that_spans_2_to_the_31_gets_64_bit_indices():
 
 
 def test_a_kernel_that_needs_a_smaller_work_group_gets_one(monkeypatch):
-    monkeypatch.setattr(sources, "_largest_group", lambda device, kernel: 200)
     driver, x = Driver(variant="gpu"), np.arange(1000, dtype=np.float32)
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda kernel, query, device: 200)
     cases.check(driver, "negative", [x], -x, x.dtype)
     assert [program.group for program in driver.device.programs.values()] == [128]
 

@@ -114,7 +114,8 @@ DEFINE_ACCESS(ulong)
 /* For operands that cannot be host scalars. */
 #define LOAD_ONE(name, at) load_one(ELEMENTS(STORED, name) + (at))
 
-/* The first `count` elements of `x`, and then `padding`. */
+/* The first `count` elements of `x`, and then `padding`. Unsigned, for the fault that
+ * conversions.cl describes. */
 INLINE value_v padded(value_v x, int count, value_v padding) {
-  return count == WIDTH ? x : (POSITIONS < (mask_v)((MASK)count) ? x : padding);
+  return count == WIDTH ? x : (AS(BITS, POSITIONS) < (bits_v)((BITS)count) ? x : padding);
 }

@@ -35,7 +35,7 @@ INLINE mask_v shifts_out(value_v count) {
 #endif
 
 INLINE value_v apply(int op, value_v a, value_v b, value_v c) {
-  switch (op) {
+  switch (ONLY_OP < 0 ? op : ONLY_OP) {
     case OP_ADD: return WRAPPING(a, +, b);
     case OP_SUBTRACT: return WRAPPING(a, -, b);
     case OP_MULTIPLY: return WRAPPING(a, *, b);
@@ -54,9 +54,9 @@ INLINE value_v apply(int op, value_v a, value_v b, value_v c) {
     case OP_ISNAN: return IS_NAN(a) ? ONE : ZERO;
     case OP_NEGATIVE: return -a;
     case OP_ABS: return fabs(a);
-    case OP_DIVIDE: return a / b;
-    case OP_SQRT: return sqrt(a);
-    case OP_RSQRT: return ONE / sqrt(a);
+    case OP_DIVIDE: return divide(a, b);
+    case OP_SQRT: return square_root(a);
+    case OP_RSQRT: return divide(ONE, square_root(a));
     case OP_FLOOR: return floor(a);
     case OP_CEIL: return ceil(a);
     case OP_TRUNC: return trunc(a);

@@ -30,18 +30,18 @@ INLINE void multiply(local value_v *results, bool fresh, value_v fade, global co
 }
 
 KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(residual),
-                   OPERAND(out), constant AttentionPlan *plan) {
+                   OPERAND(out), OPERAND(partials), constant AttentionPlan *plan) {
   local value_v queries[CHUNK], weights[CHUNK], sums[CHUNK];
   Task task = find_task(plan, WIDTH);
   value_v peak = SPLAT(-INFINITY), total = 0;
 
-  index_t first = 0;
+  index_t first = task.begin;
   do {
-    int keys = SMALLER(task.keys - first, CHUNK);
+    int keys = SMALLER(task.end - first, CHUNK);
     index_t start = 0;
     do {
       int depth = SMALLER(plan->depth - start, CHUNK);
-      FOR_OWN(i, first == 0 || plan->depth > CHUNK ? depth : 0) {
+      FOR_OWN(i, first == task.begin || plan->depth > CHUNK ? depth : 0) {
         index_t at = task.query + (start + i) * plan->query.column;
         queries[i] = READ(query, at, plan->query.row, task.queries);
       }
@@ -68,16 +68,24 @@ KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), 
     MEET;
     total *= fade;
     for (int i = 0; i < keys; i++) total += weights[i];
-    multiply(sums, first == 0, fade, ELEMENTS(STORED, value) + task.value + first * plan->value.row,
-             plan->value.column, plan->value.row, task.columns, weights, keys);
+    multiply(sums, first == task.begin, fade,
+             ELEMENTS(STORED, value) + task.value + first * plan->value.row, plan->value.column,
+             plan->value.row, task.columns, weights, keys);
     MEET;
     first += CHUNK;
-  } while (first < task.keys);
+  } while (first < task.end);
 
+  if (plan->shares > 1) {
+    FOR_OWN(i, task.columns) {
+      keep(PASS(partials), task, task.left + i, PARTIAL_PITCH, task.queries, sums[i]);
+    }
+    keep_weights(plan, PASS(partials), task, peak, total);
+    return;
+  }
   if (plan->keys == 0) total = 1;
   FOR_OWN(i, task.columns) {
     index_t at = task.residual + i * plan->residual.column;
-    value_v result = sums[i] / total + READ(residual, at, plan->residual.row, task.queries);
+    value_v result = divide(sums[i], total) + READ(residual, at, plan->residual.row, task.queries);
     WRITE(out, task.out + i * plan->out.column, plan->out.row, task.queries, result);
   }
 }

@@ -14,16 +14,16 @@ INLINE value_v fold_lanes(value_v x, bool largest) {
 }
 
 KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(residual),
-                  OPERAND(out), constant AttentionPlan *plan) {
+                  OPERAND(out), OPERAND(partials), constant AttentionPlan *plan) {
   local value_v weights[IN_VECTORS(CHUNK)], sums[IN_VECTORS(CHUNK)];
   local value_t *each = (local value_t *)weights;
   Task task = find_task(plan, 1);
   value_v peak = SPLAT(-INFINITY), total = 0;
   FOR_OWN(i, IN_VECTORS(task.columns)) sums[i] = 0;
 
-  index_t first = 0;
+  index_t first = task.begin;
   do {
-    int keys = SMALLER(task.keys - first, CHUNK);
+    int keys = SMALLER(task.end - first, CHUNK);
     FOR_OWN(i, keys) {
       index_t row = task.key + (first + i) * plan->key.row;
       value_v terms = 0;
@@ -61,13 +61,20 @@ KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), O
     }
     MEET;
     first += CHUNK;
-  } while (first < task.keys);
+  } while (first < task.end);
 
   total = plan->keys == 0 ? SPLAT(1) : fold_lanes(total, false);
+  if (plan->shares > 1) {
+    FOR_OWN(i, IN_VECTORS(task.columns)) {
+      keep(PASS(partials), task, task.left + i * WIDTH, 1, LEFT(task.columns, i), sums[i]);
+    }
+    keep_weights(plan, PASS(partials), task, peak, total);
+    return;
+  }
   FOR_OWN(i, IN_VECTORS(task.columns)) {
     int count = LEFT(task.columns, i);
     index_t at = task.residual + i * WIDTH * plan->residual.column;
-    value_v result = sums[i] / total + READ(residual, at, plan->residual.column, count);
+    value_v result = divide(sums[i], total) + READ(residual, at, plan->residual.column, count);
     WRITE(out, task.out + i * WIDTH * plan->out.column, plan->out.column, count, result);
   }
 }

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable
-from device_sdk_opencl_gpu.kernels import sources, steps
+from device_sdk_opencl_gpu.kernels import shares, sources, steps
 from device_sdk_opencl_gpu.kernels.space import Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 from device_sdk_opencl_gpu.runtime.profile import Profile
@@ -37,10 +38,19 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     source = _source(device.profile, name, computed.itemsize)
     program = sources.program(device, source, out.dtype, call)
     tasks = ceil_div(rows.extent, together) * ceil_div(columns.extent, source.constants["CHUNK"])
-    items, operands = batch.runs * tasks * program.group, (*range(5), steps.OUT)
-    return steps.executable(
-        device, call, [steps.step(device, program, name, items, operands, plan)]
-    )
+    items, operands = batch.runs * tasks * program.group, (*range(5), steps.OUT, steps.WORKSPACE)
+    if shares.serialises(device.profile, items, depth):
+        raise UnsupportedError("a query is too long for one work-item")
+    partials = batch.runs * rows.extent * (columns.extent + 2)
+    share, count = keys, 1
+    if device.profile.variant == "gpu":
+        share, count = shares.split(device.profile, items, partials, keys)
+    plan += [share, count]
+    made = [steps.step(device, program, name, items * count, operands, plan)]
+    if count == 1:
+        return steps.executable(device, call, made)
+    made.append(steps.independent(device, program, "join_shares", out.size, operands[4:], plan))
+    return steps.executable(device, call, made, count * partials * computed.itemsize)
 
 
 KERNELS = steps.kernels(["attention"], _prepare)

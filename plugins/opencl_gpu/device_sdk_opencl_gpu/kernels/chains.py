@@ -94,24 +94,27 @@ def _generate(graph: Graph) -> str:
         else f"LOAD_BITS({bits[i]}, in{i}, {next(slots)})"
         for i, x in enumerate(graph.inputs)
     ]
-    libraries: dict[tuple[tuple[str, ...], sources.DType], str] = {}
+    libraries: dict[tuple[tuple[str, ...], sources.DType, int], str] = {}
 
-    def library(files: tuple[str, ...], dtype: sources.DType) -> str:
-        return libraries.setdefault((files, dtype), f"_{len(libraries)}")
+    def library(files: tuple[str, ...], dtype: sources.DType, op: int) -> str:
+        return libraries.setdefault((files, dtype, op), f"_{len(libraries)}")
 
     for node in graph.nodes:
         expressions.append(_expression(node.call, [f"v{x}" for x in node.inputs], library))
     body = [f"RUN({bank});" for bank in _banks(graph)]
     body += [f"VECTOR({bits[i]}) v{i} = {text};" for i, text in enumerate(expressions)]
     names = [f"out{i}" for i in range(len(stores))] + [f"in{i}" for i in range(len(graph.inputs))]
-    lines = [sources.instance(*key, suffix) for key, suffix in libraries.items()]
+    lines = [
+        sources.instance(files, dtype, suffix, ONLY_OP=op)
+        for (files, dtype, op), suffix in libraries.items()
+    ]
     lines.append(f"#define PARAMETERS {', '.join(f'OPERAND({name})' for name in names)}")
     lines.append(" \\\n  ".join(["#define BODY", *body, *stores]))
     return "\n".join(lines)
 
 
 def _expression(
-    call: Call, inputs: Sequence[str], library: Callable[[tuple[str, ...], sources.DType], str]
+    call: Call, inputs: Sequence[str], library: Callable[[tuple[str, ...], sources.DType, int], str]
 ) -> str:
     """The bits of a node's output. `library` gives the suffix of the functions for a dtype."""
     op, dtype, result = _OPS[call.op], steps.required(call, 1)[0].dtype, call.outputs[0].dtype
@@ -120,9 +123,9 @@ def _expression(
     if op == "where":
         return f"WHERE({sources.stored_type(result)}, {', '.join(inputs)})"
     if op == "cast":
-        suffix = library(("conversions.cl",), dtype)
+        suffix = library(("conversions.cl",), dtype, -1)
         return f"to_{result.name}{suffix}(widen{suffix}({inputs[0]}))"
-    suffix = library(elementwise.files(op, dtype), dtype)
+    suffix = library(elementwise.files(op, dtype), dtype, elementwise.OPS.index(op))
     operands = [f"widen{suffix}({x})" for x in inputs] + [f"SPLAT{suffix}(0)"] * (3 - len(inputs))
     applied = f"apply{suffix}(OP_{op.upper()}, {', '.join(operands)})"
     return f"narrow{suffix}({applied})" if result == dtype else f"CONVERT(uchar, {applied})"

@@ -14,8 +14,17 @@ INLINE VECTOR(ushort) to_int16(value_v x) { return WRAPPED(ushort, int, x); }
 INLINE VECTOR(ushort) to_uint16(value_v x) { return to_int16(x); }
 INLINE VECTOR(uint) to_int32(value_v x) { return WRAPPED(uint, int, x); }
 INLINE VECTOR(uint) to_uint32(value_v x) { return CONVERT(uint, x); }
+#if IS_SIGNED && !IS_INT64
+/* Mesa 22.3 compares an int that has become a long wrongly with a constant, as the next op of a
+ * chain may. So the sign is extended by arithmetic. */
+INLINE VECTOR(ulong) to_int64(value_v x) {
+  return CONVERT(ulong, to_uint32(x) ^ 0x80000000u) - 0x80000000ul;
+}
+INLINE VECTOR(ulong) to_uint64(value_v x) { return to_int64(x); }
+#else
 INLINE VECTOR(ulong) to_int64(value_v x) { return WRAPPED(ulong, long, x); }
 INLINE VECTOR(ulong) to_uint64(value_v x) { return CONVERT(ulong, x); }
+#endif
 INLINE VECTOR(ushort) to_float16(value_v x) { return float16_bits(CONVERT(float, x)); }
 INLINE VECTOR(ushort) to_bfloat16(value_v x) { return bfloat16_bits(CONVERT(float, x)); }
 INLINE VECTOR(uint) to_float32(value_v x) { return AS(uint, CONVERT(float, x)); }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable, Tensor
-from device_sdk_opencl_gpu.kernels import sources, steps, windows
+from device_sdk_opencl_gpu.kernels import shares, sources, steps, windows
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
 from device_sdk_opencl_gpu.kernels.windows import Layer, WindowAxis, strides_of
@@ -19,10 +19,6 @@ TILES = {
     "cpu": Tiles(group=1, span=32, rows=6, vectors=8, depth=128),
 }
 _PLACE_BYTES = 32  # with 64-bit indices
-_SHORTEST_SHARE = 256  # terms that are worth a second launch
-_LONGEST_SHARE = 8192  # terms, past which rounding errors call for more shares
-_MOST_SHARES = 256
-_MOST_PARTIALS = 2**24
 _MOST_PHASES = 1024
 
 
@@ -84,13 +80,6 @@ def reach(tensor: Tensor) -> list[int]:
     return [sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)]
 
 
-def share_of(profile: Profile, items: int, outputs: int, terms: int) -> int:
-    """How many terms each work-group takes."""
-    wanted = max(profile.parallelism // items, terms // _LONGEST_SHARE)
-    shares = min(wanted, terms // _SHORTEST_SHARE, _MOST_SHARES, _MOST_PARTIALS // outputs)
-    return max(ceil_div(terms, max(shares, 1)), 1)
-
-
 def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]) -> Executable:
     """In all three ops the second input is the factor, and the first has the images."""
     variant, itemsize = device.profile.variant, sources.computed(layer.x.dtype).itemsize
@@ -106,17 +95,16 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
         height, width = even_tile(device.profile, program, tiles, rows)
         items = groups * ceil_div(rows, height) * ceil_div(columns.runs, width) * program.group
         outputs = groups * rows * columns.runs
-        share = share_of(device.profile, items, outputs, terms.runs)
-        shares = max(ceil_div(terms.runs, share), 1)
+        share, count = shares.split(device.profile, items, outputs, terms.runs)
 
         plan = [*columns.fields(), *terms.fields(), groups, rows, *product.origin]
         plan += [*product.groups.strides, *product.rows.strides, product.top, product.left]
         plan += [*product.images.shape[2:], *reach(product.images), product.along_terms]
-        plan += [height, width, share, shares]
-        made.append(steps.step(device, program, "convolve", items * shares, (1, 0, *results), plan))
-        if shares > 1:
+        plan += [height, width, share, count]
+        made.append(steps.step(device, program, "convolve", items * count, (1, 0, *results), plan))
+        if count > 1:
             made.append(steps.independent(device, program, "sum_shares", outputs, results, plan))
-            partials = max(partials, shares * outputs)
+            partials = max(partials, count * outputs)
     return steps.executable(device, layer.call, made, partials * itemsize)
 
 

@@ -19,7 +19,8 @@ _COSTLY_FOR_FLOATS = (
 )
 # fmt: on
 OPS = _CHEAP + _COSTLY_FOR_FLOATS
-CONSTANTS = sources.numbered("OP", OPS)
+#: A chain sets ONLY_OP in each instance of `apply`, so that its other cases are never compiled.
+CONSTANTS = sources.numbered("OP", OPS) | {"ONLY_OP": -1}
 
 
 def files(op: str, dtype: sources.DType) -> tuple[str, ...]:

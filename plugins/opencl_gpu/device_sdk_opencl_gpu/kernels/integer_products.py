@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from device_sdk.plugin import Call, Executable, Tensor
-from device_sdk_opencl_gpu.kernels import convolution, packing, products, sources, steps
+from device_sdk_opencl_gpu.kernels import convolution, packing, products, shares, sources, steps
 from device_sdk_opencl_gpu.kernels.quantisation import FLOAT32, flip
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
@@ -87,19 +87,18 @@ def _tiled(
             width //= 2
     items = stacked * ceil_div(results.runs, width) * program.group
     outputs = call.outputs[0].size
-    share = convolution.share_of(profile, items, outputs, product.terms)
-    shares = max(ceil_div(product.terms, share), 1)
+    share, count = shares.split(profile, items, outputs, product.terms)
 
     plan = [*product.layer, *matrices.fields(), *Space(product.columns, 1).fields()]
     plan += [*results.fields(), rows, *product.rows.strides, product.is_convolution]
     plan += [product.along_terms, height, width]
     operands = [*_operands(call, product.is_convolution), WORKSPACE]
-    launches = [(share, shares, 0)] + [(0, 1, shares)] * (shares > 1)
+    launches = [(share, count, 0)] + [(0, 1, count)] * (count > 1)
     made = [
         steps.step(device, program, "integer_product", items * x[1], operands, [*plan, *x])
         for x in launches
     ]
-    return steps.executable(device, call, made, 4 * shares * outputs if shares > 1 else 0)
+    return steps.executable(device, call, made, 4 * count * outputs if count > 1 else 0)
 
 
 def _multiply(device: OpenCLDevice, call: Call) -> Executable:
@@ -136,7 +135,9 @@ def _convolve(device: OpenCLDevice, call: Call) -> Executable:
     fields = _layer(call, terms, layer)
     results = [Axis(out.shape[i], (y[i], added[i], 0, 0)) for i in (0, 2, 3)]
 
-    if convolution.is_depthwise(layer) and images.size:
+    count = Space(terms, 1).runs
+    is_long = shares.serialises(device.profile, out.size, count)
+    if convolution.is_depthwise(layer) and images.size and not is_long:
         program = layer.program(device, _DEPTHWISE, FLOAT32)
         axes = [
             Axis(result.extent, (*result.strides, 0, *column.strides[1:]))
@@ -153,7 +154,6 @@ def _convolve(device: OpenCLDevice, call: Call) -> Executable:
     source, tiles = _source(device.profile)
     rows = Axis(filters, (y[1], added[1], weight[0], 0))
     stack = Axis(groups, (*(filters * stride for stride in rows.strides[:3]), channels * x[1]))
-    count = Space(terms, 1).runs
     product = _Product(fields, count, [stack], simplify(columns), simplify(results), rows, True)
     return _tiled(device, call, layer.program(device, source, FLOAT32), tiles, product)
 

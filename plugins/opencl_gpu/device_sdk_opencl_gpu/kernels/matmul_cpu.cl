@@ -61,13 +61,13 @@ INLINE void multiply_row(local value_v *block, global const STORED *a, index_t k
   }
 }
 
-KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, constant MatmulPlan *plan) {
+KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(unused), constant MatmulPlan *plan) {
   local value_v panel[DEPTH * VECTORS];
   local value_v sums[SPAN * BLOCK];
 #if IS_FLOAT16
   local value_v converted[ROWS * ROW_VECTORS];
 #endif
-  Tile tile = find_tile(plan);
+  Tile tile = find_tile(plan, get_group_id(0));
   index4 k_strides = EACH(plan->k_strides);
   index_t a_stride = plan->m_strides.s0;
 

@@ -30,7 +30,7 @@ KERNEL softmax(OPERAND(x), OPERAND(out), constant SoftmaxPlan *plan) {
   }
   sum = fold_row(teams, team, FOLD_SUM, sum, scratch);
 
-  value_v normaliser = plan->logarithmic ? log(sum) : SPLAT(1) / sum;
+  value_v normaliser = plan->logarithmic ? log(sum) : divide(SPLAT(1), sum);
   FOR_TURNS(turn, team, teams) {
     Run run = find_terms(teams, team, turn);
     value_v shifted = LOAD(x, run, s0) - peak;
@@ -55,7 +55,7 @@ KERNEL layer_norm(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
     Run run = find_terms(teams, team, turn);
     sum = accumulate(FOLD_SUM, sum, LOAD(x, run, s0), run.count);
   }
-  value_v mean = fold_row(teams, team, FOLD_SUM, sum, scratch) / length;
+  value_v mean = divide(fold_row(teams, team, FOLD_SUM, sum, scratch), length);
 
   sum = 0;
   FOR_TURNS(turn, team, teams) {
@@ -63,10 +63,10 @@ KERNEL layer_norm(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
     value_v centred = LOAD(x, run, s0) - mean;
     sum = accumulate(FOLD_SUM, sum, centred * centred, run.count);
   }
-  value_v variance = fold_row(teams, team, FOLD_SUM, sum, scratch) / length;
+  value_v variance = divide(fold_row(teams, team, FOLD_SUM, sum, scratch), length);
 
   BITS epsilon = upsample((uint)plan->epsilon_words[1], (uint)plan->epsilon_words[0]);
-  value_v scale = SPLAT(1) / sqrt(variance + JOIN(as_, VALUE)(epsilon));
+  value_v scale = divide(SPLAT(1), square_root(variance + JOIN(as_, VALUE)(epsilon)));
   FOR_TURNS(turn, team, teams) {
     Run run = find_terms(teams, team, turn);
     value_v y = (LOAD(x, run, s0) - mean) * scale;

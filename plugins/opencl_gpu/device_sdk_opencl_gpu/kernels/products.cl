@@ -49,18 +49,19 @@ typedef struct {
   index_t panel_stride; /* in b, from one tile's columns to the next's; see packing.py */
   index_t residual_m_stride, residual_n_stride;
   index_t activation;
+  index_t share, shares; /* of the terms; see matmul_gpu.cl */
 } MatmulPlan;
 
 typedef struct {
   index4 at; /* of the tile's first row and column */
   index_t residual_at;
+  index_t row, left;     /* the same as positions; rows are counted over all matrices */
   index_t rows, columns; /* that lie within the matrix */
 } Tile;
 
-INLINE Tile find_tile(constant MatmulPlan *plan) {
+INLINE Tile find_tile(constant MatmulPlan *plan, index_t number) {
   index_t across = (plan->n + plan->tile_columns - 1) / plan->tile_columns;
   index_t down = (plan->m + plan->tile_rows - 1) / plan->tile_rows;
-  index_t number = get_group_id(0);
   index_t left = number % across * plan->tile_columns;
   index_t top = number / across % down * plan->tile_rows;
   Tile tile;
@@ -69,6 +70,8 @@ INLINE Tile find_tile(constant MatmulPlan *plan) {
   rightwards.s1 = number % across * plan->panel_stride;
   tile.at += top * EACH(plan->m_strides) + rightwards;
   tile.residual_at = top * plan->residual_m_stride + left * plan->residual_n_stride;
+  tile.row = number / across / down * plan->m + top;
+  tile.left = left;
   tile.rows = SMALLER(plan->m - top, plan->tile_rows);
   tile.columns = SMALLER(plan->n - left, plan->tile_columns);
   return tile;

@@ -1,18 +1,22 @@
 """Matrix products: products.cl, with matmul_gpu.cl or matmul_cpu.cl."""
 
+import math
+
 import pyopencl as cl
 
 from device_sdk.plugin import Call, Executable, Launch, Operand, Tensor
-from device_sdk_opencl_gpu.kernels import packing, sources, steps, teams
+from device_sdk_opencl_gpu.kernels import packing, shares, sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, broadcast, ceil_div, simplify
-from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT
+from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
 DEFAULT_TILES = {
-    "gpu": Tiles(group=256, span=16, rows=4, vectors=1, depth=16),
+    "gpu": Tiles(group=256, span=16, rows=8, vectors=2, depth=8),
     "cpu": Tiles(group=1, span=44, rows=6, vectors=1, depth=128),
 }
+_FEW_ROWS = 2  # for each item of a GPU, in a product that is too small for its usual tiles
+_ITEM_WEIGHT = 4  # a GPU holds that many times fewer of the product's items, for their registers
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh")
 ACTIVATION_CONSTANTS = sources.numbered("ACTIVATION", ACTIVATIONS)
 _CONSTANTS = teams.CONSTANTS | ACTIVATION_CONSTANTS
@@ -39,19 +43,45 @@ def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
         if profile.variant == "cpu":
             elements = (tiles.depth + rows) * columns + tiles.rows * max(tiles.depth, width)
         else:
-            elements = tiles.depth * (rows + columns + 2 * width)
-        if elements * itemsize < profile.local_memory or tiles.depth == 1:
+            elements = 2 * tiles.depth * (ceil_div(rows, width) * width + columns + 2 * width)
+        smaller = _smaller(profile.variant, tiles, width)
+        if elements * itemsize < profile.local_memory or smaller == tiles:
             return tiles
-        span = ceil_div(tiles.span, 2) if profile.variant == "cpu" else tiles.span
-        tiles = tiles._replace(span=span, depth=tiles.depth // 2)
+        tiles = smaller
+
+
+def _smaller(variant: str, tiles: Tiles, width: int) -> Tiles:
+    def halved(*fields: str) -> Tiles:
+        return tiles._replace(**{field: ceil_div(getattr(tiles, field), 2) for field in fields})
+
+    if variant == "cpu":
+        return halved("span", "depth") if tiles.depth > 1 else tiles
+    if tiles.depth > width:  # a slice is whole vectors deep
+        return halved("depth")
+    return halved("rows", "vectors") if tiles.rows * tiles.vectors > 1 else halved("group", "span")
+
+
+def _tiles_for(device: OpenCLDevice, out: Tensor, terms: int, itemsize: int) -> Tiles:
+    """A GPU takes low tiles where high ones would be half empty, or too few to keep it busy."""
+    profile = device.profile
+    tuned = device.tuned_tiles if itemsize == 4 else None  # the search runs in float32
+    tiles = fitted(profile, tuned or DEFAULT_TILES[profile.variant], itemsize)
+    if profile.variant == "cpu":
+        return tiles
+    (*batch, m, n), (rows, columns) = out.shape, _tile_shape("gpu", tiles, profile.width(itemsize))
+    groups = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)
+    groups *= shares.split(profile, groups * tiles.group * _ITEM_WEIGHT, out.size, terms)[1]
+    is_small = 2 * m <= rows or groups < profile.compute_units
+    return tiles._replace(rows=min(tiles.rows, _FEW_ROWS)) if is_small else tiles
 
 
 def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Executable:
     (a, b), out, variant = steps.required(call, 2), call.outputs[0], device.profile.variant
     dtype = sources.wrapping(out.dtype)
     itemsize = sources.computed(dtype).itemsize
-    tuned = device.tuned_tiles if itemsize == 4 else None  # the search runs in float32
-    tiles = fitted(device.profile, tiles or tuned or DEFAULT_TILES[variant], itemsize)
+    tiles = fitted(
+        device.profile, tiles or _tiles_for(device, out, a.shape[-1], itemsize), itemsize
+    )
     shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
     source = sources.Source(files(variant), _CONSTANTS | shape, group=tiles.group)
     program = sources.program(device, source, dtype, call)
@@ -69,12 +99,26 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
 
     def tiled(n: Axis, k: Axis, panel_stride: int) -> Executable:
         stack = Space(simplify(batch), 1)
-        groups = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns)
-        plan = [*stack.fields(), m.extent, n.extent, k.extent]
-        plan += [*m.strides[:4], *n.strides[:4], *k.strides[:4], rows, columns, panel_stride]
-        plan += [m.strides[4], n.strides[4], activation]
-        step = steps.step(device, program, "matmul", groups * program.group, operands, plan)
-        return steps.executable(device, call, [step])
+        items = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns) * program.group
+        vectors = stack.runs * m.extent * ceil_div(n.extent, program.width)
+        share, count = k.extent, 1
+        if variant == "gpu":
+            share, _ = shares.split(device.profile, items * _ITEM_WEIGHT, out.size, k.extent)
+            share = ceil_div(share, tiles.depth) * tiles.depth  # which keeps the reads aligned
+            count = ceil_div(k.extent, share)
+
+        def plan(*tile: int) -> list[int]:
+            sizes = [*stack.fields(), m.extent, n.extent, k.extent]
+            strides = [*m.strides[:4], *n.strides[:4], *k.strides[:4]]
+            return [*sizes, *strides, *tile, m.strides[4], n.strides[4], activation, share, count]
+
+        given, fields = (*operands, WORKSPACE), plan(rows, columns, panel_stride)
+        made = [steps.step(device, program, "matmul", items * count, given, fields)]
+        if count == 1:
+            return steps.executable(device, call, made)
+        fields = plan(1, program.width, 0)
+        made.append(steps.independent(device, program, "add_products", vectors, given[2:], fields))
+        return steps.executable(device, call, made, count * vectors * program.width * itemsize)
 
     is_thin = min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0
     if is_thin:

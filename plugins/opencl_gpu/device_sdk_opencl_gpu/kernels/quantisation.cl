@@ -11,7 +11,7 @@ KERNEL quantize(OPERAND(out), OPERAND(x), OPERAND(scale), OPERAND(zero),
   FOR_RUNS(number, plan->space.runs) {
     Run run = find_run(&plan->space, number);
     short_v zeros = flipped(LOAD_BITS(uchar, zero, run, s3), plan->flip);
-    value_v scales = padded(LOAD(scale, run, s2), run.count, SPLAT(1));
+    value_v scales = LOAD(scale, run, s2);
     STORE_BITS(uchar, out, run, s0, quantised(LOAD(x, run, s1), scales, zeros, plan->flip));
   }
 }
@@ -56,8 +56,8 @@ KERNEL choose_scale(OPERAND(x), OPERAND(scale), OPERAND(zero), OPERAND(partials)
   conclude(teams, team, FOLD_MAX, &above, PASS(partials), scratch);
   if (!conclude(teams, team, FOLD_MAX, &below, partials_buffer, second, scratch)) return;
   float range = above.s0 + below.s0;
-  float step = range < 255 * FLT_MIN ? 1 : divide_exactly(range, 255);
+  float step = range < 255 * FLT_MIN ? 1 : divide(SPLAT(range), SPLAT(255)).s0;
   *ELEMENTS(float, scale) = step;
-  float origin = divide_exactly(below.s0, step); /* from 0 to 255, or NaN */
+  float origin = divide(below, SPLAT(step)).s0; /* from 0 to 255, or NaN */
   *ELEMENTS(uchar, zero) = IS_NAN(origin) ? 0 : (uchar)as_uint(origin + ROUNDER);
 }

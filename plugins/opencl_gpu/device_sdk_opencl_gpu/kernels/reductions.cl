@@ -24,7 +24,7 @@ KERNEL reduce(OPERAND(x), OPERAND(out), OPERAND(partials), constant ReducePlan *
                                         : read_terms(teams, team, plan->fold, PASS(x));
   if (!conclude(teams, team, plan->fold, &total, PASS(partials), scratch)) return;
 #if IS_FLOAT
-  if (plan->averages) total /= SPLAT(plan->term_count);
+  if (plan->averages) total = divide(total, SPLAT(plan->term_count));
 #endif
   STORE(out, team.output, s1, total);
 }

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
-import pyopencl as cl
 
 from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Tensor
@@ -26,12 +25,13 @@ _FLOAT_TYPES = {4: "float", 8: "double"}
 _LARGE = 2**30
 _MOST_PROGRAMS = 512  # that a device keeps for reuse; an executable keeps its own
 
+_FOR_EACH_DTYPE = ("types.cl", "division.cl")
 _DEFINED = re.compile(r"^#define (\w+)|^typedef .* (\w+);|^INLINE \S+ (\w+)\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Source:
-    files: tuple[str, ...]  # after types.cl and access.cl
+    files: tuple[str, ...]  # after _FOR_EACH_DTYPE and access.cl
     constants: Mapping[str, int] = field(default_factory=dict)
     group: int | None = None  # instead of the device's usual work-group size
     generated: str = ""  # text that comes before `files`
@@ -91,9 +91,10 @@ def program(
 
 
 @functools.cache
-def instance(files: tuple[str, ...], dtype: DType, suffix: str) -> str:
-    """types.cl and `files` for another dtype of a program, with `suffix` on all their names."""
-    whole = "\n".join([*_defines(_type_definitions(dtype)), *map(text, ("types.cl", *files))])
+def instance(files: tuple[str, ...], dtype: DType, suffix: str, **constants: int) -> str:
+    """The types and `files` for another dtype of a program, with `suffix` on all their names."""
+    defines = _defines(_type_definitions(dtype) | constants)
+    whole = "\n".join([*defines, *map(text, _FOR_EACH_DTYPE + files)])
     names = {"".join(groups) for groups in _DEFINED.findall(whole)}
     return re.sub(r'(?<!")\b\w+', lambda word: word[0] + suffix * (word[0] in names), whole)
 
@@ -119,23 +120,20 @@ def _build(
             **_type_definitions(dtype),
             **source.constants,
             "HAS_FLOAT64": int(profile.has_float64),
+            "ROUNDS_CORRECTLY": int(profile.rounds_correctly),
             "INDEX": "long" if wide else "int",
             "MAX_AXES": MAX_AXES,
             "WIDTH": width,
             "STINT": profile.stint,
             "GROUP": group,
         }
-        lines = [*_defines(definitions), text("types.cl"), text("access.cl"), source.generated]
-        lines += map(text, source.files)
+        lines = [*_defines(definitions), *map(text, (*_FOR_EACH_DTYPE, "access.cl"))]
+        lines += [source.generated, *map(text, source.files)]
         kernels, binary = programs.build(device.context, "\n".join(lines), device.cache, offered)
-        if group == 1 or all(group <= _largest_group(device, k) for k in kernels.values()):
+        allowed = min(programs.largest_group(device.context, k) for k in kernels.values())
+        if group <= allowed:
             return Program(kernels, group, width, np.int64 if wide else np.int32, binary)
-        group //= 2
-
-
-def _largest_group(device: OpenCLDevice, kernel: cl.Kernel) -> int:
-    query = cl.kernel_work_group_info.WORK_GROUP_SIZE
-    return cast(int, kernel.get_work_group_info(query, device.found.device))
+        group = allowed
 
 
 @functools.cache

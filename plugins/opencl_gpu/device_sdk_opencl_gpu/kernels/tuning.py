@@ -19,9 +19,9 @@ from device_sdk_opencl_gpu.runtime.profile import Tiles
 #: The search tries each row's settings in turn, on the best tiles so far.
 _CHOICES: dict[str, list[tuple[tuple[str, ...], list[tuple[int, ...]]]]] = {
     "gpu": [
-        (("rows", "vectors"), [(2, 1), (8, 1), (4, 2), (8, 2)]),
+        (("rows", "vectors"), [(2, 1), (4, 1), (8, 1), (4, 2)]),
         (("group", "span"), [(64, 8), (128, 8), (128, 16), (256, 32)]),
-        (("depth",), [(8,), (32,)]),
+        (("depth",), [(16,), (32,)]),
     ],
     "cpu": [
         (("rows", "vectors"), [(2, 1), (4, 1), (5, 1), (8, 1), (12, 1), (6, 2), (12, 2)]),
@@ -57,7 +57,7 @@ def _decoded(entry: bytes | None, variant: str) -> Tiles | None:
         for field, values in zip(fields, zip(*settings, strict=True), strict=True):
             largest[field] = max(largest[field], *values)
     sound = all(type(n) is int and 0 < n <= largest[key] for key, n in tiles._asdict().items())
-    return tiles if sound else None
+    return tiles if sound and tiles.depth % 4 == 0 else None
 
 
 def _search(device: OpenCLDevice) -> Tiles:
@@ -109,17 +109,21 @@ class _Trial:
         matrix = Tensor(self._a.dtype, (size, size), (size, 1), 4)
         self._call = Call("dsdk.matmul", (matrix, matrix), (matrix,), {})
         self._stream = device.create_stream()
-        *inputs, out, workspace = (Operand(memory, 0, None) for memory in (a, b, self._out, None))
-        self._launch = Launch(self._stream, 0, inputs, [out], workspace)
+        self._operands = [Operand(memory, 0, None) for memory in (a, b, self._out)]
 
     def seconds(self, tiles: Tiles) -> float:
         """The best of a few runs. Infinite if the result is wrong."""
         executable, queue = products.prepare(self._device, self._call, tiles), self._stream.queue
+        room = cl.Buffer(
+            self._device.context, cl.mem_flags.READ_WRITE, max(executable.workspace_size, 1)
+        )
+        *inputs, out = self._operands
+        launch = Launch(self._stream, 0, inputs, [out], Operand(room, 0, None))
         self._stream.fill(0, self._out, 0, 0, self._out.size)
         times = []
         for _ in range(6):
             start = time.perf_counter()
-            executable.launch(self._launch)
+            executable.launch(launch)
             queue.finish()
             times.append(time.perf_counter() - start)
         result = np.empty_like(self._a)

@@ -14,6 +14,9 @@ typedef struct {
   index_t lines, lines_per_row, spacing;
   Strides in, weight, out; /* each along its four axes */
   index_t bias_stride;
+  index_t share, shares; /* of a window's taps, which a GPU splits where they are many */
+  index_t reads_partials;
+  index_t first_partial; /* the winners may lie before it */
 } WindowPlan;
 
 #define AT(strides, a, b, c, d) \
@@ -83,55 +86,98 @@ INLINE index_t winner_at(constant WindowPlan *plan, Line line, index_t row, inde
   return WIDTH + (line.plane * plan->down.windows + row) * plan->across.windows + column;
 }
 
-/* `kind` is a constant wherever this is inlined. */
-INLINE void slide_line(constant WindowPlan *plan, int kind, Line line, OPERAND(x), OPERAND(weight),
-                       OPERAND(bias), OPERAND(out)) {
+/* What some of a window's taps come to. Where they are compared, `winners` has the tap of the first
+ * maximum, or -1 while all were padding. */
+typedef struct {
+  value_v result;
+  mask_v winners;
+} Partial;
+
+INLINE void challenge(Partial *best, value_v values, mask_v taps, mask_v present) {
+  mask_v wins = (values > best->result) | (IS_NAN(values) & ~IS_NAN(best->result));
+  wins = (wins | (best->winners < (mask_v)0)) & present;
+  best->result = wins ? values : best->result;
+  best->winners = wins ? taps : best->winners;
+}
+
+/* Takes in one share of the taps. `kind` is a constant wherever this is inlined. */
+INLINE void read_taps(constant WindowPlan *plan, int kind, Line line, index_t share, Partial *made,
+                      OPERAND(x), OPERAND(weight)) {
   WindowAxis down = plan->down, across = plan->across;
   bool compares = kind == KIND_MAX || kind == KIND_WINNER;
   index_t channel = kind == KIND_FILTER ? line.channel / plan->multiplier : line.channel;
-  value_v result = SPLAT(compares ? -INFINITY : 0);
-  mask_v winners = -1;
-  for (index_t ky = 0; ky < down.taps; ky++) {
+  index_t begin = share * plan->share, end = begin + plan->share;
+  index_t ky = share > 0 ? begin / across.taps : 0;
+  for (; ky < down.taps && ky * across.taps < end; ky++) {
     index_t y = line.row * down.stride + ky * down.dilation - down.before;
     if (!IS_WITHIN(y, down.pixels)) continue;
-    index_t at = AT(plan->in, line.image, channel, y, 0);
+    index_t at = AT(plan->in, line.image, channel, y, 0), passed = ky * across.taps;
+    index_t last = SMALLER(across.taps, end - passed);
     value_v sum = 0; /* of one row, since a window may be a whole image */
-    for (index_t kx = 0; kx < across.taps; kx++) {
+    for (index_t kx = begin > passed ? begin - passed : 0; kx < last; kx++) {
       index_t first = line.column * across.stride + kx * across.dilation - across.before;
       value_v pixels = load_row(plan, line, PASS(x), at, first, across.stride, across.pixels);
       if (compares) {
-        index_v columns = first + line.lanes * across.stride;
-        mask_v wins =
-            (pixels > result) | (IS_NAN(pixels) & ~IS_NAN(result)) | (winners < (mask_v)0);
-        wins &= CONVERT(MASK, IS_WITHIN(columns, across.pixels));
-        result = wins ? pixels : result;
-        winners = wins ? (mask_v)(ky * across.taps + kx) : winners;
+        index_v inside = IS_WITHIN(first + line.lanes * across.stride, across.pixels);
+        challenge(made, pixels, (mask_v)(passed + kx), CONVERT(MASK, inside));
       } else if (kind == KIND_FILTER) {
         sum += pixels * LOAD_ONE(weight, AT(plan->weight, line.channel, 0, ky, kx));
       } else {
         sum += pixels;
       }
     }
-    if (!compares) result += sum;
+    if (!compares) made->result += sum;
+  }
+}
+
+/* `number` counts the lines of one share after another. */
+INLINE void slide_line(constant WindowPlan *plan, int kind, index_t number, OPERAND(x),
+                       OPERAND(weight), OPERAND(bias), OPERAND(out), OPERAND(partials)) {
+  bool compares = kind == KIND_MAX || kind == KIND_WINNER;
+  bool is_split = STINT == 1 && plan->shares > 1;
+  index_t share = is_split ? number / plan->lines : 0;
+  Line line =
+      find_line(plan, number - share * plan->lines, plan->down.windows, plan->across.windows);
+  global Partial *kept = ELEMENTS(Partial, partials) + plan->first_partial;
+  Partial made = {SPLAT(compares ? -INFINITY : 0), (mask_v)(-1)};
+  if (is_split && plan->reads_partials) {
+    for (index_t i = 0; i < plan->shares; i++) {
+      Partial part = kept[i * plan->lines + number];
+      if (compares) {
+        challenge(&made, part.result, part.winners, part.winners >= (mask_v)0);
+      } else {
+        made.result += part.result;
+      }
+    }
+  } else {
+    read_taps(plan, kind, line, share, &made, PASS(x), PASS(weight));
+    if (is_split) {
+      kept[number] = made;
+      return;
+    }
   }
 
-  if (kind == KIND_MEAN) result /= divisors(plan, line.row, line.column + line.lanes);
+  value_v result = made.result;
+  if (kind == KIND_MEAN) {
+    result = divide(result, divisors(plan, line.row, line.column + line.lanes));
+  }
   if (kind == KIND_FILTER && bias_buffer) {
     result += LOAD_ONE(bias, line.channel * plan->bias_stride);
   }
   if (kind == KIND_WINNER) {
     index_t at = winner_at(plan, line, line.row, line.column);
-    JOIN(store_, BITS)(PASS(out), at, 1, line.count, AS(BITS, winners));
+    JOIN(store_, BITS)(PASS(out), at, 1, line.count, AS(BITS, made.winners));
   } else {
     store_line(plan, line, PASS(out), result);
   }
 }
 
 /* A result for each window. For KIND_WINNER it is the tap of the first maximum. */
-KERNEL slide(OPERAND(x), OPERAND(weight), OPERAND(bias), OPERAND(out), constant WindowPlan *plan) {
-#define SLIDE(kind) slide_line(plan, kind, line, PASS(x), PASS(weight), PASS(bias), PASS(out))
-  FOR_RUNS(number, plan->lines) {
-    Line line = find_line(plan, number, plan->down.windows, plan->across.windows);
+KERNEL slide(OPERAND(x), OPERAND(weight), OPERAND(bias), OPERAND(out), OPERAND(partials),
+             constant WindowPlan *plan) {
+#define SLIDE(kind) \
+  slide_line(plan, kind, number, PASS(x), PASS(weight), PASS(bias), PASS(out), PASS(partials))
+  FOR_RUNS(number, plan->lines * (plan->reads_partials ? 1 : plan->shares)) {
     switch (plan->kind) {
       case KIND_MAX: SLIDE(KIND_MAX); break;
       case KIND_WINNER: SLIDE(KIND_WINNER); break;
@@ -141,24 +187,37 @@ KERNEL slide(OPERAND(x), OPERAND(weight), OPERAND(bias), OPERAND(out), constant 
   }
 }
 
-/* Pixels that are a stride apart meet the same taps, in neighbouring windows. */
+/* Pixels that are a stride apart meet the same taps, in neighbouring windows. The search for those
+ * goes through the windows that span the first pixel, or through the taps where they are fewer. */
 typedef struct {
-  index_t first, end; /* of the windows that span the first pixel; the first may not exist */
+  index_t first, end; /* of the turns; the first window may not exist */
   index_t distance;   /* of that pixel from the start of window 0 */
 } Meetings;
 
 INLINE Meetings find_meetings(WindowAxis axis, index_t pixel, int count) {
-  Meetings found = {1 - count, 0, pixel + axis.before};
-  index_t past = found.distance + (count - 1) * axis.stride - (axis.taps - 1) * axis.dilation;
-  if (past > 0) found.first += (past - 1) / axis.stride + 1;
-  found.end = found.distance / axis.stride + 1;
-  found.end = SMALLER(found.end, axis.windows);
+  Meetings found = {0, 0, pixel + axis.before};
+  index_t reach = found.distance + (count - 1) * axis.stride;
+  if (axis.dilation > axis.stride) {
+    index_t past = found.distance - (axis.windows - 1) * axis.stride;
+    if (past > 0) found.first = (past - 1) / axis.dilation + 1;
+    found.end = SMALLER(reach / axis.dilation + 1, axis.taps);
+  } else {
+    index_t past = reach - (axis.taps - 1) * axis.dilation;
+    found.first = 1 - count + (past > 0 ? (past - 1) / axis.stride + 1 : 0);
+    found.end = SMALLER(found.distance / axis.stride + 1, axis.windows);
+  }
   return found;
 }
 
-/* The tap with which a window meets the first pixel, or -1 if that lies between two. */
-INLINE index_t tap_of(WindowAxis axis, Meetings meetings, index_t window) {
-  index_t distance = meetings.distance - window * axis.stride;
+/* The tap that meets the first pixel in this turn, and its `window`; or -1 if none does. */
+INLINE index_t tap_of(WindowAxis axis, Meetings meetings, index_t turn, index_t *window) {
+  if (axis.dilation > axis.stride) {
+    index_t distance = meetings.distance - turn * axis.dilation;
+    *window = distance / axis.stride;
+    return *window * axis.stride == distance ? turn : -1;
+  }
+  index_t distance = meetings.distance - turn * axis.stride;
+  *window = turn;
   if (axis.dilation < 2) return distance;
   return distance % axis.dilation == 0 ? distance / axis.dilation : -1;
 }
@@ -181,7 +240,8 @@ INLINE value_v shares_of(constant WindowPlan *plan, Line line, index_t row, inde
     return winners == (bits_v)(ky * plan->across.taps + kx) ? sum : SPLAT(0);
   }
   index_v columns = column + line.lanes;
-  return sum / where_inside(IS_WITHIN(columns, length), divisors(plan, row, columns), SPLAT(1));
+  return divide(sum,
+                where_inside(IS_WITHIN(columns, length), divisors(plan, row, columns), SPLAT(1)));
 }
 
 /* The gradient of `slide` for each pixel. `other` is the weight, or the winners. */
@@ -192,10 +252,10 @@ KERNEL spread(OPERAND(grad), OPERAND(other), OPERAND(out), constant WindowPlan *
     Meetings down = find_meetings(plan->down, line.row, 1);
     Meetings across = find_meetings(plan->across, line.column, line.count);
     value_v sum = 0;
-    for (index_t row = down.first; row < down.end; row++) {
-      index_t ky = tap_of(plan->down, down, row);
-      for (index_t column = across.first; ky >= 0 && column < across.end; column++) {
-        index_t kx = tap_of(plan->across, across, column);
+    for (index_t i = down.first; i < down.end; i++) {
+      index_t row, ky = tap_of(plan->down, down, i, &row);
+      for (index_t j = across.first; ky >= 0 && j < across.end; j++) {
+        index_t column, kx = tap_of(plan->across, across, j, &column);
         if (kx >= 0) sum += shares_of(plan, line, row, column, ky, kx, PASS(grad), PASS(other));
       }
     }

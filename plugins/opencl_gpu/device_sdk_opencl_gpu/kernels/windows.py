@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable, Tensor
-from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk_opencl_gpu.kernels import shares, sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
@@ -86,21 +86,39 @@ class Layer(NamedTuple):
         return -top * strides[2] - left * strides[3], -top, -left
 
 
-def _step(
-    device: OpenCLDevice, layer: Layer, name: str, kind: str, operands: Sequence[int]
-) -> Step:
-    source, out = (layer.x, layer.y) if name == "slide" else (layer.y, layer.x)
-    if math.prod(axis.taps for axis in layer.axes) >= 2**31:
+def _steps(
+    device: OpenCLDevice,
+    layer: Layer,
+    name: str,
+    kind: str,
+    operands: Sequence[int],
+    start: int = 0,
+) -> tuple[list[Step], int]:
+    """The steps, and the size of the workspace, whose first `start` bytes are taken."""
+    slides = name == "slide"
+    source, out = (layer.x, layer.y) if slides else (layer.y, layer.x)
+    taps = math.prod(axis.taps for axis in layer.axes)
+    if taps >= 2**31:
         raise UnsupportedError("a window has 2^31 taps or more")
     program, length = layer.program(device, _SOURCE), out.shape[3]
-    spacing = 1 if name == "slide" else min(layer.axes[1].stride, length)
+    spacing = 1 if slides else min(layer.axes[1].stride, length)
     per_row = spacing * ceil_div(length, spacing * program.width)
     runs = math.prod(out.shape[:3]) * per_row
+    share, count = taps, 1
+    if slides and shares.serialises(device.profile, runs, taps):
+        share, count = shares.split(device.profile, runs, 2 * runs * program.width, taps)
     plan = [field for axis in layer.axes for field in axis]
     plan += [_KINDS.index(kind), out.shape[1], layer.y.shape[1] // layer.x.shape[1]]
     plan += [runs, per_row, spacing]
     plan += [*strides_of(source), *strides_of(layer.weight), *strides_of(out), layer.bias_stride]
-    return steps.independent(device, program, name, runs, operands, plan)
+
+    partial_size = 2 * program.width * sources.computed(out.dtype).itemsize
+    first, given = ceil_div(start, partial_size), (*operands, *[WORKSPACE] * slides)
+    made = [
+        steps.independent(device, program, name, n, given, [*plan, share, count, reads, first])
+        for n, reads in [(runs * count, False)] + [(runs, True)] * (count > 1)
+    ]
+    return made, (first + runs * count) * partial_size if count > 1 else start
 
 
 def _kind(call: Call) -> str:
@@ -112,35 +130,36 @@ def _kind(call: Call) -> str:
 
 def _pool(device: OpenCLDevice, call: Call) -> Executable:
     layer = Layer(call, steps.required(call, 1)[0], call.outputs[0])
-    step = _step(device, layer, "slide", _kind(call), (0, ABSENT, ABSENT, OUT))
-    return steps.executable(device, call, [step])
+    made = _steps(device, layer, "slide", _kind(call), (0, ABSENT, ABSENT, OUT))
+    return steps.executable(device, call, *made)
 
 
 def _average_grad(device: OpenCLDevice, call: Call) -> Executable:
     layer = Layer(call, call.outputs[0], steps.required(call, 1)[0])
     return steps.executable(
-        device, call, [_step(device, layer, "spread", _kind(call), (0, ABSENT, OUT))]
+        device, call, *_steps(device, layer, "spread", _kind(call), (0, ABSENT, OUT))
     )
 
 
 def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
     x, grad = steps.required(call, 2)
     forward, backward = Layer(call, x, grad), Layer(call, call.outputs[0], grad)
-    find = _step(device, forward, "slide", "winner", (0, ABSENT, ABSENT, WORKSPACE))
-    spread = _step(device, backward, "spread", "max", (1, WORKSPACE, OUT))
     itemsize = sources.computed(x.dtype).itemsize
-    winners = grad.size + 2 * device.profile.width(itemsize)
-    return steps.executable(device, call, [find, spread], winners * itemsize)
+    winners = (grad.size + 2 * device.profile.width(itemsize)) * itemsize
+    operands = (0, ABSENT, ABSENT, WORKSPACE)
+    find, size = _steps(device, forward, "slide", "winner", operands, winners)
+    spread, _ = _steps(device, backward, "spread", "max", (1, WORKSPACE, OUT))
+    return steps.executable(device, call, find + spread, size)
 
 
 def depthwise(device: OpenCLDevice, layer: Layer) -> Executable:
     operands = (0, 1, 2 if layer.bias else ABSENT, OUT)
-    return steps.executable(device, layer.call, [_step(device, layer, "slide", "filter", operands)])
+    return steps.executable(device, layer.call, *_steps(device, layer, "slide", "filter", operands))
 
 
 def depthwise_input_grad(device: OpenCLDevice, layer: Layer) -> Executable:
     return steps.executable(
-        device, layer.call, [_step(device, layer, "spread", "filter", (0, 1, OUT))]
+        device, layer.call, *_steps(device, layer, "spread", "filter", (0, 1, OUT))
     )
 
 

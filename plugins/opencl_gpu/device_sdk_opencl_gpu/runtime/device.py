@@ -1,5 +1,6 @@
 """An open device: a context, its memory and its programs."""
 
+import dataclasses
 import threading
 from collections.abc import Hashable
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from device_sdk import OutOfMemoryError
+from device_sdk import OutOfMemoryError, UnsupportedError
 from device_sdk.plugin import Device, DeviceType, Host, QueuedError, Submission, TraceRecord
-from device_sdk_opencl_gpu.runtime import health, limits
+from device_sdk_opencl_gpu.runtime import health, limits, programs
 from device_sdk_opencl_gpu.runtime.cache import Cache
 from device_sdk_opencl_gpu.runtime.copies import Copies
 from device_sdk_opencl_gpu.runtime.discovery import Found
@@ -39,6 +40,9 @@ class OpenCLDevice(Device[cl.Buffer]):
         self.is_cpu = found.type == DeviceType.CPU
         self.profile = Profile.of(found.device, settings)
         self.context = cl.Context([found.device])
+        if self.profile.variant == "gpu":
+            limit = min(self.profile.max_group, programs.group_limit(self.context, self.cache))
+            self.profile = dataclasses.replace(self.profile, max_group=limit)
         self.programs: dict[Hashable, Program] = {}
         self._buffer_lock = threading.RLock()
         self.build_lock = threading.Lock()
@@ -132,6 +136,8 @@ class OpenCLDevice(Device[cl.Buffer]):
         on.stream.fill(on.correlation_id, dst, offset, value, size)
 
     def start_profiling(self, capacity: int) -> None:
+        if not self.found.device.profiling_timer_resolution:  # its events have made-up times
+            raise UnsupportedError("the OpenCL driver has no timer")
         self._recorder = Recorder(capacity)
         self._shared.record_with(self._recorder)
 

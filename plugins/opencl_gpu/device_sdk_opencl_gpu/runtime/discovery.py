@@ -8,6 +8,7 @@ import pyopencl as cl
 from device_sdk import PluginLoadError
 from device_sdk.plugin import DeviceInfo, DeviceType
 from device_sdk_opencl_gpu.runtime import environment, health
+from device_sdk_opencl_gpu.runtime.profile import has_float64
 
 _NO_RUNTIME = (
     f"no OpenCL device was found. Install your GPU's driver. For the CPU, {health.INSTALL}"
@@ -53,7 +54,7 @@ class Found:
             alignment=max(device.mem_base_addr_align // 8, 1),
             max_allocation=device.max_mem_alloc_size,
             flushes_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
-            has_float64="cl_khr_fp64" in device.extensions.split(),
+            has_float64=has_float64(device),
         )
 
 

@@ -18,6 +18,15 @@ class Tiles(NamedTuple):
     depth: int
 
 
+def rounds_correctly(device: cl.Device) -> bool:
+    """Whether float32 division and square root can be built to round as in IEEE 754."""
+    return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
+def has_float64(device: cl.Device) -> bool:
+    return "cl_khr_fp64" in device.extensions.split()
+
+
 @dataclass(frozen=True)
 class Profile:
     variant: str  # "gpu": many narrow work-items that cooperate. "cpu": few wide ones, each alone.
@@ -25,6 +34,7 @@ class Profile:
     max_group: int  # a power of two
     local_memory: int
     has_float64: bool
+    rounds_correctly: bool
     always_index_64: bool
 
     @classmethod
@@ -32,14 +42,16 @@ class Profile:
         variant = settings.variant
         if variant == "auto":
             is_cpu = device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU
-            variant = "cpu" if is_cpu else "gpu"
+            # A CPU without vectors, such as Mesa's llvmpipe, runs work-items in lanes like a GPU.
+            variant = "cpu" if is_cpu and device.native_vector_width_float > 1 else "gpu"
         max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
         return cls(
             variant,
             device.max_compute_units,
             1 << max_group.bit_length() - 1,
             device.local_mem_size,
-            "cl_khr_fp64" in device.extensions.split(),
+            has_float64(device),
+            rounds_correctly(device),
             settings.index_bits == "64",
         )
 
