@@ -215,6 +215,8 @@ class Clone:
                 pass  # test_packaging.py installs the SDK, and looks for these extras in it
             case ["device-sdk", "install-pocl"]:
                 pass  # `make test` starts with it
+            case ["python", "benchmarks/gpu_machine.py", _] as words:  # it needs a GPU
+                self.run(*words, "--help")
             case ["make", target]:  # these run the tests, or all the benchmarks
                 run("make", "--dry-run", target, cwd=ROOT)
             case ["pytest", *arguments]:  # they are part of this suite: some must be selected
