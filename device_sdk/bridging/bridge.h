@@ -46,8 +46,9 @@ typedef struct bridge_table {
   void (*pop_stream)(bridge_stream *stream);
   /* Reports a failure of this thread's work that nothing has yet reported. */
   dsdk_status (*wait_stream)(bridge_stream *stream, uint64_t timeout_ns);
-  /* For a wait that the user did not ask for: it leaves failures with the values that have them. */
-  dsdk_status (*finish_stream)(bridge_stream *stream);
+  /* For a wait that the user did not ask for: it leaves failures with the values that have them.
+   * It asks `stops`, which may be NULL, now and then, and fails at once if that says yes. */
+  dsdk_status (*finish_stream)(bridge_stream *stream, int (*stops)(void));
 
   dsdk_status (*record_event)(bridge_stream *stream, bridge_event **event);
   void (*destroy_event)(bridge_event *event);

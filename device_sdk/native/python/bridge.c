@@ -146,9 +146,20 @@ static dsdk_status wait_stream(host_stream *stream, uint64_t timeout_ns) {
   RETURN_UNLOCKED(stream->device, host_stream_wait(stream, timeout_ns, for_wait(timeout_ns)));
 }
 
-static dsdk_status finish_stream(host_stream *stream) {
-  RETURN_UNLOCKED(stream->device,
-                  host_stream_finish(stream, HOST_FOR_EVER, for_wait(HOST_FOR_EVER)));
+static bool ask_to_stop(host_error *error) { return (*(int (**)(void))error->caller)(); }
+
+static dsdk_status finish_unless_stopped(host_stream *stream, int (*stops)(void)) {
+  host_error error; /* `stops` may call this table, and so reset `last` */
+  host_error_init(&error);
+  error.interrupted = stops ? ask_to_stop : NULL;
+  error.caller = &stops;
+  dsdk_status status = host_stream_finish(stream, HOST_FOR_EVER, &error);
+  if (status != DSDK_OK) strcpy(last.text, error.text);
+  return status;
+}
+
+static dsdk_status finish_stream(host_stream *stream, int (*stops)(void)) {
+  RETURN_UNLOCKED(stream->device, finish_unless_stopped(stream, stops));
 }
 
 static dsdk_status record_event(host_stream *stream, host_resource **event) {

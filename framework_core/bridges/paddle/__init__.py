@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 import sysconfig
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,25 +15,19 @@ from types import SimpleNamespace
 
 from device_sdk import Device, InvalidArgumentError, PluginLoadError, UnsupportedError, bridging
 from device_sdk.runtime import discovery, origins
+from device_sdk.runtime.plugin import Plugin
 from framework_core.bridges import building
 from framework_core.bridges.paddle import calls, kernels
+from framework_core.bridges.paddle.kernels.checks import Refusal
 
 __all__ = ["kernel_counts", "register"]
 
 _TESTED = ("3.3",)
 #: Paddle reads these as its own devices.
 _TAKEN = ("cpu", "gpu", "xpu", "ipu", "cuda", "dcu")
-_FLAGS = {
-    # One allocator for each device, whatever the stream, which the shim then replaces.
-    "FLAGS_use_system_allocator": "1",
-    # The shim falls back itself, since Paddle's way is silent, and wrong on a view.
-    "FLAGS_enable_api_kernel_fallback": "0",
-    # A program runs on its caller's thread, whose fallback policy and source line then hold.
-    "FLAGS_enable_pir_in_executor_trace_run": "1",
-    "FLAGS_new_executor_serial_run": "1",
-}
+_ROOT = "CUSTOM_DEVICE_ROOT"
 
-_state = SimpleNamespace(device=None, shim=None, rows=())
+_state = SimpleNamespace(plugin=None, shim=None, rows=())
 
 
 def register(name: str | os.PathLike[str] | Device, /) -> str:
@@ -41,12 +36,12 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
     `name` is a plugin's name or file, or one of its devices. A process can register one plugin,
     and only before it imports paddle.
     """
-    device = name if isinstance(name, Device) else discovery.open_target(os.fspath(name), {})
-    plugin = device._plugin
-    if _state.device is not None:
-        if _state.device._plugin is not plugin:
+    device = _default_device(name)
+    plugin, index = device._plugin, device.index
+    if _state.plugin is not None:
+        if _state.plugin is not plugin:
             raise UnsupportedError(
-                f"{_state.device._plugin} is registered with Paddle, and a process has room for one"
+                f"{_state.plugin} is registered with Paddle, and a process has room for one"
             )
         return str(plugin.name)
     if "paddle" in sys.modules:
@@ -56,20 +51,20 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
         )
     if plugin.name in _TAKEN:
         raise InvalidArgumentError(f"Paddle has a device named {plugin.name}; rename the plugin")
-    library = _build(building.find("paddle", "paddlepaddle", _TESTED))
-    devices = [plugin.device(index) for index in range(plugin.device_count)]
-    offer = (plugin.name, bridging.bridge_table_address(), [(x, x._address) for x in devices])
-    with _offering(offer, library.parent):
+    framework = building.find("paddle", "paddlepaddle", _TESTED)
+    library = _build(framework)
+    offer = (plugin.name, bridging.bridge_table_address(), plugin.device_count, index)
+    with _offering(offer, library, framework):
         paddle = importlib.import_module("paddle")
     if plugin.name not in (paddle.device.get_all_custom_device_type() or ()):
         raise PluginLoadError(f"Paddle {paddle.__version__} did not load {library}")
     paddle.set_device("cpu")  # until the kernels are there
     shim = ctypes.PyDLL(str(library))
     atexit.register(shim.dsdk_paddle_close)
-    _state.rows = _add_kernels(shim, plugin.name)
-    _state.device, _state.shim = device, shim
+    _state.rows = _add_kernels(shim, plugin)
+    _state.plugin, _state.shim = plugin, shim
     origins.skip_package("paddle")
-    paddle.set_device(f"{plugin.name}:{devices.index(device)}")
+    paddle.set_device(f"{plugin.name}:{index}")
     return plugin.name
 
 
@@ -81,6 +76,28 @@ def kernel_counts() -> dict[str, int]:
     for name, count in _state.shim.dsdk_paddle_counts():
         counts[name] += count
     return dict(counts)
+
+
+def _default_device(name: str | os.PathLike[str] | Device) -> Device:
+    """The only one that is opened now. Paddle's launcher gives each rank its own by a flag."""
+    if isinstance(name, Device):
+        return name
+    target = os.fspath(name)
+    if discovery.is_path(target):
+        target = discovery.registry.add_file(target)
+    elif discovery.split_device(target)[1] is not None:
+        return discovery.get_device(target)
+    flag = f"FLAGS_selected_{target}s"
+    selected = os.environ.get(flag, "").partition(",")[0].strip()
+    if selected and not selected.isdecimal():
+        raise InvalidArgumentError(f"{flag} must list device indices, not {selected!r}")
+    return discovery.get_device(f"{target}:{selected}" if selected else target)
+
+
+def _open(plugin: Plugin, index: int) -> Device:
+    """With the options that are set for it, unless the plugin was made outside the registry."""
+    is_listed = any(source.plugin is plugin for source in discovery.registry.sources())
+    return discovery.get_device(f"{plugin}:{index}") if is_listed else plugin.device(index)
 
 
 def _build(paddle: building.Framework) -> Path:
@@ -97,34 +114,46 @@ def _build(paddle: building.Framework) -> Path:
 
 
 @contextlib.contextmanager
-def _offering(offer: object, folder: Path) -> Iterator[None]:
-    """Only for the import: a child process must not load the shim unless it registers too."""
-    variables = {**_FLAGS, "CUSTOM_DEVICE_ROOT": str(folder)}
-    before = {key: os.environ[key] for key in variables if key in os.environ}
-    os.environ.update(variables)
-    vars(sys)["_device_sdk_paddle"] = offer
-    try:
-        yield
-    finally:
-        del vars(sys)["_device_sdk_paddle"]
-        for key in variables:
-            os.environ.pop(key, None)
-        os.environ.update(before)
+def _offering(offer: object, library: Path, paddle: building.Framework) -> Iterator[None]:
+    """Only for the import: a child process must not load the shim unless it registers too.
+
+    Paddle loads devices from one folder, so the shim is listed beside those that it would load.
+    """
+    before = os.environ.get(_ROOT)
+    usual = str(paddle.folder.with_name("paddle_custom_device")) if before is None else before
+    with tempfile.TemporaryDirectory() as folder:
+        for file in (library, *(Path(usual).glob("*.so") if usual else ())):
+            if not Path(folder, file.name).is_symlink():
+                Path(folder, file.name).symlink_to(file.absolute())
+        os.environ[_ROOT], vars(sys)["_device_sdk_paddle"] = folder, offer
+        try:
+            yield
+        finally:
+            del os.environ[_ROOT], vars(sys)["_device_sdk_paddle"]
+            if before is not None:
+                os.environ[_ROOT] = before
 
 
-def _add_kernels(shim: ctypes.PyDLL, device_type: str) -> list[str]:
+def _add_kernels(shim: ctypes.PyDLL, plugin: Plugin) -> list[str]:
+    def card(index: int) -> tuple[Device, int, str]:
+        device = _open(plugin, index)
+        return device, device._address, device.info.name
+
     for function in ("start", "add", "add_foreign", "counts"):
         getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object
     rows = set()
-    survey = shim.dsdk_paddle_start(device_type.encode(), ctypes.py_object(calls.HOOKS))
+    survey = shim.dsdk_paddle_start(ctypes.py_object((*calls.HOOKS, card)))
     for name, dtype, model, row in kernels.entries(survey):
         shim.dsdk_paddle_add(
-            *(text.encode() for text in (device_type, name, dtype, model)),
+            *(text.encode() for text in (name, dtype, model)),
             ctypes.py_object(row.function if row else None),
             ctypes.py_object(row.keywords if row else ()),
             bool(row and row.takes_views),
+            name in kernels.SHARING,
         )
         if row:
             rows.add(name)
-    shim.dsdk_paddle_add_foreign(device_type.encode(), ctypes.py_object(kernels.computes))
+    shim.dsdk_paddle_add_foreign(ctypes.py_object(kernels.computes))
+    for refusal in Refusal:
+        shim.dsdk_paddle_add_refusal(refusal.index, refusal.value.encode())
     return sorted(rows)

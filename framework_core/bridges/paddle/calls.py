@@ -5,6 +5,8 @@ import ctypes
 import traceback
 from collections.abc import Callable
 
+import numpy as np
+
 import device_sdk as sdk
 from device_sdk import Device, dtypes
 from device_sdk._native import Layout
@@ -64,20 +66,16 @@ def _store(x: Tensor, address: int) -> None:
         op.copy(x, out=target)
 
 
-def _fall_back(
-    device: Device, name: str, operands: str, reason: str | None, is_possible: bool
-) -> Callable[[], None]:
+def _fall_back(device: Device, name: str, operands: str, reason: str) -> Callable[[], None]:
     """Applies the fallback policy, and returns what ends the span."""
-    call = f"Paddle's {name}({operands})"
-    if not is_possible:
-        raise sdk.UnsupportedError(
-            f"neither {device} nor the CPU has a kernel for {call}: {reason}"
-        )
     span = contextlib.ExitStack()
-    span.enter_context(
-        elsewhere(device, f"paddle.{name}", call, reason or "the bridge has no lowering for it")
-    )
+    span.enter_context(elsewhere(device, f"paddle.{name}", f"Paddle's {name}({operands})", reason))
     return span.close
+
+
+def _convert(source: int, before: dtypes.DType, target: int, after: dtypes.DType, n: int) -> None:
+    values = np.frombuffer(ctypes.string_at(source, n * before.itemsize), before)
+    ctypes.memmove(target, dtypes.convert(values, after).tobytes(), n * after.itemsize)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
@@ -87,8 +85,8 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return code, "".join(traceback.format_exception(error)).strip()
 
 
-#: In the order of the shim's `Hooks`.
+#: In the order of the shim's `Hooks`, but for the last, which opens a device.
 HOOKS = (
     dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, _fit, _adopt, _store, _fall_back,
-    _explain,
+    _explain, _convert,
 )  # fmt: skip

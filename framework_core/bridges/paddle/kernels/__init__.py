@@ -18,6 +18,7 @@ from framework_core.bridges.paddle.kernels import (
 from framework_core.bridges.paddle.kernels.table import ROWS, Row
 
 __all__ = [
+    "SHARING",
     "computes",
     "convolution",
     "creation",
@@ -31,35 +32,38 @@ __all__ = [
     "reductions",
 ]
 
-_DTYPES = frozenset(x.name for x in dtypes.ALL)
-#: These are about where a tensor is, or whose memory it has, so a copy cannot stand in for it.
+#: A program runs these on the CPU whatever its device: they pass tensors in and out of it.
 _PLUMBING = re.compile(
-    r"(c|memcpy|shadow|share|view|fetch|load)(_.*)?|all_reduce|coalesce_tensor|data|depend|empty.*"
-    r"|full_int_array|nop|save|set|transfer_layout"
+    r"(memcpy|shadow|fetch|load|view)(_.*)?|share_(buffer|data_sr)|data|empty.*|full_int_array|save"
+    r"|transfer_layout"
 )
+#: These read no element. They make an output share an input's memory, which a copy would undo.
+SHARING = frozenset({"check_memory_continue", "depend", "nop", "set", "share_data"})
+_HALVES = tuple(x.name for x in dtypes.HALVES)
 
 
 def computes(name: str) -> bool:
-    """Whether the CPU's kernel can stand in for the device's."""
+    """Whether the device needs a kernel of this name."""
     return not _PLUMBING.fullmatch(name)
 
 
 def entries(
     survey: Iterable[tuple[str, str, int, int]],
 ) -> Iterator[tuple[str, str, str, Row | None]]:
-    """What to register: a name, a dtype, the dtype of the CPU kernel to imitate, and the row."""
-    known = {(name, dtype): rest for name, dtype, *rest in survey if dtype in _DTYPES}
-    for (name, dtype), (arity, is_served) in known.items():
+    """What to register: a name, a dtype, the dtype of the CPU kernel to imitate, and the row.
+
+    Every kernel of the CPU is covered, so that Paddle's own fallback never has a reason to run.
+    """
+    known = {(name, dtype): rest for name, dtype, *rest in survey if dtype != "pstring"}
+    for (name, model), (arity, is_served) in known.items():
         row = ROWS.get(name)
-        if row is None or dtype not in row.dtypes:
-            if not is_served and computes(name):
-                yield name, dtype, dtype, None
-            continue
-        if row.arity not in (None, arity):
+        if row and row.arity not in (None, arity):
             raise UnsupportedError(
                 f"this Paddle's kernel {name} has {arity} arguments, and the bridge's {row.arity}"
             )
-        yield name, dtype, dtype, row
-        for half in ("float16", "bfloat16") if dtype == "float32" else ():
-            if half in row.dtypes and (name, half) not in known:
-                yield name, half, dtype, row
+        lacking = [x for x in _HALVES if model == "float32" and (name, x) not in known]
+        for dtype in (model, *lacking):
+            if row and dtype in row.dtypes:
+                yield name, dtype, model, row.for_halves() if dtype in _HALVES else row
+            elif computes(name) and not is_served:
+                yield name, dtype, model, None

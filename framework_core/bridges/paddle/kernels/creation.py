@@ -10,6 +10,7 @@ from device_sdk import Device, InvalidArgumentError, dtypes
 from device_sdk.dtypes import DType
 from framework_core import random
 from framework_core.autograd.formula import widened
+from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
 from framework_core.bridges.paddle.kernels.table import Ints, add, cast, filled, number, row
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
@@ -22,9 +23,22 @@ def _full(shape: Ints, value: Any, dtype: DType, *, device: Device) -> Any:
 
 @row("fill", dtypes.ALL)
 def _fill(x: Tensor, value: Any, *, in_place: bool) -> Any:
+    if value != value:
+        raise InvalidArgumentError("fill: the value cannot be NaN")
     if in_place:
         return o.copy(number(value, x.dtype), shape=x.shape, dtype=x.dtype, out=x)
     return filled(x, value)
+
+
+@row("full_like", dtypes.ALL)
+def _full_like(x: Tensor, value: Any, dtype: DType | None, *, device: Device) -> Any:
+    """Unlike `full`, Paddle's checks the range."""
+    dtype = dtype or x.dtype
+    if dtype in dtypes.REAL_NUMBERS and math.isfinite(value):
+        limits = fc.iinfo(dtype) if dtype in dtypes.INTEGERS else fc.finfo(dtype)
+        if not float(limits.min) <= float(value) <= float(limits.max):
+            raise InvalidArgumentError(f"full_like: {value} is out of range for {dtype.name}")
+    return _full(x.shape, value, dtype, device=device)
 
 
 @row("assign_value", dtypes.REAL)
@@ -33,12 +47,20 @@ def _assign_value(shape: Ints, dtype: DType, values: Any, *, device: Device) -> 
 
 
 def _steps(start: Any, end: Any, step: Any, dtype: DType, device: Device) -> Any:
-    start, end, step = (number(x, dtype) for x in (start, end, step))
-    if step == 0:
-        raise InvalidArgumentError("arange: the step cannot be 0")
-    length = -((start - end) // step) if type(step) is int else math.ceil((end - start) / step)
+    """Paddle rounds the bounds to the working type, and finds the length in that type."""
     working = dtypes.float32 if dtype in dtypes.HALVES else dtype
-    return cast(o.iota(length=max(length, 0), dtype=working, device=device) * step + start, dtype)
+    with np.errstate(all="ignore"):
+        if not np.isfinite([start, end]).all():
+            raise InvalidArgumentError(f"arange: the bounds must be finite, not {start} and {end}")
+        start, end, step = (np.array(x).astype(working) for x in (start, end, step))
+        if step == 0:
+            raise InvalidArgumentError("arange: the step cannot be 0")
+        if dtype in dtypes.INTEGERS:
+            length = -((int(start) - int(end)) // int(step))
+        else:
+            length = math.ceil((end - start) / step)
+    counts = o.iota(length=max(length, 0), dtype=working, device=device)
+    return cast(counts * step.item() + start.item(), dtype)
 
 
 @row("eye", dtypes.REAL_NUMBERS)
@@ -48,8 +70,6 @@ def _eye(rows: int, columns: int, dtype: DType, *, device: Device) -> Any:
 
 # fmt: off
 add(dtypes.ALL, {
-    "full_like": lambda x, value, dtype, *, device: _full(
-        x.shape, value, dtype or x.dtype, device=device),
     "full_with_tensor": lambda value, shape, dtype: fc.broadcast_to(
         cast(fc.reshape(value, ()), dtype), shape),
 })
@@ -111,14 +131,15 @@ def _randint(low: int, high: int, shape: Ints, dtype: DType, *, key: int, device
 
 @row("bernoulli")
 def _bernoulli(x: Tensor, *, key: int) -> Any:
-    return cast(_drawn(random.uniform, x.shape, x.dtype, key, x.device) < x, x.dtype)
+    drawn = _drawn(random.uniform, x.shape, x.dtype, key, x.device) < x
+    return cast(checked(drawn, is_probability(x), Refusal.PROBABILITY), x.dtype)
 
 
 def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
     """Without a mask, this is inference."""
     upscales = mode == "upscale_in_train"
     if mask is None:
-        return x if upscales else x * (1 - p)
+        return x if upscales else cast(widened(x) * (1 - p), x.dtype)
     scaled = cast(widened(x) * (1 / (1 - p)), x.dtype) if upscales and p < 1 else x
     return o.where(mask, scaled, 0.0)
 

@@ -10,6 +10,7 @@ import numpy as np
 import framework_core as fc
 from device_sdk import InvalidArgumentError, dtypes
 from framework_core.autograd.formula import sum_to
+from framework_core.bridges.paddle.kernels.checks import Refusal, checked
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Outs,
@@ -56,6 +57,20 @@ def _logical(op: Function) -> Function:
     return _compared(lambda x, y: op(cast(x, dtypes.bool_), cast(y, dtypes.bool_)))
 
 
+def _remainder(x: Tensor, y: Tensor) -> Any:
+    result = o.remainder(x, y)
+    return checked(result, y != 0, Refusal.DIVISOR) if y.dtype in dtypes.INTEGERS else result
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Any:
+    """With an infinite operand Paddle follows Python, and the catalogue the array API."""
+    result = o.floor_divide(x, y)
+    if y.dtype in dtypes.INTEGERS:
+        return checked(result, y != 0, Refusal.DIVISOR)
+    result = o.where(fc.isinf(y) & (x * y < 0), -1.0, result)
+    return o.where(fc.isinf(x) & (y != 0), math.nan, result)
+
+
 def _scale(x: Tensor, scale: Any, bias: Any, bias_after: bool) -> Any:
     scale, bias = number(scale, x.dtype), number(bias, x.dtype)
     if bias == 0:
@@ -66,8 +81,8 @@ def _scale(x: Tensor, scale: Any, bias: Any, bias_after: bool) -> Any:
 
 
 def _clip(x: Tensor, low: Any, high: Any) -> Any:
-    if low > high:
-        raise InvalidArgumentError(f"clip: max ({high}) is below min ({low})")
+    if not low <= high:
+        raise InvalidArgumentError(f"clip: max ({high}) is below min ({low}), or one is NaN")
     if x.dtype in dtypes.INTEGERS:  # a bound that was left out is far beyond the type's range
         limits = np.iinfo(x.dtype)
         low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (low, high))
@@ -92,45 +107,52 @@ def _gelu(approximate: bool) -> str:
 
 
 _BY_INPUT = "sin cos asin acos atan sinh cosh asinh acosh atanh log log2 log10 log1p erf"
-_BY_OUTPUT = "exp sqrt rsqrt tanh sigmoid relu"
+_BY_OUTPUT = "exp sqrt rsqrt tanh sigmoid"
 
 # fmt: off
 add(dtypes.FLOATS, {
     **_same(f"{_BY_INPUT} {_BY_OUTPUT} tan expm1 floor ceil trunc divide atan2"),
-    **{f"{name}_grad": _from_input(name) for name in [*_BY_INPUT.split(), "abs"]},
-    **{f"{name}_grad": _from_output(name) for name in _BY_OUTPUT.split()},
-    **{f"{x}_grad": _binary_grad(x) for x in ("maximum", "minimum", "atan2", "remainder")},
+    "abs_grad": _from_input("abs"),
+    **{f"{x}_grad": _binary_grad(x) for x in ("maximum", "minimum")},
     "elementwise_pow": o.pow,
-    "elementwise_pow_grad": lambda x, y, g, *, outs: backward(
-        "pow", g, [x, y], outs, out=None if outs[1] is False else x**y),
-    "pow": lambda x, exponent: x * x if exponent == 2 else x**exponent,
-    "pow_grad": lambda x, g, exponent: backward("pow", g, [x, exponent]),
     "add_grad": lambda x, y, g, axis, *, outs: _aligned_grad("add", x, y, g, axis, outs),
     "subtract_grad": lambda x, y, g, axis, *, outs: _aligned_grad("subtract", x, y, g, axis, outs),
-    "multiply_grad": lambda x, y, g, axis, *, outs: _aligned_grad("multiply", x, y, g, axis, outs),
-    "tan_grad": lambda x, g: backward("tan", g, [x], out=o.tan(x)),
-    "expm1_grad": lambda out, g: g * (out + 1),
     "round": lambda x, decimals: "it rounds to decimals" if decimals else o.round(x),
     "floor_grad ceil_grad round_grad trunc_grad": lambda g: filled(g),
-    "div_scale": lambda x, divisor: x / divisor,
     "reciprocal": lambda x: 1.0 / x,
-    "reciprocal_grad": lambda out, g: -g * out * out,
-    "square_grad": lambda x, g: g * x * 2,
     "clip_grad": lambda x, g, low, high: backward("clip", g, [x, low, high]),
     "where_grad": lambda condition, x, y, g, *, outs: backward(
         "where", g, [condition, x, y], (False, *outs))[1:],
 
     "gelu": lambda x, approximate: getattr(o, _gelu(approximate))(x),
+    "relu": lambda x: o.where(x > 0, x, 0.0),  # Paddle makes 0 of NaN, and the catalogue does not
+    "relu_grad": lambda out, g: backward("relu", g, [out], out=out),
+    "relu6": lambda x: o.clip(x, 0.0, 6.0),
+    "relu6_grad": lambda out, g: _within(out, 0, 6, g),
+    "hardtanh": o.clip,
+    "hardtanh_grad": lambda x, g, low, high: _within(x, low, high, g),
+})
+add(dtypes.FLOATS, {
+    **{f"{name}_grad": _from_input(name) for name in _BY_INPUT.split()},
+    **{f"{name}_grad": _from_output(name) for name in _BY_OUTPUT.split()},
+    **{f"{x}_grad": _binary_grad(x) for x in ("atan2", "remainder")},
+    "elementwise_pow_grad": lambda x, y, g, *, outs: backward(
+        "pow", g, [x, y], outs, out=None if outs[1] is False else x**y),
+    "pow": lambda x, exponent: x * x if exponent == 2 else x**exponent,
+    "pow_grad": lambda x, g, exponent: backward("pow", g, [x, exponent]),
+    "multiply_grad": lambda x, y, g, axis, *, outs: _aligned_grad("multiply", x, y, g, axis, outs),
+    "tan_grad": lambda x, g: backward("tan", g, [x], out=o.tan(x)),
+    "expm1_grad": lambda out, g: g * (out + 1),
+    "div_scale": lambda x, divisor: x / divisor,
+    "reciprocal_grad": lambda out, g: -g * out * out,
+    "square_grad": lambda x, g: g * x * 2,
+
     "gelu_grad": lambda x, g, approximate: backward(_gelu(approximate), g, [x]),
     "silu swish": lambda x: x * o.sigmoid(x),
     "silu_grad": lambda x, out, g: _silu_grad(x, g),
     "swish_grad": _silu_grad,
     "leaky_relu": lambda x, slope: o.where(x > 0, x, x * slope),
-    "leaky_relu_grad": lambda x, g, slope: o.where(x > 0, g, g * slope),
-    "relu6": lambda x: o.clip(x, 0.0, 6.0),
-    "relu6_grad": lambda out, g: _within(out, 0, 6, g),
-    "hardtanh": o.clip,
-    "hardtanh_grad": lambda x, g, low, high: _within(x, low, high, g),
+    "leaky_relu_grad": lambda x, g, slope: o.where(x < 0, g * slope, g),
     "hardsigmoid": lambda x, slope, offset: o.clip(x * slope + offset, 0.0, 1.0),
     "hardsigmoid_grad": lambda out, g, slope, offset: _within(out, 0, 1, g * slope),
     "hardswish": lambda x: x * o.clip(x + 3, 0.0, 6.0) / 6,
@@ -142,14 +164,18 @@ add(dtypes.FLOATS, {
         x * beta > limit, g, g * o.sigmoid(x * beta)),
     "logsigmoid": lambda x: -o.logaddexp(-x, 0.0),
     "logsigmoid_grad": lambda x, g: g * o.sigmoid(-x),
-})
+}, wide=True)
 add(dtypes.REAL_NUMBERS, {
-    **_same("add subtract multiply maximum minimum remainder floor_divide abs sign"),
-    "square": lambda x: x * x,
     "scale": _scale,
-    "clip": _clip,
     "add_n": lambda xs: functools.reduce(operator.add, xs),
     "increment": lambda x, step: x + number(step, x.dtype),
+}, wide=True)
+add(dtypes.REAL_NUMBERS, {
+    **_same("add subtract multiply maximum minimum abs sign"),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "square": lambda x: x * x,
+    "clip": _clip,
     "isnan": fc.isnan,
     "isinf": fc.isinf,
     "isfinite": fc.isfinite,
@@ -169,7 +195,7 @@ add(dtypes.BITS, {**_same("bitwise_and bitwise_or bitwise_xor"), "bitwise_not": 
 # fmt: on
 
 
-@row("divide_grad")
+@row("divide_grad", wide=True)
 def _divide_grad(x: Tensor, y: Tensor, out: Tensor, g: Tensor, axis: int, *, outs: Outs) -> Any:
     """From the result, since after an op in place that is what x holds."""
     if axis not in (-1, abs(x.ndim - y.ndim)):
@@ -186,8 +212,8 @@ def _masked_fill_grad(x: Tensor, mask: Tensor, value: Tensor, g: Tensor, *, outs
     return backward("where", g, [mask, value, x], (False, outs[1], outs[0]))[:0:-1]
 
 
-@row("check_finite_and_unscale")
+@row("check_finite_and_unscale", wide=True)
 def _check_finite_and_unscale(xs: tuple[Tensor, ...], scale: Tensor) -> Any:
     inverse = 1.0 / fc.reshape(scale, ())
     finite = (o.all(o.abs(x) < math.inf) for x in xs)
-    return [cast(x * inverse, x.dtype) for x in xs], ~functools.reduce(operator.and_, finite)
+    return [x * inverse for x in xs], ~functools.reduce(operator.and_, finite)

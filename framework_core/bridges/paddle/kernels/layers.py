@@ -4,6 +4,7 @@ from typing import Any
 
 from device_sdk import dtypes
 from framework_core.autograd.formula import reshaped, sum_to, widened
+from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Outs,
@@ -32,7 +33,9 @@ def _matmul_grad(x: Tensor, y: Tensor, g: Tensor, turn_x: bool, turn_y: bool, *,
 def _linear(x: Tensor, weight: Tensor, bias: Tensor, transposed: bool) -> Any:
     weight = _turned(weight, transposed)
     is_plain = x.ndim > 1 and weight.ndim == 2 and bias.shape == weight.shape[1:]
-    return o.linear(x, weight, bias) if is_plain else x @ weight + bias
+    if is_plain:
+        return o.linear(x, weight, bias)
+    return cast(widened(x) @ widened(weight) + bias, x.dtype)
 
 
 @row("linear_v2_grad")
@@ -43,8 +46,15 @@ def _linear_grad(
     return *products, *backward("add", g, [bias, g], outs[2:])
 
 
-def _softmax(name: str) -> Function:
-    return lambda x, axis: getattr(o, name)(at_least_1d(x), axis=axis)
+def _log_softmax(x: Tensor, axis: int) -> Any:
+    """Paddle raises each logit to within 64 of the largest, so that no logarithm is infinite."""
+    logs = o.log_softmax(at_least_1d(x), axis=axis)
+    return o.maximum(logs, o.max(logs, axes=axis, keepdims=True) - 64) if x.size else logs
+
+
+def _bce_loss(x: Tensor, label: Tensor) -> Any:
+    loss = (label - 1) * o.maximum(o.log1p(-x), -100.0) - label * o.maximum(o.log(x), -100.0)
+    return checked(loss, is_probability(x), Refusal.BCE_INPUT)
 
 
 def _softmax_grad(name: str) -> Function:
@@ -62,22 +72,23 @@ add(dtypes.FLOATS, {
     "bmm_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
     "mv": o.matmul,
     "mv_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
+    "softmax": lambda x, axis: o.softmax(at_least_1d(x), axis=axis),
+})
+add(dtypes.FLOATS, {
     "addmm": lambda c, x, y, beta, alpha: (x @ y) * alpha + (c * beta if beta else 0.0),
     "addmm_grad": lambda c, x, y, g, alpha, beta, *, outs: (
         sum_to(g * beta, c.shape), *backward("matmul", g * alpha, [x, y], outs[1:])),
     "label_smooth": lambda label, prior, share: label * (1 - share) + (
         share / max(label.shape[-1], 1) if prior is None else prior * share),
     "label_smooth_grad": lambda g, share: g * (1 - share),
-    "bce_loss": lambda x, label: (
-        (label - 1) * o.maximum(o.log1p(-x), -100.0) - label * o.maximum(o.log(x), -100.0)),
+    "bce_loss": _bce_loss,
     "bce_loss_grad": lambda x, label, g: g * (x - label) / o.maximum((1 - x) * x, 1e-12),
     "dot": lambda x, y: o.sum(x * y, axes=-1),
     "dot_grad": lambda x, y, g, *, outs: backward("multiply", g[..., None], [x, y], outs),
-    "softmax": _softmax("softmax"),
-    "log_softmax": _softmax("log_softmax"),
+    "log_softmax": _log_softmax,
     "softmax_grad": _softmax_grad("softmax"),
     "log_softmax_grad": _softmax_grad("log_softmax"),
-})
+}, wide=True)
 # fmt: on
 
 
@@ -90,7 +101,7 @@ def _classes(label: Tensor, scores: Tensor, ignored: int, axis: int) -> tuple[Te
     return counted, unwrapped(o.where(counted, label, 0), scores.shape[axis])
 
 
-@row("cross_entropy_with_softmax")
+@row("cross_entropy_with_softmax", wide=True)
 def _cross_entropy(
     logits: Tensor,
     label: Tensor,
@@ -102,16 +113,16 @@ def _cross_entropy(
 ) -> Any:
     if not normalise:
         return "its input is probabilities"
-    logs = o.log_softmax(widened(logits), axis=axis)
+    logs = _log_softmax(logits, axis)
     if soft:
         loss = -o.sum(logs * label, axes=axis, keepdims=True)
     else:
         counted, classes = _classes(label, logits, ignored, axis)
         loss = o.where(counted, -o.gather(logs, classes, axis=axis), 0.0)
-    return cast(o.exp(logs), logits.dtype), cast(loss, logits.dtype)
+    return o.exp(logs), loss
 
 
-@row("cross_entropy_with_softmax_grad")
+@row("cross_entropy_with_softmax_grad", wide=True)
 def _cross_entropy_grad(
     label: Tensor, softmax: Tensor, g: Tensor, soft: bool, normalise: bool, stable: bool,
     ignored: int, axis: int,
@@ -121,17 +132,17 @@ def _cross_entropy_grad(
     if soft:
         return g * (softmax - label)
     counted, classes = _classes(label, softmax, ignored, axis)
-    return o.scatter_add(softmax, classes, -1.0, axis=axis) * o.where(counted, g, 0.0)
+    return o.where(counted, o.scatter_add(softmax, classes, -1.0, axis=axis) * g, 0.0)
 
 
-@row("sigmoid_cross_entropy_with_logits")
+@row("sigmoid_cross_entropy_with_logits", wide=True)
 def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalise: bool, ignored: int) -> Any:
     if weight is not None or normalise:
         return "it is weighted or normalised"
     return o.where(label == ignored, 0.0, o.logaddexp(x, 0.0) - x * label)
 
 
-@row("sigmoid_cross_entropy_with_logits_grad")
+@row("sigmoid_cross_entropy_with_logits_grad", wide=True)
 def _logistic_loss_grad(
     x: Tensor, label: Tensor, weight: Any, g: Tensor, normalise: bool, ignored: int
 ) -> Any:
@@ -140,14 +151,14 @@ def _logistic_loss_grad(
     return o.where(label == ignored, 0.0, g * (o.sigmoid(x) - label))
 
 
-@row("huber_loss")
+@row("huber_loss", wide=True)
 def _huber_loss(x: Tensor, label: Tensor, delta: float) -> Any:
     residual = label - x
     near = o.minimum(error := o.abs(residual), delta)
     return near * (error - near * 0.5), residual
 
 
-@row("huber_loss_grad")
+@row("huber_loss_grad", wide=True)
 def _huber_loss_grad(residual: Tensor, g: Tensor, delta: float) -> Any:
     slope = g * o.clip(residual, -delta, delta)
     return -slope, slope

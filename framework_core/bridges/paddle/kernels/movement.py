@@ -158,12 +158,17 @@ def _set_value_grad(
     return rest, reshaped(sum_to(part, shape[max(len(shape) - part.ndim, 0) :]), shape)
 
 
+def _reshape_grad(x: Tensor, g: Tensor, *axes: Ints, outs: Outs) -> Tensor:
+    """The old IR passes no x, but an empty tensor whose shape is a 0 and then that of x."""
+    return reshaped(g, outs[0].shape if outs[0] else x.shape)
+
+
 # fmt: off
 add(dtypes.ALL, {
     "contiguous assign assign_raw": lambda x: x,
     "squeeze unsqueeze": lambda x, axes, *, outs: (
         reshaped(x, outs[0].shape) if outs[0] else "its shape is not known"),
-    "squeeze_grad unsqueeze_grad": lambda x, g, *axes: reshaped(g, x.shape),
+    "squeeze_grad unsqueeze_grad": _reshape_grad,
     "cast": cast,
     "transpose": lambda x, axes: fc.permute_dims(x, axes),
     "transpose_grad": lambda g, axes: fc.permute_dims(

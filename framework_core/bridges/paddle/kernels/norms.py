@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from framework_core.autograd.formula import reshaped, widened
-from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, row
+from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, filled, row
 from framework_core.manipulation import moveaxis
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
@@ -62,6 +62,8 @@ def _batch_norm(
     x, nothing = _channels_first(x, order), mean[:0]
     used, statistics = [mean, variance], [mean, variance, nothing, nothing]
     if x.size and not is_frozen and (is_trained or not is_test):
+        if x.size == mean.size:  # Paddle passes a single value for each channel through
+            return _restored(x, order), mean, variance, filled(mean), filled(mean), nothing
         used = [reshaped(each, mean.shape) for each in _moments(x, (0, *range(2, x.ndim)))]
         pairs = zip((mean, variance), used, strict=True)
         running = [cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
@@ -83,6 +85,8 @@ def _batch_norm_grad(
             "batch_norm", g, [x, mean, variance, scale, bias], wanted, epsilon=epsilon
         )
         return _restored(dx, order), *rest
+    if x.size == x.shape[1]:
+        return _restored(g, order), filled(inverse), filled(inverse)
     axes, each = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
     normal = (widened(x) - reshaped(batch_mean, each)) * reshaped(inverse, each)
     g = widened(g)
@@ -106,13 +110,13 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 def _group_norm(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, groups: int, order: str
 ) -> Any:
-    x = _channels_first(x, order)
+    dtype, x = x.dtype, _channels_first(widened(x), order)
     rows = _as_groups(x, groups)
     y = reshaped(o.layer_norm(rows, epsilon=epsilon), x.shape)
     y = y if scale is None else y * _per_channel(scale, x)
     y = y if bias is None else y + _per_channel(bias, x)
     moments = (reshaped(each, (x.shape[0], groups)) for each in _moments(rows, (1,)))
-    return _restored(cast(y, x.dtype), order), *moments
+    return _restored(cast(y, dtype), order), *moments
 
 
 @row("group_norm_grad")
@@ -120,8 +124,8 @@ def _group_norm_grad(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, y: Any, mean: Any, variance: Any,
     g: Tensor, epsilon: float, groups: int, order: str,
 ) -> Any:  # fmt: skip
-    x, g = _channels_first(x, order), _channels_first(g, order)
-    rows, axes = _as_groups(x, groups), (0, *range(2, x.ndim))
+    x, g = _channels_first(x, order), _channels_first(widened(g), order)
+    rows, axes = _as_groups(widened(x), groups), (0, *range(2, x.ndim))
     normal = reshaped(o.layer_norm(rows, epsilon=epsilon), x.shape)
     inner = _as_groups(g if scale is None else g * _per_channel(scale, x), groups)
     found = [*backward("layer_norm", inner, [rows], epsilon=epsilon)]

@@ -33,7 +33,7 @@ def _momentum(
         grad = grad * rescale
     if regulariser == "l2_decay":
         grad = grad + value * decay
-    new = velocity * mu + grad
+    new = widened(velocity) * mu + grad
     step = grad + new * mu if nesterov else new
     return _updated(value - rate * step, param, master, cast(new, velocity.dtype))
 
@@ -53,14 +53,14 @@ def _adamw(
         rate = rate * ratio
     if decays:
         value = value * (1 - rate * decay)
-    first = first * beta1 + grad * (1 - beta1)
-    second = second * beta2 + grad * grad * (1 - beta2)
+    first = widened(first) * beta1 + grad * (1 - beta1)
+    second = widened(second) * beta2 + grad * grad * (1 - beta2)
     peak = o.maximum(peak, second) if amsgrad else None
     bias1, bias2 = (1 - cast(reshaped(x, ()), value.dtype) for x in (power1, power2))
     value = value - first / (o.sqrt((peak if amsgrad else second) / bias2) + epsilon) * (
         rate / bias1
     )
-    powers = (None, None) if shares_powers else (power1 * beta1, power2 * beta2)
+    powers = (None, None) if shares_powers else (widened(power1) * beta1, widened(power2) * beta2)
     pairs = zip((first, second, peak, *powers), before, strict=True)
     state = [new if new is None or old is None else cast(new, old.dtype) for new, old in pairs]
     return _updated(value, param, master, *state)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import framework_core as fc
-from device_sdk import dtypes
+from device_sdk import InvalidArgumentError, dtypes
 from device_sdk.dtypes import DType
-from framework_core.autograd.formula import reshaped, widened
+from framework_core.autograd.formula import reshaped
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Ints,
@@ -18,6 +18,7 @@ from framework_core.bridges.paddle.kernels.table import (
     filled,
     row,
 )
+from framework_core.statistics import product
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
 
@@ -63,10 +64,12 @@ def _shared_grad(name: str) -> Function:
     )
 
 
-def _position(op: Function) -> Function:
+def _position(op: Function, loser: float) -> Function:
     def lowered(x: Tensor, axis: int, keep: bool, flatten: bool, dtype: DType | None) -> Any:
         if flatten or not x.ndim:
             x, axis = reshaped(x, (x.size,)), 0
+        if x.dtype in dtypes.FLOATS:  # Paddle passes over NaN
+            x = o.where(o.isnan(x), loser, x)
         return cast(op(x, axis=axis) if x.size else _of_nothing(x, _over(x, (axis,)), 0), dtype)
 
     return lowered
@@ -84,7 +87,7 @@ def _cumsum(x: Tensor, axis: int, flatten: bool, exclusive: bool, reverse: bool)
     return cast(o.cumsum(x, axis=axis), x.dtype)[order]
 
 
-@row("logsumexp")
+@row("logsumexp", wide=True)
 def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
     if not x.size:
         return _of_nothing(x, _over(x, axes, everything), -math.inf)
@@ -93,22 +96,21 @@ def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
     return o.log(_reduce(o.sum, o.exp(x - top), axes, True, everything)) + top
 
 
-@row("logsumexp_grad")
+@row("logsumexp_grad", wide=True)
 def _logsumexp_grad(x: Tensor, out: Tensor, g: Tensor, axes: Ints, keep: bool, whole: bool) -> Any:
     over = _over(x, axes, whole)
     return _kept(g, x, over) * o.exp(x - _kept(out, x, over))
 
 
-@row("p_norm")
+@row("p_norm", wide=True)
 def _p_norm(x: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool) -> Any:
     if p not in (1, 2):
         return f"its order is {p}"
-    wide = widened(x)
-    total = _reduce(o.sum, o.abs(wide) if p == 1 else wide * wide, (axis,), keep, whole)
-    return cast(total if p == 1 else o.sqrt(total), x.dtype)
+    total = _reduce(o.sum, o.abs(x) if p == 1 else x * x, (axis,), keep, whole)
+    return total if p == 1 else o.sqrt(total)
 
 
-@row("p_norm_grad")
+@row("p_norm_grad", wide=True)
 def _p_norm_grad(
     x: Tensor, out: Tensor, g: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool
 ) -> Any:
@@ -124,6 +126,13 @@ def _sorted(x: Tensor, axis: int, descending: bool, count: int | None = None) ->
     return o.gather(x, order, axis=axis), order
 
 
+def _topk(x: Tensor, count: int, axis: int, largest: bool, ordered: bool) -> Any:
+    extent = at_least_1d(x).shape[axis]
+    if x.size and count > extent:
+        raise InvalidArgumentError(f"topk: k is {count}, but the axis has {extent} elements")
+    return _sorted(x, axis, largest, count)
+
+
 def _unsorted(x: Tensor, order: Tensor, g: Tensor, axis: int) -> Any:
     return backward("gather", at_least_1d(g), [at_least_1d(x), at_least_1d(order)], axis=axis)
 
@@ -137,18 +146,20 @@ add(dtypes.REAL, {
 add(dtypes.REAL_NUMBERS, {
     "max amax": _extreme(o.max),
     "min amin": _extreme(o.min),
-    "prod": lambda x, axes, keep, whole: cast(_reduce(o.prod, x, axes, keep, whole), x.dtype),
-    "argmax": _position(o.argmax),
-    "argmin": _position(o.argmin),
+    "prod": lambda x, axes, keep, whole: cast(_reduce(product, x, axes, keep, whole), x.dtype),
+    "argmax": _position(o.argmax, -math.inf),
+    "argmin": _position(o.argmin, math.inf),
     "cumsum": _cumsum,
     "argsort": lambda x, axis, descending, stable: _sorted(x, axis, descending),
-    "topk": lambda x, count, axis, largest, ordered: _sorted(x, axis, largest, count),
+    "topk": _topk,
 })
+add(dtypes.FLOATS, {
+    "squared_l2_norm": lambda x: o.sum(x * x),
+    "squared_l2_norm_grad": lambda x, g: x * (reshaped(g, ()) * 2),
+}, wide=True)
 add(dtypes.FLOATS, {
     "mean": lambda x, axes, keep: _reduce(o.mean, x, axes, keep),
     "mean_all": lambda x: o.mean(x),
-    "squared_l2_norm": lambda x: cast(o.sum((wide := widened(x)) * wide), x.dtype),
-    "squared_l2_norm_grad": lambda x, g: x * (reshaped(g, ()) * 2),
     "sum_grad": lambda x, g, axes, keep, whole: _grad("sum", x, None, g, axes, whole),
     "mean_grad": lambda x, g, axes, keep, whole: _grad("mean", x, None, g, axes, whole),
     "mean_all_grad": lambda x, g: _grad("mean", x, None, g, (), True),

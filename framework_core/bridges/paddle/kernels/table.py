@@ -20,8 +20,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from device_sdk import dtypes
+from device_sdk._native import Layout
 from device_sdk.dtypes import DType
 from framework_core.autograd import rules
+from framework_core.autograd.formula import widened
 from framework_core.tensor import Tensor
 from framework_core.tensor import ops as o
 
@@ -37,12 +39,43 @@ class Row(NamedTuple):
     arity: int | None  # None if it takes any number
     keywords: tuple[str, ...]
     takes_views: bool  # else Paddle makes each input dense first. Such a row cannot decline.
+    is_wide: bool  # it gets half types as float32, so that its results are rounded only once
+
+    def for_halves(self) -> "Row":
+        if not self.is_wide:
+            return self
+        function, takes_dtype = self.function, "dtype" in self.keywords
+
+        def wide(*arguments: Any, dtype: DType, **keywords: Any) -> Any:
+            keywords |= {"dtype": dtype} if takes_dtype else {}
+            return _narrowed(function(*map(_widened, arguments), **keywords), dtype)
+
+        return self._replace(function=wide, keywords=tuple({*self.keywords, "dtype"}))
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_widened, x))
+    if isinstance(x, Tensor) and x._is_phantom and x.dtype in dtypes.HALVES:
+        return Tensor._phantom(x.device, Layout(dtypes.float32, x.shape))
+    return widened(x)
+
+
+def _narrowed(x: Any, dtype: DType) -> Any:
+    if isinstance(x, tuple | list):
+        return [_narrowed(each, dtype) for each in x]
+    return cast(x, dtype) if isinstance(x, Tensor) and x.dtype == dtypes.float32 else x
 
 
 ROWS: dict[str, Row] = {}
 
 
-def add(served: Sequence[DType], rows: Mapping[str, Function], takes_views: bool = False) -> None:
+def add(
+    served: Sequence[DType],
+    rows: Mapping[str, Function],
+    takes_views: bool = False,
+    wide: bool = False,
+) -> None:
     """A key may hold several names."""
     for names, function in rows.items():
         arity, keywords = None, []
@@ -51,13 +84,20 @@ def add(served: Sequence[DType], rows: Mapping[str, Function], takes_views: bool
             arity, keywords = None if spec.varargs else len(spec.args), spec.kwonlyargs
         for name in names.split():
             ROWS[name] = Row(
-                function, frozenset(x.name for x in served), arity, tuple(keywords), takes_views
+                function,
+                frozenset(x.name for x in served),
+                arity,
+                tuple(keywords),
+                takes_views,
+                wide,
             )
 
 
-def row(names: str, served: Sequence[DType] = dtypes.FLOATS) -> Callable[[F], F]:
+def row(
+    names: str, served: Sequence[DType] = dtypes.FLOATS, wide: bool = False
+) -> Callable[[F], F]:
     def decorate(function: F) -> F:
-        add(served, {names: function})
+        add(served, {names: function}, wide=wide)
         return function
 
     return decorate

@@ -28,6 +28,10 @@ inline Kind kind_of(const phi::TensorArgDef &def) {
   return is(typeid(paddle::optional<List>)) ? Kind::OPTIONAL_LIST : Kind::FOREIGN;
 }
 
+inline bool is_sparse(const phi::TensorArgDef &def) {
+  return std::strstr(def.type_index.name(), "Sparse");
+}
+
 struct Signature {
   std::vector<Kind> inputs, outputs;
   std::vector<AttributeType> attributes;

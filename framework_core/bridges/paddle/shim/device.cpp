@@ -5,12 +5,14 @@
 #include <cstdlib>
 #include <memory>
 
+#include "paddle/common/errors.h"
 #include "paddle/phi/backends/device_ext.h"
 
 namespace shim {
 namespace {
 
-thread_local int current_card;
+int default_card;
+thread_local int current_card = default_card;
 
 // Paddle records an event again and again, while another thread may wait for it. Each of the
 // host's is recorded once, so this holds the latest.
@@ -18,7 +20,7 @@ using Event = std::shared_ptr<bridge_event>;
 
 bridge_stream *ours(C_Stream stream) { return reinterpret_cast<bridge_stream *>(stream); }
 Event latest(C_Event event) { return std::atomic_load(reinterpret_cast<Event *>(event)); }
-Card &card_of(C_Device device) { return cards.at(device->id); }
+Card &card_of(C_Device device) { return card_at(device->id); }
 
 C_Status done(dsdk_status status) {
   check(status);
@@ -27,8 +29,19 @@ C_Status done(dsdk_status status) {
 
 C_Status queried(dsdk_status status) { return status == DSDK_TIMEOUT ? C_FAILED : done(status); }
 
+// Paddle waits for a stream around most copies, whatever they copy, and in destructors. So this
+// leaves a failure of queued work with the values that depend on it.
+// For the same reason Ctrl-C ends it without an error: what follows is in order on the stream.
 C_Status wait(bridge_stream *stream) {
-  return closed ? C_SUCCESS : done(host->wait_stream(stream, UINT64_MAX));
+  if (closed) return C_SUCCESS;
+  dsdk_status status = host->finish_stream(stream, is_interrupted);
+  return interruption ? C_SUCCESS : done(status);
+}
+
+// Before a call that has to see the stream's end.
+void wait_or_fail(bridge_stream *stream) {
+  wait(stream);
+  if (interruption) fail(common::UNAVAILABLE, "the wait for the device was interrupted");
 }
 
 // A call without a stream is complete when it returns.
@@ -36,17 +49,16 @@ template <typename Call>
 C_Status blocking(C_Device device, Call call) {
   bridge_stream *stream = card_of(device).first_stream;
   check(call(stream));
-  return wait(stream);
+  wait_or_fail(stream);
+  return C_SUCCESS;
 }
 
 C_Status synchronize(C_Device device) {
   if (closed) return C_SUCCESS;
-  Card &card = card_of(device);
-  bridge_memory memory;
-  check(host->synchronize(card.device));
-  check(host->memory(card.device, &memory));
-  int64_t reserved = memory.reserved;
-  count("Reserved", device->id, reserved - card.reserved.exchange(reserved));
+  wait(card_of(device).first_stream);
+  if (interruption) return C_SUCCESS;
+  check(host->synchronize(card_of(device).device));
+  count_reserved(device->id);
   return C_SUCCESS;
 }
 
@@ -56,6 +68,12 @@ void serve_devices(C_DeviceInterface &table) {
   table.set_device = [](C_Device device) {
     if (static_cast<size_t>(device->id) >= cards.size()) return C_ERROR;
     current_card = device->id;
+    // Opening takes the GIL, so it is best done before Paddle holds a lock of its own. Destructors
+    // call this too: a card that fails to open says so when it is used.
+    try {
+      if (!closed) card_of(device);
+    } catch (const std::exception &) {
+    }
     return C_SUCCESS;
   };
   table.get_device = [](C_Device device) {
@@ -71,6 +89,10 @@ void serve_devices(C_DeviceInterface &table) {
     return C_SUCCESS;
   };
   table.synchronize_device = synchronize;
+  table.get_device_properties = [](C_Device device, void *properties) {
+    describe_card(device->id, properties);
+    return C_SUCCESS;
+  };
   table.is_float16_supported = table.is_bfloat16_supported = [](C_Device, bool *supported) {
     *supported = true;
     return C_SUCCESS;
@@ -114,6 +136,7 @@ void serve_copies(C_DeviceInterface &table) {
     return blocking(device, [&](auto stream) { return host->upload(stream, to, from, bytes); });
   };
   table.memory_copy_d2h = [](C_Device device, void *to, const void *from, size_t bytes) {
+    wait_or_fail(card_of(device).first_stream);
     return done(host->download(card_of(device).first_stream, to, from, bytes));
   };
   table.memory_copy_d2d = [](C_Device device, void *to, const void *from, size_t bytes) {
@@ -121,7 +144,7 @@ void serve_copies(C_DeviceInterface &table) {
   };
   table.memory_copy_p2p = [](C_Device target, C_Device source, void *to, const void *from,
                              size_t bytes) {
-    check(host->synchronize(card_of(source).device));
+    wait_or_fail(card_of(source).first_stream);
     return blocking(target, [&](auto stream) { return host->copy(stream, to, from, bytes); });
   };
   table.async_memory_copy_h2d = [](C_Device, C_Stream stream, void *to, const void *from,
@@ -130,6 +153,7 @@ void serve_copies(C_DeviceInterface &table) {
   };
   table.async_memory_copy_d2h = [](C_Device, C_Stream stream, void *to, const void *from,
                                    size_t bytes) {
+    wait_or_fail(ours(stream));
     return done(host->download(ours(stream), to, from, bytes));
   };
   table.async_memory_copy_d2d = [](C_Device, C_Stream stream, void *to, const void *from,
@@ -159,6 +183,11 @@ void serve_streams(C_DeviceInterface &table) {
     if (closed) return C_SUCCESS;
     return wait(stream ? ours(stream) : card_of(device).first_stream);
   };
+  table.stream_add_callback = [](C_Device device, C_Stream stream, C_Callback call, void *data) {
+    C_Status status = wait(stream ? ours(stream) : card_of(device).first_stream);
+    call(device, stream, data, &status);
+    return status;
+  };
 }
 
 void serve_events(C_DeviceInterface &table) {
@@ -183,7 +212,7 @@ void serve_events(C_DeviceInterface &table) {
   // An executor's collector asks from its own thread, before it frees a tensor. That thread must
   // not reach the plugin, which may need the GIL: Paddle joins it while holding that. Nor does it
   // need to wait, since the host keeps memory until its work has finished.
-  // A failure counts as complete: the stream's next wait reports it.
+  // A failure counts as complete: it is raised where its value is read.
   table.query_event = [](C_Device, C_Event event) {
     if (closed || !PyGILState_GetThisThreadState()) return C_SUCCESS;
     return host->wait_event(latest(event).get(), 0) == DSDK_TIMEOUT ? C_FAILED : C_SUCCESS;
@@ -197,31 +226,36 @@ void serve_events(C_DeviceInterface &table) {
   };
 }
 
-// Reads (name, table's address, [(device, its address), ...]), which `register` has left in sys.
-const char *read_offer() {
-  PyObject *offer = PySys_GetObject("_device_sdk_paddle"), *devices, *object;
+// Paddle's profiler traces every custom device by default, and raises if one lacks these slots,
+// even for a script that runs on the CPU. The device adds no records to its trace.
+void serve_profiler(C_DeviceInterface &table) {
+  table.profiler_initialize = [](C_Profiler, void **) { return C_SUCCESS; };
+  table.profiler_prepare_tracing = table.profiler_start_tracing = table.profiler_stop_tracing =
+      table.profiler_finalize = [](C_Profiler, void *) { return C_SUCCESS; };
+  table.profiler_collect_trace_data = [](C_Profiler, uint64_t, void *) { return C_SUCCESS; };
+}
+
+// Reads (name, table's address, number of cards, default card), which `register` has left in sys.
+bool read_offer() {
+  PyObject *offer = PySys_GetObject("_device_sdk_paddle");
   unsigned long long address;
   const char *name;
-  if (!offer || !PyArg_ParseTuple(offer, "sKO!", &name, &address, &PyList_Type, &devices)) {
-    return nullptr;
+  int count;
+  if (!offer || !PyArg_ParseTuple(offer, "sKii", &name, &address, &count, &default_card)) {
+    return false;
   }
   host = reinterpret_cast<const bridge_table *>(address);
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(devices); i++) {
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(devices, i), "OK", &object, &address)) return nullptr;
-    Card &card = cards.emplace_back();
-    card.object = Py_NewRef(object);
-    card.device = reinterpret_cast<bridge_device *>(address);
-    card.first_stream = host->current_stream(card.device);
-  }
-  return strdup(name);
+  device_type = strdup(name);
+  while (count--) cards.emplace_back();
+  return true;
 }
 
 }  // namespace
 
 void *allocate(int index, size_t bytes) {
-  Card &card = cards.at(index);
+  Card &card = card_at(index);
   // Paddle does not say for which stream. A cached block may still be in use on the first one.
-  if (card.streams > 1) wait(card.first_stream);
+  if (card.streams > 1) wait_or_fail(card.first_stream);
   void *address;
   check(host->push_stream(card.first_stream));
   dsdk_status status = host->allocate(card.device, bytes, &address);
@@ -236,17 +270,18 @@ void *allocate(int index, size_t bytes) {
 EXPORTED void InitPlugin(CustomRuntimeParams *params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
   PyGILState_STATE state = PyGILState_Ensure();
-  const char *name = shim::read_offer();
+  bool is_offered = shim::read_offer();
   PyErr_Clear();
   PyGILState_Release(state);
-  if (!name) return;
-  params->device_type = const_cast<char *>(name);
+  if (!is_offered) return;
+  params->device_type = const_cast<char *>(shim::device_type);
   params->sub_device_type = const_cast<char *>("device-sdk");
   shim::serve_devices(*params->interface);
   shim::serve_memory(*params->interface);
   shim::serve_copies(*params->interface);
   shim::serve_streams(*params->interface);
   shim::serve_events(*params->interface);
+  shim::serve_profiler(*params->interface);
 }
 
 EXPORTED void dsdk_paddle_close() { shim::closed = true; }

@@ -2,16 +2,22 @@
 // and all share one body: call the row in Python, or else fall back.
 #include "shim.h"
 
+#include "coalesce.h"
 #include "fallback.h"
-
-// Its header includes glog's, which the wheel lacks.
-namespace paddle::memory {
-void DeviceMemoryStatUpdate(const std::string &statistic, int card, int64_t increment);
-}
+#include "overrides.h"
+#include "paddle/phi/backends/device_base.h"
 
 namespace shim {
 
+// The text for each index that stands for a refused value: see kernels/checks.py.
+static auto &refusals = *new std::vector<std::pair<std::string, std::string>>;
+
 void fail(int code, const std::string &text) {
+  for (auto &[index, reason] : refusals) {
+    if (code == common::OUT_OF_RANGE && text.find(index) != text.npos) {
+      fail(common::INVALID_ARGUMENT, reason);
+    }
+  }
   common::ErrorSummary summary(static_cast<common::ErrorCode>(code), text);
   throw common::enforce::EnforceNotMet(summary, "device-sdk", 0);
 }
@@ -26,9 +32,51 @@ void check(dsdk_status status) {
   }
 }
 
-void count(const char *statistic, int card, int64_t bytes) {
-  constexpr int COUNTED = 16;  // Paddle has no statistics for further cards
-  if (card < COUNTED) paddle::memory::DeviceMemoryStatUpdate(statistic, card, bytes);
+Card &card_at(int index) {
+  Card &card = cards.at(index);
+  if (card.is_open) return card;
+  if (closed || !hooks.open) fail(common::UNAVAILABLE, "the device is not ready, or is closed");
+  Gil gil;
+  Ref opened = invoke(hooks.open, ToPython()(index));
+  PyObject *object;
+  unsigned long long address;
+  const char *name;
+  if (!PyArg_ParseTuple(opened, "OKs", &object, &address, &name)) fail_as_python_did();
+  if (card.is_open) return card;  // by another thread, meanwhile
+  card.object = Py_NewRef(object);
+  card.device = reinterpret_cast<bridge_device *>(address);
+  card.first_stream = host->current_stream(card.device);
+  card.name = name;
+  card.is_open = true;
+  return card;
+}
+
+int is_interrupted() {
+  if (interruption || gettid() != getpid()) return interruption != nullptr;
+  Gil gil;
+  if (!PyErr_CheckSignals()) return false;
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  Interruption::keep(error);
+  for (PyObject *each : {type, error, traceback}) Py_XDECREF(each);
+  return true;
+}
+
+void describe_card(int index, void *properties) {
+  Card &card = card_at(index);
+  bridge_memory memory;
+  check(host->memory(card.device, &memory));
+  phi::DeviceProp &result = *static_cast<phi::DeviceProp *>(properties);
+  result.name = card.name;
+  result.totalGlobalMem = memory.total_bytes;
+}
+
+void count_reserved(int card) {
+  bridge_memory memory;
+  if (host->memory(cards[card].device, &memory) != DSDK_OK) return;
+  int64_t reserved = memory.reserved;
+  count("Reserved", card, reserved - cards[card].reserved.exchange(reserved));
 }
 
 namespace {
@@ -43,9 +91,8 @@ std::pair<int, std::string> take_exception() {
   const char *text = "a kernel failed in Python";
   if (!answer || !PyArg_ParseTuple(answer, "is", &code, &text)) PyErr_Clear();
   std::pair<int, std::string> result(code, text);
-  bool is_interrupt = PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt);
+  if (error && !PyErr_GivenExceptionMatches(type, PyExc_Exception)) Interruption::keep(error);
   for (PyObject *each : {type, error, traceback, answer}) Py_XDECREF(each);
-  if (is_interrupt) PyErr_SetInterrupt();  // Paddle cannot carry it, so it is raised afresh
   return result;
 }
 
@@ -54,12 +101,14 @@ struct Kernel {
   std::string name;
   phi::DataType dtype;
   Signature signature;
-  phi::Kernel cpu;  // not valid if Paddle has none for the dtype
+  phi::Kernel cpu;
+  CpuCall::Mode mode = CpuCall::COPIES;
+  bool is_sparse = false;
   PyObject *row = nullptr;
   PyObject *keywords = nullptr;  // the row's keyword-only parameters, if any
   uint64_t calls = 0;            // that the row has served
 };
-auto &kernels = *new std::deque<Kernel>;
+auto &kernels = *new std::deque<Kernel>, &foreign_kernels = *new std::deque<Kernel>;
 
 class OnStream {
  public:
@@ -79,8 +128,8 @@ Ref target_of(const Call &call, PyObject *device) {
   meta.strides = common::make_ddim(paddle::get<std::vector<int64_t>>(call.attributes[1]));
   meta.offset = paddle::get<int64_t>(call.attributes[2]);
   out.set_meta(meta);
-  if (out.numel() && (!out.initialized() || is_on_host(out))) {
-    fail(common::UNIMPLEMENTED, "strided_copy: the target is not on the device");
+  if (out.numel() && !out.initialized()) {
+    fail(common::INVALID_ARGUMENT, "strided_copy: the target has no memory");
   }
   return tensor_of(&out, device);
 }
@@ -124,7 +173,7 @@ std::string text_of(const Call &call) {
   std::string text;
   for (const Group &group : call.inputs) {
     for (const DenseTensor *x : group) {
-      if (!x) continue;
+      if (!x || !DenseTensor::classof(x)) continue;
       text += (text.empty() ? "" : ", ") + phi::DataTypeToString(x->dtype()) + "[";
       for (int i = 0; i < x->dims().size(); i++)
         text += (i ? "," : "") + std::to_string(x->dims()[i]);
@@ -134,17 +183,15 @@ std::string text_of(const Call &call) {
   return text;
 }
 
-// Runs `on_cpu` without the GIL, if the fallback policy allows it.
-template <typename Body>
-void fall_back(const std::string &name, const std::string &operands, PyObject *device,
-               PyObject *reason, bool is_possible, Body on_cpu) {
+// Runs the CPU's kernel without the GIL, if the fallback policy allows it.
+void fall_back(const Kernel &kernel, const Call &call, bridge_stream *stream, PyObject *device,
+               PyObject *reason) {
   ToPython convert;
-  Ref leave = invoke(hooks.fall_back, device, convert(name), convert(operands), reason,
-                     convert(is_possible));
+  Ref leave = invoke(hooks.fall_back, device, convert(kernel.name), convert(text_of(call)), reason);
   std::exception_ptr failure;
   PyThreadState *thread = PyEval_SaveThread();
   try {
-    on_cpu();
+    CpuCall(call, stream, kernel.mode).run(kernel.cpu);
   } catch (const std::exception &) {
     failure = std::current_exception();
   }
@@ -153,27 +200,74 @@ void fall_back(const std::string &name, const std::string &operands, PyObject *d
   if (failure) std::rethrow_exception(failure);
 }
 
+bool is_float8(phi::DataType dtype) {
+  return dtype == phi::DataType::FLOAT8_E4M3FN || dtype == phi::DataType::FLOAT8_E5M2;
+}
+
+// Paddle has a name for each float8, but cannot read it.
+phi::DataType dtype_named(const std::string &name) {
+  for (auto dtype : {phi::DataType::FLOAT8_E4M3FN, phi::DataType::FLOAT8_E5M2}) {
+    if (name == phi::DataTypeToString(dtype)) return dtype;
+  }
+  return phi::StringToDataType(name);
+}
+
+// Why no row can take the call, if that is so.
+const char *obstacle_in(const Call &call) {
+  for (const Few<Group> *groups : {&call.inputs, &call.outputs}) {
+    for (const Group &group : *groups) {
+      for (const phi::TensorBase *x : group) {
+        if (!x) continue;
+        if (!DenseTensor::classof(x)) return "the device holds only dense tensors";
+        if (is_float8(x->dtype())) return "the catalogue has no float8";
+      }
+    }
+  }
+  return nullptr;
+}
+
+[[noreturn]] void refuse_eagerly() {
+  fail(common::UNIMPLEMENTED, "this device holds only dense tensors");
+}
+
 void run(Kernel &kernel, const Call &call) {
   if (closed) fail(common::UNAVAILABLE, "the device is closed, since Python is exiting");
   for (const Group &group : call.inputs) {
     for (const phi::TensorBase *x : group) {
-      if (x && !DenseTensor::classof(x)) {
-        fail(common::UNIMPLEMENTED, kernel.name + " takes only dense tensors on this device");
-      }
+      bool needs_cpu = x && (kernel.is_sparse || !DenseTensor::classof(x));
+      if (needs_cpu && x->initialized() && is_ours(x->place())) refuse_eagerly();
     }
   }
-  Card &card = cards.at(call.context->GetPlace().GetDeviceId());
-  void *raw = static_cast<const phi::CustomContext *>(call.context)->stream();
-  bridge_stream *stream = raw ? static_cast<bridge_stream *>(raw) : card.first_stream;
+  Card &card = card_at(call.context->GetPlace().GetDeviceId());
+  bridge_stream *stream = stream_of(*call.context);
   OnStream scope(stream);
+  if (DenseTensor *out = kernel.name == "strided_copy" ? call.outputs[0][0] : nullptr;
+      out && out->initialized() && is_on_host(*out)) {
+    auto ints = [&](int i) { return paddle::get<std::vector<int64_t>>(call.attributes[i]); };
+    return StridedCopyOverride::to_target(*call.inputs[0][0], ints(0), ints(1),
+                                          paddle::get<int64_t>(call.attributes[2]), out);
+  }
+  if (kernel.name == "coalesce_tensor") return Coalescing(call, stream).run();
+  if (kernel.mode == CpuCall::SHARES) return CpuCall(call, stream, kernel.mode).run(kernel.cpu);
   Gil gil;
-  Ref results = kernel.row ? call_row(kernel, call, card.object) : borrowed(Py_None);
-  if (!kernel.row || PyUnicode_Check(static_cast<PyObject *>(results))) {
-    return fall_back(kernel.name, text_of(call), card.object, results, kernel.cpu.IsValid(),
-                     [&] { CpuCall(call, stream).run(kernel.cpu); });
+  const char *obstacle = obstacle_in(call);
+  Ref results = obstacle     ? Ref(PyUnicode_FromString(obstacle))
+                : kernel.row ? call_row(kernel, call, card.object)
+                             : Ref(PyUnicode_FromString("the bridge has no lowering for it"));
+  if (PyUnicode_Check(static_cast<PyObject *>(results))) {
+    return fall_back(kernel, call, stream, card.object, results);
   }
   deliver(call, results);
   kernel.calls++;
+}
+
+// How a program calls the kernel.
+phi::KernelFn entry_of(Kernel &kernel) {
+  return [&kernel](phi::KernelContext *context) {
+    Call call;
+    read(call, kernel.signature, *context);
+    run(kernel, call);
+  };
 }
 
 // False if an argument is of a type that the shim cannot pass on.
@@ -197,31 +291,26 @@ const phi::Kernel *cpu_kernel(const std::string &name, phi::DataType dtype) {
   return found == known.end() ? nullptr : &found->second;
 }
 
-[[noreturn]] void refuse_eagerly() {
-  fail(common::UNIMPLEMENTED, "this device holds only dense tensors");
-}
-
-// A device kernel that is the CPU's, and asks Paddle for its tensors there. Without one, a program
-// would choose the CPU's kernel by itself, where nothing counts or forbids it.
-phi::Kernel kept_on_cpu(const std::string &name, const phi::Kernel &cpu) {
-  auto in_program = [name, cpu](phi::KernelContext *context) {
-    if (closed) fail(common::UNAVAILABLE, "the device is closed, since Python is exiting");
-    for (size_t i = 0; i < context->InputsSize(); i++) {  // eager mode moves none to the CPU
-      const phi::TensorBase *x = context->MutableInputAt(i);
-      if (x && x->initialized() && phi::is_custom_place(x->place())) refuse_eagerly();
-    }
-    phi::Place place = context->GetDeviceContext<phi::DeviceContext>().GetPlace();
-    phi::KernelContext there = *context;
-    there.SetDeviceContext(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
-    Gil gil;
-    Ref reason = ToPython()(std::string("the device holds only dense tensors"));
-    fall_back(name, "...", cards.at(place.GetDeviceId()).object, reason, true,
-              [&] { cpu(&there); });
-  };
-  phi::Kernel ours(in_program, reinterpret_cast<void *>(refuse_eagerly));
+// A device kernel for one that takes more than dense tensors. Without it, a program would choose
+// the CPU's kernel by itself, where nothing counts or forbids it. Its results are said to be on the
+// device, so that the kernels which read them are the device's too.
+phi::Kernel foreign_kernel(const std::string &name, const phi::Kernel &cpu, phi::Backend backend) {
+  Kernel &kernel = foreign_kernels.emplace_back();
+  kernel.name = name;
+  kernel.cpu = cpu;
+  read_signature(cpu.args_def(), kernel.signature);
+  phi::Kernel ours(entry_of(kernel), reinterpret_cast<void *>(refuse_eagerly));
   phi::KernelArgsDef &defs = *ours.mutable_args_def() = cpu.args_def();
-  for (auto &def : defs.input_defs()) def.backend = phi::Backend::CPU;
-  for (auto &def : defs.output_defs()) def.backend = phi::Backend::CPU;
+  for (auto &def : defs.input_defs()) kernel.is_sparse |= is_sparse(def);
+  for (auto &def : defs.output_defs()) {
+    kernel.is_sparse |= is_sparse(def);
+    def.backend = backend;
+  }
+  // A program moves a dense input to the CPU if asked, and eager mode does not. So `run` can refuse
+  // eager mode a sparse tensor, whose later ops would be chosen by where it really is.
+  for (auto &def : defs.input_defs()) {
+    def.backend = kernel.is_sparse && kind_of(def) != Kind::FOREIGN ? phi::Backend::CPU : backend;
+  }
   return ours;
 }
 
@@ -258,17 +347,17 @@ extern "C" __attribute__((used)) void dsdk_paddle_enter(uint64_t tagged, uint64_
   run(kernel, call);
 }
 
-// Takes the hooks, and takes over allocation. Returns (name, dtype, number of inputs and
+// Takes the hooks, and installs the overrides. Returns (name, dtype, number of inputs and
 // attributes, whether Paddle has a kernel for every custom device) for each CPU kernel that can be
 // stood in for.
-EXPORTED PyObject *dsdk_paddle_start(const char *device_type, PyObject *given) try {
+EXPORTED PyObject *dsdk_paddle_start(PyObject *given) try {
   Py_INCREF(given);
-  if (!PyArg_ParseTuple(given, "OOOOOOOOOO", &hooks.dtype, &hooks.layout, &hooks.at, &hooks.absent,
-                        &hooks.uploaded, &hooks.fit, &hooks.adopt, &hooks.store, &hooks.fall_back,
-                        &hooks.explain)) {
+  if (!PyArg_ParseTuple(given, "OOOOOOOOOOOO", &hooks.dtype, &hooks.layout, &hooks.at,
+                        &hooks.absent, &hooks.uploaded, &hooks.fit, &hooks.adopt, &hooks.store,
+                        &hooks.fall_back, &hooks.explain, &hooks.convert, &hooks.open)) {
     return nullptr;
   }
-  for (size_t i = 0; i < cards.size(); i++) Allocator::install(phi::CustomPlace(device_type, i));
+  install_overrides();
   Ref found(PyList_New(0));
   for (auto &[name, known] : phi::KernelFactory::Instance().kernels()) {
     for (auto &[key, cpu] : known) {
@@ -290,29 +379,25 @@ EXPORTED PyObject *dsdk_paddle_start(const char *device_type, PyObject *given) t
 }
 
 // Registers a kernel with the signature that the CPU's has for the dtype `model`. `row` may be
-// None.
-EXPORTED PyObject *dsdk_paddle_add(const char *device_type, const char *name,
-                                   const char *dtype_name, const char *model, PyObject *row,
-                                   PyObject *keywords, int takes_views) try {
+// None. With `shares`, the CPU's kernel is given the device's own tensors.
+EXPORTED PyObject *dsdk_paddle_add(const char *name, const char *dtype_name, const char *model,
+                                   PyObject *row, PyObject *keywords, int takes_views,
+                                   int shares) try {
   if (kernels.size() == STUB_COUNT) return PyErr_Format(PyExc_RuntimeError, "too many kernels");
   auto backend = phi::TransToPhiBackend(phi::CustomPlace(device_type, 0));
-  phi::DataType dtype = phi::StringToDataType(dtype_name), like = phi::StringToDataType(model);
+  phi::DataType dtype = dtype_named(dtype_name), like = dtype_named(model);
   const phi::Kernel cpu = *cpu_kernel(name, like);
   void *stub = dsdk_paddle_stubs + kernels.size() * STUB_BYTES;
   Kernel &kernel = kernels.emplace_back();
   kernel.name = name;
   kernel.dtype = dtype;
   read_signature(cpu.args_def(), kernel.signature);
-  if (dtype == like) kernel.cpu = cpu;
+  kernel.cpu = cpu;
+  kernel.mode = shares ? CpuCall::SHARES : dtype == like ? CpuCall::COPIES : CpuCall::WIDENS;
   if (row != Py_None) kernel.row = Py_NewRef(row);
   if (PyTuple_GET_SIZE(keywords)) kernel.keywords = Py_NewRef(keywords);
 
-  auto in_program = [&kernel](phi::KernelContext *context) {
-    Call call;
-    read(call, kernel.signature, *context);
-    run(kernel, call);
-  };
-  phi::Kernel ours(in_program, stub);
+  phi::Kernel ours(entry_of(kernel), stub);
   phi::KernelArgsDef &defs = *ours.mutable_args_def() = cpu.args_def();
   auto move = [&](phi::TensorArgDef &def) {
     if (def.backend == phi::Backend::CPU) def.backend = backend;
@@ -329,7 +414,7 @@ EXPORTED PyObject *dsdk_paddle_add(const char *device_type, const char *name,
 }
 
 // Registers the kernels that take more than dense tensors, if `is_wanted(name)`.
-EXPORTED PyObject *dsdk_paddle_add_foreign(const char *device_type, PyObject *is_wanted) try {
+EXPORTED PyObject *dsdk_paddle_add_foreign(PyObject *is_wanted) try {
   auto backend = phi::TransToPhiBackend(phi::CustomPlace(device_type, 0));
   for (auto &[name, known] : phi::KernelFactory::Instance().kernels()) {
     if (!PyObject_IsTrue(invoke(is_wanted, ToPython()(name)))) continue;
@@ -340,12 +425,17 @@ EXPORTED PyObject *dsdk_paddle_add_foreign(const char *device_type, PyObject *is
           known.count({phi::Backend::CUSTOM, key.layout(), key.dtype()})) {
         continue;
       }
-      known.emplace(phi::KernelKey(backend, key.layout(), key.dtype()), kept_on_cpu(name, cpu));
+      known.emplace(phi::KernelKey(backend, key.layout(), key.dtype()),
+                    foreign_kernel(name, cpu, backend));
     }
   }
   Py_RETURN_NONE;
 } catch (const std::exception &error) {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
+EXPORTED void dsdk_paddle_add_refusal(int index, const char *reason) {
+  refusals.emplace_back(std::to_string(index), reason);
 }
 
 // (name, calls) for each kernel whose row has run.

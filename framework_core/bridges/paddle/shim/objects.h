@@ -10,7 +10,8 @@ namespace shim {
 
 // The functions of calls.py.
 struct Hooks {
-  PyObject *dtype, *layout, *at, *absent, *uploaded, *fit, *adopt, *store, *fall_back, *explain;
+  PyObject *dtype, *layout, *at, *absent, *uploaded, *fit, *adopt, *store, *fall_back, *explain,
+      *convert, *open;
 };
 inline Hooks hooks;
 
@@ -129,13 +130,30 @@ inline bool is_on_host(const DenseTensor &x) {
   return x.place().GetType() != phi::AllocationType::CUSTOM;
 }
 
+inline bool is_ours(const phi::Place &place) {
+  return place.GetType() == phi::AllocationType::CUSTOM && place.GetDeviceType() == device_type &&
+         static_cast<size_t>(place.GetDeviceId()) < cards.size();
+}
+
+inline bool is_dense(const DenseTensor &x) {
+  return x.strides().size() != x.dims().size() || x.meta().is_contiguous();
+}
+
 inline Ref tensor_of(const DenseTensor *x, PyObject *device) {
   if (!x) return borrowed(Py_None);
   if (!x->initialized()) return invoke(hooks.absent, device, expected_of(*x));
-  bool is_dense = x->strides().size() != x->dims().size() || x->meta().is_contiguous();
-  Ref layout = layout_of(x->dtype(), x->dims(), is_dense ? nullptr : &x->strides());
+  Ref layout = layout_of(x->dtype(), x->dims(), is_dense(*x) ? nullptr : &x->strides());
   Ref address(PyLong_FromVoidPtr(address_of(*x)));
   return invoke(is_on_host(*x) ? hooks.uploaded : hooks.at, device, address, layout);
+}
+
+// Between two dtypes in the CPU's memory. Paddle's own conversion to float16 does not round.
+inline void convert(const void *from, phi::DataType source, void *to, phi::DataType target,
+                    int64_t count) {
+  Gil gil;
+  ToPython object;
+  invoke(hooks.convert, Ref(PyLong_FromVoidPtr(const_cast<void *>(from))), object(source),
+         Ref(PyLong_FromVoidPtr(to)), object(target), object(count));
 }
 
 // A tuple for a list, and else the one tensor's object.

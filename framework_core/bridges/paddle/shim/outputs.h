@@ -4,7 +4,18 @@
 #include "memory.h"
 #include "objects.h"
 
+// The wheel lacks its header.
+namespace paddle::experimental {
+phi::DenseTensor Trans2Contiguous(const phi::DenseTensor &tensor);
+}
+
 namespace shim {
+
+inline bridge_stream *stream_of(const phi::DeviceContext &context) {
+  void *raw = static_cast<const phi::CustomContext &>(context).stream();
+  return raw ? static_cast<bridge_stream *>(raw)
+             : card_at(context.GetPlace().GetDeviceId()).first_stream;
+}
 
 inline size_t bytes_of(const DenseTensor &x) { return x.numel() * phi::SizeOf(x.dtype()); }
 
@@ -19,6 +30,13 @@ inline bool stays_in_place(const DenseTensor &out, const phi::Place &place) {
 inline void hold(DenseTensor &out, void *address, const phi::Place &place) {
   out.clear();
   out.ResetHolder(std::make_shared<Adopted>(address, bytes_of(out), place));
+}
+
+// On the current stream.
+inline void allocate_for(DenseTensor &out, const phi::Place &place) {
+  void *address;
+  check(host->allocate(card_at(place.GetDeviceId()).device, bytes_of(out), &address));
+  hold(out, address, place);
 }
 
 inline void describe(DenseTensor &out, phi::DataType dtype, const phi::DDim &dims) {

@@ -17,25 +17,38 @@ extern "C" {
 namespace shim {
 
 struct Card {
-  PyObject *object;  // the Device
+  std::atomic<bool> is_open{false};  // the next four are set from then on
+  PyObject *object;                  // the Device
   bridge_device *device;
-  bridge_stream *first_stream;       // the host's default stream, which is Paddle's too
-  std::atomic<int> streams{0};       // how many Paddle holds
-  std::atomic<int64_t> reserved{0};  // as Paddle was last told
+  bridge_stream *first_stream;  // the host's default stream, which is Paddle's too
+  std::string name;
+  std::atomic<int> streams{0};                     // how many Paddle holds
+  std::atomic<int64_t> allocated{0}, reserved{0};  // as Paddle was last told
 };
 
 inline const bridge_table *host;
+inline const char *device_type;
 inline std::deque<Card> cards;
 
 // Paddle's static destructors run after Python and the plugin have gone.
 inline std::atomic<bool> closed;
 
+// What a signal's handler has raised within a call of Paddle's, most often KeyboardInterrupt.
+// Paddle cannot carry it, so it waits here until that call has ended.
+inline thread_local PyObject *interruption;
+// Runs Python's signal handlers, and says whether there is an interruption.
+int is_interrupted();
+
 // Throws what Paddle turns into a Python exception. `code` is a common::ErrorCode.
 [[noreturn]] void fail(int code, const std::string &text);
 // The same for a call into the host, unless that succeeded.
 void check(dsdk_status status);
-// Changes one of Paddle's memory statistics.
-void count(const char *statistic, int card, int64_t bytes);
+// Opens the card on first use, so that a broken one fails only those who ask for it.
+Card &card_at(int index);
+// Fills in a phi::DeviceProp.
+void describe_card(int index, void *properties);
+// Tells Paddle how much memory the host has taken from the plugin.
+void count_reserved(int card);
 // Memory that any of the card's streams may use at once.
 void *allocate(int card, size_t bytes);
 

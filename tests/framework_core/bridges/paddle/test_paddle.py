@@ -1,10 +1,11 @@
 """A process can register one plugin with Paddle, so the checks in on_device/ run in their own."""
 
+import signal
 import sys
 from pathlib import Path
 
 import pytest
-from support import SAMPLED, manual, python, run, scaffolds
+from support import ROOT, SAMPLED, manual, python, run, scaffolds
 
 from device_sdk import UnsupportedError
 from framework_core.bridges.paddle import kernels
@@ -14,7 +15,7 @@ REGISTER = "from framework_core.bridges import paddle as bridge\nbridge.register
 RUNS = [
     (plugin, checks)
     for plugin in ("custom_cpu", "opencl_gpu", "scaffolded")
-    for checks in ("kernels", "models", "behaviour")
+    for checks in ("kernels values", "models", "behaviour hooks")
     if not SAMPLED or plugin == "custom_cpu"
 ]
 
@@ -30,7 +31,7 @@ def test_paddle_runs_on_a_plugin_and_exits_cleanly(plugin, checks, request):
         "MALLOC_PERTURB_": "165",  # so that no unwritten result is 0 by luck
     }
     options = ["-q", "-s", "-c", "/dev/null", "--rootdir=.", "--noconftest", "-pno:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, f"check_{checks}.py"]
+    command = [sys.executable, "-m", "pytest", *options, *(f"check_{x}.py" for x in checks.split())]
     print(run(*command, env=variables, cwd=CHECKS, timeout=1700).stdout)
 
 
@@ -138,6 +139,100 @@ print(x.place, y.place, y.tolist())
 """
     output = python(source, scaffolds.build(tmp_path, "acme_mlu", "mlu")).stdout
     assert output == "Place(acme_mlu:1) Place(acme_mlu:0) [3.0, 5.0]\n"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("selected", "default"), [("", 1), ("3", 3)][: 1 if SAMPLED else 2])
+def test_a_broken_card_fails_only_when_it_is_used(selected, default):
+    source = """
+from framework_core.bridges import paddle as bridge
+bridge.register("ram")
+import paddle
+paddle.seed(1)
+print(paddle.get_device(), (paddle.ones([1]) * 2).tolist())
+for index in (0, 2, 2, 3):
+    try:
+        print((paddle.to_tensor([1.0], place=f"ram:{index}") * 2).place)
+    except RuntimeError as error:
+        print(f"card {index} is on fire" in str(error))
+"""
+    variables = {
+        "BROKEN": "02",
+        "DEVICE_SDK_PLUGINS": ROOT / "tests" / "runtime" / "broken_devices.py",
+        "DEVICE_SDK_FALLBACK": "allow",
+        "PYTHONPATH": ROOT / "examples",
+    } | ({"FLAGS_selected_rams": selected} if selected else {})
+    output = python(source, env=variables).stdout
+    assert output == f"ram:{default} [2.0]\nTrue\nTrue\nTrue\nPlace(ram:3)\n"
+
+
+@pytest.mark.heavy
+def test_registering_changes_no_flag_and_nothing_on_the_cpu():
+    source = """
+import os, paddle
+paddle.set_device("cpu")
+paddle.seed(1)
+print(sorted((key, str(paddle.base.core.globals()[key])) for key in paddle.base.core.globals().keys()))
+print(sorted(item for item in os.environ.items() if item[0].startswith("FLAGS_")))
+layer = paddle.nn.TransformerEncoderLayer(8, 2, 16)
+for (x,) in paddle.io.DataLoader(paddle.io.TensorDataset([paddle.rand([4, 3, 8])]), batch_size=2,
+                                 num_workers=1):
+    with paddle.profiler.Profiler(on_trace_ready=lambda _: None):
+        layer(x).square().sum().backward()
+    print(x.place, layer.linear1.weight.grad.tolist())
+"""
+    flags = {"FLAGS_use_system_allocator": "0", "FLAGS_allocator_strategy": "naive_best_fit"}
+    on_device = "assert (paddle.to_tensor([2.0], place='custom_cpu') * 2).tolist() == [4]"
+    expected = python(source, env=flags).stdout
+    assert python(REGISTER + source + on_device, env=flags).stdout == expected
+
+
+@pytest.mark.heavy
+def test_a_program_of_the_old_ir_follows_the_cpu():
+    source = f"""{REGISTER}
+import numpy as np, paddle
+paddle.enable_static()
+x = paddle.static.data("x", [2, 1, 3])
+x.stop_gradient = False
+ys = [x.squeeze(1), x.unsqueeze([0, -1]), x.reshape([3, 2]), x.flatten(), x.transpose([2, 0, 1])]
+fetched = paddle.static.gradients(paddle.add_n([(y * y).sum() for y in ys]), x)
+values = np.arange(6, dtype="float32").reshape(2, 1, 3)
+executor = paddle.static.Executor(paddle.CustomPlace("custom_cpu", 0))
+np.testing.assert_array_equal(executor.run(None, {{"x": values}}, fetched)[0], values * 10, strict=True)
+try:
+    executor.run(None, {{"x": values * np.nan}}, fetched)
+except RuntimeError as error:
+    print(error)
+"""
+    flags = {"FLAGS_enable_pir_api": "0", "FLAGS_check_nan_inf": "1"}
+    assert "num_nan=6" in python(source, env=flags).stdout
+
+
+@pytest.mark.heavy
+def test_ctrl_c_is_a_keyboard_interrupt_in_any_call_and_ends_a_busy_process():
+    source = f"""{REGISTER}
+import os, signal, threading, paddle
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def press():
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+def spin():
+    while True:
+        paddle.ones([2]).exp()
+def interrupt(call):
+    try:
+        press(), call()
+    except KeyboardInterrupt:
+        print("interrupted", flush=True)
+interrupt(spin)
+a = paddle.full([4096, 4096], 1 / 4096)
+for _ in range(900):  # many minutes of work
+    b = a @ a
+last = b[0, 0]
+interrupt(paddle.device.synchronize)
+interrupt(last.numpy)
+press(), last.item()
+"""
+    assert python(source, status=-signal.SIGINT, timeout=100).stdout == "interrupted\n" * 3
 
 
 @pytest.mark.heavy
