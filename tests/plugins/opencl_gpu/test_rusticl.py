@@ -27,7 +27,12 @@ def rusticl(tmp_path):
 
 @pytest.mark.timeout(1800)
 def test_the_quick_check_finds_no_failure(rusticl, tmp_path):
-    ops = ["profiler", "divide", "sqrt", *sample(["prod", "gather", "softmax", "cast", "quantize"], 1)]
+    ops = [
+        "profiler",
+        "divide",
+        "sqrt",
+        *sample(["prod", "gather", "softmax", "cast", "quantize"], 1),
+    ]
     chosen, path = ["--ops", ",".join(ops)] * SAMPLED, tmp_path / "report.json"
     device_sdk("check", "opencl_gpu", "--quick", "--json", path, *chosen, env=rusticl, timeout=1800)
     report = json.loads(path.read_text())

@@ -172,7 +172,8 @@ def test_registering_changes_no_flag_and_nothing_on_the_cpu():
 import os, paddle
 paddle.set_device("cpu")
 paddle.seed(1)
-print(sorted((key, str(paddle.base.core.globals()[key])) for key in paddle.base.core.globals().keys()))
+flags = paddle.base.core.globals()
+print(sorted((key, str(flags[key])) for key in flags.keys()))
 print(sorted(item for item in os.environ.items() if item[0].startswith("FLAGS_")))
 layer = paddle.nn.TransformerEncoderLayer(8, 2, 16)
 for (x,) in paddle.io.DataLoader(paddle.io.TensorDataset([paddle.rand([4, 3, 8])]), batch_size=2,
@@ -198,7 +199,8 @@ ys = [x.squeeze(1), x.unsqueeze([0, -1]), x.reshape([3, 2]), x.flatten(), x.tran
 fetched = paddle.static.gradients(paddle.add_n([(y * y).sum() for y in ys]), x)
 values = np.arange(6, dtype="float32").reshape(2, 1, 3)
 executor = paddle.static.Executor(paddle.CustomPlace("custom_cpu", 0))
-np.testing.assert_array_equal(executor.run(None, {{"x": values}}, fetched)[0], values * 10, strict=True)
+(got,) = executor.run(None, {{"x": values}}, fetched)
+np.testing.assert_array_equal(got, values * 10, strict=True)
 try:
     executor.run(None, {{"x": values * np.nan}}, fetched)
 except RuntimeError as error:

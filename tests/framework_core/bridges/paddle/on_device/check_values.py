@@ -14,7 +14,11 @@ from device_sdk import fallback
 FINITE = [0, -0.0, 1e-6, 0.5, -0.5, 1, -1, 1.5, 2, 2.5, 3, -3, 6, 20, -20, 80, -80, 1e4]
 SPECIAL = [*FINITE, 1e-30, 1e30, -1e30, np.inf, -np.inf, np.nan]
 #: At these the CPU gives NaN for a limit that exists, or a wrong gradient. The docs list them.
-DEPARTURES = {"P.sqrt(": np.inf, "F.log_sigmoid(": -np.inf, "C.sigmoid_cross_entropy_with_logits(": 0}
+DEPARTURES = {
+    "P.sqrt(": np.inf,
+    "F.log_sigmoid(": -np.inf,
+    "C.sigmoid_cross_entropy_with_logits(": 0,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -225,7 +229,9 @@ def test_no_step_of_a_float16_kernel_overflows_or_vanishes(call, values):
     assert_half_follows_float32("float16", call, [(np.array(values, "float32"), True)])
 
 
-@pytest.mark.parametrize("optimizer", ["Adagrad", "RMSProp", "Adamax", "Adadelta", "Lamb", "NAdam", "RAdam", "ASGD"])
+@pytest.mark.parametrize(
+    "optimizer", ["Adagrad", "RMSProp", "Adamax", "Adadelta", "Lamb", "NAdam", "RAdam", "ASGD"]
+)
 def test_an_optimizer_that_falls_back_keeps_steps_too_small_for_the_half_type(optimizer):
     def run(dtype):
         parameter = paddle.base.framework.EagerParamBase.from_tensor(paddle.ones([2], dtype))
