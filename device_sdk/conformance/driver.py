@@ -215,7 +215,7 @@ class Driver(Arena):
             index = (self.index + distance) % self.device_count
             config = self._config(self._options | dict(self._device_options.get(index, {})))
             handle = ffi.new("dsdk_device **")
-            status, text = self.attempt(
+            status, text, _ = self.attempt(
                 self.core, "open_device", self.handle, index, config, handle
             )
             if status == C.DSDK_OK:

@@ -33,6 +33,7 @@ _TRUSTED: dict[str, tuple[str, ...] | None] = {
     ),
     **dict.fromkeys(("device_sdk.dtypes", "device_sdk.layout", "device_sdk.errors", "abc")),
     "contextlib": ("contextmanager", "ContextDecorator", "nullcontext"),
+    "device_sdk.profiler.spans": ("annotate", "_annotated"),  # a profile must not stop the replays
     "device_sdk.runtime.discovery": ("get_device",),
     "device_sdk.runtime.origins": ("located",),
     "framework_core": ("synchronize",),
@@ -134,7 +135,7 @@ def is_numpy(x: Any) -> bool:
 def is_foreign(module: Any) -> bool:
     """Whether it is none of this library, its plugins, and what those are built on."""
     own = _package(module).startswith(("framework_core", "device_sdk", "namedtuple_"))
-    return not own and not _is_standard(module)
+    return not own and not _is_standard(module) and _package(module) != "cffi"
 
 
 def is_trusted(module: Any, code: types.CodeType) -> bool:

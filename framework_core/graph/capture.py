@@ -448,7 +448,7 @@ class Capture:
             result = self._results[0](run)
         else:
             result = trees.rebuild(self._outline, iter([get(run) for get in self._results]))
-        kept = self._escaped and [(phantom, get(run)) for phantom, get in self._escaped]
+        kept = [(phantom, get(run)) for phantom, get in self._escaped] if self._escaped else ()
         if self._new_gradients or self._new_scalings:
             self._leave_gradients(run)
         for phantom, real in kept:

@@ -157,3 +157,16 @@ def test_a_trace_that_cannot_be_written_says_why(tmp_path):
         pass
     with pytest.raises(ProfilerError, match=r"cannot write the trace to .*No such file"):
         p.write_trace(tmp_path / "absent" / "trace.json")
+
+
+def test_an_annotated_function_is_replayed_until_its_state_changes():
+    settings = {"factor": 2}
+
+    @fc.to_static
+    @annotate("scaling")
+    def function(x):
+        return x * settings["factor"]
+
+    results = [function(fc.ones(1)).item() for _ in range(3)]
+    settings["factor"] = 3
+    assert (results, function(fc.ones(1)).item(), function.trace_count) == ([2, 2, 2], 3, 2)

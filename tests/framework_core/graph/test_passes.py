@@ -267,7 +267,7 @@ def test_a_custom_ops_own_gradient_flows_out_of_a_captured_function(open_device)
         fc.sum(f(x)).backward()
         gate = 1 / (1 + np.exp(-X))
         np.testing.assert_allclose(x.grad.numpy(), count * gate * (1 + X * (1 - gate)), 1e-4, 1e-6)
-    assert f.trace_count == 1
+    assert f.trace_count == 1, f.trace_reason
 
 
 def test_patterns_that_undo_each_other_come_to_an_end(open_device):

@@ -274,6 +274,9 @@ def test_a_receive_of_another_size_writes_nothing(connect):
     a.communicator.launch(Collective(Kind.SEND, a.array([7] * 5, "float32"), None, peer=1))
     inbox = b.start(Kind.RECEIVE, peer=0)
     assert "receive of 4 float32 from rank 0, and rank 0 send of 5 float32" in b.failure()
+    with pytest.raises(Error, match="the ranks disagree"):
+        inbox.numpy()
+    inbox._salvage()
     assert inbox.numpy().tolist() == [1] * 4
 
 

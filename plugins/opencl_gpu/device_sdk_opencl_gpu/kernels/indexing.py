@@ -120,7 +120,8 @@ def _sorting_steps(
     start: int,
 ) -> tuple[list[Step], int]:
     """Columns that differ only where the indices are broadcast share one line of indices."""
-    numbered, lines = [], []
+    numbered: list[Axis] = []
+    lines: list[Axis] = []
     for extent, strides in simplify(axes):
         number = math.prod(axis.extent for axis in lines) if strides[2] else 0
         numbered.append(Axis(extent, (*strides[:3], number)))
