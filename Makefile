@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP_BUILD := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BUILT_FROM := CMakeLists.txt pyproject.toml \
-  $(shell find device_sdk/include device_sdk/native device_sdk/bridging/bridge.h plugins templates -type f \
+  $(shell find device_sdk/include device_sdk/native device_sdk/host/bridge.h plugins templates -type f \
     -not -path '*/__pycache__/*' -not -path '*/build/*')
 C_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 

@@ -8,7 +8,7 @@ from harness import Timing, race, report
 from torch.nn import functional, grad
 
 import framework_core as fc
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 #: A layer's channels, filters, image side, kernel side and stride, and how often a network has it.
 DIGITS = {(1, 16, 8, 3, 1): 1, (16, 32, 8, 3, 1): 1, (32, 64, 4, 3, 1): 1}

@@ -25,14 +25,14 @@ def main() -> None:
         def ours(feed=feed, model=int8):
             return model.run(feed)["last_hidden_state"].numpy()
 
-        def unquantised(feed=feed):
+        def unquantized(feed=feed):
             return ours(feed, float32)
 
         # A last bit can move a value to the next level, so two right results are only close.
         assert cosines(ours(), theirs()).min() > 0.99
-        gaps = cosines(theirs(), unquantised()) - cosines(ours(), unquantised())
+        gaps = cosines(theirs(), unquantized()) - cosines(ours(), unquantized())
         assert gaps.mean() < 0.005
-        contenders = {"custom_cpu": ours, **peers, "our float32": unquantised}
+        contenders = {"custom_cpu": ours, **peers, "our float32": unquantized}
         timings = race(contenders, calls=max(3, 1024 // (shape[0] * shape[1])))
         for others, target in ((peers, 0.9), (["our float32"], 1)):
             chosen = {name: timings[name] for name in ("custom_cpu", *others)}

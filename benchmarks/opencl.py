@@ -14,7 +14,7 @@ from peers import minilm, session, tokens
 
 import framework_core as fc
 import framework_core.onnx
-from framework_core.tensor import op
+from framework_core.core.tensor import op
 
 CALLS = 5000
 rng = np.random.default_rng(0)

@@ -34,7 +34,8 @@ def quantize_with_onnxruntime(proto, path) -> None:
     for node in proto.graph.node:
         if node.op_type == "Sum":  # which it would leave in float
             node.op_type = "Add"
-    quantization.quant_pre_process(proto, path, skip_symbolic_shape=True)
+    onnx.save(proto, path)
+    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
     samples, unsigned = Calibration(proto.graph.input[0].name), quantization.QuantType.QUInt8
     quantization.quantize_static(path, path, samples, per_channel=True, activation_type=unsigned)
 

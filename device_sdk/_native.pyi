@@ -30,7 +30,7 @@ def swap_interception(mask: int, flags: int, /) -> int:
 
 def set_device_observer(function: Callable[[Any], None] | None, /) -> None: ...
 def bridge_table_address() -> int:
-    """Of the table that bridging/bridge.h describes."""
+    """Of the table that host/bridge.h describes."""
 
 def create_unique_id(device: Device, /) -> bytes: ...
 def apply_erf(values: Any, complement: bool, /) -> None:
@@ -131,7 +131,7 @@ class Array:
     _block: int  # identifies the allocation while it lives; 0 if there is none
     _bytes: int  # of the allocation
     _sharers: int  # how many arrays have the allocation
-    _is_phantom: bool
+    _is_fake: bool
     _tracker: Any  # None, or a framework's object. A view shows its base's; setting it unlinks it.
     @property
     def _base(self) -> Self | None:
@@ -141,10 +141,10 @@ class Array:
     @classmethod
     def _import(cls, device: Device, layout: Layout, memory: Any, /) -> Self: ...
     @classmethod
-    def _phantom(cls, device: Device, layout: Layout, /) -> Self:
+    def _fake(cls, device: Device, layout: Layout, /) -> Self:
         """An array without memory, which stands for a traced value."""
     def _embody(self, real: Array, /) -> None:
-        """Makes this phantom share the elements of `real`; as its view, if that is tracked."""
+        """Makes this fake share the elements of `real`; as its view, if that is tracked."""
     def _note_write(self) -> None:
         """Adds to `_writes`."""
     @classmethod

@@ -24,6 +24,7 @@ float16, float32, float64 = _named("float16 float32 float64")
 SIGNED = _named("int8 int16 int32 int64")
 UNSIGNED = _named("uint8 uint16 uint32 uint64")
 INTEGERS = SIGNED + UNSIGNED
+BYTES = _named("int8 uint8")
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 COMPLEX = _named("complex64 complex128")

@@ -29,22 +29,26 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
     return tuple(as_int(extent, "an extent") for extent in extents)
 
 
-def normalise_axis(axis: int, rank: int) -> int:
+def normalize_axis(axis: int, rank: int) -> int:
     axis = as_int(axis, "an axis")
     if not -rank <= axis < rank:
         raise OutOfRangeError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
-def normalise_axes(axes: int | Sequence[int] | None, rank: int) -> Shape:
+def normalize_axes(axes: int | Sequence[int] | None, rank: int) -> Shape:
     """Distinct non-negative axes in the order given; None means all."""
     if axes is None:
         return tuple(range(rank))
     listed = axes if isinstance(axes, tuple | list) else (axes,)
-    result = tuple(normalise_axis(axis, rank) for axis in listed)
+    result = tuple(normalize_axis(axis, rank) for axis in listed)
     if len(set(result)) != len(result):
         raise InvalidArgumentError(f"axes {axes} name an axis twice")
     return result
+
+
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -70,7 +74,7 @@ def broadcast_to(layout: Layout, shape: Shape) -> Layout:
 
 
 def permute(layout: Layout, axes: Sequence[int]) -> Layout:
-    order = normalise_axes(axes, len(layout.shape))
+    order = normalize_axes(axes, len(layout.shape))
     if len(order) != len(layout.shape):
         raise InvalidArgumentError(f"{tuple(axes)} does not permute the axes of {describe(layout)}")
     shape, strides = layout.shape, layout.strides

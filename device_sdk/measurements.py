@@ -12,12 +12,12 @@ import numpy as np
 
 from device_sdk import dtypes, layout
 from device_sdk._native import Array, Layout
+from device_sdk.compiler import planner
+from device_sdk.compiler.dispatch import make_op
 from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import OutOfMemoryError
 from device_sdk.ops import CATALOGUE
-from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.dispatch import make_op
 from device_sdk.runtime.transfer import from_host
 
 _ROUNDS = 5

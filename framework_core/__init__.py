@@ -2,12 +2,11 @@
 
 import math as _math
 
-from device_sdk import Device, fallback, get_device
-from device_sdk import dtypes as _dtypes
-from device_sdk._native import current_tracer as _current_tracer
-from framework_core.autograd import no_grad
-from framework_core.conversion import asarray, astype, from_dlpack
-from framework_core.creation import (
+from device_sdk.host import Device, fallback, get_device
+from device_sdk.host import dtypes as _dtypes
+from device_sdk.host.interception import current_tracer as _current_tracer
+from framework_core.array_api.conversion import asarray, astype, from_dlpack
+from framework_core.array_api.creation import (
     arange,
     empty,
     empty_like,
@@ -23,9 +22,8 @@ from framework_core.creation import (
     zeros,
     zeros_like,
 )
-from framework_core.custom import CustomOp, custom_op
-from framework_core.data_types import can_cast, finfo, iinfo, isdtype, result_type
-from framework_core.elementwise import (
+from framework_core.array_api.data_types import can_cast, finfo, iinfo, isdtype, result_type
+from framework_core.array_api.elementwise import (
     abs,
     acos,
     acosh,
@@ -96,10 +94,9 @@ from framework_core.elementwise import (
     trunc,
     where,
 )
-from framework_core.graph import to_static
-from framework_core.indexing import nonzero, take, take_along_axis
-from framework_core.inspection import __array_namespace_info__
-from framework_core.manipulation import (
+from framework_core.array_api.indexing import nonzero, take, take_along_axis
+from framework_core.array_api.inspection import __array_namespace_info__
+from framework_core.array_api.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
@@ -116,8 +113,8 @@ from framework_core.manipulation import (
     tile,
     unstack,
 )
-from framework_core.products import matmul, matrix_transpose, tensordot, vecdot
-from framework_core.sorting import (
+from framework_core.array_api.products import matmul, matrix_transpose, tensordot, vecdot
+from framework_core.array_api.sorting import (
     argsort,
     isin,
     searchsorted,
@@ -127,7 +124,7 @@ from framework_core.sorting import (
     unique_inverse,
     unique_values,
 )
-from framework_core.statistics import (
+from framework_core.array_api.statistics import (
     all,
     any,
     argmax,
@@ -144,8 +141,11 @@ from framework_core.statistics import (
     sum,
     var,
 )
-from framework_core.tensor import API_VERSIONS as _API_VERSIONS
-from framework_core.tensor import Tensor
+from framework_core.autograd import no_grad
+from framework_core.core.custom import CustomOp, custom_op
+from framework_core.core.tensor import API_VERSIONS as _API_VERSIONS
+from framework_core.core.tensor import Tensor
+from framework_core.graph import to_static
 
 __array_api_version__ = _API_VERSIONS[-1]
 

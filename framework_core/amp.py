@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk.dtypes import DType
+from device_sdk.host import DType, DTypeError, InvalidArgumentError, dtypes
+from device_sdk.host.interception import EVERY_OP, intercepting
 from framework_core.autograd import record
 from framework_core.autograd.formula import widened
-from framework_core.autograd.variable import EVERY_OP, Scaling, intercepting
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import Scaling
 from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import Stateful
 from framework_core.optim import Optimizer
-from framework_core.tensor import Tensor, ops
 
 __all__ = ["LossScaler", "autocast"]
 

@@ -8,14 +8,21 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from device_sdk import Device, DTypeError, Event, InvalidArgumentError, dtypes, get_device
-from device_sdk import layout as views
-from device_sdk.dtypes import HostArray
-from device_sdk.ops import CATALOGUE
-from framework_core.conversion import asarray
+from device_sdk.host import (
+    Device,
+    DTypeError,
+    Event,
+    HostArray,
+    InvalidArgumentError,
+    dtypes,
+    get_device,
+    views,
+)
+from device_sdk.host.ops import CATALOGUE
+from framework_core.array_api.conversion import asarray
+from framework_core.core.tensor import Tensor
 from framework_core.io.state import CheckpointError, State, Stateful
 from framework_core.random import checked_seed, default_generator
-from framework_core.tensor import Tensor
 
 __all__ = ["DataLoader"]
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from device_sdk import InvalidArgumentError, dtypes
-from device_sdk.ops.rules import one_of
+from device_sdk.host import InvalidArgumentError, dtypes
+from device_sdk.host.arguments import one_of
 from framework_core import random
-from framework_core.arguments import checked
+from framework_core.array_api.manipulation import broadcast_to
+from framework_core.array_api.statistics import narrowed
 from framework_core.autograd import no_grad
 from framework_core.autograd.formula import reshaped, widened
-from framework_core.manipulation import broadcast_to
-from framework_core.statistics import narrowed
-from framework_core.tensor import Tensor, op, ops
+from framework_core.core.arguments import checked
+from framework_core.core.tensor import Tensor, op, ops
 
 __all__ = [
     "attention",

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk.dtypes import HostArray
+from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
 from framework_core.autograd.formula import widened
-from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, intercepting
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError
 from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import State, Stateful
-from framework_core.tensor import Tensor, ops
 
 __all__ = ["SGD", "AdamW", "Optimizer", "clip_grad_norm"]
 

@@ -5,14 +5,20 @@ import secrets
 import threading
 from typing import Any, ClassVar
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes, get_device
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.dtypes import DType, Shape
-from framework_core.arguments import DeviceLike, ShapeLike
+from device_sdk.host import (
+    DType,
+    DTypeError,
+    InvalidArgumentError,
+    Layout,
+    Shape,
+    dtypes,
+    get_device,
+    views,
+)
+from framework_core.core.arguments import DeviceLike, ShapeLike
+from framework_core.core.tensor import Tensor, ops
 from framework_core.graph.numbers import changing
 from framework_core.io.state import Stateful
-from framework_core.tensor import Tensor, ops
 
 __all__ = ["Generator", "bernoulli", "default_generator", "normal", "seed", "uniform"]
 

@@ -77,7 +77,7 @@ def test_the_wheel_holds_our_packages_and_no_others(dist):
         "framework_core/py.typed",
     ):
         assert name in names
-    shims = [*ROOT.glob("framework_core/bridges/*/shim/*"), ROOT / "device_sdk/bridging/bridge.h"]
+    shims = [*ROOT.glob("framework_core/bridges/*/shim/*"), ROOT / "device_sdk/host/bridge.h"]
     assert {str(file.relative_to(ROOT)) for file in shims} <= set(names)
 
 

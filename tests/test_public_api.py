@@ -12,9 +12,7 @@ from hypothesis import strategies as st
 from support import ROOT, manual, python, surface
 
 import device_sdk
-import framework_core as fc
 from device_sdk import cli, plugin, profiler
-from device_sdk.handles import Handle
 from framework_core import functional, nn
 
 
@@ -184,16 +182,6 @@ def test_signatures_name_only_public_classes(names):
     }
 
 
-def test_what_users_are_handed_cannot_be_constructed(names):
-    kinds = [x for x in names.values() if isinstance(x, Handle)]
-    assert {device_sdk.Device, device_sdk.Stream, fc.CustomOp, fc.graph.Static} < set(kinds)
-    for kind in kinds:
-        with pytest.raises(device_sdk.DTypeError, match="no public constructor; use ") as raised:
-            kind()
-        source = str(raised.value).split()[-1]
-        assert any(name.endswith(f".{source}") for name in surface.recorded()), source
-
-
 def test_every_error_derives_from_the_one_base(names):
     errors = [x for x in names.values() if inspect.isclass(x) and issubclass(x, BaseException)]
     assert [x for x in errors if not issubclass(x, device_sdk.Error | Warning)] == []
@@ -302,7 +290,8 @@ def test_the_manual_the_examples_and_the_template_use_only_public_names(names):
         for path in ROOT.glob(pattern):
             text = re.sub(r"(?s)\{%.*?%\}|\{#.*?#\}", "", path.read_text())
             sources[str(path)] = re.sub(r"\{\{.*?\}\}", "acme", text)
-    found = {where: private_uses(source, names) for where, source in sources.items()}
+    of_users = {k: x for k, x in sources.items() if "device_sdk.host" not in x}  # see tests/host
+    found = {where: private_uses(source, names) for where, source in of_users.items()}
     assert {where: uses for where, uses in found.items() if uses} == {}
 
 

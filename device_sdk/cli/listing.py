@@ -6,7 +6,7 @@ import textwrap
 
 import click
 
-from device_sdk.runtime.survey import survey
+from device_sdk.runtime.probe import survey
 
 
 @click.command("list")

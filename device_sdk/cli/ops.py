@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import click
 
 from device_sdk import dtypes
+from device_sdk.compiler import planner
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.ops.definition import Input, OpDef
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import planner
 from device_sdk.runtime.discovery import open_target
 
 _KINDS = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk.abi import EXTENSIONS, C, ffi
+from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance import compare, launching
 from device_sdk.conformance.context import Context, case, expect, expect_bytes
 from device_sdk.conformance.driver import CANARY, MIB, status_name
@@ -16,7 +17,6 @@ from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.errors import suggestion
 from device_sdk.ops import CATALOGUE
 from device_sdk.runtime.discovery import registry
-from device_sdk.runtime.kernels import Accepts
 
 AREAS = ("abi",)
 _IMPOSSIBLE = 1 << 60  # bytes

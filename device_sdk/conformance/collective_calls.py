@@ -11,7 +11,7 @@ from device_sdk import dtypes
 from device_sdk.abi import C
 from device_sdk.conformance.driver import Arena, RawDevice, pointer
 from device_sdk.dtypes import DType, HostArray
-from device_sdk.runtime.guarded import GUARD, POISONS
+from device_sdk.runtime.guard_bytes import GUARD, POISONS
 
 REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 #: `send` stands for the receive too.

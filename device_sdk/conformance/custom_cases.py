@@ -22,7 +22,7 @@ from device_sdk.ops import CATALOGUE, expression
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.expression import Apply, Name, Pattern
 from device_sdk.ops.sampling import VALUES, Draw
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 AREAS = ("custom",)
 _INVALID = (DTypeError, InvalidArgumentError, OutOfRangeError)

@@ -164,7 +164,7 @@ class NodeEstimator(Intervals):
     ) -> Estimate:  # fmt: skip
         node, interval = self.node, carried or Interval(exact, exact, exact)
         if out.dtype not in dtypes.FLOATS:
-            if node.op.bound.requantises:
+            if node.op.bound.requantizes:
                 slack, limits = self._own_error(exact, out.dtype), np.iinfo(out.dtype)
                 low, high = (
                     np.clip(end, limits.min, limits.max).astype(out.dtype)

@@ -13,6 +13,7 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk.abi import C
+from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance import graph_shapes, propagation, replaying, stall
 from device_sdk.conformance.context import DRIVER_CASES, Context, case, expect
 from device_sdk.conformance.driver import RawDevice, status_name
@@ -22,7 +23,6 @@ from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.conformance.sketch import Declined, Sketch, inputs_for
 from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.dtypes import HostArray, Shape
-from device_sdk.runtime.kernels import Accepts
 
 AREAS = ("graph",)
 _DTYPES = (dtypes.float32, *dtypes.HALVES, dtypes.int32, np.dtype(np.int8))

@@ -19,7 +19,7 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import VALUES, Draw, Sample
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 #: A graph, and the inputs of each of its launches.
 Trials = tuple[Subgraph, list[list[HostArray]]]

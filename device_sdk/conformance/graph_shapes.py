@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Callable
 
 from device_sdk import dtypes
+from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.sketch import ALONG_ROWS, PRODUCTS, REDUCTIONS, Declined, Sketch
 from device_sdk.conformance.subgraph import Subgraph
-from device_sdk.runtime.kernels import Accepts
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 
 def _having(s: Sketch, wanted: Callable[[Subgraph], object]) -> Subgraph:

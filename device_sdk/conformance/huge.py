@@ -10,13 +10,14 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Array, Layout
+from device_sdk.compiler import planner
 from device_sdk.conformance import compare
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.trial import Trial, Verdict
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import elementwise
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import planner, transfer
+from device_sdk.runtime import transfer
 from device_sdk.runtime.device import Device
 
 _PERIOD = 1_000_003  # a prime, so that no wrapped index lands on an equal value

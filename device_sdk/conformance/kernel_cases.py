@@ -10,6 +10,8 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Array
+from device_sdk.compiler import planner
+from device_sdk.compiler.planner import Plan
 from device_sdk.conformance import huge, stall
 from device_sdk.conformance.cases import VARIANTS
 from device_sdk.conformance.compare import Profile
@@ -18,9 +20,8 @@ from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.trial import Recipe, Trial, Verdict
 from device_sdk.errors import DeviceLostError, Error, OutOfMemoryError, OutOfRangeError
 from device_sdk.ops import CATALOGUE
-from device_sdk.runtime import planner, transfer
+from device_sdk.runtime import transfer
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.planner import Plan
 
 #: The kernels level demands every primitive in these, as far as it is defined for them.
 CORE_DTYPES = (dtypes.bool_, dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.float32)

@@ -14,14 +14,14 @@ from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.abi import C, ffi
+from device_sdk.compiler.kernels import ATTRIBUTE_TYPES
 from device_sdk.conformance.driver import Answer, Arena, RawDevice, status_name
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.conformance.subgraph import MAX_ALIGNMENT, Input, Node, Read, Subgraph
 from device_sdk.dtypes import HostArray
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime.guarded import POISONS
-from device_sdk.runtime.kernels import ATTRIBUTE_TYPES
+from device_sdk.runtime.guard_bytes import POISONS
 
 _constant_ids = itertools.count(1 << 40)
 

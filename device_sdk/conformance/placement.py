@@ -6,7 +6,7 @@ import numpy as np
 
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
-from device_sdk.runtime.guarded import GUARD, Guarded
+from device_sdk.runtime.guard_bytes import GUARD, Guarded
 
 _STRIDED = ("transposed", "broadcast", "reversed", "gapped")
 _ANY = ("dense", "offset", "misaligned", *_STRIDED)

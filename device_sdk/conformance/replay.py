@@ -11,16 +11,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from device_sdk._native import Array
+from device_sdk.compiler import host_steps
+from device_sdk.compiler.steps import Step
 from device_sdk.conformance import propagation, replaying
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.propagation import Finding
 from device_sdk.conformance.replay_file import load, save
 from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.dtypes import HostArray
-from device_sdk.runtime import host_steps, transfer
+from device_sdk.ops.values import IDENTICAL
+from device_sdk.runtime import transfer
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.steps import Step
-from device_sdk.runtime.values import IDENTICAL
 
 __all__ = ["Finding", "Subgraph", "judge", "load", "narrow", "record", "save"]
 

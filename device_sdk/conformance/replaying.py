@@ -9,6 +9,8 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
+from device_sdk.compiler.planner import Builder
+from device_sdk.compiler.steps import Call, Step
 from device_sdk.conformance import propagation, symptoms
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.propagation import Finding
@@ -16,11 +18,9 @@ from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.conformance.subgraph import MAX_ALIGNMENT, Input, Node, Output, Read, Subgraph
 from device_sdk.dtypes import HostArray
 from device_sdk.errors import DeviceLostError, Error
+from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.guarded import POISONS, Guarded
-from device_sdk.runtime.planner import Builder
-from device_sdk.runtime.steps import Call, Step
-from device_sdk.runtime.values import Scalar, Value
+from device_sdk.runtime.guard_bytes import POISONS, Guarded
 
 if TYPE_CHECKING:
     from device_sdk.conformance.context import Context

@@ -16,7 +16,6 @@ from device_sdk.conformance import cases, ranks
 from device_sdk.conformance.collective_calls import KINDS
 from device_sdk.conformance.config import LEVELS, Config, Waiver
 from device_sdk.conformance.result import Result
-from device_sdk.handles import Handle
 from device_sdk.ops import PRIMITIVES, PRIMITIVES_VERSION
 
 SCHEMA = 1
@@ -83,10 +82,8 @@ class Cell:
         }
 
 
-class Report(metaclass=Handle):
+class Report:
     """The outcome of `check`. `ok` is what the command's exit status says."""
-
-    _MADE_BY = "check"
 
     def __init__(
         self, invocation: Invocation, description: Mapping[str, Any], config: Config,

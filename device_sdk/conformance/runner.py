@@ -15,7 +15,6 @@ from device_sdk.conformance import config as configuration
 from device_sdk.conformance.process import Worker, WorkerDied
 from device_sdk.conformance.report import Invocation, Report
 from device_sdk.conformance.result import Result
-from device_sdk.handles import make
 
 # Each crash costs a new process and each hang a time-out, so there is a limit to how many are
 # sat through: for one op and dtype, and for the run. A hang counts as several crashes.
@@ -262,4 +261,4 @@ def check(
         required=require or vendor.level,
         seconds=round(time.monotonic() - started, 2),
     )
-    return make(Report, invocation, description, vendor, results)
+    return Report(invocation, description, vendor, results)

@@ -12,6 +12,9 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
+from device_sdk.compiler import partitioning
+from device_sdk.compiler.selection import Placer
+from device_sdk.compiler.steps import Step
 from device_sdk.conformance import placement
 from device_sdk.conformance.context import Context
 from device_sdk.conformance.result import CaseUnsupported
@@ -21,11 +24,8 @@ from device_sdk.errors import DTypeError, InvalidArgumentError
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import partitions
-from device_sdk.runtime.placing import Placer
+from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.plugin import Compiler, Kernel
-from device_sdk.runtime.steps import Step
-from device_sdk.runtime.values import Scalar, Value
 
 _ARGUMENTS = 1024
 # These are defined everywhere and do not overflow, so that a long graph still says something.
@@ -132,12 +132,12 @@ class Sketch(Placer):
 
     def partitions(self) -> list[Step]:
         """As many as the compiler's limits make of the program."""
-        memory = partitions.Memory({}, self.is_whole)
+        memory = partitioning.Memory({}, self.is_whole)
         kept = self._kept.union(range(_ARGUMENTS))
         return [
             Step(print, [*x.inputs.values()], [*x.outputs.values()], nodes=tuple(x.nodes))
-            for x in partitions.gather(self.steps, self.limits, memory, kept)
-            if isinstance(x, partitions.Partition) and x.outputs
+            for x in partitioning.gather(self.steps, self.limits, memory, kept)
+            if isinstance(x, partitioning.Partition) and x.outputs
         ]
 
     def graph(self) -> Subgraph:

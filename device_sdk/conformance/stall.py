@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from device_sdk._native import Array, Layout, Program
+from device_sdk.compiler import planner
 from device_sdk.conformance.context import Context
 from device_sdk.conformance.driver import MIB, RawDevice
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.errors import OutOfMemoryError
 from device_sdk.ops import CATALOGUE
-from device_sdk.runtime import planner
 from device_sdk.runtime.device import Device, Stream
 
 NEVER_BUSY = "the stream could not be stalled: its work is done by the time that it is queued"

@@ -9,11 +9,11 @@ import numpy as np
 
 from device_sdk import layout as views
 from device_sdk._native import Layout
+from device_sdk.compiler.steps import Step
 from device_sdk.dtypes import HostArray
 from device_sdk.ops.definition import AttributeValue, OpDef, Signature
-from device_sdk.runtime.guarded import GUARD, Guarded
-from device_sdk.runtime.steps import Step
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
+from device_sdk.runtime.guard_bytes import GUARD, Guarded
 
 #: An offset that is aligned to more is taken as aligned to this.
 MAX_ALIGNMENT = 1 << 16

@@ -8,6 +8,8 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
+from device_sdk.compiler.planner import Builder
+from device_sdk.compiler.steps import Call, Plan, Route, Step
 from device_sdk.conformance import compare, placement
 from device_sdk.conformance.cases import Variant
 from device_sdk.conformance.compare import Mismatch, Profile
@@ -15,11 +17,9 @@ from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
+from device_sdk.ops.values import IDENTICAL
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.guarded import POISONS, Guarded
-from device_sdk.runtime.planner import Builder
-from device_sdk.runtime.steps import Call, Plan, Route, Step
-from device_sdk.runtime.values import IDENTICAL
+from device_sdk.runtime.guard_bytes import POISONS, Guarded
 
 T = TypeVar("T")
 _FAR = 2**32  # bytes in front of an operand, which no 32-bit offset spans

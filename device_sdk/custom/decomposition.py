@@ -25,11 +25,11 @@ def _transpose(x: Layout, *, axes: Sequence[int] | None = None) -> tuple[Layout,
 
 
 def _expand_dims(x: Layout, *, axis: int = -1) -> tuple[Layout, int]:
-    return views.index(x, (slice(None),) * views.normalise_axis(axis, len(x.shape) + 1) + (None,))
+    return views.index(x, (slice(None),) * views.normalize_axis(axis, len(x.shape) + 1) + (None,))
 
 
 def _chunk(x: Layout, *, parts: int = 2, index: int = 0, axis: int = -1) -> tuple[Layout, int]:
-    axis = views.normalise_axis(axis, len(x.shape))
+    axis = views.normalize_axis(axis, len(x.shape))
     parts, index = views.as_int(parts, "parts"), views.as_int(index, "index")
     if not 0 <= index < parts or x.shape[axis] % parts:
         raise InvalidArgumentError(f"an axis of {x.shape[axis]} has no chunk {index} of {parts}")

@@ -22,7 +22,7 @@ from device_sdk.dtypes import HostArray
 from device_sdk.errors import DTypeError, InvalidArgumentError, PluginLoadError
 from device_sdk.ops import CATALOGUE, expression
 from device_sdk.ops.definition import Input, OpDef, Signature
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 _OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
 

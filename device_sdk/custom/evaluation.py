@@ -12,7 +12,7 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef, Signature
 from device_sdk.ops.indexing import check_indices
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 
 class Types:

@@ -19,7 +19,7 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import UnsupportedError
 from device_sdk.ops.bounds import Bound, ulp
 from device_sdk.ops.definition import OpDef, Signature
-from device_sdk.runtime.values import Value
+from device_sdk.ops.values import Value
 
 #: Ops whose results do not fall when an element of an operand rises.
 _MONOTONE = frozenset(

@@ -106,7 +106,7 @@ class Attribute:
     def kind(self) -> str:
         return _KINDS[type(self.default)]
 
-    def normalised(self, value: Any) -> AttributeValue:
+    def normalized(self, value: Any) -> AttributeValue:
         """The value as a kernel gets it."""
         result: AttributeValue
         if self.kind == "int":
@@ -147,7 +147,7 @@ class Form:
     def attribute_values(self, keywords: Mapping[str, Any]) -> dict[str, AttributeValue]:
         for name in keywords.keys() - self.attributes.keys():
             raise DTypeError(f"it has no attribute {name!r}. {suggestion(name, self.attributes)}")
-        return {n: a.normalised(keywords.get(n, a.default)) for n, a in self.attributes.items()}
+        return {n: a.normalized(keywords.get(n, a.default)) for n, a in self.attributes.items()}
 
     def bind(
         self, operands: Sequence[Any], attributes: Mapping[str, Any]
@@ -274,7 +274,7 @@ def _attribute(name: str, text: str) -> Attribute:
     if name in ("out", "device", "dtype"):
         raise InvalidArgumentError(f"{name} is a keyword of the host's own")
     for choice in attribute.choices:
-        attribute.normalised(choice)
+        attribute.normalized(choice)
     return attribute
 
 

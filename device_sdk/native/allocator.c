@@ -158,12 +158,12 @@ dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **b
   return DSDK_OK;
 }
 
-dsdk_status host_phantom(host_device *device, uint64_t bytes, host_resource **block,
-                         host_error *error) {
+dsdk_status host_fake(host_device *device, uint64_t bytes, host_resource **block,
+                      host_error *error) {
   *block = NULL;
   if (bytes == 0) return DSDK_OK;
   resources_sweep(device);
-  host_resource fields = {.kind = HOST_BLOCK, .phantom = true, .bytes = bytes, .bin = -1};
+  host_resource fields = {.kind = HOST_BLOCK, .fake = true, .bytes = bytes, .bin = -1};
   return resource_adopt(device, fields, block, error);
 }
 

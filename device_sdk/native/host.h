@@ -143,7 +143,7 @@ typedef struct host_resource {
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
-  bool phantom;              /* a block that stands for a traced value, and has no memory */
+  bool fake;                 /* a block that stands for a traced value, and has no memory */
   uint64_t writes;           /* to a block, counted by the binding under the GIL */
   const dsdk_kernel *kernel; /* of an executable */
   uint64_t timeout_ns;       /* of a communicator */
@@ -307,8 +307,8 @@ dsdk_status host_device_synchronize(host_device *device, host_error *error);
 /* The block is ready for work on `stream`. Zero bytes give NULL. */
 dsdk_status host_allocate(host_stream *stream, uint64_t bytes, host_resource **block,
                           host_error *error);
-dsdk_status host_phantom(host_device *device, uint64_t bytes, host_resource **block,
-                         host_error *error);
+dsdk_status host_fake(host_device *device, uint64_t bytes, host_resource **block,
+                      host_error *error);
 dsdk_status host_empty_cache(host_device *device, host_error *error);
 host_statistics host_memory_statistics(host_device *device);
 dsdk_status host_memory_capacity(host_device *device, uint64_t *free_bytes, uint64_t *total_bytes,

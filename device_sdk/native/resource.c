@@ -44,7 +44,7 @@ void resource_destroy(host_resource *resource) {
                                          [HOST_EXECUTABLE] = CALL_RELEASE,
                                          [HOST_EVENT] = CALL_DESTROY_EVENT,
                                          [HOST_COMMUNICATOR] = CALL_DESTROY_COMMUNICATOR};
-  if (resource->phantom) return;
+  if (resource->fake) return;
   if (resource->kind == HOST_STAGING && !resource->pinned) {
     free(resource->pointer);
     return;

@@ -10,7 +10,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
-from device_sdk.ops import normalisation, rules
+from device_sdk.ops import normalization, rules
 from device_sdk.ops.bounds import Bound, Precision, underflow
 from device_sdk.ops.definition import Input, OpDef, Signature
 from device_sdk.ops.products import RESIDUAL, check_inner, plus
@@ -64,7 +64,7 @@ def _weights(
     scores = query @ key.swapaxes(-1, -2) * scale + (0 if mask is None else mask)
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-    return normalisation.softmax(scores, axis=-1)
+    return normalization.softmax(scores, axis=-1)
 
 
 def _attention(

@@ -60,7 +60,7 @@ class Bound:
     formula: str = ""
     signed_zeros: bool = True  # whether a zero must have the reference's sign
     arithmetic: bool = True  # False where elements only move, so that no subnormal is flushed
-    requantises: bool = False  # whether an integer output is the rounding of an inexact value
+    requantizes: bool = False  # whether an integer output is the rounding of an inexact value
 
     def __str__(self) -> str:
         parts = [f"{self.ulps:g} ULP"] * bool(self.ulps) + [self.formula] * bool(self.formula)
@@ -79,7 +79,7 @@ class Bound:
         with np.errstate(all="ignore"):
             ulps = self.ulps
             if dtype not in dtypes.INEXACT:
-                if not self.requantises:
+                if not self.requantizes:
                     return np.zeros(())
                 dtype, ulps = dtypes.float32, 0
             if dtype in dtypes.HALVES:

@@ -37,14 +37,14 @@ def _index_view(indices: Layout, shape: Shape, extent: int) -> Layout:
 def _checked_axis(x: Layout, indices: Layout, axis: int) -> int:
     if len(indices.shape) != len(x.shape):
         raise InvalidArgumentError("x and indices must have the same rank")
-    return views.normalise_axis(axis, len(x.shape))
+    return views.normalize_axis(axis, len(x.shape))
 
 
 def _gather_rule(x: Layout, indices: Layout, *, axis: int = -1) -> Signature:
     axis = _checked_axis(x, indices, axis)
-    rest = views.broadcast_shapes(*(rules.with_extent(t.shape, axis, 1) for t in (x, indices)))
-    shape = rules.with_extent(rest, axis, indices.shape[axis])
-    source = views.broadcast_to(x, rules.with_extent(rest, axis, x.shape[axis]))
+    rest = views.broadcast_shapes(*(views.with_extent(t.shape, axis, 1) for t in (x, indices)))
+    shape = views.with_extent(rest, axis, indices.shape[axis])
+    source = views.broadcast_to(x, views.with_extent(rest, axis, x.shape[axis]))
     inputs = [source, _index_view(indices, shape, x.shape[axis])]
     return Signature(inputs, [Layout(x.dtype, shape)], {"axis": axis})
 
@@ -52,7 +52,7 @@ def _gather_rule(x: Layout, indices: Layout, *, axis: int = -1) -> Signature:
 def _gather_sample(draw: Draw, dtype: DType) -> Sample:
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    source = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    source = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
     return Sample([draw.array(source, dtype), draw.indices(shape, source[axis])], {"axis": axis})
 
 
@@ -60,7 +60,7 @@ def _scatter_rule(allowed: tuple[DType, ...]) -> Callable[..., Signature]:
     def rule(x: Layout, indices: Layout, updates: Operand, *, axis: int = -1) -> Signature:
         axis = _checked_axis(x, indices, axis)
         dtype = rules.common_dtype([x], allowed)
-        shape = rules.with_extent(x.shape, axis, indices.shape[axis])
+        shape = views.with_extent(x.shape, axis, indices.shape[axis])
         inputs = [x, _index_view(indices, shape, x.shape[axis]), rules.view(updates, dtype, shape)]
         return Signature(inputs, [Layout(dtype, x.shape)], {"axis": axis})
 
@@ -89,7 +89,7 @@ def _scatter_sample(draw: Draw, dtype: DType) -> Sample:
     """Without duplicate indices, whose winner is unspecified."""
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    target = rules.with_extent(shape, axis, shape[axis] + draw.choice((0, 1, 4)))
+    target = views.with_extent(shape, axis, shape[axis] + draw.choice((0, 1, 4)))
     indices = draw.indices(shape, 1)  # 0 or -1: whether to count from the end
     order = np.argsort(draw.rng.random(target), axis).take(range(shape[axis]), axis)
     indices = (order + indices * target[axis]).astype(indices.dtype)
@@ -99,7 +99,7 @@ def _scatter_sample(draw: Draw, dtype: DType) -> Sample:
 def _scatter_add_sample(draw: Draw, dtype: DType) -> Sample:
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    target = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    target = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
     x, updates = (draw.array(s, dtype, tame=True) for s in (target, shape))
     return Sample([x, draw.indices(shape, target[axis]), updates], {"axis": axis})
 
@@ -112,8 +112,8 @@ def _scatter_add_error(
 
 
 def _take_rule(x: Layout, indices: Layout, *, axis: int = 0) -> Signature:
-    axis = views.normalise_axis(axis, len(x.shape))
-    shape = rules.with_extent(x.shape, axis, indices.size)
+    axis = views.normalize_axis(axis, len(x.shape))
+    shape = views.with_extent(x.shape, axis, indices.size)
     checked = _index_view(indices, indices.shape, x.shape[axis])
     flat, dense = rules.flattened(checked, (indices.size,), 1)
     result = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
@@ -123,13 +123,13 @@ def _take_rule(x: Layout, indices: Layout, *, axis: int = 0) -> Signature:
 def _take_sample(draw: Draw, dtype: DType) -> Sample:
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    source = rules.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    source = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
     indices = draw.indices((shape[axis],), source[axis])
     return Sample([draw.array(source, dtype), indices], {"axis": axis})
 
 
 def _take_parts(o: Any, x: Any, indices: Any, *, axis: int) -> Any:
-    shape = rules.with_extent((1,) * len(x.shape), axis, indices.shape[0])
+    shape = views.with_extent((1,) * len(x.shape), axis, indices.shape[0])
     return o.gather(x, indices.reshape(shape), axis=axis)
 
 
@@ -158,7 +158,7 @@ def _sort_rule(*, positions: bool) -> Callable[..., Signature]:
     def rule(x: Layout, *, axis: int = -1) -> Signature:
         dtype = rules.common_dtype([x], dtypes.REAL)
         out = Layout(dtypes.int64 if positions else dtype, x.shape)
-        return Signature([x], [out], {"axis": views.normalise_axis(axis, len(x.shape))})
+        return Signature([x], [out], {"axis": views.normalize_axis(axis, len(x.shape))})
 
     return rule
 

@@ -9,13 +9,12 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
-from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.dtypes import BYTES, DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import convolution, products, rules
 from device_sdk.ops.bounds import Bound, Precision, underflow
 from device_sdk.ops.definition import Input, OpDef, Signature
-from device_sdk.ops.quantisation import (
-    BYTES,
+from device_sdk.ops.quantization import (
     along,
     as_float32,
     check_dtype,
@@ -313,7 +312,7 @@ _RESIDUAL = [spec.name for spec in _LAYER_INPUTS].index("residual")
 _LAYER_BOUND = Bound(
     2, _layer_error, "8 eps (|scaled sums| + |bias| + |residual|), or 24 eps with a GELU; an "
     "8-bit output may be off by the steps that so much can move it", signed_zeros=False,
-    requantises=True,
+    requantizes=True,
 )  # fmt: skip
 _FACTORS = (
     " Each factor is int8 or uint8, and its zero point has the same dtype, or is absent and 0. The "

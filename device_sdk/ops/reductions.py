@@ -33,7 +33,7 @@ def _reduction(
         x: Layout, *, axes: int | Sequence[int] | None = None, keepdims: bool = False
     ) -> Signature:
         dtype = allowed[0] if len(allowed) == 1 else rules.common_dtype([x], allowed)
-        axes = tuple(sorted(views.normalise_axes(axes, len(x.shape))))
+        axes = tuple(sorted(views.normalize_axes(axes, len(x.shape))))
         if not has_identity and _terms(x.shape, axes) == 0:
             raise InvalidArgumentError("there is no element to choose from")
         out = Layout(dtype, _reduced(x.shape, axes, True))
@@ -94,7 +94,7 @@ def _prod_error(p: Precision, result: HostArray, x: HostArray, axes: Shape) -> A
 def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
     def rule(x: Layout, *, axis: int = -1, keepdims: bool = False) -> Signature:
         rules.common_dtype([x], dtypes.REAL)
-        axis = views.normalise_axis(axis, len(x.shape))
+        axis = views.normalize_axis(axis, len(x.shape))
         if x.shape[axis] == 0:
             raise InvalidArgumentError("there is no element to choose from")
         out = Layout(dtypes.int64, _reduced(x.shape, (axis,), True))
@@ -102,7 +102,7 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
 
     def sample(draw: Draw, dtype: DType) -> Sample:
         shape, axis = draw.lines()
-        x = draw.array(rules.with_extent(shape, axis, shape[axis] or 1), dtype)
+        x = draw.array(views.with_extent(shape, axis, shape[axis] or 1), dtype)
         return Sample([x], {"axis": axis, "keepdims": True})
 
     doc = (
@@ -117,7 +117,7 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
 
 def _cumsum_rule(x: Layout, *, axis: int = -1) -> Signature:
     out = Layout(rules.common_dtype([x], dtypes.NUMBERS), x.shape)
-    return Signature([x], [out], {"axis": views.normalise_axis(axis, len(x.shape))})
+    return Signature([x], [out], {"axis": views.normalize_axis(axis, len(x.shape))})
 
 
 def _cumsum_sample(draw: Draw, dtype: DType) -> Sample:

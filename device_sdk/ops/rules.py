@@ -43,10 +43,6 @@ def flattened(layout: Layout, shape: Shape, position: int) -> tuple[Layout, tupl
     return (reshaped, ()) if reshaped else (Layout(layout.dtype, shape), (position,))
 
 
-def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
-
-
 def one_of(value: Any, choices: Sequence[str], what: str) -> str:
     if value not in choices:
         raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r}")

@@ -12,7 +12,7 @@ from device_sdk.ops import rules
 from device_sdk.ops.bounds import Bound, Precision
 from device_sdk.ops.definition import Input, OpDef, Signature
 from device_sdk.ops.indexing import _index_view
-from device_sdk.ops.normalisation import _log_error, _log_softmax
+from device_sdk.ops.normalization import _log_error, _log_softmax
 from device_sdk.ops.sampling import Draw, Sample
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from device_sdk.porting.covering import Coverage, OpCoverage, Suggestion
+from device_sdk.porting.coverage import Coverage, OpCoverage, Suggestion
 
 _SHOWN = 3  # of an op's shapes
 

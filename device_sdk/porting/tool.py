@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Self
 
 from device_sdk import Device, InvalidArgumentError, get_device
-from device_sdk.handles import Handle
-from device_sdk.runtime import dispatch, observers
-from device_sdk.runtime.steps import Placement, Step
+from device_sdk.compiler import dispatch, observers
+from device_sdk.compiler.steps import Placement, Step
 
 
-class Tool(metaclass=Handle):
+class Tool:
     def __init__(self, devices: Sequence[str | Device]) -> None:
         self._devices = [get_device(device) for device in devices]
         self._lock = threading.Lock()

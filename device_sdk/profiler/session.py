@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from device_sdk import _native, files
 from device_sdk.errors import DeviceError, Error, InvalidArgumentError
-from device_sdk.handles import Handle, make
 from device_sdk.profiler import chrome, spans, summary
 from device_sdk.profiler.records import DeviceSummary, Event, Recording, Timeline
 from device_sdk.profiler.summary import OpSummary, RangeSummary
@@ -30,10 +29,9 @@ def _valid(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Profile(metaclass=Handle):
+class Profile:
     """From `profile`. Its results can be read once its `with` block has ended."""
 
-    _MADE_BY = "profile"
     _turn = threading.Lock()  # held by the one that is running
 
     def __init__(self, devices: tuple[str | Device, ...], capacity: int) -> None:
@@ -172,7 +170,7 @@ def profile(*devices: str | Device, capacity: int = DEFAULT_CAPACITY) -> Profile
     """
     if type(capacity) is not int or not 1 <= capacity <= MAX_CAPACITY:
         raise InvalidArgumentError(f"capacity is from 1 to {MAX_CAPACITY}, not {capacity!r}")
-    return make(Profile, devices, capacity)
+    return Profile(devices, capacity)
 
 
 def _after_fork() -> None:

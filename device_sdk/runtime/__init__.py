@@ -1,1 +1,1 @@
-"""The Python side of the host: discovery, devices, planning and dispatch."""
+"""Plugins and their devices: discovery, options, memory, streams and fallback."""

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from device_sdk import _native
 from device_sdk.errors import InvalidArgumentError
-from device_sdk.handles import Handle, make
 
 if TYPE_CHECKING:
     from device_sdk.runtime.plugin import Plugin
@@ -43,10 +42,8 @@ class MemoryStats:
     retries: int  # times that the cache was released after out-of-memory
 
 
-class Device(_native.Device, metaclass=Handle):
+class Device(_native.Device):
     """An open device. There is one object for each: get it from `get_device`."""
-
-    _MADE_BY = "get_device"
 
     def __new__(
         cls, plugin: "Plugin", index: int, options: dict[str, str], cache: bytes, info: DeviceInfo
@@ -88,11 +85,11 @@ class Device(_native.Device, metaclass=Handle):
 
     def current_stream(self) -> "Stream":
         """The stream on which this thread's ops are queued."""
-        return make(Stream, self, _native.Stream(self, True))
+        return Stream(self, _native.Stream(self, True))
 
     def create_stream(self) -> "Stream":
         """Another stream. Without the stream extension all work is done at once, on any stream."""
-        return make(Stream, self, _native.Stream(self, False))
+        return Stream(self, _native.Stream(self, False))
 
 
 def _nanoseconds(timeout: float | None) -> int:
@@ -101,10 +98,8 @@ def _nanoseconds(timeout: float | None) -> int:
     return _FOR_EVER if timeout is None else int(min(timeout * 1e9, _FOR_EVER))
 
 
-class Event(metaclass=Handle):
+class Event:
     """A point in a stream's work, from `Stream.record`."""
-
-    _MADE_BY = "Stream.record"
 
     def __init__(self, handle: _native.Event) -> None:
         self._handle = handle
@@ -120,10 +115,8 @@ class Event(metaclass=Handle):
         return self.synchronize(0)
 
 
-class Stream(metaclass=Handle):
+class Stream:
     """An in-order queue of work. Inside `with stream:`, this thread's ops go to it."""
-
-    _MADE_BY = "Device.create_stream"
 
     def __init__(self, device: Device, handle: _native.Stream) -> None:
         self.device = device
@@ -161,7 +154,7 @@ class Stream(metaclass=Handle):
         return self.synchronize(0)
 
     def record(self) -> Event:
-        return make(Event, _native.Event(self._handle))
+        return Event(_native.Event(self._handle))
 
     def wait(self, other: "Event | Stream") -> None:
         """Orders later work after an event, or after another stream's work so far.

@@ -1,24 +1,39 @@
 """Finds plugins by entry point and by path, and loads each on first use."""
 
+import contextlib
 import os
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from device_sdk import _native
 from device_sdk.errors import Error, InvalidArgumentError, PluginLoadError, suggestion
-from device_sdk.runtime import binaries, options
+from device_sdk.runtime import options
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.plugin import Plugin
 
 ENTRY_POINT_GROUP = "device_sdk.plugins"
 
 _python_plugins: list[object] = []  # their tables must outlive every call
+
+#: By a plugin's table: the sizes and times of its files, as they were when it was loaded. So a
+#: compiler that was rebuilt does not get its old binaries, even if its version stays the same.
+code_stamps: dict[int, list[tuple[int, int]]] = {}
+#: Those files, of all plugins.
+code_files: set[Path] = set()
+
+
+def _note_code(table_address: int, files: Collection[Path]) -> None:
+    code_files.update(file.absolute() for file in files)
+    with contextlib.suppress(OSError):
+        code_stamps[table_address] = sorted(
+            (s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)
+        )
 
 
 def _files_of(kind: type) -> list[Path]:
@@ -39,7 +54,7 @@ def _table_address(located: Any) -> int:
         files = _files_of(type(located))
     else:
         raise PluginLoadError(f"its entry point returned {located!r}, not a path or a plugin")
-    binaries.note_code(address, files)
+    _note_code(address, files)
     return address
 
 

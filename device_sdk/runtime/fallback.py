@@ -76,12 +76,12 @@ class Fallback:
             device._fallback_reasons[self.op] = self.reason or "no kernel"
 
 
-#: Each is told of the work that `elsewhere` has timed: the device, the fallback and the seconds.
+#: Each is told of the work that `foreign_fallback` timed: the device, the fallback, the seconds.
 listeners: list[Callable[[Device, Fallback, float], None]] = []
 
 
 @contextmanager
-def elsewhere(device: Device, op: str, call: str, reason: str) -> Iterator[None]:
+def foreign_fallback(device: Device, op: str, call: str, reason: str) -> Iterator[None]:
     """Around an op that another framework runs on its own CPU, which is a fallback like any."""
     from device_sdk.profiler.spans import fallback_span  # kept out of a start with no fallback
 

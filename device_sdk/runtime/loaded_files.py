@@ -5,14 +5,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from device_sdk.runtime import binaries
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.discovery import registry
+from device_sdk.runtime.discovery import code_files, registry
 
 
 def files_of(device: Device) -> Iterator[str]:
     """The plugins' own files, all libraries and modules, and what the device's options may name."""
-    yield from map(os.fspath, binaries.code_files)
+    yield from map(os.fspath, code_files)
     yield from (source.origin for source in registry.sources())
     yield from device.options.values()
     for line in Path("/proc/self/maps").read_bytes().splitlines():

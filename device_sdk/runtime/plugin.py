@@ -16,9 +16,9 @@ from device_sdk.errors import (
     UnsupportedError,
     suggestion,
 )
-from device_sdk.handles import make
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
+from device_sdk.ops.expression import Pattern
 from device_sdk.runtime import options
 from device_sdk.runtime.device import Device, DeviceInfo
 
@@ -123,6 +123,13 @@ class Plugin(_native.Plugin):
 
         return custom.ops_of(self)
 
+    def patterns(self) -> tuple[Pattern, ...]:
+        if "ops" not in self.features:
+            return ()
+        from device_sdk import custom
+
+        return custom.patterns_of(self)
+
     def op(self, name: str) -> OpDef:
         """An op of the catalogue, or one of this plugin's own by its full name."""
         found = CATALOGUE.get(name) or self.custom_ops().get(name)
@@ -167,7 +174,7 @@ class Plugin(_native.Plugin):
         self.check_options(own, of_device=True)
         try:
             options = self.options | own
-            return make(Device, self, index, options, self._cache_dir(), self.describe(index))
+            return Device(self, index, options, self._cache_dir(), self.describe(index))
         except KeyboardInterrupt:
             raise
         except Error as error:

@@ -42,7 +42,7 @@ def from_host(kind: type[A], device: Device, values: HostArray) -> A:
     return array
 
 
-class Feeder:
+class Uploader:
     """Uploads many arrays, with little host memory: it never gets far ahead of the device."""
 
     _AHEAD = 8 << 20  # bytes in staging memory, which the host keeps afterwards

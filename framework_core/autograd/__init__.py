@@ -4,6 +4,6 @@
 backwards, and `rules` is the table of gradients. All but the first load when first needed.
 """
 
-from framework_core.autograd.variable import AutogradError, no_grad
+from framework_core.core.variable import AutogradError, no_grad
 
 __all__ = ["AutogradError", "no_grad"]

@@ -9,17 +9,14 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from device_sdk import dtypes
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.dtypes import Shape
-from device_sdk.ops.attention import block_rows, default_scale
+from device_sdk.host import Layout, Shape, dtypes, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
+from device_sdk.host.ops import block_rows, default_scale
 from framework_core import random
 from framework_core.autograd.formula import Rule, reshaped, sum_to, widened, zeros
 from framework_core.autograd.steps import as_one_step
-from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 #: A causal block skips the keys that none of its queries sees, in steps of this part of the length.
 #: Finer steps would save little, and each size of block has its own plans and cached memory.

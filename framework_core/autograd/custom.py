@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from device_sdk import UnsupportedError, dtypes
-from device_sdk import layout as views
 from device_sdk.custom import decomposition_of
-from device_sdk.ops.definition import OpDef
+from device_sdk.host import UnsupportedError, dtypes, views
+from device_sdk.host.backends import Backend
+from device_sdk.host.interception import RECORDING, intercepting
+from device_sdk.host.ops import OpDef
 from framework_core.autograd.engine import backward
 from framework_core.autograd.formula import sum_to, widened, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
 from framework_core.autograd.saved import Saved
-from framework_core.autograd.variable import RECORDING, AutogradError, Leaf, intercepting
-from framework_core.custom import custom_op
-from framework_core.tensor import Tensor, ops
+from framework_core.core.custom import custom_op
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError, Leaf
 
 #: From the gradients that reached the outputs, by position, the outputs and the operands, to a
 #: gradient or None for each operand.
@@ -178,7 +179,7 @@ def record(
         raise UnsupportedError(f"{name}: complex results have no gradients; detach() first")
     if not edges or not any(x.dtype in dtypes.FLOATS for x in outputs):
         return result
-    op = outputs[0].device._plugin.op(name)
+    op = Backend.of(outputs[0].device).op(name)
     padded = [*operands, *[None] * (len(op.inputs) - len(operands))]
     given = {key: value for key, value in keywords.items() if key != "device"}
     attributes = op.signature([None if x is None else x._layout for x in padded], given).attributes

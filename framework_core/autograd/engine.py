@@ -3,14 +3,13 @@
 import heapq
 from collections.abc import Callable
 
-from device_sdk import UnsupportedError
-from device_sdk import layout as views
-from device_sdk._native import Layout, current_tracer
+from device_sdk.host import Layout, UnsupportedError, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, current_tracer, intercepting
+from framework_core.array_api.manipulation import permute_dims
 from framework_core.autograd.formula import reshaped, sum_to, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node, Window
-from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, Scaling, intercepting
-from framework_core.manipulation import permute_dims
-from framework_core.tensor import Tensor, ops
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import Leaf, Scaling
 
 
 def _without_repeats(window: Window, gradient: Gradient) -> tuple[Window, Gradient]:

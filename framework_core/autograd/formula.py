@@ -12,12 +12,10 @@ import inspect
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
-from device_sdk import dtypes
-from device_sdk._native import Array, Layout
-from device_sdk.dtypes import Shape
-from device_sdk.ops import CATALOGUE
-from framework_core.manipulation import reshape
-from framework_core.tensor import Tensor, ops
+from device_sdk.host import Array, Layout, Shape, dtypes
+from device_sdk.host.ops import CATALOGUE
+from framework_core.array_api.manipulation import reshape
+from framework_core.core.tensor import Tensor, ops
 
 Formula = Callable[..., Any]
 

@@ -8,14 +8,11 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from device_sdk import UnsupportedError
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.runtime import transfer
+from device_sdk.host import Layout, UnsupportedError, transfer, views
 from framework_core.autograd.formula import Rule
 from framework_core.autograd.saved import Saved
-from framework_core.autograd.variable import AutogradError, Leaf
-from framework_core.tensor import Tensor, ops
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError, Leaf
 
 _clock = itertools.count(1)
 _NOTHING = Saved[str]({})

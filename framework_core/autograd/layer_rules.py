@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from device_sdk._native import Layout
+from device_sdk.host import Layout
 from framework_core.autograd import attention
 from framework_core.autograd.formula import Formula, Rule, reshaped, widened
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _relu(g: Tensor, out: Tensor) -> Any:

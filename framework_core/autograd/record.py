@@ -4,14 +4,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from device_sdk import InvalidArgumentError, UnsupportedError, dtypes
-from device_sdk import layout as views
-from device_sdk._native import Array, set_interceptor
+from device_sdk.host import Array, InvalidArgumentError, UnsupportedError, dtypes, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, set_interceptor
 from framework_core.autograd import custom, rules
 from framework_core.autograd.formula import arguments
 from framework_core.autograd.graph import Call, Edge, Write, base_of
-from framework_core.autograd.variable import EVERY_OP, RECORDING, AutogradError, Leaf
-from framework_core.tensor import Tensor, ops
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError, Leaf
 
 Run = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 

@@ -7,16 +7,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from device_sdk import UnsupportedError, dtypes
-from device_sdk import layout as views
-from device_sdk.ops.rules import with_extent
+from device_sdk.host import Shape, UnsupportedError, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
+from device_sdk.host.views import with_extent
+from framework_core.array_api.long_products import product_gradient
+from framework_core.array_api.manipulation import broadcast_to
 from framework_core.autograd import layer_rules
 from framework_core.autograd.formula import Rule, arguments, reshaped, zeros
-from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
-from framework_core.long_products import product_gradient
-from framework_core.manipulation import broadcast_to
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 #: Ops without a rule, because no gradient flows through them.
 CONSTANT: dict[str, str] = {
@@ -70,11 +69,11 @@ def _share(g: Tensor, part: Any, whole: Tensor) -> Any:
     return o.where(whole == 0, 0.0, g * (part / whole))
 
 
-def _reduced_axes(layouts: Any, axes: Any) -> dtypes.Shape:
-    return views.normalise_axes(axes, len(layouts[0].shape))
+def _reduced_axes(layouts: Any, axes: Any) -> Shape:
+    return views.normalize_axes(axes, len(layouts[0].shape))
 
 
-def _kept(x: Tensor, layouts: Any, over: dtypes.Shape) -> Tensor:
+def _kept(x: Tensor, layouts: Any, over: Shape) -> Tensor:
     return reshaped(x, tuple(1 if a in over else n for a, n in enumerate(layouts[0].shape)))
 
 
@@ -88,12 +87,12 @@ def _reduction(partial: Callable[..., Any], *, wide: bool = False) -> Rule:
     )
 
 
-def _mean(each: Tensor, layouts: Any, over: dtypes.Shape) -> Tensor:
+def _mean(each: Tensor, layouts: Any, over: Shape) -> Tensor:
     shape = layouts[0].shape
     return broadcast_to(each * (1 / max(math.prod(shape[axis] for axis in over), 1)), shape)
 
 
-def _extreme(each: Tensor, x: Tensor, out: Tensor, layouts: Any, over: dtypes.Shape) -> Any:
+def _extreme(each: Tensor, x: Tensor, out: Tensor, layouts: Any, over: Shape) -> Any:
     wins = (x == _kept(out, layouts, over)) | o.isnan(x)
     count = o.sum(o.cast(wins, dtype=each.dtype), axes=over, keepdims=True)
     return o.where(wins, each / count, 0.0)

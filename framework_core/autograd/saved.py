@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-from device_sdk import layout as views
-from framework_core.tensor import Tensor, ops
+from device_sdk.host import views
+from framework_core.core.tensor import Tensor, ops
 
 Key = TypeVar("Key")
 
@@ -52,7 +52,7 @@ class Saved(Generic[Key]):
 
 def before_sharing(x: Tensor) -> None:
     """Makes copies of all that is saved in the allocation of `x`."""
-    if x._is_shared or x._is_phantom:
+    if x._is_shared or x._is_fake:
         return
     for reference in list(_live):
         if saved := reference():

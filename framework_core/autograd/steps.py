@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from device_sdk._native import swap_interception
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, interception_flags
 from framework_core.autograd.formula import Rule
 from framework_core.autograd.graph import Call, Edge
-from framework_core.autograd.variable import EVERY_OP, RECORDING, intercepting
-from framework_core.tensor import Tensor
+from framework_core.core.tensor import Tensor
 
 
 def unrecorded() -> AbstractContextManager[Any]:
@@ -22,7 +21,7 @@ def as_one_step(
     """Returns `result`, a new tensor. The rule's formulas can read `operands` and `values`."""
     given = list(operands.values())
     tracked = {i: x for i, x in enumerate(given) if x is not None and x.requires_grad}
-    if tracked and swap_interception(0, 0) & RECORDING:
+    if tracked and interception_flags() & RECORDING:
         edges = {position: Edge.of(x, name) for position, x in tracked.items()}
         saved = {key: x for key, x in operands.items() if x is not None}
         values |= dict.fromkeys(operands, None)

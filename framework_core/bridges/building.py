@@ -14,8 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from device_sdk import PluginLoadError, UnsupportedError, bridging, files
-from device_sdk.runtime import options
+from device_sdk.host import PluginLoadError, UnsupportedError, bridging, files
 
 _UNTESTED = "DEVICE_SDK_ALLOW_UNTESTED"
 
@@ -86,7 +85,7 @@ def shim(framework: Framework, sources: Sequence[Path], flags: Sequence[str]) ->
     key = hashlib.sha256(
         repr((framework, platform.machine(), flags, contents)).encode()
     ).hexdigest()
-    root = options.cache_dir("bridge-shims")
+    root = bridging.cache_dir("bridge-shims")
     library = root / f"{framework.name}-{key[:24]}" / f"libdevice_sdk_{framework.name}.so"
     if _is_sound(library):
         return library

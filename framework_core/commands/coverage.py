@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 import framework_core as fc
-from device_sdk import files
-from device_sdk.cli.common import output_file
+from device_sdk.host import files
+from device_sdk.host.commands import output_file
 from framework_core.commands.inputs import model_options, open_model
 
 
@@ -20,10 +20,10 @@ def coverage(
     options: Mapping[str, str], json_path: Path | None,
 ) -> None:  # fmt: skip
     """Show how a device runs each op of a model, and which kernels to write next."""
-    from device_sdk import porting
+    from device_sdk.host import tools
 
     model, inputs = open_model(model_path, target, paths, shapes, options, {"--json": json_path})
-    with fc.fallback("allow"), porting.coverage(model.device) as report:
+    with fc.fallback("allow"), tools.coverage(model.device) as report:
         model.run(inputs)  # in which kernels are compiled, and weights packed
         report.reset()
         model.run(inputs)

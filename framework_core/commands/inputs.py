@@ -9,14 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from device_sdk import InvalidArgumentError, dtypes, files
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.cli.common import plugin_options
-from device_sdk.dtypes import HostArray, Shape
-from device_sdk.errors import suggestion
-from device_sdk.runtime import loaded_files
-from device_sdk.runtime.discovery import default_device, open_target
+from device_sdk.host import HostArray, InvalidArgumentError, Layout, Shape, dtypes, files, views
+from device_sdk.host.arguments import suggestion
+from device_sdk.host.backends import open_device
+from device_sdk.host.commands import plugin_options
 from framework_core.io import npy
 
 if TYPE_CHECKING:
@@ -114,8 +110,8 @@ def open_model(
     files.check_outputs(written, named_paths.values())
     files.check_outputs(written, reader.files_of(files.expanded(model_path)))
     inputs = {name: npy.read(path) for name, path in named_paths.items()}
-    device = open_target(target or default_device(), options)
-    files.check_outputs(written, loaded_files.files_of(device))
+    device = open_device(target, options)
+    files.check_outputs(written, files.files_of(device))
     model = load(model_path, device)
     for name in (named_shapes.keys() | inputs.keys()) - model._specs.keys():
         hint = suggestion(name, model.inputs)

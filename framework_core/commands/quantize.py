@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from device_sdk.cli.common import plugin_options
-from device_sdk.runtime.discovery import default_device, open_target
+from device_sdk.host.backends import open_device
+from device_sdk.host.commands import plugin_options
 from framework_core.commands.inputs import device_option, model_argument
 
 _FILE = click.Path(readable=False, path_type=Path)
@@ -48,7 +48,7 @@ def quantize(
     """Quantise an ONNX model to int8, and report each layer's error."""
     from framework_core.quantization import quantize_onnx
 
-    device = open_target(target or default_device(), options)
+    device = open_device(target, options)
     report = quantize_onnx(
         model_path, calibration, output,
         percentile=percentile, skip=skip, signed_weights=signed_weights, device=device,

@@ -13,11 +13,9 @@ import click
 import numpy as np
 
 import framework_core as fc
-from device_sdk import Device, FallbackWarning, dtypes, files
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.cli.common import output_file
-from device_sdk.dtypes import HostArray
+from device_sdk.host import Device, FallbackWarning, HostArray, Layout, dtypes, files, views
+from device_sdk.host.backends import fallback_reasons
+from device_sdk.host.commands import output_file
 from framework_core.commands.inputs import model_options, open_model
 
 
@@ -41,7 +39,7 @@ def _report_fallbacks(device: Device, before: Mapping[str, int]) -> None:
     counts = Counter(device.fallback_counts()) - Counter(before)
     click.echo(f"{sum(counts.values())} calls fell back to the host{':' if counts else '.'}")
     for op, count in sorted(counts.items(), key=lambda item: -item[1]):
-        click.echo(f"  {op:<16}{count:>6}  {device._fallback_reasons[op]}")
+        click.echo(f"  {op:<16}{count:>6}  {fallback_reasons(device)[op]}")
 
 
 @click.command()
@@ -56,7 +54,7 @@ def run(
     trace: Path | None,
 ) -> None:  # fmt: skip
     """Run an ONNX model on a device, and report what fell back to the host."""
-    from device_sdk import porting, profiler
+    from device_sdk.host import tools
 
     written = {"--output": output, "--trace": trace}
     model, inputs = open_model(model_path, target, paths, shapes, options, written)
@@ -67,12 +65,12 @@ def run(
         with fc.fallback("error") if strict else contextlib.nullcontext():
             return {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
 
-    comparison = porting.compare(device)
+    comparison = tools.compare(device)
     comparison._target = target or ""
     try:
         with comparison if compare else contextlib.nullcontext():
             results = once()
-    except porting.MismatchError as error:
+    except tools.MismatchError as error:
         click.echo(error)
         sys.exit(1)
     _report_outputs(results)
@@ -88,7 +86,7 @@ def run(
     if trace:
         if compare:
             once()  # it is planned again, now without the checks
-        with profiler.profile(device) as profile:
+        with tools.profile(device) as profile:
             once()
         profile.write_trace(trace)
         click.echo(f"\n{profile.table()}\nThe trace of a second run is in {trace}.")

@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from device_sdk._native import Layout
+from device_sdk.host import Layout
 from framework_core.autograd.engine import Totals
-from framework_core.autograd.variable import Leaf
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import Leaf
 from framework_core.distributed.collectives import start_all_reduce
 from framework_core.distributed.groups import Group
-from framework_core.tensor import Tensor, ops
 
 
 class Bucket:

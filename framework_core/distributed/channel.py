@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from mpi4py import MPI
 
-from device_sdk import DeviceError, dtypes, status
-from device_sdk.dtypes import HostArray
-from device_sdk.runtime.collectives import Kind, Reduction
+from device_sdk.host import DeviceError, HostArray, dtypes
+from device_sdk.host.collectives import Kind, Reduction
 
 Task: TypeAlias = Generator[list[MPI.Request], None, Any]
 
@@ -53,7 +52,7 @@ class Call(NamedTuple):
             details.append(f"root {self.peer}")
         if self.kind in (Kind.SEND, Kind.RECEIVE):
             details.append(f"peer {self.peer}")
-        return f"{status.COLLECTIVES[self.kind]}({', '.join(details)})"
+        return f"{Kind(self.kind).name.lower()}({', '.join(details)})"
 
 
 def _raw(values: HostArray) -> HostArray:

@@ -5,17 +5,14 @@ Each is ordered on the current stream, as an op is. Roots and peers count within
 
 from collections.abc import Mapping
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk import layout as views
-from device_sdk._native import Layout, swap_interception
-from device_sdk.dtypes import Shape
-from device_sdk.handles import make
-from device_sdk.runtime.collectives import Collective, Kind, Reduction
-from framework_core.autograd.variable import RECORDING, AutogradError
+from device_sdk.host import DTypeError, InvalidArgumentError, Layout, Shape, dtypes, views
+from device_sdk.host.collectives import Collective, Kind, Reduction
+from device_sdk.host.interception import RECORDING, interception_flags
+from framework_core.core.tensor import Tensor
+from framework_core.core.variable import AutogradError
 from framework_core.distributed import job
 from framework_core.distributed.groups import Group, Pending, assign, dense_on, refuse_capture
 from framework_core.distributed.job import group_or_world
-from framework_core.tensor import Tensor
 
 _REDUCTIONS = dict(zip(("sum", "prod", "min", "max"), Reduction, strict=True))
 _ALL_REDUCE, _SUM = Kind.ALL_REDUCE, Reduction.SUM
@@ -25,9 +22,9 @@ def _check(name: str, x: Tensor, *, written: bool = False) -> None:
     refuse_capture(name)
     if not isinstance(x, Tensor):
         raise DTypeError(f"{name} takes a tensor, not {type(x).__name__}")
-    if x._is_phantom:
+    if x._is_fake:
         raise InvalidArgumentError(f"{name} takes a plain tensor, not a traced or a sharded one")
-    if x._tracker is not None and x.requires_grad and swap_interception(0, 0) & RECORDING:
+    if x._tracker is not None and x.requires_grad and interception_flags() & RECORDING:
         raise AutogradError(
             f"no gradient flows through {name}. Detach the tensor, call it under no_grad, or use "
             "sharded tensors, whose communication has gradients."
@@ -95,9 +92,9 @@ def start_all_reduce(x: Tensor, op: str = "sum", *, group: Group | None = None) 
     _check("start_all_reduce", x, written=True)
     group, reduction = group_or_world(group), _reduction("start_all_reduce", op, x)
     if group.size == 1:
-        return make(Pending, x, x, None)
+        return Pending(x, x, None)
     y = dense_on(group._communicator.device if group._communicator else x.device, x)
-    return make(Pending, x, y, group._start(Collective(_ALL_REDUCE, y, y, reduction), y.device))
+    return Pending(x, y, group._start(Collective(_ALL_REDUCE, y, y, reduction), y.device))
 
 
 def reduce(x: Tensor, root: int, op: str = "sum", *, group: Group | None = None) -> None:

@@ -11,29 +11,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from device_sdk import CaptureError, DTypeError, Error, InvalidArgumentError
-from device_sdk import layout as views
-from device_sdk._native import current_tracer
-from device_sdk.dtypes import HostArray
+from device_sdk.host import CaptureError, DTypeError, Error, HostArray, InvalidArgumentError, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, current_tracer, intercepting
+from framework_core.array_api.conversion import asarray
 from framework_core.autograd import engine
 from framework_core.autograd.engine import Totals
 from framework_core.autograd.graph import Edge, Gradient
-from framework_core.autograd.variable import (
-    EVERY_OP,
-    RECORDING,
-    AutogradError,
-    Leaf,
-    Scaling,
-    intercepting,
-)
-from framework_core.conversion import asarray
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError, Leaf, Scaling
 from framework_core.distributed import job
 from framework_core.distributed.buckets import Averaging, Bucket, arrange
 from framework_core.distributed.collectives import all_gather, broadcast
 from framework_core.distributed.groups import Group
 from framework_core.io.state import State
 from framework_core.nn.module import Module, unwrapped
-from framework_core.tensor import Tensor, ops
 
 #: Those that have other ranks, by age.
 _replicas: "weakref.WeakValueDictionary[int, DataParallel]" = weakref.WeakValueDictionary()

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from device_sdk import CaptureError, Device, Event, Stream, UnsupportedError
-from device_sdk._native import Layout, current_tracer
-from device_sdk.handles import Handle
-from device_sdk.runtime import transfer
-from device_sdk.runtime.collectives import Collective, Communicator, create_unique_id
-from device_sdk.runtime.origins import location
-from framework_core.tensor import Tensor, ops
+from device_sdk.host import CaptureError, Device, Event, Layout, Stream, UnsupportedError, transfer
+from device_sdk.host.backends import Backend
+from device_sdk.host.collectives import Collective, Communicator, create_unique_id
+from device_sdk.host.interception import current_tracer, location
+from framework_core.core.tensor import Tensor, ops
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -47,10 +45,8 @@ def dense_on(device: Device, x: Tensor, *, read: bool = True) -> Tensor:
     return result
 
 
-class Pending(metaclass=Handle):
+class Pending:
     """A collective that was started. Leave its tensor alone until `wait` has returned."""
-
-    _MADE_BY = "start_all_reduce"
 
     def __init__(self, x: Tensor, stand_in: Tensor, done: Callable[[], Event] | None) -> None:
         self._x, self._stand_in, self._done = x.detach(), stand_in, done
@@ -66,13 +62,11 @@ class Pending(metaclass=Handle):
             self._copies = False
 
 
-class Group(metaclass=Handle):
+class Group:
     """Ranks that communicate together, from `new_group`.
 
     `ranks` are their numbers in the job, and `rank` is this one's place among them, or -1.
     """
-
-    _MADE_BY = "new_group"
 
     def __init__(self, ranks: Sequence[int], own: int) -> None:
         self.ranks = tuple(ranks)
@@ -99,7 +93,8 @@ class Group(metaclass=Handle):
             unique_id = create_unique_id(device)
         except UnsupportedError:
             unique_id = b""
-        plugin = zlib.crc32(f"{device._plugin.name} {device._plugin.version}".encode())
+        backend = Backend.of(device)
+        plugin = zlib.crc32(f"{backend.name} {backend.version}".encode())
         facts = channel.share(np.array([machine, plugin, len(unique_id)]), timeout)
         if not unique_id or (facts[:, 1:] != facts[0, 1:]).any():
             return

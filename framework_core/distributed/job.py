@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from device_sdk import Device, DTypeError, InvalidArgumentError, get_device
-from device_sdk.handles import make
-from device_sdk.layout import as_int
-from device_sdk.runtime.discovery import default_device, registry, split_device
+from device_sdk.host import Device, DTypeError, InvalidArgumentError, get_device
+from device_sdk.host.backends import Backend, default_device, set_default_device, split_device
+from device_sdk.host.views import as_int
 from framework_core.distributed import cores, launch
 from framework_core.distributed.groups import Group
 
@@ -26,15 +25,15 @@ class Job:
     """One rank on its own."""
 
     def __init__(self, ranks: int = 1, own: int = 0) -> None:
-        self.world = make(Group, range(ranks), own)
+        self.world = Group(range(ranks), own)
         self.groups: dict[tuple[int, ...], Group] = {}
 
     @property
     def device(self) -> Device:
         return get_device()
 
-    def open(self, name: str, index: int | None) -> Device:
-        return get_device(name if index is None else f"{name}:{index}")
+    def open(self, backend: Backend, index: int | None) -> Device:
+        return get_device(backend.name) if index is None else backend.open([index])
 
     def connect(self, group: Group) -> None:
         """Meets the other members of a group."""
@@ -64,19 +63,18 @@ class _LaunchedJob(Job):
         atexit.register(self._exit)
         launch.post_witness()
 
-    def open(self, name: str, index: int | None) -> Device:
+    def open(self, backend: Backend, index: int | None) -> Device:
         from framework_core.distributed.channel import Channel
 
         self._failure = "distributed.init did not finish"
         own = zlib.crc32(np.array(sorted(os.sched_getaffinity(0))).tobytes())
         masks = Channel(self._local, self._neighbours).share(np.array([own]), self._timeout)
         sharers = np.flatnonzero(masks == own).tolist()
-        if registry.is_created(registry.find(name)):  # its threads are there already
+        if backend.is_started:  # its threads are there already
             sharers = [self._local.rank]
         with cores.sharing(sharers.index(self._local.rank), len(sharers)):
-            plugin = registry.plugin(name)
-            turns = _turns(self._local.rank, self._local.size, plugin.device_count)
-            device = registry.first_working(plugin, turns if index is None else [index])
+            turns = _turns(self._local.rank, self._local.size, backend.device_count)
+            device = backend.open(turns if index is None else [index])
         if self.world.size > 1:
             self._join(self.world, self._comm, device)
         return device
@@ -178,14 +176,14 @@ def init(device: str | Device | None = None, *, timeout: float = 300.0) -> Devic
     name, index = split_device(str(device))
     if _job is not None:
         own = _job.device
-        if name != own._plugin.name or index not in (None, own.index):
+        if name != Backend.of(own).name or index not in (None, own.index):
             raise InvalidArgumentError(f"distributed.init has already given this rank {own}")
         return own
-    registry.find(name)
+    backend = Backend.find(name)
     if _launched is None and launch.is_launched():
         _launched = _LaunchedJob(timeout)
     job = _launched or _alone
-    registry.adopt(job.open(name, index))
+    set_default_device(job.open(backend, index))
     _job = job
     return job.device
 
@@ -214,7 +212,7 @@ def new_group(ranks: Iterable[int]) -> Group:
             f"a group has distinct ranks from 0 to {job.world.size - 1}, not {list(members)}"
         )
     if members not in job.groups:
-        group = make(Group, members, job.world.rank)
+        group = Group(members, job.world.rank)
         if group.rank >= 0 and group.size > 1:
             job.connect(group)
         job.groups[members] = group

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
-from device_sdk import UnsupportedError
+from device_sdk.host import UnsupportedError
 
 if TYPE_CHECKING:
     from mpi4py import MPI

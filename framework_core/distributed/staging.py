@@ -6,12 +6,18 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from device_sdk import Device, DeviceError, Event, Stream, dtypes, status
-from device_sdk._native import Array
-from device_sdk.dtypes import HostArray
-from device_sdk.profiler import annotate
-from device_sdk.runtime import transfer
-from device_sdk.runtime.collectives import Collective, Kind
+from device_sdk.host import (
+    Array,
+    Device,
+    DeviceError,
+    Event,
+    HostArray,
+    Stream,
+    dtypes,
+    transfer,
+)
+from device_sdk.host.collectives import Collective, Kind
+from device_sdk.host.tools import annotate
 from framework_core.distributed.channel import BARRIER, Call, Channel, Task, complete
 
 _SCATTERS = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
@@ -63,8 +69,8 @@ class Staging:
         self._run([], history)
 
     def _run(self, group: Sequence[Collective], history: int) -> None:
-        names = {status.COLLECTIVES[each.kind] for each in group} or {"barrier"}
-        with self._turn, annotate(names.pop() if len(names) == 1 else status.COLLECTIVES[-1]):
+        names = {each.kind.name.lower() for each in group} or {"barrier"}
+        with self._turn, annotate(names.pop() if len(names) == 1 else "exchange"):
             self._check()
             try:
                 self._move(group, history)

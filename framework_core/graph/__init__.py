@@ -4,11 +4,10 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from device_sdk import DTypeError
-from device_sdk.handles import make
-from device_sdk.runtime.origins import located
+from device_sdk.host import DTypeError
+from device_sdk.host.interception import located
+from framework_core.core.tensor import Tensor
 from framework_core.graph.numbers import per_call
-from framework_core.tensor import Tensor
 
 if TYPE_CHECKING:
     from framework_core.graph.static import RetraceWarning, Static
@@ -42,7 +41,7 @@ def to_static(function: Any = None, /, *, cache_size: int = 32, optimize: bool =
     from framework_core.graph.static import Static
 
     def wrap(function: Callable[P, R]) -> "Static[P, R]":
-        return make(Static, function, cache_size=cache_size, optimize=optimize)
+        return Static(function, cache_size=cache_size, optimize=optimize)
 
     return wrap if function is None else wrap(function)
 

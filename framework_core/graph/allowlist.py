@@ -18,21 +18,21 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import dtypes
-from device_sdk._native import Layout, Op
+from device_sdk.host import Layout, dtypes
+from device_sdk.host.ops import Op
 
 #: Python code that is trusted without a look: all of a module, or the functions and classes named.
 _TRUSTED: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys(
         f"framework_core.{name}"
         for name in """
-        arguments conversion creation custom data_types dlpack elementwise functional indexing
-        inspection manipulation products random sorting statistics tensor graph.numbers
-        graph.static
+        core.arguments core.custom core.dlpack core.tensor core.variable functional random
+        graph.numbers graph.static
         """.split()  # noqa: SIM905
     ),
     **dict.fromkeys(("device_sdk.dtypes", "device_sdk.layout", "device_sdk.errors", "abc")),
     "contextlib": ("contextmanager", "ContextDecorator", "nullcontext"),
+    "device_sdk.host.interception": ("intercepting", "interception_flags"),
     "device_sdk.profiler.spans": ("annotate", "_annotated"),  # a profile must not stop the replays
     "device_sdk.runtime.discovery": ("get_device",),
     "device_sdk.runtime.origins": ("located",),
@@ -44,6 +44,7 @@ _TRUSTED: dict[str, tuple[str, ...] | None] = {
     "framework_core.optim": ("clip_grad_norm", "_private_state"),
     "typing": ("cast",),
 }
+_TRUSTED_PACKAGES = tuple(f"framework_core.{x}." for x in ("array_api", "autograd", "lowering"))
 #: Those of them in which users replace names, such as `random.default_generator`.
 PUBLIC = ("framework_core", "framework_core.functional", "framework_core.random")
 #: The modules of the standard library whose Python code is worth examining.
@@ -139,7 +140,7 @@ def is_foreign(module: Any) -> bool:
 
 
 def is_trusted(module: Any, code: types.CodeType) -> bool:
-    if str(module).startswith("framework_core.autograd."):
+    if str(module).startswith(_TRUSTED_PACKAGES):
         return True
     names = _TRUSTED.get(module, ())
     return names is None or code.co_qualname.partition(".")[0] in names

@@ -10,8 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from device_sdk._native import Array
-from device_sdk.runtime import transfer
+from device_sdk.host import Array, transfer
 from framework_core.graph.compiled import Compiled
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value

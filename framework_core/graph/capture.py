@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import CaptureError
-from device_sdk._native import Array, Layout
-from framework_core import custom
+from device_sdk.host import Array, CaptureError, Layout
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, tracing
 from framework_core.autograd.graph import Edge, Node, base_of, now
 from framework_core.autograd.saved import duplicate
-from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, intercepting
-from framework_core.graph import gradients, trees
+from framework_core.core import custom
+from framework_core.core.tensor import Tensor
+from framework_core.core.variable import Leaf
+from framework_core.graph import gradients, pytree
 from framework_core.graph.cache import GraphCache
 from framework_core.graph.compiled import Compiled, _collector_paused
 from framework_core.graph.guards import Guards
 from framework_core.graph.numbers import Number, Numbers
 from framework_core.graph.proof import Proof, may_have_effects
-from framework_core.graph.tracing import Buffer, Tracer, tracing
-from framework_core.tensor import Tensor
+from framework_core.graph.tracing import Buffer, Tracer
 
 #: Gives a value from what one run has: see `_Run`.
 Getter = Callable[["_Run"], Any]
@@ -36,7 +36,7 @@ class _Argument(NamedTuple):
 
 
 class _Tracked(NamedTuple):
-    """Takes the place of a phantom's tape once the backward graph has been traced."""
+    """Takes the place of a fake's tape once the backward graph has been traced."""
 
     position: int  # among the tensors that have gradients
 
@@ -73,7 +73,7 @@ def _viewed(x: Tensor, layout: Layout, shift: int) -> Tensor:
 
 
 def _living(buffers: Sequence[Buffer]) -> list[Tensor]:
-    """The phantoms of these buffers that anything but the tracer still holds."""
+    """The fakes of these buffers that anything but the tracer still holds."""
     wholes = {buffer.whole._block: buffer.whole for buffer in buffers}
     count = sum(x._sharers - 1 for x in wholes.values())
     found: list[Tensor] = []
@@ -84,9 +84,9 @@ def _living(buffers: Sequence[Buffer]) -> list[Tensor]:
     return found
 
 
-def _is_same_tree(tree: Any, outline: trees.Outline, leaves: Sequence[Any]) -> bool:
+def _is_same_tree(tree: Any, outline: pytree.Outline, leaves: Sequence[Any]) -> bool:
     now: list[Any] = []
-    return trees.flatten(tree, now) == outline and all(map(operator.is_, now, leaves))
+    return pytree.flatten(tree, now) == outline and all(map(operator.is_, now, leaves))
 
 
 class Capture:
@@ -103,7 +103,7 @@ class Capture:
         self._kept: dict[Buffer, int] = {}  # the graph's outputs
         self._tracked: list[Getter] = []  # the results that have gradients
         self._backward: gradients.Backward | None = None
-        self._escaped: list[tuple[Tensor, Getter]] = []  # phantoms that the first run makes real
+        self._escaped: list[tuple[Tensor, Getter]] = []  # fakes that the first run makes real
         #: The ids of the tensors that `is` could compare an argument with.
         self._compared: Collection[int] = ()
         tracer = Tracer()
@@ -121,15 +121,15 @@ class Capture:
 
     # Tracing.
 
-    def _call(self, tracer: Tracer, request: Request, phantoms: dict[int, Tensor]) -> Any:
+    def _call(self, tracer: Tracer, request: Request, fakes: dict[int, Tensor]) -> Any:
         """An argument that holds no tensor is passed as it is, and any other as a copy."""
         given, checks = [], []
         for argument in (*request.arguments, *request.keywords.values()):
             leaves: list[Any] = []
-            outline = trees.flatten(argument, leaves)
-            if is_copy := any(id(x) in phantoms for x in leaves):
-                leaves = [phantoms.get(id(x), x) for x in leaves]
-            given.append(trees.rebuild(outline, iter(leaves)) if is_copy else argument)
+            outline = pytree.flatten(argument, leaves)
+            if is_copy := any(id(x) in fakes for x in leaves):
+                leaves = [fakes.get(id(x), x) for x in leaves]
+            given.append(pytree.rebuild(outline, iter(leaves)) if is_copy else argument)
             arrays = [(x, x.tobytes()) for x in leaves if isinstance(x, np.ndarray)]
             checks.append((given[-1], outline, leaves, arrays, is_copy))
         count, proof = len(request.arguments), request.proof
@@ -158,8 +158,8 @@ class Capture:
         return result
 
     def _prove(self, proof: Proof, tracer: Tracer, result: Any, checks: Sequence[Any]) -> None:
-        parts = list(trees.containers(result))
-        trees.flatten(result, parts)
+        parts = list(pytree.containers(result))
+        pytree.flatten(result, parts)
         verdict = proof.conclude(parts, tracer.numbers)
         arrays = {id(x) for check in checks for x, _ in check[3]}
         if isinstance(verdict, str):
@@ -170,29 +170,29 @@ class Capture:
             self.guards = verdict
 
     def _trace(self, tracer: Tracer, request: Request, cache: GraphCache) -> None:
-        phantoms: dict[int, Tensor] = {}
+        fakes: dict[int, Tensor] = {}
         for position, x in enumerate(request.tensors):
-            phantom = phantoms[id(x)] = tracer.bind(x, _Argument(position))
+            fake = fakes[id(x)] = tracer.bind(x, _Argument(position))
             if x.requires_grad:
-                phantom._tracker = x._tracker if x.is_leaf else gradients.Through(x, phantom)
-                self._owners[phantom._tracker] = position
-        marks, self._since = [(x._tracker, x._constant) for x in phantoms.values()], now()
-        result = self._call(tracer, request, phantoms)
-        if marks != [(x._tracker, x._constant) for x in phantoms.values()]:
+                fake._tracker = x._tracker if x.is_leaf else gradients.Through(x, fake)
+                self._owners[fake._tracker] = position
+        marks, self._since = [(x._tracker, x._constant) for x in fakes.values()], now()
+        result = self._call(tracer, request, fakes)
+        if marks != [(x._tracker, x._constant) for x in fakes.values()]:
             raise CaptureError(
                 "a captured function cannot change which gradients an argument has, or freeze it: "
                 "set requires_grad before the call, and write in place only under no_grad"
             )
         leaves: list[Any] = []
-        self._outline = trees.flatten(result, leaves)
+        self._outline = pytree.flatten(result, leaves)
         if any(isinstance(x, Tensor) and x._tracker in tracer.new_leaves for x in leaves):
             self.once = self.once or "it returns a new leaf"
-        stand_ins = {id(x) for x in phantoms.values()}
+        stand_ins = {id(x) for x in fakes.values()}
         is_itself = self.once and not any(type(x) is Number or id(x) in stand_ins for x in leaves)
 
         # All that has a tape and is still alive is a result, or is kept by the function.
         alive = [y for reference in tracer.made if (y := reference()) is not None]
-        alive += [base_of(x) for x in leaves if isinstance(x, Tensor) and x._is_phantom]
+        alive += [base_of(x) for x in leaves if isinstance(x, Tensor) and x._is_fake]
         taped = list({id(x): x for x in alive if self._has_tape(x)}.values())
         self._given_gradients = [(leaf, traits(x)) for leaf, x in tracer.given_gradients.items()]
         self._given_scalings = list(tracer.given_scalings.items())
@@ -205,7 +205,7 @@ class Capture:
         for position, x in enumerate(taped):
             x._tracker = _Tracked(position)
         self._results: list[Getter]
-        if is_itself:  # the caller gets the very object, whose phantoms become real
+        if is_itself:  # the caller gets the very object, whose fakes become real
             self._outline, self._results = None, [lambda run: result]
         else:
             self._results = [self._result(tracer, x) for x in leaves]
@@ -243,7 +243,7 @@ class Capture:
             )
         if isinstance(x, np.ndarray) and not self.once:
             return lambda run: x.copy()
-        if not isinstance(x, Tensor) or (x._block and not x._is_phantom):
+        if not isinstance(x, Tensor) or (x._block and not x._is_fake):
             return lambda run: x
         if type(x._tracker) is Leaf and x._tracker not in self._owners:
             return lambda run: x  # a new leaf has to stay itself, so it escapes
@@ -271,8 +271,8 @@ class Capture:
 
     def _find_escaped(self, tracer: Tracer, request: Request) -> None:
         def shared() -> list[Buffer]:
-            phantoms = (b for b in tracer.buffers.values() if b.whole._is_phantom)
-            return [buffer for buffer in phantoms if buffer.whole._sharers > 1]
+            fakes = (b for b in tracer.buffers.values() if b.whole._is_fake)
+            return [buffer for buffer in fakes if buffer.whole._sharers > 1]
 
         if shared():
             gc.collect(0)
@@ -447,12 +447,12 @@ class Capture:
         if self._outline is None:
             result = self._results[0](run)
         else:
-            result = trees.rebuild(self._outline, iter([get(run) for get in self._results]))
-        kept = [(phantom, get(run)) for phantom, get in self._escaped] if self._escaped else ()
+            result = pytree.rebuild(self._outline, iter([get(run) for get in self._results]))
+        kept = [(fake, get(run)) for fake, get in self._escaped] if self._escaped else ()
         if self._new_gradients or self._new_scalings:
             self._leave_gradients(run)
-        for phantom, real in kept:
-            phantom._embody(real)
+        for fake, real in kept:
+            fake._embody(real)
         return result
 
     def _leave_gradients(self, run: _Run) -> None:

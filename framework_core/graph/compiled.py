@@ -6,11 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from device_sdk.runtime import dispatch
-from device_sdk.runtime.planner import Plan
-from framework_core.graph import lowering, passes
+from device_sdk.host.programs import Program
+from framework_core.core.tensor import Tensor
+from framework_core.graph import bufferization, passes
 from framework_core.graph.ir import Graph
-from framework_core.tensor import Tensor
 
 
 @contextlib.contextmanager
@@ -33,7 +32,7 @@ class Compiled:
         self._graph = graph
         self._passes: Sequence[passes.Pass] = passes.PASSES if optimize else passes.PASSES[:1]
         self._lock = threading.RLock()
-        self._ready: tuple[int, Plan, tuple[Any, ...]] | None = None
+        self._ready: tuple[Program, tuple[Any, ...]] | None = None
 
     @property
     def graph(self) -> Graph:
@@ -44,19 +43,19 @@ class Compiled:
                 self._passes = ()
             return self._graph
 
-    def _plan(self, inputs: Sequence[Any]) -> tuple[int, Plan, tuple[Any, ...]]:
+    def _plan(self, inputs: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
         with self._lock, _collector_paused():
-            generation = dispatch.generation
-            if self._ready is None or self._ready[0] != generation:
+            if self._ready is None or self._ready[0].is_stale:
                 graph = self.graph
-                constants = tuple(x.data.array() for x in lowering.constants_of(graph) if x.data)
-                self._ready = generation, lowering.lower(graph, (*inputs, *constants)), constants
+                constants = tuple(
+                    x.data.array() for x in bufferization.constants_of(graph) if x.data
+                )
+                self._ready = bufferization.build_program(graph, (*inputs, *constants)), constants
             return self._ready
 
     def run(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         """Which inputs are frozen, and which are at offset 0, must be as in the first run."""
         ready = self._ready
-        if ready is None or ready[0] != dispatch.generation:
+        if ready is None or ready[0].is_stale:
             ready = self._plan(inputs)
-        results = ready[1].program.replay(self._graph.device, Tensor, (*inputs, *ready[2]))
-        return results if type(results) is tuple else () if results is None else (results,)
+        return ready[0].run(Tensor, (*inputs, *ready[1]))

@@ -9,12 +9,8 @@ from typing import Any, final
 
 import numpy as np
 
-from device_sdk import Device
-from device_sdk import layout as views
-from device_sdk._native import Array, Layout
-from device_sdk.dtypes import HostArray
-from device_sdk.runtime import transfer
-from device_sdk.runtime.constants import constant_of
+from device_sdk.host import Array, Device, HostArray, Layout, transfer, views
+from device_sdk.host.programs import constant_of
 
 #: Constants of up to this many elements stay on the host as well.
 SMALL = 1024

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from device_sdk import Device, DTypeError, InvalidArgumentError
-from device_sdk._native import Layout
-from device_sdk.ops.definition import OpDef, Operand, Signature
+from device_sdk.host import Device, DTypeError, InvalidArgumentError, Layout
+from device_sdk.host.backends import Backend
+from device_sdk.host.ops import OpDef, Operand, Signature
 from framework_core.graph.data import Data
 
 
@@ -83,7 +83,7 @@ def _infer_op(
     device: Device, name: str, types: tuple[Operand, ...], attributes: tuple[tuple[str, Any], ...],
     bits: str,  # tells 0.0 from -0.0, and 1 from True
 ) -> Inferred:  # fmt: skip
-    definition = device._plugin.op(name.removeprefix("dsdk."))
+    definition = Backend.of(device).op(name.removeprefix("dsdk."))
     signature = definition.signature(types, dict(attributes), device.info.has_float64)
     outputs = zip(signature.outputs, signature.result_shapes, strict=True)
     return Inferred(tuple(Layout(x.dtype, shape) for x, shape in outputs), definition, signature)

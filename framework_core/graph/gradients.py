@@ -3,28 +3,26 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from device_sdk import CaptureError, Error
-from device_sdk import layout as views
-from device_sdk._native import Array, Layout
+from device_sdk.host import Array, CaptureError, Error, Layout, views
 from framework_core.autograd.engine import flow_back
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
 from framework_core.autograd.saved import Saved
-from framework_core.autograd.variable import AutogradError, Leaf
+from framework_core.core.tensor import Tensor, ops
+from framework_core.core.variable import AutogradError, Leaf
 from framework_core.graph.cache import GraphCache, Runnable
 from framework_core.graph.guards import Guards
 from framework_core.graph.ir import Graph, Value
 from framework_core.graph.passes.editing import remove_dead_code
 from framework_core.graph.tracing import Tracer
-from framework_core.tensor import Tensor, ops
 
 
 class Through(Node):
-    """Stands between an argument that is no leaf and its phantom."""
+    """Stands between an argument that is no leaf and its fake tensor."""
 
     __slots__ = ("edge",)
 
-    def __init__(self, argument: Tensor, phantom: Tensor) -> None:
-        super().__init__("to_static", phantom)
+    def __init__(self, argument: Tensor, fake: Tensor) -> None:
+        super().__init__("to_static", fake)
         self.edge = Edge.of(argument, self.name)
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
@@ -59,9 +57,9 @@ class Backward:
         seeds = [Value(layout) for layout in self.layouts]
         flow = []
         for x, seed in zip(results, seeds, strict=True):
-            phantom: Any = tracer.allocate(Tensor, x.device, seed.layout)
-            tracer.write(phantom, seed)
-            flow.append((x, phantom))
+            fake: Any = tracer.allocate(Tensor, x.device, seed.layout)
+            tracer.write(fake, seed)
+            flow.append((x, fake))
         try:
             totals = flow_back(
                 [(Edge.of(x, "to_static"), Gradient(g, False)) for x, g in flow], True, since

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from device_sdk._native import first_in_doubt
+from device_sdk.host.interception import first_in_doubt
 
 #: What a place holds when it is empty.
 ABSENT = object()

@@ -7,9 +7,8 @@ only `graph.store` and ops that declare side effects touch anything outside the 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
-from device_sdk import Device
-from device_sdk._native import Layout
-from device_sdk.ops.definition import OpDef, Signature
+from device_sdk.host import Device, Layout
+from device_sdk.host.ops import OpDef, Signature
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
 

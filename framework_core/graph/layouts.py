@@ -6,8 +6,8 @@ The IR's types stay row-major, so passes need not know. Only where a value lies 
 import math
 from collections import defaultdict
 
-from device_sdk._native import Layout
-from device_sdk.runtime.kernels import Accepts
+from device_sdk.host import Layout
+from device_sdk.host.backends import Backend
 from framework_core.graph.ir import Graph, Operation, Value
 
 
@@ -69,11 +69,7 @@ def choose_channels_last(graph: Graph) -> set[Value]:
     Depthwise layers, poolings, joins and ops that keep the shape continue it. A layer in other
     groups ends it, since a group's channels would be too few to fill the vectors.
     """
-    asking = {
-        name
-        for (name, _), kernels in graph.device._plugin.kernels.items()
-        if any(kernel.accepts & Accepts.CHANNELS_LAST for kernel in kernels)
-    }
+    asking = Backend.of(graph.device).channels_last_ops()
     if not any(op.name in asking for op in graph):
         return set()
     fixed, chosen = _fixed_values(graph), set()

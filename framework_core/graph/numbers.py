@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, TypeVar, final
 
 import numpy as np
 
-from device_sdk import CaptureError, DTypeError
-from device_sdk._native import current_tracer, swap_tracer
-from device_sdk.runtime.origins import location
+from device_sdk.host import CaptureError, DTypeError
+from device_sdk.host.interception import current_tracer, location, tracing
 
 N = TypeVar("N", int, float)
 
@@ -146,12 +145,9 @@ class Numbers:
             for x in arguments
         ]
         holder = owner if owner is None or isinstance(owner, np.ndarray) else vars(owner)
-        before, tracer = holder if holder is None else holder.copy(), swap_tracer(None)
-        try:
-            with self.apart(function):
-                value = kind(function(*map(value_of, arguments)))
-        finally:
-            swap_tracer(tracer)
+        before = holder if holder is None else holder.copy()
+        with tracing(None), self.apart(function):
+            value = kind(function(*map(value_of, arguments)))
         if holder is not None:
             self.changes.append((holder, before, holder.copy()))
         if self.are_plain:

@@ -20,11 +20,13 @@ from typing import Any
 import numpy as np
 
 import framework_core
-from device_sdk import Device
-from device_sdk.runtime import discovery
-from framework_core import custom, dlpack, optim
+from device_sdk.host import Device
+from device_sdk.host.backends import default_device
+from framework_core import optim
 from framework_core.autograd import custom as custom_gradients
 from framework_core.autograd import engine
+from framework_core.core import custom, dlpack
+from framework_core.core.tensor import Tensor
 from framework_core.graph import allowlist
 from framework_core.graph.bytecode import Use, listing
 from framework_core.graph.guards import ABSENT, Live, Places, Series, Slot
@@ -43,7 +45,6 @@ from framework_core.graph.introspection import (
 )
 from framework_core.graph.numbers import changing, per_call
 from framework_core.nn import module as modules
-from framework_core.tensor import Tensor
 
 #: Comparing more than this on every call would cost more than tracing again.
 MAX_ITEMS, MAX_ARRAY_BYTES, MAX_STEPS = 16_384, 1 << 20, 1_000_000
@@ -54,7 +55,7 @@ Variables = Mapping[str, Any]
 
 #: What the library's own functions read besides their arguments, by the function that does.
 _AMBIENT: list[tuple[Any, str, Callable[[], Any]]] = [
-    (discovery.default_device, "the default device", discovery.default_device),
+    (default_device, "the default device", default_device),
     (engine.backward, "whether DataParallel averages", lambda: engine.pass_settings()),
 ]
 

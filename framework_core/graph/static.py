@@ -13,18 +13,15 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from device_sdk import CaptureError, DTypeError, InvalidArgumentError
-from device_sdk import layout as views
-from device_sdk._native import current_tracer, swap_interception
-from device_sdk.handles import Handle, make
+from device_sdk.host import CaptureError, DTypeError, InvalidArgumentError, views
+from device_sdk.host.interception import EVERY_OP, current_tracer, interception_flags
 from framework_core.autograd import record
-from framework_core.autograd.variable import EVERY_OP
-from framework_core.graph import trees
+from framework_core.core.tensor import Tensor
+from framework_core.graph import pytree
 from framework_core.graph.allowlist import PLAIN
 from framework_core.graph.cache import GraphCache
 from framework_core.graph.capture import Capture, Request, traits
 from framework_core.graph.proof import Proof
-from framework_core.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,30 +77,30 @@ def _static(x: Any) -> Any:
 
 def _mode() -> Hashable:
     """Whether this thread records gradients, and how it autocasts."""
-    flags = swap_interception(0, 0)
+    flags = interception_flags()
     if not flags & EVERY_OP:
         return flags
     mode = record.thread.mode
     return flags, (mode.func, mode.args) if isinstance(mode, functools.partial) else mode
 
 
-def _holds_phantom(x: Any) -> bool:
+def _holds_fake(x: Any) -> bool:
     leaves: list[Any] = []
     with contextlib.suppress(InvalidArgumentError):
-        trees.flatten(x, leaves)
-    return any(isinstance(leaf, Tensor) and leaf._is_phantom for leaf in leaves)
+        pytree.flatten(x, leaves)
+    return any(isinstance(leaf, Tensor) and leaf._is_fake for leaf in leaves)
 
 
 @contextlib.contextmanager
 def _restoring(instances: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[None]:
-    """A refused call leaves these attributes as they were; any failed one, without phantoms."""
+    """A refused call leaves these attributes as they were; any failed one, without fakes."""
     try:
         yield
     except BaseException as error:
         for members, before in instances:
             for name, x in list(members.items()):
                 is_new = name not in before or before[name] is not x
-                if is_new and (isinstance(error, CaptureError) or _holds_phantom(x)):
+                if is_new and (isinstance(error, CaptureError) or _holds_fake(x)):
                     del members[name]
                     members.update({name: before[name]} if name in before else {})
         raise
@@ -122,10 +119,8 @@ class _Entry:
         self.compares_tensors = False
 
 
-class Static(Generic[P, R], metaclass=Handle):
+class Static(Generic[P, R]):
     """What `to_static` returns. Attributes that it lacks are those of the function or module."""
-
-    _MADE_BY = "to_static"
 
     def __init__(
         self,
@@ -189,7 +184,7 @@ class Static(Generic[P, R], metaclass=Handle):
     def __deepcopy__(self, memo: Any) -> "Static[P, R]":
         function = copy.deepcopy(self._function, memo)
         size, optimize, watch = self._cache_size, self._optimize, self._watch
-        return make(Static, function, cache_size=size, optimize=optimize, watch=watch)
+        return Static(function, cache_size=size, optimize=optimize, watch=watch)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
@@ -205,7 +200,7 @@ class Static(Generic[P, R], metaclass=Handle):
         result: R
         with self._lock:
             capture = self._find(key, tensors)
-            if capture is None:  # other threads must not meet phantoms that the function has kept
+            if capture is None:  # other threads must not meet fakes that the function has kept
                 capture = self._trace(key, arguments, keywords, tensors)
                 result = capture.run_first(tensors)
                 self._warn()
@@ -232,8 +227,8 @@ class Static(Generic[P, R], metaclass=Handle):
     def _signature(self, arguments: Any, keywords: Any) -> tuple[Hashable, list[Tensor]]:
         leaves: list[Any] = []
         outlines: Any = None
-        if keywords or not trees.LEAVES.issuperset(map(type, arguments)):
-            outlines = trees.flatten(arguments, leaves), trees.flatten(keywords, leaves)
+        if keywords or not pytree.LEAVES.issuperset(map(type, arguments)):
+            outlines = pytree.flatten(arguments, leaves), pytree.flatten(keywords, leaves)
         else:
             leaves = arguments
         positions: dict[int, int] = {}
@@ -271,13 +266,13 @@ class Static(Generic[P, R], metaclass=Handle):
         if is_in_vain and not entry.compares_tensors:
             return self.trace_reason
         leaves: list[Any] = []
-        trees.flatten(arguments, leaves)
+        pytree.flatten(arguments, leaves)
         others = [
             np.ndarray if type(x) is np.ndarray and not x.dtype.hasobject else x
             for x in leaves
             if not isinstance(x, Tensor)
         ]
-        for x in trees.containers(arguments):
+        for x in pytree.containers(arguments):
             others += [type(x), *(x if isinstance(x, dict) else ())]
         return Proof([self._function, *others])
 

@@ -13,14 +13,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from device_sdk import DeviceError, Error
-from device_sdk._native import Layout
-from device_sdk.runtime import values
-from device_sdk.runtime.planner import Builder, Plan
+from device_sdk.host import DeviceError, Error, Layout, programs
+from device_sdk.host.programs import Program, ProgramBuilder
+from framework_core.core.tensor import Tensor
 from framework_core.graph import passes
 from framework_core.graph.ir import Graph, Operand, Operation, Value
 from framework_core.graph.passes.editing import remove_dead_code
-from framework_core.tensor import Tensor
 
 #: A value for each extent that varies; or a term, as the power of each.
 Point: TypeAlias = tuple[int, ...]
@@ -232,25 +230,25 @@ class Template:
         self._usually_on_host = self._on_host(self._plans(self._formulas.at(grid.points[0])))
 
     @staticmethod
-    def _on_host(plans: dict[int, Plan]) -> set[int]:
-        return {call for call, plan in plans.items() if plan.fallbacks}
+    def _on_host(plans: dict[int, Program]) -> set[int]:
+        return {call for call, plan in plans.items() if plan.falls_back}
 
-    def _plans(self, table: Sequence[Any]) -> dict[int, Plan]:
+    def _plans(self, table: Sequence[Any]) -> dict[int, Program]:
         return {call: self._plan(origin, *table[call]) for call, origin in self._calls.items()}
 
     def _plan(
         self, origin: str, name: str, operands: Sequence[Any], items: Any, layouts: Any
-    ) -> Plan:
+    ) -> Program:
         given: list[Any] = []
         count, attributes = 0, dict(items)
         for x in operands:
             if type(x) is tuple:
-                given.append(values.Value(x[0], count, offset=x[1], constant=x[2]))
+                given.append(programs.Value(x[0], count, offset=x[1], constant=x[2]))
                 count += 1
             else:
-                given.append(None if x is None else values.Scalar(type(x), -1, x))
-        builder = Builder(self._device, [None] * count)
-        builder.origin = origin
+                given.append(x)
+        builder = ProgramBuilder(self._device, [None] * count, optimize=False)
+        builder.locate(origin)
         if name == "graph.empty":
             results = [builder.temporary(layouts[0])]
         elif name in ("graph.update", "overwrite"):
@@ -258,7 +256,7 @@ class Template:
             builder.copy(given[1], whole.viewed(attributes["layout"], attributes["offset"]))
             results = [whole]
         else:
-            results = builder.emit(builder.op(name.removeprefix("dsdk.")), given, attributes)
+            results = builder.call(name.removeprefix("dsdk."), given, attributes)
         if [x.shape for x in results] != [layout.shape for layout in layouts]:
             raise UnprovenError(f"{name} gives another shape than its formula")
         return builder.finish(results)
@@ -278,11 +276,9 @@ class Template:
             return None
         if not self._on_host(plans) <= self._usually_on_host:
             return None
-        device, registers = self._device, [*inputs, *self._registers[len(inputs) :]]
-        replays = {call: plan.program.replay for call, plan in plans.items()}
+        registers = [*inputs, *self._registers[len(inputs) :]]
         for call, reads, writes, drops in self._steps:
-            results = replays[call](device, Tensor, tuple([registers[i] for i in reads]))
-            registers[writes] = results if type(results) is tuple else (results,)
+            registers[writes] = plans[call].run(Tensor, tuple([registers[i] for i in reads]))
             for register in drops:
                 registers[register] = None
         views = zip(self._results, table[self._views], strict=True)

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import layout as views
-from device_sdk._native import Layout
+from device_sdk.host import Layout, views
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operand, Type, Value
 

@@ -1,37 +1,24 @@
 """The tracer. It stands in for the device, and writes down as a graph what it is asked to do.
 
-Tensors that are made meanwhile are phantoms: they have a layout and an identity, but no memory.
+Tensors that are made meanwhile are fakes: they have a layout and an identity, but no memory.
 Each allocation has a current value in the graph. A view reads from that, and a write replaces it.
 """
 
-import contextlib
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from device_sdk import CaptureError, Device, Stream
-from device_sdk import layout as views
-from device_sdk._native import Array, Layout, swap_tracer
-from device_sdk.runtime import placing
-from device_sdk.runtime.origins import location
-from framework_core.autograd.variable import Leaf, Scaling
+from device_sdk.host import Array, CaptureError, Device, Layout, Stream, views
+from device_sdk.host.interception import check_outs, location, tracing
+from framework_core.core.tensor import Tensor
+from framework_core.core.variable import Leaf, Scaling
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operand, Value
 from framework_core.graph.numbers import Number, Numbers
-from framework_core.tensor import Tensor
-
-
-@contextlib.contextmanager
-def tracing(tracer: "Tracer | None") -> Iterator[None]:
-    previous = swap_tracer(tracer)
-    try:
-        yield
-    finally:
-        swap_tracer(previous)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +29,7 @@ class Buffer:
     source: Any = None  # what each run reads it from: see `Tracer.bind`
     value: Value | None = None  # None until it is first used
     input: Value | None = None
-    real: Array | None = None  # what a bound phantom stands for in the call at hand
+    real: Array | None = None  # what a bound fake stands for in the call at hand
     is_merged: bool = False  # it is now read and written as part of the allocation of `real`
 
     @property
@@ -101,32 +88,32 @@ class Tracer:
     # Tensors and their values.
 
     def bind(self, like: Array, source: Any) -> Tensor:
-        """A phantom for a tensor that each run is given. The tracer does not look into `source`."""
-        phantom = self.allocate(Tensor, like.device, like._layout, source)
+        """A fake for a tensor that each run is given. The tracer does not look into `source`."""
+        fake = self.allocate(Tensor, like.device, like._layout, source)
         if like._constant:
-            phantom._freeze()
-        if like._block and not like._is_phantom:
-            buffer = self.buffers[phantom._block]
+            fake._freeze()
+        if like._block and not like._is_fake:
+            buffer = self.buffers[fake._block]
             buffer.real = like._alias()
             self._bound.setdefault(like._block, []).append(buffer)
             self._merge(like._block)
-        assert isinstance(phantom, Tensor)
-        return phantom
+        assert isinstance(fake, Tensor)
+        return fake
 
     def allocate(
         self, kind: type[Array], device: Device, layout: Layout, source: Any = None
     ) -> Array:
-        phantom = kind._phantom(device, layout)
-        if phantom._block:
-            self.buffers[phantom._block] = Buffer(phantom._alias(), source)
-            if isinstance(phantom, Tensor):
-                self.made.append(weakref.ref(phantom))
-        return phantom
+        fake = kind._fake(device, layout)
+        if fake._block:
+            self.buffers[fake._block] = Buffer(fake._alias(), source)
+            if isinstance(fake, Tensor):
+                self.made.append(weakref.ref(fake))
+        return fake
 
     def buffer(self, x: Array) -> Buffer:
         found = self.buffers.get(x._block)
         if found is None:
-            if x._is_phantom:
+            if x._is_fake:
                 raise CaptureError(
                     f"{location()}: this tensor has no values: it belongs to another trace, "
                     "or is sharded"
@@ -229,9 +216,7 @@ class Tracer:
         if outs:
             assert op.definition is not None
             assert op.signature is not None
-            placing.check_outputs(
-                op.definition, op.signature, [(x._layout, x._constant) for x in outs]
-            )
+            check_outs(op.definition, op.signature, outs)
         results = outs or [self.allocate(kind, device, x.layout) for x in op.results]
         for result, value in zip(results, op.results, strict=True):
             self.write(result, value)
@@ -249,7 +234,7 @@ class Tracer:
         """Only what is known already can be read."""
         if not x._block:
             return
-        if x._constant and not x._is_phantom:
+        if x._constant and not x._is_fake:
             with tracing(None):
                 return x._download(target)
         value = self._resolved(x)[1].value

@@ -1,6 +1,6 @@
 """The verifier."""
 
-from device_sdk import Error
+from device_sdk.host import Error
 from framework_core.graph import dialects
 from framework_core.graph.ir import Graph, Operation, Value, types_of
 

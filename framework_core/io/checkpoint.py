@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from device_sdk import DTypeError, InvalidArgumentError, formats
+from device_sdk.host import DTypeError, InvalidArgumentError, files
 from framework_core.io import checksum, safetensors
 from framework_core.io.safetensors import PathLike
 from framework_core.io.state import CheckpointError, State, Stateful, check_fit
@@ -44,7 +44,7 @@ def load(path: PathLike, /, **parts: Part) -> None:
     if version is None:
         raise CheckpointError(f"{path} is no checkpoint; pass what `read` finds to load_state_dict")
     try:
-        formats.check_version(version.isdecimal() and int(version[:12]), _VERSION)
+        files.check_version(version.isdecimal() and int(version[:12]), _VERSION)
     except InvalidArgumentError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
     given = {name: x for name, x in tensors.items() if name.partition(".")[0] in parts}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from device_sdk.dtypes import HostArray
+from device_sdk.host import HostArray
 
 #: Its key in the metadata, and how its value begins.
 KEY, PREFIX = "framework_core.checksum", "sha256-of-contents:"

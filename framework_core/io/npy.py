@@ -9,8 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError, dtypes, files
-from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.host import DType, HostArray, InvalidArgumentError, Shape, dtypes, files
 
 _HEADER_LIMIT = 10_000  # NumPy's own
 _MAX_RANK = 64  # likewise

@@ -13,11 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes, files
-from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.host import DType, DTypeError, HostArray, InvalidArgumentError, Shape, dtypes, files
+from framework_core.core.tensor import Tensor
 from framework_core.io import checksum
 from framework_core.io.state import CheckpointError, State, listed
-from framework_core.tensor import Tensor
 
 PathLike = str | os.PathLike[str]
 

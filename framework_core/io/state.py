@@ -5,10 +5,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError
-from device_sdk.dtypes import HostArray
-from device_sdk.runtime import transfer
-from framework_core.tensor import Tensor
+from device_sdk.host import HostArray, InvalidArgumentError, transfer
+from framework_core.core.tensor import Tensor
 
 State: TypeAlias = Mapping[str, Tensor | HostArray]
 

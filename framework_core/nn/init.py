@@ -2,12 +2,11 @@
 
 import math
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk import layout as views
-from device_sdk.ops.rules import one_of
+from device_sdk.host import DTypeError, InvalidArgumentError, dtypes, views
+from device_sdk.host.arguments import one_of
 from framework_core import random
 from framework_core.autograd import no_grad
-from framework_core.tensor import Tensor
+from framework_core.core.tensor import Tensor
 
 __all__ = ["gain", "kaiming_normal", "kaiming_uniform"]
 

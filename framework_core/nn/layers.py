@@ -3,19 +3,17 @@
 import math
 from typing import Any
 
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk import layout as views
-from device_sdk.dtypes import Shape
-from device_sdk.ops.windows import pair
+from device_sdk.host import DTypeError, InvalidArgumentError, Shape, dtypes, views
+from device_sdk.host.arguments import pair
 from framework_core import functional, random
-from framework_core.arguments import DeviceLike
+from framework_core.array_api.creation import full
+from framework_core.array_api.manipulation import permute_dims, reshape
 from framework_core.autograd.attention import attention_with_dropout
-from framework_core.creation import full
+from framework_core.core.arguments import DeviceLike
+from framework_core.core.tensor import Tensor, ops
 from framework_core.functional import Size
-from framework_core.manipulation import permute_dims, reshape
 from framework_core.nn.init import fill_uniform
 from framework_core.nn.module import Module
-from framework_core.tensor import Tensor, ops
 
 
 def _parameter(shape: Shape, value: float, dtype: Any, device: DeviceLike) -> Tensor:

@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from device_sdk import Device, DTypeError, dtypes
+from device_sdk.host import Device, DTypeError, dtypes
+from framework_core.core.tensor import Tensor, ops
 from framework_core.io.state import State, Stateful
-from framework_core.tensor import Tensor, ops
 
 
 def unwrapped(value: Any) -> Any:

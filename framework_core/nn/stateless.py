@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from device_sdk import DTypeError, InvalidArgumentError
+from device_sdk.host import DTypeError, InvalidArgumentError
 from framework_core import functional
-from framework_core.manipulation import reshape
+from framework_core.array_api.manipulation import reshape
+from framework_core.core.tensor import Tensor, ops
 from framework_core.nn.module import Module
-from framework_core.tensor import Tensor, ops
 
 
 class _Function(Module):

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from device_sdk import UnsupportedError
+from device_sdk.host import UnsupportedError
 
 
 class _MissingExtraError(UnsupportedError, ImportError):

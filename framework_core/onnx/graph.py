@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import CaptureError, Error, InvalidArgumentError, OutOfMemoryError
-from device_sdk.dtypes import DType
-from device_sdk.handles import make
+from device_sdk.host import CaptureError, DType, Error, InvalidArgumentError, OutOfMemoryError
+from framework_core.core.tensor import Tensor, op
 from framework_core.graph import Static, located
-from framework_core.onnx.call import (
+from framework_core.onnx.context import (
     HOST_LIMIT,
     Call,
     Operator,
@@ -28,7 +27,6 @@ from framework_core.onnx.call import (
     setting,
     tracing,
 )
-from framework_core.tensor import Tensor, op
 
 #: The number that stands for an optional input that is left out.
 ABSENT = 0
@@ -131,7 +129,7 @@ class Graph:
         """Each has a cache of its own, so that a model may have any number of them."""
         if (segment := self._segments.get(start)) is None:
             trace = functools.partial(_trace, self.nodes, self.constants, start)
-            segment = make(Static, trace, cache_size=SEGMENT_CACHE, watch=False)
+            segment = Static(trace, cache_size=SEGMENT_CACHE, watch=False)
             segment = self._segments.setdefault(start, segment)
         result = segment(values)
         if (seen := collected.get()) is not None:

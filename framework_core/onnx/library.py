@@ -10,8 +10,7 @@ import onnx.version_converter
 from onnx import FunctionProto, NodeProto
 from onnx.defs import OpSchema
 
-from device_sdk import InvalidArgumentError, UnsupportedError
-from device_sdk.dtypes import DType, Shape
+from device_sdk.host import DType, InvalidArgumentError, Shape, UnsupportedError
 from framework_core.onnx.operators import OPERATORS, microsoft
 
 OLDEST_OPSET, NEWEST_OPSET = 9, min(29, onnx.defs.onnx_opset_version())

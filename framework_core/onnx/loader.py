@@ -16,14 +16,13 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-from device_sdk import Device, InvalidArgumentError, UnsupportedError
-from device_sdk.errors import suggestion
-from device_sdk.runtime import transfer
+from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, transfer
+from device_sdk.host.arguments import suggestion
+from framework_core.core.tensor import Tensor
 from framework_core.onnx import library, reader
-from framework_core.onnx.call import HOST_LIMIT, Call, Operator, Value, require
+from framework_core.onnx.context import HOST_LIMIT, Call, Operator, Value, require
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
 from framework_core.onnx.operators import OPERATORS, WIDEN
-from framework_core.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -100,7 +99,7 @@ class Loader:
     ) -> None:  # fmt: skip
         self._library, self._device = functions, device
         self._source = source or reader.Source()
-        self._feeder = transfer.Feeder(device)
+        self._feeder = transfer.Uploader(device)
         self._optimize, self._upload = optimize, upload
         self._slots = itertools.count(ABSENT + 1)
         self._constants: dict[int, Value] = {}

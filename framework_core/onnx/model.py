@@ -8,23 +8,28 @@ import numpy as np
 import onnx
 
 import framework_core as fc
-from device_sdk import Device, DTypeError, InvalidArgumentError, files, get_device
-from device_sdk.dtypes import INEXACT, DType
-from device_sdk.errors import suggestion
-from device_sdk.handles import Handle, make
-from device_sdk.runtime import transfer
+from device_sdk.host import (
+    Device,
+    DType,
+    DTypeError,
+    InvalidArgumentError,
+    files,
+    get_device,
+    transfer,
+)
+from device_sdk.host.arguments import suggestion
+from device_sdk.host.backends import Backend
+from device_sdk.host.dtypes import INEXACT
+from framework_core.core.tensor import Tensor
 from framework_core.onnx import library, reader
-from framework_core.onnx.call import Value, require, setting
+from framework_core.onnx.context import Value, require, setting
 from framework_core.onnx.graph import TensorSpec, Values, collected
 from framework_core.onnx.loader import Loader, spec_of
 from framework_core.onnx.shapes import Shapes
-from framework_core.tensor import Tensor
 
 
-class Model(metaclass=Handle):
+class Model:
     """Made by `load`. Several threads may run one model at once."""
-
-    _MADE_BY = "load"
 
     def __init__(
         self, proto: onnx.ModelProto, source: reader.Source | None, device: Device, optimize: bool
@@ -37,9 +42,9 @@ class Model(metaclass=Handle):
         self.device = device
         self._specs = {info.name: spec_of(info, "input") for info in graph.input}
         self._graph = Loader(functions, device, source, optimize=optimize).model(graph, opsets)
-        plugin = device._plugin
+        plugin = Backend.of(device)
         # A device that only compiles is better served by whole graphs.
-        adapts = optimize and self._graph.nodes and (plugin.kernels or not plugin.compiler)
+        adapts = optimize and self._graph.nodes and (plugin.has_kernels or not plugin.has_compiler)
         self._runner = Shapes(self._graph, device) if adapts else self._graph
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
         #: The inputs that `run` must be given. One that has an initializer may be given too.
@@ -120,8 +125,8 @@ def load(
     Without `optimize`, nodes run one by one as eager ops, and nothing is compiled or fused.
     """
     if isinstance(model, onnx.ModelProto):
-        return make(Model, model, None, get_device(device), optimize)
+        return Model(model, None, get_device(device), optimize)
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
     with reader.opened(files.expanded(model)) as (proto, source):
-        return make(Model, proto, source, get_device(device), optimize)
+        return Model(proto, source, get_device(device), optimize)

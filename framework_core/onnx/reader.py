@@ -14,10 +14,16 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from device_sdk import InvalidArgumentError, UnsupportedError, dtypes
-from device_sdk._native import Layout
-from device_sdk.dtypes import DType, HostArray, Shape
-from framework_core.onnx.skimming import Skimmer
+from device_sdk.host import (
+    DType,
+    HostArray,
+    InvalidArgumentError,
+    Layout,
+    Shape,
+    UnsupportedError,
+    dtypes,
+)
+from framework_core.onnx.lazy_loading import Skimmer
 
 _LIMIT = 2**31  # bytes of a protobuf message
 _PIECE = 2**20  # bytes that are read at a time

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from device_sdk import dtypes
+from device_sdk.host import dtypes
+from framework_core.core.tensor import Tensor
 from framework_core.graph.template import Point, UnprovenError
-from framework_core.onnx.call import Call, Operator, Value
+from framework_core.onnx.context import Call, Operator, Value
 from framework_core.onnx.polynomials import Integer, Polynomial, at, is_within, quotient
-from framework_core.tensor import Tensor
 
 Extents: TypeAlias = tuple[Integer, ...]
 Elements: TypeAlias = np.ndarray[Any, Any]  # of `Integer` objects

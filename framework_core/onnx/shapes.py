@@ -5,18 +5,16 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from device_sdk import Device, DeviceError, Error
-from device_sdk._native import current_tracer, swap_interception
-from device_sdk.dtypes import Shape
-from device_sdk.runtime import observers
-from framework_core.autograd.variable import EVERY_OP
+from device_sdk.host import Device, DeviceError, Error, Shape
+from device_sdk.host.interception import EVERY_OP, current_tracer, interception_flags
+from device_sdk.host.programs import is_observed
+from framework_core.core.tensor import Tensor
 from framework_core.graph.template import Grid, Point, Template, UnprovenError
 from framework_core.onnx import symbolic
-from framework_core.onnx.call import Value
+from framework_core.onnx.context import Value
 from framework_core.onnx.graph import SEGMENT_CACHE, Graph, Values, collected
 from framework_core.onnx.polynomials import Polynomial, at
 from framework_core.onnx.shape_rules import need
-from framework_core.tensor import Tensor
 
 #: The slot and the shape of each input.
 Key: TypeAlias = tuple[tuple[int, Shape], ...]
@@ -162,8 +160,8 @@ class Shapes:
 
 def _is_plain(inputs: Iterable[Any]) -> bool:
     """Whether this is ordinary inference on dense tensors, with no tool looking on."""
-    watched = current_tracer() is not None or observers.active or collected.get() is not None
-    if watched or swap_interception(0, 0) & EVERY_OP:
+    watched = current_tracer() is not None or is_observed() or collected.get() is not None
+    if watched or interception_flags() & EVERY_OP:
         return False
     return all(
         x._layout.contiguous and x.size and not (x._offset or x._is_sharded or x.requires_grad)

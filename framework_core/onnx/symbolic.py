@@ -9,20 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import Device, dtypes
-from device_sdk._native import Layout
-from device_sdk.dtypes import DType
+from device_sdk.host import Device, DType, Layout, dtypes
+from device_sdk.host.interception import tracing as traced_by
+from framework_core.core.tensor import Tensor
 from framework_core.graph import ir
 from framework_core.graph.template import Point
 from framework_core.graph.tracing import Tracer
-from framework_core.graph.tracing import tracing as traced_by
 from framework_core.onnx import shape_rules as rules
-from framework_core.onnx.call import Value, setting, tracing
+from framework_core.onnx.context import Value, setting, tracing
 from framework_core.onnx.graph import Graph, Node, Values, step
 from framework_core.onnx.operators import OPERATORS, WIDEN
 from framework_core.onnx.polynomials import Polynomial, at, powers_in
 from framework_core.onnx.shape_rules import Extents, Operand, Site, is_dynamic, need
-from framework_core.tensor import Tensor
 
 #: The slot, dtype and shape of each input that is given.
 Inputs = Sequence[tuple[int, DType, Extents]]
@@ -30,9 +28,9 @@ Inputs = Sequence[tuple[int, DType, Extents]]
 _KINDS = {operator: kind for kind, operator in OPERATORS.items()} | {WIDEN: "Identity"}
 
 
-def _phantoms(tracer: Tracer, device: Device, inputs: Inputs, point: Point) -> dict[int, Tensor]:
+def _fakes(tracer: Tracer, device: Device, inputs: Inputs, point: Point) -> dict[int, Tensor]:
     return {
-        slot: tracer.bind(Tensor._phantom(device, Layout(dtype, _shape_at(shape, point))), slot)
+        slot: tracer.bind(Tensor._fake(device, Layout(dtype, _shape_at(shape, point))), slot)
         for slot, dtype, shape in inputs
     }
 
@@ -45,10 +43,10 @@ def trace(model: Graph, device: Device, inputs: Inputs, point: Point) -> ir.Grap
     """The whole model as one graph, with just these inputs. The device does nothing."""
     tracer = Tracer()
     with traced_by(tracer), setting(tracing, True):
-        graph, phantoms = tracer.on(device), _phantoms(tracer, device, inputs, point)
-        for x in phantoms.values():
+        graph, fakes = tracer.on(device), _fakes(tracer, device, inputs, point)
+        for x in fakes.values():
             tracer.contents(tracer.buffer(x))
-        outputs = model.run({**phantoms})
+        outputs = model.run({**fakes})
         graph.outputs = [tracer.read(model.nodes[0].call.tensor(x)) for x in outputs]
     need(len(graph.inputs) == len(inputs), "the model has state")
     return graph
@@ -68,7 +66,7 @@ class Proof:
         self._dynamic: dict[int, tuple[Extents, Any]] = {}  # a shape, and perhaps formulas
         self._affected: set[int] = set()  # those, and all that is computed from them
         with traced_by(self._tracer), setting(tracing, True):
-            values: Values = {**_phantoms(self._tracer, device, inputs, point)}
+            values: Values = {**_fakes(self._tracer, device, inputs, point)}
             for slot, _, shape in inputs:
                 values[slot] = self._tensor(slot, values[slot], shape)
             self._affected.update(self._dynamic)
@@ -120,7 +118,7 @@ class Proof:
                 if isinstance(n, Polynomial) and n not in self.extents:
                     self.extents.add(n)
                     self.conditions.add(n - 1)  # type: ignore[arg-type]
-        return self._tracer.bind(Tensor._phantom(x.device, Layout(x.dtype, x.shape)), slot)
+        return self._tracer.bind(Tensor._fake(x.device, Layout(x.dtype, x.shape)), slot)
 
     def _host_value(self, site: Site, slot: int, x: Any, formulas: Any) -> None:
         listed = list(formulas.flat)

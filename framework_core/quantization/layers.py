@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import DTypeError, InvalidArgumentError, dtypes
-from device_sdk.dtypes import HostArray
+from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes
 from framework_core import functional, nn
-from framework_core.arguments import checked, require_tensor
 from framework_core.autograd.formula import widened
-from framework_core.quantization import grids
+from framework_core.core.arguments import checked, require_tensor
+from framework_core.core.tensor import Tensor, op
+from framework_core.quantization import qparams
 from framework_core.quantization.observer import Observer
-from framework_core.tensor import Tensor, op
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups")
 
@@ -81,9 +80,9 @@ class Simulated(nn.Module):
         if self.training and x.size:
             self._follow(x.detach())
         low, high = widened(self.input_range)
-        grid = grids.activation_grid(low, high)
-        x = op.where(low <= high, fake_quantize(x, *grid, low=0, high=grids.ACTIVATION_LIMIT), x)
-        return x, fake_quantize(self.weight, grids.weight_scale(widened(self.weight.detach())))
+        grid = qparams.activation_grid(low, high)
+        x = op.where(low <= high, fake_quantize(x, *grid, low=0, high=qparams.ACTIVATION_LIMIT), x)
+        return x, fake_quantize(self.weight, qparams.weight_scale(widened(self.weight.detach())))
 
 
 class SimulatedLinear(Simulated, nn.Linear):
@@ -122,9 +121,9 @@ class Integer(nn.Module):
                 bias = (bias - _host(norm.running_mean)) * factor + _host(norm.bias)
         if not all(np.isfinite(x).all() for x in (weight, factor, bias)):
             raise InvalidArgumentError(f"the weights of {name!r} hold NaN or infinity")
-        codes, scale = grids.weight_codes(weight)
+        codes, scale = qparams.weight_codes(weight)
         signs = np.sign(factor).astype(np.int8).reshape(-1, *[1] * (weight.ndim - 1))
-        step, zero = grids.activation_grid(low, high)
+        step, zero = qparams.activation_grid(low, high)
 
         def stored(values: Any) -> Tensor:
             return fc.asarray(np.asarray(values), device=layer.weight.device)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import DTypeError, InvalidArgumentError
-from device_sdk.errors import suggestion
+from device_sdk.host import DTypeError, InvalidArgumentError
+from device_sdk.host.arguments import suggestion
 from framework_core import nn
 from framework_core.distributed import DataParallel
 from framework_core.nn.module import named_modules, replaced, unwrapped

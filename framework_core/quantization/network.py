@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from device_sdk import Device
-from device_sdk.dtypes import HostArray
+from device_sdk.host import Device, HostArray
 from framework_core.onnx import Model, library, load, reader
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")

@@ -5,8 +5,7 @@ import numbers
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError
-from device_sdk.dtypes import HostArray
+from device_sdk.host import HostArray, InvalidArgumentError
 
 # A bin is the upper half of a float32's bits. So bins are at most 0.8% wide at any magnitude, and
 # none has to be redrawn when a larger value arrives.

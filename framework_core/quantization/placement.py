@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from device_sdk import InvalidArgumentError
-from device_sdk.errors import suggestion
+from device_sdk.host import InvalidArgumentError
+from device_sdk.host.arguments import suggestion
 from framework_core.quantization.network import Network, kind
 from framework_core.quantization.products import Product
 

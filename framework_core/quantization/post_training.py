@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from device_sdk import Device, InvalidArgumentError, UnsupportedError, files, get_device
-from device_sdk.runtime import loaded_files
+from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, files, get_device
 from framework_core.onnx import reader
 from framework_core.onnx.loader import spec_of
-from framework_core.quantization import opening
-from framework_core.quantization.measuring import Measurer
+from framework_core.quantization import preprocessing
+from framework_core.quantization.calibration import Measurer
 from framework_core.quantization.network import Network, names_in
 from framework_core.quantization.observer import check_percentile
 from framework_core.quantization.placement import Placement, place
@@ -32,7 +31,7 @@ def _sources(model: object, calibration: object, device: Device) -> Iterator[Pat
         yield from reader.files_of(files.expanded(model))
     if isinstance(calibration, str | os.PathLike):
         yield files.expanded(calibration)
-    yield from loaded_files.files_of(device)
+    yield from files.files_of(device)
 
 
 def _check_output(output: Path, sources: Iterable[PathLike]) -> None:
@@ -77,9 +76,9 @@ def quantize_onnx(
     skip = [skip] if isinstance(skip, str) else list(skip)
     target, path = get_device(device), files.expanded(output)
     _check_output(path, _sources(model, calibration, target))
-    proto = opening.read(model)
+    proto = preprocessing.read(model)
     known = names_in(proto.graph)
-    network = Network(opening.normalised(proto, target), target)
+    network = Network(preprocessing.normalized(proto, target), target)
     del proto
     if not network.inputs:
         raise UnsupportedError("the model has no input to calibrate it with")
@@ -87,7 +86,7 @@ def quantize_onnx(
         specs = {info.name: spec_of(info, "input") for info in network.inputs}
         samples = Samples(calibration, specs, stack)
         _check_batch(samples)
-        opening.unflatten_softmaxes(network, next(samples.batches(1))[1])
+        preprocessing.unflatten_softmaxes(network, next(samples.batches(1))[1])
         products, left = find_products(network)
         placement = place(network, products, skip, known)
         _check_layers(network, placement, left)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto
 
-from device_sdk.dtypes import HostArray
+from device_sdk.host import HostArray
 from framework_core.quantization.network import Network, attribute, kind, rewired, subgraphs
 
 _QUANTISED = ("Conv", "Gemm", "MatMul")

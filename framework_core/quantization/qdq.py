@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from device_sdk.dtypes import HostArray
-from framework_core.quantization import grids
+from device_sdk.host import HostArray
+from framework_core.quantization import qparams
 from framework_core.quantization.network import Network, rewired
 from framework_core.quantization.placement import Placement
 from framework_core.quantization.products import Product
@@ -22,10 +22,10 @@ class Writer:
         self._network, self._placement, self._signed = network, placement, signed_weights
         self._grids: dict[str, list[str]] = {}
         for name, ends in ranges.items():
-            scale, zero = grids.activation_grid(*np.array(ends, np.float32))
+            scale, zero = qparams.activation_grid(*np.array(ends, np.float32))
             self._grids[name] = self._constants(name, scale=scale, zero_point=zero.astype(np.uint8))
         self._stored: dict[tuple[str, int, bytes], list[str]] = {}
-        self._parameters = {layer.name: self._quantised(layer) for layer in placement.layers}
+        self._parameters = {layer.name: self._quantized(layer) for layer in placement.layers}
 
     def _constants(self, stem: str, **values: HostArray) -> list[str]:
         return [self._network.add_constant(f"{stem}_{key}", x) for key, x in values.items()]
@@ -35,7 +35,7 @@ class Writer:
         name = self._network.fresh(f"{stem}_{kind}")
         return helper.make_node(kind, inputs, [output], name, None, None, None, **attributes)
 
-    def _dequantised(self, name: str, codes: HostArray, scale: HostArray, axis: int) -> NodeProto:
+    def _dequantized(self, name: str, codes: HostArray, scale: HostArray, axis: int) -> NodeProto:
         """Layers that share a weight share its codes, unless their scales had to differ."""
         if (key := (name, axis, scale.tobytes())) not in self._stored:
             zero: HostArray = np.zeros(scale.shape, codes.dtype)
@@ -45,17 +45,17 @@ class Writer:
             self._stored[key] = self._constants(name, quantized=codes, scale=scale, zero_point=zero)
         return self._node("DequantizeLinear", name, self._stored[key], axis=axis)
 
-    def _quantised(self, layer: Product) -> list[NodeProto]:
+    def _quantized(self, layer: Product) -> list[NodeProto]:
         """The nodes that give the weight and, in int32, the bias."""
         network, inputs = self._network, layer.node.input
         step = network.value(self._grids[self._placement.grid_of(layer.input)][0])
         weight, bias = np.moveaxis(network.value(inputs[1]), layer.axis, 0), layer.bias(network)
         steps = None if bias is None else bias.astype(np.float64) / step
-        codes, scale = grids.weight_codes(weight, steps)
-        nodes = [self._dequantised(inputs[1], np.moveaxis(codes, 0, layer.axis), scale, layer.axis)]
+        codes, scale = qparams.weight_codes(weight, steps)
+        nodes = [self._dequantized(inputs[1], np.moveaxis(codes, 0, layer.axis), scale, layer.axis)]
         if steps is not None:
             sums = np.rint(steps / scale).astype(np.int32)
-            nodes.append(self._dequantised(inputs[2], sums, step * scale, 0))
+            nodes.append(self._dequantized(inputs[2], sums, step * scale, 0))
         return nodes
 
     def _pair(self, tensor: str) -> list[NodeProto]:

@@ -9,9 +9,17 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import DTypeError, InvalidArgumentError, UnsupportedError, dtypes, files, formats
-from device_sdk.dtypes import DType, HostArray, Shape
-from device_sdk.errors import suggestion
+from device_sdk.host import (
+    DType,
+    DTypeError,
+    HostArray,
+    InvalidArgumentError,
+    Shape,
+    UnsupportedError,
+    dtypes,
+    files,
+)
+from device_sdk.host.arguments import suggestion
 from framework_core.io import npy
 from framework_core.onnx import TensorSpec
 
@@ -31,7 +39,7 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except (InvalidArgumentError, UnsupportedError):
         raise
-    except (*formats.ZIP_DAMAGE, TypeError, OSError) as error:
+    except (*files.ZIP_DAMAGE, TypeError, OSError) as error:
         raise InvalidArgumentError(f"{what} is damaged: {error}") from None
 
 
@@ -74,7 +82,7 @@ def _archive(path: Path, stack: contextlib.ExitStack) -> dict[str, _Array]:
             "Write it with numpy.savez(FILE, INPUT=samples)"
         )
     with _reading(str(path)):
-        archive = stack.enter_context(formats.open_zip(file))
+        archive = stack.enter_context(files.open_zip(file))
     arrays = {}
     for info in archive.infolist():
         name = info.filename.removesuffix(".npy")

@@ -46,7 +46,7 @@ function(custom_cpu_add_simd_path name vector_bytes files)
 endfunction()
 
 # Polynomials are long chains of dependent steps. Only with these does GCC interleave two chains.
-set_source_files_properties(kernels/simd/map.c kernels/simd/normalise.c PROPERTIES
+set_source_files_properties(kernels/simd/map.c kernels/simd/normalize.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 custom_cpu_add_simd_path(portable 16 "${inner_loops}")

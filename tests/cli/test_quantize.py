@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
-from support.quantizing import normal, quantised_layers, small_cnn
+from support.quantizing import normal, quantized_layers, small_cnn
 
 from device_sdk.cli import main
 
@@ -26,10 +26,10 @@ def test_the_names_in_the_report_can_be_skipped():
     result = invoke("--percentile", "99.9")
     assert (result.exit_code, result.stderr) == (0, "")
     names = [line.split()[0] for line in result.stdout.partition("\n\n")[0].splitlines()[1:]]
-    assert names == quantised_layers(onnx.load("out.onnx")) == ["first", "second", "head"]
+    assert names == quantized_layers(onnx.load("out.onnx")) == ["first", "second", "head"]
     assert invoke("--skip", names[0], "--skip", names[2], "--signed-weights").exit_code == 0
     written = onnx.load("out.onnx")
-    assert quantised_layers(written) == ["second"]
+    assert quantized_layers(written) == ["second"]
     assert onnx.TensorProto.INT8 in {x.data_type for x in written.graph.initializer}
 
 

@@ -8,7 +8,6 @@ import device_sdk as sdk
 from device_sdk import conformance
 from device_sdk.conformance import config, custom_cases, render, report
 from device_sdk.conformance.result import CaseFailed, Result
-from device_sdk.handles import make
 from device_sdk.ops import PRIMITIVES
 from device_sdk.ops.expression import Pattern
 
@@ -96,7 +95,7 @@ def test_the_levels(results, levels):
             target="", options={}, config=None, replay=None, seed=0, mode="full", required=required,
             seconds=0,
         )  # fmt: skip
-        found = make(report.Report, run, {}, config.Config(), PRIMITIVE_RESULTS + results)
+        found = report.Report(run, {}, config.Config(), PRIMITIVE_RESULTS + results)
         assert found.levels == tuple(levels.split())
         assert found._level_met == (required in levels)
 

@@ -13,12 +13,13 @@ from support.faults import FAULTS
 import device_sdk as sdk
 from device_sdk import conformance
 from device_sdk._native import Array
+from device_sdk.compiler import planner
 from device_sdk.conformance import replay, replay_file
 from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import planner, transfer
-from device_sdk.runtime.values import Scalar
+from device_sdk.ops.values import Scalar
+from device_sdk.runtime import transfer
 
 X = np.array([[1.5, np.nan, -2], [0.25, 3, -1]], np.float32)
 

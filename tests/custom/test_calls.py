@@ -26,8 +26,8 @@ from device_sdk.conformance import compare
 from device_sdk.ops.sampling import Draw
 from device_sdk.runtime.discovery import Source
 from device_sdk.runtime.plugin import Plugin
-from framework_core.custom import custom_op
-from framework_core.tensor import ops
+from framework_core.core.custom import custom_op
+from framework_core.core.tensor import ops
 
 RamPlugin = runpy.run_path(str(ROOT / "examples" / "memory_plugin.py"))["plugin"]
 VALUES = np.linspace(-3, 3, 14, dtype=np.float32).reshape(2, 7)

@@ -77,7 +77,7 @@ class Classifier(nn.Module):
         return self.head(fc.reshape(self.stem(images), (-1, 8)))
 
 
-def quantised(seed):
+def quantized(seed):
     """A model after a step of quantisation-aware training, and its integer form."""
     random.seed(seed)
     prepared = quantization.prepare(Classifier())
@@ -189,8 +189,8 @@ def _write_training(path):
     io.save(path.with_name("training-later.safetensors"), **parts)
 
 
-def _write_quantised(path):
-    parts = quantised(0)
+def _write_quantized(path):
+    parts = quantized(0)
     io.save(path, **parts)
     results = {name: model(fc.asarray(IMAGES)).detach() for name, model in parts.items()}
     io.write(path.with_name("quantised-results.safetensors"), results)
@@ -204,7 +204,7 @@ def _write_report(path):
 if __name__ == "__main__":
     writers = {
         "training.safetensors": _write_training,
-        "quantised.safetensors": _write_quantised,
+        "quantised.safetensors": _write_quantized,
         "sharded.safetensors": lambda path: on_ranks(
             2, "making.descend(**parts); io.save(sys.argv[1], **parts)", path
         ),

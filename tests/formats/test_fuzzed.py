@@ -21,12 +21,13 @@ from support.vendor import Vendor
 
 import device_sdk as sdk
 import framework_core as fc
+from device_sdk.compiler import binary_cache, dispatch
 from device_sdk.conformance import config, propagation, replay_file, replaying
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.subgraph import Subgraph
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
-from device_sdk.runtime import binaries, discovery, dispatch
+from device_sdk.runtime import discovery
 from framework_core import io
 from framework_core.commands import inputs
 from framework_core.io import npy
@@ -208,7 +209,7 @@ def _tamper(folder, rng):
 def cached_binary(rng, folder):
     """An entry reads as it was written, or as absent."""
     cache, entries = Cache(folder, "driver", None), {key: rng.randbytes(90) for key in "ab"}
-    store, kind = rng.choice(((cache, "programs"), (binaries, "acme")))
+    store, kind = rng.choice(((cache, "programs"), (binary_cache, "acme")))
     with mock.patch.dict(os.environ, DEVICE_SDK_CACHE_DIR=str(folder)):
         for key, data in entries.items():
             store.write(kind, key, data)

@@ -49,8 +49,8 @@ def test_training_resumes_to_where_the_run_that_saved_it_went_on():
     assert_holds(state_of(parts), io.read(SAMPLES / "training-later.safetensors")[0], atol=1e-4)
 
 
-def test_quantised_models_give_the_results_that_they_gave():
-    parts = making.quantised(seed=1)
+def test_quantized_models_give_the_results_that_they_gave():
+    parts = making.quantized(seed=1)
     io.load(SAMPLES / "quantised.safetensors", **parts)
     results = {name: model(fc.asarray(IMAGES)).detach().numpy() for name, model in parts.items()}
     assert_holds(results, io.read(SAMPLES / "quantised-results.safetensors")[0], atol=1e-5)

@@ -123,7 +123,7 @@ def test_a_gradient_that_is_replaced_after_unscale_is_not_unscaled_again():
     assert w.item() == 0.5
 
 
-def test_each_optimiser_unscales_by_the_factor_of_the_loss():
+def test_each_optimizer_unscales_by_the_factor_of_the_loss():
     a, b, scaler = leaf([1.0]), leaf([1.0]), amp.LossScaler(8, growth_interval=1)
     scaler.scale(fc.sum(a + b)).backward()
     for w in (a, b):

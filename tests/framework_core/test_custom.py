@@ -8,7 +8,7 @@ from support.vendor import Vendor, op
 import framework_core as fc
 from device_sdk import CaptureError, UnsupportedError
 from framework_core.autograd import AutogradError
-from framework_core.custom import custom_op
+from framework_core.core.custom import custom_op
 
 OPS = [
     op("swish", "x, beta=1.0 -> out", "multiply(x, sigmoid(multiply(x, beta)))"),

@@ -12,7 +12,7 @@ from support.tensors import assert_same
 
 import framework_core as fc
 from framework_core import amp
-from framework_core.statistics import integer_mean, running_product
+from framework_core.array_api.statistics import integer_mean, running_product
 
 BIG, SMALL = 2.0**100, 2.0**-100
 FINITE = [0.0, -0.0, 1.0, -3.0, 0.75, BIG, -BIG, SMALL, 1.5 * SMALL]

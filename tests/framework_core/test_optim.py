@@ -4,7 +4,7 @@ from support.gradients import leaf
 
 import framework_core as fc
 from device_sdk import DTypeError, InvalidArgumentError
-from device_sdk.runtime import dispatch
+from device_sdk.compiler import dispatch
 from framework_core import nn, optim
 from framework_core.autograd import AutogradError
 
@@ -61,7 +61,7 @@ def test_clipping_scales_all_gradients_alike(limit, factor):
     assert (a.grad.item(), b.grad.item()) == pytest.approx((3 * factor, 4 * factor), rel=1e-3)
 
 
-def test_an_optimiser_of_replaced_parameters_says_so():
+def test_an_optimizer_of_replaced_parameters_says_so():
     model = nn.Linear(1, 1)
     optimizer = optim.SGD(model.parameters(), 0.1)
     model.to(dtype=fc.float64)(fc.ones(1)).backward()

@@ -16,7 +16,7 @@ from device_sdk.ops import CATALOGUE, PRIMITIVES, convolution, pooling
 from device_sdk.ops.sampling import VALUES, Draw
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.plugin import Plugin
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 NAMES = [op.name for op in (*convolution.OPS, *pooling.OPS)]
 X, WEIGHT = np.ones((2, 4, 5, 6)), np.ones((6, 4, 3, 3))

@@ -6,7 +6,7 @@ import pytest
 import framework_core as fc
 from device_sdk import InvalidArgumentError
 from framework_core import functional
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 RNG = np.random.default_rng(0)
 RESIDUALS = [(2, 3, 5), (3, 5), (2, 1, 5), (2, 3, 1), (5,), ()]

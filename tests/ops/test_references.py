@@ -12,14 +12,14 @@ from device_sdk.ops import (
     elementwise,
     indexing,
     movement,
-    normalisation,
+    normalization,
     products,
     reductions,
     special,
 )
 from device_sdk.ops.sampling import Draw
 
-FAMILIES = (elementwise, indexing, movement, normalisation, products, reductions, special)
+FAMILIES = (elementwise, indexing, movement, normalization, products, reductions, special)
 OPS = [op.name for family in FAMILIES for op in family.OPS if op.name != "random_bits"]
 
 

@@ -10,7 +10,7 @@ import device_sdk as sdk
 import framework_core as fc
 from device_sdk import porting
 from device_sdk.plugin import Kernel
-from device_sdk.runtime.fallback import elsewhere
+from device_sdk.runtime.fallback import foreign_fallback
 from framework_core import functional
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -94,13 +94,13 @@ def test_compiled_nodes_are_native_and_the_policy_still_holds(open_device):
 
 def test_another_frameworks_fallback_is_reported_and_obeys_the_policy(open_device):
     arguments = (open_device(), "aten.sort", "aten.sort(float16[3])", "no row")
-    with sdk.fallback("allow"), porting.coverage() as report, elsewhere(*arguments):
+    with sdk.fallback("allow"), porting.coverage() as report, foreign_fallback(*arguments):
         pass
     assert [(x.op, x.route, x.calls, x.reason) for x in report.ops] == [
         ("aten.sort", "host", 1, "no row")
     ]
     assert report.suggestions[0].dtypes == ("float16",)
-    with pytest.raises(sdk.UnsupportedError, match="no row"), elsewhere(*arguments):
+    with pytest.raises(sdk.UnsupportedError, match="no row"), foreign_fallback(*arguments):
         pass
 
 

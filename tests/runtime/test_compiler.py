@@ -11,9 +11,9 @@ from support.interpreter import Interpreter
 
 import device_sdk as sdk
 import framework_core as fc
+from device_sdk.compiler import binary_cache, compilation
 from device_sdk.ops import CATALOGUE
 from device_sdk.plugin import Executable
-from device_sdk.runtime import binaries, compiling
 from framework_core.graph import freeze
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -148,15 +148,15 @@ def test_a_binary_is_loaded_only_for_the_same_graph_constants_and_version(open_d
 
 def test_a_binary_under_anothers_name_reads_as_absent(tmp_path, monkeypatch):
     monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path))
-    binaries.write("acme", "a", b"code")
-    assert binaries.read("acme", "a") == b"code"
+    binary_cache.write("acme", "a", b"code")
+    assert binary_cache.read("acme", "a") == b"code"
     (file,) = tmp_path.rglob("a")
     file.rename(file.with_name("b"))
-    assert binaries.read("acme", "b") is None
+    assert binary_cache.read("acme", "b") is None
 
 
 def test_the_cache_is_bounded_and_may_be_unwritable(open_device, tmp_path, monkeypatch):
-    monkeypatch.setattr(binaries, "MAX_BYTES", 100)
+    monkeypatch.setattr(binary_cache, "MAX_BYTES", 100)
     device = open_device(Storing())
     for rows in (1, 2, 3):
         run(chain, device, X[:rows])
@@ -204,7 +204,7 @@ def test_a_long_compilation_shows_a_bar_on_a_terminal(open_device, monkeypatch, 
             return super().compile(device, graph, compilation)
 
     monkeypatch.setattr(sys, "stderr", screen := Screen())
-    monkeypatch.setattr(compiling, "PATIENCE", 0.01)
+    monkeypatch.setattr(compilation, "PATIENCE", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)

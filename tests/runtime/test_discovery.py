@@ -10,7 +10,7 @@ from support.spy import is_a
 import device_sdk as sdk
 from device_sdk import dtypes, status
 from device_sdk.abi import HEADER, C, ffi
-from device_sdk.runtime.kernels import ATTRIBUTE_TYPES, Accepts
+from device_sdk.compiler.kernels import ATTRIBUTE_TYPES, Accepts
 
 WORKS = "import framework_core as fc; assert (fc.ones(3) + 1).tolist() == [2, 2, 2]"
 NAME = '.name = "specimen",'

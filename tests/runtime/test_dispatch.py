@@ -13,8 +13,8 @@ import device_sdk as sdk
 import framework_core as fc
 from device_sdk import dtypes
 from device_sdk.abi import C
-from device_sdk.runtime import dispatch
-from framework_core.tensor import ops
+from device_sdk.compiler import dispatch
+from framework_core.core.tensor import ops
 
 X = np.random.default_rng(0).standard_normal((4, 6)).astype(np.float32)
 

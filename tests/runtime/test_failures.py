@@ -44,7 +44,7 @@ def lookup(device, *indices):
     return fc.take(floats(device, TABLE), fc.asarray(np.int32(indices), device=device))
 
 
-def elsewhere(function):
+def foreign_fallback(function):
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
@@ -70,7 +70,7 @@ READS = {
         0
     ].item(),
     "another stream": on_a_new_stream,
-    "another thread": lambda x: elsewhere(x.numpy),
+    "another thread": lambda x: foreign_fallback(x.numpy),
     "dlpack": np.from_dlpack,
     "a captured function": lambda x: fc.to_static(lambda y: y + y + y)(x).numpy(),
 }
@@ -113,7 +113,7 @@ def test_only_the_thread_that_caused_a_failure_is_told_by_a_wait(device):
         device.synchronize()
         return lookup(device, 3).tolist()
 
-    assert elsewhere(bystander) == [13]
+    assert foreign_fallback(bystander) == [13]
     refuses(event.synchronize)
     with pytest.raises(IndexError, match="queued earlier"):
         stream.synchronize()
@@ -126,7 +126,7 @@ def test_only_the_thread_that_caused_a_failure_is_told_by_a_wait(device):
 def test_a_failure_whose_result_was_dropped_is_raised_once_by_its_threads_next_read(device):
     good = floats(device, [1])
     lookup(device, 99)
-    assert elsewhere(good.tolist) == [1]
+    assert foreign_fallback(good.tolist) == [1]
     with pytest.raises(IndexError, match="queued earlier"):
         good.tolist()
     assert good.tolist() == [1]
@@ -162,7 +162,7 @@ def test_reused_memory_carries_no_failure(device):
 def test_a_target_that_a_failed_kernel_has_half_written_is_not_read(device):
     target, table = floats(device, [0, 0]), floats(device, TABLE)
     with contextlib.suppress(IndexError):
-        fc.tensor.op.take(table, fc.asarray(np.int32([1, 99]), device=device), out=target)
+        fc.core.tensor.op.take(table, fc.asarray(np.int32([1, 99]), device=device), out=target)
     refuses(target.numpy)
 
 
@@ -260,7 +260,7 @@ def test_a_plugin_that_lists_its_failures_is_never_waited_for_to_keep_them_apart
     device = watched.create().device()
     keep_busy(device)
     watched.calls.clear()
-    results = [lookup(device, 99), lookup(device, 1), elsewhere(lambda: lookup(device, 2))]
+    results = [lookup(device, 99), lookup(device, 1), foreign_fallback(lambda: lookup(device, 2))]
     assert "wait_stream" not in watched.calls
     assert [x.tolist() for x in results[1:]] == [[11], [12]]
     refuses(results[0].numpy)
@@ -285,7 +285,7 @@ def test_any_failure_of_a_1_0_plugin_spares_the_other_threads(spy):
     device = spy(hook=hook, without=["next_failure"]).create().device()
     state.fails = True
     bad = floats(device, [1]) + 1
-    assert elsewhere(lambda: (floats(device, [2]) + 1).tolist()) == [3]
+    assert foreign_fallback(lambda: (floats(device, [2]) + 1).tolist()) == [3]
     for _ in range(2):
         with pytest.raises(sdk.DeviceError, match="upload, queued earlier, failed"):
             bad.numpy()

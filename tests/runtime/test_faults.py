@@ -10,7 +10,7 @@ from support.spy import fail
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk.abi import C, ffi
-from device_sdk.runtime import dispatch
+from device_sdk.compiler import dispatch
 
 DATA = np.arange(12, dtype=np.float32).reshape(3, 4)
 RAISED = {

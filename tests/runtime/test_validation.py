@@ -7,8 +7,8 @@ from support.faults import FAULTS
 
 import device_sdk as sdk
 import framework_core as fc
-from device_sdk.runtime import dispatch
-from framework_core.tensor import ops
+from device_sdk.compiler import dispatch
+from framework_core.core.tensor import ops
 
 
 @pytest.fixture(autouse=True)

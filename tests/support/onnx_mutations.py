@@ -81,7 +81,7 @@ def _stored():
     return model
 
 
-def _quantised():
+def _quantized():
     text = """(float[1, 2, 4, 4] x) => (float[1, 3] y, float[1, 3] z) {
         q = QuantizeLinear(x, s, zero)
         d = DequantizeLinear(q, s, zero)
@@ -115,7 +115,7 @@ def float_models():
 
 
 def sound_models():
-    return [*float_models(), _quantised()]
+    return [*float_models(), _quantized()]
 
 
 # ---- Changes. Each may raise IndexError if the model has nothing for it to change. -------------

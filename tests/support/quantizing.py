@@ -40,7 +40,7 @@ def distance(actual, expected):
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def quantised_layers(model):
+def quantized_layers(model):
     """The names of the nodes whose weight comes from 8-bit integers."""
     narrow = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
     codes = {x.name for x in model.graph.initializer if x.data_type in narrow}

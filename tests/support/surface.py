@@ -21,7 +21,6 @@ import numpy as np
 
 from device_sdk import _native
 from device_sdk.cli import main
-from device_sdk.handles import Handle
 from device_sdk.ops import CATALOGUE
 from device_sdk.runtime.discovery import registry
 
@@ -32,6 +31,21 @@ HEADING = """\
 # `python tests/support/surface.py`, and never edit it by hand.
 """
 PACKAGES = ("device_sdk", "framework_core")
+#: The classes that users get from a function, whose constructors are therefore not promised.
+HANDED_OUT = (
+    "Comparison",
+    "Coverage",
+    "CustomOp",
+    "Device",
+    "Event",
+    "Group",
+    "Model",
+    "Pending",
+    "Profile",
+    "Report",
+    "Static",
+    "Stream",
+)
 
 #: The special methods that make an object usable in some way. The others are housekeeping.
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -108,7 +122,9 @@ def _function_of(member):
 
 def _has_constructor(kind):
     """Records with only keywords are results, and protocols describe other people's objects."""
-    if isinstance(kind, Handle) or getattr(kind, "_is_protocol", False):
+    if (
+        kind.__name__ in HANDED_OUT and not kind.__module__.startswith("device_sdk.plugin")
+    ) or getattr(kind, "_is_protocol", False):
         return False
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     if fields and all(x.kw_only for x in fields):

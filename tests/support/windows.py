@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import framework_core as fc
 from device_sdk.ops import CATALOGUE
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 #: Past the blocks, bands, tiles and shares of both plugins: x, the weight, and the keywords.
 LAYERS = [

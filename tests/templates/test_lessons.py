@@ -64,7 +64,7 @@ def test_the_npu_states_its_limits(npu):
 
 
 @pytest.mark.parametrize("x_dtype", [np.int8, np.uint8])
-def test_a_quantised_models_product_runs_on_the_npu_in_integers(npu, x_dtype):
+def test_a_quantized_models_product_runs_on_the_npu_in_integers(npu, x_dtype):
     limits = np.iinfo(x_dtype)
     x = RNG.integers(limits.min, limits.max + 1, (5, 300)).astype(x_dtype)
     constants = {

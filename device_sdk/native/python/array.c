@@ -109,7 +109,7 @@ static PyObject *with_buffer(Array *self, PyObject *object, bool upload) {
     if (upload) array_count_write(self);
     return PyObject_CallMethod(tracer, upload ? "upload" : "download", "OO", self, object);
   }
-  if (is_phantom(self)) return raise_phantom();
+  if (is_fake(self)) return raise_fake();
   Py_buffer host;
   if (PyObject_GetBuffer(object, &host, upload ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0) return NULL;
   PyObject *result = transfer(self, &host, upload);
@@ -128,7 +128,7 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
     return NULL;
   }
   if (!self->block) Py_RETURN_TRUE;
-  if (tracer || is_phantom(self) || is_phantom(src)) Py_RETURN_FALSE;
+  if (tracer || is_fake(self) || is_fake(src)) Py_RETURN_FALSE;
   if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
   array_count_write(self);
   CALL_HOST(self->device->host->plugin,
@@ -144,7 +144,7 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   unsigned char value;
   if (!PyArg_ParseTuple(args, "b", &value)) return NULL;
   if (!self->block) Py_RETURN_TRUE;
-  if (tracer || is_phantom(self)) Py_RETURN_FALSE;
+  if (tracer || is_fake(self)) Py_RETURN_FALSE;
   array_count_write(self);
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
@@ -163,7 +163,7 @@ static dsdk_status map_when_idle(const Array *self, void **pointer, host_error *
 
 static PyObject *array_map(Array *self, PyObject *unused) {
   if (tracer) return PyObject_CallMethod(tracer, "refuse_read", "O", self);
-  if (is_phantom(self)) return raise_phantom();
+  if (is_fake(self)) return raise_fake();
   void *pointer = NULL;
   if (self->block) CALL_DEVICE(self->device, map_when_idle(self, &pointer, &error));
   return PyLong_FromUnsignedLongLong((uintptr_t)pointer + (uint64_t)self->offset);
@@ -267,9 +267,7 @@ static PyObject *get_bytes(Array *self, void *closure) {
 static PyObject *get_sharers(Array *self, void *closure) {
   return PyLong_FromLong(self->block ? self->block->references : 0);
 }
-static PyObject *get_phantom(Array *self, void *closure) {
-  return PyBool_FromLong(is_phantom(self));
-}
+static PyObject *get_fake(Array *self, void *closure) { return PyBool_FromLong(is_fake(self)); }
 static PyObject *get_tracker(Array *self, void *closure) {
   PyObject *tracker = array_tracker(self);
   return Py_NewRef(tracker ? tracker : Py_None);
@@ -307,7 +305,7 @@ PyTypeObject ArrayType = {
             {"_block", (getter)get_block, NULL, NULL, NULL},
             {"_bytes", (getter)get_bytes, NULL, NULL, NULL},
             {"_sharers", (getter)get_sharers, NULL, NULL, NULL},
-            {"_is_phantom", (getter)get_phantom, NULL, NULL, NULL},
+            {"_is_fake", (getter)get_fake, NULL, NULL, NULL},
             {"_tracker", (getter)get_tracker, (setter)set_tracker, NULL, NULL},
             {0},
         },
@@ -315,7 +313,7 @@ PyTypeObject ArrayType = {
         (PyMethodDef[]){
             {"_allocate", METHOD(array_allocate), METH_VARARGS | METH_CLASS, NULL},
             {"_import", METHOD(array_import), METH_VARARGS | METH_CLASS, NULL},
-            {"_phantom", METHOD(array_phantom), METH_VARARGS | METH_CLASS, NULL},
+            {"_fake", METHOD(array_fake), METH_VARARGS | METH_CLASS, NULL},
             {"_embody", METHOD(array_embody), METH_VARARGS, NULL},
             {"_note_write", METHOD(array_note_write), METH_NOARGS, NULL},
             {"_at", METHOD(array_at), METH_FASTCALL | METH_CLASS, NULL},

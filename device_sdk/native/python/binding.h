@@ -135,12 +135,12 @@ PyObject *refusal(dsdk_status status, const host_error *error, Device *device);
 extern _Thread_local PyObject *tracer;
 PyObject *swap_tracer(PyObject *module, PyObject *replacement);
 PyObject *current_tracer(PyObject *module, PyObject *unused);
-PyObject *array_phantom(PyTypeObject *type, PyObject *args);
+PyObject *array_fake(PyTypeObject *type, PyObject *args);
 PyObject *array_embody(Array *self, PyObject *args);
 PyObject *array_note_write(Array *self, PyObject *unused);
-static inline bool is_phantom(const Array *a) { return a->block && a->block->phantom; }
-/* For a phantom that is used outside its trace. Returns NULL. */
-PyObject *raise_phantom(void);
+static inline bool is_fake(const Array *a) { return a->block && a->block->fake; }
+/* For a fake tensor that is used outside its trace. Returns NULL. */
+PyObject *raise_fake(void);
 
 /* guards.c */
 PyObject *first_in_doubt(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -1,7 +1,7 @@
-/* The table of bridging/bridge.h, and the way between its addresses and arrays. */
+/* The table of host/bridge.h, and the way between its addresses and arrays. */
 #include "binding.h"
 
-#include "../../bridging/bridge.h"
+#include "../../host/bridge.h"
 
 static _Thread_local host_error last;
 
@@ -250,7 +250,7 @@ PyObject *array_at(PyTypeObject *type, PyObject *const *args, Py_ssize_t count) 
 }
 
 PyObject *array_give_address(Array *self, PyObject *unused) {
-  if (is_phantom(self)) return raise_phantom();
+  if (is_fake(self)) return raise_fake();
   void *address = NULL;
   if (self->block) CALL_DEVICE(self->device, host_give_address(self->block, &address, &error));
   return PyLong_FromVoidPtr(address);

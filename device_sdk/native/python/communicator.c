@@ -83,7 +83,7 @@ static bool read_operand(const Communicator *self, PyObject *given, long long pa
   if (!parts) return true;
   if (!PyObject_TypeCheck(given, &ArrayType)) return refuse("lacks an array that its kind needs");
   *array = (const Array *)given;
-  if (is_phantom(*array)) return raise_phantom();
+  if (is_fake(*array)) return raise_fake();
   if ((*array)->device != self->device) return refuse("has an array of another device");
   if ((*array)->block && !(*array)->layout->contiguous) return refuse("needs dense arrays");
   return true;

@@ -5,8 +5,8 @@
  * bits of the keywords. Python is called only on a miss, or for an argument of an unusual type.
  *
  * A framework can put an interceptor in front of that, for autograd or autocast, and a tracer
- * behind the interceptor, in place of the program. A phantom with a method `_stand_in`, such as a
- * sharded tensor, takes the place of both tracer and program in the calls that it is part of. */
+ * behind the interceptor, in place of the program. A fake tensor with a method `_stand_in`, such as
+ * a sharded tensor, takes the place of both tracer and program in the calls that it is part of. */
 #include "binding.h"
 
 /* How Python's operators call an op. They answer NotImplemented for foreign operands. */
@@ -15,7 +15,7 @@ enum { FUNCTION, OPERATOR, REFLECTED, IN_PLACE };
 typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
-  PyObject *name, *plans, *plan, *normalise;
+  PyObject *name, *plans, *plan, *normalize;
   PyTypeObject *result_type;
   long long number;
   int mode;
@@ -26,7 +26,7 @@ enum { KEY_WORDS = 640, KEYWORD_WORDS = 40 };
 typedef struct {
   PyObject *arguments[HOST_MAX_OPERANDS]; /* operands, then outputs */
   Py_ssize_t operand_count, count;
-  PyObject *out, *phantom;
+  PyObject *out, *fake;
   Device *device;
   bool tracked;
   size_t length;
@@ -49,7 +49,7 @@ static Reading read_array(Op *self, Call *call, Array *array) {
   }
   call->device = array->device;
   call->tracked |= array_tracker(array) != NULL;
-  if (is_phantom(array) && !call->phantom) call->phantom = (PyObject *)array;
+  if (is_fake(array) && !call->fake) call->fake = (PyObject *)array;
   const Layout *layout = array->layout;
   for (Py_ssize_t i = 0; i < Py_SIZE(layout); i++) put(call, layout->words[i]);
   put(call, (int64_t)array_alignment(array) << 1 | (array->block && array->block->constant));
@@ -147,7 +147,7 @@ static Reading read_call(Op *self, Call *call, PyObject *const *args, Py_ssize_t
   call->operand_count = count;
   call->count = 0;
   call->out = self->mode == IN_PLACE && count ? args[0] : NULL;
-  call->phantom = NULL;
+  call->fake = NULL;
   call->device = NULL;
   call->tracked = false;
   call->length = 3;
@@ -246,9 +246,9 @@ static PyObject *intercept(Op *self, Call *call, PyObject *names, PyObject *cons
 
 static PyObject *delegate(Op *self, Call *call, PyObject *names, PyObject *const *values) {
   Py_ssize_t operands = call->operand_count;
-  return PyObject_CallMethod(call->phantom ? call->phantom : tracer,
-                             call->phantom ? "_stand_in" : "call", "OONNNO", self->name,
-                             call->device, tuple_of(call->arguments, operands),
+  return PyObject_CallMethod(call->fake ? call->fake : tracer, call->fake ? "_stand_in" : "call",
+                             "OONNNO", self->name, call->device,
+                             tuple_of(call->arguments, operands),
                              tuple_of(call->arguments + operands, call->count - operands),
                              dict_of(names, values), self->result_type);
 }
@@ -259,15 +259,15 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
   Reading reading = read_call(self, &call, args, count, names);
   if (reading == FAILED) return NULL;
   if (reading == UNUSUAL) {
-    return PyObject_CallFunction(self->normalise, "ONN", self, tuple_of(args, count),
+    return PyObject_CallFunction(self->normalize, "ONN", self, tuple_of(args, count),
                                  dict_of(names, args + count));
   }
   if (interceptor && interception & (INTERCEPT_ALL | (call.tracked ? INTERCEPT_TRACKED : 0))) {
     return intercept(self, &call, names, args + count);
   }
   PyObject *program = NULL;
-  if (call.phantom && !PyObject_HasAttrString(call.phantom, "_stand_in")) call.phantom = NULL;
-  if (!tracer && !call.phantom && !(program = find_program(self, &call, names, args + count)))
+  if (call.fake && !PyObject_HasAttrString(call.fake, "_stand_in")) call.fake = NULL;
+  if (!tracer && !call.fake && !(program = find_program(self, &call, names, args + count)))
     return NULL;
   for (Py_ssize_t i = call.operand_count; i < call.count; i++) {
     array_count_write((Array *)call.arguments[i]);
@@ -284,7 +284,7 @@ static PyObject *op_new(PyTypeObject *type, PyObject *args, PyObject *keywords) 
   Op fields;
   if (!PyArg_ParseTuple(args, "ULO!iO!OO", &fields.name, &fields.number, &PyType_Type,
                         &fields.result_type, &fields.mode, &PyDict_Type, &fields.plans,
-                        &fields.plan, &fields.normalise)) {
+                        &fields.plan, &fields.normalize)) {
     return NULL;
   }
   if (!PyType_IsSubtype(fields.result_type, &ArrayType)) {
@@ -299,7 +299,7 @@ static PyObject *op_new(PyTypeObject *type, PyObject *args, PyObject *keywords) 
   self->mode = fields.mode;
   self->plans = Py_NewRef(fields.plans);
   self->plan = Py_NewRef(fields.plan);
-  self->normalise = Py_NewRef(fields.normalise);
+  self->normalize = Py_NewRef(fields.normalize);
   return (PyObject *)self;
 }
 
@@ -308,7 +308,7 @@ static void op_dealloc(Op *self) {
   Py_DECREF(self->result_type);
   Py_DECREF(self->plans);
   Py_DECREF(self->plan);
-  Py_DECREF(self->normalise);
+  Py_DECREF(self->normalize);
   Py_TYPE(self)->tp_free(self);
 }
 

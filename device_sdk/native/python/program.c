@@ -77,7 +77,7 @@ static bool bind(const Program *self, PyObject *const *arguments, host_slot *slo
   for (uint32_t i = 0; i < self->host.argument_count; i++) {
     if (!PyObject_TypeCheck(arguments[i], &ArrayType)) continue;
     const Array *array = (const Array *)arguments[i];
-    if (is_phantom(array)) return raise_phantom();
+    if (is_fake(array)) return raise_fake();
     slots[i] = (host_slot){.block = array->block, .offset = (uint64_t)array->offset};
   }
   for (Py_ssize_t i = 0; i < self->scalar_count; i++) {

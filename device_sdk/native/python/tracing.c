@@ -13,27 +13,27 @@ PyObject *current_tracer(PyObject *module, PyObject *unused) {
   return Py_NewRef(tracer ? tracer : Py_None);
 }
 
-PyObject *array_phantom(PyTypeObject *type, PyObject *args) {
+PyObject *array_fake(PyTypeObject *type, PyObject *args) {
   Device *device;
   Layout *layout;
   if (!PyArg_ParseTuple(args, "O!O!", &DeviceType, &device, &LayoutType, &layout)) return NULL;
   host_resource *block;
   uint64_t bytes = (uint64_t)(layout->high - layout->low);
-  CALL_DEVICE(device, host_phantom(device->host, bytes, &block, &error));
+  CALL_DEVICE(device, host_fake(device->host, bytes, &block, &error));
   return array_new(type, device, layout, block, -layout->low);
 }
 
 PyObject *array_embody(Array *self, PyObject *args) {
   Array *real;
   if (!PyArg_ParseTuple(args, "O!", &ArrayType, &real)) return NULL;
-  if (!is_phantom(self) || real->device != self->device ||
-      !layout_equal(real->layout, self->layout)) {
-    return raise_error("InvalidArgumentError", "only a phantom can become an array like itself");
+  if (!is_fake(self) || real->device != self->device || !layout_equal(real->layout, self->layout)) {
+    return raise_error("InvalidArgumentError",
+                       "only a fake tensor can become an array like itself");
   }
-  host_resource *phantom = self->block;
+  host_resource *fake = self->block;
   self->block = host_retain(real->block);
   self->offset = real->offset;
-  host_drop(phantom);
+  host_drop(fake);
   if (array_tracker(real)) {
     Py_XSETREF(self->base, (Array *)Py_NewRef(real->base ? real->base : real));
     Py_CLEAR(self->tracker);
@@ -46,7 +46,7 @@ PyObject *array_note_write(Array *self, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
-PyObject *raise_phantom(void) {
+PyObject *raise_fake(void) {
   return raise_error("CaptureError",
                      "this tensor has no values: it belongs to a trace that failed, or that is "
                      "going on in another thread; or it is sharded, and this needs a plain "

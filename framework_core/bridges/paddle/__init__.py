@@ -13,9 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
-from device_sdk import Device, InvalidArgumentError, PluginLoadError, UnsupportedError, bridging
-from device_sdk.runtime import discovery, origins
-from device_sdk.runtime.plugin import Plugin
+from device_sdk.host import (
+    Device,
+    InvalidArgumentError,
+    PluginLoadError,
+    UnsupportedError,
+    bridging,
+    get_device,
+)
+from device_sdk.host.backends import Backend, parse_target
+from device_sdk.host.interception import skip_package
 from framework_core.bridges import building
 from framework_core.bridges.paddle import calls, kernels
 from framework_core.bridges.paddle.kernels.checks import Refusal
@@ -37,13 +44,13 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
     and only before it imports paddle.
     """
     device = _default_device(name)
-    plugin, index = device._plugin, device.index
+    plugin, index = Backend.of(device), device.index
     if _state.plugin is not None:
-        if _state.plugin is not plugin:
+        if _state.plugin != plugin:
             raise UnsupportedError(
                 f"{_state.plugin} is registered with Paddle, and a process has room for one"
             )
-        return str(plugin.name)
+        return plugin.name
     if "paddle" in sys.modules:
         raise UnsupportedError(
             "Paddle looks for devices only while it is imported, which it already is. Call "
@@ -53,7 +60,7 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
         raise InvalidArgumentError(f"Paddle has a device named {plugin.name}; rename the plugin")
     framework = building.find("paddle", "paddlepaddle", _TESTED)
     library = _build(framework)
-    offer = (plugin.name, bridging.bridge_table_address(), plugin.device_count, index)
+    offer = (plugin.name, bridging.table_address(), plugin.device_count, index)
     with _offering(offer, library, framework):
         paddle = importlib.import_module("paddle")
     if plugin.name not in (paddle.device.get_all_custom_device_type() or ()):
@@ -63,7 +70,7 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
     atexit.register(shim.dsdk_paddle_close)
     _state.rows = _add_kernels(shim, plugin)
     _state.plugin, _state.shim = plugin, shim
-    origins.skip_package("paddle")
+    skip_package("paddle")
     paddle.set_device(f"{plugin.name}:{index}")
     return plugin.name
 
@@ -82,22 +89,14 @@ def _default_device(name: str | os.PathLike[str] | Device) -> Device:
     """The only one that is opened now. Paddle's launcher gives each rank its own by a flag."""
     if isinstance(name, Device):
         return name
-    target = os.fspath(name)
-    if discovery.is_path(target):
-        target = discovery.registry.add_file(target)
-    elif discovery.split_device(target)[1] is not None:
-        return discovery.get_device(target)
-    flag = f"FLAGS_selected_{target}s"
+    plugin, index = parse_target(name)
+    if index is not None:
+        return plugin.open([index])
+    flag = f"FLAGS_selected_{plugin}s"
     selected = os.environ.get(flag, "").partition(",")[0].strip()
     if selected and not selected.isdecimal():
         raise InvalidArgumentError(f"{flag} must list device indices, not {selected!r}")
-    return discovery.get_device(f"{target}:{selected}" if selected else target)
-
-
-def _open(plugin: Plugin, index: int) -> Device:
-    """With the options that are set for it, unless the plugin was made outside the registry."""
-    is_listed = any(source.plugin is plugin for source in discovery.registry.sources())
-    return discovery.get_device(f"{plugin}:{index}") if is_listed else plugin.device(index)
+    return get_device(f"{plugin}:{selected}" if selected else plugin.name)
 
 
 def _build(paddle: building.Framework) -> Path:
@@ -134,10 +133,10 @@ def _offering(offer: object, library: Path, paddle: building.Framework) -> Itera
                 os.environ[_ROOT] = before
 
 
-def _add_kernels(shim: ctypes.PyDLL, plugin: Plugin) -> list[str]:
+def _add_kernels(shim: ctypes.PyDLL, plugin: Backend) -> list[str]:
     def card(index: int) -> tuple[Device, int, str]:
-        device = _open(plugin, index)
-        return device, device._address, device.info.name
+        device = plugin.open([index])
+        return device, bridging.device_address(device), device.info.name
 
     for function in ("start", "add", "add_foreign", "counts"):
         getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object

@@ -7,13 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-import device_sdk as sdk
-from device_sdk import Device, dtypes
-from device_sdk._native import Layout
-from device_sdk.dtypes import Shape
-from device_sdk.runtime.fallback import elsewhere
+from device_sdk import host
+from device_sdk.host import Device, DType, Layout, Shape, dtypes
+from device_sdk.host.bridging import foreign_fallback
 from framework_core.autograd.formula import reshaped
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
 
 #: Paddle's error codes, from which it makes the built-in exception of the same meaning.
 _CODES = {
@@ -21,12 +19,12 @@ _CODES = {
     IndexError: 3,
     ValueError: 1,
     TypeError: 13,
-    sdk.UnsupportedError: 9,
+    host.UnsupportedError: 9,
     BaseException: 10,
 }
 
 
-def _layout(dtype: dtypes.DType, shape: Shape, strides: Shape | None) -> Layout:
+def _layout(dtype: DType, shape: Shape, strides: Shape | None) -> Layout:
     return Layout(dtype, shape) if strides is None else Layout(dtype, shape, strides)
 
 
@@ -34,7 +32,7 @@ def _absent(device: Device, layout: Layout | None) -> Tensor | None:
     """An input without memory: it is empty, or a gradient kernel is to read only its shape."""
     if layout is None:
         return None
-    return Tensor._phantom(device, layout) if layout.size else Tensor._allocate(device, layout)
+    return Tensor._fake(device, layout) if layout.size else Tensor._allocate(device, layout)
 
 
 def _uploaded(device: Device, address: int, layout: Layout) -> Tensor:
@@ -69,18 +67,20 @@ def _store(x: Tensor, address: int) -> None:
 def _fall_back(device: Device, name: str, operands: str, reason: str) -> Callable[[], None]:
     """Applies the fallback policy, and returns what ends the span."""
     span = contextlib.ExitStack()
-    span.enter_context(elsewhere(device, f"paddle.{name}", f"Paddle's {name}({operands})", reason))
+    span.enter_context(
+        foreign_fallback(device, f"paddle.{name}", f"Paddle's {name}({operands})", reason)
+    )
     return span.close
 
 
-def _convert(source: int, before: dtypes.DType, target: int, after: dtypes.DType, n: int) -> None:
+def _convert(source: int, before: DType, target: int, after: DType, n: int) -> None:
     values = np.frombuffer(ctypes.string_at(source, n * before.itemsize), before)
     ctypes.memmove(target, dtypes.convert(values, after).tobytes(), n * after.itemsize)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    if isinstance(error, sdk.Error | Warning):
+    if isinstance(error, host.Error | Warning):
         return code, "".join(traceback.format_exception_only(error)).strip()
     return code, "".join(traceback.format_exception(error)).strip()
 

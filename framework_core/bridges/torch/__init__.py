@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from device_sdk import Device, InvalidArgumentError, UnsupportedError, get_device
-from device_sdk.runtime import origins
-from device_sdk.runtime.discovery import is_path, registry
+from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, get_device
+from device_sdk.host.backends import Backend, parse_target
+from device_sdk.host.interception import skip_package
 from framework_core.bridges.torch import naming, native
 
 __all__ = ["backend", "register"]
@@ -25,8 +25,8 @@ def register(name: str, /, *, alias: str | None = None) -> str:
     """
     if not isinstance(name, str) or not isinstance(alias, str | None):
         raise InvalidArgumentError("register takes a plugin's name, and an alias, as strings")
-    first = get_device(registry.add_file(name) if is_path(name) else name)
-    plugin = first._plugin
+    plugin, index = parse_target(name)
+    first = get_device(plugin.name) if index is None else plugin.open([index])
     library = native.build()
     import torch
 
@@ -61,10 +61,10 @@ def _install(alias: str, first: Device, library: Path) -> None:
             tensors,
         )
 
-        tensors.devices.plugin = first._plugin
+        tensors.devices.plugin = Backend.of(first)
         torch.utils.rename_privateuse1_backend(alias)
         torch._register_device_module(alias, device_module)
-    origins.skip_package("torch")
+    skip_package("torch")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     kernels.install()
     formats.install()

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from device_sdk import dtypes
+from device_sdk.host import dtypes
 from framework_core.bridges.torch import tensors
-from framework_core.bridges.torch.rows.table import Declined
+from framework_core.bridges.torch.ops.table import Declined
 
 
 def overload(name: str) -> Any:

@@ -7,8 +7,8 @@ that PyTorch refuses is turned into such an index, whose number says what was wr
 import enum
 import re
 
-from device_sdk import OutOfRangeError, dtypes
-from framework_core.tensor import Tensor, op
+from device_sdk.host import OutOfRangeError, dtypes
+from framework_core.core.tensor import Tensor, op
 
 _FIRST_CODE = -(2**31)  # which a device with 32-bit indices can hold
 

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from device_sdk import InvalidArgumentError
+from device_sdk.host import InvalidArgumentError
 from framework_core.bridges.torch import (
     aliasing,
     decompositions,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from device_sdk import UnsupportedError
-from device_sdk.runtime.fallback import elsewhere
+from device_sdk.host import UnsupportedError
+from device_sdk.host.bridging import foreign_fallback
 from framework_core.bridges.torch import arguments, tensors
-from framework_core.bridges.torch.rows.random import advance
+from framework_core.bridges.torch.ops.random import advance
 
 _NO_KERNEL = {
     "not implemented for 'Half'": torch.float16,
@@ -115,7 +115,9 @@ def run(
     name = str(op).removesuffix(".default")
     with torch._C._DisableAutocast():
         result = None if valid else _on_cpu(op, values, device, copies)
-        with elsewhere(tensors.devices[device.index], name, f"{name}({', '.join(shown)})", reason):
+        with foreign_fallback(
+            tensors.devices[device.index], name, f"{name}({', '.join(shown)})", reason
+        ):
             if valid:
                 result = _on_cpu(op, values, device, copies)
             return _back(op, values, device, copies, result)

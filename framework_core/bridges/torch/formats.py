@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from device_sdk.dtypes import Shape
+from device_sdk.host import Shape
 from framework_core.bridges.torch import memory_order, tensors
 from framework_core.bridges.torch.arguments import overload
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from device_sdk import DTypeError, InvalidArgumentError, OutOfMemoryError, OutOfRangeError
-from device_sdk.layout import may_overlap_itself
+from device_sdk.host import DTypeError, InvalidArgumentError, OutOfMemoryError, OutOfRangeError
+from device_sdk.host.views import may_overlap_itself
 from framework_core.bridges.torch import (
     arguments,
     checks,
@@ -17,13 +17,13 @@ from framework_core.bridges.torch import (
     decompositions,
     fallback,
     formats,
-    rows,
+    ops,
     tensors,
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
-from framework_core.bridges.torch.rows.table import Declined, Row
+from framework_core.bridges.torch.ops.table import Declined, Row
 from framework_core.bridges.torch.tracing import untraced
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
 
 Kernel = Callable[..., Any]
 
@@ -262,13 +262,13 @@ def _kernels() -> dict[Any, Kernel]:
         and has_kernel(aten, "CPU")
         and not (aten.is_view or has_kernel(aten, "CompositeImplicitAutograd"))
     }
-    served |= {overload(name): row for name, row in rows.ROWS.items() if row.is_eager}
+    served |= {overload(name): row for name, row in ops.ROWS.items() if row.is_eager}
     kernels: dict[Any, Kernel] = {}
     for aten, row in served.items():
         kernel = _functional(aten, row)
         kernels[aten] = kernel if row and row.is_pointwise else formats.keeping(aten, kernel)
         kernels.update(_variants(aten, row, kernel, kernels[aten]))
-    for name, function in rows.FILLS.items():
+    for name, function in ops.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
     for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():
         kernels[overload(name)] = composite

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from device_sdk.dtypes import Shape
+from device_sdk.host import Shape
 
 #: By rank.
 CHANNELS_LAST: dict[int, Shape] = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}

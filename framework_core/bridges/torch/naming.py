@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from device_sdk import InvalidArgumentError
+from device_sdk.host import InvalidArgumentError
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 #: PyTorch's own device types, besides those that are attributes of `torch`.

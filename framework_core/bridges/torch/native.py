@@ -4,14 +4,14 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from device_sdk import (
+from device_sdk.host import (
     Device,
     OutOfRangeError,
     PluginLoadError,
     UnsupportedError,
     bridging,
-    get_device,
 )
+from device_sdk.host.backends import Backend
 from framework_core.bridges import building
 
 TESTED = ("2.13",)
@@ -39,13 +39,13 @@ def attach(library: Path, first: Device) -> None:
 
     entry = ctypes.CDLL(str(library)).device_sdk_attach
     entry.restype = ctypes.c_char_p
-    table = ctypes.c_void_p(bridging.bridge_table_address())
-    if failure := entry(table, first._plugin.device_count, first.index):
+    table = ctypes.c_void_p(bridging.table_address())
+    if failure := entry(table, Backend.of(first).device_count, first.index):
         raise UnsupportedError(f"cannot register a device with PyTorch: {failure.decode()}")
 
     def open_device(index: int) -> int:
         try:
-            return int(get_device(f"{first._plugin.name}:{index}")._address)
+            return bridging.device_address(Backend.of(first).open([index]))
         except PluginLoadError as error:
             raise RuntimeError(str(error)) from error
 

@@ -10,17 +10,16 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 import framework_core as fc
-from device_sdk import CaptureError, DTypeError, InvalidArgumentError
-from device_sdk.handles import make
-from device_sdk.runtime.origins import located
-from framework_core.bridges.torch import arguments, rows, strides, tensors, weights
-from framework_core.bridges.torch.rows.table import Declined
+from device_sdk.host import CaptureError, DTypeError, InvalidArgumentError
+from device_sdk.host.interception import located
+from framework_core.bridges.torch import arguments, ops, strides, tensors, weights
+from framework_core.bridges.torch.ops.table import Declined
+from framework_core.core.tensor import Tensor, op
 from framework_core.graph.static import Static
-from framework_core.tensor import Tensor, op
 
 Node = Any
 
-ROWS = {arguments.overload(name): row for name, row in rows.ROWS.items()}
+ROWS = {arguments.overload(name): row for name, row in ops.ROWS.items()}
 _UNSAFE_VIEW = arguments.overload("_unsafe_view")
 
 
@@ -114,7 +113,7 @@ class Segment:
         read, members = dict.fromkeys(x for n in nodes for x in n.all_input_nodes), set(nodes)
         self.inputs = [x for x in read if x not in members]
         self.planned = [_mapped(strides.planned, node.meta.get("val")) for node in outputs]
-        self.function = make(Static, self._interpret, watch=False)
+        self.function = Static(self._interpret, watch=False)
 
     def cut_at(self, node: Node) -> list[Any]:
         """The steps that take the segment's place once a row has refused a node."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from device_sdk.dtypes import Shape
+from device_sdk.host import Shape
 from framework_core.bridges.torch import memory_order
 
 

@@ -6,22 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from device_sdk import Device, dtypes, get_device
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.dtypes import DType, Shape
-from device_sdk.runtime.plugin import Plugin
+from device_sdk.host import Device, DType, Layout, Shape, dtypes, views
+from device_sdk.host.backends import Backend
 from framework_core.bridges.torch import memory_order
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
 
 
 class _Devices(dict[int, Device]):
     """The registered plugin's devices, by index. Each is opened when it is first asked for."""
 
-    plugin: Plugin
+    plugin: Backend
 
     def __missing__(self, index: int) -> Device:
-        return self.setdefault(index, get_device(f"{self.plugin}:{index}"))
+        return self.setdefault(index, self.plugin.open([index]))
 
 
 devices = _Devices()

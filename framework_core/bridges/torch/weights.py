@@ -7,7 +7,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from framework_core.bridges.torch import tensors
 from framework_core.bridges.torch.arguments import overload
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
 
 _TRANSPOSES = {overload(name) for name in ("t", "permute", "transpose.int")}
 #: Where each op takes its weight.

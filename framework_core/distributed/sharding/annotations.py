@@ -4,11 +4,11 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from device_sdk import DTypeError, Error, InvalidArgumentError, dtypes
-from device_sdk import layout as views
-from device_sdk.errors import suggestion
-from framework_core.arguments import ShapeLike, checked
+from device_sdk.host import DTypeError, Error, InvalidArgumentError, Shape, dtypes, views
+from device_sdk.host.arguments import suggestion
 from framework_core.autograd import AutogradError
+from framework_core.core.arguments import ShapeLike, checked
+from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding.geometry import TERMS, Spread, local_shape
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.placements import Placement, Replicate, check_form, resolve
@@ -20,7 +20,6 @@ from framework_core.distributed.sharding.tensor import (
     recorded,
 )
 from framework_core.nn.module import Module, named_modules, replaced, unwrapped
-from framework_core.tensor import Tensor, op
 
 M = TypeVar("M", bound=Module)
 Placements = Sequence[Placement]
@@ -31,7 +30,7 @@ def _check_mesh(mesh: Mesh) -> None:
         raise DTypeError(f"{type(mesh).__name__} is not a Mesh")
 
 
-def _spread(x: Tensor, shape: dtypes.Shape, mesh: Mesh, placements: Placements) -> Spread:
+def _spread(x: Tensor, shape: Shape, mesh: Mesh, placements: Placements) -> Spread:
     _check_mesh(mesh)
     spread = resolve(placements, shape, mesh.shape)
     if TERMS in spread and x.dtype == dtypes.bool_:

@@ -7,8 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from device_sdk._native import Layout
-from device_sdk.dtypes import Shape
+from device_sdk.host import Layout, Shape
 
 
 class Split(NamedTuple):

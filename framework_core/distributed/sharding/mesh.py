@@ -5,15 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from device_sdk import InvalidArgumentError
-from device_sdk import layout as views
-from device_sdk.dtypes import Shape
+from device_sdk.host import InvalidArgumentError, Shape, views
 from framework_core import random
-from framework_core.arguments import ShapeLike
-from framework_core.conversion import asarray
+from framework_core.array_api.conversion import asarray
+from framework_core.core.arguments import ShapeLike
+from framework_core.core.tensor import Tensor, op
 from framework_core.distributed import collectives, job
 from framework_core.distributed.sharding.geometry import WHOLE, Spread
-from framework_core.tensor import Tensor, op
 
 
 class Mesh:

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
-from device_sdk import DTypeError, InvalidArgumentError
-from device_sdk import layout as views
-from device_sdk.dtypes import Shape
+from device_sdk.host import DTypeError, InvalidArgumentError, Shape, views
 from framework_core.distributed.sharding.geometry import (
     TERMS,
     WHOLE,
@@ -68,7 +66,7 @@ def _even(extent: int, ranks: int, unit: int = 1) -> Shape:
 
 
 def _split(shard: Shard, shape: Shape, ranks: int) -> Split:
-    axis = views.normalise_axis(shard.axis, len(shape))
+    axis = views.normalize_axis(shard.axis, len(shape))
     if shape[axis] % (shard.blocks * shard.unit):
         raise InvalidArgumentError(f"{shard} does not divide an axis of {shape[axis]}")
     period = shape[axis] // shard.blocks

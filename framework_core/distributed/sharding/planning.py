@@ -5,10 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from device_sdk import dtypes
-from device_sdk._native import Layout
-from device_sdk.dtypes import Shape
-from device_sdk.ops import CATALOGUE
+from device_sdk.host import Layout, Shape, dtypes
+from device_sdk.host.ops import CATALOGUE
 from framework_core.distributed.sharding.geometry import TERMS, WHOLE, Part, Split, Spread, nests
 from framework_core.distributed.sharding.resharding import cost
 from framework_core.distributed.sharding.rules import REDUCTIONS, RULES, Axes, Labels

@@ -4,10 +4,11 @@ import functools
 import itertools
 import math
 
-from device_sdk._native import Layout
-from device_sdk.dtypes import Shape
-from device_sdk.ops.rules import with_extent
+from device_sdk.host import Layout, Shape
+from device_sdk.host.views import with_extent
+from framework_core.array_api.manipulation import permute_dims
 from framework_core.autograd.formula import reshaped
+from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding.geometry import (
     TERMS,
     WHOLE,
@@ -20,8 +21,6 @@ from framework_core.distributed.sharding.geometry import (
     with_part,
 )
 from framework_core.distributed.sharding.mesh import Mesh
-from framework_core.manipulation import permute_dims
-from framework_core.tensor import Tensor, op
 
 
 def zeros(shape: Shape, like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ An op that is not in the table runs on whole operands.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from device_sdk import layout as views
+from device_sdk.host import views
 from device_sdk.ops import elementwise, special
 
 Axes: TypeAlias = Sequence[int | str | None]
@@ -42,7 +42,7 @@ def _along(ranks: Sequence[int], rank: int, axis: int = -1, **_: Any) -> Labels:
 
 def _reduction(*linear: int) -> Rule:
     def rule(ranks: Sequence[int], rank: int, axes: Any = None, keepdims: bool = False) -> Labels:
-        over, given = views.normalise_axes(axes, ranks[0]), range(ranks[0])
+        over, given = views.normalize_axes(axes, ranks[0]), range(ranks[0])
         result = [None if a in over else a for a in given if keepdims or a not in over]
         return Labels([given], result, (), linear)
 

@@ -1,12 +1,12 @@
 """This rank's share of one sharded allocation, which is read and written through views."""
 
-from device_sdk._native import Array, Layout
+from device_sdk.host import Array, Layout
+from framework_core.array_api.manipulation import broadcast_to
+from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding import geometry
 from framework_core.distributed.sharding.geometry import TERMS, WHOLE, Spread
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.resharding import resharded
-from framework_core.manipulation import broadcast_to
-from framework_core.tensor import Tensor, op
 
 
 def _start(view: Array) -> int:
@@ -17,7 +17,7 @@ class Storage:
     """`local` is this rank's part, under `spread`, of a dense tensor with `layout`.
 
     Without one, the storage is blank: it reads as zeros, and the first write chooses its spread.
-    A view is any array within the phantom allocation that the storage stands behind.
+    A view is any array within the fake tensor allocation that the storage stands behind.
     """
 
     __slots__ = ("layout", "local", "mesh", "spread")

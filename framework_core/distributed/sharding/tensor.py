@@ -6,15 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self, TypeVar
 
-from device_sdk import CaptureError, Device
-from device_sdk import layout as views
-from device_sdk._native import Array, Layout, current_tracer, swap_interception
-from device_sdk.dtypes import DType, HostArray
-from device_sdk.runtime.placing import check_outputs
-from framework_core import dlpack
+from device_sdk.host import Array, CaptureError, Device, DType, HostArray, Layout, views
+from device_sdk.host.backends import Backend
+from device_sdk.host.interception import (
+    EVERY_OP,
+    RECORDING,
+    check_outs,
+    current_tracer,
+    intercepting,
+    interception_flags,
+)
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
-from framework_core.autograd.variable import EVERY_OP, RECORDING, Leaf, Variable, intercepting
-from framework_core.distributed.sharding import planning, running
+from framework_core.core import dlpack
+from framework_core.core.tensor import Tensor, op, ops
+from framework_core.core.variable import Leaf, Variable
+from framework_core.distributed.sharding import execution, planning
 from framework_core.distributed.sharding.geometry import TERMS, Spread, local_shape, summed
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.placements import Placement, describe
@@ -22,7 +28,6 @@ from framework_core.distributed.sharding.resharding import resharded
 from framework_core.distributed.sharding.rules import RULES
 from framework_core.distributed.sharding.storage import Storage
 from framework_core.io import CheckpointError
-from framework_core.tensor import Tensor, op, ops
 
 T = TypeVar("T", bound=Tensor)
 
@@ -158,10 +163,10 @@ class ShardedTensor(Tensor):
         keywords.pop("out", None)
         keywords.pop("device", None)
         if outs:  # so that every rank raises, whatever its part
-            definition = device._plugin.op(name)
+            definition = Backend.of(device).op(name)
             layouts = [x._layout if isinstance(x, Array) else _kind(x) for x in operands]
             signature = definition.signature(layouts, keywords, device.info.has_float64)
-            check_outputs(definition, signature, [(x._layout, x._constant) for x in outs])
+            check_outs(definition, signature, outs)
         home = next((x for x in outs if isinstance(x, ShardedTensor)), self)
         return _call(name, home.mesh, device, operands, outs, keywords)
 
@@ -171,7 +176,7 @@ def _kind(x: Any) -> type | None:
 
 
 def _tensor(device: Device, layout: Layout, storage: Storage) -> ShardedTensor:
-    result = ShardedTensor._phantom(device, layout)
+    result = ShardedTensor._fake(device, layout)
     result._storage = storage
     return result
 
@@ -243,7 +248,7 @@ class _Reshard(Node):
 
 def recorded(source: Tensor, copy: T) -> T:
     """Lets gradients flow from a copy in another place back to its source."""
-    if source.requires_grad and swap_interception(0, 0) & RECORDING:
+    if source.requires_grad and interception_flags() & RECORDING:
         copy._tracker = _Reshard(source, copy)
     return copy
 
@@ -299,7 +304,7 @@ def _call(
         return _call_whole(name, mesh, device, operands, outs, keywords)
     parts = [_operand(x, mesh, spread) for x, spread in zip(operands, plan.operands, strict=True)]
     target = storage.target(outs[0], plan.spread) if storage else None
-    part = running.run(name, plan, mesh, device, operands, parts, keywords, target)
+    part = execution.run(name, plan, mesh, device, operands, parts, keywords, target)
     if out is not None:
         return _store(out, part, mesh, plan.spread) if target is None else None
     result = assembled(part, mesh, plan.result.shape, plan.spread)

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from device_sdk import InvalidArgumentError, files
-from device_sdk.runtime import validation
+from device_sdk.host import InvalidArgumentError, files
+from device_sdk.host.backends import Backend
+from device_sdk.host.programs import is_validating
 from framework_core.graph.ir import Graph
 from framework_core.graph.passes import (
     fusions,
@@ -32,7 +33,7 @@ def _rewriting(name: str, rules: Callable[[], Iterable[rewriting.Rule]]) -> Pass
 
 
 def _plugin_patterns(graph: Graph) -> None:
-    rewriting.rewrite(graph, map(rewriting.of_pattern, fusions.plugin_patterns(graph.device)))
+    rewriting.rewrite(graph, map(rewriting.of_pattern, Backend.of(graph.device).patterns()))
 
 
 #: A plugin's patterns see the graph as written, then with composites recognised, and then fused.
@@ -84,7 +85,7 @@ def _dumper() -> Callable[[str, Graph], None] | None:
 def optimize(graph: Graph, passes: Sequence[Pass] = PASSES) -> None:
     """Runs the passes. When dumping or validating, the graph is verified after each."""
     dump = _dumper()
-    careful = dump is not None or validation.is_enabled()
+    careful = dump is not None or is_validating()
     for name, run in (Pass("capture", lambda graph: None), *passes):
         effects = [op for op in graph if op.has_side_effects] if careful else []
         run(graph)

@@ -6,10 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from device_sdk import Device, dtypes
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.ops import expression
+from device_sdk.host import Device, Layout, dtypes, patterns, views
+from device_sdk.host.backends import Backend
 from framework_core.graph.ir import Operation, Value
 from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
@@ -17,14 +15,6 @@ from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
 _WINDOW = ("stride", "padding", "dilation", "groups")
 _WIDE = (dtypes.float32, dtypes.float64)
-
-
-def plugin_patterns(device: Device) -> tuple[expression.Pattern, ...]:
-    if "ops" not in device._plugin.features:
-        return ()
-    from device_sdk import custom  # which needs cffi
-
-    return tuple(custom.patterns_of(device._plugin))
 
 
 def is_tensor(x: Any, rank: int | None = None) -> bool:
@@ -47,8 +37,8 @@ def on_the_device(device: Device, op: Operation, route: str) -> bool:
 
 def _recognisable(device: Device, op: Operation, route: str) -> bool:
     """The device runs it, or has a pattern that it may become part of."""
-    terms = expression.walk(*(pattern.match for pattern in plugin_patterns(device)))
-    named = (qualified(x.op) for x in terms if isinstance(x, expression.Apply))
+    terms = patterns.walk(*(pattern.match for pattern in Backend.of(device).patterns()))
+    named = (qualified(x.op) for x in terms if isinstance(x, patterns.Apply))
     return route != "host" or op.name in named
 
 
@@ -105,7 +95,7 @@ def recognitions() -> list[Rule]:
     return [rule(match, new, takes=_recognisable) for match, new in forms]
 
 
-def _normalised_convolution(
+def _normalized_convolution(
     o: Emitter, x: Value, w: Value, b: Any, mean: Value, variance: Value, gain: Any, shift: Any,
     e: float, **window: Any,
 ) -> Value | None:  # fmt: skip
@@ -123,7 +113,7 @@ def _normalised_convolution(
 def convolutions() -> list[Rule]:
     window = ", ".join(f"{key}={key}" for key in _WINDOW)
     match = f"batch_norm(conv2d(x, w, b, {window}), mean, variance, gain, shift, epsilon=e)"
-    return [rule(match, _normalised_convolution, takes=on_the_device)]
+    return [rule(match, _normalized_convolution, takes=on_the_device)]
 
 
 def _attention(

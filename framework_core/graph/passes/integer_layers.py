@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import dtypes
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.ops import CATALOGUE
+from device_sdk.host import Layout, dtypes, views
+from device_sdk.host.ops import CATALOGUE
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value
 from framework_core.graph.passes.fusions import ACTIVATIONS, are_constant, factor_of, is_tensor
-from framework_core.graph.passes.integer_products import LAYERS, is_quantised
+from framework_core.graph.passes.integer_products import LAYERS, is_quantized
 from framework_core.graph.passes.rewriting import Emitter, Rule, rewrite, rule
 
 _OPERANDS = [spec.name for spec in CATALOGUE["quantized_linear"].inputs]
@@ -93,7 +91,7 @@ def _scaled_sums(o: Emitter, sums: Any, scale: Any, dtype: Any) -> Value | None:
     return weight_scale and layer.rebuilt(x_scale=layer.constant(1), weight_scale=weight_scale)
 
 
-def _dequantised_sums(o: Emitter, sums: Value, scale: Value, axis: int) -> Value | None:
+def _dequantized_sums(o: Emitter, sums: Value, scale: Value, axis: int) -> Value | None:
     if scale.layout.size > 1:
         trailing = [None] * (len(sums.layout.shape) - 1 - axis)
         scale = o.graph.view(scale, views.index(scale.layout, (..., *trailing))[0])
@@ -139,7 +137,7 @@ def _multiplied(layer: _Layer, times: Any = 1, over: Any = 1) -> Value | None:
     return _rescaled(layer, layer.constant(above / below)) if above and below else None
 
 
-def _normalised(
+def _normalized(
     layer: _Layer, mean: Value, variance: Value, gain: Any, shift: Any, e: float
 ) -> Value | None:
     channels = layer.shape[: layer.axis + 1]
@@ -157,7 +155,7 @@ def _activated(name: str, layer: _Layer) -> Value | None:
     return layer.rebuilt(activation=name) if layer.is_affine else None
 
 
-def _requantised(layer: _Layer, scale: Value, zero: Any, axis: int) -> Value:
+def _requantized(layer: _Layer, scale: Value, zero: Any, axis: int) -> Value:
     return layer.rebuilt(out_scale=scale, out_zero=zero or layer.constant(0, np.int8))
 
 
@@ -168,19 +166,19 @@ def _rules() -> list[Rule]:
         "add(y, addend)": _added,
         "multiply(y, times)": _multiplied,
         "divide(y, over)": _multiplied,
-        "batch_norm(y, mean, variance, gain, shift, epsilon=e)": _normalised,
+        "batch_norm(y, mean, variance, gain, shift, epsilon=e)": _normalized,
         **{match: functools.partial(_activated, name) for match, name in activations.items()},
-        "quantize(y, scale, zero, axis=axis)": _requantised,
+        "quantize(y, scale, zero, axis=axis)": _requantized,
     }
     return [
         rule("multiply(cast(sums, dtype=dtype), scale)", _scaled_sums),
-        rule("dequantize(sums, scale, axis=axis)", _dequantised_sums),
+        rule("dequantize(sums, scale, axis=axis)", _dequantized_sums),
         *(_after_a_layer(match, build) for match, build in steps.items()),
     ]
 
 
 def fuse_layers(graph: Graph) -> None:
-    if is_quantised(graph):
+    if is_quantized(graph):
         rewrite(graph, _rules())
 
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import Device, dtypes
-from device_sdk import layout as views
-from device_sdk._native import Layout
-from device_sdk.ops.quantisation import BYTES, saturated
+from device_sdk.host import Device, Layout, Shape, dtypes, views
+from device_sdk.host.dtypes import BYTES
+from device_sdk.host.ops import saturated
 from framework_core.graph.ir import Graph, Operation, Value
 from framework_core.graph.passes import simplify
 from framework_core.graph.passes.editing import sweep
@@ -24,7 +23,7 @@ _PRODUCTS = frozenset((*LAYERS, *(f"dsdk.{name}" for name in LAYERS.values())))
 _WINDOW = ", ".join(f"{key}={key}" for key in ("stride", "padding", "dilation", "groups"))
 
 
-def is_quantised(graph: Graph) -> bool:
+def is_quantized(graph: Graph) -> bool:
     return any(op.name in _PRODUCTS or op.name == "dsdk.dequantize" for op in graph)
 
 
@@ -33,7 +32,7 @@ def runs_the_product(device: Device, op: Operation, route: str) -> bool:
     return route in NATIVE or op.name not in _PRODUCTS
 
 
-class _Quantised(NamedTuple):
+class _Quantized(NamedTuple):
     """The operands of a dequantize. `axis` is None if there is one scale for the whole tensor."""
 
     values: Value
@@ -42,7 +41,7 @@ class _Quantised(NamedTuple):
     axis: int | None
 
 
-def _axis_in_view(shape: dtypes.Shape, axis: int, view: Layout, first: int) -> int | None:
+def _axis_in_view(shape: Shape, axis: int, view: Layout, first: int) -> int | None:
     """Where a dense tensor's `axis` lies, whole, in a view that starts at the element `first`."""
     step, period = math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
     moving = [a for a, n in enumerate(view.shape) if n > 1 and view.strides[a] % period]
@@ -52,7 +51,7 @@ def _axis_in_view(shape: dtypes.Shape, axis: int, view: Layout, first: int) -> i
     return own[0] if own and within else None
 
 
-def _quantised(o: Emitter, x: Any) -> _Quantised | None:
+def _quantized(o: Emitter, x: Any) -> _Quantized | None:
     """x as 8-bit values, if it is a dequantize's result, or a view or a copy of one."""
     if not is_tensor(x) or x.layout.dtype != dtypes.float32 or not x.layout.size:
         return None
@@ -63,9 +62,9 @@ def _quantised(o: Emitter, x: Any) -> _Quantised | None:
         zero = op.values[2] if len(op.values) > 2 else None
         seen = op.signature.inputs[1]
         axis: Any = op.signature.attributes["axis"] if seen and seen.shape else None
-        found = _Quantised(values, scale, zero, axis) if values.layout.dtype in BYTES else None
+        found = _Quantized(values, scale, zero, axis) if values.layout.dtype in BYTES else None
     elif (op := source.made_by("dsdk.copy")) and op.values and not op.attributes:
-        found = _quantised(o, op.values[0])
+        found = _quantized(o, op.values[0])
     else:
         return None
     if found is None or source is x:
@@ -78,7 +77,7 @@ def _quantised(o: Emitter, x: Any) -> _Quantised | None:
             return None
     dense = values if values.layout.contiguous else o.copy(values)
     layout = Layout(values.layout.dtype, x.layout.shape, x.layout.strides)
-    return _Quantised(o.graph.view(dense, layout, first), scale, zero, axis)
+    return _Quantized(o.graph.view(dense, layout, first), scale, zero, axis)
 
 
 def _is_all(x: Value | None, number: int) -> bool:
@@ -97,7 +96,7 @@ def _plainest(o: Emitter, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None
 
 def _factors(o: Emitter, x: Any, w: Any, channels: int) -> tuple[list[Any], list[Value]] | None:
     """The operands of an integer product, and their scales. w may have one for each channel."""
-    left, right = _quantised(o, x), _quantised(o, w)
+    left, right = _quantized(o, x), _quantized(o, w)
     if not left or not right or left.axis is not None:
         return None
     if right.axis is not None and right.axis != channels % len(w.layout.shape):
@@ -134,7 +133,7 @@ def _in_steps(
 
 def _looked_up(o: Emitter, table: Any, indices: Value, axis: int) -> Value | None:
     """The rows of an embedding table are dequantised after they are taken."""
-    if not (found := _quantised(o, table)):
+    if not (found := _quantized(o, table)):
         return None
     values, scale, zero, channels = found
     flat = indices if indices.layout.contiguous else o.copy(indices)
@@ -155,7 +154,7 @@ def _grid(scale: Any, zero: Value | None) -> tuple[float, int] | None:
 
 def _round_trip(o: Emitter, x: Any, scale: Value, zero: Any, axis: int) -> Value | None:
     """Quantising what was dequantised, on the same grid, gives the integers back."""
-    found, grid = _quantised(o, x), _grid(scale, zero)
+    found, grid = _quantized(o, x), _grid(scale, zero)
     if not found or not grid or grid != _grid(found.scale, found.zero):
         return None
     return found.values if found.values.layout.contiguous else o.copy(found.values)
@@ -199,7 +198,7 @@ def _simplified(graph: Graph, op: Operation) -> Sequence[Value] | None:
 
 def use_integers(graph: Graph) -> None:
     """Then folds the constant dequantises that are left, as a float product's weight."""
-    if is_quantised(graph):
+    if is_quantized(graph):
         rewrite(graph, _rules())
-        simplify.fold_constants(graph, dequantising=True)
+        simplify.fold_constants(graph, dequantizing=True)
         sweep(graph, functools.partial(_simplified, graph))

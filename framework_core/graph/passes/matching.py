@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from device_sdk import Device, Error, dtypes
-from device_sdk._native import Layout
-from device_sdk.ops.expression import Apply, Name, Term
+from device_sdk.host import Device, Error, Layout, dtypes
+from device_sdk.host.patterns import Apply, Name, Term
 from framework_core.graph import dialects
 from framework_core.graph.ir import Operand, Operation, Value, types_of
 

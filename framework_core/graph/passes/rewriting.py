@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from device_sdk import Device, DeviceError, Error, InvalidArgumentError
-from device_sdk._native import Layout
-from device_sdk.ops import expression
-from device_sdk.ops.expression import Apply, Pattern
-from device_sdk.runtime import placing, values
+from device_sdk.host import (
+    Device,
+    DeviceError,
+    Error,
+    InvalidArgumentError,
+    Layout,
+    patterns,
+    programs,
+)
+from device_sdk.host.patterns import Apply, Pattern
 from framework_core.graph.ir import Graph, Operation, Value
 from framework_core.graph.passes.editing import sweep
 from framework_core.graph.passes.matching import matches, number_of, qualified
@@ -75,7 +80,7 @@ def of_pattern(pattern: Pattern) -> Rule:
     """A plugin's rule. It must run the last op itself, and those before it somehow."""
 
     def build(o: Emitter, /, **names: Any) -> Any:
-        return expression.evaluate((pattern.replacement,), names, o)[0]
+        return patterns.evaluate((pattern.replacement,), names, o)[0]
 
     last = qualified(pattern.replacement.op) if isinstance(pattern.replacement, Apply) else ""
     return Rule(
@@ -87,13 +92,19 @@ def of_pattern(pattern: Pattern) -> Rule:
 
 def _stand_in(position: int, x: Any) -> Any:
     if not isinstance(x, Value):
-        return None if x is None else values.Scalar(type(x), -1, x)
+        return x
     if not isinstance(x.type, Layout):
-        return values.Scalar(x.type, position)
+        return programs.Scalar(x.type, position)
     source, offset = x.source
-    return values.Value(
+    return programs.Value(
         x.type, position, offset=offset, constant=bool(source.made_by("graph.constant"))
     )
+
+
+def _described(x: Any) -> Any:
+    if isinstance(x, programs.Value):
+        return x.layout, x.alignment, x.constant
+    return x.kind if isinstance(x, programs.Scalar) else type(x)
 
 
 class _Rewriter:
@@ -104,24 +115,17 @@ class _Rewriter:
         for each in rules:
             needs = {qualified(x.op) for x in each.match.operands if isinstance(x, Apply)}
             self.rules[qualified(each.match.op)].append((each, needs))
-        self.forced = placing.forced_ops()  # which must stay what they are
+        self.forced = programs.forced_ops()  # which must stay what they are
         self.routes: dict[Any, str] = {}
 
     def route(self, op: Operation) -> str:
         """How the device would run an operation, were no op forced onto the host."""
         assert op.definition is not None
         operands = [_stand_in(position, x) for position, x in enumerate(op.operands)]
-        described = (
-            (x.layout, x.alignment, x.constant) if isinstance(x, values.Value) else x and x.kind
-            for x in operands
-        )
-        key = (op.name, tuple(described), repr(op.attributes))
+        key = (op.name, tuple(map(_described, operands)), repr(op.attributes))
         if key not in self.routes:
-            placer = placing.Placer(self.graph.device, len(operands), compiler_first=True)
-            placer.forced = frozenset()
-            placer.emit(op.definition, operands, op.attributes)
-            on_host = any(step.fallback for step in placer.steps)
-            self.routes[key] = "host" if on_host else placer.route
+            name = op.definition.name
+            self.routes[key] = programs.route(self.graph.device, name, operands, op.attributes)
         return self.routes[key]
 
     def replacement(self, each: Rule, root: Operation, names: dict[str, Any]) -> Value | None:

@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk import Error
-from device_sdk import layout as views
-from device_sdk.dtypes import DType, HostArray
-from device_sdk.ops.definition import OpDef
-from device_sdk.ops.indexing import check_indices
+from device_sdk.host import DType, Error, HostArray, views
+from device_sdk.host.ops import OpDef, check_indices
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value, types_of
@@ -83,11 +80,11 @@ def _with_literals(graph: Graph, op: Operation) -> Sequence[Value] | None:
     return None
 
 
-def fold_constants(graph: Graph, *, dequantising: bool = False) -> None:
+def fold_constants(graph: Graph, *, dequantizing: bool = False) -> None:
     """A weight stays in 8 bits, for an integer product to find, unless `dequantising`."""
 
     def visit(op: Operation) -> Sequence[Value] | None:
-        if op.name == "dsdk.dequantize" and not dequantising:
+        if op.name == "dsdk.dequantize" and not dequantizing:
             return None
         return fold(graph, op) or _with_literals(graph, op)
 

@@ -1,6 +1,6 @@
 """The ONNX operators that are lowered to the catalogue's ops, one family in each file."""
 
-from framework_core.onnx.call import Operator
+from framework_core.onnx.context import Operator
 from framework_core.onnx.operators import (
     attention,
     control,
@@ -8,10 +8,10 @@ from framework_core.onnx.operators import (
     elementwise,
     indexing,
     microsoft,
-    normalisation,
+    normalization,
     pooling,
     products,
-    quantisation,
+    quantization,
     random,
     recurrent,
     reductions,
@@ -21,8 +21,8 @@ from framework_core.onnx.operators import (
 )
 
 _FAMILIES = (
-    attention, control, convolution, elementwise, indexing, microsoft, normalisation, pooling,
-    products, quantisation, random, recurrent, reductions, resampling, searching, shaping,
+    attention, control, convolution, elementwise, indexing, microsoft, normalization, pooling,
+    products, quantization, random, recurrent, reductions, resampling, searching, shaping,
 )  # fmt: skip
 
 OPERATORS = {

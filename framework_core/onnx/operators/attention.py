@@ -6,11 +6,11 @@ import operator
 from typing import Any
 
 import framework_core as fc
-from device_sdk import dtypes
-from framework_core.onnx.call import Call, Lowering, require
+from device_sdk.host import dtypes
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
 from framework_core.onnx.operators.shaping import padded
-from framework_core.statistics import widened
-from framework_core.tensor import Tensor, op
 
 
 def _heads_first(call: Call, x: Tensor, attribute: str) -> Tensor:

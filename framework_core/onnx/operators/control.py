@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import UnsupportedError, dtypes
-from device_sdk.dtypes import HostArray
-from framework_core.onnx.call import (
+from device_sdk.host import HostArray, UnsupportedError, dtypes
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import (
     Call,
     Lowering,
     Value,
@@ -22,7 +22,6 @@ from framework_core.onnx.call import (
     require,
     setting,
 )
-from framework_core.tensor import Tensor, op
 
 _TRUE = np.array(True)
 #: If more iterations of one run need a new trace, the body's shapes keep changing.

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk.dtypes import HostArray
-from framework_core.onnx.call import Call, Lowering, require
+from device_sdk.host import HostArray
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
 from framework_core.onnx.operators import windows
-from framework_core.onnx.operators.normalisation import per_channel
+from framework_core.onnx.operators.normalization import per_channel
 from framework_core.onnx.operators.shaping import padded
 from framework_core.onnx.operators.windows import Axis
-from framework_core.tensor import Tensor, op
 
 
 def _convolved(

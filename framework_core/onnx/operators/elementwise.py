@@ -4,11 +4,10 @@ import functools
 import math
 from typing import Any
 
-from device_sdk import dtypes
-from device_sdk._native import Layout
-from device_sdk.value_checks import Check
-from framework_core.onnx.call import Call, Lowering, Value, require
-from framework_core.tensor import Tensor, op
+from device_sdk.host import Layout, dtypes
+from device_sdk.host.ops import Check
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, Value, require
 
 # Operators that are one catalogue op, and those that fold a binary op over their inputs.
 _DIRECT = {

@@ -8,20 +8,17 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk.dtypes import HostArray, Shape
-from device_sdk.layout import normalise_axis
-from device_sdk.ops.indexing import check_indices
-from device_sdk.ops.rules import with_extent
-from device_sdk.value_checks import Check
-from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
+from device_sdk.host import HostArray, Shape, dtypes
+from device_sdk.host.ops import Check, check_indices
+from device_sdk.host.views import normalize_axis, with_extent
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, Value, leave_trace, require
 from framework_core.onnx.operators.shaping import along
-from framework_core.statistics import widened
-from framework_core.tensor import Tensor, op
 
 
 def _gather(call: Call, x: Value, indices: Value) -> Any:
-    axis = normalise_axis(call["axis"], x.ndim)
+    axis = normalize_axis(call["axis"], x.ndim)
     if isinstance(indices, np.ndarray):
         check_indices(indices, x.shape[axis])
         if indices.ndim == 0:
@@ -38,7 +35,7 @@ def _corner(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:
 
 
 def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    axis = normalise_axis(call["axis"], x.ndim)
+    axis = normalize_axis(call["axis"], x.ndim)
     return op.gather(x[_corner(x, indices, axis)], indices, axis=axis)
 
 
@@ -128,7 +125,7 @@ def _scattered(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: in
 
 
 def _scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    axis = normalise_axis(call["axis"], x.ndim)
+    axis = normalize_axis(call["axis"], x.ndim)
     require(indices.shape == updates.shape, "indices and updates must have the same shape")
     corner = _corner(x, indices, axis)
     part = _scattered(call, x[corner], indices, updates, axis)
@@ -149,7 +146,7 @@ def _scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tens
 
 
 def _tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Any:
-    axis = normalise_axis(call["axis"], cache.ndim)
+    axis = normalize_axis(call["axis"], cache.ndim)
     require(axis > 0, "axis must not be that of the batch")
     require(update.ndim == cache.ndim, "the cache and the update must have the same rank")
     positions = call.arange(update.shape[axis], axes_after=cache.ndim - 1 - axis)[(None,) * axis]
@@ -182,7 +179,7 @@ def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
 
 def _one_hot(call: Call, indices: Tensor, depth: HostArray, values: Tensor) -> Tensor:
     require(depth.size == 1, "the depth must be one value")
-    n, axis = int(depth.item()), normalise_axis(call["axis"], indices.ndim + 1)
+    n, axis = int(depth.item()), normalize_axis(call["axis"], indices.ndim + 1)
     require(n > 0 and values.shape == (2,), "it needs a positive depth, and two values")
     chosen = fc.expand_dims(call.cast(indices, dtypes.int64), axis)
     hot = op.where(chosen < 0, chosen + n, chosen) == call.arange(n, axes_after=indices.ndim - axis)

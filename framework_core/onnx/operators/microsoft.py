@@ -13,13 +13,13 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 import framework_core as fc
-from framework_core.onnx.call import Call, Lowering, Operator, require
-from framework_core.onnx.operators import elementwise, normalisation, pooling, products
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, Operator, require
+from framework_core.onnx.operators import elementwise, normalization, pooling, products
 
 DOMAIN = "com.microsoft"
 _STANDARD = {
-    **elementwise.LOWERINGS, **normalisation.LOWERINGS, **pooling.LOWERINGS, **products.LOWERINGS
+    **elementwise.LOWERINGS, **normalization.LOWERINGS, **pooling.LOWERINGS, **products.LOWERINGS
 }  # fmt: skip
 
 
@@ -27,7 +27,7 @@ def _standard(kind: str, call: Call, *inputs: Tensor | None) -> Any:
     return Operator(_STANDARD[kind])(call, inputs)[0]
 
 
-def _requantised(call: Call, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+def _requantized(call: Call, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
     zero = call.tensor(np.zeros((), like.dtype)) if zero is None else zero
     return op.quantize(y, scale, zero)
 
@@ -39,7 +39,7 @@ def _floats(*inputs: Any) -> list[Tensor]:
 
 
 def _unary(compute: Callable[[Call, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda call, x, x_scale, x_zero, y_scale, y_zero=None: _requantised(
+    return lambda call, x, x_scale, x_zero, y_scale, y_zero=None: _requantized(
         call, compute(call, *_floats(x, x_scale, x_zero)), y_scale, y_zero, x
     )
 
@@ -48,7 +48,7 @@ def _binary(kind: str) -> Callable[..., Tensor]:
     def lowering(call: Call, *inputs: Any) -> Tensor:
         y_zero = inputs[7] if len(inputs) > 7 else None
         y = _standard(kind, call, *_floats(*inputs[:6]))
-        return _requantised(call, y, inputs[6], y_zero, inputs[0])
+        return _requantized(call, y, inputs[6], y_zero, inputs[0])
 
     return lowering
 
@@ -86,7 +86,7 @@ def _gemm(
         c = fc.astype(c, fc.float32) * (fc.reshape(a_scale, ()) * b_scale)
     plain = replace(call, attributes={**call.attributes, "beta": call["alpha"]})
     y = _standard("Gemm", plain, left, right, c)
-    return y if y_scale is None else _requantised(call, y, y_scale, y_zero, a)
+    return y if y_scale is None else _requantized(call, y, y_scale, y_zero, a)
 
 
 def _on_the_device(lowering: Lowering) -> Lowering:

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import UnsupportedError, dtypes
-from device_sdk.dtypes import HostArray
-from device_sdk.ops.quantisation import BYTES
-from device_sdk.value_checks import Check
-from framework_core.onnx.call import Call, Lowering, require
+from device_sdk.host import HostArray, UnsupportedError, dtypes
+from device_sdk.host.dtypes import BYTES
+from device_sdk.host.ops import Check
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
 from framework_core.onnx.operators import windows
 from framework_core.onnx.operators.windows import Axis
-from framework_core.statistics import widened
-from framework_core.tensor import Tensor, op
 
 
 def _axes(call: Call, x: Tensor) -> list[Axis]:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk._native import Layout
-from framework_core.onnx.call import Call, Lowering, require
-from framework_core.statistics import widened
-from framework_core.tensor import Tensor, op
+from device_sdk.host import Layout, dtypes
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 

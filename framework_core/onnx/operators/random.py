@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk.dtypes import HostArray
-from device_sdk.value_checks import Check
+from device_sdk.host import HostArray, dtypes
+from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.onnx.call import Call, Lowering, Value, leave_trace, require
-from framework_core.tensor import Tensor, op
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, Value, leave_trace, require
 
 
 def _source(call: Call) -> dict[str, Any]:

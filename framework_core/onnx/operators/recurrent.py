@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import framework_core as fc
-from device_sdk.ops.rules import one_of
-from framework_core.onnx.call import Call, Lowering, leave_trace, require
+from device_sdk.host.arguments import one_of
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, leave_trace, require
 from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
-from framework_core.tensor import Tensor, op
 
 _MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk.dtypes import DType, HostArray
-from device_sdk.layout import normalise_axis
-from framework_core.manipulation import along
-from framework_core.onnx.call import Call, Lowering, Value
-from framework_core.statistics import integer_mean, product, widened
-from framework_core.tensor import Tensor, op
+from device_sdk.host import DType, HostArray, dtypes
+from device_sdk.host.views import normalize_axis
+from framework_core.array_api.manipulation import along
+from framework_core.array_api.statistics import integer_mean, product, widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, Value
 
 
 def _limit(dtype: DType, *, highest: bool) -> Any:
@@ -95,7 +94,7 @@ def _position(find: Callable[..., Tensor]) -> Lowering:
 
 def _running(scan: Callable[..., Tensor]) -> Lowering:
     def run(call: Call, x: Tensor, given_axis: HostArray) -> Tensor:
-        axis = normalise_axis(given_axis.item(), x.ndim)
+        axis = normalize_axis(given_axis.item(), x.ndim)
         flipped = (axis,) if call["reverse"] else ()
         exclusive = bool(call["exclusive"])
         y = scan(fc.flip(x, axis=flipped), axis=axis, dtype=x.dtype, include_initial=exclusive)

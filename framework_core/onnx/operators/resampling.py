@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import UnsupportedError, dtypes
-from device_sdk.dtypes import HostArray
-from device_sdk.layout import normalise_axes
-from framework_core.onnx.call import Call, Lowering, require
+from device_sdk.host import HostArray, UnsupportedError, dtypes
+from device_sdk.host.views import normalize_axes
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
 from framework_core.onnx.operators.windows import check_taps, trailing
-from framework_core.statistics import widened
-from framework_core.tensor import Tensor, op
 
 _MAX_CORNERS = 256  # each takes ops of its own
 
@@ -132,7 +131,7 @@ def _resize(
 ) -> Any:  # fmt: skip
     if call.version < 11:
         roi, scales = None, roi
-    axes = normalise_axes(call.get("axes"), x.ndim)
+    axes = normalize_axes(call.get("axes"), x.ndim)
     given = [t for t in (scales, sizes) if t is not None and t.size]
     require(
         len(given) == 1 and given[0].shape == (len(axes),), f"it needs {len(axes)} scales or sizes"

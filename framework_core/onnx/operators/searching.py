@@ -3,17 +3,16 @@
 import math
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk.dtypes import HostArray
-from device_sdk.layout import normalise_axis
-from framework_core.indexing import flat_nonzero
-from framework_core.manipulation import along
-from framework_core.onnx.call import Call, Lowering, leave_trace, require
-from framework_core.tensor import Tensor, op
+from device_sdk.host import HostArray, dtypes
+from device_sdk.host.views import normalize_axis
+from framework_core.array_api.indexing import flat_nonzero
+from framework_core.array_api.manipulation import along
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, leave_trace, require
 
 
 def _top_k(call: Call, x: Tensor, given_k: HostArray | None = None) -> tuple[Tensor, Tensor]:
-    axis, largest = normalise_axis(call["axis"], x.ndim), bool(call.get("largest", 1))
+    axis, largest = normalize_axis(call["axis"], x.ndim), bool(call.get("largest", 1))
     k = call["k"] if given_k is None else given_k.item()
     require(0 <= k <= x.shape[axis], f"k is {k}, but the axis has {x.shape[axis]} elements")
     if k == 1:

@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk.dtypes import HostArray
-from device_sdk.layout import broadcast_shapes, normalise_axes, normalise_axis
-from framework_core.onnx.call import HOST_LIMIT, Call, Lowering, Value, namespace, require
-from framework_core.tensor import Tensor, op
+from device_sdk.host import HostArray, dtypes
+from device_sdk.host.views import broadcast_shapes, normalize_axes, normalize_axis
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import HOST_LIMIT, Call, Lowering, Value, namespace, require
 
 
 def along(x: Value, axis: int, key: int | slice) -> Any:
-    return x[(*[slice(None)] * normalise_axis(axis, x.ndim), key, ...)]
+    return x[(*[slice(None)] * normalize_axis(axis, x.ndim), key, ...)]
 
 
 def _shape(call: Call, x: Value) -> Any:
@@ -101,13 +100,13 @@ def _slice(call: Call, x: Value, *inputs: Value | None) -> Any:
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Unlike Python, ONNX clamps a start that lies before the axis when it steps backwards.
-        x = along(x, axis, slice(max(start, -x.shape[normalise_axis(axis, x.ndim)]), end, step))
+        x = along(x, axis, slice(max(start, -x.shape[normalize_axis(axis, x.ndim)]), end, step))
     return x
 
 
 def _split(call: Call, x: Value, split: HostArray | None = None) -> Any:
     axis, count = call["axis"], call.output_count
-    extent = x.shape[normalise_axis(axis, x.ndim)]
+    extent = x.shape[normalize_axis(axis, x.ndim)]
     sizes = call.ints(split, "split")
     if sizes:
         fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
@@ -142,7 +141,7 @@ def _pad(
     call: Call, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
     axes: HostArray | None = None,
 ) -> Tensor:  # fmt: skip
-    listed, chosen = call.ints(pads, "pads"), normalise_axes(call.ints(axes) or None, x.ndim)
+    listed, chosen = call.ints(pads, "pads"), normalize_axes(call.ints(axes) or None, x.ndim)
     require(len(listed) == 2 * len(chosen), f"it needs two pads for each of {len(chosen)} axes")
     given = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
     widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]

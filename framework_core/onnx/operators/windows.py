@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk import UnsupportedError
-from device_sdk.dtypes import HostArray, Shape
-from framework_core.onnx.call import Call, require
-from framework_core.tensor import Tensor
+from device_sdk.host import HostArray, Shape, UnsupportedError
+from framework_core.core.tensor import Tensor
+from framework_core.onnx.context import Call, require
 
 _MAX_TAPS = 2**25
 

@@ -11,7 +11,7 @@
 /* A node is what its kernel would be, if that is a mapping. */
 static dsdk_status describe_node(const simd_path *simd, const dsdk_node *node, map_step *step,
                                  dsdk_sink *sink) {
-  const dsdk_kernel *const families[] = {elementwise_kernels, movement_kernels, quantising_kernels};
+  const dsdk_kernel *const families[] = {elementwise_kernels, movement_kernels, quantizing_kernels};
   for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
     for (const dsdk_kernel *kernel = families[i]; kernel->op; kernel++) {
       if (strcmp(kernel->op, node->op) != 0 || kernel->op_version != node->op_version) continue;
@@ -71,7 +71,7 @@ static program *build(dsdk_device *device, const dsdk_graph *graph, const map_st
   int64_t element_cost = 0;
   for (uint32_t n = 0; n < graph->node_count; n++) element_cost += steps[n].element_cost;
   int widest = program_translate(self, graph, steps);
-  program_join_quantised_sum(self, device->simd);
+  program_join_quantized_sum(self, device->simd);
   program_lay_out(self, graph, device->simd, widest, element_cost);
   return self;
 }

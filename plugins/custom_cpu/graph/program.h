@@ -58,7 +58,7 @@ static inline const dsdk_tensor *graph_operand(const dsdk_call *call, int positi
 int program_translate(program *self, const dsdk_graph *graph, const map_step *steps);
 
 /* Where the instructions are just the residual sum of an 8-bit network, makes them one. */
-void program_join_quantised_sum(program *self, const simd_path *simd);
+void program_join_quantized_sum(program *self, const simd_path *simd);
 
 /* Chooses the loops, the tiles and each operand's access, once the graph is translated. */
 void program_lay_out(program *self, const dsdk_graph *graph, const simd_path *simd, int widest,

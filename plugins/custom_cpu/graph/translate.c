@@ -83,7 +83,7 @@ int program_translate(program *result, const dsdk_graph *graph, const map_step *
   return self.widest;
 }
 
-void program_join_quantised_sum(program *self, const simd_path *simd) {
+void program_join_quantized_sum(program *self, const simd_path *simd) {
   int count = self->instruction_count;
   if ((count != 4 && count != 5) || self->operand_count != self->input_count + 1) return;
   const instruction *a = self->instructions, *b = a + 1, *sum = a + 2, *last = a + count - 1;
@@ -95,11 +95,11 @@ void program_join_quantised_sum(program *self, const simd_path *simd) {
   bool is_chain = last->in[0] == last[-1].out && last->out == self->input_count &&
                   (!relu || (relu->routine == maps[MAP_RELU] && relu->in[0] == sum->out));
   if (!adds_both || !is_chain) return;
-  const quantising_routines *routines = simd->quantising;
+  const quantizing_routines *routines = simd->quantizing;
   for (element_type type = 0; type < TYPE_COUNT; type++) {
-    map_routine *dequantise = routines->dequantise[type][ONE_SCALE_AND_ZERO];
-    if (a->routine != dequantise || b->routine != dequantise ||
-        last->routine != routines->quantise[type][ONE_SCALE_AND_ZERO]) {
+    map_routine *dequantize = routines->dequantize[type][ONE_SCALE_AND_ZERO];
+    if (a->routine != dequantize || b->routine != dequantize ||
+        last->routine != routines->quantize[type][ONE_SCALE_AND_ZERO]) {
       continue;
     }
     instruction joined = {

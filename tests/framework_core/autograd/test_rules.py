@@ -8,7 +8,7 @@ from device_sdk import UnsupportedError, dtypes
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
 from framework_core.autograd import rules
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 RNG = np.random.default_rng(0)
 #: Maps normal values into the domain of an op's first operand.

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import device_sdk as sdk
 import framework_core as fc
-from device_sdk import bridging
 from device_sdk._native import Layout
+from device_sdk.host import bridging
 from framework_core.bridges import building
 
 ffi = cffi.FFI()
@@ -21,7 +21,7 @@ ffi.cdef(
     "typedef int32_t dsdk_status;"
     + re.sub(r"^#.*", "", bridging.HEADERS[0].read_text(), flags=re.M)
 )
-table = ffi.cast("bridge_table *", bridging.bridge_table_address())
+table = ffi.cast("bridge_table *", bridging.table_address())
 BYTE = np.dtype("uint8")
 
 

@@ -199,7 +199,7 @@ def changing_parameters():
     assert_grad(plain.a, RANK + 1)
 
 
-def quantisation_aware():
+def quantization_aware():
     wrapped = DataParallel(network(RANK))
     for wrong in (wrapped, fc.to_static(wrapped), nn.Sequential(wrapped)):
         with pytest.raises(DTypeError, match="would not average"):

@@ -14,7 +14,7 @@ from support.mpi import mpiexec
 import device_sdk as sdk
 import framework_core as fc
 from framework_core import distributed
-from framework_core.autograd.variable import AutogradError
+from framework_core.core.variable import AutogradError
 from framework_core.distributed import cores
 
 EVERY = Path(__file__).with_name("every_collective.py")

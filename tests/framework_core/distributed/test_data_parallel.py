@@ -16,7 +16,7 @@ from framework_core.data import DataLoader
 from framework_core.distributed.buckets import arrange
 
 SCRIPT = Path(__file__).with_name("replicas.py")
-BRIEF = ["unused_and_shared", "failing_pass", "unlike_models", "quantisation_aware"]
+BRIEF = ["unused_and_shared", "failing_pass", "unlike_models", "quantization_aware"]
 SCENARIOS = [
     *("training", "overlap", "accumulation", "mixed_dtypes", "loss_scaling", "sub_group"),
     *("checkpoints", "changing_parameters", "captured", *BRIEF),

@@ -12,8 +12,8 @@ from support import interpreter
 import framework_core as fc
 from device_sdk import porting
 from device_sdk.ops import CATALOGUE, PRIMITIVES
+from framework_core.core.tensor import ops
 from framework_core.graph import freeze
-from framework_core.tensor import ops
 
 RNG = np.random.default_rng(0)
 X = RNG.integers(0, 256, (2, 3, 4), np.uint8)

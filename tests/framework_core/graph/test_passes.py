@@ -11,8 +11,8 @@ import framework_core as fc
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.plugin import Kernel, Op, Pattern
 from framework_core import functional as F
+from framework_core.core.tensor import ops
 from framework_core.graph import freeze
-from framework_core.tensor import ops
 
 RNG = np.random.default_rng(0)
 X, R = RNG.normal(size=(2, 2, 3, 4)).astype(np.float32)

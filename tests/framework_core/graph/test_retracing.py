@@ -153,7 +153,7 @@ def test_a_schedule_and_accumulation_within_the_step():
     both(program)
 
 
-def test_an_optimiser_that_counts_its_own_steps():
+def test_an_optimizer_that_counts_its_own_steps():
     class Decaying(optim.AdamW):
         def update(self, value, grad, state):
             super().update(value, grad / (1 + int(state["steps"])), state)
@@ -169,7 +169,7 @@ def test_an_optimiser_that_counts_its_own_steps():
     both(program)
 
 
-def test_an_optimiser_that_the_function_makes_starts_anew():
+def test_an_optimizer_that_the_function_makes_starts_anew():
     def program(capture):
         @capture
         def adapt(x):
@@ -270,7 +270,7 @@ def test_a_refusal_cannot_be_caught_within():
         f(fc.ones(1))
 
 
-def test_a_refused_step_leaves_generators_and_optimisers_as_they_were():
+def test_a_refused_step_leaves_generators_and_optimizers_as_they_were():
     w = leaf([1.0])
     optimizer, before = optim.AdamW([w]), random.default_generator.counter
 
@@ -341,5 +341,5 @@ def test_threads_share_a_function_that_changes_state():
     finally:
         sys.setswitchinterval(interval)
     assert [ticket for ticket, _ in log] == list(range(80))
-    assert not any(y._is_phantom for _, y in log)
+    assert not any(y._is_fake for _, y in log)
     assert f.trace_count == 81

@@ -377,43 +377,43 @@ def network():
     )
 
 
-def train(capture, make_optimiser, half=None):
+def train(capture, make_optimizer, half=None):
     model = network()
-    optimiser = make_optimiser(model.parameters())
+    optimizer = make_optimizer(model.parameters())
 
     def step(x, labels):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         with amp.autocast(half):
             loss = functional.cross_entropy(model(x), labels)
         loss.backward()
         optim.clip_grad_norm(model.parameters(), 1.0)
-        optimiser.step()
+        optimizer.step()
         return loss
 
     step, rng, losses = capture(step), np.random.default_rng(1), []
     for _ in range(6):
         x = fc.asarray(rng.normal(size=(8, 1, 4, 4)), dtype=fc.float32)
         losses.append(step(x, fc.asarray(rng.integers(5, size=8))).item())
-        optimiser.learning_rate *= 0.7
+        optimizer.learning_rate *= 0.7
     state = {
         **model.state_dict(),
-        **optimiser.state_dict(),
+        **optimizer.state_dict(),
         **random.default_generator.state_dict(),
     }
     return step, losses, state | {"grad": model.parameters()[-1].grad}
 
 
 @pytest.mark.parametrize(
-    ("make_optimiser", "half", "tolerance"),
+    ("make_optimizer", "half", "tolerance"),
     [
         (lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01), None, 1e-5),
         (lambda p: optim.AdamW(p, 0.01, epsilon=1e-3), None, 1e-5),
         (lambda p: optim.SGD(p, 0.1), fc.float16, 5e-3),
     ],
 )
-def test_a_whole_training_step_is_one_graph(make_optimiser, half, tolerance):
-    _, expected, state = train(lambda f: f, make_optimiser, half)
-    step, losses, captured = train(fc.to_static, make_optimiser, half)
+def test_a_whole_training_step_is_one_graph(make_optimizer, half, tolerance):
+    _, expected, state = train(lambda f: f, make_optimizer, half)
+    step, losses, captured = train(fc.to_static, make_optimizer, half)
     assert step.trace_count == 1, step.trace_reason
     np.testing.assert_allclose(losses, expected, rtol=tolerance)
     for name, x in state.items():
@@ -560,7 +560,7 @@ def test_a_cache_is_updated_in_place(spy):
 
     @fc.to_static
     def f(row, position):
-        fc.tensor.ops.scatter(cache[1], position, row, axis=0, out=cache[1])
+        fc.core.tensor.ops.scatter(cache[1], position, row, axis=0, out=cache[1])
         cache[0, 0] += 1
 
     for position in (3, 5):

@@ -171,7 +171,7 @@ def perceptrons(torch):
         ("AdamW", {"betas": (0.5, 0.9), "weight_decay": 0.3}),
     ],
 )
-def test_optimiser_follows_the_same_path(torch, name, settings):
+def test_optimizer_follows_the_same_path(torch, name, settings):
     ours, theirs = perceptrons(torch)
     optimizer = getattr(optim, name)(ours.parameters(), 0.05, **settings)
     twin = getattr(torch.optim, name)(theirs.parameters(), 0.05, **settings)

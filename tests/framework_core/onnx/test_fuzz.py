@@ -72,7 +72,7 @@ def mutate(rng, folder):
     load_and_run(onnx_mutations.mutated(rng.choice(SOUND), rng).SerializeToString(), rng, folder)
 
 
-def mutate_and_quantise(rng, folder):
+def mutate_and_quantize(rng, folder):
     sound = rng.choice(FLOAT)
     data = onnx_mutations.mutated(sound, rng).SerializeToString()
     data = fuzzing.damaged(sound.SerializeToString(), rng) if rng.random() < 0.3 else data
@@ -95,7 +95,7 @@ def operator_model(rng):
     return onnx.load(rng.choice(sorted(rng.choice(operator_files()).iterdir())))
 
 
-def quantise_operator(rng, folder):
+def quantize_operator(rng, folder):
     """Beside a layer, and often in an old opset or with no shapes, which onnx then works on."""
     model, layer = operator_model(rng), quantizing.weighted(LAYER, weight=(3, 3)).graph
     for field in ("input", "output", "node", "initializer"):
@@ -157,7 +157,7 @@ def test_the_models_that_are_changed_are_sound(model):
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("target", "few", "many"),
-    [(damage_bytes, 150, 3000), (mutate, 150, 2000), (mutate_and_quantise, 40, 400)],
+    [(damage_bytes, 150, 3000), (mutate, 150, 2000), (mutate_and_quantize, 40, 400)],
 )
 def test_a_changed_model_gives_a_result_or_a_clear_error(target, few, many):
     check(fuzzing.fuzz(target, range(few if SAMPLED else many), env=ENV))
@@ -169,5 +169,5 @@ if not SAMPLED:  # making the models takes longer than all the rest
     def test_each_operator_gives_a_result_or_a_clear_error(tmp_path):
         save_operator_models(tmp_path)
         env = ENV | {"OPERATOR_MODELS": tmp_path}
-        for target, count in ((mutate_operator, 6000), (quantise_operator, 1500)):
+        for target, count in ((mutate_operator, 6000), (quantize_operator, 1500)):
             check(fuzzing.fuzz(target, range(count), env=env))

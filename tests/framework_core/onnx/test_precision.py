@@ -146,7 +146,7 @@ def test_upsample_and_a_cropped_edge_are_exact():
     assert run("Resize", inputs, **how)[0].tolist() == [1, 2, 3, 4, 5, -1]
 
 
-def test_mean_variance_normalisation_does_not_cancel():
+def test_mean_variance_normalization_does_not_cancel():
     (result,) = run("MeanVarianceNormalization", [np.float32([[[[9999.5, 10000.5]]]])])
     assert result.ravel().tolist() == [-1, 1]
 

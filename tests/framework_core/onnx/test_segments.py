@@ -24,7 +24,7 @@ def test_a_model_is_one_graph_for_each_shape():
     assert a is not b
 
 
-def test_nodes_are_fused_unless_optimisation_is_off():
+def test_nodes_are_fused_unless_optimization_is_off():
     feed = {"x": [[1, 1], [0, 2]]}
     fused, plain = load(parsed(DENSE)), load(parsed(DENSE), optimize=False)
     (graph,) = fused.graphs(feed)

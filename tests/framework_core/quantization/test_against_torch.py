@@ -30,7 +30,7 @@ def assert_same_with_gradients(torch, values, ours, theirs):
 @pytest.mark.parametrize(
     ("scale", "zero", "low", "high"), [(0.25, 0, -128, 127), (0.125, 37, 0, 255), (0.3, -2, -8, 7)]
 )
-def test_fake_quantisation_for_a_tensor(torch, scale, zero, low, high):
+def test_fake_quantization_for_a_tensor(torch, scale, zero, low, high):
     """Ties too, where the scale is a power of two: PyTorch multiplies by its reciprocal."""
     ties = np.arange(-300, 300, dtype=np.float32) / 8 * (scale != 0.3)
     assert_same_with_gradients(
@@ -41,7 +41,7 @@ def test_fake_quantisation_for_a_tensor(torch, scale, zero, low, high):
     )
 
 
-def test_fake_quantisation_for_each_channel(torch):
+def test_fake_quantization_for_each_channel(torch):
     scale, zero = np.float32([0.01, 0.5, 0.003]), np.int32([0, -100, 20])
     assert_same_with_gradients(
         torch,

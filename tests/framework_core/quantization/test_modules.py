@@ -51,7 +51,7 @@ def stepper(model, half=None):
     return step
 
 
-def test_fake_quantisation_rounds_to_even_and_stops_gradients_where_it_clips():
+def test_fake_quantization_rounds_to_even_and_stops_gradients_where_it_clips():
     x = fc.asarray(np.float32([0.25, 0.75, -0.25, 1.2, 1.3, -1.7, -1.8, np.inf]))
     x.requires_grad = True
     y = fake_quantize(x, 0.5, 3, low=0, high=5)

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from support import models
-from support.quantizing import distance, normal, products, quantised_layers, small_cnn, weighted
+from support.quantizing import distance, normal, products, quantized_layers, small_cnn, weighted
 
 import device_sdk as sdk
 from framework_core.onnx import load
@@ -22,7 +22,7 @@ def quantize(tmp_path):
         assert model.SerializeToString() == before
         result = onnx.load(tmp_path / "int8.onnx")
         onnx.checker.check_model(result, full_check=True)
-        assert quantised_layers(result) == list(report.layers)
+        assert quantized_layers(result) == list(report.layers)
         expected, actual = (models.onnxruntime_outputs(m, feed or data) for m in (model, result))
         errors = list(map(distance, actual, expected))
         assert max(errors) < noise
@@ -203,7 +203,7 @@ def test_the_forms_of_a_layer(quantize, body, weights):
     assert len(quantize(model, ROWS)[1].layers) == 1
 
 
-def test_functions_are_quantised_and_branches_left_alone(quantize):
+def test_functions_are_quantized_and_branches_left_alone(quantize):
     model = weighted(
         """(float[n, 8] x, bool flag) => (float[n, 8] y) {
             a = acme.Dense(x, w)
@@ -289,7 +289,7 @@ def _rows(body, kind="float", **weights):
         (b"bytes", {}, "a path or a ModelProto"),
     ],
 )
-def test_what_cannot_be_quantised_says_why(tmp_path, model, options, message):
+def test_what_cannot_be_quantized_says_why(tmp_path, model, options, message):
     data = IMAGES if "Conv" in str(model) else ROWS
     with pytest.raises(sdk.Error, match=message):
         quantize_onnx(model, data, tmp_path / "q.onnx", **options)
@@ -319,7 +319,7 @@ def test_a_name_that_is_made_twice_or_is_no_text_is_refused(tmp_path):
             quantize_onnx(model, {"x": normal(8, 8)}, tmp_path / "out.onnx")
 
 
-def test_a_quantised_model_is_refused(quantize):
+def test_a_quantized_model_is_refused(quantize):
     result, _ = quantize(small_cnn(), IMAGES)
     with pytest.raises(ValueError, match="already quantised"):
         quantize(result, IMAGES)

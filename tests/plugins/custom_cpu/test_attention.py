@@ -5,7 +5,7 @@ import pytest
 from support.layouts import LAYOUTS, place
 
 import framework_core as fc
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 
 def normal(*shapes, dtype=np.float32):

@@ -9,7 +9,7 @@ from support.layouts import LAYOUTS, place, whole_numbers
 from support.packing import frozen
 
 import framework_core as fc
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 
 def rounded(x):

@@ -11,7 +11,7 @@ from support.layouts import LAYOUTS, place, whole_numbers
 
 import framework_core as fc
 from framework_core import functional
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int16, np.uint8])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import windows
 
 import framework_core as fc
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 FORMS = [(np.float32, False), (np.float64, False), (np.float16, True)]
 

@@ -8,10 +8,10 @@ from support.layouts import LAYOUTS, place, whole_numbers
 
 import framework_core as fc
 from device_sdk import dtypes
+from device_sdk.compiler.planner import Builder
 from device_sdk.ops import CATALOGUE
-from device_sdk.runtime.planner import Builder
-from device_sdk.runtime.values import Scalar, Value
-from framework_core.tensor import Tensor, ops
+from device_sdk.ops.values import Scalar, Value
+from framework_core.core.tensor import Tensor, ops
 
 
 def eager(name, *operands, out=None, **keywords):
@@ -47,7 +47,7 @@ def test_a_chain_is_one_launch(device, shape):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 @pytest.mark.parametrize("middle", [None, "relu", "abs"])
 @pytest.mark.parametrize("scales", [(0.5, 2, 2), (0.1, 0.3, 0.2), (0.0171, 0.0523, 0.0377)])
-def test_a_quantised_sum_is_one_launch_that_rounds_each_step(device, dtype, middle, scales):
+def test_a_quantized_sum_is_one_launch_that_rounds_each_step(device, dtype, middle, scales):
     def add(op, a, b, *grids):
         total = op("add", op("dequantize", a, *grids[:2]), op("dequantize", b, *grids[2:4]))
         return [op("quantize", op(middle, total) if middle else total, *grids[4:])]

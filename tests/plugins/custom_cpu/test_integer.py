@@ -10,7 +10,7 @@ from support.packing import frozen, packed_bytes
 
 import framework_core as fc
 from device_sdk.ops import CATALOGUE
-from framework_core.tensor import ops
+from framework_core.core.tensor import ops
 
 BYTES = (np.int8, np.uint8)
 any_device = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)

@@ -230,7 +230,7 @@ def chains(driver, dtype):
     np.testing.assert_allclose(powers, np.exp(chosen.astype(float) - row), 1e-6)
 
 
-def normalisation(driver, dtype):
+def normalization(driver, dtype):
     for x in views((6, 37), dtype) if dtype in dtypes.FLOATS else ():
         for axis in (0, 1):
             powers = np.exp(wide(x))
@@ -301,7 +301,7 @@ def large_windows(driver, dtype):
 
 FAMILIES = [
     elementwise, movement, random_bits, indexing, many_updates, bad_indices, reductions, products,
-    layers, attention, chains, normalisation, convolutions, pooling, large_windows,
+    layers, attention, chains, normalization, convolutions, pooling, large_windows,
 ]  # fmt: skip
 
 

@@ -24,7 +24,7 @@ def whole_range(shape, dtype, layout=0):
     return views(shape, dtype, low=limits.min, high=limits.max + 1)[layout]
 
 
-def quantised(x, scale, zero):
+def quantized(x, scale, zero):
     limits = np.iinfo(zero.dtype)
     with np.errstate(all="ignore"):
         steps = np.nan_to_num(np.rint(np.asarray(x, float32) / scale), nan=0)
@@ -48,7 +48,7 @@ def conversions(driver):
         x[...] = around_ties(shape, scale)
         x[0, :3] = np.nan, np.inf, -np.inf
         out = views(shape, dtype)[2 - layout]
-        check(driver, "quantize", [x, *given], quantised(x, scale, zero), dtype, out=out, axis=axis)
+        check(driver, "quantize", [x, *given], quantized(x, scale, zero), dtype, out=out, axis=axis)
         expected = (out.astype(float32) - zero) * scale
         check(driver, "dequantize", [out, *given], expected, float32, axis=axis)
     x, scale = whole_range((21,), int32), np.array(0.3, float32)
@@ -60,10 +60,10 @@ def check_dynamic(driver, x):
     with np.errstate(all="ignore"):
         scale = (high - low) / np.float32(255)
     scale = np.float32(1) if scale < np.finfo(float32).tiny else scale
-    zero = quantised(-low, scale, np.uint8(0))
+    zero = quantized(-low, scale, np.uint8(0))
     outputs = np.full(x.shape, 77, uint8), np.array(77, float32), np.array(77, uint8)
     driver.run("dynamic_quantize", [x], outputs)
-    for actual, expected in zip(outputs, (quantised(x, scale, zero), scale, zero), strict=True):
+    for actual, expected in zip(outputs, (quantized(x, scale, zero), scale, zero), strict=True):
         np.testing.assert_array_equal(actual, expected)
 
 
@@ -85,11 +85,11 @@ def check_product(driver, name, factors, sums, layout, **attributes):
     scale = np.exp2(rng.integers(-2, 1, channels)).astype(float32)
     bias, residual = views((channels,), float32)[2], views(sums.shape, float32)[2 - layout]
     y = np.maximum(sums.astype(float32) * x_scale * scale[beside] + bias[beside], 0) + residual
-    requantising = [None, None]
+    requantizing = [None, None]
     if layout != 1:
-        requantising = [out_scale, whole_range((), MIXES[layout][0])]
-        y = quantised(y, *requantising)
-    inputs = [*factors, x_scale, scale, bias, residual, *requantising]
+        requantizing = [out_scale, whole_range((), MIXES[layout][0])]
+        y = quantized(y, *requantizing)
+    inputs = [*factors, x_scale, scale, bias, residual, *requantizing]
     op, out = f"quantized_{name.replace('matmul', 'linear')}", views(y.shape, y.dtype)[layout]
     check(driver, op, inputs, y, y.dtype, out=out, activation="relu", **attributes)
 

@@ -47,7 +47,7 @@ def reductions():
     same(fc.cumulative_sum(fc.asarray(x[:LONG])), x[:LONG].cumsum())
 
 
-def normalisation():
+def normalization():
     x = draw(VERY_LONG)
     wide = x.astype(np.float64)
     same(functional.softmax(fc.asarray(x)) * 1e6, np.exp(wide) / np.exp(wide).sum() * 1e6, 1e-4)
@@ -78,7 +78,7 @@ def pooling():
 
 CASES = {
     case.__name__: case
-    for case in (index_gradient, reductions, normalisation, products, attention, pooling)
+    for case in (index_gradient, reductions, normalization, products, attention, pooling)
 }
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def check_ties(driver):
         np.int8([-1, 1]), 2000
     )
     x, zero = cases.around_ties((100, 2000), scale), cases.whole_range((2000,), int8)
-    expected = cases.quantised(x, scale, zero)
+    expected = cases.quantized(x, scale, zero)
     check(driver, "quantize", [x, scale, zero], expected, int8, axis=1)
 
 

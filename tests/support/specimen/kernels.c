@@ -341,7 +341,7 @@ const dsdk_kernel_table *kernel_table(void) {
                                .launch = launch,
                                .release = release};
   }
-  EACH(i, QUANTISED_KERNELS) kernels[ROWS + i] = quantised_kernel(i, DSDK_ACCEPTS_EMPTY | layouts);
+  EACH(i, QUANTISED_KERNELS) kernels[ROWS + i] = quantized_kernel(i, DSDK_ACCEPTS_EMPTY | layouts);
   EACH(i, table.kernel_count) list[i] = &kernels[i];
   return &table;
 }

@@ -72,7 +72,7 @@ char *at(view *v, int64_t i);
 
 /* These come last in the table. */
 enum { QUANTISED_KERNELS = 7 };
-dsdk_kernel quantised_kernel(int position, uint32_t accepts);
+dsdk_kernel quantized_kernel(int position, uint32_t accepts);
 
 extern const dsdk_stream_table stream_table;
 extern const dsdk_graph_table graph_table;

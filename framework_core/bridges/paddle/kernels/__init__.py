@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from device_sdk import UnsupportedError, dtypes
+from device_sdk.host import UnsupportedError, dtypes
 from framework_core.bridges.paddle.kernels import (
     convolution,
     creation,

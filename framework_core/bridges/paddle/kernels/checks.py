@@ -7,9 +7,9 @@ bad value becomes such an index, and the shim replaces the report by the reason 
 import enum
 from typing import Any
 
-from device_sdk import dtypes
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from device_sdk.host import dtypes
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 class Refusal(enum.Enum):

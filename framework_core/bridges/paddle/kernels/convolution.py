@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from device_sdk import dtypes
+from device_sdk.host import dtypes
+from framework_core.array_api.manipulation import moveaxis
 from framework_core.bridges.paddle.kernels.table import Ints, Outs, add, backward, row
-from framework_core.manipulation import moveaxis
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _planar(x: Tensor, order: str) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import InvalidArgumentError, dtypes
+from device_sdk.host import InvalidArgumentError, dtypes
 from framework_core.autograd.formula import sum_to
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked
 from framework_core.bridges.paddle.kernels.table import (
@@ -21,8 +21,8 @@ from framework_core.bridges.paddle.kernels.table import (
     number,
     row,
 )
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _same(names: str) -> dict[str, Function]:

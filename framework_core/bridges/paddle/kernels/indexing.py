@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import framework_core as fc
-from device_sdk import dtypes
-from device_sdk._native import Layout
+from device_sdk.host import Layout, dtypes
 from framework_core.autograd.formula import reshaped
 from framework_core.bridges.paddle.kernels.table import (
     Ints,
@@ -19,8 +18,8 @@ from framework_core.bridges.paddle.kernels.table import (
     row,
     unwrapped,
 )
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _flat(x: Tensor) -> Tensor:

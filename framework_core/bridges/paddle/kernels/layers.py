@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from device_sdk import dtypes
+from device_sdk.host import dtypes
 from framework_core.autograd.formula import reshaped, sum_to, widened
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
 from framework_core.bridges.paddle.kernels.table import (
@@ -15,8 +15,8 @@ from framework_core.bridges.paddle.kernels.table import (
     row,
     unwrapped,
 )
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _turned(x: Any, transposed: bool) -> Any:
@@ -106,12 +106,12 @@ def _cross_entropy(
     logits: Tensor,
     label: Tensor,
     soft: bool,
-    normalise: bool,
+    normalize: bool,
     stable: bool,
     ignored: int,
     axis: int,
 ) -> Any:
-    if not normalise:
+    if not normalize:
         return "its input is probabilities"
     logs = _log_softmax(logits, axis)
     if soft:
@@ -124,10 +124,10 @@ def _cross_entropy(
 
 @row("cross_entropy_with_softmax_grad", wide=True)
 def _cross_entropy_grad(
-    label: Tensor, softmax: Tensor, g: Tensor, soft: bool, normalise: bool, stable: bool,
+    label: Tensor, softmax: Tensor, g: Tensor, soft: bool, normalize: bool, stable: bool,
     ignored: int, axis: int,
 ) -> Any:  # fmt: skip
-    if not normalise:
+    if not normalize:
         return "its input is probabilities"
     if soft:
         return g * (softmax - label)
@@ -136,17 +136,17 @@ def _cross_entropy_grad(
 
 
 @row("sigmoid_cross_entropy_with_logits", wide=True)
-def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalise: bool, ignored: int) -> Any:
-    if weight is not None or normalise:
+def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalize: bool, ignored: int) -> Any:
+    if weight is not None or normalize:
         return "it is weighted or normalised"
     return o.where(label == ignored, 0.0, o.logaddexp(x, 0.0) - x * label)
 
 
 @row("sigmoid_cross_entropy_with_logits_grad", wide=True)
 def _logistic_loss_grad(
-    x: Tensor, label: Tensor, weight: Any, g: Tensor, normalise: bool, ignored: int
+    x: Tensor, label: Tensor, weight: Any, g: Tensor, normalize: bool, ignored: int
 ) -> Any:
-    if weight is not None or normalise:
+    if weight is not None or normalize:
         return "it is weighted or normalised"
     return o.where(label == ignored, 0.0, g * (o.sigmoid(x) - label))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk import dtypes
+from device_sdk.host import dtypes
 from framework_core.autograd.formula import reshaped, sum_to
 from framework_core.bridges.paddle.kernels.table import (
     Ints,
@@ -19,8 +19,8 @@ from framework_core.bridges.paddle.kernels.table import (
     number,
     row,
 )
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 @row("strided_copy", dtypes.ALL)

@@ -4,8 +4,8 @@ from typing import Any
 
 from framework_core.autograd.formula import reshaped, widened
 from framework_core.bridges.paddle.kernels.table import cast, row
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _operands(param: Tensor, master: Tensor | None, grad: Tensor, rate: Tensor) -> list[Any]:

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import framework_core as fc
-from device_sdk import InvalidArgumentError, dtypes
-from device_sdk.dtypes import DType
+from device_sdk.host import DType, InvalidArgumentError, dtypes
+from framework_core.array_api.statistics import product
 from framework_core.autograd.formula import reshaped
 from framework_core.bridges.paddle.kernels.table import (
     Function,
@@ -18,9 +18,8 @@ from framework_core.bridges.paddle.kernels.table import (
     filled,
     row,
 )
-from framework_core.statistics import product
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 
 def _over(x: Tensor, axes: Ints, everything: bool = False) -> Ints:

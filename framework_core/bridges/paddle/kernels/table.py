@@ -19,13 +19,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from device_sdk import dtypes
-from device_sdk._native import Layout
-from device_sdk.dtypes import DType
+from device_sdk.host import DType, Layout, dtypes
 from framework_core.autograd import rules
 from framework_core.autograd.formula import widened
-from framework_core.tensor import Tensor
-from framework_core.tensor import ops as o
+from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import ops as o
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -56,8 +54,8 @@ class Row(NamedTuple):
 def _widened(x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(map(_widened, x))
-    if isinstance(x, Tensor) and x._is_phantom and x.dtype in dtypes.HALVES:
-        return Tensor._phantom(x.device, Layout(dtypes.float32, x.shape))
+    if isinstance(x, Tensor) and x._is_fake and x.dtype in dtypes.HALVES:
+        return Tensor._fake(x.device, Layout(dtypes.float32, x.shape))
     return widened(x)
 
 

@@ -47,7 +47,7 @@ dsdk_status epilogue_plan(epilogue *self, const simd_path *simd, const dsdk_call
   if (operand_of(call, RESIDUAL)) self->add_residual = simd->maps[TYPE_FLOAT32][MAP_ADD];
   dsdk_status status = find_activation(simd, call, TYPE_FLOAT32, &self->activation, sink);
   if (!operand_of(call, OUT_SCALE)) return status;
-  self->requantise = simd->quantising->quantise[quantised_type(out)][ONE_SCALE_AND_ZERO];
+  self->requantize = simd->quantizing->quantize[quantized_type(out)][ONE_SCALE_AND_ZERO];
   self->out_flip = flip_to_unsigned(out);
   self->rectifies = self->activation == simd->maps[TYPE_FLOAT32][MAP_RELU];
   self->rounds_directly = !self->add_residual && (self->rectifies || !self->activation);
@@ -60,7 +60,7 @@ void epilogue_begin(const epilogue *self, const operands *at, column_block *bloc
   block->x_zero = x_zero_of(self, at) ^ self->x_flip;
   memset(block->scales, 0, sizeof block->scales);
   memset(block->bias, 0, sizeof block->bias);
-  if (!self->requantise) return;
+  if (!self->requantize) return;
   block->out_scale = *(const float *)at->data[OUT_SCALE];
   block->out_zero = *(const uint8_t *)at->data[OUT_ZERO];
 }
@@ -128,7 +128,7 @@ static void scale_sums(const epilogue *self, const column_block *block, tile out
   _Alignas(CACHE_LINE) float values[BAND_ELEMENTS], addends[BAND_ELEMENTS];
   int64_t columns = block->count, count = rows * columns;
   tile buffer = {(char *)values, columns * (int64_t)sizeof(float), sizeof(float)};
-  bool is_in_place = !self->requantise && out.column_stride == sizeof(float);
+  bool is_in_place = !self->requantize && out.column_stride == sizeof(float);
   tile result = is_in_place ? out : buffer;
   if (self->add_residual && residual.column_stride != sizeof(float)) {
     tile_load(&self->float_type, &residual, rows, columns, (char *)addends, buffer.row_stride);
@@ -136,7 +136,7 @@ static void scale_sums(const epilogue *self, const column_block *block, tile out
   }
   const tile *addend = self->add_residual && !self->activation ? &residual : NULL;
   scaled_sums band = {sums, rows, columns, block->scales, block->bias};
-  self->simd->quantising->rescale(self->activation ? &buffer : &result, &band, addend);
+  self->simd->quantizing->rescale(self->activation ? &buffer : &result, &band, addend);
   if (self->activation && !is_in_place && !self->add_residual) {
     convert(self->activation, values, values, count);
   } else if (self->activation) {
@@ -147,8 +147,8 @@ static void scale_sums(const epilogue *self, const column_block *block, tile out
       self->add_residual(to, (const void *[]){line, tile_from(residual, row, 0).data}, columns);
     }
   }
-  if (self->requantise) {
-    self->requantise(sums, (const void *[]){values, &block->out_scale, &block->out_zero}, count);
+  if (self->requantize) {
+    self->requantize(sums, (const void *[]){values, &block->out_scale, &block->out_zero}, count);
     result.data = (char *)sums;
   }
   tile_write(&self->out_type, out, rows, columns, result.data);
@@ -161,7 +161,7 @@ static void round_sums(const epilogue *self, const column_block *block, tile out
   byte_rounding rounding = {self->rectifies ? 0 : -UINT8_MAX, block->out_zero ^ self->out_flip,
                             self->out_flip};
   scaled_sums band = {sums, rows, block->count, block->scales, block->bias};
-  self->simd->quantising->requantise(&result, &band, rounding);
+  self->simd->quantizing->requantize(&result, &band, rounding);
   tile_write(&self->out_type, out, rows, block->count, result.data);
 }
 

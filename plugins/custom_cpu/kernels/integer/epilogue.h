@@ -19,7 +19,7 @@ typedef struct {
   bool rounds_directly, rectifies; /* only a ReLU may stand between the sums and their bytes */
   uint8_t x_flip, weight_flip, out_flip;
   int64_t zero_stride, scale_stride, bias_stride;      /* from one channel to the next */
-  map_routine *activation, *add_residual, *requantise; /* or NULL */
+  map_routine *activation, *add_residual, *requantize; /* or NULL */
 } epilogue;
 
 /* The output's rows run along `row_axes`, in row-major order, and its channels along `axis`. */

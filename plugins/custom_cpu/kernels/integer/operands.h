@@ -25,7 +25,7 @@ enum { IN_RESIDUAL = WEIGHT + 1, IN_CHANNELS };
 
 static inline bool is_signed(const dsdk_tensor *tensor) { return tensor->dtype.code == DSDK_INT; }
 
-static inline element_type quantised_type(const dsdk_tensor *tensor) {
+static inline element_type quantized_type(const dsdk_tensor *tensor) {
   if (element_size(tensor) == 4) return TYPE_INT32;
   return is_signed(tensor) ? TYPE_INT8 : TYPE_UINT8;
 }

@@ -65,6 +65,6 @@ extern const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT];
 extern const product_routines *const SIMD(products)[COMPUTE_TYPE_COUNT];
 extern const window_routines *const SIMD(windows)[COMPUTE_TYPE_COUNT];
 extern const integer_routines SIMD(integers);
-extern const quantising_routines SIMD(quantising);
+extern const quantizing_routines SIMD(quantizing);
 
 #endif

@@ -16,6 +16,6 @@ const simd_path SIMD(path) = {
     .gather_windows = SIMD(gather_windows),
     .windows = SIMD(windows),
     .integers = &SIMD(integers),
-    .quantising = &SIMD(quantising),
+    .quantizing = &SIMD(quantizing),
     .panel_bytes = PANEL_BYTES,
 };

@@ -365,7 +365,7 @@ typedef enum { FOR_EACH_ELEMENT, ONE_SCALE_AND_ZERO, ONE_SCALE, SCALING_COUNT } 
 
 typedef struct {
   /* By the integer type. The inputs are x, its scales and its zero points. */
-  map_routine *quantise[TYPE_COUNT][SCALING_COUNT], *dequantise[TYPE_COUNT][SCALING_COUNT];
+  map_routine *quantize[TYPE_COUNT][SCALING_COUNT], *dequantize[TYPE_COUNT][SCALING_COUNT];
   /* By the integer type, and whether a ReLU follows the sum: quantise(dequantise(a) +
    * dequantise(b)), to the bit. The inputs are a and b, each with its one scale and zero point, and
    * then the result's. */
@@ -374,8 +374,8 @@ typedef struct {
   /* Writes the floats, plus `addend` unless that is NULL. Both tiles have dense rows. */
   void (*rescale)(const tile *out, const scaled_sums *values, const tile *addend);
   /* Writes them as bytes, in dense rows. */
-  void (*requantise)(const tile *out, const scaled_sums *values, byte_rounding rounding);
-} quantising_routines;
+  void (*requantize)(const tile *out, const scaled_sums *values, byte_rounding rounding);
+} quantizing_routines;
 
 /* ---- A path -------------------------------------------------------------------------------- */
 
@@ -398,7 +398,7 @@ typedef struct {
   gather_routine *gather_windows;
   const window_routines *const *windows;
   const integer_routines *integers;
-  const quantising_routines *quantising;
+  const quantizing_routines *quantizing;
   int panel_bytes;
 } simd_path;
 

@@ -7,9 +7,9 @@ from device_sdk_opencl_gpu.kernels import (
     indexing,
     integer_products,
     movement,
-    normalisation,
+    normalization,
     products,
-    quantisation,
+    quantization,
     reductions,
     windows,
 )
@@ -21,10 +21,10 @@ _FAMILIES = (
     indexing,
     products,
     attention,
-    normalisation,
+    normalization,
     convolution,
     windows,
-    quantisation,
+    quantization,
     integer_products,
 )
 

@@ -23,7 +23,7 @@ INLINE value_v limited(value_v x) {
 }
 
 /* x / scale, rounded to even, plus `zero`, saturated; `zero` for NaN. */
-INLINE bytes_v quantised(value_v x, value_v scale, short_v zero, int flip) {
+INLINE bytes_v quantized(value_v x, value_v scale, short_v zero, int flip) {
   value_v steps = limited(divide(x, scale));
   value_v rounded = (IS_NAN(steps) ? SPLAT(0) : steps) + ROUNDER;
   int_v whole = AS(int, rounded) - as_int(ROUNDER) + CONVERT(int, zero);

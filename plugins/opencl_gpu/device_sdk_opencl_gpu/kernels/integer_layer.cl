@@ -53,7 +53,7 @@ INLINE void store_result(constant Layer *layer, RESULT_OPERANDS, Run run, sums_v
     y = activate(layer->activation, y) + LOAD(residual, run, s1);
     if (out_scale_buffer) {
       short_v zero = load_flipped(PASS(out_zero), 0, layer->out_flip);
-      bytes_v bytes = quantised(y, SPLAT(LOAD_ONE(out_scale, 0)), zero, layer->out_flip);
+      bytes_v bytes = quantized(y, SPLAT(LOAD_ONE(out_scale, 0)), zero, layer->out_flip);
       STORE_BITS(uchar, out, run, s0, bytes);
       return;
     }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from device_sdk.plugin import Call, Executable, Tensor
 from device_sdk_opencl_gpu.kernels import convolution, packing, products, shares, sources, steps
-from device_sdk_opencl_gpu.kernels.quantisation import FLOAT32, flip
+from device_sdk_opencl_gpu.kernels.quantization import FLOAT32, flip
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
 from device_sdk_opencl_gpu.kernels.windows import Layer, strides_of

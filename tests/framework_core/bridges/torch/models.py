@@ -79,14 +79,14 @@ def finetune(device, prepare=lambda model: model):
     """Dropout is off, because a device draws other numbers than the CPU."""
 
     def losses(model, batch):
-        optimiser, history = torch.optim.AdamW(model.parameters(), lr=1e-5), []
+        optimizer, history = torch.optim.AdamW(model.parameters(), lr=1e-5), []
         for _ in range(10):
             vectors = embed(model, batch)
             wanted = torch.tensor([1, 2, 0], device=vectors.device)
             loss = torch.nn.functional.cross_entropy(vectors[:, :3] * 20, wanted)
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             loss.backward()
-            optimiser.step()
+            optimizer.step()
             history.append(loss.item())
         return torch.tensor(history)
 

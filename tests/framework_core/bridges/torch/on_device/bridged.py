@@ -68,11 +68,11 @@ def network():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 3))
 
 
-def train(model, optimiser, x, run=None):
-    optimiser = optimiser(model.parameters(), lr=0.01)
+def train(model, optimizer, x, run=None):
+    optimizer = optimizer(model.parameters(), lr=0.01)
     for _ in range(3):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         (run or model)(x).square().mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
+        optimizer.step()
     return model.state_dict()

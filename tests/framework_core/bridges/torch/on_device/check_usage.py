@@ -149,11 +149,11 @@ def test_save_and_load_follow_map_location(start, target):
 def test_moving_a_model_keeps_its_parameters_and_their_ties():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     weight = model[1].weight = model[0].weight
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for device in (DEVICE, torch.device("cpu"), DEVICE):
         before = weight.tolist()
         model.to(device)(torch.ones(2, device=device)).sum().backward()
-        optimiser.step()
+        optimizer.step()
         assert model[0].weight is model[1].weight is weight
         assert weight.device.type == weight.grad.device.type == device.type
         assert weight.tolist() != before
@@ -270,10 +270,10 @@ def test_a_float32_mask_is_not_rounded_for_half_attention():
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad"])
-def test_optimisers_follow_the_cpu(name):
-    model, optimiser = network(), getattr(torch.optim, name)
+def test_optimizers_follow_the_cpu(name):
+    model, optimizer = network(), getattr(torch.optim, name)
     agrees(
-        lambda x: train(copy.deepcopy(model).to(x.device), optimiser, x),
+        lambda x: train(copy.deepcopy(model).to(x.device), optimizer, x),
         torch.randn(4, 1, 6, 6),
         atol=1e-4,
         rtol=1e-4,
@@ -321,12 +321,12 @@ def test_attention_in_inference_gives_the_cpus_weights(averaged):
 def test_a_gradient_scaler_skips_and_grows_as_on_the_cpu():
     def history(x):
         weight = torch.ones(1, device=x.device, requires_grad=True)
-        optimiser = torch.optim.SGD([weight], lr=0.1)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
         scaler, seen = torch.amp.GradScaler(x.device.type, 4.0, growth_interval=2), []
         for factor in x:
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             scaler.scale(weight * factor).backward()
-            scaler.step(optimiser)
+            scaler.step(optimizer)
             scaler.update()
             seen.append((weight.item(), scaler.get_scale()))
         return torch.tensor(seen)
@@ -336,7 +336,7 @@ def test_a_gradient_scaler_skips_and_grows_as_on_the_cpu():
 
 def test_autocast_computes_products_in_half_and_keeps_float32_gradients():
     layer, x = nn.Linear(8, 4).to(DEVICE), torch.randn(3, 8, device=DEVICE)
-    scaler, optimiser = torch.amp.GradScaler(DEVICE.type, 4.0), torch.optim.SGD(layer.parameters())
+    scaler, optimizer = torch.amp.GradScaler(DEVICE.type, 4.0), torch.optim.SGD(layer.parameters())
     with torch.autocast(DEVICE.type, torch.bfloat16):
         y = layer(x)
         loss = y.softmax(-1)[:, 0].sum()
@@ -344,7 +344,7 @@ def test_autocast_computes_products_in_half_and_keeps_float32_gradients():
     close(y.float(), layer(x), atol=0.03, rtol=0.03)
     (expected,) = torch.autograd.grad(layer(x).softmax(-1)[:, 0].sum(), layer.weight)
     scaler.scale(loss).backward()
-    scaler.step(optimiser)
+    scaler.step(optimizer)
     scaler.update()
     close(layer.weight.grad, expected, atol=0.03, rtol=0.03)
 

@@ -1,0 +1,1 @@
+"""Turns calls of ops into programs: kernel selection, partitioning and memory planning."""

@@ -1,0 +1,51 @@
+"""Lets temporaries whose lives do not overlap share a buffer.
+
+Buffers are whole allocations rather than parts of an arena, because the simplest kernel takes no
+offset. Each run of a program has its own, so several threads can run it at once.
+"""
+
+import bisect
+from collections.abc import Container, Sequence
+
+from device_sdk.compiler.steps import Step
+
+#: A temporary shares only a buffer whose size is within this factor of its own.
+_SPREAD = 4
+
+
+def share(
+    steps: Sequence[Step], sizes: Sequence[int], first: int, kept: Container[int]
+) -> tuple[dict[int, int], list[int]]:
+    """The new slot of each temporary that is used, and the sizes of the new temporaries.
+
+    Temporaries are the slots from `first` on. Those in `kept` outlive the program.
+    """
+    last = {x.slot: index for index, step in enumerate(steps) for x in step.values if x}
+    slots: dict[int, int] = {}
+    buffers: list[int] = []
+    free: list[tuple[int, int, int]] = []  # size, then the most recently used first, and buffer
+
+    def buffer_for(size: int) -> int:
+        position = bisect.bisect_left(free, (size,))
+        if position < len(free) and free[position][0] <= size * _SPREAD:
+            return free.pop(position)[2]
+        if position and free[position - 1][0] * _SPREAD >= size:
+            buffer = free.pop(position - 1)[2]
+            buffers[buffer] = size
+            return buffer
+        return new(size)
+
+    def new(size: int) -> int:
+        buffers.append(size)
+        return len(buffers) - 1
+
+    for index, step in enumerate(steps):
+        used = dict.fromkeys(x.slot for x in step.values if x and x.slot >= first)
+        for slot in used:
+            if slot not in slots:
+                slots[slot] = first + (new if slot in kept else buffer_for)(sizes[slot - first])
+        for slot in used:
+            if last[slot] == index and slot not in kept:
+                buffer = slots[slot] - first
+                bisect.insort(free, (buffers[buffer], -index, buffer))
+    return slots, buffers

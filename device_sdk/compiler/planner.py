@@ -1,0 +1,157 @@
+"""Plans ops as a program: one call for the eager path, or all those of a captured graph."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
+
+from device_sdk._native import Array, Layout, Program
+from device_sdk.compiler import memory_planning, observers, partitioning, validation
+from device_sdk.compiler.selection import Parts, Placer
+from device_sdk.compiler.steps import Call, Claim, Plan, Route, Step
+from device_sdk.errors import InvalidArgumentError
+from device_sdk.ops import CATALOGUE
+from device_sdk.ops.definition import OpDef
+from device_sdk.ops.values import Scalar, Value
+from device_sdk.runtime.device import Device
+from device_sdk.runtime.plugin import Compiler
+
+__all__ = ["Builder", "Plan", "plan", "primitives_of"]
+
+
+def _argument(position: int, operand: Any) -> Any:
+    if isinstance(operand, Array):
+        return Value(operand._layout, position, -1, 0, operand._alignment, operand._constant)
+    return None if operand is None else Scalar(type(operand), position)
+
+
+def _nothing(*operands: Any) -> None:
+    """A step that only makes the host allocate its operands."""
+
+
+class Builder(Placer):
+    """A program for arguments like these: arrays, Python scalars and None.
+
+    If `captured`, the plugin's compiler comes before its kernels, temporaries share buffers, and
+    the program relies on each frozen array to be that very one. At the positions in `varying` it
+    may be another, and an offset that is not 0 may be any.
+    """
+
+    def __init__(
+        self, device: Device, arguments: Sequence[Any], *, captured: bool = False,
+        varying: Collection[int] = (),
+    ) -> None:  # fmt: skip
+        super().__init__(device, len(arguments), compiler_first=captured)
+        self.captured = captured
+        self.arguments = [_argument(position, x) for position, x in enumerate(arguments)]
+        for slot in varying:
+            if isinstance(x := self.arguments[slot], Value) and x.base_alignment:
+                x.base_alignment = x.dtype.itemsize
+        self.validate = validation.is_enabled()
+        self._constants = {
+            slot: x
+            for slot, x in enumerate(arguments if captured and not self.validate else ())
+            if isinstance(x, Array) and x._constant and slot not in varying
+        }
+        self._kept: list[object] = []
+
+    def finish(self, results: Sequence[Value] = ()) -> Plan:
+        """Compiles what was claimed. The program returns `results`."""
+        first, wanted = self.argument_count, {x.slot for x in results}
+        steps = self.steps
+        if (compiler := self.compiler) and any(isinstance(s.action, Claim) for s in steps):
+            self.compiler_first = False
+            steps = self._partitioned(steps, compiler, wanted.union(range(first)))
+        touched = {x.slot for step in steps for x in step.values if x}
+        if unmade := [x for x in results if x.slot >= first and x.slot not in touched]:
+            steps = [*steps, Step(_nothing, (), unmade)]
+        final = steps
+        if self.validate:
+            final = [validation.guarded(self.device, s) if s.is_launch else s for s in final]
+        for observer in observers.active:
+            final = observer._observe(self.device, final, self.placements)
+
+        ready, sizes = Step(_nothing, (), results), self.temporaries
+        if self.captured:
+            slots, sizes = memory_planning.share(final, sizes, first, wanted)
+            final, ready = [step.renamed(slots) for step in final], ready.renamed(slots)
+        written = {x.slot for step in steps for x in step.outputs if x.slot < first}
+        program = Program(
+            first,
+            tuple(sizes),
+            tuple(self.scalars),
+            tuple((cast(Any, s.action), tuple(x and x.place() for x in s.values)) for s in final),
+            tuple(x.place() for x in ready.outputs),
+            tuple(written),
+        )
+        return Plan(program, self.route, steps, self._kept)
+
+    def _partitioned(self, steps: Sequence[Step], compiler: Compiler, kept: set[int]) -> list[Step]:
+        memory = partitioning.Memory(self.overlaps, self.is_whole)
+        result: list[Step] = []
+        for item in partitioning.gather(steps, compiler, memory, kept):
+            if isinstance(item, Step):
+                result.append(item)
+            elif item.outputs:
+                result += self._compiled(item, compiler)
+        return result
+
+    def _compiled(self, partition: partitioning.Partition, compiler: Compiler) -> list[Step]:
+        from device_sdk.compiler import compilation, constants  # which few eager programs need
+
+        first, *others = partition.nodes
+        if self.captured and not others and (steps := self.again(first)):
+            return steps
+        compiled = compilation.compile_partition(self.device, partition, self._constants)
+        if isinstance(compiled, Step):
+            fixed = (self._constants.get(x.slot) for x in partition.inputs.values())
+            self._kept += [constants.constant_of(x) for x in fixed if x is not None]
+            return [compiled]
+        if not others:
+            return self.again(first, refusal=compiled)
+        smaller = compiler._replace(max_nodes=len(partition.nodes) // 2)
+        return self._partitioned(
+            partition.nodes, smaller, {x.slot for x in partition.outputs.values()}
+        )
+
+
+def plan(
+    op: OpDef, device: Device, operands: Sequence[Any], outs: Sequence[Array],
+    keywords: Mapping[str, Any],
+) -> Plan:  # fmt: skip
+    """The program takes the operands and then `outs`. Without `outs` it returns the results."""
+    arguments = (*operands, *outs)
+    builder = Builder(device, arguments)
+    for slot, out in enumerate(outs, len(operands)):
+        for other, x in enumerate(arguments[:slot]):
+            if isinstance(x, Array) and (overlap := out._relation(x)):
+                if other >= len(operands):
+                    raise InvalidArgumentError(f"{op.name}: its outputs overlap")
+                builder.overlaps[slot, other] = overlap
+    values = builder.arguments
+    results = builder.emit(op, values[: len(operands)], keywords, values[len(operands) :])
+    return builder.finish(() if outs else results)
+
+
+class _PartsRecorder(Placer):
+    def __init__(self, argument_count: int) -> None:
+        super().__init__(cast(Device, None), argument_count)
+        self.primitives: set[str] = set()
+
+    def op(self, name: str) -> OpDef:
+        return CATALOGUE[name]
+
+    def place(self, call: Call) -> Route:
+        if call.op.decomposition is None:
+            self.primitives.add(call.op.name)
+        else:
+            call.op.decomposition(Parts(self), *call.inputs, **call.signature.attributes)
+        return "decomposition"
+
+
+def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> set[str]:
+    """The primitives that a call on these NumPy arrays decomposes into."""
+    recorder = _PartsRecorder(len(operands))
+    values = [
+        x if x is None else Value(Layout(x.dtype, x.shape), i) for i, x in enumerate(operands)
+    ]
+    recorder.emit(op, values, keywords)
+    return recorder.primitives

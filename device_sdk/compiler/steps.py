@@ -1,0 +1,89 @@
+"""What a program is made of while it is being planned."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from device_sdk._native import Executable, Program
+from device_sdk.ops.definition import AttributeValue, OpDef, Signature
+from device_sdk.ops.values import Value
+from device_sdk.runtime.fallback import Fallback
+
+#: "adapted": a kernel, with copies around it. "graph": the plugin's compiler claimed it.
+#: "trivial": the result follows from empty operands, or is a plain copy of memory.
+Route: TypeAlias = Literal["kernel", "adapted", "graph", "decomposition", "trivial", "host"]
+
+
+class Call(NamedTuple):
+    """An op with the operands that its kernel would get."""
+
+    op: OpDef
+    signature: Signature
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+
+
+class Claim(NamedTuple):
+    """The action of a step that the compiler wants, and that has no partition yet."""
+
+    group: int
+
+
+class Step(NamedTuple):
+    """A launch, or a Python function that is called with the inputs and then the outputs."""
+
+    action: Executable | Claim | Callable[..., None]
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value] = ()
+    op: OpDef | None = None  # None for a check, and for a compiled partition
+    attributes: Mapping[str, AttributeValue] = {}
+    origin: str = ""  # the node or the source line that it comes from
+    placement: int = -1  # the position of the caller's op that it serves
+    is_launch: bool = False  # whether the plugin does it, whatever has since been put around that
+    fallback: Fallback | None = None
+    nodes: tuple["Step", ...] = ()  # of a compiled partition; their slots are numbered as before
+
+    @property
+    def values(self) -> tuple[Value | None, ...]:
+        return (*self.inputs, *self.outputs)
+
+    @property
+    def name(self) -> str:
+        """`add`, or `graph(multiply, add)`."""
+        if self.op:
+            return self.op.name
+        names = list(dict.fromkeys(node.name for node in self.nodes))
+        return f"graph({', '.join(names[:6])}{', ...' * (len(names) > 6)})" if names else ""
+
+    @property
+    def call(self) -> Call:
+        assert self.op is not None
+        inputs, outputs = [x and x.layout for x in self.inputs], [x.layout for x in self.outputs]
+        return Call(self.op, Signature(inputs, outputs, self.attributes), self.inputs, self.outputs)
+
+    def renamed(self, slots: Mapping[int, int]) -> "Step":
+        def moved(x: Value) -> Value:
+            return Value(x.layout, slots[x.slot], offset=x.offset) if x.slot in slots else x
+
+        inputs = [x and moved(x) for x in self.inputs]
+        return self._replace(inputs=inputs, outputs=[moved(x) for x in self.outputs])
+
+
+class Placement(NamedTuple):
+    """How one of the caller's ops is run."""
+
+    call: Call
+    route: Route
+    reason: str  # why the plugin did not take it as it is; empty if it has no such kernel
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    route: Route  # of the last op
+    steps: Sequence[Step] = field(repr=False)
+    kept: object = field(default=None, repr=False)  # constants that compiled partitions rely on
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        return tuple(step.fallback for step in self.steps if step.fallback)

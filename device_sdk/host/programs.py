@@ -1,0 +1,135 @@
+"""Builds many calls into one program, which the host then runs from C.
+
+The host chooses kernels, hands the plugin's compiler what it claims, and shares the temporaries.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from device_sdk._native import Array, Layout
+from device_sdk.compiler import dispatch, observers, planner, selection, validation
+from device_sdk.compiler.constants import constant_of
+from device_sdk.compiler.selection import forced_ops
+from device_sdk.compiler.steps import Route
+from device_sdk.ops.values import Scalar, Value
+from device_sdk.runtime.device import Device
+
+__all__ = [
+    "Program",
+    "ProgramBuilder",
+    "Route",
+    "Scalar",
+    "Value",
+    "constant_of",
+    "forced_ops",
+    "is_observed",
+    "is_validating",
+    "route",
+]
+
+A = TypeVar("A", bound=Array)
+#: A Python number is a constant of the program, and None is an absent operand.
+Operand: TypeAlias = Value | Scalar | complex | None
+
+
+def _planned(operands: Sequence[Operand]) -> list[Value | Scalar | None]:
+    return [x if isinstance(x, Value | Scalar | None) else Scalar(type(x), -1, x) for x in operands]
+
+
+class Program:
+    """From `ProgramBuilder.finish`. Any threads may run it at once."""
+
+    def __init__(self, device: Device, plan: planner.Plan, generation: int) -> None:
+        self._device, self._plan, self._generation = device, plan, generation
+        self._replay = plan.program.replay
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a tool such as `coverage` has started or stopped since. Then build it again."""
+        return self._generation != dispatch.generation
+
+    @property
+    def falls_back(self) -> bool:
+        """Whether any part of it runs on the host."""
+        return bool(self._plan.fallbacks)
+
+    def run(self, kind: type[A], arguments: tuple[Any, ...]) -> tuple[A, ...]:
+        """Queues the work on the current stream, and gives the results as `kind`."""
+        results = self._replay(self._device, kind, arguments)
+        return results if type(results) is tuple else () if results is None else (results,)
+
+
+class ProgramBuilder:
+    """Builds a program for arguments like `examples`, which are arrays, numbers or None.
+
+    Every run must have the same layouts. It must also have the very same frozen arrays, except at
+    the positions in `varying`, where an offset that is not 0 may change too. Without `optimize`
+    the calls are planned as eager ones are, which is quicker and relies on no frozen array.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        examples: Sequence[Any],
+        *,
+        varying: Collection[int] = (),
+        optimize: bool = True,
+    ) -> None:
+        self._generation = dispatch.generation
+        self._builder = planner.Builder(device, examples, captured=optimize, varying=varying)
+        #: What stands for each argument. The slot of argument `i` is `i`.
+        self.arguments: Sequence[Any] = self._builder.arguments
+
+    def locate(self, label: str) -> None:
+        """Says where the calls from now on come from, for profiles and the porting tools."""
+        self._builder.origin = label
+
+    def call(
+        self,
+        name: str,
+        operands: Sequence[Operand],
+        attributes: Mapping[str, Any] | None = None,
+        outs: Sequence[Value] = (),
+    ) -> list[Value]:
+        """Adds a call of an op, and gives its results. Without `outs` they are new temporaries."""
+        op = self._builder.op(name)
+        return self._builder.emit(op, _planned(operands), attributes or {}, outs)
+
+    def temporary(self, layout: Layout) -> Value:
+        """New dense memory with this dtype and shape."""
+        return self._builder.temporary(layout)
+
+    def copy(self, source: Value, target: Value | None = None) -> Value:
+        """Copies into `target`, or into a new temporary."""
+        return self._builder.copy(source, target)
+
+    def is_whole(self, value: Value) -> bool:
+        """Whether a value is all of a temporary, densely."""
+        return self._builder.is_whole(value)
+
+    def finish(self, results: Sequence[Value]) -> Program:
+        """Compiles what the plugin has claimed. The program returns `results`."""
+        return Program(self._builder.device, self._builder.finish(results), self._generation)
+
+
+def route(
+    device: Device, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
+) -> Route:
+    """How a program would run a call, were no op forced onto the host. Nothing is run.
+
+    The answer is "host" if any part of it would run there, even a cast of an operand.
+    """
+    selector = selection.Placer(device, len(operands), compiler_first=True)
+    selector.forced = frozenset()
+    selector.emit(selector.op(name), _planned(operands), attributes)
+    return "host" if any(step.fallback for step in selector.steps) else selector.route
+
+
+def is_observed() -> bool:
+    """Whether `coverage` or `compare` stands around the programs that are built now."""
+    return bool(observers.active)
+
+
+def is_validating() -> bool:
+    """Whether the user has asked for costly checks, with DEVICE_SDK_VALIDATE."""
+    return validation.is_enabled()

@@ -1,0 +1,151 @@
+"""Softmax and layer norm."""
+
+from typing import Any
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.dtypes import DType, HostArray
+from device_sdk.errors import InvalidArgumentError
+from device_sdk.ops import rules
+from device_sdk.ops.bounds import Bound, Precision, underflow
+from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.sampling import Draw, Sample
+
+
+def _softmax_rule(x: Layout, *, axis: int = -1) -> Signature:
+    dtype = rules.common_dtype([x], dtypes.FLOATS)
+    attributes = {"axis": views.normalize_axis(axis, len(x.shape))}
+    return Signature([rules.view(x, dtype)], [Layout(dtype, x.shape)], attributes)
+
+
+def _shifted(x: HostArray, axis: int) -> Any:
+    return x - x.max(axis, keepdims=True, initial=-np.inf)
+
+
+def softmax(x: HostArray, *, axis: int) -> Any:
+    powers = np.exp(_shifted(x, axis))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _log_softmax(x: HostArray, *, axis: int) -> Any:
+    shifted = _shifted(x, axis)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _softmax_sample(draw: Draw, dtype: DType) -> Sample:
+    shape, axis = draw.lines()
+    x = dtypes.widen(draw.array(shape, dtype, tame=True))
+    if draw.values == "stress" and x.size:
+        # Rows far from 0 overflow or vanish unless the true maximum is subtracted.
+        rows = views.with_extent(shape, axis, 1)
+        x = x + draw.rng.choice((-800, 0, 800), rows)
+        anywhere = draw.rng.integers(shape[axis], size=rows)
+        peak = np.where(draw.rng.random(rows) < 0.25, shape[axis] - 1, anywhere)
+        lift = np.take_along_axis(x, peak, axis) + draw.rng.choice((0, 200, 900, 900), rows)
+        np.put_along_axis(x, peak, lift, axis)
+    return Sample([dtypes.convert(x, dtype)], {"axis": axis})
+
+
+def _log_error(p: Precision, result: HostArray, x: HostArray, axis: int) -> Any:
+    return p.summing_at_worst(x.shape[axis]) + p.compute * (12 + 2 * np.abs(_shifted(x, axis)))
+
+
+def _softmax_error(p: Precision, result: HostArray, x: HostArray, axis: int) -> Any:
+    return result * _log_error(p, result, x, axis) + underflow(p)
+
+
+@rules.in_float32
+def _softmax_parts(o: Any, x: Any, *, axis: int) -> Any:
+    powers = o.exp(o.subtract(x, o.max(x, axes=axis, keepdims=True)))
+    return o.divide(powers, o.sum(powers, axes=axis, keepdims=True))
+
+
+@rules.in_float32
+def _log_softmax_parts(o: Any, x: Any, *, axis: int) -> Any:
+    shifted = o.subtract(x, o.max(x, axes=axis, keepdims=True))
+    return o.subtract(shifted, o.log(o.sum(o.exp(shifted), axes=axis, keepdims=True)))
+
+
+def _layer_norm_rule(
+    x: Layout, weight: Layout | None, bias: Layout | None, *, epsilon: float = 1e-5
+) -> Signature:
+    dtype = rules.common_dtype((x, weight, bias), dtypes.FLOATS)
+    if not x.shape:
+        raise InvalidArgumentError("a 0-d tensor has no axis to normalise")
+    affine = (rules.optional_view(t, dtype, x.shape[-1:]) for t in (weight, bias))
+    out = Layout(dtype, x.shape)
+    return Signature([rules.view(x, dtype), *affine], [out], {"epsilon": float(epsilon)})
+
+
+def _row_mean(x: HostArray) -> Any:
+    return x.sum(-1, keepdims=True) / x.shape[-1]
+
+
+def _standardised(x: HostArray, epsilon: float) -> tuple[Any, Any]:
+    centred = x - _row_mean(x)
+    deviation = np.sqrt(_row_mean(centred**2) + epsilon)
+    return centred / deviation, deviation
+
+
+def _layer_norm(
+    x: HostArray, weight: HostArray | None, bias: HostArray | None, *, epsilon: float
+) -> Any:
+    y = _standardised(x, epsilon)[0]
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+def _layer_norm_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    x = draw.array(shape, dtype, tame=True)
+    if draw.values == "stress":  # a mean so large that a one-pass variance cancels
+        mean = {dtypes.float32: 300, dtypes.float64: 1e7}.get(dtype, 20)
+        x = dtypes.convert(draw.rng.normal(mean, 0.1, shape), dtype)
+    affine = [dtypes.convert(draw.rng.normal(0, 1, shape[-1:]), dtype) for _ in range(2)]
+    operands = [x, *(draw.choice((None, t, t)) for t in affine)]
+    return Sample(operands, {"epsilon": draw.choice((1e-5, 1e-12, 0.25))})
+
+
+def _layer_norm_error(
+    p: Precision, result: HostArray, x: HostArray, weight: HostArray | None,
+    bias: HostArray | None, epsilon: float,
+) -> Any:  # fmt: skip
+    y, deviation = _standardised(x, epsilon)
+    relative = (p.summing(x.shape[-1]) + 4 * p.compute) * (1 + _row_mean(np.abs(x)) / deviation)
+    scaled = relative * (1 + np.abs(y)) * (1 if weight is None else np.abs(weight))
+    return scaled + (0 if bias is None else p.compute * np.abs(bias))
+
+
+@rules.in_float32
+def _layer_norm_parts(o: Any, x: Any, weight: Any, bias: Any, *, epsilon: float) -> Any:
+    centred = o.subtract(x, o.mean(x, axes=-1, keepdims=True))
+    variance = o.mean(o.multiply(centred, centred), axes=-1, keepdims=True)
+    y = o.divide(centred, o.sqrt(o.add(variance, epsilon)))
+    y = y if weight is None else o.multiply(y, weight)
+    return y if bias is None else o.add(y, bias)
+
+
+_ROWS = " A row with NaN or plus infinity, or with only minus infinity, is all NaN."
+
+# fmt: off
+OPS = (
+    OpDef("softmax", "composite", "exp(x - max) / sum(exp(x - max)) along axis." + _ROWS,
+          (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, softmax, _softmax_sample,
+          Bound(4, _softmax_error, "(n / 2 + 12 + 2 |x - max|) eps |result|", False),
+          _softmax_parts, {"axis": "int"}),
+    OpDef("log_softmax", "composite", "x - max - log(sum(exp(x - max))) along axis." + _ROWS,
+          (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, _log_softmax,
+          _softmax_sample, Bound(4, _log_error, "(n / 2 + 12 + 2 |x - max|) eps", False),
+          _log_softmax_parts, {"axis": "int"}),
+    OpDef("layer_norm", "composite",
+          "(x - mean) / sqrt(variance + epsilon) * weight + bias over the last axis, with the "
+          "biased variance. weight and bias are 1-d. A row that is not finite is all NaN.",
+          (Input("x", in_place=True), Input("weight", optional=True), Input("bias", optional=True)),
+          dtypes.FLOATS, _layer_norm_rule, _layer_norm, _layer_norm_sample,
+          Bound(4, _layer_norm_error,
+                "(S(n) + 4 eps) (1 + mean |x| / deviation) (1 + |normalised x|) |weight|", False),
+          _layer_norm_parts, {"epsilon": "float"}),
+)
+# fmt: on

@@ -1,0 +1,1 @@
+"""The functions of the Array API standard. Users import them from `framework_core`."""

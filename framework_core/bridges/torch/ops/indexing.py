@@ -1,0 +1,229 @@
+"""Reading and writing by indices."""
+
+import functools
+import math
+from typing import Any
+
+import framework_core as fc
+from device_sdk.host import DTypeError, InvalidArgumentError, dtypes
+from device_sdk.host.views import with_extent
+from framework_core.array_api.manipulation import along
+from framework_core.bridges.torch.checks import Check
+from framework_core.bridges.torch.ops.table import (
+    ROWS,
+    Declined,
+    axis_of,
+    cast,
+    filled,
+    fitted,
+    iota,
+    lifted,
+    promoted,
+    row,
+    same_dtype,
+    wide,
+    writer,
+)
+from framework_core.core.tensor import Tensor, op
+
+_ALL = slice(None)
+
+
+def _unsigned(indices: Tensor, extent: int) -> Tensor:
+    """A negative index stays an error, where the catalogue would count from the end."""
+    if indices.size and indices.dtype not in (dtypes.int32, dtypes.int64):
+        raise DTypeError("indices are int32 or int64")
+    refused = min(Check.NEGATIVE_INDEX.code, -1 - extent)
+    return op.where(indices < 0, refused, indices) if indices.size else _none(indices)
+
+
+def _none(indices: Tensor) -> Tensor:
+    return filled(0, indices.shape, indices, dtypes.int64)
+
+
+def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
+    byte = dtypes.UNSIGNED[0]
+    return tuple(_ALL if x is None else x != 0 if x.dtype == byte else x for x in indices)
+
+
+@row("index.Tensor _unsafe_index.Tensor", takes_cpu_indices=True)
+def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
+    return x[_key(indices)]
+
+
+@writer("index_put _index_put_impl _unsafe_index_put", takes_cpu_indices=True)
+def _index_put(x: Tensor, indices: list[Any], values: Any, accumulate: bool, *_: Any) -> None:
+    if isinstance(values, Tensor) and values.shape:
+        same_dtype(x, values)
+    values = cast(values, x.dtype)
+    if not accumulate:
+        x[_key(indices)] = values
+        return
+    if not x._layout.contiguous:
+        raise Declined("it accumulates only into contiguous memory")
+    positions = fc.reshape(iota(x.size, x), x.shape)[_key(indices)]
+    if isinstance(values, Tensor):
+        while values.ndim > positions.ndim and values.shape[0] == 1:
+            values = values[0]
+        values = fc.reshape(fc.broadcast_to(values, positions.shape), positions.size)
+    flat = fc.reshape(x, x.size)
+    op.scatter_add(flat, fc.reshape(positions, positions.size), values, out=flat)
+
+
+@row("index_select")
+def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
+    if indices.ndim > 1 or (not x.shape and indices.size != 1):
+        raise InvalidArgumentError("the indices must be a vector")
+    axis, source = axis_of(x, dim), lifted(x)
+    result = op.take(source, _unsigned(lifted(indices), source.shape[axis]), axis=axis)
+    return result if x.shape else result[0]
+
+
+@writer("index_add")
+def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> None:
+    same_dtype(x, source)
+    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    if indices.ndim > 1 or source.shape != with_extent(target.shape, axis, indices.size):
+        raise InvalidArgumentError("the source must have a slice for each index")
+    column = fc.reshape(indices, with_extent((1,) * target.ndim, axis, indices.size))
+    total = target
+    if alpha != 1:
+        total, source = wide(target), wide(source) * cast(alpha, x.dtype)
+    op.scatter_add(total, _unsigned(column, target.shape[axis]), source, axis=axis, out=total)
+    if total is not target:
+        op.cast(total, dtype=x.dtype, out=target)
+
+
+@writer("index_copy")
+def _index_copy(x: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
+    same_dtype(x, source)
+    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    fits = indices.ndim <= 1 and source.shape == with_extent(target.shape, axis, indices.size)
+    if not fits or indices.dtype != dtypes.int64:
+        raise InvalidArgumentError("the source must have a slice for each index, which is int64")
+    key = [*[None] * axis, _unsigned(lifted(indices), target.shape[axis])]
+    _index_put(target, key, source, False)
+
+
+@row("max_unpool2d max_unpool3d")
+def _max_unpool(x: Tensor, indices: Tensor, size: list[int], *steps: list[int]) -> Any:
+    count = 3 if steps else 2
+    fits = len(size) == count and x.ndim - count in (1, 2) and indices.shape == x.shape
+    if not fits or indices.dtype != dtypes.int64 or not x.size or min(size) < 1:
+        raise InvalidArgumentError("the shapes do not fit, or the indices are not int64")
+    if steps and (any(len(each) != count for each in steps) or min(steps[0]) < 1):
+        raise InvalidArgumentError("the stride or the padding is wrong")
+    planes, area = x.shape[:-count], math.prod(size)
+    positions, values = (fc.reshape(y, (*planes, -1)) for y in (indices, x))
+    result = op.scatter(filled(0, (*planes, area), x), _unsigned(positions, area), values, axis=-1)
+    return fc.reshape(result, (*planes, *size))
+
+
+@writer("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> None:
+    is_one = not (isinstance(value, Tensor) and value.shape)
+    if indices.ndim > 1 or indices.dtype != dtypes.int64 or not is_one:
+        raise InvalidArgumentError("it takes a vector of int64 and one value")
+    key = [*[None] * axis_of(x, dim), lifted(indices)]
+    _index_put(lifted(x), key, fitted(value, x.dtype), False)
+
+
+@row("embedding")
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
+    if weight.ndim != 2:
+        raise InvalidArgumentError("the weight must be 2-d")
+    return op.take(weight, _unsigned(indices, weight.shape[0]), axis=0)
+
+
+@row("embedding_dense_backward")
+def _embedding_backward(g: Tensor, indices: Tensor, count: int, padding: int, scaled: bool) -> Any:
+    if scaled:
+        raise Declined("it scales by frequency")
+    column = fc.reshape(indices, (indices.size, 1))
+    g = fc.reshape(g, (indices.size, g.shape[-1]))
+    if padding >= 0:
+        g = op.where(column == padding, 0.0, g)
+    return op.scatter_add(filled(0, (count, g.shape[1]), g), column, g, axis=0)
+
+
+def _covered(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
+    """The part of `x` that the indices reach across, which is all of `axis`."""
+    pairs = list(zip(indices.shape, x.shape, strict=False))
+    if indices.ndim != x.ndim or any(n > m for a, (n, m) in enumerate(pairs) if a != axis):
+        raise InvalidArgumentError("the indices do not fit the tensor")
+    return x[tuple(_ALL if a == axis else slice(n) for a, n in enumerate(indices.shape))]
+
+
+@row("gather")
+def _gather(x: Tensor, dim: int, indices: Tensor, *_: Any) -> Any:
+    axis = axis_of(x, dim)
+    if not indices.size:
+        return filled(0, indices.shape, x)
+    source = _covered(lifted(x), lifted(indices), axis)
+    result = op.gather(source, _unsigned(lifted(indices), source.shape[axis]), axis=axis)
+    return fc.reshape(result, indices.shape)
+
+
+def _scatter_into(scatter: Any, x: Tensor, dim: int, indices: Tensor, source: Any) -> None:
+    axis, indices = axis_of(x, dim), lifted(indices)
+    if not indices.size:
+        return
+    if isinstance(source, Tensor):
+        same_dtype(x, source)
+        source = _covered(lifted(source), indices, None)
+    part, source = _covered(lifted(x), indices, axis), cast(fitted(source, x.dtype), x.dtype)
+    scatter(part, _unsigned(indices, part.shape[axis]), source, axis=axis, out=part)
+
+
+writer("scatter.src scatter.value")(functools.partial(_scatter_into, op.scatter))
+writer("scatter_add")(functools.partial(_scatter_into, op.scatter_add))
+_scatter, _scatter_add = ROWS["scatter.src"].function, ROWS["scatter_add"].function
+
+
+@row("scatter.reduce scatter.value_reduce scatter_reduce.two")
+def _scatter_reduce(
+    x: Tensor, dim: int, indices: Tensor, source: Any, how: str, with_self: bool = True
+) -> Any:
+    if how not in ("add", "sum", "mean") or (how == "mean" and x.dtype not in dtypes.FLOATS):
+        raise Declined(f"the catalogue has no scatter by {how}")
+    if how == "mean" and x.dtype in dtypes.HALVES:
+        same_dtype(x, source)
+        return cast(_scatter_reduce(wide(x), dim, indices, wide(source), how, with_self), x.dtype)
+    total = _scatter_add(x if with_self else _scatter(x, dim, indices, 0), dim, indices, source)
+    if how != "mean":
+        return total
+    counts = _scatter_add(filled(int(with_self), x.shape, x, dtypes.int64), dim, indices, 1)
+    return total / cast(op.maximum(counts, 1), x.dtype)
+
+
+@row("nonzero")
+def _nonzero(x: Tensor) -> Any:
+    found = fc.stack(fc.nonzero(lifted(x)), axis=1) if x.size else filled(0, (0, x.ndim), x)
+    return cast(along(found, 1, slice(x.ndim)), dtypes.int64)
+
+
+@row("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Any:
+    if mask.dtype != dtypes.bool_:
+        raise DTypeError("a mask holds bools")
+    x, mask = fc.broadcast_arrays(lifted(x), mask)
+    return x[mask]
+
+
+@row("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    same_dtype(x, source)
+    if mask.dtype != dtypes.bool_:
+        raise DTypeError("a mask holds bools")
+    x, mask = fc.broadcast_arrays(x, mask)
+    flat = fc.reshape(mask, mask.size)
+    # Position 0 is for the elements that stay. Too short a source is an index out of range.
+    padded = fc.concat([filled(0, (1,), x), fc.reshape(source, source.size)])
+    taken = op.take(padded, op.where(flat, fc.cumulative_sum(flat), 0))
+    return op.where(mask, fc.reshape(taken, x.shape), x)
+
+
+@row("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
+def _isin(x: Any, candidates: Any, unique: bool, invert: bool) -> Any:
+    dtype = promoted([x, candidates])
+    return fc.isin(cast(x, dtype), cast(candidates, dtype), invert=bool(invert))

@@ -1,0 +1,314 @@
+"""Elementwise ops."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import framework_core as fc
+from device_sdk.host import DTypeError, InvalidArgumentError, dtypes, views
+from framework_core.array_api import creation
+from framework_core.autograd.layer_rules import _gelu, _gelu_tanh
+from framework_core.bridges.torch import memory_order
+from framework_core.bridges.torch.checks import Check, require
+from framework_core.bridges.torch.ops.table import (
+    ROWS,
+    Function,
+    cast,
+    default_float,
+    filled,
+    fitted,
+    promoted,
+    row,
+    working,
+)
+from framework_core.core.tensor import Tensor, op
+
+
+def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence[Any] = ()) -> Any:
+    """As in PyTorch, the result's axes lie in memory as those of the operands do."""
+    layouts = [x._layout for x in operands if isinstance(x, Tensor)]
+    if not all(x.contiguous for x in layouts):
+        shape = views.broadcast_shapes(*(x.shape for x in layouts))
+        order = memory_order.elementwise(shape, tuple((x.shape, x.strides) for x in layouts))
+        if (moved := [axis for axis in order if shape[axis] > 1]) != sorted(moved):
+            turned = [
+                fc.permute_dims(fc.broadcast_to(x, shape), order) if isinstance(x, Tensor) else x
+                for x in operands
+            ]
+            back = [order.index(axis) for axis in range(len(shape))]
+            return fc.permute_dims(function(*turned, *rest), back)
+    return function(*operands, *rest)
+
+
+def _pointwise(function: Function, count: int, domain: str) -> Function:
+    """The first `count` arguments are promoted together."""
+    is_one_op = type(function) is type(op.add)
+
+    def lowered(*arguments: Any) -> Any:
+        operands, rest = arguments[:count], arguments[count:]
+        dtype = promoted(operands)
+        if dtype not in dtypes.FLOATS:
+            if domain == "floats":
+                raise DTypeError(f"it is not defined for {dtype}")
+            if domain == "whole stay":
+                return operands[0]
+            dtype = default_float() if domain == "to float" else dtype
+        exact = is_one_op and all(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
+        if exact:
+            return _in_memory_order(function, operands, rest)
+        if domain == "compared":  # a number is first rounded to the tensor's dtype
+            return _in_memory_order(function, [cast(x, dtype) for x in operands], rest)
+        result = _in_memory_order(function, [cast(x, working(dtype)) for x in operands], rest)
+        return result if result.dtype == dtypes.bool_ else cast(result, dtype)
+
+    return lowered
+
+
+def _is_bool(*operands: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.dtype == dtypes.bool_ for x in operands)
+
+
+def _scaled(x: Any, alpha: Any, *others: Any) -> Any:
+    if isinstance(alpha, float) and promoted([x, *others]) in dtypes.BITS:
+        raise DTypeError("alpha must be whole for integers")
+    return x if alpha == 1 else x * alpha
+
+
+def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
+    return a | (b & bool(alpha)) if _is_bool(a, b) else a + _scaled(b, alpha, a)
+
+
+def _subtract(a: Any, b: Any, alpha: Any = 1) -> Any:
+    if _is_bool(a, b):
+        raise DTypeError("it is not defined for bool")
+    return a - _scaled(b, alpha, a)
+
+
+def _dividing(function: Function) -> Function:
+    """The catalogue gives 0 for an integer that is divided by zero, and PyTorch raises."""
+
+    def checked(a: Any, b: Any) -> Any:
+        if promoted([a, b]) in dtypes.INTEGERS and not (isinstance(a, Tensor) and not a.size):
+            if isinstance(b, Tensor):
+                b = require(b != 0, Check.ZERO_DIVISOR, b)
+            elif not b:
+                raise InvalidArgumentError("the divisor is 0")
+        return function(a, b)
+
+    return checked
+
+
+def _fmod(a: Any, b: Any) -> Any:
+    if promoted([a, b]) in dtypes.FLOATS:
+        return fc.copysign(op.remainder(abs(a), abs(b)), a)
+    rest = op.remainder(a, b)
+    return op.where((rest != 0) & op.not_equal(a < 0, b < 0), rest - b, rest)
+
+
+def _truncated(a: Any, b: Any) -> Any:
+    whole = promoted([a, b]) in dtypes.BITS
+    return op.floor_divide(a - _fmod(a, b), b) if whole else op.trunc(a / b)
+
+
+def _floored(a: Any, b: Any) -> Any:
+    quotient = op.floor_divide(a, b)
+    if quotient.dtype not in dtypes.FLOATS or (isinstance(b, float) and not b):
+        return quotient
+    # At infinities PyTorch follows Python, and the catalogue the Array API.
+    a, b = fc.broadcast_arrays(*creation.promoted(a, b))
+    quotient = op.where(fc.isinf(b) & (a * b < 0), -1.0, quotient)
+    return op.where(fc.isinf(a) & (b != 0), math.nan, quotient)
+
+
+def _power(a: Any, b: Any) -> Any:
+    if isinstance(b, int) and b < 0:
+        raise InvalidArgumentError("an integer has no negative power")
+    if isinstance(b, Tensor) or b not in (2, 3, 0.5, -0.5):
+        return op.pow(a, b)
+    return a * a if b == 2 else a * a * a if b == 3 else op.sqrt(a) if b > 0 else op.rsqrt(a)
+
+
+def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    if low is None and high is None:
+        raise InvalidArgumentError("it needs a bound")
+    if low is None or high is None:
+        return op.minimum(x, high) if low is None else op.maximum(x, low)
+    return op.clip(x, low, high)
+
+
+def _lerp(a: Any, b: Any, weight: Any) -> Any:
+    span = b - a
+    if isinstance(weight, Tensor):
+        return op.where(abs(weight) < 0.5, a + weight * span, b - span * (1 - weight))
+    return a + weight * span if abs(weight) < 0.5 else b - span * (1 - weight)
+
+
+def _sign(x: Tensor) -> Any:
+    return x if _is_bool(x) else op.where(fc.isnan(x), 0, op.sign(x))
+
+
+def _rounded(x: Tensor, decimals: int) -> Any:
+    scale = 10.0 ** abs(decimals)
+    return op.round(x * scale) / scale if decimals >= 0 else op.round(x / scale) * scale
+
+
+@row("nan_to_num")
+def _finite(x: Tensor, nan: Any, above: Any, below: Any) -> Any:
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    most = float(dtypes.finfo(x.dtype).max)
+    result = op.where(x == math.inf, most if above is None else above, x)
+    result = op.where(x == -math.inf, -most if below is None else below, result)
+    return op.where(op.isnan(x), nan or 0.0, result)
+
+
+def _form(approximate: str, exact: Function, tanh: Function) -> Function:
+    if approximate not in ("none", "tanh"):
+        raise InvalidArgumentError("approximate is none or tanh")
+    return tanh if approximate == "tanh" else exact
+
+
+def _both(names: str) -> str:
+    return " ".join(f"{name}.Tensor {name}.Scalar" for name in names.split())
+
+
+def _same_names(names: str) -> dict[str, Function]:
+    return {name: getattr(op, name) for name in names.split()}
+
+
+# By the number of operands, and by what becomes of integers.
+# fmt: off
+_TABLES: dict[tuple[int, str], dict[str, Function]] = {
+    (1, "to float"): {
+        **_same_names("acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p "
+                      "log2 rsqrt sigmoid sin sinh sqrt tan tanh"),
+        "exp2": lambda x: op.pow(2.0, x),
+        "reciprocal": lambda x: 1.0 / x,
+        "signbit": op.signbit,
+        "angle": lambda x: op.where(op.isnan(x), x, cast(x < 0, x.dtype) * math.pi),
+    },
+    (1, "whole stay"): {**_same_names("ceil floor round trunc")},
+    (1, "any"): {
+        "abs": op.abs, "neg": op.negative, "relu": op.relu, "bitwise_not": op.bitwise_invert,
+        "sign sgn": _sign, "isnan": fc.isnan, "isinf": fc.isinf, "logical_not": fc.logical_not,
+        "hardtanh": _clamp,
+        "threshold": lambda x, limit, value: op.where(x <= limit, cast(value, x.dtype), x),
+    },
+    (1, "floats"): {
+        "gelu": lambda x, form: _form(form, op.gelu, op.gelu_tanh)(x),
+        "silu": lambda x: x * op.sigmoid(x),
+        "leaky_relu": lambda x, slope: op.where(x > 0, x, x * slope),
+        "elu": lambda x, alpha, scale, inner: op.where(
+            x > 0, x * scale, op.expm1(x * inner) * (alpha * scale)),
+        "round.decimals": _rounded,
+    },
+    (2, "any"): {
+        _both("add"): _add,
+        _both("sub"): _subtract,
+        _both("rsub"): lambda a, b, alpha: _subtract(b, a, alpha),
+        _both("mul"): lambda a, b: a & b if _is_bool(a, b) else a * b,
+        _both("fmod"): _dividing(_fmod),
+        _both("remainder") + " remainder.Scalar_Tensor": _dividing(op.remainder),
+        "floor_divide": _dividing(_floored),
+        "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
+        **_same_names("maximum minimum"),
+        "clamp_min clamp_min.Tensor": op.maximum,
+        "clamp_max clamp_max.Tensor": op.minimum,
+        "fmax": lambda a, b: op.where(fc.isnan(b) | (a > b), a, b),
+        "fmin": lambda a, b: op.where(fc.isnan(b) | (a < b), a, b),
+        **{_both(name): getattr(op, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+        "bitwise_left_shift.Tensor " + _both("__lshift__"): op.bitwise_left_shift,
+        "bitwise_right_shift.Tensor " + _both("__rshift__"): op.bitwise_right_shift,
+        "logical_and": fc.logical_and, "logical_or": fc.logical_or, "logical_xor": fc.logical_xor,
+    },
+    (2, "compared"): {
+        _both("eq"): op.equal, _both("ne"): op.not_equal, _both("lt"): op.less,
+        _both("le"): op.less_equal, _both("gt"): op.greater, _both("ge"): op.greater_equal,
+        "nextafter": op.nextafter,
+    },
+    (2, "to float"): {
+        _both("div"): op.divide, _both("copysign"): fc.copysign, "atan2": op.atan2,
+    },
+    (2, "floats"): {
+        **_same_names("hypot logaddexp"),
+        "gelu_backward": lambda g, x, form: _form(form, _gelu, _gelu_tanh)(g, x),
+        "sigmoid_backward": lambda g, y: g * y * (1 - y),
+        "tanh_backward": lambda g, y: g * (1 - y * y),
+        "lerp.Scalar": _lerp,
+    },
+    (3, "any"): {
+        "clamp clamp.Tensor": _clamp,
+        "addcmul": lambda x, a, b, value: x + _scaled(a, value) * b,
+    },
+    (3, "floats"): {
+        "addcdiv": lambda x, a, b, value: x + _scaled(a, value) / b,
+        "lerp.Tensor": _lerp,
+    },
+}
+# fmt: on
+
+for (_count, _domain), _table in _TABLES.items():
+    for _names, _function in _table.items():
+        row(_names, is_pointwise=True)(_pointwise(_function, _count, _domain))
+
+
+def _fitting(lowered: Function, start: int, *, in_working_dtype: bool = False) -> Function:
+    """PyTorch converts the numbers among the arguments from `start` on to the result's dtype."""
+
+    def checked(*arguments: Any) -> Any:
+        result = lowered(*arguments)
+        for x in arguments[start:]:
+            fitted(x, working(result.dtype) if in_working_dtype else result.dtype)
+        return result
+
+    return checked
+
+
+for _names, _start, _is_wide in (
+    ("clamp clamp_min clamp_max hardtanh threshold", 1, False),
+    (_both("add sub rsub"), 2, False),
+    ("pow.Tensor_Scalar", 1, False),
+    ("addcmul addcdiv", 3, True),
+    ("lerp.Scalar", 2, True),
+    ("leaky_relu elu", 1, True),
+):
+    for _name in _names.split():
+        _function = _fitting(ROWS[_name].function, _start, in_working_dtype=_is_wide)
+        row(_name, is_pointwise=True)(_function)
+
+_THRESHOLD = _pointwise(lambda x, g, limit: op.where(x <= limit, 0, g), 2, "any")
+# The result is laid out as the input is, not as the gradient.
+row("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x, g, limit))
+
+_DIVISIONS = {
+    None: _pointwise(op.divide, 2, "to float"),
+    "trunc": _pointwise(_dividing(_truncated), 2, "any"),
+    "floor": _pointwise(_dividing(_floored), 2, "any"),
+}
+
+
+@row("div.Tensor_mode div.Scalar_mode", is_pointwise=True)
+def _divide(a: Any, b: Any, mode: str | None) -> Any:
+    if mode not in _DIVISIONS:
+        raise InvalidArgumentError("the rounding mode is unknown")
+    return _DIVISIONS[mode](a, b)
+
+
+def _mask(x: Tensor) -> Tensor:
+    if x.dtype != dtypes.bool_:
+        raise DTypeError("a mask holds bools")
+    return x
+
+
+@row("where.self")
+def _where(condition: Tensor, a: Any, b: Any) -> Any:
+    dtype = promoted([a, b])
+    a = cast(a, dtype) if isinstance(a, Tensor) else filled(a, (), condition, dtype)
+    return _in_memory_order(op.where, [_mask(condition), a, cast(b, dtype)])
+
+
+@row("masked_fill.Scalar masked_fill.Tensor")
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.shape:
+        raise InvalidArgumentError("the value must be 0-d")
+    return op.where(_mask(mask), cast(fitted(value, x.dtype), x.dtype), x)

@@ -1,0 +1,175 @@
+"""Random numbers, drawn on the device from the state of a `torch.Generator`."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+import framework_core as fc
+from device_sdk.host import InvalidArgumentError, dtypes
+from framework_core import random
+from framework_core.bridges.torch.checks import Check, require
+from framework_core.bridges.torch.ops.table import cast, floating, row, wide, working
+from framework_core.bridges.torch.tensors import is_ours
+from framework_core.core.tensor import Tensor, op
+
+_lock = threading.Lock()
+
+
+def advance(generator: Any, index: int, blocks: int) -> int:
+    """The key and the counter as one number. None is the default generator of that device."""
+    if generator is None:
+        generator = torch.ops.device_sdk.default_generator(index)
+    elif not is_ours(generator):
+        name = torch._C._get_privateuse1_backend_name()
+        raise RuntimeError(
+            f"Expected a '{name}' device type for generator but found '{generator.device.type}'"
+        )
+    with _lock:
+        counter = generator.get_offset()
+        generator.set_offset((counter + blocks) % 2**64)
+    return int(generator.initial_seed() << 64 | counter)
+
+
+class _Source(random.Generator):
+    """A graph asks it anew on each run."""
+
+    def __init__(self, generator: Any, index: int) -> None:
+        self._owner = generator, index
+
+    def _take(self, blocks: int) -> int:
+        return advance(*self._owner, blocks)
+
+
+def _from(x: Tensor, generator: Any) -> dict[str, Any]:
+    return {"device": x.device, "generator": _Source(generator, x.device.index)}
+
+
+def _fractions(x: Tensor, generator: Any, dtype: Any = dtypes.float32) -> Tensor:
+    return random.uniform(x.shape, dtype=dtype, **_from(x, generator))
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise InvalidArgumentError("a parameter of the distribution is out of range")
+
+
+@row("uniform")
+def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Any:
+    most = float(dtypes.finfo(floating(x).dtype).max)
+    _require(-most <= low <= high <= most and high - low <= most)
+    fractions = _fractions(x, generator, x.dtype)
+    if (low, high) == (0, 1):
+        return fractions
+    values = cast(wide(fractions) * (high - low) + low, x.dtype)
+    return op.where(values == high, low, values)  # rounding may reach the open end
+
+
+@row("normal_functional")
+def _normal(x: Tensor, mean: float, deviation: float, generator: Any) -> Any:
+    _require(deviation >= 0)
+    values = random.normal(x.shape, dtype=working(floating(x).dtype), **_from(x, generator))
+    return cast(values * deviation + mean, x.dtype)
+
+
+@row("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal_around(mean: Any, deviation: Any, generator: Any) -> Any:
+    given = [floating(x) for x in (mean, deviation) if isinstance(x, Tensor)]
+    like = fc.broadcast_arrays(*given)[0]
+    dtype = working(like.dtype)
+    if isinstance(deviation, Tensor):
+        deviation = require(deviation >= 0, Check.DEVIATION, deviation)
+    else:
+        _require(deviation >= 0)
+    values = random.normal(like.shape, dtype=dtype, **_from(like, generator))
+    return cast(values * cast(deviation, dtype) + cast(mean, dtype), like.dtype)
+
+
+@row("exponential")
+def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
+    _require(rate > 0)
+    fractions = _fractions(x, generator, working(floating(x).dtype))
+    return cast(
+        op.maximum(op.log1p(-fractions) / -rate, dtypes.finfo(x.dtype).tiny.item()), x.dtype
+    )
+
+
+@row("bernoulli.p bernoulli.Tensor")
+def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
+    if isinstance(chance, Tensor):
+        chance = fc.broadcast_to(wide(floating(chance)), x.shape)
+        chance = require((chance >= 0) & (chance <= 1), Check.CHANCE, chance)
+        return cast(_fractions(x, generator) < chance, x.dtype)
+    return cast(random.bernoulli(x.shape, chance, **_from(x, generator)), x.dtype)
+
+
+@row("bernoulli")
+def _bernoulli_of(x: Tensor, generator: Any) -> Any:
+    return _bernoulli(x, floating(x), generator)
+
+
+@row("random.from")
+def _integers(x: Tensor, low: int, high: int | None, generator: Any) -> Any:
+    if x.dtype in dtypes.FLOATS:
+        most = 2 ** (int(dtypes.finfo(x.dtype).nmant) + 1)
+        least = -most
+    else:
+        least, most = (0, 1) if x.dtype == dtypes.bool_ else _limits(x.dtype)
+    high = most + 1 if high is None else high
+    _require(least <= low < high <= most + 1 and high - low <= 2**63)
+    source = _Source(generator, x.device.index)
+    upper, lower = cast(source.bits((2, *x.shape), device=x.device), dtypes.int64)
+    values = (upper >> 1) << 32 | lower
+    return cast((values if high - low == 2**63 else values % (high - low)) + low, x.dtype)
+
+
+def _limits(dtype: Any) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+row("random.to")(lambda x, high, generator: _integers(x, 0, high, generator))
+row("random")(lambda x, generator: _integers(x, 0, None, generator))
+
+
+@row("multinomial")
+def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) -> Any:
+    """The class whose exponential clock, at a rate of its weight, rings first."""
+    _require(weights.ndim in (1, 2) and count > 0 and (replacement or count <= weights.shape[-1]))
+    weights = wide(floating(weights))
+    _require(weights.shape[-1] > 0)
+    sound = require((weights >= 0) & (weights < math.inf), Check.WEIGHTS, weights)
+    weights = require(op.any(sound > 0, axes=-1), Check.TOTAL_WEIGHT, sound)
+    if replacement and count > 1:
+        ends = op.cumsum(weights, axis=-1)
+        draws = _fractions(fc.broadcast_to(ends[..., :1], (*ends.shape[:-1], count)), generator)
+        targets = cast(draws, ends.dtype) * ends[..., -1:]
+        pairs = zip(
+            fc.reshape(ends, (-1, ends.shape[-1])), fc.reshape(targets, (-1, count)), strict=True
+        )
+        found = fc.stack([fc.searchsorted(a, b, side="right") for a, b in pairs])
+        last = op.argmax(ends, axis=-1, keepdims=True)  # rounding may reach the total
+        return op.minimum(fc.reshape(found, targets.shape), last)
+    speeds = op.log(weights) - op.log(_exponential(weights, 1.0, generator))
+    if count == 1:
+        return op.argmax(speeds, axis=-1, keepdims=True)
+    return fc.argsort(speeds, descending=True)[..., :count]
+
+
+@row("native_dropout_backward")
+def _kept(x: Tensor, mask: Tensor, scale: float) -> Any:
+    return cast(
+        wide(floating(x)) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype
+    )
+
+
+def _scale(x: Tensor, scale: float) -> Tensor:
+    return op.copy(float(scale), shape=(), dtype=working(x.dtype), device=x.device)
+
+
+@row("native_dropout")
+def _dropout(x: Tensor, chance: float, training: bool | None) -> Any:
+    chance = 0.0 if training is False else chance
+    mask = random.bernoulli(x.shape, 1 - chance, **_from(x, None))
+    return _kept(floating(x), mask, 0.0 if chance == 1 else 1 / (1 - chance)), mask

@@ -1,0 +1,181 @@
+"""Reductions, scans and sorting."""
+
+import math
+from typing import Any
+
+import framework_core as fc
+from device_sdk.host import InvalidArgumentError, dtypes
+from framework_core.array_api.manipulation import along
+from framework_core.array_api.statistics import product, running_product
+from framework_core.bridges.torch.ops.table import (
+    Function,
+    axes_of,
+    axis_of,
+    cast,
+    floating,
+    iota,
+    lifted,
+    promoted,
+    row,
+    rows,
+    wide,
+    working,
+)
+from framework_core.core.tensor import Tensor, op
+
+
+def _accumulated(x: Tensor, dtype: Any) -> Any:
+    if dtype is None:
+        dtype = dtypes.int64 if x.dtype in dtypes.BITS else x.dtype
+    return cast(x, dtype)
+
+
+def _reduced(reduce: Function, x: Tensor, dims: Any = None, keep: bool = False) -> Any:
+    return reduce(x, axes=axes_of(x, dims), keepdims=bool(keep))
+
+
+def _total(reduce: Function) -> Function:
+    return lambda x, dims, keep, dtype: _reduced(reduce, _accumulated(x, dtype), dims, keep)
+
+
+def _mean(x: Tensor, dims: Any, keep: bool, dtype: Any) -> Any:
+    if dtype is None or dtype == x.dtype:
+        return _reduced(op.mean, floating(x), dims, keep)
+    return cast(_reduced(op.mean, floating(cast(x, working(dtype))), dims, keep), dtype)
+
+
+def _truth(reduce: Function) -> Function:
+    def lowered(x: Tensor, dims: Any = None, keep: bool = False) -> Any:
+        truths = cast(x, dtypes.bool_)
+        result = truths if dims == [] else _reduced(reduce, truths, dims, keep)
+        return cast(result, x.dtype) if x.dtype == dtypes.UNSIGNED[0] else result
+
+    return lowered
+
+
+def _position(find: Function) -> Function:
+    def lowered(x: Tensor, dim: int | None, keep: bool) -> Any:
+        if dim is not None:
+            axis_of(x, dim)
+        return find(x, axis=dim if x.shape else None, keepdims=bool(keep))
+
+    return lowered
+
+
+def _extreme(reduce: Function, find: Function) -> Function:
+    return lambda x, dim, keep: (_reduced(reduce, x, dim, keep), _position(find)(x, dim, keep))
+
+
+def _variance(x: Tensor, dims: Any, correction: float | None, keep: bool) -> tuple[Any, Any]:
+    """With the mean. Both are in the working dtype."""
+    x, axes = wide(floating(x)), axes_of(x, dims)
+    mean = op.mean(x, axes=axes, keepdims=True)
+    centred = x - mean
+    freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
+    variance = op.sum(centred * centred, axes=axes, keepdims=keep) / float(max(freedom, 0))
+    return variance, fc.reshape(mean, variance.shape)
+
+
+def _spread(*, root: bool, with_mean: bool) -> Function:
+    def lowered(x: Tensor, *how: Any) -> Any:
+        variance, mean = _variance(x, *how)
+        spread = cast(op.sqrt(variance) if root else variance, x.dtype)
+        return (spread, cast(mean, x.dtype)) if with_mean else spread
+
+    return lowered
+
+
+def _running_product(x: Tensor, axis: int, dtype: Any) -> Tensor:
+    """The CPU accumulates float32 in float64, and so comes back from beyond the range."""
+    return running_product(cast(x, dtype), axis=axis, recovers=dtype == dtypes.float32)
+
+
+def _scan(scan: Function) -> Function:
+    return lambda x, dim, dtype: fc.reshape(
+        scan(lifted(x), axis=axis_of(x, dim), dtype=_accumulated(x[None][:0], dtype).dtype), x.shape
+    )
+
+
+# fmt: off
+rows({
+    "sum.dim_IntList": _total(op.sum),
+    "prod.dim_int": _total(product),
+    "mean.dim": _mean,
+    "sum": lambda x, dtype: _total(op.sum)(x, None, False, dtype),
+    "prod": lambda x, dtype: _total(product)(x, None, False, dtype),
+    "mean": lambda x, dtype: _mean(x, None, False, dtype),
+    "amax max": lambda x, *how: _reduced(op.max, x, *how),
+    "amin min": lambda x, *how: _reduced(op.min, x, *how),
+    "any any.dim any.dims": _truth(op.any),
+    "all all.dim all.dims": _truth(op.all),
+    "argmax": _position(fc.argmax),
+    "argmin": _position(fc.argmin),
+    "max.dim": _extreme(op.max, fc.argmax),
+    "min.dim": _extreme(op.min, fc.argmin),
+    "var.correction": _spread(root=False, with_mean=False),
+    "std.correction": _spread(root=True, with_mean=False),
+    "var_mean.correction": _spread(root=False, with_mean=True),
+    "std_mean.correction": _spread(root=True, with_mean=True),
+    "cumsum": _scan(fc.cumulative_sum),
+    "cumprod": _scan(_running_product),
+    "_local_scalar_dense": lambda x: x[(0,) * x.ndim].item(),
+})
+# fmt: on
+
+
+@row("equal")
+def _equal(a: Tensor, b: Tensor) -> bool:
+    dtype = promoted([lifted(a), lifted(b)])
+    return a.shape == b.shape and bool(op.all(cast(a, dtype) == cast(b, dtype)))
+
+
+@row("_assert_async _assert_async.msg")
+def _assert(x: Tensor, message: str = "Expected a tensor with one nonzero value") -> None:
+    if not x.item():
+        raise RuntimeError(message)
+
+
+def _ordered(x: Tensor, dim: int, descending: bool, part: slice) -> tuple[Tensor, Tensor]:
+    axis = axis_of(x, dim)
+    order = along(fc.argsort(lifted(x), axis=axis, descending=bool(descending)), axis, part)
+    values = op.gather(lifted(x), order, axis=axis)
+    return (values, order) if x.shape else (values[0], order[0])
+
+
+@row("sort.stable")
+def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> Any:
+    return _ordered(x, dim, descending, slice(None))
+
+
+@row("sort")
+def _sort_unstably(x: Tensor, dim: int, descending: bool) -> Any:
+    return _sort(x, True, dim, descending)
+
+
+@row("topk")
+def _topk(x: Tensor, k: int, dim: int, largest: bool, in_order: bool) -> Any:
+    if not (0 if x.shape else 1) <= k <= lifted(x).shape[axis_of(x, dim)]:
+        raise InvalidArgumentError("k is out of range")
+    return _ordered(x, dim, largest, slice(k))
+
+
+@row("_logcumsumexp")
+def _logcumsumexp(x: Tensor, dim: int) -> Any:
+    """Each pass doubles the number of terms in an element."""
+    axis, result, reach = axis_of(x, dim), wide(lifted(floating(x))), 1
+    while reach < result.shape[axis]:
+        later, earlier = (along(result, axis, s) for s in (slice(reach, None), slice(-reach)))
+        joined = op.logaddexp(later, earlier)
+        result = fc.concat([along(result, axis, slice(reach)), joined], axis=axis)
+        reach *= 2
+    return fc.reshape(cast(result, x.dtype), x.shape)
+
+
+@row("repeat_interleave.Tensor")
+def _repeat_interleave(counts: Tensor, size: int | None) -> Any:
+    if counts.ndim != 1:
+        raise InvalidArgumentError("the counts must be 1-d")
+    result = fc.repeat(iota(counts.size, counts), counts)
+    if size not in (None, result.size):
+        raise InvalidArgumentError("output_size is not the sum of the counts")
+    return cast(result, counts.dtype)

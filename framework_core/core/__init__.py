@@ -1,0 +1,1 @@
+"""The tensor, and what every other part of the framework needs of it."""

@@ -1,0 +1,83 @@
+"""Runs a planned op on this rank's parts of its operands."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from device_sdk.host import Device, DType, Layout, Shape, dtypes
+from framework_core.array_api.manipulation import broadcast_to
+from framework_core.core.tensor import Tensor, op
+from framework_core.distributed.sharding.geometry import WHOLE, local_shape, outermost_first
+from framework_core.distributed.sharding.mesh import Mesh
+from framework_core.distributed.sharding.planning import Plan
+from framework_core.distributed.sharding.resharding import zeros
+from framework_core.distributed.sharding.rules import REDUCTIONS
+
+
+def _identity(name: str, dtype: DType) -> float:
+    """What a rank with an empty shard contributes to a reduction."""
+    if name not in ("max", "min") or dtype == dtypes.bool_:
+        return name in ("prod", "all", "min")
+    if dtype in dtypes.INTEGERS:
+        return np.iinfo(dtype).min if name == "max" else np.iinfo(dtype).max
+    return -math.inf if name == "max" else math.inf
+
+
+def _reduced(
+    name: str, plan: Plan, mesh: Mesh, x: Tensor, size: int, keywords: dict[str, Any]
+) -> Tensor:
+    """A reduction over a split axis. The ranks' results for a half type meet in float32."""
+    dtype, combination = plan.result.dtype, REDUCTIONS[name]
+    wide = dtypes.float32 if dtype in dtypes.HALVES else dtype
+    reduce = getattr(op, combination)
+    part: Tensor
+    if x.size:
+        part = reduce(x if x.dtype == wide else op.cast(x, dtype=wide), **keywords)
+    else:
+        shape = local_shape(plan.result.shape, plan.spread, mesh.position)
+        part = op.copy(_identity(name, wide), shape=shape, dtype=wide, device=x.device)
+    if name == "mean":
+        part = part / (size // plan.result.size)
+    for dim in plan.contracted:
+        if plan.spread[dim] is WHOLE:
+            part = reduce(mesh._all_gather(part, dim), axes=0)
+    return part if wide == dtype else op.cast(part, dtype=dtype)
+
+
+def _taken(plan: Plan, mesh: Mesh, x: Tensor, indices: Tensor, whole: Shape, axis: int) -> Tensor:
+    """`take` along a split axis: the slices that this rank has, and zeros for the others."""
+    axis %= x.ndim
+    op.take(broadcast_to(zeros((), indices), whole[axis]), indices)  # reports a bad index
+    if not x.size:
+        return zeros(local_shape(plan.result.shape, plan.spread, mesh.position), x)
+    positions = op.cast(indices, dtype=dtypes.int64) % whole[axis]
+    mine: Any = True
+    for dim, split in outermost_first(plan.operands[0]):
+        if split.axis == axis:
+            rank = mesh.position[dim]
+            within = positions % split.period - split.bounds[rank]
+            mine = mine & (within >= 0) & (within < split.share(rank))
+            positions = positions // split.period * split.share(rank) + within
+    taken = op.take(x, op.where(mine, positions, 0), axis=axis)
+    return op.where(mine[(..., *[None] * (x.ndim - axis - 1))], taken, False)
+
+
+def run(
+    name: str, plan: Plan, mesh: Mesh, device: Device, wholes: Sequence[Any],
+    parts: Sequence[Any], keywords: dict[str, Any], out: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """This rank's part of the result, which is written to `out` if that is given."""
+    shape = local_shape(plan.result.shape, plan.spread, mesh.position)
+    if 0 in shape:
+        return Tensor._allocate(device, Layout(plan.result.dtype, shape))
+    if plan.contracted and name in REDUCTIONS:
+        result = _reduced(name, plan, mesh, parts[0], wholes[0].size, keywords)
+    elif plan.contracted and name == "take":
+        result = _taken(plan, mesh, parts[0], parts[1], wholes[0].shape, keywords.get("axis", 0))
+    else:
+        keywords = keywords | {"shape": shape} if name == "copy" else keywords
+        function: Callable[..., Tensor] = getattr(op, name)
+        return function(*parts, **keywords, out=out, device=device)
+    return result if out is None else op.copy(result, out=out)

@@ -1,0 +1,157 @@
+"""What an operator's implementation works with.
+
+A value is a tensor, or a small NumPy array that is known on the host: a shape, an axis or a
+constant. Arithmetic on those stays on the host, so that it is known while a graph is traced.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+import framework_core as fc
+from device_sdk.host import (
+    CaptureError,
+    Device,
+    HostArray,
+    InvalidArgumentError,
+    OutOfRangeError,
+    Shape,
+    dtypes,
+)
+from device_sdk.host.arguments import one_of
+from device_sdk.host.ops import CATALOGUE, Check
+from framework_core.core.tensor import Tensor, ops
+
+T = TypeVar("T")
+Value: TypeAlias = Tensor | HostArray
+#: The most elements that a value may have and still stay on the host.
+HOST_LIMIT = 64
+
+#: Whether this thread is tracing a segment of a model.
+tracing = ContextVar("tracing", default=False)
+#: Whether this thread is in a loop that has given up on compiling its body.
+node_by_node = ContextVar("node_by_node", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def leave_trace() -> None:
+    """Makes the node run between two segments, and anew in every run."""
+    if tracing.get():
+        raise CaptureError("this node cannot be traced")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node. Its attributes include the defaults of the operator's schema."""
+
+    device: Device
+    version: int  # the opset that last changed the operator
+    attributes: Mapping[str, Any]
+    output_count: int
+    outer: Mapping[int, Value] = field(default_factory=dict)  # what its subgraphs read
+    state: dict[str, Any] = field(default_factory=dict)  # kept from run to run
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *known: str) -> str:
+        """A string attribute. It is the first choice in the opsets that lack it."""
+        return one_of(self.get(name, known[0]), known, name)
+
+    def ints(self, value: Value | None, attribute: str = "") -> Shape:
+        """An input's integers, or none. Older opsets give them as `attribute` instead."""
+        if value is None:
+            return tuple(self.get(attribute, ()))
+        return tuple(np.asarray(value).reshape(-1).tolist())
+
+    def tensor(self, value: Value) -> Tensor:
+        return value if isinstance(value, Tensor) else fc.asarray(value, device=self.device)
+
+    def op(self, name: str, *operands: Any, **keywords: Any) -> Any:
+        """A catalogue op: on the device if any operand is there, else on the host."""
+        definition = CATALOGUE[name]
+        if not any(isinstance(x, Tensor) for x in operands):
+            return definition.evaluate(*operands, **keywords)[0]
+        pairs = list(zip(operands, definition.inputs, strict=False))
+        # A number takes its dtype from a tensor, so one of the same dtype must be there.
+        typed = {x.dtype for x, spec in pairs if isinstance(x, Tensor) and spec.scalar}
+        given = list(operands)
+        for i, (x, spec) in enumerate(pairs):
+            if isinstance(x, np.ndarray):
+                is_number = spec.scalar and x.ndim == 0 and x.dtype in typed
+                given[i] = x.item() if is_number else self.tensor(x)
+        return getattr(ops, name)(*given, **keywords)
+
+    def cast(self, x: Value, dtype: Any) -> Any:
+        return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
+
+    def widened(self, x: Value) -> Any:
+        return self.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
+
+    def checked(self, x: Value, valid: Value, check: Check) -> Any:
+        """The values of `x`, which can be read only if all of `valid` is true."""
+        if isinstance(valid, Tensor) and x.size:
+            index = self.cast(~ops.all(valid), dtypes.int32) * check.index
+            return ops.take(self.tensor(x)[None], index, axis=0)
+        if x.size and not np.all(valid):
+            raise OutOfRangeError(check.value)
+        return x
+
+    def arange(self, length: int, *, axes_after: int = 0) -> Tensor:
+        """int64 positions, shaped to broadcast against that many later axes."""
+        return fc.arange(length, device=self.device)[(..., *[None] * axes_after)]
+
+
+def namespace(x: Value) -> Any:
+    """The Array API functions for a value."""
+    return fc if isinstance(x, Tensor) else np
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidArgumentError(message)
+
+
+#: Takes the call and the node's inputs, absent ones as None. Returns a value, or a tuple of them.
+Lowering: TypeAlias = Callable[..., Any]
+
+
+class Operator:
+    """A lowering, whose annotations say where it wants each input.
+
+    A `Tensor` is uploaded if need be. A `HostArray` is read back if need be, and the trace is
+    specialised on its value. Anything else arrives as it is.
+    """
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
+        parameters = list(inspect.signature(lowering).parameters.values())[1:]
+        self._tensors, self.known = (
+            [i for i, p in enumerate(parameters) if p.annotation in (kind, kind | None)]
+            for kind in (Tensor, HostArray)
+        )
+
+    def __call__(self, call: Call, inputs: Sequence[Any]) -> Sequence[Value]:
+        given = list(inputs)
+        for positions, move in ((self.known, np.asarray), (self._tensors, call.tensor)):
+            for i in positions:
+                if i < len(given) and given[i] is not None:
+                    given[i] = move(given[i])
+        results = self._lowering(call, *given)
+        return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,131 @@
+"""Softmax and the norms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import framework_core as fc
+from device_sdk.host import UnsupportedError
+from device_sdk.host.views import normalize_axis
+from framework_core.array_api.statistics import widened
+from framework_core.core.tensor import Tensor, op
+from framework_core.onnx.context import Call, Lowering, require
+
+
+def _from_axis(x: Tensor, axis: int) -> Tensor:
+    """With all axes from `axis` on merged into one."""
+    axis = normalize_axis(axis, x.ndim)
+    return fc.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along the channels of x[batch, channels, ...]."""
+    return fc.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+
+
+def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    """ONNX wants a log probability near 0 to full relative precision, which the catalogue's op
+    does not promise. So one maximum's term of 1 is kept out of the sum, for log1p."""
+    over, wide = {"axes": axis, "keepdims": True}, widened(x)
+    shifted = wide - op.max(wide, **over)
+    peaks = fc.astype(shifted == 0, wide.dtype)
+    others = op.sum(op.exp(shifted) - peaks, **over) + (op.sum(peaks, **over) - 1)
+    return fc.astype(shifted - op.log1p(others), x.dtype, copy=False)
+
+
+def _hardmax(x: Tensor, *, axis: int) -> Tensor:
+    first = op.argmax(x, axis=axis, keepdims=True)
+    return op.scatter(fc.zeros_like(x), first, 1.0, axis=axis)
+
+
+def _along_axis(function: Callable[..., Tensor]) -> Lowering:
+    def run(call: Call, x: Tensor) -> Tensor:
+        if not x.size:
+            return x
+        if call.version >= 13:
+            return function(x, axis=call["axis"])
+        return fc.reshape(function(_from_axis(x, call["axis"]), axis=-1), x.shape)
+
+    return run
+
+
+def _layer(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+    rows, epsilon = _from_axis(x, call["axis"]), call["epsilon"]
+    if rows.shape == x.shape and all(t is None or t.ndim == 1 for t in (scale, bias)):
+        y = op.layer_norm(x, scale, bias, epsilon=epsilon)
+    else:
+        y = fc.reshape(op.layer_norm(widened(rows), epsilon=epsilon), x.shape) * scale
+        y = call.cast(y if bias is None else y + bias, x.dtype)
+    if call.output_count == 1:
+        return y
+    over = {"axes": tuple(range(rows.ndim - 1, x.ndim)), "keepdims": True}
+    wide = widened(x)
+    mean = op.mean(wide, **over)
+    inverse = op.rsqrt(op.mean(fc.square(wide - mean), **over) + epsilon)
+    return y, *(call.cast(t, call["stash_type"]) for t in (mean, inverse))
+
+
+def _grouped(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Instance norm has a group for each channel."""
+    require(x.ndim >= 2, "the input needs axes for the batch and the channels")
+    batch, channels = x.shape[:2]
+    groups = call.get("num_groups", channels)
+    require(groups > 0 and channels % groups == 0, f"{channels} channels make no {groups} groups")
+    rows = fc.reshape(x, (batch, groups, math.prod(x.shape[1:]) // groups))
+    y = op.layer_norm(rows, epsilon=call["epsilon"])
+    # Before opset 21, group norm has one scale and one bias for each group.
+    y = y if call.version == 18 else fc.reshape(y, x.shape)
+    return fc.reshape(y * per_channel(scale, y) + per_channel(bias, y), x.shape)
+
+
+def _batch(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Any:
+    images = x[:, None] if x.ndim == 1 else x
+    running: list[Tensor] = []
+    if call.get("training_mode"):
+        axes, kept = (0, *range(2, images.ndim)), call["momentum"]
+        current = [f(widened(images), axis=axes) for f in (fc.mean, fc.var)]
+        for old, new in zip((mean, var), current, strict=True):
+            running.append(call.cast(widened(old) * kept + new * (1 - kept), old.dtype))
+        mean, var = current
+    elif call.version < 14 and call.output_count > 1:
+        raise UnsupportedError("training is supported from opset 14 on")
+    y = op.batch_norm(images, mean, var, scale, bias, epsilon=call["epsilon"])
+    return call.cast(fc.reshape(y, x.shape), x.dtype), *running
+
+
+def _local_response(call: Call, x: Tensor) -> Any:
+    """The mean over neighbouring channels is a pooling, with the channels as an image's rows."""
+    size, wide = call["size"], widened(x)
+    squares = _from_axis((wide * wide)[..., None], 2)[:, None]
+    padding = ((size - 1) // 2, 0, size // 2, 0)
+    means = op.avg_pool2d(squares, kernel_size=(size, 1), stride=1, padding=padding)
+    base = fc.reshape(means, x.shape) * call["alpha"] + call["bias"]
+    return call.cast(wide / base ** call["beta"], x.dtype)
+
+
+def _mean_variance(call: Call, x: Tensor) -> Any:
+    """The standard's function subtracts the mean's square from the mean square, which cancels."""
+    over, wide = {"axes": call["axes"], "keepdims": True}, widened(x)
+    centred = wide - op.mean(wide, **over)
+    return call.cast(centred / (op.sqrt(op.mean(centred * centred, **over)) + 1e-9), x.dtype)
+
+
+def _lp(call: Call, x: Tensor) -> Any:
+    require(call["p"] in (1, 2), "p must be 1 or 2")
+    over, wide = {"axes": call["axis"], "keepdims": True}, widened(x)
+    norm = op.sum(abs(wide), **over) if call["p"] == 1 else op.sqrt(op.sum(wide * wide, **over))
+    return call.cast(op.where(norm == 0, 0.0, wide / norm), x.dtype)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "BatchNormalization": _batch,
+    "GroupNormalization": _grouped,
+    "Hardmax": _along_axis(_hardmax),
+    "InstanceNormalization": _grouped,
+    "LRN": _local_response,
+    "LayerNormalization": _layer,
+    "LogSoftmax": _along_axis(_log_softmax),
+    "LpNormalization": _lp,
+    "MeanVarianceNormalization": _mean_variance,
+    "Softmax": _along_axis(op.softmax),
+}

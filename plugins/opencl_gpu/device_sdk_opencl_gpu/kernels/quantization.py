@@ -1,0 +1,60 @@
+"""Between floats and integers: quantization.cl, with bytes.cl."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from device_sdk.plugin import Call, Executable, Tensor
+from device_sdk_opencl_gpu.kernels import sources, steps, teams
+from device_sdk_opencl_gpu.kernels.space import Space, axes_of, broadcast, simplify
+from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, Step
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+
+FLOAT32 = np.dtype(np.float32)
+_SOURCE = sources.Source(("teams.cl", "bytes.cl", "quantization.cl"), teams.CONSTANTS)
+
+
+def flip(tensor: Tensor) -> int:
+    """How bytes.cl is told the signedness."""
+    return 128 if tensor.dtype == np.int8 else 0
+
+
+def _conversion(
+    device: OpenCLDevice, program: Program, name: str, out: Tensor, x: Tensor,
+    operands: Sequence[int], parameters: Sequence[Tensor | None] = (),
+) -> Step:  # fmt: skip
+    """`parameters` are the scale and the zero point, laid out as `x`, where they are not 0-d."""
+    space = Space(simplify(axes_of(x.shape, out, x, *parameters)), program.width)
+    plan = [*space.fields(), flip(out) | flip(x), x.dtype == np.int32]
+    return steps.independent(device, program, name, space.runs, operands, plan)
+
+
+def _convert(device: OpenCLDevice, call: Call) -> Executable:
+    (x,), axis = steps.required(call, 1), call.attributes["axis"]
+    program = sources.program(device, _SOURCE, FLOAT32, call)
+    parameters = [broadcast(p, x.shape, axis) if p and p.shape else None for p in call.inputs[1:]]
+    operands = (OUT, 0, 1, 2 if call.inputs[2] else ABSENT)
+    name, out = steps.op_name(call), call.outputs[0]
+    step = _conversion(device, program, name, out, x, operands, parameters)
+    return steps.executable(device, call, [step])
+
+
+def _dynamic_quantize(device: OpenCLDevice, call: Call) -> Executable:
+    (x,), scale, zero = steps.required(call, 1), OUT - 1, OUT - 2
+    program = sources.program(device, _SOURCE, FLOAT32, call)
+    walked = x if x.size else dataclasses.replace(x, shape=(0,), strides=(1,))
+    axes = axes_of(walked.shape, walked)
+    formed = teams.form(device, program, axes, range(len(axes)), width=program.width)
+    room = teams.workspace_size(teams.split(device, formed), program)
+    made = teams.passes(device, program, "choose_scale", formed, (0, scale, zero), [room // 2])
+    if x.size:
+        operands = (OUT, 0, scale, zero)
+        made.append(_conversion(device, program, "quantize", call.outputs[0], x, operands))
+    return steps.executable(device, call, made, room)
+
+
+KERNELS = [
+    *steps.kernels(["quantize", "dequantize"], _convert),
+    *steps.kernels(["dynamic_quantize"], _dynamic_quantize),
+]
