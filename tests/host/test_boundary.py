@@ -44,5 +44,5 @@ def test_the_framework_uses_only_documented_members_of_the_sdks_objects():
     nodes = (node for tree in trees("framework_core") for node in ast.walk(tree))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     theirs = private_members("device_sdk") - private_members("framework_core")
-    assert {"_plugin", "_view"} <= theirs
+    assert {"_plugin", "_layout"} <= theirs
     assert used & theirs - DOCUMENTED == set()
