@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from device_sdk.host import DType, DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.interception import EVERY_OP, intercepting
 from framework_core.autograd import record
-from framework_core.autograd.formula import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import Scaling
 from framework_core.graph.numbers import changing, per_call

@@ -10,8 +10,8 @@ from framework_core import random
 from framework_core.array_api.manipulation import broadcast_to
 from framework_core.array_api.statistics import narrowed
 from framework_core.autograd import no_grad
-from framework_core.autograd.formula import reshaped, widened
 from framework_core.core.arguments import checked
+from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor, op, ops
 
 __all__ = [

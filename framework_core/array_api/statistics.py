@@ -12,9 +12,8 @@ from framework_core.array_api.creation import full
 from framework_core.array_api.data_types import default_dtype
 from framework_core.array_api.elementwise import imag, real
 from framework_core.array_api.manipulation import along, broadcast_to, concat, reshape
-from framework_core.autograd.formula import Rule
-from framework_core.autograd.steps import as_one_step, unrecorded
 from framework_core.core.arguments import Axes, checked
+from framework_core.core.formula import Rule, as_one_step, unrecorded
 from framework_core.core.tensor import Tensor, op
 
 

@@ -13,8 +13,7 @@ from device_sdk.host import Layout, Shape, dtypes, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
 from device_sdk.host.ops import block_rows, default_scale
 from framework_core import random
-from framework_core.autograd.formula import Rule, reshaped, sum_to, widened, zeros
-from framework_core.autograd.steps import as_one_step
+from framework_core.core.formula import Rule, as_one_step, reshaped, sum_to, widened, zeros
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from device_sdk.host import Layout, UnsupportedError, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, current_tracer, intercepting
 from framework_core.array_api.manipulation import permute_dims
-from framework_core.autograd.formula import reshaped, sum_to, zeros
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node, Window
+from framework_core.core.formula import reshaped, sum_to, zeros
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import Leaf, Scaling
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from device_sdk.host import Layout, UnsupportedError, transfer, views
-from framework_core.autograd.formula import Rule
 from framework_core.autograd.saved import Saved
+from framework_core.core.formula import Rule
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 
@@ -105,8 +105,8 @@ class Node:
         raise NotImplementedError
 
 
-class Call(Node):
-    """One op. `saved` has the tensors that its rule needs, if any."""
+class RuleNode(Node):
+    """One op, or one step of several. `saved` has the tensors that its rule needs, if any."""
 
     __slots__ = ("edges", "rule", "saved", "values")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from device_sdk.host import Layout
 from framework_core.autograd import attention
-from framework_core.autograd.formula import Formula, Rule, reshaped, widened
+from framework_core.core.formula import Formula, Rule, reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

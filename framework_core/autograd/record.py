@@ -1,14 +1,14 @@
 """The interceptor: it records ops on tracked tensors, after this thread's `mode` has seen them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from device_sdk.host import Array, InvalidArgumentError, UnsupportedError, dtypes, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, set_interceptor
 from framework_core.autograd import custom, rules
-from framework_core.autograd.formula import arguments
-from framework_core.autograd.graph import Call, Edge, Write, base_of
+from framework_core.autograd.graph import Edge, RuleNode, Write, base_of
+from framework_core.core import formula
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 
@@ -39,7 +39,7 @@ def _edges(name: str, operands: Sequence[Any]) -> dict[int, Edge]:
 
 def _call(
     name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Tensor | None
-) -> tuple[Any, Call | None]:
+) -> tuple[Any, RuleNode | None]:
     """Runs an op. There is no node if its result is constant in every tracked operand."""
     edges = {} if name in rules.CONSTANT else _edges(name, operands)
     if not edges:
@@ -47,7 +47,7 @@ def _call(
     rule = rules.find(name, keywords)
     edges = {position: edge for position, edge in edges.items() if rule.partials[position]}
     needs = rule.needs(tuple(edges))
-    values, saved = arguments(name, operands, keywords, needs)
+    values, saved = rules.arguments(name, operands, keywords, needs)
     if out is not None:
         # The write is about to count against every tensor in the same memory.
         saved = {key: ops.copy(x) if x._relation(base_of(out)) else x for key, x in saved.items()}
@@ -58,7 +58,7 @@ def _call(
         return result, None
     if "out" in needs:
         saved["out"] = result if out is None else ops.copy(result)
-    return result, Call(name, result, rule, edges, values, saved)
+    return result, RuleNode(name, result, rule, edges, values, saved)
 
 
 def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -114,6 +114,16 @@ def _written(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: 
         base._tracker = Write(name, out, old, Edge(node, None) if node else None)
 
 
+def _step(
+    name: str, rule: formula.Rule, result: Tensor, operands: Mapping[str, Any], values: Any
+) -> RuleNode:
+    given = list(operands.values())
+    layouts = [None if x is None else x._layout for x in given]
+    values = values | dict.fromkeys(operands) | {"layouts": layouts}
+    saved = {key: x for key, x in operands.items() if x is not None}
+    return RuleNode(name, result, rule, _edges(name, given), values, saved)
+
+
 def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], flags: int) -> Any:
     run = _recorded if flags & RECORDING else _plain
     mode = thread.mode if flags & EVERY_OP else None
@@ -121,3 +131,4 @@ def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], f
 
 
 set_interceptor(_intercept)
+formula.record_step = _step

@@ -3,17 +3,19 @@
 Where a function has a kink, the choice is PyTorch's: ties share the gradient evenly.
 """
 
+import functools
+import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from device_sdk.host import Shape, UnsupportedError, views
-from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
+from device_sdk.host import Array, Shape, UnsupportedError, views
+from device_sdk.host.ops import CATALOGUE
 from device_sdk.host.views import with_extent
 from framework_core.array_api.long_products import product_gradient
 from framework_core.array_api.manipulation import broadcast_to
 from framework_core.autograd import layer_rules
-from framework_core.autograd.formula import Rule, arguments, reshaped, zeros
+from framework_core.core.formula import Rule, reshaped, unrecorded, zeros
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 
@@ -207,6 +209,30 @@ def find(name: str, keywords: Mapping[str, Any]) -> Rule:
     return entry if isinstance(entry, Rule) else entry(keywords)
 
 
+@functools.cache
+def _interface(name: str) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """An op's operand names, and the defaults of its keywords."""
+    op = CATALOGUE[name]
+    parameters = inspect.signature(op.rule).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    operands = tuple(spec.name for spec in op.inputs)
+    return operands, defaults | dict.fromkeys(operands)
+
+
+def arguments(
+    name: str, operands: Sequence[Any], keywords: Mapping[str, Any], needs: Container[str]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What formulas may read of a call: all that holds no memory, and the tensors in `needs`."""
+    names, defaults = _interface(name)
+    layouts = [x._layout if isinstance(x, Array) else None for x in operands]
+    values = {**defaults, **keywords, "layouts": layouts}
+    tensors: dict[str, Any] = {}
+    for key, x in zip(names, operands, strict=False):
+        if key in needs:
+            (tensors if isinstance(x, Array) else values)[key] = x
+    return values, tensors
+
+
 def gradients(
     name: str, grad: Tensor, operands: Sequence[Any], keywords: Mapping[str, Any],
     result: Tensor | None, wanted: Sequence[int],
@@ -218,5 +244,5 @@ def gradients(
     """
     rule = find(name, keywords)
     values, tensors = arguments(name, operands, keywords, rule.needs(tuple(wanted)))
-    with intercepting(RECORDING | EVERY_OP, 0):
+    with unrecorded():
         return rule.apply({**values, **tensors, "g": grad, "out": result}, wanted)

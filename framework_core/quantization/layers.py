@@ -12,8 +12,8 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes
 from framework_core import functional, nn
-from framework_core.autograd.formula import widened
 from framework_core.core.arguments import checked, require_tensor
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.quantization import qparams
 from framework_core.quantization.observer import Observer

@@ -10,7 +10,7 @@ import numpy as np
 from device_sdk import host
 from device_sdk.host import Device, DType, Layout, Shape, dtypes
 from device_sdk.host.bridging import foreign_fallback
-from framework_core.autograd.formula import reshaped
+from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
 
 #: Paddle's error codes, from which it makes the built-in exception of the same meaning.

@@ -7,7 +7,7 @@ import math
 from device_sdk.host import Layout, Shape
 from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import permute_dims
-from framework_core.autograd.formula import reshaped
+from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding.geometry import (
     TERMS,

@@ -8,9 +8,9 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import Device, DType, InvalidArgumentError, dtypes
 from framework_core import random
-from framework_core.autograd.formula import widened
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
 from framework_core.bridges.paddle.kernels.table import Ints, add, cast, filled, number, row
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

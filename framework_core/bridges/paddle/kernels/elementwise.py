@@ -9,7 +9,6 @@ import numpy as np
 
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
-from framework_core.autograd.formula import sum_to
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked
 from framework_core.bridges.paddle.kernels.table import (
     Function,
@@ -21,6 +20,7 @@ from framework_core.bridges.paddle.kernels.table import (
     number,
     row,
 )
+from framework_core.core.formula import sum_to
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

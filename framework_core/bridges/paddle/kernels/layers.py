@@ -3,7 +3,6 @@
 from typing import Any
 
 from device_sdk.host import dtypes
-from framework_core.autograd.formula import reshaped, sum_to, widened
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
 from framework_core.bridges.paddle.kernels.table import (
     Function,
@@ -15,6 +14,7 @@ from framework_core.bridges.paddle.kernels.table import (
     row,
     unwrapped,
 )
+from framework_core.core.formula import reshaped, sum_to, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

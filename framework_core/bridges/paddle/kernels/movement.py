@@ -8,7 +8,6 @@ import numpy as np
 
 import framework_core as fc
 from device_sdk.host import dtypes
-from framework_core.autograd.formula import reshaped, sum_to
 from framework_core.bridges.paddle.kernels.table import (
     Ints,
     Outs,
@@ -19,6 +18,7 @@ from framework_core.bridges.paddle.kernels.table import (
     number,
     row,
 )
+from framework_core.core.formula import reshaped, sum_to
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from framework_core.array_api.manipulation import moveaxis
-from framework_core.autograd.formula import reshaped, widened
 from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, filled, row
+from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from framework_core.autograd.formula import reshaped, widened
 from framework_core.bridges.paddle.kernels.table import cast, row
+from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

@@ -6,7 +6,6 @@ from typing import Any
 import framework_core as fc
 from device_sdk.host import DType, InvalidArgumentError, dtypes
 from framework_core.array_api.statistics import product
-from framework_core.autograd.formula import reshaped
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Ints,
@@ -18,6 +17,7 @@ from framework_core.bridges.paddle.kernels.table import (
     filled,
     row,
 )
+from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from device_sdk.host import DType, Layout, dtypes
 from framework_core.autograd import rules
-from framework_core.autograd.formula import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 

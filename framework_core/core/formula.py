@@ -1,4 +1,4 @@
-"""What a gradient rule is made of.
+"""What a gradient rule is made of, and how several ops become one step that has such a rule.
 
 A rule has one formula for each operand of its op. A formula's parameter names say what it needs,
 and only that is saved for it: `g` (the result's gradient), `out` (the result), an operand or a
@@ -9,12 +9,12 @@ then computed once.
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from device_sdk.host import Array, Layout, Shape, dtypes
-from device_sdk.host.ops import CATALOGUE
-from framework_core.array_api.manipulation import reshape
+from device_sdk.host import Array, Layout, Shape, dtypes, views
+from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, interception_flags
 from framework_core.core.tensor import Tensor, ops
 
 Formula = Callable[..., Any]
@@ -67,34 +67,32 @@ class Rule:
             assert formula is not None
             x = self._evaluate(formula, values)
             if x.dtype != layout.dtype:
-                x = ops.cast(x if x.shape == layout.shape else sum_to(widened(x), layout.shape),
-                             dtype=layout.dtype)  # fmt: skip
+                x = x if x.shape == layout.shape else sum_to(widened(x), layout.shape)
+                x = ops.cast(x, dtype=layout.dtype)
             results.append(sum_to(x, layout.shape))
         return results
 
 
-@functools.cache
-def _interface(name: str) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """An op's operand names, and the defaults of its keywords."""
-    op = CATALOGUE[name]
-    parameters = inspect.signature(op.rule).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    operands = tuple(spec.name for spec in op.inputs)
-    return operands, defaults | dict.fromkeys(operands)
+#: Makes the node of a step. Autograd sets it, and is loaded before any tensor is tracked.
+record_step: Any = None
 
 
-def arguments(
-    name: str, operands: Sequence[Any], keywords: Mapping[str, Any], needs: Container[str]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """What formulas may read of a call: all that holds no memory, and the tensors in `needs`."""
-    names, defaults = _interface(name)
-    layouts = [x._layout if isinstance(x, Array) else None for x in operands]
-    values = {**defaults, **keywords, "layouts": layouts}
-    tensors: dict[str, Any] = {}
-    for key, x in zip(names, operands, strict=False):
-        if key in needs:
-            (tensors if isinstance(x, Array) else values)[key] = x
-    return values, tensors
+def unrecorded() -> AbstractContextManager[Any]:
+    """For ops that neither autograd nor autocast may see."""
+    return intercepting(RECORDING | EVERY_OP, 0)
+
+
+def as_one_step(
+    name: str, rule: Rule, result: Tensor, operands: Mapping[str, Tensor | None], **values: Any
+) -> Tensor:
+    """Gives `result`, a new tensor that unrecorded ops made, a gradient rule of its own.
+
+    The rule's formulas can read `operands` and `values`.
+    """
+    is_tracked = any(x is not None and x.requires_grad for x in operands.values())
+    if is_tracked and interception_flags() & RECORDING:
+        result._tracker = record_step(name, rule, result, operands, values)
+    return result
 
 
 def widened(x: Any) -> Any:
@@ -111,7 +109,11 @@ def zeros(shape: Shape, like: Tensor) -> Tensor:
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`reshape` for a shape that is known to fit, without the cost of checking it."""
-    return x._view(Layout(x.dtype, shape)) if x._layout.contiguous else reshape(x, shape)
+    if not x._layout.contiguous:
+        if layout := views.reshape(x._layout, shape):
+            return x._view(layout)
+        x = ops.copy(x)
+    return x._view(Layout(x.dtype, shape))
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
