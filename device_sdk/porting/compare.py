@@ -21,6 +21,7 @@ from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.dtypes import HostArray
 from device_sdk.porting.tool import Tool
 from device_sdk.runtime import origins, transfer
+from device_sdk.runtime.discovery import registry
 
 
 class _Thread(threading.local):
@@ -59,7 +60,6 @@ class Comparison(Tool):
     def __init__(self, devices: Sequence[str | Device], folder: Path | None) -> None:
         super().__init__(devices)
         self._folder = folder
-        self._target = ""  # how `check` finds the device, if not by its name
         #: How many launches were within their bounds.
         self.checked = 0
 
@@ -137,13 +137,7 @@ class Comparison(Tool):
         if self._folder is not None:
             try:
                 replay.save(path := _claim_path(self._folder, op), calls, inputs)
-                command = (
-                    "device-sdk",
-                    "check",
-                    self._target or str(device),
-                    "--replay",
-                    str(path),
-                )
+                command = ["device-sdk", "check", registry.target_of(device), "--replay", str(path)]
                 lines.append(f"To replay it: {shlex.join(command)}")
             except (OSError, Error) as error:
                 if path is not None:

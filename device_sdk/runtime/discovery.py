@@ -280,6 +280,11 @@ class Registry:
         self.configure(name, settings)
         return self.find(name).require(), index or 0
 
+    def target_of(self, device: Device) -> str:
+        """How a command names the device: by its plugin's file, if it is the first of one."""
+        origins = (s.origin for s in self.sources() if s.plugin is device._plugin)
+        return next((x for x in origins if Path(x).is_absolute() and not device.index), str(device))
+
 
 registry = Registry()
 os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))

@@ -66,7 +66,6 @@ def run(
             return {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
 
     comparison = tools.compare(device)
-    comparison._target = target or ""
     try:
         with comparison if compare else contextlib.nullcontext():
             results = once()
