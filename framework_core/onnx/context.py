@@ -54,7 +54,7 @@ def leave_trace() -> None:
 
 
 @dataclass(frozen=True)
-class Call:
+class Context:
     """One node. Its attributes include the defaults of the operator's schema."""
 
     device: Device
@@ -128,7 +128,7 @@ def require(condition: object, message: str) -> None:
         raise InvalidArgumentError(message)
 
 
-#: Takes the call and the node's inputs, absent ones as None. Returns a value, or a tuple of them.
+#: Takes a context and the node's inputs, absent ones as None. Returns a value, or a tuple of them.
 Lowering: TypeAlias = Callable[..., Any]
 
 
@@ -147,11 +147,11 @@ class Operator:
             for kind in (Tensor, HostArray)
         )
 
-    def __call__(self, call: Call, inputs: Sequence[Any]) -> Sequence[Value]:
+    def __call__(self, ctx: Context, inputs: Sequence[Any]) -> Sequence[Value]:
         given = list(inputs)
-        for positions, move in ((self.known, np.asarray), (self._tensors, call.tensor)):
+        for positions, move in ((self.known, np.asarray), (self._tensors, ctx.tensor)):
             for i in positions:
                 if i < len(given) and given[i] is not None:
                     given[i] = move(given[i])
-        results = self._lowering(call, *given)
+        results = self._lowering(ctx, *given)
         return results if isinstance(results, tuple) else (results,)

@@ -19,7 +19,7 @@ from framework_core.core.tensor import Tensor, op
 from framework_core.graph import Static, located
 from framework_core.onnx.context import (
     HOST_LIMIT,
-    Call,
+    Context,
     Operator,
     Value,
     node_by_node,
@@ -70,7 +70,7 @@ def labelled(label: str) -> Iterator[None]:
 class Node:
     label: str
     operator: Operator
-    call: Call
+    ctx: Context
     inputs: Sequence[int]
     outputs: Sequence[int]
     last_uses: list[int] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Node:
     @functools.cached_property
     def captures(self) -> list[int]:
         """What its subgraphs read from outside themselves."""
-        graphs = (a for a in self.call.attributes.values() if isinstance(a, Graph))
+        graphs = (a for a in self.ctx.attributes.values() if isinstance(a, Graph))
         return sorted({slot for graph in graphs for slot in graph.captures})
 
 
@@ -149,23 +149,23 @@ class Graph:
         step(node, self.constants, values)
         # These depend on data, so neither a value nor an alignment may specialise the next segment.
         for slot in values.keys() & node.outputs:
-            x = node.call.tensor(values[slot])
+            x = node.ctx.tensor(values[slot])
             values[slot] = op.copy(x) if x._offset else x
         return True
 
 
 def step(node: Node, constants: Mapping[int, Value], values: Values, *, keep: bool = False) -> None:
     """Runs one node, and drops what no other reads. If it fails, `values` is as it was."""
-    call = node.call
+    ctx = node.ctx
     if node.captures:
-        call = replace(call, outer={slot: values[slot] for slot in node.captures if slot in values})
+        ctx = replace(ctx, outer={slot: values[slot] for slot in node.captures if slot in values})
     inputs = [values[slot] if slot in values else constants.get(slot) for slot in node.inputs]
     with labelled(node.label), located(node.label):
-        results: Any = node.operator(call, inputs)
+        results: Any = node.operator(ctx, inputs)
         require(len(results) >= len(node.outputs), "it has too many outputs")
         for slot, x in zip(node.outputs, results, strict=False):
             x = x if isinstance(x, Tensor) else np.asarray(x)
-            values[slot] = call.tensor(x) if x.size > HOST_LIMIT else x
+            values[slot] = ctx.tensor(x) if x.size > HOST_LIMIT else x
     for slot in () if keep else node.last_uses:
         values.pop(slot, None)
 

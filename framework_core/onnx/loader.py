@@ -20,7 +20,7 @@ from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, tran
 from device_sdk.host.arguments import suggestion
 from framework_core.core.tensor import Tensor
 from framework_core.onnx import library, reader
-from framework_core.onnx.context import HOST_LIMIT, Call, Operator, Value, require
+from framework_core.onnx.context import HOST_LIMIT, Context, Operator, Value, require
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
 from framework_core.onnx.operators import OPERATORS, WIDEN
 
@@ -165,8 +165,8 @@ class Loader:
         """As `_node`, between casts that do nothing unless there is a half type."""
 
         def cast(operator: Operator, *operands: int) -> int:
-            call, slot = Call(self._device, 1, {}, 1), next(self._slots)
-            nodes.append(Node(scope.label, operator, call, operands, [slot]))
+            ctx, slot = Context(self._device, 1, {}, 1), next(self._slots)
+            nodes.append(Node(scope.label, operator, ctx, operands, [slot]))
             return slot
 
         outputs = self._node(proto, [x and cast(WIDEN, x) for x in inputs], scope, nodes)
@@ -205,11 +205,11 @@ class Loader:
             }
             operator = OPERATORS[name]
         wanted = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
-        call = Call(self._device, schema.since_version, attributes, wanted)
+        ctx = Context(self._device, schema.since_version, attributes, wanted)
         if name in ("Split", "Scan", "Loop", "If"):  # whose unnamed outputs count too
-            call = replace(call, output_count=len(proto.output))
+            ctx = replace(ctx, output_count=len(proto.output))
         outputs = [next(self._slots) for _ in proto.output]
-        nodes.append(Node(scope.label, operator, call, inputs, outputs[: call.output_count]))
+        nodes.append(Node(scope.label, operator, ctx, inputs, outputs[: ctx.output_count]))
         return outputs
 
     def _once(
@@ -278,7 +278,7 @@ class Loader:
             body = library.typed_body(node, schema, opsets.get(schema.domain, 0), types)
             return loader._function(body, node, opsets)
 
-        def run(call: Call, *given: Value | None) -> tuple[Value, ...]:
+        def run(ctx: Context, *given: Value | None) -> tuple[Value, ...]:
             graph = expanded(*(None if x is None else (x.dtype, x.shape) for x in given))
             return tuple(graph({}, *(x for x in given if x is not None)))
 

@@ -16,7 +16,7 @@ import numpy as np
 from device_sdk.host import dtypes
 from framework_core.core.tensor import Tensor
 from framework_core.graph.template import Point, UnprovenError
-from framework_core.onnx.context import Call, Operator, Value
+from framework_core.onnx.context import Context, Operator, Value
 from framework_core.onnx.polynomials import Integer, Polynomial, at, is_within, quotient
 
 Extents: TypeAlias = tuple[Integer, ...]
@@ -48,7 +48,7 @@ class Site(NamedTuple):
     """A node, at a point."""
 
     operator: Operator
-    call: Call
+    ctx: Context
     outputs: Sequence[Value]
     point: Point
     conditions: set[Polynomial]  # none of which may be negative
@@ -64,7 +64,7 @@ class Site(NamedTuple):
         return self.at_least(x, y) and self.at_least(y, x)
 
     def integers(self, x: Operand | None, attribute: str = "") -> list[Any]:
-        return list(self.call.get(attribute, ()) if x is None else x.elements.flat)
+        return list(self.ctx.get(attribute, ()) if x is None else x.elements.flat)
 
     def fixed(self, x: Operand | None, attribute: str = "") -> list[int]:
         listed = self.integers(x, attribute)
@@ -113,7 +113,7 @@ def _with_literal(site: Site, *operands: Operand) -> Extents:
 
 def _alike(site: Site, x: Operand, *parameters: Operand | None) -> Extents:
     _static(*parameters)
-    need(not site.call.get("block_size"), "it works in blocks")
+    need(not site.ctx.get("block_size"), "it works in blocks")
     return x.shape
 
 
@@ -131,19 +131,19 @@ def _matmul(site: Site, a: Operand, b: Operand, *parameters: Operand | None) -> 
 
 
 def _gemm(site: Site, a: Operand, b: Operand, c: Operand | None = None) -> Extents:
-    a = a._replace(shape=a.shape[::-1]) if site.call["transA"] else a
-    b = b._replace(shape=b.shape[::-1]) if site.call["transB"] else b
+    a = a._replace(shape=a.shape[::-1]) if site.ctx["transA"] else a
+    b = b._replace(shape=b.shape[::-1]) if site.ctx["transB"] else b
     return _broadcast(_matmul(site, a, b), c.shape if c else ())
 
 
 def _reduced(site: Site, x: Operand, axes: Sequence[int]) -> Extents:
     gone = {axis % len(x.shape) for axis in axes}
-    kept = (a for a in range(len(x.shape)) if a not in gone or site.call.get("keepdims"))
+    kept = (a for a in range(len(x.shape)) if a not in gone or site.ctx.get("keepdims"))
     return tuple(1 if a in gone else x.shape[a] for a in kept)
 
 
 def _reduction(site: Site, x: Operand, axes: Operand | None = None) -> Extents:
-    every = range(0 if site.call.get("noop_with_empty_axes") else len(x.shape))
+    every = range(0 if site.ctx.get("noop_with_empty_axes") else len(x.shape))
     return _reduced(site, x, site.fixed(axes, "axes") or every)
 
 
@@ -158,7 +158,7 @@ def _reshape(site: Site, x: Operand, shape: Operand) -> Extents:
     extents = site.integers(shape)
     for axis, n in enumerate(extents):
         need(type(n) is int or site.at_least(n, 1), "a computed extent is 0 or -1")
-        if n == 0 and not site.call.get("allowzero"):
+        if n == 0 and not site.ctx.get("allowzero"):
             extents[axis] = x.shape[axis]
     rest = quotient(_size(x.shape), _size(n for n in extents if n != -1) or 1)
     need(-1 in extents or rest == 1, "sizes are equal only by chance")
@@ -171,11 +171,11 @@ def _size(shape: Any) -> Integer:
 
 
 def _flatten(site: Site, x: Operand) -> Extents:
-    return _size(x.shape[: site.call["axis"]]), _size(x.shape[site.call["axis"] :])
+    return _size(x.shape[: site.ctx["axis"]]), _size(x.shape[site.ctx["axis"] :])
 
 
 def _transpose(site: Site, x: Operand) -> Extents:
-    return tuple(x.shape[a] for a in site.call.get("perm") or range(len(x.shape))[::-1])
+    return tuple(x.shape[a] for a in site.ctx.get("perm") or range(len(x.shape))[::-1])
 
 
 def _squeeze(site: Site, x: Operand, axes: Operand | None = None) -> Extents:
@@ -190,13 +190,13 @@ def _unsqueeze(site: Site, x: Operand, axes: Operand | None = None) -> Extents:
 
 
 def _concat(site: Site, *operands: Operand) -> Extents:
-    axis = site.call["axis"]
+    axis = site.ctx["axis"]
     need(len({_replaced(x.shape, axis) for x in operands}) == 1, "extents are equal only by chance")
     return _replaced(operands[0].shape, axis, sum(x.shape[axis] for x in operands))
 
 
 def _split(site: Site, x: Operand, split: Operand | None = None) -> list[Extents]:
-    axis, count = site.call["axis"], site.call.output_count
+    axis, count = site.ctx["axis"], site.ctx.output_count
     sizes = site.integers(split, "split") or [quotient(x.shape[axis], count)] * count
     need(sum(sizes) == x.shape[axis], "extents are equal only by chance")
     _part(x, axis, *sizes)
@@ -226,12 +226,12 @@ def _slice(site: Site, x: Operand, *operands: Operand | None) -> Extents:
 
 
 def _gather(site: Site, x: Operand, indices: Operand) -> Extents:
-    n = x.shape[site.call["axis"]]
+    n = x.shape[site.ctx["axis"]]
     if isinstance(indices.value, np.ndarray):  # which the trace has checked
         for index in site.integers(indices):
             site.at_least(n, index + 1 if site.at_least(index, 0) else index * -1)
-            _part(x, site.call["axis"], index)
-    return _replaced(x.shape, site.call["axis"], *indices.shape)
+            _part(x, site.ctx["axis"], index)
+    return _replaced(x.shape, site.ctx["axis"], *indices.shape)
 
 
 def _range(site: Site, *operands: Operand) -> Extents:
@@ -267,7 +267,7 @@ SHAPES: dict[str, Rule] = {
     **dict.fromkeys(_ALIKE.split(), _alike),
     **dict.fromkeys(_BY_BATCH.split(), _by_batch),
     **{f"Reduce{name}": _reduction for name in _REDUCTIONS.split()},
-    **dict.fromkeys(("ArgMax", "ArgMin"), lambda site, x: _reduced(site, x, [site.call["axis"]])),
+    **dict.fromkeys(("ArgMax", "ArgMin"), lambda site, x: _reduced(site, x, [site.ctx["axis"]])),
     **dict.fromkeys(("MatMul", "MatMulInteger"), _matmul),
     "CastLike": lambda site, x, like: x.shape,
     "Concat": _concat,
@@ -319,13 +319,13 @@ def _moved(data: slice) -> Rule:
             else:
                 site.fixed(x)
                 given.append(x and x.value)
-        return np.array(pool, object)[site.operator(site.call, given)[0]]
+        return np.array(pool, object)[site.operator(site.ctx, given)[0]]
 
     return rule
 
 
 def _cast(site: Site, x: Operand) -> Elements:
-    need(site.call["to"] in dtypes.INTEGERS, "an extent becomes a float or a bool")
+    need(site.ctx["to"] in dtypes.INTEGERS, "an extent becomes a float or a bool")
     return x.elements
 
 
@@ -355,7 +355,7 @@ ELEMENTS: dict[str, Rule] = {
     "Mul": _each(lambda site, a, b: a * b),
     "Neg": lambda site, x: x.elements * -1,
     "ReduceProd": _product,
-    "Shape": lambda site, x: x.shape[site.call.get("start") : site.call.get("end")],
+    "Shape": lambda site, x: x.shape[site.ctx.get("start") : site.ctx.get("end")],
     "Size": lambda site, x: _size(x.shape),
     "Sub": _each(lambda site, a, b: a - b),
     "Where": _moved(slice(1, None)),

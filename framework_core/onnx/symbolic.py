@@ -47,7 +47,7 @@ def trace(model: Graph, device: Device, inputs: Inputs, point: Point) -> ir.Grap
         for x in fakes.values():
             tracer.contents(tracer.buffer(x))
         outputs = model.run({**fakes})
-        graph.outputs = [tracer.read(model.nodes[0].call.tensor(x)) for x in outputs]
+        graph.outputs = [tracer.read(model.nodes[0].ctx.tensor(x)) for x in outputs]
     need(len(graph.inputs) == len(inputs), "the model has state")
     return graph
 
@@ -89,7 +89,7 @@ class Proof:
             for slot, x in zip(node.inputs, given, strict=True)
         ]
         kind, outputs = _KINDS.get(node.operator, ""), [values[slot] for slot in node.outputs]
-        site = Site(node.operator, node.call, outputs, self._point, self.conditions)
+        site = Site(node.operator, node.ctx, outputs, self._point, self.conditions)
         if isinstance(outputs[0], np.ndarray):
             need(kind in rules.ELEMENTS, f"{node.label} has no rule")
             formulas = np.array(rules.ELEMENTS[kind](site, *operands), object)

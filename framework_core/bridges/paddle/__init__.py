@@ -34,7 +34,7 @@ _TESTED = ("3.3",)
 _TAKEN = ("cpu", "gpu", "xpu", "ipu", "cuda", "dcu")
 _ROOT = "CUSTOM_DEVICE_ROOT"
 
-_state = SimpleNamespace(plugin=None, shim=None, rows=())
+_state = SimpleNamespace(plugin=None, shim=None, lowerings=())
 
 
 def register(name: str | os.PathLike[str] | Device, /) -> str:
@@ -68,7 +68,7 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
     paddle.set_device("cpu")  # until the kernels are there
     shim = ctypes.PyDLL(str(library))
     atexit.register(shim.dsdk_paddle_close)
-    _state.rows = _add_kernels(shim, plugin)
+    _state.lowerings = _add_kernels(shim, plugin)
     _state.plugin, _state.shim = plugin, shim
     skip_package("paddle")
     paddle.set_device(f"{plugin.name}:{index}")
@@ -79,7 +79,7 @@ def kernel_counts() -> dict[str, int]:
     """Each Paddle kernel that is lowered to catalogue ops, and how often it has run so."""
     if _state.shim is None:
         raise UnsupportedError("no plugin is registered with Paddle")
-    counts = Counter(dict.fromkeys(_state.rows, 0))
+    counts = Counter(dict.fromkeys(_state.lowerings, 0))
     for name, count in _state.shim.dsdk_paddle_counts():
         counts[name] += count
     return dict(counts)
@@ -140,19 +140,19 @@ def _add_kernels(shim: ctypes.PyDLL, plugin: Backend) -> list[str]:
 
     for function in ("start", "add", "add_foreign", "counts"):
         getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object
-    rows = set()
-    survey = shim.dsdk_paddle_start(ctypes.py_object((*calls.HOOKS, card)))
-    for name, dtype, model, row in kernels.entries(survey):
+    lowerings = set()
+    cpu_kernels = shim.dsdk_paddle_start(ctypes.py_object((*calls.HOOKS, card)))
+    for name, dtype, model, lowering in kernels.entries(cpu_kernels):
         shim.dsdk_paddle_add(
             *(text.encode() for text in (name, dtype, model)),
-            ctypes.py_object(row.function if row else None),
-            ctypes.py_object(row.keywords if row else ()),
-            bool(row and row.takes_views),
+            ctypes.py_object(lowering.function if lowering else None),
+            ctypes.py_object(lowering.keywords if lowering else ()),
+            bool(lowering and lowering.takes_views),
             name in kernels.SHARING,
         )
-        if row:
-            rows.add(name)
+        if lowering:
+            lowerings.add(name)
     shim.dsdk_paddle_add_foreign(ctypes.py_object(kernels.computes))
     for refusal in Refusal:
         shim.dsdk_paddle_add_refusal(refusal.index, refusal.value.encode())
-    return sorted(rows)
+    return sorted(lowerings)

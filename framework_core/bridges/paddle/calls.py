@@ -1,4 +1,4 @@
-"""What the shim calls around a kernel's row: making its tensors, and taking its results."""
+"""What the shim calls around a kernel's lowering: making its tensors, and taking its results."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""An ATen op's arguments, as a row takes them."""
+"""An ATen op's arguments, as a lowering takes them."""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -24,7 +24,7 @@ from framework_core.bridges.torch import (
     weights,
 )
 from framework_core.bridges.torch.segments import (
-    ROWS,
+    LOWERINGS,
     Refusal,
     Segment,
     is_random,
@@ -37,7 +37,7 @@ Node = Any
 
 
 def _device(node: Node) -> Any:
-    """The one device of ours that the node's tensors are on, if its row can take them."""
+    """The one device of ours that the node's tensors are on, if its lowering can take them."""
     found = [
         x
         for each in (node, *node.all_input_nodes)
@@ -58,7 +58,7 @@ def _placed(nodes: Sequence[Node]) -> dict[Node, Any]:
         elif isinstance(node.meta.get("val"), torch.SymInt) and not hasattr(node.target, "_schema"):
             place = previous  # arithmetic on sizes
         else:
-            place = _device(node) if node.target in ROWS else None
+            place = _device(node) if node.target in LOWERINGS else None
         places[node] = previous = place
     return places
 
@@ -168,6 +168,6 @@ def compile_graph(module: Any, example_inputs: Sequence[Any], options: Mapping[s
         bw_compiler=_Program,
         partition_fn=_partition,
         inference_compiler=functools.partial(_Program, freeze=bool(options.get("freeze", True))),
-        decompositions={op: f for op, f in decompositions.table().items() if op not in ROWS},
+        decompositions={op: f for op, f in decompositions.table().items() if op not in LOWERINGS},
     )
     return aliasing.guarded(module, example_inputs, compiler)

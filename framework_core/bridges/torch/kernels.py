@@ -1,4 +1,4 @@
-"""Eager mode. An op is served by its row, else by PyTorch's decomposition, else on the CPU."""
+"""Eager mode. An op is served by its lowering, else by PyTorch's decomposition, else on the CPU."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from framework_core.bridges.torch import (
     tensors,
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
-from framework_core.bridges.torch.ops.table import Declined, Row
+from framework_core.bridges.torch.ops.table import Declined, Lowering
 from framework_core.bridges.torch.tracing import untraced
 from framework_core.core.tensor import Tensor, op
 
@@ -64,11 +64,11 @@ def entry(kernel: Kernel) -> Kernel:
     return untraced(entered)
 
 
-class _Call:
+class _Operands:
     """Borrows one call's tensors, and sees to it that no result shares their memory."""
 
-    def __init__(self, row: Row, values: Sequence[Any]) -> None:
-        self._row, self._blocks = row, set[int]()
+    def __init__(self, lowering: Lowering, values: Sequence[Any]) -> None:
+        self._lowering, self._blocks = lowering, set[int]()
         flat = (x for value in values for x in (value if type(value) is list else (value,)))
         self._first = next(x for x in flat if isinstance(x, torch.Tensor) and not x.is_cpu)
 
@@ -79,9 +79,9 @@ class _Call:
             return arguments.translated(x)
         first = self._first
         if x.get_device() != first.get_device():
-            if not x.is_cpu or (x.ndim and not (listed and self._row.takes_cpu_indices)):
+            if not x.is_cpu or (x.ndim and not (listed and self._lowering.takes_cpu_indices)):
                 raise arguments.mixed(first.device, x.device)
-            if self._row.is_pointwise and first.ndim and first.is_floating_point():
+            if self._lowering.is_pointwise and first.ndim and first.is_floating_point():
                 return arguments.translated(x.item())
             x = x.to(first.device)
         arguments.translated(x.dtype)
@@ -123,16 +123,16 @@ def _decomposed(aten: Any, given: Sequence[Any], keywords: dict[str, Any]) -> An
     return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
 
 
-def _functional(aten: Any, row: Row | None) -> Kernel:
+def _functional(aten: Any, lowering: Lowering | None) -> Kernel:
     decomposes = aten in decompositions.table()
 
     def kernel(*given: Any, **keywords: Any) -> Any:
         reason = "PyTorch's decomposition does not cover this call"
-        if row:
+        if lowering:
             values = arguments.bound(aten, given, keywords)
-            call = _Call(row, values)
+            call = _Operands(lowering, values)
             try:
-                return call.result(row.function(*map(call.operand, values)))
+                return call.result(lowering.function(*map(call.operand, values)))
             except Declined as refusal:
                 reason = str(refusal)
             except (InvalidArgumentError, DTypeError) as error:
@@ -172,15 +172,15 @@ def _in_place(functional: Kernel, variant: Any) -> Kernel:
     return kernel
 
 
-def _writing(row: Row, variant: Any, through_copy: Kernel) -> Kernel:
-    """The row's own in-place form, if it has one. What that refuses takes the usual way."""
-    if (write := row.write) is None:
+def _writing(lowering: Lowering, variant: Any, through_copy: Kernel) -> Kernel:
+    """The lowering's own in-place form, if it has one. What that refuses takes the usual way."""
+    if (write := lowering.write) is None:
         return through_copy
 
     def kernel(target: Any, /, *given: Any, **keywords: Any) -> Any:
         values = arguments.bound(variant, (target, *given), keywords)
         with contextlib.suppress(Declined, InvalidArgumentError, DTypeError):
-            x, *rest = map(_Call(row, values).operand, values)
+            x, *rest = map(_Operands(lowering, values).operand, values)
             if not (target.is_cpu or may_overlap_itself(x._layout)):
                 write(x, *rest)
                 return target
@@ -237,7 +237,7 @@ def _inputs(aten: Any) -> list[tuple[str, bool]]:
 
 
 def _variants(
-    aten: Any, row: Row | None, functional: Kernel, formatted: Kernel
+    aten: Any, lowering: Lowering | None, functional: Kernel, formatted: Kernel
 ) -> Iterator[tuple[Any, Kernel]]:
     """The op's in-place and `out=` forms. Those with no CPU kernel are made of other ops."""
     name = aten._schema.name.removeprefix("aten::")
@@ -251,23 +251,27 @@ def _variants(
                     yield other, _with_outputs(formatted, other)
                 else:
                     kernel = _in_place(functional, other)
-                    yield other, _writing(row, other, kernel) if row else kernel
+                    yield other, _writing(lowering, other, kernel) if lowering else kernel
 
 
 def _kernels() -> dict[Any, Kernel]:
-    served: dict[Any, Row | None] = {
+    served: dict[Any, Lowering | None] = {
         aten: None
         for aten in decompositions.table()
         if arguments.is_dispatched(aten)
         and has_kernel(aten, "CPU")
         and not (aten.is_view or has_kernel(aten, "CompositeImplicitAutograd"))
     }
-    served |= {overload(name): row for name, row in ops.ROWS.items() if row.is_eager}
+    served |= {
+        overload(name): lowering for name, lowering in ops.LOWERINGS.items() if lowering.is_eager
+    }
     kernels: dict[Any, Kernel] = {}
-    for aten, row in served.items():
-        kernel = _functional(aten, row)
-        kernels[aten] = kernel if row and row.is_pointwise else formats.keeping(aten, kernel)
-        kernels.update(_variants(aten, row, kernel, kernels[aten]))
+    for aten, lowering in served.items():
+        kernel = _functional(aten, lowering)
+        kernels[aten] = (
+            kernel if lowering and lowering.is_pointwise else formats.keeping(aten, kernel)
+        )
+        kernels.update(_variants(aten, lowering, kernel, kernels[aten]))
     for name, function in ops.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
     for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():

@@ -1,4 +1,4 @@
-"""A run of nodes that have rows. It is traced once for each set of shapes, and then replayed."""
+"""A run of nodes that have lowerings. It is traced once for each set of shapes, then replayed."""
 
 import contextlib
 import operator
@@ -19,7 +19,7 @@ from framework_core.graph.static import Static
 
 Node = Any
 
-ROWS = {arguments.overload(name): row for name, row in ops.ROWS.items()}
+LOWERINGS = {arguments.overload(name): lowering for name, lowering in ops.LOWERINGS.items()}
 _UNSAFE_VIEW = arguments.overload("_unsafe_view")
 
 
@@ -116,7 +116,7 @@ class Segment:
         self.function = Static(self._interpret, watch=False)
 
     def cut_at(self, node: Node) -> list[Any]:
-        """The steps that take the segment's place once a row has refused a node."""
+        """The steps that take the segment's place once a lowering has refused a node."""
         position = self._nodes.index(node)
         read = {x for later in self._nodes[position:] for x in later.all_input_nodes}
         before, after = self._nodes[:position], self._nodes[position + 1 :]
@@ -130,7 +130,7 @@ class Segment:
         values = dict(zip(self.inputs, inputs, strict=True))
         for node in self._nodes:
             given, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.target not in ROWS:
+            if node.target not in LOWERINGS:
                 values[node] = node.target(*given, **keywords)
                 continue
             with contextlib.suppress(Declined, CaptureError, DTypeError, InvalidArgumentError):
@@ -143,10 +143,14 @@ class Segment:
         return outputs
 
     def _lower(self, aten: Any, given: Sequence[Any], keywords: Any) -> Any:
-        row = ROWS[aten]
+        lowering = LOWERINGS[aten]
         keywords = {**keywords, "device": tensors.devices[self._device.index]}
         values = _mapped(arguments.translated, arguments.bound(aten, given, keywords))
-        return _unreshaped(row.function, values) if row.is_pointwise else row.function(*values)
+        return (
+            _unreshaped(lowering.function, values)
+            if lowering.is_pointwise
+            else lowering.function(*values)
+        )
 
 
 def _borrowed(x: Any) -> Any:

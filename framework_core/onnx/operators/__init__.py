@@ -29,4 +29,4 @@ OPERATORS = {
     kind: Operator(lowering) for family in _FAMILIES for kind, lowering in family.LOWERINGS.items()
 }
 #: No operator of the standard: it makes a half type float32, and passes any other on.
-WIDEN = Operator(lambda call, x: call.widened(x))
+WIDEN = Operator(lambda ctx, x: ctx.widened(x))

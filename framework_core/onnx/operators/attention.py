@@ -9,27 +9,27 @@ import framework_core as fc
 from device_sdk.host import dtypes
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, require
+from framework_core.onnx.context import Context, Lowering, require
 from framework_core.onnx.operators.shaping import padded
 
 
-def _heads_first(call: Call, x: Tensor, attribute: str) -> Tensor:
+def _heads_first(ctx: Context, x: Tensor, attribute: str) -> Tensor:
     if x.ndim == 4:
         return x
-    heads = call.get(attribute, 0)
+    heads = ctx.get(attribute, 0)
     require(x.ndim == 3 and heads > 0, f"it needs 4 axes, or 3 and {attribute}")
     return fc.moveaxis(fc.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 
 def _visible(
-    call: Call, queries: int, keys: int, past: int, lengths: Tensor | None
+    ctx: Context, queries: int, keys: int, past: int, lengths: Tensor | None
 ) -> list[Tensor]:
     """The conditions on positions under which a query sees a key."""
-    left, right = call.get("left_window_size", -1), call.get("right_window_size", -1)
-    right = 0 if call["is_causal"] else right
+    left, right = ctx.get("left_window_size", -1), ctx.get("right_window_size", -1)
+    right = 0 if ctx["is_causal"] else right
     if max(left, right) < 0 and lengths is None:
         return []
-    columns, rows = call.arange(keys), call.arange(queries, axes_after=1)
+    columns, rows = ctx.arange(keys), ctx.arange(queries, axes_after=1)
     ends = None if lengths is None else lengths[:, None, None, None]
     ahead = columns - (rows + (past if ends is None else ends - queries))
     return [
@@ -55,19 +55,19 @@ def _bias(mask: Tensor | None, visible: list[Tensor], keys: int, like: Tensor) -
 
 
 def _in_steps(
-    call: Call, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
+    ctx: Context, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The result, and the stage of the scores that the node asks for."""
-    raw, cap = widened(query) @ widened(key).mT * scale, call["softcap"]
+    raw, cap = widened(query) @ widened(key).mT * scale, ctx["softcap"]
     capped = op.tanh(raw / cap) * cap if cap > 0 else raw
     scores = capped if bias is None else capped + bias
-    precision = call.get("softmax_precision") or scores.dtype
-    weights = call.cast(
-        _without_blind_rows(op.softmax(call.cast(scores, precision)), bias), raw.dtype
+    precision = ctx.get("softmax_precision") or scores.dtype
+    weights = ctx.cast(
+        _without_blind_rows(op.softmax(ctx.cast(scores, precision)), bias), raw.dtype
     )
-    require(0 <= (mode := call["qk_matmul_output_mode"]) <= 3, "the output mode must be 0 to 3")
+    require(0 <= (mode := ctx["qk_matmul_output_mode"]) <= 3, "the output mode must be 0 to 3")
     stage = (raw, capped, scores, weights)[mode]
-    return call.cast(weights @ widened(value), query.dtype), call.cast(stage, query.dtype)
+    return ctx.cast(weights @ widened(value), query.dtype), ctx.cast(stage, query.dtype)
 
 
 def _without_blind_rows(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -78,11 +78,11 @@ def _without_blind_rows(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None,
+    ctx: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None,
     past_key: Tensor | None = None, past_value: Tensor | None = None, lengths: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    query = _heads_first(call, q, "q_num_heads")
-    key, value = (_heads_first(call, x, "kv_num_heads") for x in (k, v))
+    query = _heads_first(ctx, q, "q_num_heads")
+    key, value = (_heads_first(ctx, x, "kv_num_heads") for x in (k, v))
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     past = 0
     if past_key is not None and past_value is not None:
@@ -93,24 +93,24 @@ def _attention(
     require(heads % groups == 0, f"{heads} query heads do not divide among {groups} key heads")
     if groups not in (1, heads):
         key, value = (fc.repeat(x, heads // groups, axis=1) for x in present)
-    scale = call.get("scale", max(depth, 1) ** -0.5)
-    fused = call.output_count < 4 and call["softcap"] <= 0
-    fused &= call.get("softmax_precision") in (None, dtypes.promote([q.dtype, dtypes.float32]))
+    scale = ctx.get("scale", max(depth, 1) ** -0.5)
+    fused = ctx.output_count < 4 and ctx["softcap"] <= 0
+    fused &= ctx.get("softmax_precision") in (None, dtypes.promote([q.dtype, dtypes.float32]))
     only_causal = (
-        mask is None and lengths is None and not past and call.get("left_window_size", -1) < 0
+        mask is None and lengths is None and not past and ctx.get("left_window_size", -1) < 0
     )
     stages: list[Tensor] = []
-    if fused and only_causal and call["is_causal"]:
+    if fused and only_causal and ctx["is_causal"]:
         y = op.attention(query, key, value, scale=scale, causal=True)
     else:
-        bias = _bias(mask, _visible(call, queries, keys, past, lengths), keys, query)
+        bias = _bias(mask, _visible(ctx, queries, keys, past, lengths), keys, query)
         if fused:
             y = _without_blind_rows(op.attention(query, key, value, bias, scale=scale), bias)
         else:
-            y, *stages = _in_steps(call, query, key, value, bias, scale)
+            y, *stages = _in_steps(ctx, query, key, value, bias, scale)
     if q.ndim == 3:
         y = fc.reshape(fc.moveaxis(y, 1, 2), (batch, queries, heads * y.shape[3]))
-    return call.cast(y, q.dtype), *present, *stages
+    return ctx.cast(y, q.dtype), *present, *stages
 
 
 LOWERINGS: dict[str, Lowering] = {"Attention": _attention}

@@ -14,7 +14,7 @@ import framework_core as fc
 from device_sdk.host import HostArray, UnsupportedError, dtypes
 from framework_core.core.tensor import Tensor, op
 from framework_core.onnx.context import (
-    Call,
+    Context,
     Lowering,
     Value,
     leave_trace,
@@ -31,77 +31,77 @@ _MAX_TRACED = 8
 class _Body:
     """A loop's body, for one run. Once it proves restless, it runs node by node for good."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, ctx: Context) -> None:
         leave_trace()
-        self._call, self._traced = call, 0
+        self._call, self._traced = ctx, 0
 
     def __call__(self, *inputs: Value) -> list[Value]:
-        call = self._call
-        graph, before = call["body"], call["body"].trace_count
-        with setting(node_by_node, node_by_node.get() or "restless" in call.state):
-            results: list[Value] = graph(call.outer, *inputs)
+        ctx = self._call
+        graph, before = ctx["body"], ctx["body"].trace_count
+        with setting(node_by_node, node_by_node.get() or "restless" in ctx.state):
+            results: list[Value] = graph(ctx.outer, *inputs)
         self._traced += graph.trace_count > before
         if self._traced > _MAX_TRACED:
-            call.state["restless"] = True
+            ctx.state["restless"] = True
         return results
 
 
-def _if(call: Call, condition: HostArray) -> tuple[Value, ...]:
+def _if(ctx: Context, condition: HostArray) -> tuple[Value, ...]:
     require(condition.size == 1, "the condition must be one value")
-    return tuple(call["then_branch" if condition.item() else "else_branch"](call.outer))
+    return tuple(ctx["then_branch" if condition.item() else "else_branch"](ctx.outer))
 
 
-def _stacked(call: Call, steps: Sequence[Sequence[Value]], first: int) -> list[Tensor]:
+def _stacked(ctx: Context, steps: Sequence[Sequence[Value]], first: int) -> list[Tensor]:
     """The body's outputs from `first` on, each with a new leading axis for the iterations."""
     if steps:
-        return [fc.stack([call.tensor(x) for x in column]) for column in zip(*steps, strict=True)]
+        return [fc.stack([ctx.tensor(x) for x in column]) for column in zip(*steps, strict=True)]
     results = []
-    for spec in call["body"].declared[first:]:
+    for spec in ctx["body"].declared[first:]:
         if spec is None:
             raise UnsupportedError(
                 "it ran no iteration, and its body declares no type for an output"
             )
         shape = (0, *(n if isinstance(n, int) else 0 for n in spec.shape or ()))
-        results.append(fc.zeros(shape, dtype=spec.dtype, device=call.device))
+        results.append(fc.zeros(shape, dtype=spec.dtype, device=ctx.device))
     return results
 
 
-def _loop(call: Call, limit: Value | None = None, going: Any = None, *state: Any) -> Any:
-    body, carried, steps = _Body(call), len(state), []
+def _loop(ctx: Context, limit: Value | None = None, going: Any = None, *state: Any) -> Any:
+    body, carried, steps = _Body(ctx), len(state), []
     for number in itertools.count() if limit is None else range(limit.item()):
         if going is not None and not going.item():
             break
-        counter = op.copy(number, dtype=dtypes.int64, device=call.device)
-        going, *results = body(counter, _TRUE, *map(call.tensor, state))
+        counter = op.copy(number, dtype=dtypes.int64, device=ctx.device)
+        going, *results = body(counter, _TRUE, *map(ctx.tensor, state))
         state = tuple(results[:carried])
         steps.append(results[carried:])
-    return *state, *_stacked(call, steps, 1 + carried)
+    return *state, *_stacked(ctx, steps, 1 + carried)
 
 
-def _oriented(call: Call, side: str, count: int) -> list[tuple[int, int]]:
+def _oriented(ctx: Context, side: str, count: int) -> list[tuple[int, int]]:
     """The axis and the step of each scanned input or output."""
     axes, backwards = (
-        call.get(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions")
+        ctx.get(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions")
     )
     require(len(axes) == len(backwards) == count, f"it needs {count} {side} axes and directions")
     return [(axis, -1 if back else 1) for axis, back in zip(axes, backwards, strict=True)]
 
 
-def _scan(call: Call, *inputs: Value) -> Any:
-    body, carried, steps = _Body(call), len(inputs) - call["num_scan_inputs"], []
+def _scan(ctx: Context, *inputs: Value) -> Any:
+    body, carried, steps = _Body(ctx), len(inputs) - ctx["num_scan_inputs"], []
     require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
     state, scanned = inputs[:carried], inputs[carried:]
     sequences = [
-        fc.moveaxis(call.tensor(x), axis, 0)[::step]
-        for x, (axis, step) in zip(scanned, _oriented(call, "input", len(scanned)), strict=True)
+        fc.moveaxis(ctx.tensor(x), axis, 0)[::step]
+        for x, (axis, step) in zip(scanned, _oriented(ctx, "input", len(scanned)), strict=True)
     ]
     require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
     for items in zip(*sequences, strict=True):
-        results = body(*map(call.tensor, state), *map(op.copy, items))
+        results = body(*map(ctx.tensor, state), *map(op.copy, items))
         state = tuple(results[:carried])
         steps.append(results[carried:])
-    stacks = _stacked(call, steps, carried)
-    pairs = zip(stacks, _oriented(call, "output", len(stacks)), strict=True)
+    stacks = _stacked(ctx, steps, carried)
+    pairs = zip(stacks, _oriented(ctx, "output", len(stacks)), strict=True)
     return *state, *(fc.moveaxis(y[::step], 0, axis) for y, (axis, step) in pairs)
 
 

@@ -13,17 +13,17 @@ from device_sdk.host.ops import Check, check_indices
 from device_sdk.host.views import normalize_axis, with_extent
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, Value, leave_trace, require
+from framework_core.onnx.context import Context, Lowering, Value, leave_trace, require
 from framework_core.onnx.operators.shaping import along
 
 
-def _gather(call: Call, x: Value, indices: Value) -> Any:
-    axis = normalize_axis(call["axis"], x.ndim)
+def _gather(ctx: Context, x: Value, indices: Value) -> Any:
+    axis = normalize_axis(ctx["axis"], x.ndim)
     if isinstance(indices, np.ndarray):
         check_indices(indices, x.shape[axis])
         if indices.ndim == 0:
             return along(x, axis, int(indices))
-    return call.op("take", x, indices, axis=axis)
+    return ctx.op("take", x, indices, axis=axis)
 
 
 def _corner(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:
@@ -34,8 +34,8 @@ def _corner(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:
     return tuple(map(slice, extents))
 
 
-def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    axis = normalize_axis(call["axis"], x.ndim)
+def _gather_elements(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+    axis = normalize_axis(ctx["axis"], x.ndim)
     return op.gather(x[_corner(x, indices, axis)], indices, axis=axis)
 
 
@@ -50,21 +50,21 @@ def _flat_positions(coordinates: list[Tensor], extents: Shape) -> Tensor:
     return op.where(valid, total, math.prod(extents))
 
 
-def _rows(call: Call, x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+def _rows(ctx: Context, x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """x with the axes that a tuple of indices covers as one, and the positions along that."""
-    batch = call.get("batch_dims", 0)
+    batch = ctx.get("batch_dims", 0)
     require(0 <= batch < indices.ndim, "indices needs an axis after those of the batch")
     depth = batch + indices.shape[-1]
     require(depth <= x.ndim, f"{indices.shape[-1]} indices do not fit the shape {x.shape}")
-    leading = [call.arange(indices.shape[a], axes_after=indices.ndim - 2 - a) for a in range(batch)]
-    coordinates = [*leading, *fc.unstack(call.cast(indices, dtypes.int64), axis=-1)]
-    positions = _flat_positions(coordinates or [call.arange(1)[0]], x.shape[:depth])
+    leading = [ctx.arange(indices.shape[a], axes_after=indices.ndim - 2 - a) for a in range(batch)]
+    coordinates = [*leading, *fc.unstack(ctx.cast(indices, dtypes.int64), axis=-1)]
+    positions = _flat_positions(coordinates or [ctx.arange(1)[0]], x.shape[:depth])
     positions = fc.broadcast_to(positions, indices.shape[:-1])
     return fc.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), positions
 
 
-def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    return op.take(*_rows(call, x, indices), axis=0)
+def _gather_nd(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+    return op.take(*_rows(ctx, x, indices), axis=0)
 
 
 def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
@@ -120,15 +120,15 @@ _SCATTERS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _scattered(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    return _SCATTERS[call.choice("reduction", *_SCATTERS)](x, indices, updates, axis=axis)
+def _scattered(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    return _SCATTERS[ctx.choice("reduction", *_SCATTERS)](x, indices, updates, axis=axis)
 
 
-def _scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    axis = normalize_axis(call["axis"], x.ndim)
+def _scatter_elements(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    axis = normalize_axis(ctx["axis"], x.ndim)
     require(indices.shape == updates.shape, "indices and updates must have the same shape")
     corner = _corner(x, indices, axis)
-    part = _scattered(call, x[corner], indices, updates, axis)
+    part = _scattered(ctx, x[corner], indices, updates, axis)
     if part.shape == x.shape:
         return part
     y = op.copy(x)
@@ -136,61 +136,63 @@ def _scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -
     return y
 
 
-def _scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    rows, positions = _rows(call, x, indices)
+def _scatter_nd(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    rows, positions = _rows(ctx, x, indices)
     expected = (*positions.shape, *rows.shape[1:])
     require(updates.shape == expected, f"updates must have the shape {expected}")
     column = fc.reshape(positions, (positions.size, *[1] * (rows.ndim - 1)))
     updates = fc.reshape(updates, (positions.size, *rows.shape[1:]))
-    return fc.reshape(_scattered(call, rows, column, updates, 0), x.shape)
+    return fc.reshape(_scattered(ctx, rows, column, updates, 0), x.shape)
 
 
-def _tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Any:
-    axis = normalize_axis(call["axis"], cache.ndim)
+def _tensor_scatter(
+    ctx: Context, cache: Tensor, update: Tensor, starts: Tensor | None = None
+) -> Any:
+    axis = normalize_axis(ctx["axis"], cache.ndim)
     require(axis > 0, "axis must not be that of the batch")
     require(update.ndim == cache.ndim, "the cache and the update must have the same rank")
-    positions = call.arange(update.shape[axis], axes_after=cache.ndim - 1 - axis)[(None,) * axis]
+    positions = ctx.arange(update.shape[axis], axes_after=cache.ndim - 1 - axis)[(None,) * axis]
     if starts is not None:
         positions = positions + starts[(..., *[None] * (cache.ndim - 1))]
-    if call.choice("mode", "linear", "circular") == "circular":
+    if ctx.choice("mode", "linear", "circular") == "circular":
         positions = positions % cache.shape[axis]
     elif starts is not None:
-        positions = call.checked(positions, starts >= 0, Check.POSITION)
+        positions = ctx.checked(positions, starts >= 0, Check.POSITION)
     return op.scatter(cache, positions, update, axis=axis)
 
 
-def checked_lengths(call: Call, lengths: Tensor, steps: int) -> Any:
-    return call.checked(lengths, (lengths >= 0) & (lengths <= steps), Check.LENGTH)
+def checked_lengths(ctx: Context, lengths: Tensor, steps: int) -> Any:
+    return ctx.checked(lengths, (lengths >= 0) & (lengths <= steps), Check.LENGTH)
 
 
-def reversed_sequences(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+def reversed_sequences(ctx: Context, x: Tensor, lengths: Tensor) -> Tensor:
     """x[time, batch, ...], with the first lengths[batch] steps of each sequence backwards."""
-    time = call.arange(x.shape[0], axes_after=1)
+    time = ctx.arange(x.shape[0], axes_after=1)
     sources = op.where(time < lengths, lengths - 1 - time, time)
     return op.gather(x, sources[(..., *[None] * (x.ndim - 2))], axis=0)
 
 
-def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
-    time = call["time_axis"]
-    require({time, call["batch_axis"]} == {0, 1}, "time and batch must be the first two axes")
-    lengths = checked_lengths(call, lengths, x.shape[time])
-    return fc.moveaxis(reversed_sequences(call, fc.moveaxis(x, time, 0), lengths), 0, time)
+def _reverse_sequence(ctx: Context, x: Tensor, lengths: Tensor) -> Tensor:
+    time = ctx["time_axis"]
+    require({time, ctx["batch_axis"]} == {0, 1}, "time and batch must be the first two axes")
+    lengths = checked_lengths(ctx, lengths, x.shape[time])
+    return fc.moveaxis(reversed_sequences(ctx, fc.moveaxis(x, time, 0), lengths), 0, time)
 
 
-def _one_hot(call: Call, indices: Tensor, depth: HostArray, values: Tensor) -> Tensor:
+def _one_hot(ctx: Context, indices: Tensor, depth: HostArray, values: Tensor) -> Tensor:
     require(depth.size == 1, "the depth must be one value")
-    n, axis = int(depth.item()), normalize_axis(call["axis"], indices.ndim + 1)
+    n, axis = int(depth.item()), normalize_axis(ctx["axis"], indices.ndim + 1)
     require(n > 0 and values.shape == (2,), "it needs a positive depth, and two values")
-    chosen = fc.expand_dims(call.cast(indices, dtypes.int64), axis)
-    hot = op.where(chosen < 0, chosen + n, chosen) == call.arange(n, axes_after=indices.ndim - axis)
+    chosen = fc.expand_dims(ctx.cast(indices, dtypes.int64), axis)
+    hot = op.where(chosen < 0, chosen + n, chosen) == ctx.arange(n, axes_after=indices.ndim - axis)
     return op.where(hot, values[1], values[0])
 
 
-def _trilu(call: Call, x: Tensor, k: Value | None = None) -> Tensor:
+def _trilu(ctx: Context, x: Tensor, k: Value | None = None) -> Tensor:
     require(x.ndim >= 2, "the input must hold matrices")
-    diagonals = call.arange(x.shape[-1]) - call.arange(x.shape[-2], axes_after=1)
-    keeps = "greater_equal" if call["upper"] else "less_equal"
-    return op.where(call.op(keeps, diagonals, 0 if k is None else k), x, False)
+    diagonals = ctx.arange(x.shape[-1]) - ctx.arange(x.shape[-2], axes_after=1)
+    keeps = "greater_equal" if ctx["upper"] else "less_equal"
+    return op.where(ctx.op(keeps, diagonals, 0 if k is None else k), x, False)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -14,7 +14,7 @@ from onnx.defs import OpSchema
 
 import framework_core as fc
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, Operator, require
+from framework_core.onnx.context import Context, Lowering, Operator, require
 from framework_core.onnx.operators import elementwise, normalization, pooling, products
 
 DOMAIN = "com.microsoft"
@@ -23,12 +23,14 @@ _STANDARD = {
 }  # fmt: skip
 
 
-def _standard(kind: str, call: Call, *inputs: Tensor | None) -> Any:
-    return Operator(_STANDARD[kind])(call, inputs)[0]
+def _standard(kind: str, ctx: Context, *inputs: Tensor | None) -> Any:
+    return Operator(_STANDARD[kind])(ctx, inputs)[0]
 
 
-def _requantized(call: Call, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    zero = call.tensor(np.zeros((), like.dtype)) if zero is None else zero
+def _requantized(
+    ctx: Context, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor
+) -> Tensor:
+    zero = ctx.tensor(np.zeros((), like.dtype)) if zero is None else zero
     return op.quantize(y, scale, zero)
 
 
@@ -38,61 +40,59 @@ def _floats(*inputs: Any) -> list[Tensor]:
     return [op.dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
-def _unary(compute: Callable[[Call, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda call, x, x_scale, x_zero, y_scale, y_zero=None: _requantized(
-        call, compute(call, *_floats(x, x_scale, x_zero)), y_scale, y_zero, x
+def _unary(compute: Callable[[Context, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda ctx, x, x_scale, x_zero, y_scale, y_zero=None: _requantized(
+        ctx, compute(ctx, *_floats(x, x_scale, x_zero)), y_scale, y_zero, x
     )
 
 
 def _binary(kind: str) -> Callable[..., Tensor]:
-    def lowering(call: Call, *inputs: Any) -> Tensor:
+    def lowering(ctx: Context, *inputs: Any) -> Tensor:
         y_zero = inputs[7] if len(inputs) > 7 else None
-        y = _standard(kind, call, *_floats(*inputs[:6]))
-        return _requantized(call, y, inputs[6], y_zero, inputs[0])
+        y = _standard(kind, ctx, *_floats(*inputs[:6]))
+        return _requantized(ctx, y, inputs[6], y_zero, inputs[0])
 
     return lowering
 
 
 def _pool(kind: str) -> Callable[..., Tensor]:
-    def pool(call: Call, x: Tensor) -> Any:
-        if not call["channels_last"]:
-            return _standard(kind, call, x)
-        return fc.moveaxis(_standard(kind, call, fc.moveaxis(x, -1, 1)), 1, -1)
+    def pool(ctx: Context, x: Tensor) -> Any:
+        if not ctx["channels_last"]:
+            return _standard(kind, ctx, x)
+        return fc.moveaxis(_standard(kind, ctx, fc.moveaxis(x, -1, 1)), 1, -1)
 
     return _unary(pool)
 
 
-def _softmax(call: Call, x: Tensor) -> Any:
-    return _standard("Softmax", replace(call, version=call["opset"]), x)
+def _softmax(ctx: Context, x: Tensor) -> Any:
+    return _standard("Softmax", replace(ctx, version=ctx["opset"]), x)
 
 
-def _concat(call: Call, y_scale: Tensor, y_zero: Tensor, *inputs: Any) -> Tensor:
+def _concat(ctx: Context, y_scale: Tensor, y_zero: Tensor, *inputs: Any) -> Tensor:
     parts = [op.quantize(x, y_scale, y_zero) for x in _floats(*inputs)]
-    return fc.concat(parts, axis=call["axis"])
+    return fc.concat(parts, axis=ctx["axis"])
 
 
-def _where(call: Call, condition: Tensor, *inputs: Any) -> Tensor:
+def _where(ctx: Context, condition: Tensor, *inputs: Any) -> Tensor:
     return op.quantize(op.where(condition, *_floats(*inputs[:6])), *inputs[6:])
 
 
 def _gemm(
-    call: Call, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
+    ctx: Context, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
     b_zero: Tensor, c: Tensor | None = None, y_scale: Tensor | None = None,
     y_zero: Tensor | None = None,
 ) -> Any:  # fmt: skip
     left = op.dequantize(a, a_scale, a_zero)
-    right = op.dequantize(b, b_scale, b_zero, axis=0 if call["transB"] else 1)
+    right = op.dequantize(b, b_scale, b_zero, axis=0 if ctx["transB"] else 1)
     if c is not None:  # it is added to the integer sums, so alpha scales it too
         c = fc.astype(c, fc.float32) * (fc.reshape(a_scale, ()) * b_scale)
-    plain = replace(call, attributes={**call.attributes, "beta": call["alpha"]})
+    plain = replace(ctx, attributes={**ctx.attributes, "beta": ctx["alpha"]})
     y = _standard("Gemm", plain, left, right, c)
-    return y if y_scale is None else _requantized(call, y, y_scale, y_zero, a)
+    return y if y_scale is None else _requantized(ctx, y, y_scale, y_zero, a)
 
 
 def _on_the_device(lowering: Lowering) -> Lowering:
-    return lambda call, *inputs: lowering(
-        call, *(x if x is None else call.tensor(x) for x in inputs)
-    )
+    return lambda ctx, *inputs: lowering(ctx, *(x if x is None else ctx.tensor(x) for x in inputs))
 
 
 def _schema(kind: str, inputs: str, attributes: dict[str, Any]) -> OpSchema:
@@ -130,10 +130,10 @@ _TABLE: dict[str, tuple[Lowering, str, dict[str, Any]]] = {
         "auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "channels_last": 0}),
     "QLinearConcat": (_concat, "y_scale y_zero_point inputs*", {"axis": (_INT, True)}),
     "QLinearGlobalAveragePool": (_pool("GlobalAveragePool"), _ONE, {"channels_last": 0}),
-    "QLinearLeakyRelu": (_unary(lambda call, x: _standard("LeakyRelu", call, x)), _ONE,
+    "QLinearLeakyRelu": (_unary(lambda ctx, x: _standard("LeakyRelu", ctx, x)), _ONE,
                          {"alpha": 0.01}),
     "QLinearMul": (_binary("Mul"), _TWO, {}),
-    "QLinearSigmoid": (_unary(lambda call, x: op.sigmoid(x)), _ONE, {}),
+    "QLinearSigmoid": (_unary(lambda ctx, x: op.sigmoid(x)), _ONE, {}),
     "QLinearSoftmax": (_unary(_softmax), _ONE, {"axis": -1, "opset": (_INT, True)}),
     "QLinearWhere": (_where, f"condition {_TWO}", {}),
 }

@@ -9,7 +9,7 @@ from device_sdk.host import UnsupportedError
 from device_sdk.host.views import normalize_axis
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, require
+from framework_core.onnx.context import Context, Lowering, require
 
 
 def _from_axis(x: Tensor, axis: int) -> Tensor:
@@ -39,82 +39,82 @@ def _hardmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 def _along_axis(function: Callable[..., Tensor]) -> Lowering:
-    def run(call: Call, x: Tensor) -> Tensor:
+    def run(ctx: Context, x: Tensor) -> Tensor:
         if not x.size:
             return x
-        if call.version >= 13:
-            return function(x, axis=call["axis"])
-        return fc.reshape(function(_from_axis(x, call["axis"]), axis=-1), x.shape)
+        if ctx.version >= 13:
+            return function(x, axis=ctx["axis"])
+        return fc.reshape(function(_from_axis(x, ctx["axis"]), axis=-1), x.shape)
 
     return run
 
 
-def _layer(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
-    rows, epsilon = _from_axis(x, call["axis"]), call["epsilon"]
+def _layer(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+    rows, epsilon = _from_axis(x, ctx["axis"]), ctx["epsilon"]
     if rows.shape == x.shape and all(t is None or t.ndim == 1 for t in (scale, bias)):
         y = op.layer_norm(x, scale, bias, epsilon=epsilon)
     else:
         y = fc.reshape(op.layer_norm(widened(rows), epsilon=epsilon), x.shape) * scale
-        y = call.cast(y if bias is None else y + bias, x.dtype)
-    if call.output_count == 1:
+        y = ctx.cast(y if bias is None else y + bias, x.dtype)
+    if ctx.output_count == 1:
         return y
     over = {"axes": tuple(range(rows.ndim - 1, x.ndim)), "keepdims": True}
     wide = widened(x)
     mean = op.mean(wide, **over)
     inverse = op.rsqrt(op.mean(fc.square(wide - mean), **over) + epsilon)
-    return y, *(call.cast(t, call["stash_type"]) for t in (mean, inverse))
+    return y, *(ctx.cast(t, ctx["stash_type"]) for t in (mean, inverse))
 
 
-def _grouped(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def _grouped(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Instance norm has a group for each channel."""
     require(x.ndim >= 2, "the input needs axes for the batch and the channels")
     batch, channels = x.shape[:2]
-    groups = call.get("num_groups", channels)
+    groups = ctx.get("num_groups", channels)
     require(groups > 0 and channels % groups == 0, f"{channels} channels make no {groups} groups")
     rows = fc.reshape(x, (batch, groups, math.prod(x.shape[1:]) // groups))
-    y = op.layer_norm(rows, epsilon=call["epsilon"])
+    y = op.layer_norm(rows, epsilon=ctx["epsilon"])
     # Before opset 21, group norm has one scale and one bias for each group.
-    y = y if call.version == 18 else fc.reshape(y, x.shape)
+    y = y if ctx.version == 18 else fc.reshape(y, x.shape)
     return fc.reshape(y * per_channel(scale, y) + per_channel(bias, y), x.shape)
 
 
-def _batch(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Any:
+def _batch(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Any:
     images = x[:, None] if x.ndim == 1 else x
     running: list[Tensor] = []
-    if call.get("training_mode"):
-        axes, kept = (0, *range(2, images.ndim)), call["momentum"]
+    if ctx.get("training_mode"):
+        axes, kept = (0, *range(2, images.ndim)), ctx["momentum"]
         current = [f(widened(images), axis=axes) for f in (fc.mean, fc.var)]
         for old, new in zip((mean, var), current, strict=True):
-            running.append(call.cast(widened(old) * kept + new * (1 - kept), old.dtype))
+            running.append(ctx.cast(widened(old) * kept + new * (1 - kept), old.dtype))
         mean, var = current
-    elif call.version < 14 and call.output_count > 1:
+    elif ctx.version < 14 and ctx.output_count > 1:
         raise UnsupportedError("training is supported from opset 14 on")
-    y = op.batch_norm(images, mean, var, scale, bias, epsilon=call["epsilon"])
-    return call.cast(fc.reshape(y, x.shape), x.dtype), *running
+    y = op.batch_norm(images, mean, var, scale, bias, epsilon=ctx["epsilon"])
+    return ctx.cast(fc.reshape(y, x.shape), x.dtype), *running
 
 
-def _local_response(call: Call, x: Tensor) -> Any:
+def _local_response(ctx: Context, x: Tensor) -> Any:
     """The mean over neighbouring channels is a pooling, with the channels as an image's rows."""
-    size, wide = call["size"], widened(x)
+    size, wide = ctx["size"], widened(x)
     squares = _from_axis((wide * wide)[..., None], 2)[:, None]
     padding = ((size - 1) // 2, 0, size // 2, 0)
     means = op.avg_pool2d(squares, kernel_size=(size, 1), stride=1, padding=padding)
-    base = fc.reshape(means, x.shape) * call["alpha"] + call["bias"]
-    return call.cast(wide / base ** call["beta"], x.dtype)
+    base = fc.reshape(means, x.shape) * ctx["alpha"] + ctx["bias"]
+    return ctx.cast(wide / base ** ctx["beta"], x.dtype)
 
 
-def _mean_variance(call: Call, x: Tensor) -> Any:
+def _mean_variance(ctx: Context, x: Tensor) -> Any:
     """The standard's function subtracts the mean's square from the mean square, which cancels."""
-    over, wide = {"axes": call["axes"], "keepdims": True}, widened(x)
+    over, wide = {"axes": ctx["axes"], "keepdims": True}, widened(x)
     centred = wide - op.mean(wide, **over)
-    return call.cast(centred / (op.sqrt(op.mean(centred * centred, **over)) + 1e-9), x.dtype)
+    return ctx.cast(centred / (op.sqrt(op.mean(centred * centred, **over)) + 1e-9), x.dtype)
 
 
-def _lp(call: Call, x: Tensor) -> Any:
-    require(call["p"] in (1, 2), "p must be 1 or 2")
-    over, wide = {"axes": call["axis"], "keepdims": True}, widened(x)
-    norm = op.sum(abs(wide), **over) if call["p"] == 1 else op.sqrt(op.sum(wide * wide, **over))
-    return call.cast(op.where(norm == 0, 0.0, wide / norm), x.dtype)
+def _lp(ctx: Context, x: Tensor) -> Any:
+    require(ctx["p"] in (1, 2), "p must be 1 or 2")
+    over, wide = {"axes": ctx["axis"], "keepdims": True}, widened(x)
+    norm = op.sum(abs(wide), **over) if ctx["p"] == 1 else op.sqrt(op.sum(wide * wide, **over))
+    return ctx.cast(op.where(norm == 0, 0.0, wide / norm), x.dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -9,19 +9,19 @@ import framework_core as fc
 from device_sdk.host import Layout, dtypes
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, require
+from framework_core.onnx.context import Context, Lowering, require
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 
 
-def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def _matmul(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
     return op.matmul(a, b)
 
 
-def _gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Any:
+def _gemm(ctx: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Any:
     require(b.ndim == 2, "B must be a matrix")
-    a, b = a.mT if call["transA"] and a.ndim > 1 else a, b.mT if call["transB"] else b
-    alpha, beta = call["alpha"], call["beta"]
+    a, b = a.mT if ctx["transA"] and a.ndim > 1 else a, b.mT if ctx["transB"] else b
+    alpha, beta = ctx["alpha"], ctx["beta"]
     dtype, c = a.dtype, None if beta == 0 else c
     is_bias = c is not None and c.shape in (b.shape[1:], (1, b.shape[1]))
     if alpha != 1 or (c is not None and (beta != 1 or not is_bias)):
@@ -29,9 +29,9 @@ def _gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Any:
         a, b, c = widened(a), widened(b), None if c is None else widened(c)
     c = c if c is None or beta == 1 else c * beta
     if c is not None and is_bias and alpha == 1 and dtype in dtypes.FLOATS:
-        return call.cast(op.linear(a, b, fc.reshape(c, c.size)), dtype)
+        return ctx.cast(op.linear(a, b, fc.reshape(c, c.size)), dtype)
     y = a @ b if alpha == 1 else a @ b * alpha
-    return call.cast(y if c is None else y + fc.broadcast_to(c, y.shape), dtype)
+    return ctx.cast(y if c is None else y + fc.broadcast_to(c, y.shape), dtype)
 
 
 class _Factor(NamedTuple):
@@ -80,9 +80,9 @@ def _contracted(a: _Factor, b: _Factor, needed: set[str], extents: dict[str, int
     return _Factor(fc.reshape(y, [extents[label] for label in labels]), labels)
 
 
-def _einsum(call: Call, *inputs: Any) -> Any:
+def _einsum(ctx: Context, *inputs: Any) -> Any:
     """Contracts from left to right, with one batched matrix product for each operand."""
-    equation = call["equation"].replace(" ", "")
+    equation = ctx["equation"].replace(" ", "")
     require(re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", equation), "the equation is malformed")
     left, arrow, right = equation.partition("->")
     require(left.count(",") + 1 == len(inputs), "the equation needs one term for each input")
@@ -98,13 +98,13 @@ def _einsum(call: Call, *inputs: Any) -> Any:
     require(len(extents.keys() & result) == len(result), "an output label is new or repeated")
     dtype, sets = inputs[0].dtype, [set(labels) for labels in terms]
     if len(inputs) > 2 or (len(inputs) == 2 and (sets[0] ^ sets[1]) - set(result)):  # several steps
-        inputs = tuple(map(call.widened, inputs))
-    factors = [_diagonal(call.tensor(x), t, extents) for x, t in zip(inputs, terms, strict=True)]
+        inputs = tuple(map(ctx.widened, inputs))
+    factors = [_diagonal(ctx.tensor(x), t, extents) for x, t in zip(inputs, terms, strict=True)]
     product = factors[0]
     for i, factor in enumerate(factors[1:], 2):
         product = _contracted(product, factor, set(result).union(*terms[i:]), extents)
     y = product.keeping(set(result)).arranged(extents, *([label] for label in result))
-    return call.cast(y, dtype)
+    return ctx.cast(y, dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}

@@ -11,7 +11,7 @@ from device_sdk.host.views import normalize_axis
 from framework_core.array_api.manipulation import along
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, require
+from framework_core.onnx.context import Context, Lowering, require
 from framework_core.onnx.operators.convolution import convolve
 
 
@@ -24,9 +24,9 @@ def _along(values: Tensor, axis: int, rank: int) -> Tensor:
     return values[(..., *[None] * (rank - 1 - normalize_axis(axis, rank)))]
 
 
-def _parameter(call: Call, values: Tensor, x: Tensor) -> Tensor:
+def _parameter(ctx: Context, values: Tensor, x: Tensor) -> Tensor:
     """A scale or a zero point for the whole tensor, for each slice, or for each block."""
-    axis, block = call.get("axis", 1), call.get("block_size", 0)
+    axis, block = ctx.get("axis", 1), ctx.get("block_size", 0)
     if not block or values.size == 1:
         require(values.ndim < 2 or values.size == 1, "a scale with several axes needs a block_size")
         return _along(values, axis, x.ndim)
@@ -57,45 +57,45 @@ def _are_vectors(*parameters: Tensor | None) -> bool:
     return all(p is None or p.size == 1 or p.ndim == 1 for p in parameters)
 
 
-def _is_by_axis(call: Call, *parameters: Tensor | None) -> bool:
+def _is_by_axis(ctx: Context, *parameters: Tensor | None) -> bool:
     """Whether they are for the whole tensor or for each slice, and not for each block."""
-    return _are_single(*parameters) or (_are_vectors(*parameters) and not call.get("block_size"))
+    return _are_single(*parameters) or (_are_vectors(*parameters) and not ctx.get("block_size"))
 
 
-def _quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    dtype = (call.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
+def _quantize(ctx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = (ctx.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
     require(dtype in dtypes.INTEGERS, f"the result must be of an integer type, not {dtype}")
-    precision = call.get("precision") or (
+    precision = ctx.get("precision") or (
         scale.dtype if scale.dtype in dtypes.FLOATS else dtypes.float32
     )
-    x, scale = call.cast(x, precision), call.cast(scale, precision)
-    if dtype in BYTES and precision == dtypes.float32 and _is_by_axis(call, scale, zero):
-        zero = call.tensor(np.zeros((), dtype)) if zero is None else zero
-        return op.quantize(x, scale, zero, axis=call.get("axis", 1))
-    ratio = x / _parameter(call, scale, x)
-    return _saturated(ratio, None if zero is None else _parameter(call, zero, x), dtype)
+    x, scale = ctx.cast(x, precision), ctx.cast(scale, precision)
+    if dtype in BYTES and precision == dtypes.float32 and _is_by_axis(ctx, scale, zero):
+        zero = ctx.tensor(np.zeros((), dtype)) if zero is None else zero
+        return op.quantize(x, scale, zero, axis=ctx.get("axis", 1))
+    ratio = x / _parameter(ctx, scale, x)
+    return _saturated(ratio, None if zero is None else _parameter(ctx, zero, x), dtype)
 
 
-def _dequantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
-    axis = call.get("axis", 1)
-    if x.dtype in (*BYTES, dtypes.int32) and _is_by_axis(call, scale, zero):
+def _dequantize(ctx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
+    axis = ctx.get("axis", 1)
+    if x.dtype in (*BYTES, dtypes.int32) and _is_by_axis(ctx, scale, zero):
         if x.dtype == dtypes.int32 and zero is not None:
             x, zero = x - _along(zero, axis, x.ndim), None
         y = op.dequantize(x, scale, zero, axis=axis)
     else:
         steps = fc.astype(x, dtypes.float32)
         if zero is not None:
-            steps = steps - fc.astype(_parameter(call, zero, x), dtypes.float32)
-        y = steps * widened(_parameter(call, scale, x))
-    return call.cast(y, call.get("output_dtype") or scale.dtype)
+            steps = steps - fc.astype(_parameter(ctx, zero, x), dtypes.float32)
+        y = steps * widened(_parameter(ctx, scale, x))
+    return ctx.cast(y, ctx.get("output_dtype") or scale.dtype)
 
 
-def _dynamic_quantize(call: Call, x: Tensor) -> Any:
+def _dynamic_quantize(ctx: Context, x: Tensor) -> Any:
     return op.dynamic_quantize(x)
 
 
 def _matmul_integer(
-    call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+    ctx: Context, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     if _are_single(a_zero) and _are_vectors(b_zero):
         return op.integer_matmul(a, b, a_zero, b_zero)
@@ -103,14 +103,14 @@ def _matmul_integer(
 
 
 def _conv_integer(
-    call: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
+    ctx: Context, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Any:
     fill = 0 if x_zero is None else x_zero
-    return convolve(call, "integer_conv2d", x, w, x_zero, w_zero, fill=fill)
+    return convolve(ctx, "integer_conv2d", x, w, x_zero, w_zero, fill=fill)
 
 
 def _qlinear_matmul(
-    call: Call, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
+    ctx: Context, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
     b_zero: Tensor, y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
     if _are_single(a_scale, a_zero, y_scale, y_zero) and _are_vectors(b_scale, b_zero):
@@ -120,20 +120,20 @@ def _qlinear_matmul(
         sums = op.integer_matmul(a, b, a_zero, b_zero)
         y = op.dequantize(sums, _along(widened(a_scale), 0, 1) * widened(b_scale), axis=-1)
         return op.quantize(y, y_scale, y_zero)
-    sums = _matmul_integer(call, a, b, a_zero, b_zero)
+    sums = _matmul_integer(ctx, a, b, a_zero, b_zero)
     scale = _along(widened(a_scale), -2, 2) * _along(widened(b_scale), -1, 2)
     ratio = fc.astype(sums, dtypes.float32) * (scale / _along(widened(y_scale), -2, sums.ndim))
     return _saturated(ratio, _along(y_zero, -2, sums.ndim), y_zero.dtype)
 
 
 def _qlinear_conv(
-    call: Call, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor,
+    ctx: Context, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor,
     w_zero: Tensor, y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None,
 ) -> Any:  # fmt: skip
     if bias is not None:
         bias = op.dequantize(bias, _along(x_scale, 0, 1) * w_scale)
     others = (x_zero, w_zero, x_scale, w_scale, bias, None, y_scale, y_zero)
-    return convolve(call, "quantized_conv2d", x, w, *others, fill=x_zero)
+    return convolve(ctx, "quantized_conv2d", x, w, *others, fill=x_zero)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import framework_core as fc
 from device_sdk.host.arguments import one_of
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, leave_trace, require
+from framework_core.onnx.context import Context, Lowering, leave_trace, require
 from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
 
 _MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
@@ -31,14 +31,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 class _Cell(NamedTuple):
     """One direction's recurrent part. A step takes the projected input and the state."""
 
-    call: Call
+    ctx: Context
     weight: Tensor  # [hidden, gates * hidden]
     bias: Tensor | None
     peepholes: Tensor | None
     activations: Sequence[Callable[[Tensor], Tensor]]
 
     def gate(self, which: int, x: Tensor) -> Tensor:
-        limit = self.call.get("clip")
+        limit = self.ctx.get("clip")
         return self.activations[which](x if limit is None else op.clip(x, -limit, limit))
 
     def recur(self, h: Tensor, part: slice = slice(None)) -> Tensor:
@@ -50,7 +50,7 @@ class _Cell(NamedTuple):
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
         gates, rest = slice(2 * len(self.weight)), slice(2 * len(self.weight), None)
         update, reset = _parts(self.gate(0, x[:, gates] + self.recur(h, gates)), 2)
-        late = self.call["linear_before_reset"]
+        late = self.ctx["linear_before_reset"]
         new = self.gate(
             1, x[:, rest] + (reset * self.recur(h, rest) if late else self.recur(reset * h, rest))
         )
@@ -65,7 +65,7 @@ class _Cell(NamedTuple):
 
         sums = _parts(x + self.recur(h), 4)  # input, output, forget, cell
         let_in = gate(0, c)
-        kept = 1 - let_in if self.call["input_forget"] else gate(2, c)
+        kept = 1 - let_in if self.ctx["input_forget"] else gate(2, c)
         c = kept * c + let_in * self.gate(1, sums[3])
         return [gate(1, c) * self.activations[2](c), c]
 
@@ -75,11 +75,11 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
     return [x[..., i * width : (i + 1) * width] for i in range(count)]
 
 
-def _activations(call: Call, defaults: Sequence[str]) -> list[Callable[[Tensor], Tensor]]:
+def _activations(ctx: Context, defaults: Sequence[str]) -> list[Callable[[Tensor], Tensor]]:
     """Each takes the next alpha and the next beta, if it has any use for them."""
-    given = [iter(call.get(name, ())) for name in ("activation_alpha", "activation_beta")]
+    given = [iter(ctx.get(name, ())) for name in ("activation_alpha", "activation_beta")]
     functions: list[Callable[[Tensor], Tensor]] = []
-    for name in call.get("activations") or defaults:
+    for name in ctx.get("activations") or defaults:
         function, fallbacks = _ACTIVATIONS[
             one_of(name.lower(), list(_ACTIVATIONS), "an activation")
         ]
@@ -107,15 +107,15 @@ def _unrolled(
 
 def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence[str]) -> Lowering:
     def run(
-        call: Call, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None,
+        ctx: Context, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None,
         lengths: Tensor | None = None, h: Tensor | None = None, c: Tensor | None = None,
         peepholes: Tensor | None = None,
     ) -> Any:  # fmt: skip
         def reverse(y: Tensor) -> Tensor:
-            return y[::-1] if lengths is None else reversed_sequences(call, y, lengths)
+            return y[::-1] if lengths is None else reversed_sequences(ctx, y, lengths)
 
-        layout = call.get("layout", 0)  # the position of the axis of time, and of directions
-        direction = call.choice("direction", "forward", "reverse", "bidirectional")
+        layout = ctx.get("layout", 0)  # the position of the axis of time, and of directions
+        direction = ctx.choice("direction", "forward", "reverse", "bidirectional")
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
             direction
         ]
@@ -125,13 +125,13 @@ def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence
         require(fits, f"W and R must be [{expected[0]}, {expected[1]}, inputs or hidden]")
         if len(x) > _MAX_UNROLLED:
             leave_trace()
-        lengths = None if lengths is None else checked_lengths(call, lengths, len(x))
+        lengths = None if lengths is None else checked_lengths(ctx, lengths, len(x))
         zeros = fc.zeros((x.shape[1], hidden), dtype=x.dtype, device=x.device)
-        activations, results = _activations(call, [*defaults] * len(backwards)), []
+        activations, results = _activations(ctx, [*defaults] * len(backwards)), []
         for d, backward in enumerate(backwards):
             biases = (None, None) if b is None else _parts(b[d], 2)
             peek = None if peepholes is None else peepholes[d]
-            cell = _Cell(call, r[d].T, biases[1], peek, activations[d * len(defaults) :])
+            cell = _Cell(ctx, r[d].T, biases[1], peek, activations[d * len(defaults) :])
             initial = (h, c) if step is _Cell.lstm else (h,)
             state = [zeros if s is None else fc.moveaxis(s, layout, 0)[d] for s in initial]
             inputs = op.linear(x, w[d].T, biases[0])

@@ -12,7 +12,7 @@ from device_sdk.host.views import normalize_axis
 from framework_core.array_api.manipulation import along
 from framework_core.array_api.statistics import integer_mean, product, widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, Value
+from framework_core.onnx.context import Context, Lowering, Value
 
 
 def _limit(dtype: DType, *, highest: bool) -> Any:
@@ -22,31 +22,31 @@ def _limit(dtype: DType, *, highest: bool) -> Any:
 
 
 def _extreme(name: str) -> Callable[..., Any]:
-    def reduce(call: Call, x: Value, **over: Any) -> Any:
+    def reduce(ctx: Context, x: Value, **over: Any) -> Any:
         if x.size:
-            return call.op(name, x, **over)
-        shape = call.op("any", x, **over).shape
+            return ctx.op(name, x, **over)
+        shape = ctx.op("any", x, **over).shape
         return fc.full(
-            shape, _limit(x.dtype, highest=name == "min"), dtype=x.dtype, device=call.device
+            shape, _limit(x.dtype, highest=name == "min"), dtype=x.dtype, device=ctx.device
         )
 
     return reduce
 
 
-def _mean(call: Call, x: Value, **over: Any) -> Any:
+def _mean(ctx: Context, x: Value, **over: Any) -> Any:
     if x.dtype not in dtypes.INTEGERS:
-        return call.op("mean", x, **over)
-    return integer_mean(x, **over, run=call.op)
+        return ctx.op("mean", x, **over)
+    return integer_mean(x, **over, run=ctx.op)
 
 
-def _prod(call: Call, x: Value, **over: Any) -> Any:
-    return product(x, **over) if isinstance(x, Tensor) else call.op("prod", x, **over)
+def _prod(ctx: Context, x: Value, **over: Any) -> Any:
+    return product(x, **over) if isinstance(x, Tensor) else ctx.op("prod", x, **over)
 
 
 def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    def reduce(call: Call, x: Value, **over: Any) -> Any:
-        wide = call.cast(x, dtypes.float64) if x.dtype in dtypes.INTEGERS else x
-        return call.cast(function(widened(call.tensor(wide)), **over), x.dtype)
+    def reduce(ctx: Context, x: Value, **over: Any) -> Any:
+        wide = ctx.cast(x, dtypes.float64) if x.dtype in dtypes.INTEGERS else x
+        return ctx.cast(function(widened(ctx.tensor(wide)), **over), x.dtype)
 
     return reduce
 
@@ -61,7 +61,7 @@ def _log_sum_exp(x: Tensor, **over: Any) -> Tensor:
 
 
 _REDUCTIONS = {
-    "L1": lambda call, x, **over: call.op("sum", call.op("abs", x), **over),
+    "L1": lambda ctx, x, **over: ctx.op("sum", ctx.op("abs", x), **over),
     "L2": _in_floats(lambda x, **over: op.sqrt(op.sum(x * x, **over))),
     "LogSum": _in_floats(lambda x, **over: op.log(op.sum(x, **over))),
     "LogSumExp": _in_floats(_log_sum_exp),
@@ -69,23 +69,23 @@ _REDUCTIONS = {
     "Mean": _mean,
     "Min": _extreme("min"),
     "Prod": _prod,
-    "Sum": lambda call, x, **over: call.op("sum", x, **over),
-    "SumSquare": lambda call, x, **over: call.op("sum", call.op("multiply", x, x), **over),
+    "Sum": lambda ctx, x, **over: ctx.op("sum", x, **over),
+    "SumSquare": lambda ctx, x, **over: ctx.op("sum", ctx.op("multiply", x, x), **over),
 }
 
 
 def _reduction(reduce: Callable[..., Any]) -> Lowering:
-    def run(call: Call, x: Value, axes: HostArray | None = None) -> Any:
-        listed = call.ints(axes, "axes") or (() if call.get("noop_with_empty_axes") else None)
-        return reduce(call, x, axes=listed, keepdims=bool(call["keepdims"]))
+    def run(ctx: Context, x: Value, axes: HostArray | None = None) -> Any:
+        listed = ctx.ints(axes, "axes") or (() if ctx.get("noop_with_empty_axes") else None)
+        return reduce(ctx, x, axes=listed, keepdims=bool(ctx["keepdims"]))
 
     return run
 
 
 def _position(find: Callable[..., Tensor]) -> Lowering:
-    def run(call: Call, x: Tensor) -> Any:
-        axis, keepdims = call["axis"], bool(call["keepdims"])
-        if not call.get("select_last_index"):
+    def run(ctx: Context, x: Tensor) -> Any:
+        axis, keepdims = ctx["axis"], bool(ctx["keepdims"])
+        if not ctx.get("select_last_index"):
             return find(x, axis=axis, keepdims=keepdims)
         return x.shape[axis] - 1 - find(fc.flip(x, axis=axis), axis=axis, keepdims=keepdims)
 
@@ -93,10 +93,10 @@ def _position(find: Callable[..., Tensor]) -> Lowering:
 
 
 def _running(scan: Callable[..., Tensor]) -> Lowering:
-    def run(call: Call, x: Tensor, given_axis: HostArray) -> Tensor:
+    def run(ctx: Context, x: Tensor, given_axis: HostArray) -> Tensor:
         axis = normalize_axis(given_axis.item(), x.ndim)
-        flipped = (axis,) if call["reverse"] else ()
-        exclusive = bool(call["exclusive"])
+        flipped = (axis,) if ctx["reverse"] else ()
+        exclusive = bool(ctx["exclusive"])
         y = scan(fc.flip(x, axis=flipped), axis=axis, dtype=x.dtype, include_initial=exclusive)
         return fc.flip(along(y, axis, slice(x.shape[axis])), axis=flipped)
 

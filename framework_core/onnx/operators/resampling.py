@@ -13,7 +13,7 @@ from device_sdk.host import HostArray, UnsupportedError, dtypes
 from device_sdk.host.views import normalize_axes
 from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, require
+from framework_core.onnx.context import Context, Lowering, require
 from framework_core.onnx.operators.windows import check_taps, trailing
 
 _MAX_CORNERS = 256  # each takes ops of its own
@@ -80,58 +80,58 @@ def _cubic(distance: Any, a: float, *, near: bool) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
-def _filter(call: Call, centres: HostArray, n: int, scale: float) -> tuple[HostArray, HostArray]:
+def _filter(ctx: Context, centres: HostArray, n: int, scale: float) -> tuple[HostArray, HostArray]:
     """The pixels that each centre draws on, and their weights."""
-    zoom, cubic = min(scale, 1) if call.get("antialias") else 1, call["mode"] == "cubic"
+    zoom, cubic = min(scale, 1) if ctx.get("antialias") else 1, ctx["mode"] == "cubic"
     reach = math.ceil((1 + cubic) / zoom)
     check_taps(2 * reach * len(centres))
     taps = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
     distances = np.abs(taps - centres[:, None]) * zoom
     if cubic:
-        near, far = (_cubic(distances, call["cubic_coeff_a"], near=side) for side in (True, False))
+        near, far = (_cubic(distances, ctx["cubic_coeff_a"], near=side) for side in (True, False))
         weights = np.select([distances <= 1, distances < 2], [near, far])
     else:
         weights = np.maximum(1 - distances, 0)
-    if call.get("exclude_outside"):
+    if ctx.get("exclude_outside"):
         weights *= (taps >= 0) & (taps < n)
     totals = weights.sum(1, keepdims=True)
     return taps.clip(0, n - 1).astype(np.int64), weights / np.where(totals == 0, 1, totals)
 
 
-def _resized_axis(call: Call, x: Tensor, axis: int, m: int, scale: Fraction, roi: Any) -> Any:
+def _resized_axis(ctx: Context, x: Tensor, axis: int, m: int, scale: Fraction, roi: Any) -> Any:
     n, later = x.shape[axis], x.ndim - 1 - axis
-    mode = call.choice("coordinate_transformation_mode", *_COORDINATES)
+    mode = ctx.choice("coordinate_transformation_mode", *_COORDINATES)
     cropped = mode == "tf_crop_and_resize"
     if m == n and scale == 1 and not (cropped and tuple(roi) != (0, 1)):
         return x
     check_taps(m)
     centres = _centres(mode, m, n, scale, roi)
-    if call["mode"] == "nearest":
+    if ctx["mode"] == "nearest":
         rounding = (
-            "ceil" if call.version < 11 and scale < 1 else call.choice("nearest_mode", *_ROUNDINGS)
+            "ceil" if ctx.version < 11 and scale < 1 else ctx.choice("nearest_mode", *_ROUNDINGS)
         )
-        y = call.op(
+        y = ctx.op(
             "take", x, _ROUNDINGS[rounding](centres).clip(0, n - 1).astype(np.int64), axis=axis
         )
     else:
-        taps, weights = _filter(call, centres, n, float(scale))
-        terms = call.op("take", x, taps, axis=axis) * call.tensor(
+        taps, weights = _filter(ctx, centres, n, float(scale))
+        terms = ctx.op("take", x, taps, axis=axis) * ctx.tensor(
             trailing(weights.astype(x.dtype), later)
         )
         y = op.sum(terms, axes=axis + 1)
     if cropped:
         outside = trailing((centres < 0) | (centres > n - 1), later)
-        y = call.op("where", outside, np.array(call["extrapolation_value"]).astype(y.dtype), y)
+        y = ctx.op("where", outside, np.array(ctx["extrapolation_value"]).astype(y.dtype), y)
     return y
 
 
 def _resize(
-    call: Call, x: Tensor, roi: HostArray | None = None, scales: HostArray | None = None,
+    ctx: Context, x: Tensor, roi: HostArray | None = None, scales: HostArray | None = None,
     sizes: HostArray | None = None,
 ) -> Any:  # fmt: skip
-    if call.version < 11:
+    if ctx.version < 11:
         roi, scales = None, roi
-    axes = normalize_axes(call.get("axes"), x.ndim)
+    axes = normalize_axes(ctx.get("axes"), x.ndim)
     given = [t for t in (scales, sizes) if t is not None and t.size]
     require(
         len(given) == 1 and given[0].shape == (len(axes),), f"it needs {len(axes)} scales or sizes"
@@ -142,9 +142,9 @@ def _resize(
         factors = _fractions(given[0])
         new = list(map(_scaled_size, old, given[0], factors))
     else:
-        new = list(call.ints(given[0]))
+        new = list(ctx.ints(given[0]))
         factors = [Fraction(m, max(n, 1)) for m, n in zip(new, old, strict=True)]
-        policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+        policy = ctx.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
         if policy != "stretch":
             factors = [min(factors) if policy == "not_larger" else max(factors)] * len(axes)
             new = [math.floor(n * factors[0] + _HALF) for n in old]
@@ -153,17 +153,17 @@ def _resize(
     if 0 in shape:
         return fc.zeros(shape, dtype=x.dtype, device=x.device)
     ranges: list[Any] = [(0, 1)] * len(axes)
-    is_cropped = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    is_cropped = ctx.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if is_cropped and roi is not None and roi.size:
         ranges = [_fractions(ends) for ends in roi.reshape(2, -1).T]
     y = x
-    if call.choice("mode", "nearest", "linear", "cubic") != "nearest":
-        y = call.cast(x, dtypes.promote([x.dtype, dtypes.float32]))
+    if ctx.choice("mode", "nearest", "linear", "cubic") != "nearest":
+        y = ctx.cast(x, dtypes.promote([x.dtype, dtypes.float32]))
     for i, axis in enumerate(axes):
-        y = _resized_axis(call, y, axis, shape[axis], factors[i], ranges[i])
+        y = _resized_axis(ctx, y, axis, shape[axis], factors[i], ranges[i])
     if x.dtype in dtypes.INTEGERS and y.dtype != x.dtype:
         y = op.clip(op.round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
-    return call.cast(y, x.dtype)
+    return ctx.cast(y, x.dtype)
 
 
 def _reflected(x: Tensor, low: float, high: float) -> Tensor:
@@ -172,13 +172,13 @@ def _reflected(x: Tensor, low: float, high: float) -> Tensor:
     return high - abs((x - low) % (2 * (high - low)) - (high - low))
 
 
-def _grid_taps(call: Call, unit: Tensor, n: int) -> list[tuple[Tensor, Tensor, Any]]:
+def _grid_taps(ctx: Context, unit: Tensor, n: int) -> list[tuple[Tensor, Tensor, Any]]:
     """For coordinates in [-1, 1] along one axis: each tap's pixel, its validity and its weight."""
-    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix(
+    mode = ctx.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix(
         "bi"
     )
-    padding = call.choice("padding_mode", "zeros", "border", "reflection")
-    margin = 0 if call["align_corners"] else 0.5
+    padding = ctx.choice("padding_mode", "zeros", "border", "reflection")
+    margin = 0 if ctx["align_corners"] else 0.5
     centre = (unit + 1) * ((n - 1) / 2 + margin) - margin
     left = op.floor(centre)
     rest = centre - left
@@ -194,18 +194,18 @@ def _grid_taps(call: Call, unit: Tensor, n: int) -> list[tuple[Tensor, Tensor, A
             pixel = _reflected(pixel, -margin, n - 1 + margin)
         near = op.where(pixel > 0, op.minimum(pixel, n - 1), 0)  # NaN too becomes a pixel
         results.append(
-            (call.cast(near, dtypes.int64), (near == pixel) | (padding != "zeros"), weight)
+            (ctx.cast(near, dtypes.int64), (near == pixel) | (padding != "zeros"), weight)
         )
     return results
 
 
-def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Any:
+def _grid_sample(ctx: Context, x: Tensor, grid: Tensor) -> Any:
     size = x.shape[2:]
     fits = grid.ndim == x.ndim and (len(grid), grid.shape[-1]) == (len(x), len(size))
     require(fits, f"a grid of {list(grid.shape)} does not suit images of {list(x.shape)}")
     images = fc.reshape(widened(x), (*x.shape[:2], math.prod(size)))
     points = fc.reshape(widened(grid), (len(x), 1, math.prod(grid.shape[1:-1]), len(size)))
-    lines = [_grid_taps(call, points[..., -1 - axis], n) for axis, n in enumerate(size)]
+    lines = [_grid_taps(ctx, points[..., -1 - axis], n) for axis, n in enumerate(size)]
     if (count := math.prod(map(len, lines))) > _MAX_CORNERS:
         raise UnsupportedError(f"each point draws on {count:,} pixels, more than {_MAX_CORNERS}")
     total: Any = 0
@@ -214,7 +214,7 @@ def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Any:
         for (pixel, inside, factor), n in zip(corner[1:], size[1:], strict=True):
             position, valid, weight = position * n + pixel, valid & inside, weight * factor
         total = total + op.where(valid, op.gather(images, position, axis=2) * weight, 0)
-    return call.cast(fc.reshape(total, (*x.shape[:2], *grid.shape[1:-1])), x.dtype)
+    return ctx.cast(fc.reshape(total, (*x.shape[:2], *grid.shape[1:-1])), x.dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {

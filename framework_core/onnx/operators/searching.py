@@ -8,12 +8,12 @@ from device_sdk.host.views import normalize_axis
 from framework_core.array_api.indexing import flat_nonzero
 from framework_core.array_api.manipulation import along
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Call, Lowering, leave_trace, require
+from framework_core.onnx.context import Context, Lowering, leave_trace, require
 
 
-def _top_k(call: Call, x: Tensor, given_k: HostArray | None = None) -> tuple[Tensor, Tensor]:
-    axis, largest = normalize_axis(call["axis"], x.ndim), bool(call.get("largest", 1))
-    k = call["k"] if given_k is None else given_k.item()
+def _top_k(ctx: Context, x: Tensor, given_k: HostArray | None = None) -> tuple[Tensor, Tensor]:
+    axis, largest = normalize_axis(ctx["axis"], x.ndim), bool(ctx.get("largest", 1))
+    k = ctx["k"] if given_k is None else given_k.item()
     require(0 <= k <= x.shape[axis], f"k is {k}, but the axis has {x.shape[axis]} elements")
     if k == 1:
         indices = (op.argmax if largest else op.argmin)(x, axis=axis, keepdims=True)
@@ -22,20 +22,20 @@ def _top_k(call: Call, x: Tensor, given_k: HostArray | None = None) -> tuple[Ten
     return op.gather(x, indices, axis=axis), indices
 
 
-def _non_zero(call: Call, x: Tensor) -> Tensor:
+def _non_zero(ctx: Context, x: Tensor) -> Tensor:
     leave_trace()
     return fc.stack(fc.nonzero(x)) if x.ndim else fc.nonzero(x[None])[0][None][:0]
 
 
-def _compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
+def _compress(ctx: Context, x: Tensor, condition: Tensor) -> Tensor:
     leave_trace()
-    return fc.take(x, flat_nonzero(condition), axis=call.get("axis"))
+    return fc.take(x, flat_nonzero(condition), axis=ctx.get("axis"))
 
 
-def _unique(call: Call, x: Tensor) -> tuple[Tensor, ...]:
+def _unique(ctx: Context, x: Tensor) -> tuple[Tensor, ...]:
     """Slices are ranked column by column, each breaking the ties of those before it."""
     leave_trace()
-    x, axis = (x, call["axis"]) if "axis" in call.attributes else (fc.reshape(x, -1), 0)
+    x, axis = (x, ctx["axis"]) if "axis" in ctx.attributes else (fc.reshape(x, -1), 0)
     slices = fc.moveaxis(x, axis, 0)
     count = len(slices)
     ranks = fc.zeros(count, dtype=dtypes.int64, device=x.device)
@@ -44,7 +44,7 @@ def _unique(call: Call, x: Tensor) -> tuple[Tensor, ...]:
         keys = ranks * count + fc.unique_inverse(column).inverse_indices
         ranks = fc.unique_inverse(keys).inverse_indices
     _, first, inverse, counts = fc.unique_all(ranks)
-    if not call["sorted"]:
+    if not ctx["sorted"]:
         order = fc.argsort(first)
         first, inverse, counts = first[order], fc.argsort(order)[inverse], counts[order]
     return op.take(x, first, axis=axis), first, inverse, counts

@@ -11,92 +11,92 @@ import framework_core as fc
 from device_sdk.host import HostArray, dtypes
 from device_sdk.host.views import broadcast_shapes, normalize_axes, normalize_axis
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import HOST_LIMIT, Call, Lowering, Value, namespace, require
+from framework_core.onnx.context import HOST_LIMIT, Context, Lowering, Value, namespace, require
 
 
 def along(x: Value, axis: int, key: int | slice) -> Any:
     return x[(*[slice(None)] * normalize_axis(axis, x.ndim), key, ...)]
 
 
-def _shape(call: Call, x: Value) -> Any:
-    return np.array(x.shape[call.get("start") : call.get("end")], np.int64)
+def _shape(ctx: Context, x: Value) -> Any:
+    return np.array(x.shape[ctx.get("start") : ctx.get("end")], np.int64)
 
 
-def _reshape(call: Call, x: Value, shape: HostArray) -> Any:
-    extents = call.ints(shape)
-    if not call.get("allowzero"):
+def _reshape(ctx: Context, x: Value, shape: HostArray) -> Any:
+    extents = ctx.ints(shape)
+    if not ctx.get("allowzero"):
         require(all(extents[x.ndim :]), f"a 0 in {list(extents)} copies no axis of {list(x.shape)}")
         extents = tuple(n or x.shape[axis] for axis, n in enumerate(extents))
     return namespace(x).reshape(x, extents)
 
 
-def _flatten(call: Call, x: Value) -> Any:
-    axis = call["axis"]
+def _flatten(ctx: Context, x: Value) -> Any:
+    axis = ctx["axis"]
     require(abs(axis) <= x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
     return namespace(x).reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def _transpose(call: Call, x: Value) -> Any:
-    return namespace(x).permute_dims(x, call.get("perm") or tuple(range(x.ndim))[::-1])
+def _transpose(ctx: Context, x: Value) -> Any:
+    return namespace(x).permute_dims(x, ctx.get("perm") or tuple(range(x.ndim))[::-1])
 
 
-def _squeeze(call: Call, x: Value, axes: HostArray | None = None) -> Any:
-    listed = call.ints(axes, "axes") or tuple(a for a, n in enumerate(x.shape) if n == 1)
+def _squeeze(ctx: Context, x: Value, axes: HostArray | None = None) -> Any:
+    listed = ctx.ints(axes, "axes") or tuple(a for a, n in enumerate(x.shape) if n == 1)
     return namespace(x).squeeze(x, listed)
 
 
-def _unsqueeze(call: Call, x: Value, axes: HostArray | None = None) -> Any:
-    return namespace(x).expand_dims(x, call.ints(axes, "axes"))
+def _unsqueeze(ctx: Context, x: Value, axes: HostArray | None = None) -> Any:
+    return namespace(x).expand_dims(x, ctx.ints(axes, "axes"))
 
 
-def _expand(call: Call, x: Value, shape: HostArray) -> Any:
-    extents = broadcast_shapes(x.shape, call.ints(shape))
-    x = call.tensor(x) if math.prod(extents) > HOST_LIMIT else x
+def _expand(ctx: Context, x: Value, shape: HostArray) -> Any:
+    extents = broadcast_shapes(x.shape, ctx.ints(shape))
+    x = ctx.tensor(x) if math.prod(extents) > HOST_LIMIT else x
     return namespace(x).broadcast_to(x, extents)
 
 
-def _tile(call: Call, x: Value, repeats: HostArray) -> Any:
-    counts = call.ints(repeats)
+def _tile(ctx: Context, x: Value, repeats: HostArray) -> Any:
+    counts = ctx.ints(repeats)
     require(len(counts) == x.ndim, f"it needs a count for each of {x.ndim} axes")
-    x = call.tensor(x) if x.size * math.prod(counts) > HOST_LIMIT else x
+    x = ctx.tensor(x) if x.size * math.prod(counts) > HOST_LIMIT else x
     return namespace(x).tile(x, counts)
 
 
-def _constant_of_shape(call: Call, shape: HostArray) -> Any:
-    value, extents = call.get("value", np.zeros(1, np.float32)), call.ints(shape)
+def _constant_of_shape(ctx: Context, shape: HostArray) -> Any:
+    value, extents = ctx.get("value", np.zeros(1, np.float32)), ctx.ints(shape)
     if math.prod(extents) <= HOST_LIMIT:
         return np.full(extents, value.reshape(()))
-    return fc.full(extents, value.item(), dtype=value.dtype, device=call.device)
+    return fc.full(extents, value.item(), dtype=value.dtype, device=ctx.device)
 
 
-def _eye_like(call: Call, x: Value) -> Tensor:
+def _eye_like(ctx: Context, x: Value) -> Tensor:
     require(x.ndim == 2, "the input must be a matrix")
-    rows, columns = call.arange(x.shape[0], axes_after=1), call.arange(x.shape[1])
-    return fc.astype(columns - rows == call["k"], call.get("dtype") or x.dtype)
+    rows, columns = ctx.arange(x.shape[0], axes_after=1), ctx.arange(x.shape[1])
+    return fc.astype(columns - rows == ctx["k"], ctx.get("dtype") or x.dtype)
 
 
-def _range(call: Call, start: Value, limit: Value, delta: Value) -> Any:
+def _range(ctx: Context, start: Value, limit: Value, delta: Value) -> Any:
     """Its bounds often change while its length does not, so no trace is specialised on them."""
     require(start.size == limit.size == delta.size == 1, "each input must be one value")
     first, end, step = (x.item() for x in (start, limit, delta))
     require(step != 0, "delta must not be 0")
     if start.dtype in dtypes.INTEGERS and (end - first) // step < HOST_LIMIT:
         return np.array(range(first, end, step), start.dtype)
-    return fc.arange(first, end, step, dtype=start.dtype, device=call.device)
+    return fc.arange(first, end, step, dtype=start.dtype, device=ctx.device)
 
 
-def _concat(call: Call, *inputs: Value) -> Any:
+def _concat(ctx: Context, *inputs: Value) -> Any:
     if any(isinstance(x, Tensor) for x in inputs):
-        return fc.concat([call.tensor(x) for x in inputs], axis=call["axis"])
-    return np.concatenate(inputs, axis=call["axis"])
+        return fc.concat([ctx.tensor(x) for x in inputs], axis=ctx["axis"])
+    return np.concatenate(inputs, axis=ctx["axis"])
 
 
-def _slice(call: Call, x: Value, *inputs: Value | None) -> Any:
+def _slice(ctx: Context, x: Value, *inputs: Value | None) -> Any:
     """As with Range, no trace is specialised on its bounds."""
     given = (*inputs, None, None, None, None)
-    starts, ends = call.ints(given[0], "starts"), call.ints(given[1], "ends")
-    axes = call.ints(given[2], "axes") or range(len(starts))
-    steps = call.ints(given[3]) or (1,) * len(starts)
+    starts, ends = ctx.ints(given[0], "starts"), ctx.ints(given[1], "ends")
+    axes = ctx.ints(given[2], "axes") or range(len(starts))
+    steps = ctx.ints(given[3]) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Unlike Python, ONNX clamps a start that lies before the axis when it steps backwards.
@@ -104,10 +104,10 @@ def _slice(call: Call, x: Value, *inputs: Value | None) -> Any:
     return x
 
 
-def _split(call: Call, x: Value, split: HostArray | None = None) -> Any:
-    axis, count = call["axis"], call.output_count
+def _split(ctx: Context, x: Value, split: HostArray | None = None) -> Any:
+    axis, count = ctx["axis"], ctx.output_count
     extent = x.shape[normalize_axis(axis, x.ndim)]
-    sizes = call.ints(split, "split")
+    sizes = ctx.ints(split, "split")
     if sizes:
         fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
         require(fits, f"{list(sizes)} does not split {extent} into {count} parts")
@@ -138,17 +138,17 @@ def _sources(positions: Tensor, n: int, mode: str) -> Tensor:
 
 
 def _pad(
-    call: Call, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
+    ctx: Context, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
     axes: HostArray | None = None,
 ) -> Tensor:  # fmt: skip
-    listed, chosen = call.ints(pads, "pads"), normalize_axes(call.ints(axes) or None, x.ndim)
+    listed, chosen = ctx.ints(pads, "pads"), normalize_axes(ctx.ints(axes) or None, x.ndim)
     require(len(listed) == 2 * len(chosen), f"it needs two pads for each of {len(chosen)} axes")
     given = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
     widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    mode = ctx.choice("mode", "constant", "reflect", "edge", "wrap")
     if mode == "constant":
         if value is None or not value.size:
-            return padded(x, widths, call.get("value", 0))
+            return padded(x, widths, ctx.get("value", 0))
         return padded(
             x, widths, fc.reshape(value, ()) if isinstance(value, Tensor) else value.item()
         )
@@ -157,18 +157,18 @@ def _pad(
         if max(width) > 0:
             n, before, after = x.shape[axis], *(max(w, 0) for w in width)
             require(n, f"an empty axis cannot be padded in the mode {mode}")
-            x = op.take(x, _sources(call.arange(before + n + after) - before, n, mode), axis=axis)
+            x = op.take(x, _sources(ctx.arange(before + n + after) - before, n, mode), axis=axis)
     return x
 
 
-def _blocks(call: Call, x: Tensor) -> tuple[int, bool]:
+def _blocks(ctx: Context, x: Tensor) -> tuple[int, bool]:
     """The size of a block, and whether a pixel's place in it counts slower than its channel."""
-    require(x.ndim == 4 and call["blocksize"] > 0, "it needs images and a positive blocksize")
-    return call["blocksize"], call.choice("mode", "DCR", "CRD") == "DCR"
+    require(x.ndim == 4 and ctx["blocksize"] > 0, "it needs images and a positive blocksize")
+    return ctx["blocksize"], ctx.choice("mode", "DCR", "CRD") == "DCR"
 
 
-def _depth_to_space(call: Call, x: Tensor) -> Tensor:
-    (b, block_first), (n, c, h, w) = _blocks(call, x), x.shape
+def _depth_to_space(ctx: Context, x: Tensor) -> Tensor:
+    (b, block_first), (n, c, h, w) = _blocks(ctx, x), x.shape
     c //= b * b
     split, order = (
         ((b, b, c), (0, 3, 4, 1, 5, 2)) if block_first else ((c, b, b), (0, 1, 4, 2, 5, 3))
@@ -178,8 +178,8 @@ def _depth_to_space(call: Call, x: Tensor) -> Tensor:
     )
 
 
-def _space_to_depth(call: Call, x: Tensor) -> Tensor:
-    (b, block_first), (n, c, h, w) = _blocks(call, x), x.shape
+def _space_to_depth(ctx: Context, x: Tensor) -> Tensor:
+    (b, block_first), (n, c, h, w) = _blocks(ctx, x), x.shape
     order = (0, 3, 5, 1, 2, 4) if block_first else (0, 1, 3, 5, 2, 4)
     blocks = fc.permute_dims(fc.reshape(x, (n, c, h // b, b, w // b, b)), order)
     return fc.reshape(blocks, (n, c * b * b, h // b, w // b))
@@ -192,14 +192,14 @@ LOWERINGS: dict[str, Lowering] = {
     "Expand": _expand,
     "EyeLike": _eye_like,
     "Flatten": _flatten,
-    "Identity": lambda call, x: x,
-    "OptionalGetElement": lambda call, x: x,
-    "OptionalHasElement": lambda call, x=None: np.array(x is not None),
+    "Identity": lambda ctx, x: x,
+    "OptionalGetElement": lambda ctx, x: x,
+    "OptionalHasElement": lambda ctx, x=None: np.array(x is not None),
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,
-    "Size": lambda call, x: np.array(x.size, np.int64),
+    "Size": lambda ctx, x: np.array(x.size, np.int64),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

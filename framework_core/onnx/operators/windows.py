@@ -7,7 +7,7 @@ import numpy as np
 
 from device_sdk.host import HostArray, Shape, UnsupportedError
 from framework_core.core.tensor import Tensor
-from framework_core.onnx.context import Call, require
+from framework_core.onnx.context import Context, require
 
 _MAX_TAPS = 2**25
 
@@ -59,37 +59,37 @@ class Axis(NamedTuple):
         return self._replace(before=before, after=total - before)
 
 
-def listed(call: Call, name: str, count: int, default: int) -> Shape:
+def listed(ctx: Context, name: str, count: int, default: int) -> Shape:
     """An attribute with a number for each axis, none of which is below the default."""
-    values: Shape = call.get(name) or (default,) * count
+    values: Shape = ctx.get(name) or (default,) * count
     fits = len(values) == count and min(values) >= default
     require(fits, f"{name} must be {count} numbers of at least {default}, not {list(values)}")
     return values
 
 
-def auto_pad(call: Call) -> str:
-    return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+def auto_pad(ctx: Context) -> str:
+    return ctx.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def stated_axes(call: Call, size: Shape, kernel: Shape) -> list[Axis]:
+def stated_axes(ctx: Context, size: Shape, kernel: Shape) -> list[Axis]:
     """What the attributes say outright."""
     rank = len(size)
     fits = rank == len(kernel) and min(kernel, default=0) > 0
     require(fits, f"a kernel of {list(kernel)} does not suit images of {list(size)}")
-    strides, dilations = (listed(call, name, rank, 1) for name in ("strides", "dilations"))
-    pads = listed(call, "pads", 2 * rank, 0) if auto_pad(call) == "NOTSET" else (0, 0) * rank
+    strides, dilations = (listed(ctx, name, rank, 1) for name in ("strides", "dilations"))
+    pads = listed(ctx, "pads", 2 * rank, 0) if auto_pad(ctx) == "NOTSET" else (0, 0) * rank
     columns = zip(size, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
     return [Axis(*column) for column in columns]
 
 
-def sliding_axes(call: Call, size: Shape, kernel: Shape) -> list[Axis]:
+def sliding_axes(ctx: Context, size: Shape, kernel: Shape) -> list[Axis]:
     """With the padding that auto_pad and ceil_mode imply."""
     axes = []
-    for axis in stated_axes(call, size, kernel):
-        if (mode := auto_pad(call)).startswith("SAME"):
+    for axis in stated_axes(ctx, size, kernel):
+        if (mode := auto_pad(ctx)).startswith("SAME"):
             last = (axis.extent - 1) // axis.stride * axis.stride
             axis = axis.padded_by(max(last + axis.span - axis.extent, 0), mode)
-        elif call.get("ceil_mode"):
+        elif ctx.get("ceil_mode"):
             overhang = (axis.span - axis.before - axis.extent - axis.after) % axis.stride
             # The added window must start before the padding at the end.
             if axis.windows * axis.stride < axis.before + axis.extent:
@@ -114,9 +114,9 @@ def trailing(table: HostArray, count: int) -> HostArray:
     return table.reshape(*table.shape, *[1] * count)
 
 
-def unfolded(call: Call, x: Tensor, position: int, axis: Axis, fill: Any = 0) -> Any:
+def unfolded(ctx: Context, x: Tensor, position: int, axis: Axis, fill: Any = 0) -> Any:
     """x with [windows, kernel] in place of one axis, and `fill` for padding."""
-    taken = call.op("take", x, axis.taps().clip(0, axis.extent - 1), axis=position)
+    taken = ctx.op("take", x, axis.taps().clip(0, axis.extent - 1), axis=position)
     if (inside := axis.inside()).all():
         return taken
-    return call.op("where", trailing(inside, x.ndim - 1 - position), taken, fill)
+    return ctx.op("where", trailing(inside, x.ndim - 1 - position), taken, fill)

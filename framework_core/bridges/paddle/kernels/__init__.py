@@ -1,4 +1,4 @@
-"""Paddle's kernels as rows that lower to catalogue ops. `table` says what a row is."""
+"""Paddle's kernels, lowered to catalogue ops. `table` says what a lowering takes and returns."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from framework_core.bridges.paddle.kernels import (
     optimizers,
     reductions,
 )
-from framework_core.bridges.paddle.kernels.table import ROWS, Row
+from framework_core.bridges.paddle.kernels.table import LOWERINGS, Lowering
 
 __all__ = [
     "SHARING",
@@ -48,22 +48,23 @@ def computes(name: str) -> bool:
 
 
 def entries(
-    survey: Iterable[tuple[str, str, int, int]],
-) -> Iterator[tuple[str, str, str, Row | None]]:
-    """What to register: a name, a dtype, the dtype of the CPU kernel to imitate, and the row.
+    cpu_kernels: Iterable[tuple[str, str, int, int]],
+) -> Iterator[tuple[str, str, str, Lowering | None]]:
+    """What to register: a name, a dtype, the dtype of the CPU kernel to imitate, and the lowering.
 
     Every kernel of the CPU is covered, so that Paddle's own fallback never has a reason to run.
     """
-    known = {(name, dtype): rest for name, dtype, *rest in survey if dtype != "pstring"}
+    known = {(name, dtype): rest for name, dtype, *rest in cpu_kernels if dtype != "pstring"}
     for (name, model), (arity, is_served) in known.items():
-        row = ROWS.get(name)
-        if row and row.arity not in (None, arity):
+        lowering = LOWERINGS.get(name)
+        if lowering and lowering.arity not in (None, arity):
             raise UnsupportedError(
-                f"this Paddle's kernel {name} has {arity} arguments, and the bridge's {row.arity}"
+                f"this Paddle's kernel {name} has {arity} arguments, "
+                f"and the bridge's {lowering.arity}"
             )
         lacking = [x for x in _HALVES if model == "float32" and (name, x) not in known]
         for dtype in (model, *lacking):
-            if row and dtype in row.dtypes:
-                yield name, dtype, model, row.for_halves() if dtype in _HALVES else row
+            if lowering and dtype in lowering.dtypes:
+                yield name, dtype, model, lowering.for_halves() if dtype in _HALVES else lowering
             elif computes(name) and not is_served:
                 yield name, dtype, model, None

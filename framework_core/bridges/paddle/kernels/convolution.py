@@ -5,7 +5,7 @@ from typing import Any
 
 from device_sdk.host import dtypes
 from framework_core.array_api.manipulation import moveaxis
-from framework_core.bridges.paddle.kernels.table import Ints, Outs, add, backward, row
+from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, lower_all, lowers
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 
@@ -44,7 +44,7 @@ def _steps(
     return {"stride": strides, "padding": padding, "dilation": dilation, "groups": groups}
 
 
-@row("conv2d")
+@lowers("conv2d")
 def _conv(
     x: Tensor, weight: Tensor, strides: Ints, pads: Ints, algorithm: str, dilations: Ints,
     groups: int, order: str,
@@ -54,7 +54,7 @@ def _conv(
     return _restored(o.conv2d(x, weight, **steps), order)
 
 
-@row("conv2d_grad")
+@lowers("conv2d_grad")
 def _conv_grad(
     x: Tensor, weight: Tensor, g: Tensor, strides: Ints, pads: Ints, algorithm: str,
     dilations: Ints, groups: int, order: str, *, outs: Outs,
@@ -65,7 +65,7 @@ def _conv_grad(
     return _restored(dx, order), dweight
 
 
-@row("conv2d_transpose")
+@lowers("conv2d_transpose")
 def _transposed(
     x: Tensor, weight: Tensor, strides: Ints, pads: Ints, extra: Ints, size: Ints, algorithm: str,
     groups: int, dilations: Ints, order: str, *, outs: Outs,
@@ -77,7 +77,7 @@ def _transposed(
     return _restored(o.conv2d_input_grad(x, weight, input_size=size, **steps), order)
 
 
-@row("conv2d_transpose_grad")
+@lowers("conv2d_transpose_grad")
 def _transposed_grad(
     x: Tensor, weight: Tensor, g: Tensor, strides: Ints, pads: Ints, extra: Ints, size: Ints,
     algorithm: str, groups: int, dilations: Ints, order: str, *, outs: Outs,
@@ -92,7 +92,7 @@ def _transposed_grad(
 
 # These have the groups before the dilations.
 # fmt: off
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "depthwise_conv2d": lambda x, weight, strides, pads, algorithm, groups, dilations, order: _conv(
         x, weight, strides, pads, algorithm, dilations, groups, order),
     "depthwise_conv2d_grad": (
@@ -125,7 +125,7 @@ def _pooling(size: Ints, attributes: Sequence[Any]) -> tuple[str, dict[str, Any]
     return "avg_pool2d", {**keywords, "count_include_pad": not exclusive}
 
 
-@row("pool2d")
+@lowers("pool2d")
 def _pool(
     x: Tensor, kernel: Ints, strides: Ints, pads: Ints, ceil: bool, exclusive: bool, order: str,
     kind: str, whole: bool, adaptive: bool, algorithm: str,
@@ -138,7 +138,7 @@ def _pool(
     return _restored(getattr(o, found[0])(x, **found[1]), order)
 
 
-@row("pool2d_grad")
+@lowers("pool2d_grad")
 def _pool_grad(
     x: Tensor, out: Tensor, g: Tensor, kernel: Ints, strides: Ints, pads: Ints, ceil: bool,
     exclusive: bool, order: str, kind: str, whole: bool, adaptive: bool, algorithm: str,

@@ -9,18 +9,25 @@ import framework_core as fc
 from device_sdk.host import Device, DType, InvalidArgumentError, dtypes
 from framework_core import random
 from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
-from framework_core.bridges.paddle.kernels.table import Ints, add, cast, filled, number, row
+from framework_core.bridges.paddle.kernels.table import (
+    Ints,
+    cast,
+    filled,
+    lower_all,
+    lowers,
+    number,
+)
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 
 
-@row("full", dtypes.ALL)
+@lowers("full", dtypes.ALL)
 def _full(shape: Ints, value: Any, dtype: DType, *, device: Device) -> Any:
     return o.copy(number(value, dtype), shape=shape, dtype=dtype, device=device)
 
 
-@row("fill", dtypes.ALL)
+@lowers("fill", dtypes.ALL)
 def _fill(x: Tensor, value: Any, *, in_place: bool) -> Any:
     if value != value:
         raise InvalidArgumentError("fill: the value cannot be NaN")
@@ -29,7 +36,7 @@ def _fill(x: Tensor, value: Any, *, in_place: bool) -> Any:
     return filled(x, value)
 
 
-@row("full_like", dtypes.ALL)
+@lowers("full_like", dtypes.ALL)
 def _full_like(x: Tensor, value: Any, dtype: DType | None, *, device: Device) -> Any:
     """Unlike `full`, Paddle's checks the range."""
     dtype = dtype or x.dtype
@@ -40,7 +47,7 @@ def _full_like(x: Tensor, value: Any, dtype: DType | None, *, device: Device) ->
     return _full(x.shape, value, dtype, device=device)
 
 
-@row("assign_value", dtypes.REAL)
+@lowers("assign_value", dtypes.REAL)
 def _assign_value(shape: Ints, dtype: DType, values: Any, *, device: Device) -> Any:
     return fc.asarray(np.array(values).astype(dtype).reshape(shape), device=device)
 
@@ -62,22 +69,22 @@ def _steps(start: Any, end: Any, step: Any, dtype: DType, device: Device) -> Any
     return cast(counts * step.item() + start.item(), dtype)
 
 
-@row("eye", dtypes.REAL_NUMBERS)
+@lowers("eye", dtypes.REAL_NUMBERS)
 def _eye(rows: int, columns: int, dtype: DType, *, device: Device) -> Any:
     return fc.eye(int(rows), int(rows if columns == -1 else columns), dtype=dtype, device=device)
 
 
 # fmt: off
-add(dtypes.ALL, {
+lower_all(dtypes.ALL, {
     "full_with_tensor": lambda value, shape, dtype: fc.broadcast_to(
         cast(fc.reshape(value, ()), dtype), shape),
 })
-add(dtypes.REAL_NUMBERS, {
+lower_all(dtypes.REAL_NUMBERS, {
     "arange": lambda start, end, step, *, dtype, device: _steps(start, end, step, dtype, device),
     "arange_tensor": lambda start, end, step: _steps(
         start.item(), end.item(), step.item(), start.dtype, start.device),
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "linspace": lambda start, stop, count, dtype: fc.linspace(
         start.item(), stop.item(), count.item(), dtype=dtype, device=start.device),
 })
@@ -90,7 +97,7 @@ def _drawn(draw: Any, shape: Ints, dtype: DType, key: int, device: Device) -> An
     return draw(shape, dtype=working, device=device, generator=random.Generator(key % 2**64))
 
 
-@row("uniform")
+@lowers("uniform")
 def _uniform(
     shape: Ints, dtype: DType, low: float, high: float, seed: int, *, key: int, device: Device
 ) -> Any:
@@ -99,14 +106,14 @@ def _uniform(
     )
 
 
-@row("gaussian")
+@lowers("gaussian")
 def _gaussian(
     shape: Ints, mean: float, std: float, seed: int, dtype: DType, *, key: int, device: Device
 ) -> Any:
     return cast(_drawn(random.normal, shape, dtype, seed or key, device) * std + mean, dtype)
 
 
-@row("uniform_inplace")
+@lowers("uniform_inplace")
 def _uniform_inplace(
     x: Tensor, low: float, high: float, seed: int, diagonal: int, step: int, value: float, *,
     key: int,
@@ -116,19 +123,19 @@ def _uniform_inplace(
     return _uniform(x.shape, x.dtype, low, high, seed, key=key, device=x.device)
 
 
-@row("gaussian_inplace")
+@lowers("gaussian_inplace")
 def _gaussian_inplace(x: Tensor, mean: float, std: float, seed: int, *, key: int) -> Any:
     return _gaussian(x.shape, mean, std, seed, x.dtype, key=key, device=x.device)
 
 
-@row("randint", dtypes.SIGNED)
+@lowers("randint", dtypes.SIGNED)
 def _randint(low: int, high: int, shape: Ints, dtype: DType, *, key: int, device: Device) -> Any:
     """From 63 bits, so that the remainder has no bias to speak of."""
     upper, lower = cast(random.Generator(key).bits((2, *shape), device=device), dtypes.int64)
     return cast(((upper >> 1 << 32) | lower) % (high - low) + low, dtype)
 
 
-@row("bernoulli")
+@lowers("bernoulli")
 def _bernoulli(x: Tensor, *, key: int) -> Any:
     drawn = _drawn(random.uniform, x.shape, x.dtype, key, x.device) < x
     return cast(checked(drawn, is_probability(x), Refusal.PROBABILITY), x.dtype)
@@ -143,7 +150,7 @@ def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
     return o.where(mask, scaled, 0.0)
 
 
-@row("dropout")
+@lowers("dropout")
 def _dropout(
     x: Tensor, given: Tensor | None, p: float, is_test: bool, mode: str, seed: int,
     is_fixed: bool, *, key: int,
@@ -157,6 +164,6 @@ def _dropout(
     return _kept(x, mask, p, mode), cast(mask, fc.uint8)
 
 
-@row("dropout_grad")
+@lowers("dropout_grad")
 def _dropout_grad(mask: Tensor, g: Tensor, p: float, is_test: bool, mode: str) -> Any:
     return _kept(g, None if is_test else cast(mask, dtypes.bool_), p, mode)

@@ -13,12 +13,12 @@ from framework_core.bridges.paddle.kernels.checks import Refusal, checked
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Outs,
-    add,
     backward,
     cast,
     filled,
+    lower_all,
+    lowers,
     number,
-    row,
 )
 from framework_core.core.formula import sum_to
 from framework_core.core.tensor import Tensor
@@ -110,7 +110,7 @@ _BY_INPUT = "sin cos asin acos atan sinh cosh asinh acosh atanh log log2 log10 l
 _BY_OUTPUT = "exp sqrt rsqrt tanh sigmoid"
 
 # fmt: off
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     **_same(f"{_BY_INPUT} {_BY_OUTPUT} tan expm1 floor ceil trunc divide atan2"),
     "abs_grad": _from_input("abs"),
     **{f"{x}_grad": _binary_grad(x) for x in ("maximum", "minimum")},
@@ -132,7 +132,7 @@ add(dtypes.FLOATS, {
     "hardtanh": o.clip,
     "hardtanh_grad": lambda x, g, low, high: _within(x, low, high, g),
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     **{f"{name}_grad": _from_input(name) for name in _BY_INPUT.split()},
     **{f"{name}_grad": _from_output(name) for name in _BY_OUTPUT.split()},
     **{f"{x}_grad": _binary_grad(x) for x in ("atan2", "remainder")},
@@ -165,12 +165,12 @@ add(dtypes.FLOATS, {
     "logsigmoid": lambda x: -o.logaddexp(-x, 0.0),
     "logsigmoid_grad": lambda x, g: g * o.sigmoid(-x),
 }, wide=True)
-add(dtypes.REAL_NUMBERS, {
+lower_all(dtypes.REAL_NUMBERS, {
     "scale": _scale,
     "add_n": lambda xs: functools.reduce(operator.add, xs),
     "increment": lambda x, step: x + number(step, x.dtype),
 }, wide=True)
-add(dtypes.REAL_NUMBERS, {
+lower_all(dtypes.REAL_NUMBERS, {
     **_same("add subtract multiply maximum minimum abs sign"),
     "remainder": _remainder,
     "floor_divide": _floor_divide,
@@ -180,7 +180,7 @@ add(dtypes.REAL_NUMBERS, {
     "isinf": fc.isinf,
     "isfinite": fc.isfinite,
 })
-add(dtypes.REAL, {
+lower_all(dtypes.REAL, {
     **{x: _compared(op) for x, op in _same("equal not_equal less_equal greater_equal").items()},
     "less_than": _compared(o.less),
     "greater_than": _compared(o.greater),
@@ -191,11 +191,12 @@ add(dtypes.REAL, {
     "logical_not": lambda x: ~cast(x, dtypes.bool_),
     "masked_fill": lambda x, mask, value: o.where(mask, cast(value, x.dtype), x),
 })
-add(dtypes.BITS, {**_same("bitwise_and bitwise_or bitwise_xor"), "bitwise_not": o.bitwise_invert})
+lower_all(dtypes.BITS, _same("bitwise_and bitwise_or bitwise_xor"))
+lowers("bitwise_not", dtypes.BITS)(o.bitwise_invert)
 # fmt: on
 
 
-@row("divide_grad", wide=True)
+@lowers("divide_grad", wide=True)
 def _divide_grad(x: Tensor, y: Tensor, out: Tensor, g: Tensor, axis: int, *, outs: Outs) -> Any:
     """From the result, since after an op in place that is what x holds."""
     if axis not in (-1, abs(x.ndim - y.ndim)):
@@ -207,12 +208,12 @@ def _divide_grad(x: Tensor, y: Tensor, out: Tensor, g: Tensor, axis: int, *, out
     ]
 
 
-@row("masked_fill_grad")
+@lowers("masked_fill_grad")
 def _masked_fill_grad(x: Tensor, mask: Tensor, value: Tensor, g: Tensor, *, outs: Outs) -> Any:
     return backward("where", g, [mask, value, x], (False, outs[1], outs[0]))[:0:-1]
 
 
-@row("check_finite_and_unscale", wide=True)
+@lowers("check_finite_and_unscale", wide=True)
 def _check_finite_and_unscale(xs: tuple[Tensor, ...], scale: Tensor) -> Any:
     inverse = 1.0 / fc.reshape(scale, ())
     finite = (o.all(o.abs(x) < math.inf) for x in xs)

@@ -8,13 +8,13 @@ import framework_core as fc
 from device_sdk.host import Layout, dtypes
 from framework_core.bridges.paddle.kernels.table import (
     Ints,
-    add,
     at_least_1d,
     backward,
     cast,
     filled,
+    lower_all,
+    lowers,
     number,
-    row,
     unwrapped,
 )
 from framework_core.core.formula import reshaped
@@ -65,7 +65,7 @@ def _scatter_nd_add(x: Tensor, indices: Tensor, updates: Tensor) -> Any:
     return reshaped(_add_slices(reshaped(x, shape), positions, updates, 0), x.shape)
 
 
-@row("scatter", dtypes.REAL_NUMBERS)
+@lowers("scatter", dtypes.REAL_NUMBERS)
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, overwrite: bool) -> Any:
     places = reshaped(indices, (indices.size, *[1] * (x.ndim - 1)))
     updates = updates[: indices.size] if updates.ndim == x.ndim else updates[None]
@@ -80,7 +80,7 @@ def _cropped(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x[tuple(map(slice, ends))]
 
 
-@row("take_along_axis_grad")
+@lowers("take_along_axis_grad")
 def _take_along_axis_grad(x: Tensor, indices: Tensor, g: Tensor, axis: int) -> Any:
     result = filled(x)
     corner = _cropped(result, indices, axis)
@@ -88,7 +88,7 @@ def _take_along_axis_grad(x: Tensor, indices: Tensor, g: Tensor, axis: int) -> A
     return result
 
 
-@row("put_along_axis", dtypes.REAL_NUMBERS)
+@lowers("put_along_axis", dtypes.REAL_NUMBERS)
 def _put_along_axis(
     x: Tensor, indices: Tensor, values: Tensor, axis: int, reduce: str, include_self: bool
 ) -> Any:
@@ -100,26 +100,26 @@ def _put_along_axis(
     return result
 
 
-@row("embedding")
+@lowers("embedding")
 def _embedding(ids: Tensor, weight: Tensor, padding: int) -> Any:
     rows = o.take(weight, unwrapped(ids, len(weight)), axis=0)
     return rows if padding == -1 else o.where((ids == padding)[..., None], 0.0, rows)
 
 
-@row("embedding_grad")
+@lowers("embedding_grad")
 def _embedding_grad(ids: Tensor, weight: Tensor, g: Tensor, padding: int) -> Any:
     if padding != -1:
         g = o.where((ids == padding)[..., None], 0.0, g)
     return _take_grad(weight, unwrapped(ids, len(weight)), g, 0)
 
 
-@row("one_hot", dtypes.SIGNED)
+@lowers("one_hot", dtypes.SIGNED)
 def _one_hot(ids: Tensor, classes: int) -> Any:
     blank = fc.zeros((*ids.shape, classes), dtype=dtypes.float32, device=ids.device)
     return o.scatter(blank, unwrapped(ids, classes)[..., None], 1.0, axis=-1)
 
 
-@row("masked_select_grad")
+@lowers("masked_select_grad")
 def _masked_select_grad(x: Tensor, mask: Tensor, g: Tensor) -> Any:
     if x.shape != mask.shape:
         return "it broadcasts"
@@ -170,6 +170,7 @@ def _get_grad(x: Tensor, indices: Sequence[Tensor], g: Tensor, *selection: Any) 
     return result
 
 
+@lowers("index_elementwise_put index_elementwise_put_with_tensor", dtypes.ALL, takes_views=True)
 def _put(x: Tensor, indices: Sequence[Tensor], value: Any, *selection: Any, in_place: bool) -> Any:
     """The selection is in terms of x's own strides, so this must be given the view."""
     places = _places(x, indices, *selection)
@@ -181,7 +182,7 @@ def _put(x: Tensor, indices: Sequence[Tensor], value: Any, *selection: Any, in_p
     return None if in_place and x.size else span._view(x._layout, -x._layout.low)
 
 
-@row("index_put", dtypes.REAL)
+@lowers("index_put", dtypes.REAL)
 def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool) -> Any:
     if accumulate:
         return "it accumulates"
@@ -190,7 +191,7 @@ def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: 
     return result
 
 
-@row("scatter_grad")
+@lowers("scatter_grad")
 def _scatter_grad(indices: Tensor, updates: Tensor, g: Tensor, overwrite: bool) -> Any:
     places = reshaped(indices, (indices.size, *[1] * (g.ndim - 1)))
     rows = _take(g, indices, 0)
@@ -200,8 +201,7 @@ def _scatter_grad(indices: Tensor, updates: Tensor, g: Tensor, overwrite: bool) 
 
 
 # fmt: off
-add(dtypes.ALL, {"index_elementwise_put index_elementwise_put_with_tensor": _put}, takes_views=True)
-add(dtypes.REAL, {
+lower_all(dtypes.REAL, {
     "gather index_select": _take,
     "gather_nd": _gather_nd,
     "index_sample": lambda x, indices: o.gather(x, unwrapped(indices, x.shape[1]), axis=1),
@@ -214,8 +214,8 @@ add(dtypes.REAL, {
     "nonzero": lambda x: (
         cast(fc.stack(fc.nonzero(x), axis=1), dtypes.int64) if x.ndim else "its input is 0-d"),
 })
-add(dtypes.REAL_NUMBERS, {"scatter_nd_add": _scatter_nd_add, "index_add": _add_slices})
-add(dtypes.FLOATS, {
+lower_all(dtypes.REAL_NUMBERS, {"scatter_nd_add": _scatter_nd_add, "index_add": _add_slices})
+lower_all(dtypes.FLOATS, {
     "gather_grad index_select_grad": _take_grad,
     "index_elementwise_get_grad": _get_grad,
     "index_sample_grad": lambda x, indices, g: _take_along_axis_grad(x, indices, g, 1),

@@ -7,11 +7,11 @@ from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_pr
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Outs,
-    add,
     at_least_1d,
     backward,
     cast,
-    row,
+    lower_all,
+    lowers,
     unwrapped,
 )
 from framework_core.core.formula import reshaped, sum_to, widened
@@ -23,13 +23,13 @@ def _turned(x: Any, transposed: bool) -> Any:
     return x.mT if transposed and x is not None and x.ndim > 1 else x
 
 
-@row("matmul_grad")
+@lowers("matmul_grad")
 def _matmul_grad(x: Tensor, y: Tensor, g: Tensor, turn_x: bool, turn_y: bool, *, outs: Outs) -> Any:
     dx, dy = backward("matmul", g, [_turned(x, turn_x), _turned(y, turn_y)], outs)
     return _turned(dx, turn_x), _turned(dy, turn_y)
 
 
-@row("linear_v2")
+@lowers("linear_v2")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor, transposed: bool) -> Any:
     weight = _turned(weight, transposed)
     is_plain = x.ndim > 1 and weight.ndim == 2 and bias.shape == weight.shape[1:]
@@ -38,7 +38,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor, transposed: bool) -> Any:
     return cast(widened(x) @ widened(weight) + bias, x.dtype)
 
 
-@row("linear_v2_grad")
+@lowers("linear_v2_grad")
 def _linear_grad(
     x: Tensor, weight: Tensor, bias: Tensor, g: Tensor, transposed: bool, *, outs: Outs
 ) -> Any:
@@ -64,17 +64,17 @@ def _softmax_grad(name: str) -> Function:
 
 
 # fmt: off
-add(dtypes.REAL_NUMBERS, {
+lower_all(dtypes.REAL_NUMBERS, {
     "matmul": lambda x, y, turn_x, turn_y: _turned(x, turn_x) @ _turned(y, turn_y),
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "bmm": o.matmul,
     "bmm_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
     "mv": o.matmul,
     "mv_grad": lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs),
     "softmax": lambda x, axis: o.softmax(at_least_1d(x), axis=axis),
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "addmm": lambda c, x, y, beta, alpha: (x @ y) * alpha + (c * beta if beta else 0.0),
     "addmm_grad": lambda c, x, y, g, alpha, beta, *, outs: (
         sum_to(g * beta, c.shape), *backward("matmul", g * alpha, [x, y], outs[1:])),
@@ -101,7 +101,7 @@ def _classes(label: Tensor, scores: Tensor, ignored: int, axis: int) -> tuple[Te
     return counted, unwrapped(o.where(counted, label, 0), scores.shape[axis])
 
 
-@row("cross_entropy_with_softmax", wide=True)
+@lowers("cross_entropy_with_softmax", wide=True)
 def _cross_entropy(
     logits: Tensor,
     label: Tensor,
@@ -122,7 +122,7 @@ def _cross_entropy(
     return o.exp(logs), loss
 
 
-@row("cross_entropy_with_softmax_grad", wide=True)
+@lowers("cross_entropy_with_softmax_grad", wide=True)
 def _cross_entropy_grad(
     label: Tensor, softmax: Tensor, g: Tensor, soft: bool, normalize: bool, stable: bool,
     ignored: int, axis: int,
@@ -135,14 +135,14 @@ def _cross_entropy_grad(
     return o.where(counted, o.scatter_add(softmax, classes, -1.0, axis=axis) * g, 0.0)
 
 
-@row("sigmoid_cross_entropy_with_logits", wide=True)
+@lowers("sigmoid_cross_entropy_with_logits", wide=True)
 def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalize: bool, ignored: int) -> Any:
     if weight is not None or normalize:
         return "it is weighted or normalised"
     return o.where(label == ignored, 0.0, o.logaddexp(x, 0.0) - x * label)
 
 
-@row("sigmoid_cross_entropy_with_logits_grad", wide=True)
+@lowers("sigmoid_cross_entropy_with_logits_grad", wide=True)
 def _logistic_loss_grad(
     x: Tensor, label: Tensor, weight: Any, g: Tensor, normalize: bool, ignored: int
 ) -> Any:
@@ -151,14 +151,14 @@ def _logistic_loss_grad(
     return o.where(label == ignored, 0.0, g * (o.sigmoid(x) - label))
 
 
-@row("huber_loss", wide=True)
+@lowers("huber_loss", wide=True)
 def _huber_loss(x: Tensor, label: Tensor, delta: float) -> Any:
     residual = label - x
     near = o.minimum(error := o.abs(residual), delta)
     return near * (error - near * 0.5), residual
 
 
-@row("huber_loss_grad", wide=True)
+@lowers("huber_loss_grad", wide=True)
 def _huber_loss_grad(residual: Tensor, g: Tensor, delta: float) -> Any:
     slope = g * o.clip(residual, -delta, delta)
     return -slope, slope

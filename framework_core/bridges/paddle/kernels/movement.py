@@ -11,19 +11,19 @@ from device_sdk.host import dtypes
 from framework_core.bridges.paddle.kernels.table import (
     Ints,
     Outs,
-    add,
     along,
     cast,
     filled,
+    lower_all,
+    lowers,
     number,
-    row,
 )
 from framework_core.core.formula import reshaped, sum_to
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
 
 
-@row("strided_copy", dtypes.ALL)
+@lowers("strided_copy", dtypes.ALL)
 def _strided_copy(x: Tensor, shape: Ints, strides: Ints, offset: int, *, target: Tensor) -> None:
     target[...] = reshaped(x, shape) if x.size == target.size else x
 
@@ -112,7 +112,7 @@ def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
     return value
 
 
-@row("set_value_with_tensor", dtypes.REAL)
+@lowers("set_value_with_tensor", dtypes.REAL)
 def _set_value_with_tensor(
     x: Tensor, value: Any, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints,
     added: Ints, *, in_place: bool,
@@ -127,7 +127,7 @@ def _set_value_with_tensor(
     return result
 
 
-@row("set_value", dtypes.REAL)
+@lowers("set_value", dtypes.REAL)
 def _set_value(
     x: Tensor, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints, added: Ints,
     shape: Ints, values: Sequence[Any], *, in_place: bool,
@@ -142,7 +142,7 @@ def _set_value(
     return _set_value_with_tensor(x, value, *window, in_place=in_place)
 
 
-@row("set_value_grad")
+@lowers("set_value_grad")
 def _set_value_grad(
     g: Tensor, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints, added: Ints, *,
     outs: Outs,
@@ -164,7 +164,7 @@ def _reshape_grad(x: Tensor, g: Tensor, *axes: Ints, outs: Outs) -> Tensor:
 
 
 # fmt: off
-add(dtypes.ALL, {
+lower_all(dtypes.ALL, {
     "contiguous assign assign_raw": lambda x: x,
     "squeeze unsqueeze": lambda x, axes, *, outs: (
         reshaped(x, outs[0].shape) if outs[0] else "its shape is not known"),
@@ -195,7 +195,7 @@ add(dtypes.ALL, {
     "roll": _roll,
     "roll_grad": lambda x, g, shifts, axes: _roll(g, tuple(-n for n in shifts), axes),
 })
-add(dtypes.REAL, {
+lower_all(dtypes.REAL, {
     "tril tril_grad": lambda x, diagonal: fc.tril(x, k=diagonal),
     "triu triu_grad": lambda x, diagonal: fc.triu(x, k=diagonal),
     "pad": _pad,
@@ -205,7 +205,7 @@ add(dtypes.REAL, {
     "pad3d_grad": lambda x, g, pads, mode, value, order: (
         _unpad(g, _all_pads(pads, order)) if mode == "constant" else f"its mode is {mode}"),
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "expand_grad expand_as_grad": lambda x, g, shape: sum_to(g, x.shape),
     "tile_grad": _tile_grad,
     "set_value_with_scalar_grad": lambda g, *window: _set_value_grad(g, *window, outs=[None]),

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from framework_core.array_api.manipulation import moveaxis
-from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, filled, row
+from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, filled, lowers
 from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
@@ -27,7 +27,7 @@ def _like(results: Any, operands: Any) -> list[Any]:
     return [y if y is None else cast(reshaped(y, x.shape), x.dtype) for y, x in pairs]
 
 
-@row("layer_norm")
+@lowers("layer_norm")
 def _layer_norm(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, first: int
 ) -> Any:
@@ -36,7 +36,7 @@ def _layer_norm(
     return y, *(reshaped(each, x.shape[:first]) for each in _moments(operands[0], (1,)))
 
 
-@row("layer_norm_grad")
+@lowers("layer_norm_grad")
 def _layer_norm_grad(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
     g: Tensor, epsilon: float, first: int, *, outs: Outs,
@@ -53,7 +53,7 @@ def _restored(x: Any, order: str) -> Any:
     return moveaxis(x, 1, -1) if x is not None and order.endswith("C") and x.ndim > 2 else x
 
 
-@row("batch_norm")
+@lowers("batch_norm")
 def _batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, bias: Tensor | None,
     is_test: bool, momentum: float, epsilon: float, order: str, is_frozen: bool, is_trained: bool,
@@ -72,7 +72,7 @@ def _batch_norm(
     return _restored(y, order), *statistics, nothing
 
 
-@row("batch_norm_grad")
+@lowers("batch_norm_grad")
 def _batch_norm_grad(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
     batch_mean: Tensor, inverse: Tensor, reserve: Any, g: Tensor, momentum: float, epsilon: float,
@@ -106,7 +106,7 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return reshaped(parameter, (parameter.size, *[1] * (x.ndim - 2)))
 
 
-@row("group_norm")
+@lowers("group_norm")
 def _group_norm(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, groups: int, order: str
 ) -> Any:
@@ -119,7 +119,7 @@ def _group_norm(
     return _restored(cast(y, dtype), order), *moments
 
 
-@row("group_norm_grad")
+@lowers("group_norm_grad")
 def _group_norm_grad(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, y: Any, mean: Any, variance: Any,
     g: Tensor, epsilon: float, groups: int, order: str,
@@ -135,13 +135,13 @@ def _group_norm_grad(
     return _restored(dx, order), *rest
 
 
-@row("instance_norm")
+@lowers("instance_norm")
 def _instance_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
     y, mean, variance = _group_norm(x, scale, bias, epsilon, x.shape[1], "NCHW")
     return y, *(reshaped(each, (mean.size,)) for each in (mean, o.rsqrt(variance + epsilon)))
 
 
-@row("instance_norm_grad")
+@lowers("instance_norm_grad")
 def _instance_norm_grad(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Any, inverse: Any, g: Tensor,
     epsilon: float,

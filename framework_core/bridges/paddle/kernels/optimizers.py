@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from framework_core.bridges.paddle.kernels.table import cast, row
+from framework_core.bridges.paddle.kernels.table import cast, lowers
 from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
@@ -17,13 +17,13 @@ def _updated(value: Tensor, param: Tensor, master: Tensor | None, *state: Any) -
     return cast(value, param.dtype), *state, None if master is None else value
 
 
-@row("sgd")
+@lowers("sgd")
 def _sgd(param: Tensor, rate: Tensor, grad: Tensor, master: Tensor | None, mixed: bool) -> Any:
     value, grad, rate = _operands(param, master, grad, rate)
     return _updated(value - rate * grad, param, master)
 
 
-@row("momentum")
+@lowers("momentum")
 def _momentum(
     param: Tensor, grad: Tensor, velocity: Tensor, rate: Tensor, master: Tensor | None, mu: float,
     nesterov: bool, regulariser: str, decay: float, mixed: bool, rescale: float,
@@ -38,7 +38,7 @@ def _momentum(
     return _updated(value - rate * step, param, master, cast(new, velocity.dtype))
 
 
-@row("adamw")
+@lowers("adamw")
 def _adamw(
     param: Tensor, grad: Tensor, rate: Tensor, first: Tensor, second: Tensor, peak: Any,
     power1: Tensor, power2: Tensor, master: Tensor | None, skip: Tensor | None, beta1: float,
@@ -66,7 +66,7 @@ def _adamw(
     return _updated(value, param, master, *state)
 
 
-@row("adam")
+@lowers("adam")
 def _adam(
     param: Tensor, grad: Tensor, rate: Tensor, first: Tensor, second: Tensor, peak: Any,
     power1: Tensor, power2: Tensor, master: Tensor | None, skip: Tensor | None, beta1: float,

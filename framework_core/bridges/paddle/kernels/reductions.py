@@ -9,13 +9,13 @@ from framework_core.array_api.statistics import product
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Ints,
-    add,
     along,
     at_least_1d,
     backward,
     cast,
     filled,
-    row,
+    lower_all,
+    lowers,
 )
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor
@@ -86,7 +86,7 @@ def _cumsum(x: Tensor, axis: int, flatten: bool, exclusive: bool, reverse: bool)
     return cast(o.cumsum(x, axis=axis), x.dtype)[order]
 
 
-@row("logsumexp", wide=True)
+@lowers("logsumexp", wide=True)
 def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
     if not x.size:
         return _of_nothing(x, _over(x, axes, everything), -math.inf)
@@ -95,13 +95,13 @@ def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
     return o.log(_reduce(o.sum, o.exp(x - top), axes, True, everything)) + top
 
 
-@row("logsumexp_grad", wide=True)
+@lowers("logsumexp_grad", wide=True)
 def _logsumexp_grad(x: Tensor, out: Tensor, g: Tensor, axes: Ints, keep: bool, whole: bool) -> Any:
     over = _over(x, axes, whole)
     return _kept(g, x, over) * o.exp(x - _kept(out, x, over))
 
 
-@row("p_norm", wide=True)
+@lowers("p_norm", wide=True)
 def _p_norm(x: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool) -> Any:
     if p not in (1, 2):
         return f"its order is {p}"
@@ -109,7 +109,7 @@ def _p_norm(x: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: b
     return total if p == 1 else o.sqrt(total)
 
 
-@row("p_norm_grad", wide=True)
+@lowers("p_norm_grad", wide=True)
 def _p_norm_grad(
     x: Tensor, out: Tensor, g: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool
 ) -> Any:
@@ -137,12 +137,12 @@ def _unsorted(x: Tensor, order: Tensor, g: Tensor, axis: int) -> Any:
 
 
 # fmt: off
-add(dtypes.REAL, {
+lower_all(dtypes.REAL, {
     "sum": _sum,
     "any": lambda x, axes, keep: _reduce(o.any, cast(x, dtypes.bool_), axes, keep),
     "all": lambda x, axes, keep: _reduce(o.all, cast(x, dtypes.bool_), axes, keep),
 })
-add(dtypes.REAL_NUMBERS, {
+lower_all(dtypes.REAL_NUMBERS, {
     "max amax": _extreme(o.max),
     "min amin": _extreme(o.min),
     "prod": lambda x, axes, keep, whole: cast(_reduce(product, x, axes, keep, whole), x.dtype),
@@ -152,11 +152,11 @@ add(dtypes.REAL_NUMBERS, {
     "argsort": lambda x, axis, descending, stable: _sorted(x, axis, descending),
     "topk": _topk,
 })
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "squared_l2_norm": lambda x: o.sum(x * x),
     "squared_l2_norm_grad": lambda x, g: x * (reshaped(g, ()) * 2),
 }, wide=True)
-add(dtypes.FLOATS, {
+lower_all(dtypes.FLOATS, {
     "mean": lambda x, axes, keep: _reduce(o.mean, x, axes, keep),
     "mean_all": lambda x: o.mean(x),
     "sum_grad": lambda x, g, axes, keep, whole: _grad("sum", x, None, g, axes, whole),

@@ -1,6 +1,6 @@
-"""A row of the kernel table, and what rows share.
+"""The table of lowerings, one for each Paddle kernel, and what they share.
 
-A row is a function of the Paddle kernel's inputs and then its attributes, whose types the shim
+A lowering is a function of the Paddle kernel's inputs and then its attributes, whose types the shim
 reads from Paddle's registry. It returns a tensor for each output (None leaves one alone, and a list
 serves a list). Or it returns a string that says why Paddle's CPU kernel must take this call.
 
@@ -31,15 +31,15 @@ Outs = Sequence[Any]
 Ints = tuple[int, ...]
 
 
-class Row(NamedTuple):
+class Lowering(NamedTuple):
     function: Function
     dtypes: frozenset[str]  # for the others, Paddle's CPU kernel runs
     arity: int | None  # None if it takes any number
     keywords: tuple[str, ...]
-    takes_views: bool  # else Paddle makes each input dense first. Such a row cannot decline.
+    takes_views: bool  # else Paddle makes each input dense first. Such a lowering cannot decline.
     is_wide: bool  # it gets half types as float32, so that its results are rounded only once
 
-    def for_halves(self) -> "Row":
+    def for_halves(self) -> "Lowering":
         if not self.is_wide:
             return self
         function, takes_dtype = self.function, "dtype" in self.keywords
@@ -65,23 +65,23 @@ def _narrowed(x: Any, dtype: DType) -> Any:
     return cast(x, dtype) if isinstance(x, Tensor) and x.dtype == dtypes.float32 else x
 
 
-ROWS: dict[str, Row] = {}
+LOWERINGS: dict[str, Lowering] = {}
 
 
-def add(
+def lower_all(
     served: Sequence[DType],
-    rows: Mapping[str, Function],
+    lowerings: Mapping[str, Function],
     takes_views: bool = False,
     wide: bool = False,
 ) -> None:
     """A key may hold several names."""
-    for names, function in rows.items():
+    for names, function in lowerings.items():
         arity, keywords = None, []
         if inspect.isfunction(function):
             spec = inspect.getfullargspec(function)
             arity, keywords = None if spec.varargs else len(spec.args), spec.kwonlyargs
         for name in names.split():
-            ROWS[name] = Row(
+            LOWERINGS[name] = Lowering(
                 function,
                 frozenset(x.name for x in served),
                 arity,
@@ -91,11 +91,9 @@ def add(
             )
 
 
-def row(
-    names: str, served: Sequence[DType] = dtypes.FLOATS, wide: bool = False
-) -> Callable[[F], F]:
+def lowers(names: str, served: Sequence[DType] = dtypes.FLOATS, **traits: bool) -> Callable[[F], F]:
     def decorate(function: F) -> F:
-        add(served, {names: function}, wide=wide)
+        lower_all(served, {names: function}, **traits)
         return function
 
     return decorate

@@ -40,7 +40,7 @@ struct Signature {
 // One argument. An absent tensor is a null entry, and an absent list is empty.
 using Group = paddle::small_vector<DenseTensor *, 2>;
 
-struct Call {
+struct KernelCall {
   const phi::DeviceContext *context;
   Few<Group> inputs, outputs;
   Few<phi::Attribute> attributes;
@@ -114,7 +114,7 @@ inline Group take_group(Registers &from, Kind kind) {
   return list ? Group(list->begin(), list->end()) : Group();
 }
 
-inline void read(Call &call, const Signature &signature, Registers &from) {
+inline void read(KernelCall &call, const Signature &signature, Registers &from) {
   for (Kind kind : signature.inputs) call.inputs.push_back(take_group(from, kind));
   for (auto type : signature.attributes) call.attributes.push_back(take_attribute(from, type));
   for (Kind kind : signature.outputs) call.outputs.push_back(take_group(from, kind));
@@ -130,7 +130,7 @@ inline phi::Attribute resolved(const phi::Attribute &attribute, AttributeType ty
   return several ? phi::Attribute(phi::IntArray(*several)) : attribute;
 }
 
-inline void read(Call &call, const Signature &signature, phi::KernelContext &from) {
+inline void read(KernelCall &call, const Signature &signature, phi::KernelContext &from) {
   call.context = &from.GetDeviceContext<phi::DeviceContext>();
   for (size_t i = 0; i < signature.inputs.size(); i++) {
     Group &group = call.inputs.emplace_back();

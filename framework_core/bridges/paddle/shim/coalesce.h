@@ -1,4 +1,4 @@
-// coalesce_tensor moves tensors into one buffer. A row cannot give results that share memory.
+// coalesce_tensor moves tensors into one buffer. A lowering cannot give results that share memory.
 #pragma once
 
 #include "outputs.h"
@@ -7,7 +7,7 @@ namespace shim {
 
 class Coalescing {
  public:
-  Coalescing(const Call &call, bridge_stream *stream) : call_(call), stream_(stream) {}
+  Coalescing(const KernelCall &call, bridge_stream *stream) : call_(call), stream_(stream) {}
 
   void run() {
     const Group &inputs = call_.inputs[0], &outputs = call_.outputs[0];
@@ -90,7 +90,7 @@ class Coalescing {
     check(transfer(stream_, address_of(to), address_of(from), bytes_of(to)));
   }
 
-  const Call &call_;
+  const KernelCall &call_;
   bridge_stream *stream_;
 };
 

@@ -45,8 +45,8 @@ void wait_or_fail(bridge_stream *stream) {
 }
 
 // A call without a stream is complete when it returns.
-template <typename Call>
-C_Status blocking(C_Device device, Call call) {
+template <typename Function>
+C_Status blocking(C_Device device, Function call) {
   bridge_stream *stream = card_of(device).first_stream;
   check(call(stream));
   wait_or_fail(stream);

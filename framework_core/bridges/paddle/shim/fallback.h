@@ -26,7 +26,7 @@ class CpuCall {
   // The device's, while this thread runs a CPU kernel for it.
   static inline thread_local std::shared_ptr<phi::Generator> generator;
 
-  CpuCall(const Call &call, bridge_stream *stream, Mode mode)
+  CpuCall(const KernelCall &call, bridge_stream *stream, Mode mode)
       : call_(call), stream_(stream), mode_(mode) {
     const phi::DeviceContext &usual = *phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
     cpu_.SetAllocator(&usual.GetAllocator());
@@ -155,7 +155,7 @@ class CpuCall {
     if (out.numel()) check(host->upload(stream_, address_of(out), copy.data(), bytes_of(out)));
   }
 
-  const Call &call_;
+  const KernelCall &call_;
   bridge_stream *stream_;
   Mode mode_;
   phi::CPUContext cpu_{phi::CPUPlace()};

@@ -1,5 +1,5 @@
 // Registers the device's kernels. Each takes its signature from Paddle's CPU kernel of that name,
-// and all share one body: call the row in Python, or else fall back.
+// and all share one body: call the lowering in Python, or else fall back.
 #include "shim.h"
 
 #include "coalesce.h"
@@ -104,9 +104,9 @@ struct Kernel {
   phi::Kernel cpu;
   CpuCall::Mode mode = CpuCall::COPIES;
   bool is_sparse = false;
-  PyObject *row = nullptr;
-  PyObject *keywords = nullptr;  // the row's keyword-only parameters, if any
-  uint64_t calls = 0;            // that the row has served
+  PyObject *lowering = nullptr;
+  PyObject *keywords = nullptr;  // the lowering's keyword-only parameters, if any
+  uint64_t calls = 0;            // that the lowering has served
 };
 auto &kernels = *new std::deque<Kernel>, &foreign_kernels = *new std::deque<Kernel>;
 
@@ -120,7 +120,7 @@ class OnStream {
 };
 
 // The output of strided_copy, as the view that its attributes describe.
-Ref target_of(const Call &call, PyObject *device) {
+Ref target_of(const KernelCall &call, PyObject *device) {
   DenseTensor &out = *call.outputs[0][0];
   phi::DenseTensorMeta meta = out.meta();
   meta.dtype = call.inputs[0][0]->dtype();
@@ -134,7 +134,7 @@ Ref target_of(const Call &call, PyObject *device) {
   return tensor_of(&out, device);
 }
 
-Ref keyword_of(const Kernel &kernel, const Call &call, PyObject *name, PyObject *device) {
+Ref keyword_of(const Kernel &kernel, const KernelCall &call, PyObject *name, PyObject *device) {
   auto is = [&](const char *text) { return PyUnicode_CompareWithASCIIString(name, text) == 0; };
   if (is("device")) return borrowed(device);
   if (is("dtype")) return ToPython()(kernel.dtype);
@@ -152,8 +152,8 @@ Ref keyword_of(const Kernel &kernel, const Call &call, PyObject *name, PyObject 
   });
 }
 
-// The row's results, or a string that says why it declines.
-Ref call_row(const Kernel &kernel, const Call &call, PyObject *device) {
+// The lowering's results, or a string that says why it declines.
+Ref call_lowering(const Kernel &kernel, const KernelCall &call, PyObject *device) {
   paddle::small_vector<Ref, 24> owned;
   for (size_t i = 0; i < call.inputs.size(); i++) {
     owned.push_back(object_of(call.inputs[i], kernel.signature.inputs[i],
@@ -166,10 +166,10 @@ Ref call_row(const Kernel &kernel, const Call &call, PyObject *device) {
     owned.push_back(keyword_of(kernel, call, PyTuple_GET_ITEM(kernel.keywords, i), device));
   }
   paddle::small_vector<PyObject *, 24> arguments(owned.begin(), owned.end());
-  return Ref(PyObject_Vectorcall(kernel.row, arguments.data(), positional, kernel.keywords));
+  return Ref(PyObject_Vectorcall(kernel.lowering, arguments.data(), positional, kernel.keywords));
 }
 
-std::string text_of(const Call &call) {
+std::string text_of(const KernelCall &call) {
   std::string text;
   for (const Group &group : call.inputs) {
     for (const DenseTensor *x : group) {
@@ -184,8 +184,8 @@ std::string text_of(const Call &call) {
 }
 
 // Runs the CPU's kernel without the GIL, if the fallback policy allows it.
-void fall_back(const Kernel &kernel, const Call &call, bridge_stream *stream, PyObject *device,
-               PyObject *reason) {
+void fall_back(const Kernel &kernel, const KernelCall &call, bridge_stream *stream,
+               PyObject *device, PyObject *reason) {
   ToPython convert;
   Ref leave = invoke(hooks.fall_back, device, convert(kernel.name), convert(text_of(call)), reason);
   std::exception_ptr failure;
@@ -212,8 +212,8 @@ phi::DataType dtype_named(const std::string &name) {
   return phi::StringToDataType(name);
 }
 
-// Why no row can take the call, if that is so.
-const char *obstacle_in(const Call &call) {
+// Why no lowering can take the call, if that is so.
+const char *obstacle_in(const KernelCall &call) {
   for (const Few<Group> *groups : {&call.inputs, &call.outputs}) {
     for (const Group &group : *groups) {
       for (const phi::TensorBase *x : group) {
@@ -230,7 +230,7 @@ const char *obstacle_in(const Call &call) {
   fail(common::UNIMPLEMENTED, "this device holds only dense tensors");
 }
 
-void run(Kernel &kernel, const Call &call) {
+void run(Kernel &kernel, const KernelCall &call) {
   if (closed) fail(common::UNAVAILABLE, "the device is closed, since Python is exiting");
   for (const Group &group : call.inputs) {
     for (const phi::TensorBase *x : group) {
@@ -251,9 +251,9 @@ void run(Kernel &kernel, const Call &call) {
   if (kernel.mode == CpuCall::SHARES) return CpuCall(call, stream, kernel.mode).run(kernel.cpu);
   Gil gil;
   const char *obstacle = obstacle_in(call);
-  Ref results = obstacle     ? Ref(PyUnicode_FromString(obstacle))
-                : kernel.row ? call_row(kernel, call, card.object)
-                             : Ref(PyUnicode_FromString("the bridge has no lowering for it"));
+  Ref results = obstacle          ? Ref(PyUnicode_FromString(obstacle))
+                : kernel.lowering ? call_lowering(kernel, call, card.object)
+                                  : Ref(PyUnicode_FromString("the bridge has no lowering for it"));
   if (PyUnicode_Check(static_cast<PyObject *>(results))) {
     return fall_back(kernel, call, stream, card.object, results);
   }
@@ -264,7 +264,7 @@ void run(Kernel &kernel, const Call &call) {
 // How a program calls the kernel.
 phi::KernelFn entry_of(Kernel &kernel) {
   return [&kernel](phi::KernelContext *context) {
-    Call call;
+    KernelCall call;
     read(call, kernel.signature, *context);
     run(kernel, call);
   };
@@ -339,7 +339,7 @@ extern "C" __attribute__((used)) void dsdk_paddle_enter(uint64_t tagged, uint64_
   Registers registers{{w0, w1, w2, w3, w4}, {r0, r1, r2, r3, r4, r5, r6, r7}};
 #endif
   Kernel &kernel = kernels[tagged >> STUB_SHIFT];
-  Call call;
+  KernelCall call;
   call.context = reinterpret_cast<phi::DeviceContext *>(tagged & ((1ull << STUB_SHIFT) - 1));
   va_start(registers.stack, r7);
   read(call, kernel.signature, registers);
@@ -378,10 +378,10 @@ EXPORTED PyObject *dsdk_paddle_start(PyObject *given) try {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
-// Registers a kernel with the signature that the CPU's has for the dtype `model`. `row` may be
+// Registers a kernel with the signature that the CPU's has for the dtype `model`. `lowering` may be
 // None. With `shares`, the CPU's kernel is given the device's own tensors.
 EXPORTED PyObject *dsdk_paddle_add(const char *name, const char *dtype_name, const char *model,
-                                   PyObject *row, PyObject *keywords, int takes_views,
+                                   PyObject *lowering, PyObject *keywords, int takes_views,
                                    int shares) try {
   if (kernels.size() == STUB_COUNT) return PyErr_Format(PyExc_RuntimeError, "too many kernels");
   auto backend = phi::TransToPhiBackend(phi::CustomPlace(device_type, 0));
@@ -394,7 +394,7 @@ EXPORTED PyObject *dsdk_paddle_add(const char *name, const char *dtype_name, con
   read_signature(cpu.args_def(), kernel.signature);
   kernel.cpu = cpu;
   kernel.mode = shares ? CpuCall::SHARES : dtype == like ? CpuCall::COPIES : CpuCall::WIDENS;
-  if (row != Py_None) kernel.row = Py_NewRef(row);
+  if (lowering != Py_None) kernel.lowering = Py_NewRef(lowering);
   if (PyTuple_GET_SIZE(keywords)) kernel.keywords = Py_NewRef(keywords);
 
   phi::Kernel ours(entry_of(kernel), stub);
@@ -438,7 +438,7 @@ EXPORTED void dsdk_paddle_add_refusal(int index, const char *reason) {
   refusals.emplace_back(std::to_string(index), reason);
 }
 
-// (name, calls) for each kernel whose row has run.
+// (name, calls) for each kernel whose lowering has run.
 EXPORTED PyObject *dsdk_paddle_counts() {
   PyObject *counts = PyList_New(0);
   for (const Kernel &kernel : kernels) {

@@ -92,7 +92,7 @@ struct ToPython {
     return tuple_of(items, [this](const T &x) { return (*this)(x); });
   }
   template <typename T>
-  Ref operator()(const T &) const {  // no row reads a layout or a place
+  Ref operator()(const T &) const {  // no lowering reads a layout or a place
     return borrowed(Py_None);
   }
 };

@@ -72,7 +72,7 @@ inline PyObject *item_of(PyObject *results, size_t index) {
 }
 
 // Writes in place come last, since another result may be a view of what they overwrite.
-inline void deliver(const Call &call, PyObject *results) {
+inline void deliver(const KernelCall &call, PyObject *results) {
   const phi::Place &place = call.context->GetPlace();
   Few<std::pair<DenseTensor *, Ref>> writes;
   for (size_t i = 0; i < call.outputs.size(); i++) {

@@ -1,4 +1,4 @@
-"""ATen ops as functions of our tensors. Importing a family adds its rows to the table."""
+"""ATen ops as functions of our tensors. Importing a family adds its lowerings to the table."""
 
 from framework_core.bridges.torch.ops import (  # noqa: F401
     attention,
@@ -13,6 +13,6 @@ from framework_core.bridges.torch.ops import (  # noqa: F401
     shapes,
     windows,
 )
-from framework_core.bridges.torch.ops.table import FILLS, ROWS
+from framework_core.bridges.torch.ops.table import FILLS, LOWERINGS
 
-__all__ = ["FILLS", "ROWS"]
+__all__ = ["FILLS", "LOWERINGS"]

@@ -7,7 +7,7 @@ import framework_core as fc
 from device_sdk.host import Layout, dtypes
 from framework_core.autograd.attention import Attention, Dropout
 from framework_core.bridges.torch.ops.random import _Source
-from framework_core.bridges.torch.ops.table import cast, filled, row, working
+from framework_core.bridges.torch.ops.table import cast, filled, lowers, working
 from framework_core.core.tensor import Tensor, op
 
 
@@ -46,7 +46,7 @@ def _output(query: Tensor, width: int) -> Tensor:
     return fc.moveaxis(joined, -2, -3)
 
 
-@row("_scaled_dot_product_fused_attention_overrideable")
+@lowers("_scaled_dot_product_fused_attention_overrideable")
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -80,7 +80,7 @@ def _attention(
     return result, sums, None, None, query.shape[-2], key.shape[-2], seed, offset, None
 
 
-@row("_scaled_dot_product_fused_attention_overrideable_backward")
+@lowers("_scaled_dot_product_fused_attention_overrideable_backward")
 def _attention_backward(
     g: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, needed: list[bool], *rest: Any
 ) -> Any:

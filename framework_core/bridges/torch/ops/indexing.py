@@ -10,7 +10,7 @@ from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import along
 from framework_core.bridges.torch.checks import Check
 from framework_core.bridges.torch.ops.table import (
-    ROWS,
+    LOWERINGS,
     Declined,
     axis_of,
     cast,
@@ -18,8 +18,8 @@ from framework_core.bridges.torch.ops.table import (
     fitted,
     iota,
     lifted,
+    lowers,
     promoted,
-    row,
     same_dtype,
     wide,
     writer,
@@ -46,7 +46,7 @@ def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
     return tuple(_ALL if x is None else x != 0 if x.dtype == byte else x for x in indices)
 
 
-@row("index.Tensor _unsafe_index.Tensor", takes_cpu_indices=True)
+@lowers("index.Tensor _unsafe_index.Tensor", takes_cpu_indices=True)
 def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
     return x[_key(indices)]
 
@@ -70,7 +70,7 @@ def _index_put(x: Tensor, indices: list[Any], values: Any, accumulate: bool, *_:
     op.scatter_add(flat, fc.reshape(positions, positions.size), values, out=flat)
 
 
-@row("index_select")
+@lowers("index_select")
 def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
     if indices.ndim > 1 or (not x.shape and indices.size != 1):
         raise InvalidArgumentError("the indices must be a vector")
@@ -105,7 +105,7 @@ def _index_copy(x: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
     _index_put(target, key, source, False)
 
 
-@row("max_unpool2d max_unpool3d")
+@lowers("max_unpool2d max_unpool3d")
 def _max_unpool(x: Tensor, indices: Tensor, size: list[int], *steps: list[int]) -> Any:
     count = 3 if steps else 2
     fits = len(size) == count and x.ndim - count in (1, 2) and indices.shape == x.shape
@@ -128,14 +128,14 @@ def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> None:
     _index_put(lifted(x), key, fitted(value, x.dtype), False)
 
 
-@row("embedding")
+@lowers("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     if weight.ndim != 2:
         raise InvalidArgumentError("the weight must be 2-d")
     return op.take(weight, _unsigned(indices, weight.shape[0]), axis=0)
 
 
-@row("embedding_dense_backward")
+@lowers("embedding_dense_backward")
 def _embedding_backward(g: Tensor, indices: Tensor, count: int, padding: int, scaled: bool) -> Any:
     if scaled:
         raise Declined("it scales by frequency")
@@ -154,7 +154,7 @@ def _covered(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
     return x[tuple(_ALL if a == axis else slice(n) for a, n in enumerate(indices.shape))]
 
 
-@row("gather")
+@lowers("gather")
 def _gather(x: Tensor, dim: int, indices: Tensor, *_: Any) -> Any:
     axis = axis_of(x, dim)
     if not indices.size:
@@ -177,10 +177,10 @@ def _scatter_into(scatter: Any, x: Tensor, dim: int, indices: Tensor, source: An
 
 writer("scatter.src scatter.value")(functools.partial(_scatter_into, op.scatter))
 writer("scatter_add")(functools.partial(_scatter_into, op.scatter_add))
-_scatter, _scatter_add = ROWS["scatter.src"].function, ROWS["scatter_add"].function
+_scatter, _scatter_add = LOWERINGS["scatter.src"].function, LOWERINGS["scatter_add"].function
 
 
-@row("scatter.reduce scatter.value_reduce scatter_reduce.two")
+@lowers("scatter.reduce scatter.value_reduce scatter_reduce.two")
 def _scatter_reduce(
     x: Tensor, dim: int, indices: Tensor, source: Any, how: str, with_self: bool = True
 ) -> Any:
@@ -196,13 +196,13 @@ def _scatter_reduce(
     return total / cast(op.maximum(counts, 1), x.dtype)
 
 
-@row("nonzero")
+@lowers("nonzero")
 def _nonzero(x: Tensor) -> Any:
     found = fc.stack(fc.nonzero(lifted(x)), axis=1) if x.size else filled(0, (0, x.ndim), x)
     return cast(along(found, 1, slice(x.ndim)), dtypes.int64)
 
 
-@row("masked_select")
+@lowers("masked_select")
 def _masked_select(x: Tensor, mask: Tensor) -> Any:
     if mask.dtype != dtypes.bool_:
         raise DTypeError("a mask holds bools")
@@ -210,7 +210,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Any:
     return x[mask]
 
 
-@row("masked_scatter")
+@lowers("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     same_dtype(x, source)
     if mask.dtype != dtypes.bool_:
@@ -223,7 +223,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     return op.where(mask, fc.reshape(taken, x.shape), x)
 
 
-@row("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
+@lowers("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
 def _isin(x: Any, candidates: Any, unique: bool, invert: bool) -> Any:
     dtype = promoted([x, candidates])
     return fc.isin(cast(x, dtype), cast(candidates, dtype), invert=bool(invert))

@@ -4,7 +4,7 @@ from typing import Any
 
 from device_sdk.host import InvalidArgumentError
 from framework_core.bridges.torch.checks import Check, require
-from framework_core.bridges.torch.ops.table import cast, floating, row, same_dtype, wide
+from framework_core.bridges.torch.ops.table import cast, floating, lowers, same_dtype, wide
 from framework_core.core.tensor import Tensor, op
 
 _MEAN, _SUM = 1, 2
@@ -12,7 +12,7 @@ _MEAN, _SUM = 1, 2
 _LEAST_LOG = -100.0
 
 
-@row("binary_cross_entropy")
+@lowers("binary_cross_entropy")
 def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int) -> Any:
     same_dtype(floating(x), target)
     if x.shape != target.shape:

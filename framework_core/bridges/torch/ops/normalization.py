@@ -14,8 +14,8 @@ from framework_core.bridges.torch.ops.table import (
     filled,
     floating,
     lifted,
-    row,
-    rows,
+    lower_all,
+    lowers,
     wide,
 )
 from framework_core.core.tensor import Tensor, op
@@ -38,7 +38,7 @@ def _backward(formula: Function) -> Function:
     return lowered
 
 
-rows(
+lower_all(
     {
         "_softmax": _along(op.softmax),
         "_log_softmax": _along(op.log_softmax),
@@ -59,7 +59,7 @@ def _row_mean(x: Tensor) -> Tensor:
     return op.mean(x, axes=-1, keepdims=True)
 
 
-@row("native_layer_norm")
+@lowers("native_layer_norm")
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> Any:
     if not x.size or any(p is not None and list(p.shape) != shape for p in (weight, bias)):
         raise InvalidArgumentError("it is empty, or a parameter has another shape")
@@ -74,7 +74,7 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: fl
     return fc.reshape(result, x.shape), fc.reshape(mean, kept), fc.reshape(inverse, kept)
 
 
-@row("native_layer_norm_backward")
+@lowers("native_layer_norm_backward")
 def _layer_norm_backward(
     g: Tensor, x: Tensor, shape: list[int], mean: Tensor, inverse: Tensor, weight: Any, bias: Any,
     wanted: list[bool],
@@ -95,7 +95,7 @@ def _layer_norm_backward(
     return of_x, of_weight, total(g, bias) if wanted[2] and bias is not None else None
 
 
-@row("_native_batch_norm_legit_no_training")
+@lowers("_native_batch_norm_legit_no_training")
 def _batch_norm_of(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, epsilon: float
 ) -> Any:
@@ -104,7 +104,7 @@ def _batch_norm_of(
     return cast(result, x.dtype), filled(0, (0,), x, dtype), filled(0, (0,), x, dtype)
 
 
-@row("native_batch_norm _native_batch_norm_legit")
+@lowers("native_batch_norm _native_batch_norm_legit")
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
 ) -> Any:

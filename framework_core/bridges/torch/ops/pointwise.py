@@ -11,14 +11,14 @@ from framework_core.autograd.layer_rules import _gelu, _gelu_tanh
 from framework_core.bridges.torch import memory_order
 from framework_core.bridges.torch.checks import Check, require
 from framework_core.bridges.torch.ops.table import (
-    ROWS,
+    LOWERINGS,
     Function,
     cast,
     default_float,
     filled,
     fitted,
+    lowers,
     promoted,
-    row,
     working,
 )
 from framework_core.core.tensor import Tensor, op
@@ -152,7 +152,7 @@ def _rounded(x: Tensor, decimals: int) -> Any:
     return op.round(x * scale) / scale if decimals >= 0 else op.round(x / scale) * scale
 
 
-@row("nan_to_num")
+@lowers("nan_to_num")
 def _finite(x: Tensor, nan: Any, above: Any, below: Any) -> Any:
     if x.dtype not in dtypes.FLOATS:
         return x
@@ -249,7 +249,7 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
 
 for (_count, _domain), _table in _TABLES.items():
     for _names, _function in _table.items():
-        row(_names, is_pointwise=True)(_pointwise(_function, _count, _domain))
+        lowers(_names, is_pointwise=True)(_pointwise(_function, _count, _domain))
 
 
 def _fitting(lowered: Function, start: int, *, in_working_dtype: bool = False) -> Function:
@@ -273,12 +273,12 @@ for _names, _start, _is_wide in (
     ("leaky_relu elu", 1, True),
 ):
     for _name in _names.split():
-        _function = _fitting(ROWS[_name].function, _start, in_working_dtype=_is_wide)
-        row(_name, is_pointwise=True)(_function)
+        _function = _fitting(LOWERINGS[_name].function, _start, in_working_dtype=_is_wide)
+        lowers(_name, is_pointwise=True)(_function)
 
 _THRESHOLD = _pointwise(lambda x, g, limit: op.where(x <= limit, 0, g), 2, "any")
 # The result is laid out as the input is, not as the gradient.
-row("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x, g, limit))
+lowers("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x, g, limit))
 
 _DIVISIONS = {
     None: _pointwise(op.divide, 2, "to float"),
@@ -287,7 +287,7 @@ _DIVISIONS = {
 }
 
 
-@row("div.Tensor_mode div.Scalar_mode", is_pointwise=True)
+@lowers("div.Tensor_mode div.Scalar_mode", is_pointwise=True)
 def _divide(a: Any, b: Any, mode: str | None) -> Any:
     if mode not in _DIVISIONS:
         raise InvalidArgumentError("the rounding mode is unknown")
@@ -300,14 +300,14 @@ def _mask(x: Tensor) -> Tensor:
     return x
 
 
-@row("where.self")
+@lowers("where.self")
 def _where(condition: Tensor, a: Any, b: Any) -> Any:
     dtype = promoted([a, b])
     a = cast(a, dtype) if isinstance(a, Tensor) else filled(a, (), condition, dtype)
     return _in_memory_order(op.where, [_mask(condition), a, cast(b, dtype)])
 
 
-@row("masked_fill.Scalar masked_fill.Tensor")
+@lowers("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(value, Tensor) and value.shape:
         raise InvalidArgumentError("the value must be 0-d")

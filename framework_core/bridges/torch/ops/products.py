@@ -4,7 +4,14 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
-from framework_core.bridges.torch.ops.table import Function, cast, row, rows, same_dtype, wide
+from framework_core.bridges.torch.ops.table import (
+    Function,
+    cast,
+    lower_all,
+    lowers,
+    same_dtype,
+    wide,
+)
 from framework_core.core.tensor import Tensor, op
 
 
@@ -30,7 +37,7 @@ def _scaled_sum(multiply: Function) -> Function:
     return lowered
 
 
-@row("addmm")
+@lowers("addmm")
 def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
     is_layer = a.ndim == b.ndim == 2 and x.shape == b.shape[1:] and x.dtype in dtypes.FLOATS
     if is_layer and alpha == beta == 1:
@@ -39,7 +46,7 @@ def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
     return _scaled_sum(lambda a, b: _product(a, b, 2, 2))(x, a, b, beta, alpha)
 
 
-rows(
+lower_all(
     {
         "mm": lambda a, b: _product(a, b, 2, 2),
         "bmm": lambda a, b: _product(a, b, 3, 3),

@@ -11,7 +11,7 @@ import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
 from framework_core import random
 from framework_core.bridges.torch.checks import Check, require
-from framework_core.bridges.torch.ops.table import cast, floating, row, wide, working
+from framework_core.bridges.torch.ops.table import cast, floating, lowers, wide, working
 from framework_core.bridges.torch.tensors import is_ours
 from framework_core.core.tensor import Tensor, op
 
@@ -56,7 +56,7 @@ def _require(condition: bool) -> None:
         raise InvalidArgumentError("a parameter of the distribution is out of range")
 
 
-@row("uniform")
+@lowers("uniform")
 def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Any:
     most = float(dtypes.finfo(floating(x).dtype).max)
     _require(-most <= low <= high <= most and high - low <= most)
@@ -67,14 +67,14 @@ def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Any:
     return op.where(values == high, low, values)  # rounding may reach the open end
 
 
-@row("normal_functional")
+@lowers("normal_functional")
 def _normal(x: Tensor, mean: float, deviation: float, generator: Any) -> Any:
     _require(deviation >= 0)
     values = random.normal(x.shape, dtype=working(floating(x).dtype), **_from(x, generator))
     return cast(values * deviation + mean, x.dtype)
 
 
-@row("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+@lowers("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
 def _normal_around(mean: Any, deviation: Any, generator: Any) -> Any:
     given = [floating(x) for x in (mean, deviation) if isinstance(x, Tensor)]
     like = fc.broadcast_arrays(*given)[0]
@@ -87,7 +87,7 @@ def _normal_around(mean: Any, deviation: Any, generator: Any) -> Any:
     return cast(values * cast(deviation, dtype) + cast(mean, dtype), like.dtype)
 
 
-@row("exponential")
+@lowers("exponential")
 def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
     _require(rate > 0)
     fractions = _fractions(x, generator, working(floating(x).dtype))
@@ -96,7 +96,7 @@ def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
     )
 
 
-@row("bernoulli.p bernoulli.Tensor")
+@lowers("bernoulli.p bernoulli.Tensor")
 def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
     if isinstance(chance, Tensor):
         chance = fc.broadcast_to(wide(floating(chance)), x.shape)
@@ -105,12 +105,12 @@ def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
     return cast(random.bernoulli(x.shape, chance, **_from(x, generator)), x.dtype)
 
 
-@row("bernoulli")
+@lowers("bernoulli")
 def _bernoulli_of(x: Tensor, generator: Any) -> Any:
     return _bernoulli(x, floating(x), generator)
 
 
-@row("random.from")
+@lowers("random.from")
 def _integers(x: Tensor, low: int, high: int | None, generator: Any) -> Any:
     if x.dtype in dtypes.FLOATS:
         most = 2 ** (int(dtypes.finfo(x.dtype).nmant) + 1)
@@ -129,11 +129,11 @@ def _limits(dtype: Any) -> tuple[int, int]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
-row("random.to")(lambda x, high, generator: _integers(x, 0, high, generator))
-row("random")(lambda x, generator: _integers(x, 0, None, generator))
+lowers("random.to")(lambda x, high, generator: _integers(x, 0, high, generator))
+lowers("random")(lambda x, generator: _integers(x, 0, None, generator))
 
 
-@row("multinomial")
+@lowers("multinomial")
 def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) -> Any:
     """The class whose exponential clock, at a rate of its weight, rings first."""
     _require(weights.ndim in (1, 2) and count > 0 and (replacement or count <= weights.shape[-1]))
@@ -157,7 +157,7 @@ def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any)
     return fc.argsort(speeds, descending=True)[..., :count]
 
 
-@row("native_dropout_backward")
+@lowers("native_dropout_backward")
 def _kept(x: Tensor, mask: Tensor, scale: float) -> Any:
     return cast(
         wide(floating(x)) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype
@@ -168,7 +168,7 @@ def _scale(x: Tensor, scale: float) -> Tensor:
     return op.copy(float(scale), shape=(), dtype=working(x.dtype), device=x.device)
 
 
-@row("native_dropout")
+@lowers("native_dropout")
 def _dropout(x: Tensor, chance: float, training: bool | None) -> Any:
     chance = 0.0 if training is False else chance
     mask = random.bernoulli(x.shape, 1 - chance, **_from(x, None))

@@ -15,9 +15,9 @@ from framework_core.bridges.torch.ops.table import (
     floating,
     iota,
     lifted,
+    lower_all,
+    lowers,
     promoted,
-    row,
-    rows,
     wide,
     working,
 )
@@ -97,7 +97,7 @@ def _scan(scan: Function) -> Function:
 
 
 # fmt: off
-rows({
+lower_all({
     "sum.dim_IntList": _total(op.sum),
     "prod.dim_int": _total(product),
     "mean.dim": _mean,
@@ -123,13 +123,13 @@ rows({
 # fmt: on
 
 
-@row("equal")
+@lowers("equal")
 def _equal(a: Tensor, b: Tensor) -> bool:
     dtype = promoted([lifted(a), lifted(b)])
     return a.shape == b.shape and bool(op.all(cast(a, dtype) == cast(b, dtype)))
 
 
-@row("_assert_async _assert_async.msg")
+@lowers("_assert_async _assert_async.msg")
 def _assert(x: Tensor, message: str = "Expected a tensor with one nonzero value") -> None:
     if not x.item():
         raise RuntimeError(message)
@@ -142,24 +142,24 @@ def _ordered(x: Tensor, dim: int, descending: bool, part: slice) -> tuple[Tensor
     return (values, order) if x.shape else (values[0], order[0])
 
 
-@row("sort.stable")
+@lowers("sort.stable")
 def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> Any:
     return _ordered(x, dim, descending, slice(None))
 
 
-@row("sort")
+@lowers("sort")
 def _sort_unstably(x: Tensor, dim: int, descending: bool) -> Any:
     return _sort(x, True, dim, descending)
 
 
-@row("topk")
+@lowers("topk")
 def _topk(x: Tensor, k: int, dim: int, largest: bool, in_order: bool) -> Any:
     if not (0 if x.shape else 1) <= k <= lifted(x).shape[axis_of(x, dim)]:
         raise InvalidArgumentError("k is out of range")
     return _ordered(x, dim, largest, slice(k))
 
 
-@row("_logcumsumexp")
+@lowers("_logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Any:
     """Each pass doubles the number of terms in an element."""
     axis, result, reach = axis_of(x, dim), wide(lifted(floating(x))), 1
@@ -171,7 +171,7 @@ def _logcumsumexp(x: Tensor, dim: int) -> Any:
     return fc.reshape(cast(result, x.dtype), x.shape)
 
 
-@row("repeat_interleave.Tensor")
+@lowers("repeat_interleave.Tensor")
 def _repeat_interleave(counts: Tensor, size: int | None) -> Any:
     if counts.ndim != 1:
         raise InvalidArgumentError("the counts must be 1-d")

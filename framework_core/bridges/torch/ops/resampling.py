@@ -15,7 +15,7 @@ import framework_core as fc
 from device_sdk.host import HostArray, InvalidArgumentError, Shape, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.ops.table import Function, cast, filled, floating, row, wide
+from framework_core.bridges.torch.ops.table import Function, cast, filled, floating, lowers, wide
 from framework_core.core.tensor import Tensor, op
 
 #: With at least this many channels last, or at most this height plus width, the CPU has a kernel
@@ -90,5 +90,5 @@ def _nearest_backward(name: str) -> Function:
 
 for _kind in ("upsample_nearest", "_upsample_nearest_exact"):
     for _name in (f"{_kind}{count}d" for count in (1, 2, 3)):
-        row(_name)(_nearest(_name))
-        row(f"{_name}_backward")(_nearest_backward(f"{_name}_backward"))
+        lowers(_name)(_nearest(_name))
+        lowers(f"{_name}_backward")(_nearest_backward(f"{_name}_backward"))

@@ -18,16 +18,16 @@ from framework_core.bridges.torch.ops.table import (
     filled,
     fitted,
     lifted,
+    lower_all,
+    lowers,
     number_type,
     promoted,
-    row,
-    rows,
     working,
 )
 from framework_core.core.tensor import Tensor, op
 
 
-@row("cat")
+@lowers("cat")
 def _cat(parts: list[Tensor], dim: int) -> Any:
     dtype = promoted(map(lifted, parts))
     kept = [x for x in parts if x.shape != (0,)]  # which PyTorch allows beside any shape
@@ -36,7 +36,7 @@ def _cat(parts: list[Tensor], dim: int) -> Any:
     return fc.concat([cast(x, dtype) for x in kept], axis=dim) if kept else cast(parts[0], dtype)
 
 
-@row("constant_pad_nd")
+@lowers("constant_pad_nd")
 def padded(x: Tensor, widths: list[int], value: Any) -> Tensor:
     """`widths` has the last axis's first. A negative one crops."""
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
@@ -54,7 +54,7 @@ def padded(x: Tensor, widths: list[int], value: Any) -> Tensor:
     return result
 
 
-@row("roll")
+@lowers("roll")
 def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Any:
     if len(shifts) != max(len(dims), 1):
         raise InvalidArgumentError("there must be a shift for each dimension")
@@ -72,7 +72,7 @@ def _fill(x: Tensor, value: Any = 0) -> Any:
     return filled(_filler(value, x.shape, x.dtype), x.shape, x)
 
 
-rows(
+lower_all(
     {
         "fill.Scalar fill.Tensor zero": _fill,
         "flip": lambda x, dims: fc.flip(x, axis=axes_of(x, dims)) if dims else x,
@@ -158,7 +158,7 @@ def _or(dtype: Any, default: Any) -> Any:
 
 
 # fmt: off
-rows({
+lower_all({
     "view _unsafe_view": fc.reshape,
     "permute": fc.permute_dims,
     "unsqueeze": fc.expand_dims,
@@ -191,4 +191,4 @@ rows({
     "_assert_tensor_metadata": lambda *_: None,
 }, is_eager=False)
 # fmt: on
-row("clone lift_fresh_copy", is_eager=False, is_pointwise=True)(lambda x, *_: op.copy(x))
+lowers("clone lift_fresh_copy", is_eager=False, is_pointwise=True)(lambda x, *_: op.copy(x))

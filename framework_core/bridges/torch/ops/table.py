@@ -1,7 +1,7 @@
-"""The table of rows, and PyTorch's rules for dtypes and dimensions.
+"""The table of lowerings, and PyTorch's rules for dtypes and dimensions.
 
-A row takes all of its op's arguments, by position and in the schema's order, with our tensors and
-dtypes in place of PyTorch's. It writes to none of them, and it may return a view of one.
+A lowering takes all of its op's arguments, by position and in the schema's order, with our tensors
+and dtypes in place of PyTorch's. It writes to none of them, and it may return a view of one.
 """
 
 import functools
@@ -22,10 +22,10 @@ _LEAST_MAXIMUM = 65504  # of any float dtype: float16's
 
 
 class Declined(Exception):
-    """The row does not cover this call. The text says why."""
+    """The lowering does not cover this call. The text says why."""
 
 
-class Row(NamedTuple):
+class Lowering(NamedTuple):
     function: Function
     is_eager: bool = True  # else it serves graphs alone, and PyTorch needs no kernel for it
     is_pointwise: bool = False
@@ -33,14 +33,14 @@ class Row(NamedTuple):
     write: Function | None = None  # the in-place form, which changes its first argument
 
 
-ROWS: dict[str, Row] = {}
+LOWERINGS: dict[str, Lowering] = {}
 #: `out=` forms of factories. After the op's arguments they take a dtype, a layout and a device.
 FILLS: dict[str, Function] = {}
 
 
-def row(names: str, **traits: bool) -> Callable[[F], F]:
+def lowers(names: str, **traits: bool) -> Callable[[F], F]:
     def add(function: F) -> F:
-        ROWS.update(dict.fromkeys(names.split(), Row(function, **traits, write=None)))
+        LOWERINGS.update(dict.fromkeys(names.split(), Lowering(function, **traits, write=None)))
         return function
 
     return add
@@ -58,15 +58,15 @@ def writer(names: str, **traits: bool) -> Callable[[F], F]:
             write(result, *rest)
             return result
 
-        ROWS.update(dict.fromkeys(names.split(), Row(function, **traits, write=write)))
+        LOWERINGS.update(dict.fromkeys(names.split(), Lowering(function, **traits, write=write)))
         return write
 
     return add
 
 
-def rows(table: dict[str, Function], **traits: bool) -> None:
+def lower_all(table: dict[str, Function], **traits: bool) -> None:
     for names, function in table.items():
-        row(names, **traits)(function)
+        lowers(names, **traits)(function)
 
 
 def default_float() -> DType:

@@ -13,8 +13,8 @@ from framework_core.bridges.torch.ops.table import (
     filled,
     floating,
     iota,
-    row,
-    rows,
+    lower_all,
+    lowers,
     same_dtype,
     wide,
 )
@@ -41,7 +41,7 @@ def _steps(x: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> 
     return steps | {"groups": groups}
 
 
-@row("convolution _convolution")
+@lowers("convolution _convolution")
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any,
     transposed: bool, extra: Any, groups: int, *_: Any,
@@ -65,7 +65,7 @@ def _convolution(
     return result if x.ndim == 4 else result[:, :, 0]
 
 
-@row("convolution_backward")
+@lowers("convolution_backward")
 def _convolution_backward(
     g: Tensor, x: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any,
     transposed: bool, extra: Any, groups: int, wanted: list[bool],
@@ -223,7 +223,7 @@ def _bins(x: Tensor, extent: int, count: int) -> Tensor:
     )
 
 
-@row("_adaptive_avg_pool3d")
+@lowers("_adaptive_avg_pool3d")
 def _adaptive_average(x: Tensor, counts: list[int]) -> Any:
     if x.ndim not in (4, 5) or not x.size or min(counts) < 1:
         raise InvalidArgumentError("the rank or an extent is wrong")
@@ -235,7 +235,7 @@ def _adaptive_average(x: Tensor, counts: list[int]) -> Any:
     return op.copy(result, dtype=x.dtype)
 
 
-@row("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+@lowers("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def _adaptive_average_backward(g: Tensor, x: Tensor) -> Any:
     result = wide(g)
     for axis, (extent, count) in enumerate(zip(x.shape, g.shape, strict=True)):
@@ -246,7 +246,7 @@ def _adaptive_average_backward(g: Tensor, x: Tensor) -> Any:
 
 
 for _count in (2, 3):
-    rows(
+    lower_all(
         {
             f"max_pool{_count}d_with_indices": _max_pool(_count),
             f"max_pool{_count}d_with_indices_backward": _max_pool_backward(_count),
