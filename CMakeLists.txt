@@ -15,9 +15,13 @@ python_add_library(_native MODULE WITH_SOABI ${binding_sources} $<TARGET_OBJECTS
 target_compile_definitions(dsdk_host PRIVATE _POSIX_C_SOURCE=200809L)
 target_compile_options(_native PRIVATE -Wno-unused-parameter) # CPython fixes the signatures
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+# An eager op passes through many small functions in several files.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_optimize_across_files)
 foreach(target dsdk_host _native)
   set_target_properties(${target} PROPERTIES
-    C_STANDARD 11 C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+    C_STANDARD 11 C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON
+    INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_optimize_across_files})
   target_include_directories(${target} PRIVATE device_sdk/include)
   target_compile_options(${target} BEFORE PRIVATE
     -Wall -Wextra -Wshadow $<$<BOOL:${DSDK_WERROR}>:-Werror>)

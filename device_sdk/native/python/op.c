@@ -21,7 +21,7 @@ typedef struct {
   int mode;
 } Op;
 
-enum { KEY_WORDS = 640, KEYWORD_WORDS = 40 };
+enum { KEY_WORDS = 640, KEYWORD_WORDS = 40, RECENT_BITS = 10 };
 
 typedef struct {
   PyObject *arguments[HOST_MAX_OPERANDS]; /* operands, then outputs */
@@ -196,8 +196,22 @@ static PyObject *dict_of(PyObject *names, PyObject *const *values) {
   return dict;
 }
 
+/* A bytes object remembers its hash, so finding a recent one is quicker than making another. */
+static PyObject *key_of(const Call *call) {
+  static PyObject *recent[1 << RECENT_BITS];
+  uint64_t hash = 0;
+  for (size_t i = 0; i < call->length; i++) hash = hash * 33 + (uint64_t)call->key[i];
+  PyObject **key = &recent[hash * UINT64_C(0x9e3779b97f4a7c15) >> (64 - RECENT_BITS)];
+  Py_ssize_t size = (Py_ssize_t)call->length * 8;
+  if (!*key || PyBytes_GET_SIZE(*key) != size ||
+      memcmp(PyBytes_AS_STRING(*key), call->key, (size_t)size)) {
+    Py_XSETREF(*key, PyBytes_FromStringAndSize((const char *)call->key, size));
+  }
+  return Py_XNewRef(*key);
+}
+
 static PyObject *find_program(Op *self, Call *call, PyObject *names, PyObject *const *values) {
-  PyObject *key = PyBytes_FromStringAndSize((const char *)call->key, (Py_ssize_t)call->length * 8);
+  PyObject *key = key_of(call);
   if (!key) return NULL;
   PyObject *program = Py_XNewRef(PyDict_GetItemWithError(self->plans, key));
   if (!program && !PyErr_Occurred()) {
