@@ -1,6 +1,7 @@
 """A small tensor framework, and an Array API namespace. It knows devices through device_sdk."""
 
 import math as _math
+import sys as _sys
 
 from device_sdk.host import Device, fallback, get_device
 from device_sdk.host import dtypes as _dtypes
@@ -142,12 +143,14 @@ from framework_core.array_api.statistics import (
     var,
 )
 from framework_core.autograd import no_grad
+from framework_core.core import hooks as _hooks
 from framework_core.core.custom import CustomOp, custom_op
 from framework_core.core.tensor import API_VERSIONS as _API_VERSIONS
 from framework_core.core.tensor import Tensor
 from framework_core.graph import to_static
 
 __array_api_version__ = _API_VERSIONS[-1]
+_hooks.namespace = _sys.modules[__name__]
 
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 newaxis = None

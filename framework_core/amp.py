@@ -10,9 +10,9 @@ from device_sdk.host import DType, DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.interception import EVERY_OP, intercepting
 from framework_core.autograd import record
 from framework_core.core.formula import widened
+from framework_core.core.per_call import changing, per_call
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import Scaling
-from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import Stateful
 from framework_core.optim import Optimizer
 

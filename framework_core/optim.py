@@ -9,9 +9,9 @@ import numpy as np
 from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
 from framework_core.core.formula import widened
+from framework_core.core.per_call import changing, per_call
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError
-from framework_core.graph.numbers import changing, per_call
 from framework_core.io.state import State, Stateful
 
 __all__ = ["SGD", "AdamW", "Optimizer", "clip_grad_norm"]

@@ -16,8 +16,8 @@ from device_sdk.host import (
     views,
 )
 from framework_core.core.arguments import DeviceLike, ShapeLike
+from framework_core.core.per_call import changing
 from framework_core.core.tensor import Tensor, ops
-from framework_core.graph.numbers import changing
 from framework_core.io.state import Stateful
 
 __all__ = ["Generator", "bernoulli", "default_generator", "normal", "seed", "uniform"]

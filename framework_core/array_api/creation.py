@@ -113,9 +113,14 @@ def _wrapped(number: int) -> int:
 
 @checked
 def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None,
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
     device: DeviceLike = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     given = (0, start, step) if stop is None else (start, stop, step)
     first, end, stride = numbers = [_number(n, int, float) for n in given]
     whole = all(isinstance(n, int) for n in numbers)
@@ -145,9 +150,15 @@ def arange(
 
 @checked
 def linspace(
-    start: complex, stop: complex, /, num: int, *, dtype: Any = None, device: DeviceLike = None,
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: DeviceLike = None,
     endpoint: bool = True,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Worked out in double precision and uploaded, so that it is the same on every device."""
     if views.as_int(num, "num") < 0:
         raise InvalidArgumentError(f"num must not be negative, and is {num}")
@@ -159,9 +170,14 @@ def linspace(
 
 @checked
 def eye(
-    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None,
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
     device: DeviceLike = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device)
     corner = result[:, k:] if views.as_int(k, "k") >= 0 else result[-k:]
     diagonal = Layout(result.dtype, (min(corner.shape),), (result.shape[1] + 1,))

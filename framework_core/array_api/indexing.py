@@ -9,6 +9,7 @@ from device_sdk.host import HostArray, InvalidArgumentError, OutOfRangeError, Sh
 from device_sdk.host.ops import check_indices, trim
 from framework_core.array_api.conversion import asarray, astype
 from framework_core.array_api.manipulation import broadcast_to, moveaxis, reshape
+from framework_core.core import hooks
 from framework_core.core.arguments import checked
 from framework_core.core.tensor import Tensor, op, ops
 
@@ -220,3 +221,6 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     op.scatter(flat, column, value, axis=axis, out=flat)
     if flat.size and not flat._relation(view):  # the reshape was a copy
         op.copy(reshape(flat, view.shape), out=view)
+
+
+hooks.getitem, hooks.setitem = getitem, setitem

@@ -202,9 +202,14 @@ def cumulative_prod(
 
 @checked
 def diff(
-    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | complex | None = None,
+    x: Tensor,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: Tensor | complex | None = None,
     append: Tensor | complex | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     axis = views.normalize_axis(axis, x.ndim)
     if views.as_int(n, "n") < 0:
         raise InvalidArgumentError(f"n must not be negative, and is {n}")

@@ -11,9 +11,9 @@ from device_sdk.host.interception import RECORDING, intercepting
 from device_sdk.host.ops import OpDef
 from framework_core.autograd.engine import backward
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
-from framework_core.autograd.saved import Saved
 from framework_core.core.custom import custom_op
 from framework_core.core.formula import sum_to, widened, zeros
+from framework_core.core.saved_tensors import Saved
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 

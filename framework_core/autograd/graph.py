@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from device_sdk.host import Layout, UnsupportedError, transfer, views
-from framework_core.autograd.saved import Saved
 from framework_core.core.formula import Rule
+from framework_core.core.saved_tensors import Saved
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 

@@ -8,7 +8,7 @@ from device_sdk.host import Array, InvalidArgumentError, UnsupportedError, dtype
 from device_sdk.host.interception import EVERY_OP, RECORDING, set_interceptor
 from framework_core.autograd import custom, rules
 from framework_core.autograd.graph import Edge, RuleNode, Write, base_of
-from framework_core.core import formula
+from framework_core.core import formula, hooks
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 
@@ -131,4 +131,4 @@ def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], f
 
 
 set_interceptor(_intercept)
-formula.record_step = _step
+hooks.record_step = _step

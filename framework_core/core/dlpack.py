@@ -23,10 +23,9 @@ from device_sdk.host import (
     views,
 )
 from device_sdk.host.backends import Backend
-from framework_core.autograd.saved import before_sharing
-from framework_core.core.tensor import Tensor
-
-HOST = (1, 0)  # kDLCPU, and its one index
+from framework_core.core import hooks
+from framework_core.core.saved_tensors import before_sharing
+from framework_core.core.tensor import DLPACK_HOST, Tensor
 
 # NumPy has no bfloat16, so such a capsule passes through it relabelled as uint16.
 _UINT16 = np.dtype(np.uint16)
@@ -100,7 +99,7 @@ def mapped(x: Tensor) -> HostArray:
 def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     if stream is not None:
         raise SharingError(f"host memory is exported with stream=None, not {stream!r}")
-    if dl_device is not None and tuple(getattr(n, "value", n) for n in dl_device) != HOST:
+    if dl_device is not None and tuple(getattr(n, "value", n) for n in dl_device) != DLPACK_HOST:
         raise SharingError(f"a tensor is exported to the host, not to DLPack device {dl_device}")
     # PyTorch ends the process on a negative stride, and not every consumer heeds "read-only".
     safe = x._layout.low == 0 and not x._constant and not x.requires_grad
@@ -139,7 +138,7 @@ def host_array(producer: Any, copy: bool | None) -> HostArray:
         raise NotExportedError(f"{kind} has no __dlpack__; use asarray")
     source: Any = _Relabelled(producer)
     try:
-        device: Any = None if producer.__dlpack_device__()[0] == HOST[0] else "cpu"
+        device: Any = None if producer.__dlpack_device__()[0] == DLPACK_HOST[0] else "cpu"
         values = np.from_dlpack(source, device=device, copy=False if copy is False else None)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise SharingError(f"this {kind} cannot be read through DLPack: {error}") from error
@@ -172,3 +171,6 @@ def from_host(values: HostArray, device: Device, copy: bool | None) -> Tensor:
                 raise SharingError(f"{error}, and copy is False") from None
     native = values.astype(dtypes.as_dtype(values.dtype), copy=False)
     return transfer.from_host(Tensor, device, native)
+
+
+hooks.export_dlpack, hooks.map_to_host = export, mapped

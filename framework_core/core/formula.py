@@ -15,6 +15,7 @@ from typing import Any
 
 from device_sdk.host import Array, Layout, Shape, dtypes, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, interception_flags
+from framework_core.core import hooks
 from framework_core.core.tensor import Tensor, ops
 
 Formula = Callable[..., Any]
@@ -73,10 +74,6 @@ class Rule:
         return results
 
 
-#: Makes the node of a step. Autograd sets it, and is loaded before any tensor is tracked.
-record_step: Any = None
-
-
 def unrecorded() -> AbstractContextManager[Any]:
     """For ops that neither autograd nor autocast may see."""
     return intercepting(RECORDING | EVERY_OP, 0)
@@ -91,7 +88,7 @@ def as_one_step(
     """
     is_tracked = any(x is not None and x.requires_grad for x in operands.values())
     if is_tracked and interception_flags() & RECORDING:
-        result._tracker = record_step(name, rule, result, operands, values)
+        result._tracker = hooks.record_step(name, rule, result, operands, values)
     return result
 
 

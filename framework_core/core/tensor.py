@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
-import framework_core as fc  # the rest of the namespace imports this module, and is used late
 from device_sdk.host import (
     Device,
     DType,
@@ -22,10 +21,12 @@ from device_sdk.host import (
     views,
 )
 from device_sdk.host.ops import CATALOGUE, bind, bind_operator
+from framework_core.core import hooks
 from framework_core.core.variable import Variable
 
 #: The revisions of the Array API standard that the namespace serves, the newest last.
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+DLPACK_HOST = (1, 0)  # kDLCPU, and its one index
 
 _BASIC = frozenset({int, slice, types.NoneType, types.EllipsisType})
 
@@ -79,16 +80,21 @@ class Tensor(Variable):
         if api_version not in (None, *API_VERSIONS):
             known = ", ".join(API_VERSIONS)
             raise InvalidArgumentError(f"api_version must be one of {known}, not {api_version!r}")
-        return fc
+        return hooks.namespace
 
     def __dlpack__(
-        self, /, *, stream: Any = None, max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
-    ) -> Any:  # fmt: skip
-        return fc.core.dlpack.export(self, stream, max_version, dl_device, copy)
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return hooks.export_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return fc.core.dlpack.HOST
+        return DLPACK_HOST
 
     def numpy(self) -> HostArray:
         """A dense copy on the host."""
@@ -96,7 +102,7 @@ class Tensor(Variable):
         return values if self._layout.contiguous else values.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        values = fc.core.dlpack.mapped(self) if copy is False else self.numpy()
+        values = hooks.map_to_host(self) if copy is False else self.numpy()
         return np.asarray(values, dtype, copy=False if copy is False else None)
 
     def item(self) -> Any:
@@ -139,17 +145,18 @@ class Tensor(Variable):
         picks_rows = type(key) is Tensor and key.dtype.kind in "iu" and key.device is self.device
         if picks_rows and self.shape:
             return op.take(self, key, axis=0)
-        return fc.array_api.indexing.getitem(self, key)
+        result: Tensor = hooks.getitem(self, key)
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not (_is_basic(key) and isinstance(value, Tensor | int | float)):
-            return fc.array_api.indexing.setitem(self, key, value)
+            return hooks.setitem(self, key, value)
         target = self[key]
         if isinstance(value, Tensor):
             if value._relation(target) == 1 and value._tracker is target._tracker:
                 return None  # after x[i] += y
             if value.ndim > target.ndim:
-                return fc.array_api.indexing.setitem(self, key, value)
+                return hooks.setitem(self, key, value)
         ops.copy(value, shape=target.shape, dtype=target.dtype, out=target)
 
     def __contains__(self, value: "Tensor | complex") -> bool:

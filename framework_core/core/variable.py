@@ -5,7 +5,6 @@ share the tracker of their base, so taking one costs nothing, and a write throug
 """
 
 import enum
-import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from device_sdk.host import (
     views,
 )
 from device_sdk.host.interception import RECORDING, current_tracer, intercepting, interception_flags
+from framework_core.core import hooks
 
 
 class AutogradError(Error, RuntimeError):
@@ -84,11 +84,6 @@ class Leaf:
             tracer.scalings[self] = value
 
 
-def _module(name: str) -> Any:
-    """A sibling that imports Tensor, which derives from the class below."""
-    return importlib.import_module(f"framework_core.autograd.{name}")
-
-
 class Variable(Array):
     __slots__ = ()
 
@@ -110,7 +105,7 @@ class Variable(Array):
             raise DTypeError(f"only real floats have gradients, not {views.describe(self._layout)}")
         if views.may_overlap_itself(self._layout):
             raise InvalidArgumentError("a view that repeats elements cannot be a leaf; copy it")
-        _module("record")  # installs the interceptor
+        hooks.load_autograd()
         self._tracker = Leaf()
 
     @property
@@ -158,11 +153,11 @@ class Variable(Array):
         if gradient is None and self.size != 1:
             raise AutogradError(f"backward of {views.describe(self._layout)} needs a gradient")
         seed = None if gradient is None else self._checked_gradient(gradient)
-        _module("engine").backward(self, seed, retain_graph)
+        hooks.backward(self, seed, retain_graph)
 
     def _moved(self, device: Device) -> Self:
         """A copy on another device, from which gradients come back."""
         result = transfer.to_device(self, device)
         if self.requires_grad and interception_flags() & RECORDING:
-            result._tracker = _module("graph").Move(self, result)
+            result._tracker = hooks.record_move(self, result)
         return result

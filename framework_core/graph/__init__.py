@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from device_sdk.host import DTypeError
 from device_sdk.host.interception import located
+from framework_core.core.per_call import per_call
 from framework_core.core.tensor import Tensor
-from framework_core.graph.numbers import per_call
 
 if TYPE_CHECKING:
     from framework_core.graph.static import RetraceWarning, Static

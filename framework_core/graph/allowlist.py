@@ -23,13 +23,7 @@ from device_sdk.host.ops import Op
 
 #: Python code that is trusted without a look: all of a module, or the functions and classes named.
 _TRUSTED: dict[str, tuple[str, ...] | None] = {
-    **dict.fromkeys(
-        f"framework_core.{name}"
-        for name in """
-        core.arguments core.custom core.dlpack core.tensor core.variable functional random
-        graph.numbers graph.static
-        """.split()  # noqa: SIM905
-    ),
+    **dict.fromkeys(f"framework_core.{name}" for name in ("functional", "random", "graph.static")),
     **dict.fromkeys(("device_sdk.dtypes", "device_sdk.layout", "device_sdk.errors", "abc")),
     "contextlib": ("contextmanager", "ContextDecorator", "nullcontext"),
     "device_sdk.host.interception": ("intercepting", "interception_flags"),
@@ -44,7 +38,9 @@ _TRUSTED: dict[str, tuple[str, ...] | None] = {
     "framework_core.optim": ("clip_grad_norm", "_private_state"),
     "typing": ("cast",),
 }
-_TRUSTED_PACKAGES = tuple(f"framework_core.{x}." for x in ("array_api", "autograd", "lowering"))
+_TRUSTED_PACKAGES = tuple(
+    f"framework_core.{name}." for name in ("core", "array_api", "lowering", "autograd")
+)
 #: Those of them in which users replace names, such as `random.default_generator`.
 PUBLIC = ("framework_core", "framework_core.functional", "framework_core.random")
 #: The modules of the standard library whose Python code is worth examining.

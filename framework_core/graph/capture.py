@@ -10,15 +10,15 @@ import numpy as np
 from device_sdk.host import Array, CaptureError, Layout
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, tracing
 from framework_core.autograd.graph import Edge, Node, base_of, now
-from framework_core.autograd.saved import duplicate
 from framework_core.core import custom
+from framework_core.core.per_call import Number, Numbers
+from framework_core.core.saved_tensors import duplicate
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf
 from framework_core.graph import gradients, pytree
 from framework_core.graph.cache import GraphCache
 from framework_core.graph.compiled import Compiled, _collector_paused
 from framework_core.graph.guards import Guards
-from framework_core.graph.numbers import Number, Numbers
 from framework_core.graph.proof import Proof, may_have_effects
 from framework_core.graph.tracing import Buffer, Tracer
 
@@ -441,9 +441,9 @@ class Capture:
                 owner = self._owners.get(target)
                 return Edge(target, None) if owner is None else Edge.of(tensors[owner], "to_static")
 
-            gradients.record(
-                self._backward, run.tracked, run.outputs[len(self._kept) :], inputs, edge_to
-            )
+            needed = [*run.outputs[len(self._kept) :], *(inputs[i] for i in self._backward.shared)]
+            edges = [edge_to(target) for target in self._backward.targets]
+            gradients.record(self._backward, run.tracked, needed, edges)
         if self._outline is None:
             result = self._results[0](run)
         else:

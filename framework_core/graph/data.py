@@ -16,6 +16,8 @@ from device_sdk.host.programs import constant_of
 SMALL = 1024
 _MAX_DEPTH = 16
 
+Compute = Callable[[], HostArray]
+
 _lock = threading.RLock()
 _known: "weakref.WeakValueDictionary[bytes, Data]" = weakref.WeakValueDictionary()
 
@@ -37,7 +39,7 @@ class Data:
         device: Device,
         layout: Layout,
         key: bytes,
-        compute: Callable[[], HostArray],
+        compute: Compute,
         depth: int = 0,
     ) -> None:
         self.device, self.layout, self.key = device, layout, key
@@ -75,9 +77,8 @@ class Data:
 
     @classmethod
     def derived(
-        cls, device: Device, layout: Layout, recipe: Hashable, sources: "list[Data]",
-        compute: Callable[[], HostArray],
-    ) -> "Data":  # fmt: skip
+        cls, device: Device, layout: Layout, recipe: str, sources: "list[Data]", compute: Compute
+    ) -> "Data":
         """What `compute` gives, which `recipe` and `sources` determine."""
         depth = 1 + max((x.depth for x in sources), default=0)
         keys = [x.key for x in sources]

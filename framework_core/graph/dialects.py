@@ -80,9 +80,9 @@ def infer(
 
 @functools.lru_cache(maxsize=4096)
 def _infer_op(
-    device: Device, name: str, types: tuple[Operand, ...], attributes: tuple[tuple[str, Any], ...],
-    bits: str,  # tells 0.0 from -0.0, and 1 from True
-) -> Inferred:  # fmt: skip
+    device: Device, name: str, types: tuple[Operand, ...], attributes: Any, bits: str
+) -> Inferred:
+    """`attributes` are pairs. `bits` tells 0.0 from -0.0 among them, and 1 from True."""
     definition = Backend.of(device).op(name.removeprefix("dsdk."))
     signature = definition.signature(types, dict(attributes), device.info.has_float64)
     outputs = zip(signature.outputs, signature.result_shapes, strict=True)

@@ -1,12 +1,12 @@
 """Gradients through a captured function: its backward pass is a second graph."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from device_sdk.host import Array, CaptureError, Error, Layout, views
 from framework_core.autograd.engine import flow_back
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
-from framework_core.autograd.saved import Saved
+from framework_core.core.saved_tensors import Saved
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 from framework_core.graph.cache import GraphCache, Runnable
@@ -219,11 +219,9 @@ class _Result(Node):
 
 
 def record(
-    recipe: Backward, results: Sequence[Tensor], saved: Sequence[Tensor], inputs: Sequence[Any],
-    edge_to: Callable[[Node | Leaf], Edge],
-) -> None:  # fmt: skip
-    """Gives the results of one run their nodes."""
-    needed = [*saved, *(inputs[position] for position in recipe.shared)]
-    joint = _Joint(recipe, needed, [edge_to(target) for target in recipe.targets], results[0])
+    recipe: Backward, results: Sequence[Tensor], needed: Sequence[Any], edges: Sequence[Edge]
+) -> None:
+    """Gives the results of one run their nodes. It has saved `needed` for the backward graph."""
+    joint = _Joint(recipe, needed, edges, results[0])
     for position, result in enumerate(results):
         result._tracker = _Result(joint, position, result)

@@ -7,7 +7,9 @@ only `graph.store` and ops that declare side effects touch anything outside the 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
-from device_sdk.host import Device, Layout
+import numpy as np
+
+from device_sdk.host import Device, Layout, views
 from device_sdk.host.ops import OpDef, Signature
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
@@ -58,10 +60,10 @@ class Operation:
     __slots__ = ("attributes", "definition", "location", "name", "operands", "results", "signature")
 
     def __init__(
-        self, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any], location: str,
-        inferred: dialects.Inferred,
-    ) -> None:  # fmt: skip
-        self.name, self.attributes, self.location = name, attributes, location
+        self, graph: "Graph", name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
+    ) -> None:
+        inferred = dialects.infer(graph.device, name, types_of(operands), attributes)
+        self.name, self.attributes, self.location = name, attributes, graph.location
         self.operands = list(operands)
         while self.operands and self.operands[-1] is None:
             self.operands.pop()
@@ -99,9 +101,7 @@ class Graph:
         return iter(self.operations)
 
     def __str__(self) -> str:
-        from framework_core.graph.text import text_of  # which imports this module
-
-        return text_of(self)
+        return _text_of(self)
 
     def input(self, kind: Type) -> Value:
         self.inputs.append(Value(kind))
@@ -110,8 +110,7 @@ class Graph:
     def add(self, name: str, /, *operands: Operand, **attributes: Any) -> Operation:
         """Appends an operation. A name without a dialect is the catalogue's."""
         name = name if "." in name else f"dsdk.{name}"
-        inferred = dialects.infer(self.device, name, types_of(operands), attributes)
-        self.operations.append(Operation(name, operands, attributes, self.location, inferred))
+        self.operations.append(Operation(self, name, operands, attributes))
         return self.operations[-1]
 
     def call(self, name: str, /, *operands: Operand, **attributes: Any) -> Value:
@@ -131,3 +130,42 @@ class Graph:
         return self.call(
             "graph.view", source, layout=layout, offset=start + offset if layout.size else 0
         )
+
+
+def _type(kind: Type) -> str:
+    if not isinstance(kind, Layout):
+        return kind.__name__
+    strides = "" if kind.contiguous else f"{{{','.join(map(str, kind.strides))}}}"
+    return views.describe(kind) + strides
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, Layout):
+        return _type(value)
+    if isinstance(value, Data):
+        return str(value.host().tolist()) if value.layout.size <= 4 else f"#{value.key.hex()[:8]}"
+    return str(value) if isinstance(value, np.dtype) else repr(value)
+
+
+def _text_of(graph: Graph) -> str:
+    """One line for each operation. Strides, where they are not dense, stand in braces."""
+    numbers = {value: number for number, value in enumerate(graph.inputs)}
+
+    def shown(x: Operand) -> str:
+        return f"%{numbers.get(x, '?')}" if isinstance(x, Value) else repr(x)
+
+    inputs = ", ".join(f"{shown(x)}: {_type(x.type)}" for x in graph.inputs)
+    lines = [f"graph({inputs}) on {graph.device} {{"]
+    for op in graph:
+        arguments = [*map(shown, op.operands)]
+        for key, value in op.attributes.items():
+            if not (key == "layout" and op.results[0].type == value and len(op.operands) < 2):
+                arguments.append(f"{key}={_attribute(value)}")
+        numbers.update({x: n for n, x in enumerate(op.results, len(numbers))})
+        line = f"{op.name}({', '.join(arguments)})"
+        if op.results:
+            types = ", ".join(_type(x.type) for x in op.results)
+            line = f"{', '.join(map(shown, op.results))} = {line} : {types}"
+        location = " ".join(op.location.split())
+        lines.append(f"  {line}  // {location}" if location else f"  {line}")
+    return "\n".join([*lines, f"  return {', '.join(map(shown, graph.outputs))}".rstrip(), "}"])

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from framework_core.core.per_call import Computation, Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.graph import allowlist
 from framework_core.graph.bytecode import Use, listing
 from framework_core.graph.guards import Guards, same
 from framework_core.graph.introspection import is_a
-from framework_core.graph.numbers import Computation, Number, Numbers
 from framework_core.graph.reach import Reach
 
 _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)

@@ -19,13 +19,13 @@ from typing import Any
 
 import numpy as np
 
-import framework_core
 from device_sdk.host import Device
 from device_sdk.host.backends import default_device
 from framework_core import optim
 from framework_core.autograd import custom as custom_gradients
 from framework_core.autograd import engine
-from framework_core.core import custom, dlpack
+from framework_core.core import custom, dlpack, hooks
+from framework_core.core.per_call import changing, per_call
 from framework_core.core.tensor import Tensor
 from framework_core.graph import allowlist
 from framework_core.graph.bytecode import Use, listing
@@ -43,7 +43,6 @@ from framework_core.graph.introspection import (
     members_of,
     slot_value,
 )
-from framework_core.graph.numbers import changing, per_call
 from framework_core.nn import module as modules
 
 #: Comparing more than this on every call would cost more than tracing again.
@@ -235,7 +234,7 @@ class Reach:
         elif name[0] != "_" and callable(getattr(Device, name, None)):
             self._refuse(f".{name}")  # any tensor leads to its device
         elif name == "__array_namespace__":
-            self._escape(framework_core, "framework_core")
+            self._escape(hooks.namespace, "framework_core")
         for x, label in (*self._having.pop(name, ()), *self._having[""]):
             self._follow(x, (name,), label)
 

@@ -128,7 +128,7 @@ class Static(Generic[P, R]):
         *,
         cache_size: int = 32,
         optimize: bool = True,
-        watch: bool = True,
+        guarded: bool = True,
     ) -> None:
         if not callable(function):
             raise DTypeError(
@@ -138,10 +138,10 @@ class Static(Generic[P, R]):
             raise InvalidArgumentError(f"cache_size must be at least 1, not {cache_size}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._cache_size, self._optimize, self._watch = cache_size, optimize, watch
+        self._cache_size, self._optimize, self._guarded = cache_size, optimize, guarded
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         # A trace has a forward and a backward graph. Without guards, no two traces are alike.
-        self._graphs = GraphCache(2 * cache_size if watch else 0, optimize)
+        self._graphs = GraphCache(2 * cache_size if guarded else 0, optimize)
         self._lock = threading.RLock()
         self._latest: _Entry | None = None  # known to be the last of them
         self._misses = 0
@@ -183,8 +183,8 @@ class Static(Generic[P, R]):
 
     def __deepcopy__(self, memo: Any) -> "Static[P, R]":
         function = copy.deepcopy(self._function, memo)
-        size, optimize, watch = self._cache_size, self._optimize, self._watch
-        return Static(function, cache_size=size, optimize=optimize, watch=watch)
+        size, optimize, guarded = self._cache_size, self._optimize, self._guarded
+        return Static(function, cache_size=size, optimize=optimize, guarded=guarded)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
@@ -255,12 +255,13 @@ class Static(Generic[P, R]):
                 if entry is not self._latest:
                     self._entries.move_to_end(key)
                     self._latest = entry
-                self._misses = entry.misses = 0
+                if self._misses or entry.misses:  # setting an attribute is slow here
+                    self._misses = entry.misses = 0
                 return capture
         return None
 
     def _proof(self, entry: _Entry, arguments: Any) -> Proof | str:
-        if not self._watch:
+        if not self._guarded:
             return ""
         is_in_vain = entry.misses >= _VARIANTS and entry.misses % _PROOF_INTERVAL
         if is_in_vain and not entry.compares_tensors:
@@ -313,7 +314,7 @@ class Static(Generic[P, R]):
         return capture
 
     def _warn(self) -> None:
-        if self._misses == _PATIENCE and self._watch:
+        if self._misses == _PATIENCE and self._guarded:
             name = getattr(self._function, "__name__", type(self._function).__name__)
             message = f"{name} is traced on every call: {self.trace_reason}"
             warnings.warn(message, RetraceWarning, stacklevel=3)

@@ -14,11 +14,11 @@ import numpy as np
 
 from device_sdk.host import Array, CaptureError, Device, Layout, Stream, views
 from device_sdk.host.interception import check_outs, location, tracing
+from framework_core.core.per_call import Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf, Scaling
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operand, Value
-from framework_core.graph.numbers import Number, Numbers
 
 
 @dataclass(eq=False, slots=True)
@@ -205,9 +205,14 @@ class Tracer:
     # What the native host calls.
 
     def call(
-        self, name: str, device: Device, operands: Sequence[Any], outs: Sequence[Array],
-        keywords: dict[str, Any], kind: type[Array],
-    ) -> Any:  # fmt: skip
+        self,
+        name: str,
+        device: Device,
+        operands: Sequence[Any],
+        outs: Sequence[Array],
+        keywords: dict[str, Any],
+        kind: type[Array],
+    ) -> Any:
         graph = self.on(device)
         graph.location = location()
         keywords.pop("out", None)

@@ -129,7 +129,7 @@ class Graph:
         """Each has a cache of its own, so that a model may have any number of them."""
         if (segment := self._segments.get(start)) is None:
             trace = functools.partial(_trace, self.nodes, self.constants, start)
-            segment = Static(trace, cache_size=SEGMENT_CACHE, watch=False)
+            segment = Static(trace, cache_size=SEGMENT_CACHE, guarded=False)
             segment = self._segments.setdefault(start, segment)
         result = segment(values)
         if (seen := collected.get()) is not None:

@@ -87,9 +87,15 @@ def test_the_keys_that_people_write_work_on_both_plugins(device):
     expected = counting(3, 4, 5)
     x = fc.asarray(expected, device=device)
     for key in (
-        [2, 0], [], True, np.int8(1), range(2), [True, False, True], (1, slice(None), [0, 4]),
+        [2, 0],
+        [],
+        True,
+        np.int8(1),
+        range(2),
+        [True, False, True],
+        (1, slice(None), [0, 4]),
         (slice(None), (0, 1), np.uint8([3, 2])),
-    ):  # fmt: skip
+    ):
         assert_same(x[key], expected[key])
     assert_same(x[x[0, :1, :3] - 1], expected[[[-1, 0, 1]]])
     x[x % 2 == 0] = -1

@@ -113,7 +113,7 @@ class Segment:
         read, members = dict.fromkeys(x for n in nodes for x in n.all_input_nodes), set(nodes)
         self.inputs = [x for x in read if x not in members]
         self.planned = [_mapped(strides.planned, node.meta.get("val")) for node in outputs]
-        self.function = Static(self._interpret, watch=False)
+        self.function = Static(self._interpret, guarded=False)
 
     def cut_at(self, node: Node) -> list[Any]:
         """The steps that take the segment's place once a lowering has refused a node."""

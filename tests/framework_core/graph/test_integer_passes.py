@@ -156,8 +156,13 @@ def test_dynamic_scales_reach_the_kernel_as_they_are(device):
     x = X.astype(np.float32) - 100
     x.flat[:2] = -100, 155  # so that the scale is 1
     first, layer = graph_of(f, device, x @ REAL_W + BIAS, x)
-    assert layer.operands[:5] == [first.results[0], layer.operands[1], first.results[2], None,
-                                  first.results[1]]  # fmt: skip
+    assert layer.operands[:5] == [
+        first.results[0],
+        layer.operands[1],
+        first.results[2],
+        None,
+        first.results[1],
+    ]
 
 
 def test_stacks_of_matrices_are_multiplied_as_integers(device):

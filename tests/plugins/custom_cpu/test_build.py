@@ -58,11 +58,17 @@ def test_a_copy_builds_with_only_the_header_and_passes_conformance(tmp_path, com
 def test_avx512_passes_conformance_when_it_is_emulated(tmp_path):
     """So a CPU with only AVX2 checks every path. The build asks for AVX2 in place of any set."""
     run(
-        CMAKE, "-S", ROOT / "plugins/custom_cpu", "-B", tmp_path, "-DCMAKE_BUILD_TYPE=None",
+        CMAKE,
+        "-S",
+        ROOT / "plugins/custom_cpu",
+        "-B",
+        tmp_path,
+        "-DCMAKE_BUILD_TYPE=None",
         f"-DAVX512_FLAGS=-Wno-psabi;-include;{Path(__file__).with_name('emulation.h')}",
-        "-DVNNI_FLAGS=", "-DBF16_FLAGS=",
+        "-DVNNI_FLAGS=",
+        "-DBF16_FLAGS=",
         CFLAGS="'-D__builtin_cpu_supports(set)=__builtin_cpu_supports(\"avx2\")'",
-    )  # fmt: skip
+    )
     run(CMAKE, "--build", tmp_path, "--parallel", "2")
     library = tmp_path / "libcustom_cpu.so"
     assert "%zmm" not in run("objdump", "--disassemble", library)

@@ -75,8 +75,14 @@ def test_without_vnni_only_small_weights_are_kept_in_8_bits(device, kind):
 
 
 @any_device
-@given(st.lists(st.sampled_from([-128, -127, -65, -64, -33, -1, 0, 1, 32, 33, 64, 65, 127]),
-                min_size=8, max_size=8), st.integers(0, 39))  # fmt: skip
+@given(
+    st.lists(
+        st.sampled_from([-128, -127, -65, -64, -33, -1, 0, 1, 32, 33, 64, 65, 127]),
+        min_size=8,
+        max_size=8,
+    ),
+    st.integers(0, 39),
+)
 def test_no_partial_sum_saturates(device, terms, column):
     """Every choice of 0 or 255 meets one step of large weights, among enough small ones."""
     b = np.ones((64, 40), np.int8)
