@@ -1,6 +1,7 @@
-"""The safetensors format: the header's length in 8 bytes, a JSON header, and the tensors' bytes.
+"""Reads and writes safetensors files.
 
-The `safetensors` package does not say which tensor a truncated file has lost.
+The `safetensors` library parses and checks every file that is read. It does not write ours: it
+needs all the tensors in host memory at once, and orders the metadata differently on each call.
 """
 
 import functools
@@ -9,35 +10,32 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+import ml_dtypes
 import numpy as np
 
-from device_sdk.host import DType, DTypeError, HostArray, InvalidArgumentError, Shape, dtypes, files
+from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes, files
 from framework_core.core.tensor import Tensor
 from framework_core.io import checksum
-from framework_core.io.state import CheckpointError, State, listed
+from framework_core.io.state import CheckpointError, State
 
 PathLike = str | os.PathLike[str]
 
 _METADATA = "__metadata__"
-_HEADER_LIMIT = 100_000_000  # the format's own
-_MAX_RANK = 64  # NumPy's
-_CODES = {
-    dtype: {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16"}.get(
-        dtype, f"{dtype.kind.upper()}{8 * dtype.itemsize}"
-    )
-    for dtype in (*dtypes.REAL, np.dtype(np.complex64))
-}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
-
-
-class _Entry(NamedTuple):
-    start: int
-    end: int
-    name: str
-    dtype: DType
-    shape: Shape
+_DTYPES = {
+    "BOOL": dtypes.bool_,
+    "BF16": dtypes.bfloat16,
+    "C64": np.dtype(np.complex64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+} | {f"{x.kind.upper()}{8 * x.itemsize}": x for x in dtypes.REAL if x.kind in "iuf"}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+#: The library's words for a file whose size is not the one that its header states.
+_WRONG_SIZE = ("header too small", "invalid header length", "file not fully covered")
 
 
 def write(path: PathLike, tensors: State, metadata: Mapping[str, str] | None = None) -> None:
@@ -99,66 +97,38 @@ def _write_contents(file: BinaryIO, header: dict[str, Any], values: Iterable[Hos
         write_header()
 
 
-def _header(file: BinaryIO, size: int) -> dict[str, Any]:
-    length = int.from_bytes(file.read(8), "little")
-    if length > _HEADER_LIMIT:
-        raise CheckpointError("it is not a safetensors file")
-    if size < 8 + length:
-        raise CheckpointError("it is truncated within its header, so every tensor is lost")
+def _tensor(file: BinaryIO, name: str, code: str, shape: list[int]) -> HostArray:
+    """Reads the next tensor. The library's `get_tensor` cannot give float8 as a NumPy array."""
+    if code not in _DTYPES:
+        raise CheckpointError(f"tensor {name!r} has the unsupported dtype {code}")
     try:
-        header = json.loads(file.read(length).decode())
-    except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        raise CheckpointError("it is not a safetensors file: its header is no JSON object")
-    return header
-
-
-def _entry(name: str, fields: Any) -> _Entry:
-    match fields:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
-            type(n) is int and n >= 0 for n in (*shape, start, end)
-        ):
-            if code not in _DTYPES:
-                raise CheckpointError(f"tensor {name!r} has the unsupported dtype {code!r:.40}")
-            if len(shape) > _MAX_RANK or max(start, end, *shape) >= 2**64:
-                raise CheckpointError(f"tensor {name!r} has an impossible shape or offset")
-            if end - start != math.prod(shape) * _DTYPES[code].itemsize:
-                raise CheckpointError(f"tensor {name!r} cannot be {shape} in {end - start} bytes")
-            return _Entry(start, end, name, _DTYPES[code], tuple(shape))
-    raise CheckpointError(f"the header's entry for tensor {name!r} is damaged")
-
-
-def _tensor(file: BinaryIO, entry: _Entry) -> HostArray:
-    raw = np.empty(entry.end - entry.start, np.uint8)
-    if file.readinto(raw) != raw.size:  # type: ignore[attr-defined]
-        raise CheckpointError(f"it was truncated while tensor {entry.name!r} was being read")
-    if entry.dtype == dtypes.bool_ and raw.max(initial=0) > 1:
-        raise CheckpointError(f"tensor {entry.name!r} holds a bool that is neither 0 nor 1")
-    try:
-        return raw.view(entry.dtype).reshape(entry.shape)
+        values = np.fromfile(file, _DTYPES[code], math.prod(shape)).reshape(shape)
     except ValueError as error:
-        raise CheckpointError(f"tensor {entry.name!r} has an impossible shape: {error}") from None
+        raise CheckpointError(f"tensor {name!r} cannot have its shape: {error}") from None
+    if code == "BOOL" and values.view(np.uint8).max(initial=0) > 1:
+        raise CheckpointError(f"tensor {name!r} holds a bool that is neither 0 nor 1")
+    return values
 
 
 def _contents(file: BinaryIO) -> tuple[dict[str, HostArray], dict[str, str]]:
-    size = os.fstat(file.fileno()).st_size
-    header = _header(file, size)
-    metadata = header.pop(_METADATA, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(x, str) for x in metadata.values()):
-        raise CheckpointError("its metadata is damaged")
-    entries = sorted(_entry(name, fields) for name, fields in header.items())
-    available, end = size - file.tell(), 0
-    for entry in entries:
-        if entry.start != end:
-            raise CheckpointError(f"tensor {entry.name!r} starts at {entry.start}, not at {end}")
-        end = entry.end
-    if end > available:
-        lost = listed([repr(entry.name) for entry in entries if entry.end > available])
-        raise CheckpointError(f"it is truncated by {end - available} bytes, and has lost {lost}")
-    if end < available:
-        raise CheckpointError(f"it has {available - end} bytes after its last tensor")
-    tensors = {entry.name: _tensor(file, entry) for entry in entries}
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        # By descriptor, because another process may replace the file under its name meanwhile.
+        header: Any = safe_open(f"/dev/fd/{file.fileno()}", "numpy", backend="pread")
+    except SafetensorError as error:
+        cause = "it is damaged, or is not a safetensors file"
+        if str(error).endswith(_WRONG_SIZE):
+            cause = "it is truncated, or has bytes after its last tensor"
+        raise CheckpointError(f"{cause} ({error!s:.400})") from None
+    # The library has checked that the tensors follow the header, and each other, without a gap.
+    file.seek(8 + int.from_bytes(file.read(8), "little"))
+    with header:
+        entries = {name: header.get_slice(name) for name in header.offset_keys()}
+        metadata = dict(sorted((header.metadata() or {}).items()))
+    tensors = {
+        name: _tensor(file, name, x.get_dtype(), x.get_shape()) for name, x in entries.items()
+    }
     _verify(tensors, metadata)
     return tensors, metadata
 
@@ -179,12 +149,13 @@ def _verify(tensors: Mapping[str, HostArray], metadata: Mapping[str, str]) -> No
 def read(path: PathLike) -> tuple[dict[str, HostArray], dict[str, str]]:
     """The tensors of any safetensors file as NumPy arrays, and its metadata.
 
-    If the metadata has a checksum, it is verified.
+    Arrays of bfloat16 and float8 have the dtypes of `ml_dtypes`. If the metadata has a checksum,
+    it is verified.
     """
     try:
         with Path(path).open("rb") as file:
             return _contents(file)
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
     except CheckpointError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None

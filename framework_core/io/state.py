@@ -15,11 +15,6 @@ class CheckpointError(InvalidArgumentError):
     """A file is damaged, or its tensors do not fit what they are loaded into."""
 
 
-def listed(items: list[str], separator: str = ", ") -> str:
-    rest = f"{separator}and {len(items) - 5} more" if len(items) > 5 else ""
-    return separator.join(items[:5]) + rest
-
-
 def _described(x: Any) -> str:
     if not isinstance(x, Tensor | np.ndarray):
         return f"a {type(x).__name__}"
@@ -36,7 +31,8 @@ def check_fit(own: State, given: State, source: str) -> None:
     problems += [f"{name!r} is missing" for name in own if name not in given]
     problems += [f"{name!r} is not expected" for name in given if name not in own]
     if problems:
-        raise CheckpointError(f"{source} does not fit: {listed(problems, '; ')}")
+        rest = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise CheckpointError(f"{source} does not fit: {'; '.join(problems[:5])}{rest}")
 
 
 class Stateful:

@@ -25,6 +25,12 @@ from framework_core.onnx import TensorSpec
 
 _CHUNK_BYTES = 2**24
 _FORTRAN_LIMIT = 2**30  # bytes of an array that has to be read whole
+#: By the format's version. Version 3 differs from 2 only in the names of a record's fields.
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,
+}
 
 
 class _Array(NamedTuple):
@@ -39,8 +45,8 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except (InvalidArgumentError, UnsupportedError):
         raise
-    except (*files.ZIP_DAMAGE, TypeError, OSError) as error:
-        raise InvalidArgumentError(f"{what} is damaged: {error}") from None
+    except (*files.ZIP_DAMAGE, *npy.DAMAGE, OSError) as error:
+        raise InvalidArgumentError(f"{what} is damaged: {error!s:.300}") from None
 
 
 def _in_memory(name: str, given: Any) -> _Array:
@@ -52,13 +58,19 @@ def _in_memory(name: str, given: Any) -> _Array:
 
 
 def _member(stream: IO[bytes], size: int, what: str) -> _Array:
-    """One .npy file of an archive. No more is read than is asked for."""
-    found = dtype, shape, fortran, first = npy.header(stream, size, what)
-    row = math.prod(shape[1:]) * dtype.itemsize
+    """One .npy file of an archive, which is read in parts. `numpy.load` would read it whole."""
+    if (version := np.lib.format.read_magic(stream)) not in _HEADER_READERS:
+        raise ValueError(f"its format has the unknown version {version}")
+    shape, fortran, dtype = _HEADER_READERS[version](stream)
+    npy.check_dtype(dtype, what)
+    first, row = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
+    if min(shape, default=0) < 0 or first + math.prod(shape) * dtype.itemsize != size:
+        raise ValueError(f"its {size} bytes do not suit {dtype}{list(shape)}")
     if fortran and size > _FORTRAN_LIMIT:
         raise UnsupportedError(f"{what} is over 1 GiB in Fortran order: use np.ascontiguousarray")
     if fortran:
-        return _in_memory(what, found.shaped(np.frombuffer(stream.read(size), dtype)))
+        stream.seek(0)
+        return _in_memory(what, np.lib.format.read_array(stream, allow_pickle=False))
 
     def rows(start: int, stop: int) -> HostArray:
         with _reading(what):

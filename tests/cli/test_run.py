@@ -54,7 +54,7 @@ def test_a_shape_makes_up_an_input(folder, shape):
         (["--shape", "ids=1.5x2"], "such as 1x128"),
         (["--shape", "ids=99999x99999"], "at most"),
         (["--shape", f"ids=0x{10**17}"], "at most"),
-        (["--input", "ids=objects.npy"], "pickled objects, which are never loaded"),
+        (["--input", "ids=objects.npy"], "Object arrays cannot be loaded"),
         (["--input", "ids=cut.npy"], "not a whole .npy file of numbers"),
         (["--input", "ids=absent.npy"], "No such file"),
         (["--input", "my ids.npy"], "NAME=VALUE"),

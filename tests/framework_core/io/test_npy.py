@@ -1,4 +1,5 @@
 import io
+import pickle
 import re
 
 import ml_dtypes
@@ -31,12 +32,14 @@ def test_what_numpy_writes_is_read_in_native_byte_order(tmp_path, version):
 
 
 WRONG = {
-    "do not suit int64[2, 3]": saved(X)[:-1],
-    "do not suit float32[1099511627776]": promising((2**40,)),
-    "shape is impossible": promising((0, 2**62, 4)),
-    "header cannot be read": saved(X).replace(b"(2, 3)", b"((2, 3"),
-    "the limit is 10000": saved(X, (2, 0))[:8] + b"\xff" * 4,
-    "unknown version 4.0": saved(X).replace(b"NUMPY\1", b"NUMPY\4"),
+    "file seems not fully written": saved(X)[:-1],
+    "more bytes than its array needs": saved(X) * 2,
+    "Unable to allocate": promising((2**60,)),
+    "array is too big": promising((0, 2**62, 4)),
+    "not a whole .npy file": saved(X).replace(b"(2, 3)", b"((2, 3"),
+    "EOF: reading array header": saved(X, (2, 0))[:8] + b"\xff" * 4,
+    "not (4, 0)": saved(X).replace(b"NUMPY\1", b"NUMPY\4"),
+    "magic string is not correct": pickle.dumps(X),
     "it is an .npz archive": b"PK\3\4",
     "holds <U1, not numbers": saved(["a"]),
     "no bfloat16: save float32": saved(X.astype(ml_dtypes.bfloat16)),
@@ -48,3 +51,14 @@ def test_a_wrong_file_is_explained(tmp_path, message):
     (tmp_path / "a").write_bytes(WRONG[message])
     with pytest.raises(InvalidArgumentError, match=re.escape(message)):
         npy.read(str(tmp_path / "a"))
+
+
+def test_a_pickle_is_never_executed(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return (tmp_path / "made").mkdir, ()
+
+    (tmp_path / "a").write_bytes(saved([MakesFolder()]))
+    with pytest.raises(InvalidArgumentError, match="Object arrays cannot be loaded"):
+        npy.read(str(tmp_path / "a"))
+    assert not (tmp_path / "made").exists()

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -40,14 +41,44 @@ def test_we_read_the_safetensors_packages_files(tmp_path):
     assert metadata == {"note": "hello"}
 
 
-def test_truncation_anywhere_names_what_was_lost(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [  # the bits of 1.0 and 0.5, from each format's exponent bias
+        ("float8_e4m3fn", b"\x38\x30"),
+        ("float8_e4m3fnuz", b"\x40\x38"),
+        ("float8_e5m2", b"\x3c\x38"),
+        ("float8_e5m2fnuz", b"\x40\x3c"),
+        ("float8_e8m0fnu", b"\x7f\x7e"),
+    ],
+)
+def test_float8_is_read_and_written_beside_other_dtypes(tmp_path, name, stored):
+    given = TENSORS | {"small": np.frombuffer(stored, name)}
+    safetensors.numpy.save_file(given, tmp_path / "a")
+    tensors, _ = io.read(tmp_path / "a")
+    assert_same(tensors, given)
+    assert tensors["small"].astype(np.float32).tolist() == [1.0, 0.5]
+    io.write(tmp_path / "b", tensors)
+    theirs, ours = (dict(safetensors.deserialize((tmp_path / x).read_bytes())) for x in "ab")
+    assert ours == theirs
+
+
+def test_reading_holds_each_tensor_once(tmp_path):
+    io.write(tmp_path / "a", {"w": np.ones(2**20, np.float32)}, {"framework_core.checksum": ""})
+    tracemalloc.start()
+    try:
+        io.read(tmp_path / "a")
+        assert 2**22 < tracemalloc.get_traced_memory()[1] < 1.1 * 2**22
+    finally:
+        tracemalloc.stop()
+
+
+def test_truncation_anywhere_is_named(tmp_path):
     path = tmp_path / "a"
     io.write(path, {"first": np.ones(2), "second": np.ones(1)})
     whole = path.read_bytes()
     for cut in range(1, len(whole) + 1):
         path.write_bytes(whole[:-cut])
-        lost = "lost 'second'" if cut <= 8 else "lost 'first', 'second'" if cut <= 24 else "header"
-        with pytest.raises(io.CheckpointError, match=lost):
+        with pytest.raises(io.CheckpointError, match="it is truncated"):
             io.read(path)
 
 
@@ -59,17 +90,20 @@ def entry(dtype="U8", shape=(2,), offsets=(0, 2)):
     ("header", "text"),
     [
         ([], "not a safetensors file"),
-        ({"w": 3}, "'w' is damaged"),
-        ({"w": entry(shape=(-2,))}, "'w' is damaged"),
-        ({"w": entry("F8_E9")}, "'w' has the unsupported dtype"),
-        ({"w": entry(shape=(3,))}, "'w' cannot be"),
+        ({"w": 3}, "damaged.*invalid type"),
+        ({"w": entry(shape=(-2,))}, "damaged.*-2"),
+        ({"w": entry("F8_E9")}, "unknown variant `F8_E9`"),
+        ({"w": entry("F4", shape=(4,))}, "'w' has the unsupported dtype F4"),
+        ({"w": entry(shape=(3,))}, "invalid shape"),
         ({"w": entry("BOOL")}, "'w' holds a bool"),
-        ({"v": entry(), "w": entry()}, "'w' starts at 0"),
-        ({"v": entry(), "w": entry(shape=(0, 2**70), offsets=(2, 2))}, "'w' has an impossible"),
-        ({"w": entry(shape=(2**60,) * 65)}, "'w' has an impossible"),
-        ({"w": entry(shape=(2**50,), offsets=(0, 2**50))}, "lost 'w'"),
+        ({"v": entry(), "w": entry()}, "invalid offset for tensor"),
+        ({"v": entry(), "w": entry(shape=(0, 2**70), offsets=(2, 2))}, "damaged"),
+        ({"v": entry(), "w": entry(shape=(0, 2**63), offsets=(2, 2))}, "'w' cannot have its shape"),
+        ({"w": entry(shape=(2,) + (1,) * 64)}, "'w' cannot have its shape"),
+        ({"w": entry(shape=(2**60,) * 65)}, "overflow"),
+        ({"w": entry(shape=(2**50,), offsets=(0, 2**50))}, "truncated"),
         ({"w": entry(shape=(1,), offsets=(0, 1))}, "after its last tensor"),
-        ({"w": entry(), "__metadata__": {"a": 1}}, "metadata"),
+        ({"w": entry(), "__metadata__": {"a": 1}}, "expected a string"),
     ],
 )
 def test_a_damaged_header_is_explained(tmp_path, header, text):
