@@ -91,11 +91,20 @@ class DataLoader(Stateful):
     _RANGES: ClassVar = {"epoch": (0, 2**62)}
 
     def __init__(
-        self, dataset: Dataset, batch_size: int = 1, *, shuffle: bool = False,
-        seed: int | None = None, drop_last: bool = False, workers: int = 0,
-        prefetch_factor: int = 2, collate: Callable[[list[Any]], Any] | None = None,
-        device: str | Device | None = None, rank: int = 0, world_size: int = 1,
-    ) -> None:  # fmt: skip
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        workers: int = 0,
+        prefetch_factor: int = 2,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: str | Device | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise DTypeError(f"a {type(dataset).__name__} lacks __len__ or __getitem__")
         self._dataset, self._collate = dataset, collate or _stacked

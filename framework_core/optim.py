@@ -116,9 +116,14 @@ class SGD(Optimizer):
     """Gradient descent with momentum. Weight decay is added to the gradient."""
 
     def __init__(
-        self, parameters: Parameters, learning_rate: float, *, momentum: float = 0.0,
-        nesterov: bool = False, weight_decay: float = 0.0,
-    ) -> None:  # fmt: skip
+        self,
+        parameters: Parameters,
+        learning_rate: float,
+        *,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
         self._momentum = _within("momentum", momentum, 1)
         self._weight_decay = _within("weight_decay", weight_decay)
         self._nesterov = nesterov
@@ -151,10 +156,14 @@ class AdamW(Optimizer):
     _RANGES: ClassVar = {**Optimizer._RANGES, "steps": (0, 2**62)}
 
     def __init__(
-        self, parameters: Parameters, learning_rate: float = 1e-3, *,
-        betas: tuple[float, float] = (0.9, 0.999), epsilon: float = 1e-8,
+        self,
+        parameters: Parameters,
+        learning_rate: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
         weight_decay: float = 0.01,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._first, self._second = (_within("a beta", beta, 1) for beta in betas)
         self._epsilon = _within("epsilon", epsilon)
         self._weight_decay = _within("weight_decay", weight_decay)

@@ -93,18 +93,24 @@ def _fractions(shape: Shape, dtype: DType, device: Any, generator: Generator | N
 
 
 def uniform(
-    shape: ShapeLike, *, dtype: Any = dtypes.float32,
-    device: DeviceLike = None, generator: Generator | None = None,
-) -> Tensor:  # fmt: skip
+    shape: ShapeLike,
+    *,
+    dtype: Any = dtypes.float32,
+    device: DeviceLike = None,
+    generator: Generator | None = None,
+) -> Tensor:
     """Values in [0, 1), which are the same on every device."""
     result: Tensor = _fractions(views.as_shape(shape), _float_type(dtype), device, generator)
     return result
 
 
 def normal(
-    shape: ShapeLike, *, dtype: Any = dtypes.float32,
-    device: DeviceLike = None, generator: Generator | None = None,
-) -> Tensor:  # fmt: skip
+    shape: ShapeLike,
+    *,
+    dtype: Any = dtypes.float32,
+    device: DeviceLike = None,
+    generator: Generator | None = None,
+) -> Tensor:
     """Standard normal values, by Box and Muller. Devices differ as their log and cos do."""
     dtype = _float_type(dtype)
     working = dtypes.float32 if dtype in dtypes.HALVES else dtype
@@ -114,9 +120,12 @@ def normal(
 
 
 def bernoulli(
-    shape: ShapeLike, probability: float = 0.5, *,
-    device: DeviceLike = None, generator: Generator | None = None,
-) -> Tensor:  # fmt: skip
+    shape: ShapeLike,
+    probability: float = 0.5,
+    *,
+    device: DeviceLike = None,
+    generator: Generator | None = None,
+) -> Tensor:
     """Bools that are true with this probability, and the same on every device."""
     check_probability(probability)
     return chosen((generator or default_generator).bits(shape, device=device), probability)

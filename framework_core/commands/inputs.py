@@ -1,8 +1,10 @@
 """A model and its inputs, from a command's arguments."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ from framework_core.io import npy
 if TYPE_CHECKING:
     from framework_core.onnx import Model, TensorSpec
 
-_MADE_UP_LIMIT = 2**28  # elements
+_GENERATED_LIMIT = 2**28  # elements
 #: 1x128, and as Python prints a shape: (1, 128), [1, 128], (128,).
 _SHAPE = re.compile(r"[(\[]? ?(\d{1,18}( ?[xX,*\u00d7 ] ?\d{1,18})*,?)? ?[)\]]?")
 
@@ -52,11 +54,11 @@ def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
     return fixed
 
 
-def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
+def _generate_input(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
     """Normal values for floats, seeded by name. Integers are 1, which suits ids and masks alike."""
     layout = Layout(spec.dtype, _shape(name, spec, text))
-    if math.prod(filter(None, layout.shape)) > _MADE_UP_LIMIT:
-        raise InvalidArgumentError(f"{name}: at most {_MADE_UP_LIMIT} elements can be made up")
+    if math.prod(filter(None, layout.shape)) > _GENERATED_LIMIT:
+        raise InvalidArgumentError(f"{name}: at most {_GENERATED_LIMIT} elements can be made up")
     click.echo(f"input {name}: {views.describe(layout)}, made up")
     if spec.dtype not in dtypes.FLOATS:
         return np.ones(layout.shape, spec.dtype)
@@ -65,7 +67,7 @@ def _made_up(name: str, spec: "TensorSpec", text: str | None) -> HostArray:
 
 
 def _converted(given: HostArray, name: str, spec: "TensorSpec", path: str) -> HostArray:
-    values, kept = npy.fitted(given, spec.dtype)
+    values, kept = npy.convert(given, spec.dtype)
     if not kept.all():
         where = np.unravel_index(np.argmin(kept), kept.shape)
         raise InvalidArgumentError(
@@ -76,57 +78,48 @@ def _converted(given: HostArray, name: str, spec: "TensorSpec", path: str) -> Ho
 
 
 def model_options(command: Any) -> Any:
-    """The arguments of `open_model`, but for `written`."""
-    decorators = (
-        model_argument,
-        device_option,
-        click.option(
-            "--input", "paths", multiple=True, metavar="NAME=F.npy", help="An input's values."
-        ),
-        click.option(
-            "--shape",
-            "shapes",
-            multiple=True,
-            metavar="NAME=1x128",
-            help="Make up an input of this shape.",
-        ),
-        plugin_options,
+    """Gives a command the fields of `ModelArguments` as keywords."""
+    repeated = functools.partial(click.option, multiple=True)
+    paths = repeated("--input", "paths", metavar="NAME=F.npy", help="An input's values.")
+    shapes = repeated(
+        "--shape", "shapes", metavar="NAME=1x128", help="Make up an input of this shape."
     )
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command
+    return model_argument(device_option(paths(shapes(plugin_options(command)))))
 
 
-def open_model(
-    model_path: Path, target: str | None, paths: Sequence[str], shapes: Sequence[str],
-    options: Mapping[str, str], written: Mapping[str, Path | None],
-) -> tuple["Model", dict[str, HostArray]]:  # fmt: skip
-    """The model on its device, and its inputs. `written` has the command's output files by flag."""
-    from framework_core.onnx import load, reader
+@dataclass(frozen=True)
+class ModelArguments:
+    """What `model_options` collects from the command line."""
 
-    named_paths, named_shapes = _by_name("--input", paths), _by_name("--shape", shapes)
-    for name in named_paths.keys() & named_shapes.keys():
-        raise InvalidArgumentError(f"{name} has both --input and --shape")
-    files.check_outputs(written, named_paths.values())
-    files.check_outputs(written, reader.files_of(files.expanded(model_path)))
-    inputs = {name: npy.read(path) for name, path in named_paths.items()}
-    device = open_device(target, options)
-    files.check_outputs(written, files.files_of(device))
-    model = load(model_path, device)
-    for name in (named_shapes.keys() | inputs.keys()) - model._specs.keys():
-        hint = suggestion(name, model.inputs)
-        raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
-    for name, spec in model._specs.items():
-        if name in inputs:
-            inputs[name] = _converted(inputs[name], name, spec, named_paths[name])
-        elif name in named_shapes or name in model.inputs:
-            # One --shape serves every input that is declared alike, as a mask is like its ids.
-            alike = (
-                text
-                for other, text in named_shapes.items()
-                if model._specs[other].shape == spec.shape
-            )
-            inputs[name] = _made_up(
-                name, spec, named_shapes.get(name, next(alike, None) if spec.shape else None)
-            )
-    return model, inputs
+    model_path: Path
+    target: str | None
+    paths: Sequence[str]
+    shapes: Sequence[str]
+    options: Mapping[str, str]
+
+    def load(self, written: Mapping[str, Path | None]) -> tuple["Model", dict[str, HostArray]]:
+        """The model on its device, and its inputs. `written` has the output files by flag."""
+        from framework_core.onnx import load, reader
+
+        paths, shapes = _by_name("--input", self.paths), _by_name("--shape", self.shapes)
+        for name in paths.keys() & shapes.keys():
+            raise InvalidArgumentError(f"{name} has both --input and --shape")
+        files.check_outputs(written, paths.values())
+        files.check_outputs(written, reader.files_of(files.expanded(self.model_path)))
+        inputs = {name: npy.read(path) for name, path in paths.items()}
+        device = open_device(self.target, self.options)
+        files.check_outputs(written, files.files_of(device))
+        model = load(self.model_path, device)
+        specs = model._specs
+        for name in (shapes.keys() | inputs.keys()) - specs.keys():
+            hint = suggestion(name, model.inputs)
+            raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
+        for name, spec in specs.items():
+            if name in inputs:
+                inputs[name] = _converted(inputs[name], name, spec, paths[name])
+            elif name in shapes or name in model.inputs:
+                # One --shape serves every input that is declared alike, as a mask is like its ids.
+                alike = (text for other, text in shapes.items() if specs[other].shape == spec.shape)
+                text = shapes.get(name, next(alike, None) if spec.shape else None)
+                inputs[name] = _generate_input(name, spec, text)
+        return model, inputs

@@ -1,7 +1,8 @@
 """`device-sdk quantize`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,15 +43,10 @@ _FILE = click.Path(readable=False, path_type=Path)
 @device_option
 @plugin_options
 def quantize(
-    model_path: Path, calibration: Path, output: Path, skip: Sequence[str],
-    percentile: float | None, signed_weights: bool, target: str | None, options: Mapping[str, str],
-) -> None:  # fmt: skip
+    model_path: Path, target: str | None, options: Mapping[str, str], **flags: Any
+) -> None:
     """Quantise an ONNX model to int8, and report each layer's error."""
     from framework_core.quantization import quantize_onnx
 
-    device = open_device(target, options)
-    report = quantize_onnx(
-        model_path, calibration, output,
-        percentile=percentile, skip=skip, signed_weights=signed_weights, device=device,
-    )  # fmt: skip
-    click.echo(f"{report}\nWrote {output}.")
+    report = quantize_onnx(model_path, device=open_device(target, options), **flags)
+    click.echo(f"{report}\nWrote {flags['output']}.")

@@ -6,8 +6,9 @@ import time
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -16,7 +17,7 @@ import framework_core as fc
 from device_sdk.host import Device, FallbackWarning, HostArray, Layout, dtypes, files, views
 from device_sdk.host.backends import fallback_reasons
 from device_sdk.host.commands import output_file
-from framework_core.commands.inputs import model_options, open_model
+from framework_core.commands.inputs import ModelArguments, model_options
 
 
 def _save(path: Path, arrays: Mapping[str, HostArray]) -> None:
@@ -48,16 +49,11 @@ def _report_fallbacks(device: Device, before: Mapping[str, int]) -> None:
 @click.option("--strict", is_flag=True, help="Make host fallback an error.")
 @click.option("--compare", is_flag=True, help="Check each op, and save the first that is wrong.")
 @output_file("--trace", "trace", "Profile a second run, and save a trace for Perfetto.")
-def run(
-    model_path: Path, target: str | None, paths: Sequence[str], shapes: Sequence[str],
-    options: Mapping[str, str], output: Path | None, strict: bool, compare: bool,
-    trace: Path | None,
-) -> None:  # fmt: skip
+def run(output: Path | None, strict: bool, compare: bool, trace: Path | None, **given: Any) -> None:
     """Run an ONNX model on a device, and report what fell back to the host."""
     from device_sdk.host import tools
 
-    written = {"--output": output, "--trace": trace}
-    model, inputs = open_model(model_path, target, paths, shapes, options, written)
+    model, inputs = ModelArguments(**given).load({"--output": output, "--trace": trace})
     device, before, start = model.device, model.device.fallback_counts(), time.perf_counter()
     warnings.simplefilter("ignore", FallbackWarning)  # the report says it all
 

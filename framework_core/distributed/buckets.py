@@ -87,14 +87,10 @@ class Averaging:
         self, buckets: Iterable[tuple[Bucket, Group]], last_steps: Mapping[Leaf, int]
     ) -> None:
         """`last_steps` is that of this rank's backward pass, which need not reach every leaf."""
-        self._waiting = deque(
-            (
-                min([last_steps[x] for x in bucket.slots if x in last_steps], default=None),
-                bucket,
-                group,
-            )
-            for bucket, group in buckets
-        )
+        self._waiting: deque[tuple[int | None, Bucket, Group]] = deque()
+        for bucket, group in buckets:
+            steps = [last_steps[leaf] for leaf in bucket.slots if leaf in last_steps]
+            self._waiting.append((min(steps, default=None), bucket, group))
         self._started: deque[_Transfer] = deque()
 
     def advance(self, time: int, totals: Totals) -> None:

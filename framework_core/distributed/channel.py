@@ -32,8 +32,8 @@ _REDUCING = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
 _UFUNCS = (np.add, np.multiply, np.minimum, np.maximum)
 
 
-class Call(NamedTuple):
-    """What ranks must agree on."""
+class Fingerprint(NamedTuple):
+    """What ranks must agree on about one call of a collective."""
 
     kind: int
     dtype: int = 0  # its place in dtypes.ALL
@@ -110,10 +110,10 @@ class Channel:
         self._comm, self._size, self._rank = comm, comm.size, comm.rank
         self._names = names  # each rank's number in the job, for messages
 
-    def agree(self, call: Call) -> Task:
+    def agree(self, call: Fingerprint) -> Task:
         calls = yield from self._gathered(np.array(call, np.uint64))
         for rank, row in enumerate(calls.tolist()):
-            theirs = Call._make(row)
+            theirs = Fingerprint._make(row)
             if theirs._replace(history=call.history) != call:
                 raise self._disagreement(call, rank, theirs)
             if theirs != call:
@@ -122,7 +122,7 @@ class Channel:
                     f"{self._names[rank]} gave their devices different collectives"
                 )
 
-    def _disagreement(self, ours: Call, rank: int, theirs: Call) -> DeviceError:
+    def _disagreement(self, ours: Fingerprint, rank: int, theirs: Fingerprint) -> DeviceError:
         return DeviceError(
             f"the ranks disagree: rank {self._names[self._rank]} is at {ours}, and rank "
             f"{self._names[rank]} at {theirs}"
@@ -131,7 +131,7 @@ class Channel:
     def share(self, values: HostArray, timeout: float) -> HostArray:
         """Every rank's small array."""
         result = np.empty((self._size, values.size), values.dtype)
-        complete([self.all_gather(values, result)], timeout, Call(JOIN))
+        complete([self.all_gather(values, result)], timeout, Fingerprint(JOIN))
         return result
 
     def _gathered(self, part: HostArray) -> Task:
@@ -173,16 +173,16 @@ class Channel:
         for piece in _pieces(parts):
             parts[:, piece] = yield from self._swapped(parts[:, piece])
 
-    def send(self, call: Call, values: HostArray) -> Task:
+    def send(self, call: Fingerprint, values: HostArray) -> Task:
         """It waits for the receiver at any size, so a small test finds a program's deadlock."""
         yield [self._comm.Issend(_raw(np.array(call, np.uint64)), call.peer)]
         for piece in _pieces(values):
             yield [self._comm.Isend(_raw(values[piece]), call.peer)]
 
-    def receive(self, call: Call, values: HostArray) -> Task:
+    def receive(self, call: Fingerprint, values: HostArray) -> Task:
         header = np.empty(len(call), np.uint64)
         yield [self._comm.Irecv(_raw(header), call.peer)]
-        theirs = Call._make(header.tolist())
+        theirs = Fingerprint._make(header.tolist())
         if (theirs.dtype, theirs.length) != (call.dtype, call.length):
             raise self._disagreement(call, call.peer, theirs)
         for piece in _pieces(values):

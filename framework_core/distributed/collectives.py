@@ -50,7 +50,7 @@ def _member(name: str, rank: int, group: Group) -> int:
     return rank
 
 
-def _check_rows(name: str, x: Tensor, group: Group) -> None:
+def _check_parts(name: str, x: Tensor, group: Group) -> None:
     if x.shape[:1] != (group.size,):
         raise InvalidArgumentError(
             f"{name} needs a first axis with a part for each of {group.size} ranks, not "
@@ -59,10 +59,11 @@ def _check_rows(name: str, x: Tensor, group: Group) -> None:
 
 
 def _in_place(
-    group: Group, kind: Kind, x: Tensor, reduction: Reduction = _SUM, root: int = 0, *,
-    read: bool = True, written: bool = True,
-) -> None:  # fmt: skip
+    group: Group, kind: Kind, x: Tensor, reduction: Reduction = _SUM, root: int = 0
+) -> None:
     if group.size > 1:
+        read = kind != Kind.BROADCAST or group.rank == root
+        written = kind != Kind.REDUCE or group.rank == root
         y = group._operand(x, read=read)
         group._run(Collective(kind, y if read else None, y if written else None, reduction, root))
         if written and y is not x:
@@ -102,7 +103,7 @@ def reduce(x: Tensor, root: int, op: str = "sum", *, group: Group | None = None)
     group = group_or_world(group)
     root = _member("reduce", root, group)
     _check("reduce", x, written=group.rank == root)
-    _in_place(group, Kind.REDUCE, x, _reduction("reduce", op, x), root, written=group.rank == root)
+    _in_place(group, Kind.REDUCE, x, _reduction("reduce", op, x), root)
 
 
 def broadcast(x: Tensor, root: int, *, group: Group | None = None) -> None:
@@ -110,7 +111,7 @@ def broadcast(x: Tensor, root: int, *, group: Group | None = None) -> None:
     group = group_or_world(group)
     root = _member("broadcast", root, group)
     _check("broadcast", x, written=True)
-    _in_place(group, Kind.BROADCAST, x, root=root, read=group.rank == root)
+    _in_place(group, Kind.BROADCAST, x, root=root)
 
 
 def all_gather(x: Tensor, *, group: Group | None = None) -> Tensor:
@@ -124,7 +125,7 @@ def reduce_scatter(x: Tensor, op: str = "sum", *, group: Group | None = None) ->
     """On rank i, the reduction of every rank's `x[i]`."""
     _check("reduce_scatter", x)
     group, reduction = group_or_world(group), _reduction("reduce_scatter", op, x)
-    _check_rows("reduce_scatter", x, group)
+    _check_parts("reduce_scatter", x, group)
     return _into_new(group, Kind.REDUCE_SCATTER, x, x.shape[1:], reduction)
 
 
@@ -132,7 +133,7 @@ def all_to_all(x: Tensor, *, group: Group | None = None) -> Tensor:
     """On rank i, every rank's `x[i]`, stacked."""
     _check("all_to_all", x)
     group = group_or_world(group)
-    _check_rows("all_to_all", x, group)
+    _check_parts("all_to_all", x, group)
     return _into_new(group, Kind.ALL_TO_ALL, x, x.shape)
 
 

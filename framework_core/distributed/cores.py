@@ -10,10 +10,8 @@ def _siblings_first(core: int) -> tuple[int, ...]:
     """Keeps the threads of a physical core, and the cores of a package, together."""
     folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     try:
-        return (
-            *(int((folder / f"{x}_id").read_text()) for x in ("physical_package", "core")),
-            core,
-        )
+        ids = [int((folder / f"{x}_id").read_text()) for x in ("physical_package", "core")]
+        return (*ids, core)
     except (OSError, ValueError):
         return (0, 0, core)
 

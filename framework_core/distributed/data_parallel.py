@@ -48,8 +48,6 @@ class DataParallel(Module):
         if views.as_int(bucket_bytes, "bucket_bytes") < 1:
             raise InvalidArgumentError(f"bucket_bytes must be at least 1, not {bucket_bytes}")
         chosen = job.group_or_world(group)
-        if chosen.rank < 0:
-            raise InvalidArgumentError(f"this rank is not one of the group {list(chosen.ranks)}")
         tensors = {name: x for name, x in plain._arrays().items() if isinstance(x, Tensor)}
         for name, x in tensors.items():
             if x._is_sharded:
@@ -60,7 +58,7 @@ class DataParallel(Module):
         self._adopt(module, chosen, bucket_bytes)
         if chosen.size > 1:
             with intercepting(RECORDING | EVERY_OP, 0):
-                _equalise(tensors, chosen)
+                _broadcast_state(tensors, chosen)
 
     def _adopt(self, module: Module, group: Group, bucket_bytes: int) -> None:
         self.module = module
@@ -138,7 +136,7 @@ def _check_alike(tensors: Mapping[str, Tensor], group: Group) -> None:
         )
 
 
-def _equalise(tensors: Mapping[str, Tensor], group: Group) -> None:
+def _broadcast_state(tensors: Mapping[str, Tensor], group: Group) -> None:
     _check_alike(tensors, group)
     unequal = []
     for name, x in {id(x): (name, x) for name, x in tensors.items()}.values():

@@ -99,11 +99,11 @@ class Group:
         if not unique_id or (facts[:, 1:] != facts[0, 1:]).any():
             return
         unique_id = channel.share(np.frombuffer(unique_id, np.uint8), timeout)[0].tobytes()
+        machines = len(set(facts[:, 0].tolist()))
         try:
             communicator = Communicator(
-                device, unique_id, self.rank, self.size, timeout=timeout,
-                machine_count=len(set(facts[:, 0].tolist())),
-            )  # fmt: skip
+                device, unique_id, self.rank, self.size, timeout=timeout, machine_count=machines
+            )
         except UnsupportedError:
             communicator = None
         if channel.share(np.array([communicator is not None]), timeout).all():

@@ -39,7 +39,7 @@ class Job:
         """Meets the other members of a group."""
 
 
-def _turns(rank: int, ranks: int, devices: int) -> list[int]:
+def _device_order(rank: int, ranks: int, devices: int) -> list[int]:
     """The devices that a machine's rank tries: its own, those that no rank has, then the rest."""
     spare = sorted(range(ranks, devices), key=lambda index: (index - rank) % (devices - ranks))
     own, *taken = ((rank + step) % min(ranks, devices) for step in range(min(ranks, devices)))
@@ -48,7 +48,7 @@ def _turns(rank: int, ranks: int, devices: int) -> list[int]:
 
 class _LaunchedJob(Job):
     def __init__(self, timeout: float) -> None:
-        with launch.meeting("distributed.init", timeout):
+        with launch.deadline("distributed.init", timeout):
             self._comm, self._owns_mpi = launch.start_mpi()
             from mpi4py import MPI
 
@@ -61,7 +61,7 @@ class _LaunchedJob(Job):
         self._failure: str | None = None
         self._show_exception, sys.excepthook = sys.excepthook, self._raised
         atexit.register(self._exit)
-        launch.post_witness()
+        launch.start_watchdog()
 
     def open(self, backend: Backend, index: int | None) -> Device:
         from framework_core.distributed.channel import Channel
@@ -73,8 +73,8 @@ class _LaunchedJob(Job):
         if backend.is_started:  # its threads are there already
             sharers = [self._local.rank]
         with cores.sharing(sharers.index(self._local.rank), len(sharers)):
-            turns = _turns(self._local.rank, self._local.size, backend.device_count)
-            device = backend.open(turns if index is None else [index])
+            order = _device_order(self._local.rank, self._local.size, backend.device_count)
+            device = backend.open(order if index is None else [index])
         if self.world.size > 1:
             self._join(self.world, self._comm, device)
         return device
@@ -83,7 +83,7 @@ class _LaunchedJob(Job):
         self.device.current_stream().record()  # which refuses a forked child, as MPI would not
         # With the members as the tag, ranks that list different ones never meet.
         tag = zlib.crc32(np.array(group.ranks).tobytes()) % 2**15
-        with launch.meeting(f"new_group({list(group.ranks)})", self._timeout):
+        with launch.deadline(f"new_group({list(group.ranks)})", self._timeout):
             comm = self._comm.Create_group(self._comm.group.Incl(group.ranks), tag)
         self._join(group, comm, self.device)
 
@@ -119,21 +119,21 @@ class _LaunchedJob(Job):
         """
         from mpi4py import MPI
 
-        from framework_core.distributed.channel import EXIT, Call, complete
+        from framework_core.distributed.channel import EXIT, Fingerprint, complete
 
         stagings = [(group, group._staging) for group in self._connected if group._staging]
         for _, staging in stagings:
             staging.settle()
         self.device.synchronize()
-        farewells = []
+        exits = []
         for group, staging in stagings:
-            farewells.append(staging.channel.agree(Call(EXIT, history=group._history)))
+            exits.append(staging.channel.agree(Fingerprint(EXIT, history=group._history)))
             staging.failure = "this rank has left the job"
             if group._communicator is not None:
                 group._communicator.close()
         if not MPI.Is_finalized():
-            complete(farewells, math.inf, Call(EXIT))
-        launch.dismiss_witness()
+            complete(exits, math.inf, Fingerprint(EXIT))
+        launch.stop_watchdog()
         if self._owns_mpi and not MPI.Is_finalized():
             MPI.Finalize()
 

@@ -36,14 +36,14 @@ def _line(message: str) -> str:
 
 #: Unless it reads a line, it prints its argument and has the launcher abort, as MPI_Abort would.
 #: It pauses in between, because a launcher that is ending a job forwards no more output.
-_WITNESS = (
+_WATCHDOG = (
     'exec 3<&0; (read -r _ <&3 || { echo "$1" >&2; sleep 0.1; echo cmd=abort exitcode=1; }) &'
 )
-_to_witness: list[int] = []
+_to_watchdog: list[int] = []
 
 
-def post_witness() -> None:
-    """Leaves a shell behind that speaks if this process ends before `dismiss_witness`.
+def start_watchdog() -> None:
+    """Leaves a shell behind that speaks if this process ends before `stop_watchdog`.
 
     When a rank ends by `_exit`, MPICH's launcher kills the others without a word, and reports
     that rank's status, which may be 0.
@@ -51,32 +51,27 @@ def post_witness() -> None:
     if (launcher := _number(("PMI_FD",))) is None:
         return
     theirs, ours = os.pipe()
-    _to_witness.append(ours)
-    os.register_at_fork(after_in_child=_forget_witness)
-    words = [
-        "/bin/sh",
-        "-c",
-        _WITNESS,
-        "sh",
-        _line("its process was killed, crashed or called _exit"),
-    ]
+    _to_watchdog.append(ours)
+    os.register_at_fork(after_in_child=_forget_watchdog)
+    message = _line("its process was killed, crashed or called _exit")
+    words = ["/bin/sh", "-c", _WATCHDOG, "sh", message]
     with contextlib.suppress(OSError):  # the job can do without
         subprocess.run(words, stdin=theirs, stdout=launcher, check=False)
     os.close(theirs)
 
 
-def _forget_witness() -> None:
-    if _to_witness:
-        os.close(_to_witness.pop())
+def _forget_watchdog() -> None:
+    if _to_watchdog:
+        os.close(_to_watchdog.pop())
 
 
-def dismiss_witness() -> None:
+def stop_watchdog() -> None:
     with contextlib.suppress(OSError, IndexError):
-        os.write(_to_witness.pop(), b"\n")
+        os.write(_to_watchdog.pop(), b"\n")
 
 
 def _report(message: str) -> None:
-    dismiss_witness()
+    stop_watchdog()
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
@@ -95,7 +90,7 @@ def end_job(message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def meeting(what: str, timeout: float) -> Iterator[None]:
+def deadline(what: str, timeout: float) -> Iterator[None]:
     """Surrounds calls that wait for other ranks, and that MPI can neither poll nor cancel."""
 
     def give_up() -> None:

@@ -18,7 +18,7 @@ from device_sdk.host import (
 )
 from device_sdk.host.collectives import Collective, Kind
 from device_sdk.host.tools import annotate
-from framework_core.distributed.channel import BARRIER, Call, Channel, Task, complete
+from framework_core.distributed.channel import BARRIER, Channel, Fingerprint, Task, complete
 
 _SCATTERS = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
 
@@ -80,24 +80,24 @@ class Staging:
 
     def _move(self, group: Sequence[Collective], history: int) -> None:
         if not group:
-            call = Call(BARRIER, history=history)
+            call = Fingerprint(BARRIER, history=history)
             return complete([self.channel.agree(call)], self._timeout, call)
-        calls = [self._call(each, history) for each in group]
+        calls = [self._fingerprint(each, history) for each in group]
         results: list[tuple[Array, HostArray]] = []
         tasks = [self._task(*pair, results) for pair in zip(group, calls, strict=True)]
         complete(tasks, self._timeout, " with ".join(map(str, calls)))
         for target, values in results:
             transfer.write(target, values.reshape(target.shape))
 
-    def _call(self, collective: Collective, history: int) -> Call:
+    def _fingerprint(self, collective: Collective, history: int) -> Fingerprint:
         kind, src, dst, reduction, peer = collective
         like = dst if src is None else src
         assert like is not None
         length = like.size // (self._size if kind in _SCATTERS else 1)
-        return Call(kind, dtypes.ALL.index(like.dtype), length, reduction, peer, history)
+        return Fingerprint(kind, dtypes.ALL.index(like.dtype), length, reduction, peer, history)
 
     def _task(
-        self, collective: Collective, call: Call, results: list[tuple[Array, HostArray]]
+        self, collective: Collective, call: Fingerprint, results: list[tuple[Array, HostArray]]
     ) -> Task:
         """Downloads at once, so that the time-out counts only the wait for other ranks."""
         if collective.src is None:
@@ -113,8 +113,8 @@ class Staging:
 
         return task()
 
-    def _communicate(self, call: Call, values: HostArray) -> Task:
-        channel, rows = self.channel, (self._size, call.length)
+    def _communicate(self, call: Fingerprint, values: HostArray) -> Task:
+        channel, stacked = self.channel, (self._size, call.length)
         if call.kind not in (Kind.SEND, Kind.RECEIVE):
             yield from channel.agree(call)
         result = values
@@ -124,13 +124,13 @@ class Staging:
             case Kind.BROADCAST:
                 yield from channel.broadcast(values, call.peer)
             case Kind.ALL_GATHER:
-                result = np.empty(rows, values.dtype)
+                result = np.empty(stacked, values.dtype)
                 yield from channel.all_gather(values, result)
             case Kind.REDUCE_SCATTER:
                 result = np.empty(call.length, values.dtype)
-                yield from channel.reduce_scatter(values.reshape(rows), result, call.reduction)
+                yield from channel.reduce_scatter(values.reshape(stacked), result, call.reduction)
             case Kind.ALL_TO_ALL:
-                yield from channel.all_to_all(values.reshape(rows))
+                yield from channel.all_to_all(values.reshape(stacked))
             case Kind.SEND:
                 yield from channel.send(call, values)
             case Kind.RECEIVE:

@@ -49,7 +49,7 @@ def read(path: str) -> HostArray:
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def fitted(given: HostArray, dtype: DType) -> tuple[HostArray, HostArray]:
+def convert(given: HostArray, dtype: DType) -> tuple[HostArray, HostArray]:
     """A user's array in an input's dtype, and where its values have survived.
 
     A float may be rounded to another float, but not overflow. Anything else must keep its value.

@@ -48,18 +48,26 @@ def fill_uniform(x: Tensor, bound: float, generator: random.Generator | None = N
 
 
 def kaiming_uniform(
-    weight: Tensor, activation: str = "relu", *, slope: float = 0.01, mode: str = "fan_in",
+    weight: Tensor,
+    activation: str = "relu",
+    *,
+    slope: float = 0.01,
+    mode: str = "fan_in",
     generator: random.Generator | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Uniform values whose deviation is gain / sqrt(fan). `mode` is "fan_in" or "fan_out"."""
     bound = math.sqrt(3) * _deviation(weight, activation, slope, mode)
     return fill_uniform(weight, bound, generator)
 
 
 def kaiming_normal(
-    weight: Tensor, activation: str = "relu", *, slope: float = 0.01, mode: str = "fan_in",
+    weight: Tensor,
+    activation: str = "relu",
+    *,
+    slope: float = 0.01,
+    mode: str = "fan_in",
     generator: random.Generator | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Normal values whose deviation is gain / sqrt(fan). `mode` is "fan_in" or "fan_out"."""
     deviation = _deviation(weight, activation, slope, mode)
     dtype = dtypes.promote([weight.dtype, dtypes.float32])

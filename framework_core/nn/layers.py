@@ -34,9 +34,14 @@ class Linear(Module):
     """`x @ weight.T + bias`, with `weight` of shape [outputs, inputs]."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool = True,
-        dtype: Any = dtypes.float32, device: DeviceLike = None,
-    ) -> None:  # fmt: skip
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        dtype: Any = dtypes.float32,
+        device: DeviceLike = None,
+    ) -> None:
         self.weight, self.bias = _affine((outputs, inputs), bias, dtype, device)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,10 +50,19 @@ class Linear(Module):
 
 class Conv2d(Module):
     def __init__(
-        self, channels: int, filters: int, kernel_size: Size, *, stride: Size = 1,
-        padding: Size = 0, dilation: Size = 1, groups: int = 1, bias: bool = True,
-        dtype: Any = dtypes.float32, device: DeviceLike = None,
-    ) -> None:  # fmt: skip
+        self,
+        channels: int,
+        filters: int,
+        kernel_size: Size,
+        *,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        dtype: Any = dtypes.float32,
+        device: DeviceLike = None,
+    ) -> None:
         if groups < 1 or channels % groups or filters % groups:
             raise InvalidArgumentError(
                 f"{channels} channels and {filters} filters do not divide into {groups} groups"
@@ -58,19 +72,27 @@ class Conv2d(Module):
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.conv2d(
-            x, self.weight, self.bias,
-            stride=self.stride, padding=self.padding, dilation=self.dilation, groups=self.groups,
-        )  # fmt: skip
+        return functional.conv2d(x, self.weight, self.bias, **conv_settings(self))
+
+
+def conv_settings(layer: Module) -> dict[str, Any]:
+    """The keywords for a convolution, from a layer's attributes."""
+    return {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
 
 
 class BatchNorm(Module):
     """Normalises each channel of [batch, channels, ...], at any rank."""
 
     def __init__(
-        self, channels: int, *, momentum: float = 0.1, epsilon: float = 1e-5, affine: bool = True,
-        dtype: Any = dtypes.float32, device: DeviceLike = None,
-    ) -> None:  # fmt: skip
+        self,
+        channels: int,
+        *,
+        momentum: float = 0.1,
+        epsilon: float = 1e-5,
+        affine: bool = True,
+        dtype: Any = dtypes.float32,
+        device: DeviceLike = None,
+    ) -> None:
         self.weight = _parameter((channels,), 1.0, dtype, device) if affine else None
         self.bias = _parameter((channels,), 0.0, dtype, device) if affine else None
         self.running_mean = full((channels,), 0.0, dtype=dtype, device=device)
@@ -79,10 +101,10 @@ class BatchNorm(Module):
         self.momentum, self.epsilon = momentum, epsilon
 
     def forward(self, x: Tensor) -> Tensor:
+        state = self.running_mean, self.running_var, self.weight, self.bias
         y = functional.batch_norm(
-            x, self.running_mean, self.running_var, self.weight, self.bias,
-            training=self.training, momentum=self.momentum, epsilon=self.epsilon,
-        )  # fmt: skip
+            x, *state, training=self.training, momentum=self.momentum, epsilon=self.epsilon
+        )
         if self.training:
             self.num_batches_tracked += 1
         return y
@@ -92,9 +114,14 @@ class LayerNorm(Module):
     """Normalises over the last axes, which have this shape."""
 
     def __init__(
-        self, shape: Size, *, epsilon: float = 1e-5, affine: bool = True,
-        dtype: Any = dtypes.float32, device: DeviceLike = None,
-    ) -> None:  # fmt: skip
+        self,
+        shape: Size,
+        *,
+        epsilon: float = 1e-5,
+        affine: bool = True,
+        dtype: Any = dtypes.float32,
+        device: DeviceLike = None,
+    ) -> None:
         self.shape, self.epsilon = views.as_shape(shape), epsilon
         self.weight = _parameter(self.shape, 1.0, dtype, device) if affine else None
         self.bias = _parameter(self.shape, 0.0, dtype, device) if affine else None
@@ -126,9 +153,15 @@ class MultiheadAttention(Module):
     """Attention over [..., length, width]. `dropout` applies to the attention weights."""
 
     def __init__(
-        self, width: int, heads: int, *, dropout: float = 0.0, bias: bool = True,
-        dtype: Any = dtypes.float32, device: DeviceLike = None,
-    ) -> None:  # fmt: skip
+        self,
+        width: int,
+        heads: int,
+        *,
+        dropout: float = 0.0,
+        bias: bool = True,
+        dtype: Any = dtypes.float32,
+        device: DeviceLike = None,
+    ) -> None:
         if min(width, heads) < 1 or width % heads:
             raise InvalidArgumentError(f"a width of {width} does not divide into {heads} heads")
         self.width, self.heads, self.dropout = width, heads, dropout
@@ -148,9 +181,14 @@ class MultiheadAttention(Module):
         return list(permute_dims(y, (-3, *range(x.ndim - 2), -2, -4, -1)))
 
     def forward(
-        self, query: Tensor, key: Tensor | None = None, value: Tensor | None = None, *,
-        mask: Tensor | None = None, causal: bool = False,
-    ) -> Tensor:  # fmt: skip
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        causal: bool = False,
+    ) -> Tensor:
         """`key` defaults to `query`, and `value` to `key`.
 
         `mask` broadcasts to [..., heads, queries, keys]. A float mask is added to the scores; a

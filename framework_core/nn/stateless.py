@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from device_sdk.host import DTypeError, InvalidArgumentError
+from device_sdk.host import DTypeError
 from framework_core import functional
 from framework_core.array_api.manipulation import reshape
 from framework_core.core.tensor import Tensor, ops
 from framework_core.nn.module import Module
+from framework_core.random import check_probability
 
 
 class _Function(Module):
@@ -50,31 +51,55 @@ class _Function(Module):
         return self._function(*inputs, **settings)
 
 
-# fmt: off
 class ReLU(_Function, function=functional.relu): ...
+
+
 class LeakyReLU(_Function, function=functional.leaky_relu): ...
+
+
 class GELU(_Function, function=functional.gelu): ...
+
+
 class SiLU(_Function, function=functional.silu): ...
+
+
 class Sigmoid(_Function, function=functional.sigmoid): ...
+
+
 class Tanh(_Function, function=ops.tanh): ...
+
+
 class Softmax(_Function, function=functional.softmax): ...
+
+
 class MaxPool2d(_Function, function=functional.max_pool2d): ...
+
+
 class AvgPool2d(_Function, function=functional.avg_pool2d): ...
+
+
 class CrossEntropyLoss(_Function, function=functional.cross_entropy, inputs=2): ...
-class BCEWithLogitsLoss(_Function, function=functional.binary_cross_entropy_with_logits, inputs=2):
-    ...
+
+
+class BCEWithLogitsLoss(
+    _Function, function=functional.binary_cross_entropy_with_logits, inputs=2
+): ...
+
+
 class MSELoss(_Function, function=functional.mse_loss, inputs=2): ...
+
+
 class L1Loss(_Function, function=functional.l1_loss, inputs=2): ...
+
+
 class HuberLoss(_Function, function=functional.huber_loss, inputs=2): ...
-# fmt: on
 
 
 class Dropout(Module):
     """`functional.dropout` while training, and nothing otherwise."""
 
     def __init__(self, probability: float = 0.5) -> None:
-        if not 0 <= probability <= 1:
-            raise InvalidArgumentError(f"a probability must be from 0 to 1, not {probability}")
+        check_probability(probability)
         self.probability = probability
 
     def forward(self, x: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ SEGMENT_CACHE = 32
 
 Values = dict[int, Value]
 #: What Python and NumPy raise when a node's inputs or attributes make no sense.
-_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_INVALID_NODE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 #: While it is set, it receives the IR of every segment that runs, by identity.
 collected: ContextVar[dict[int, object] | None] = ContextVar("collected", default=None)
@@ -52,6 +52,14 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype}[{'...' if self.shape is None else ','.join(extents)}]"
 
 
+def fits(spec: TensorSpec, shape: Sequence[int], start: int = 0) -> bool:
+    """Whether the ranks agree, and so do the fixed extents from the axis `start` on."""
+    if spec.shape is None:
+        return True
+    pairs = zip(spec.shape[start:], shape[start:], strict=False)
+    return len(spec.shape) == len(shape) and all(n == m for n, m in pairs if isinstance(n, int))
+
+
 @contextlib.contextmanager
 def labelled(label: str) -> Iterator[None]:
     """Errors name the node."""
@@ -62,7 +70,7 @@ def labelled(label: str) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise OutOfMemoryError(f"{label}: the host is out of memory: {error}") from None
-    except _NONSENSE as error:
+    except _INVALID_NODE_ERRORS as error:
         raise InvalidArgumentError(f"{label} is not valid: {error}") from error
 
 
@@ -82,16 +90,19 @@ class Node:
         return sorted({slot for graph in graphs for slot in graph.captures})
 
 
+@dataclass(eq=False, repr=False)
 class Graph:
     """Constants are looked up, never passed, so that a trace sees them as constants."""
 
-    def __init__(
-        self, nodes: Sequence[Node], inputs: Sequence[int], outputs: Sequence[int],
-        constants: Mapping[int, Value], optimize: bool, declared: Sequence[TensorSpec | None] = (),
-    ) -> None:  # fmt: skip
-        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
-        self.constants, self.declared = constants, declared
-        self._optimize = optimize
+    nodes: Sequence[Node]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    constants: Mapping[int, Value]
+    optimize: bool
+    declared: Sequence[TensorSpec | None] = ()  # the types that the model states for its outputs
+
+    def __post_init__(self) -> None:
+        nodes, inputs, outputs = self.nodes, self.inputs, self.outputs
         self._segments: dict[int, Static[[Values], tuple[int, Values]]] = {}
         last = {slot: n for n in nodes for slot in (*n.inputs, *n.captures, *n.outputs)}
         for slot in last.keys() - set(outputs):
@@ -114,7 +125,7 @@ class Graph:
         return self.run(values | dict(zip(self.inputs, inputs, strict=False)))
 
     def run(self, values: Values) -> list[Value]:
-        if self._optimize and not (tracing.get() or node_by_node.get()):
+        if self.optimize and not (tracing.get() or node_by_node.get()):
             position = 0
             while position < len(self.nodes):
                 position, values = self._segment(position, values)

@@ -1,6 +1,6 @@
 """Reads a model's file without its large weights, which protobuf would hold twice over.
 
-In place of each stands a ticket that says where it lies. This walks only the framing of large
+Each is replaced by a placeholder that says where it lies. This walks only the framing of large
 messages. All else, and whatever is malformed, is left to protobuf.
 """
 
@@ -31,10 +31,10 @@ def _encoded(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + _encoded(rest) if rest else bytes([number])
 
 
-class Skimmer:
+class LazyReader:
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self.stream, self.size = stream, size
-        self._prefix = os.urandom(16)  # so that no tensor's own bytes pass for a ticket
+        self._prefix = os.urandom(16)  # so that no tensor's own bytes pass for a placeholder
         self._spans: dict[bytes, range] = {}
         self._fields = 0
 
@@ -42,7 +42,7 @@ class Skimmer:
         return self._message(ModelProto.DESCRIPTOR, 0, self.size, 0)
 
     def span(self, raw_data: bytes) -> range | None:
-        """The bytes of the file that a ticket stands for, if it is one."""
+        """The bytes of the file that a placeholder stands for, if it is one."""
         return self._spans.get(raw_data)
 
     def _read(self, start: int, end: int) -> bytes:

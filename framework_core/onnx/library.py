@@ -21,11 +21,11 @@ _SPARE_NODES, _GROWTH, _NODE_BYTES = 100_000, 100, 256
 
 #: The standard's functions whose bodies depend on the inputs' types. No body exists at load, so
 #: only those are admitted that are known to be made of supported operators.
-TYPED_FUNCTIONS = frozenset({
-    "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul", "LinearAttention",
-    "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack", "RMSNormalization", "RotaryEmbedding",
-    "SoftmaxCrossEntropyLoss", "Unpack", "ai.onnx.preview.FlexAttention",
-})  # fmt: skip
+TYPED_FUNCTIONS = frozenset(
+    """CausalConvWithState Celu CenterCropPad GeGLU GroupedMatMul LinearAttention LogCumSumExp
+    NegativeLogLikelihoodLoss Pack RMSNormalization RotaryEmbedding SoftmaxCrossEntropyLoss Unpack
+    ai.onnx.preview.FlexAttention""".split()  # noqa: SIM905
+)
 
 #: Operators of several steps, whose outputs have the first input's type. If that is a half type,
 #: they run in float32, so that nothing overflows or is rounded on the way.
@@ -37,16 +37,21 @@ IN_FLOAT32 = frozenset(
 )
 
 #: What the onnx package raises for a model that it cannot process.
-REFUSALS = (
-    onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError,
-    onnx.version_converter.ConvertError, RuntimeError, ValueError, IndexError,
-)  # fmt: skip
+ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    onnx.defs.SchemaError,
+    onnx.version_converter.ConvertError,
+    RuntimeError,
+    ValueError,
+    IndexError,
+)
 
 Opsets = Mapping[str, int]
 InputType = tuple[DType, Shape] | None
 
 
-class Meaning(NamedTuple):
+class Definition(NamedTuple):
     """A model's own function has no schema. An operator and a typed function have no body."""
 
     schema: OpSchema | None
@@ -84,7 +89,7 @@ def _closest(versions: Sequence[int], opset: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _standard(name: str, kind: str, domain: str, opset: int) -> Meaning | None:
+def _standard(name: str, kind: str, domain: str, opset: int) -> Definition | None:
     schema = _schema(kind, domain, opset)
     if schema is None:
         return None
@@ -93,11 +98,11 @@ def _standard(name: str, kind: str, domain: str, opset: int) -> Meaning | None:
         if later is None or later.since_version != schema.since_version:
             return None
     if name in OPERATORS or name == "Constant":
-        return Meaning(schema)
+        return Definition(schema)
     if versions := schema.function_opset_versions:  # type: ignore[attr-defined]
         data = schema.get_function_with_opset_version(_closest(versions, opset))  # type: ignore[attr-defined]
-        return Meaning(schema, FunctionProto.FromString(data))
-    return Meaning(schema) if name in TYPED_FUNCTIONS else None
+        return Definition(schema, FunctionProto.FromString(data))
+    return Definition(schema) if name in TYPED_FUNCTIONS else None
 
 
 def typed_body(
@@ -117,7 +122,7 @@ def typed_body(
             node.SerializeToString(),
             [each.SerializeToString() for each in types],
         )
-    except REFUSALS as error:
+    except ONNX_ERRORS as error:
         raise InvalidArgumentError(f"{undefined}: {error}") from None
     if not data:
         raise InvalidArgumentError(undefined)
@@ -131,13 +136,13 @@ class Library:
     def __init__(self, functions: Iterable[FunctionProto] = ()) -> None:
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
 
-    def find(self, node: NodeProto, opsets: Opsets) -> Meaning | None:
+    def find(self, node: NodeProto, opsets: Opsets) -> Definition | None:
         domain = _domain(node.domain)
         if function := self._functions.get((domain, node.op_type, node.overload)):
-            return Meaning(None, function)
+            return Definition(None, function)
         return _standard(full_name(node), node.op_type, domain, opsets.get(domain, 0))
 
-    def survey(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
+    def check_supported(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
         """Refuses unsupported operators, all in one error, and functions that expand endlessly."""
         missing: set[str] = set()
         sizes: dict[int, int | None] = {}  # of bodies; None while one is being counted
@@ -153,10 +158,10 @@ class Library:
                 written += 1
                 graphs = [a.g for a in node.attribute if a.HasField("g")]
                 total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in graphs)
-                if (meaning := self.find(node, opsets)) is None:
+                if (definition := self.find(node, opsets)) is None:
                     known = _standard(full_name(node), node.op_type, "", NEWEST_OPSET)
                     missing.add(full_name(node) + (f" in opset {opset}" if known else ""))
-                elif (body := meaning.body) is not None:
+                elif (body := definition.body) is not None:
                     if id(body) not in sizes:
                         sizes[id(body)] = None
                         inner = count(body.node, opsets_in(body, opsets), depth + 1)

@@ -22,6 +22,7 @@ from framework_core.core.tensor import Tensor
 from framework_core.onnx import library, reader
 from framework_core.onnx.context import HOST_LIMIT, Context, Operator, Value, require
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
+from framework_core.onnx.library import Library
 from framework_core.onnx.operators import OPERATORS, WIDEN
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
@@ -38,6 +39,7 @@ class _Scope:
     attributes: Attributes | None = None  # of the enclosing function's call
     label: str = ""
     depth: int = 0
+    nodes: list[Node] = field(default_factory=list)  # of the graph that is being built
 
     def read(self, name: str) -> int:
         require(not name or name in self.names, f"it reads {name!r}, which nothing before it makes")
@@ -90,17 +92,26 @@ def _checked(node: NodeProto, given: Attributes, schema: OpSchema) -> Attributes
     return {**{name: value for name, value in defaults.items() if value.type}, **given}
 
 
+def _resolved(proto: NodeProto, inputs: Sequence[int], attributes: Attributes) -> NodeProto:
+    """A copy that has these attributes, and names only the inputs that are present."""
+    names = [name if slot else "" for name, slot in zip(proto.input, inputs, strict=True)]
+    node = NodeProto(op_type=proto.op_type, domain=proto.domain, input=names, output=proto.output)
+    for name, attribute in attributes.items():
+        node.attribute.append(attribute)
+        node.attribute[-1].name = name
+    return node
+
+
 class Loader:
-    """Without `upload`, constants stay on the host, so that it can work during a trace."""
+    """Without a `source`, constants stay on the host, so that it can work during a trace."""
 
     def __init__(
-        self, functions: library.Library, device: Device, source: reader.Source | None, *,
-        optimize: bool, upload: bool = True,
-    ) -> None:  # fmt: skip
+        self, functions: Library, device: Device, source: reader.Source | None, optimize: bool
+    ) -> None:
         self._library, self._device = functions, device
         self._source = source or reader.Source()
-        self._feeder = transfer.Uploader(device)
-        self._optimize, self._upload = optimize, upload
+        self._uploader = transfer.Uploader(device)
+        self._optimize, self._upload = optimize, source is not None
         self._slots = itertools.count(ABSENT + 1)
         self._constants: dict[int, Value] = {}
         self._shared: dict[tuple[int, str, object], tuple[AttributeProto, Any]] = {}
@@ -114,12 +125,12 @@ class Loader:
         if math.prod(values.shape) <= limit or not self._upload:
             self._constants[slot] = values.array()
         else:
-            self._constants[slot] = tensor = self._feeder.array(Tensor, *values)
+            self._constants[slot] = tensor = self._uploader.array(Tensor, *values)
             tensor._freeze()
         return slot
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
-        scope = replace(outer, names=outer.names.new_child(), depth=outer.depth + 1)
+        scope = replace(outer, names=outer.names.new_child(), depth=outer.depth + 1, nodes=[])
         for info in (*proto.input, *proto.output):
             require(
                 isinstance(info.name, str), f"the name {info.name!r} is damaged: it is not UTF-8"
@@ -132,69 +143,65 @@ class Loader:
             *((t.values.name, t) for t in proto.sparse_initializer),
         ):
             scope.names[name] = self._constant(self._source.contents(tensor), inputs.get(name))
-        nodes = self._nodes(proto.node, scope)
+        self._add_nodes(proto.node, scope)
         outputs = self._outputs([info.name for info in proto.output], scope)
         declared = [
             spec_of(info, "output") if info.type.tensor_type.elem_type else None
             for info in proto.output
         ]
-        return Graph(nodes, [*inputs.values()], outputs, self._constants, self._optimize, declared)
+        slots = list(inputs.values())
+        return Graph(scope.nodes, slots, outputs, self._constants, self._optimize, declared)
 
     def _outputs(self, names: Sequence[str], scope: _Scope) -> list[int]:
         for name in names:
             require(scope.names.get(name), f"nothing makes the output {name!r}")
         return [scope.names[name] for name in names]
 
-    def _nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> list[Node]:
+    def _add_nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> None:
         library.check_depth(scope.depth)
-        nodes: list[Node] = []
         for number, proto in enumerate(protos):
             label = f"node {proto.name or number} ({proto.op_type})"
             with labelled(label):
                 inputs = [scope.read(name) for name in proto.input]
                 inner = replace(scope, label=_shortened(scope.label + label))
                 widens = library.full_name(proto) in library.IN_FLOAT32
-                outputs = (self._in_float32 if widens else self._node)(proto, inputs, inner, nodes)
+                outputs = (self._in_float32 if widens else self._node)(proto, inputs, inner)
                 require(len(outputs) >= len(proto.output), "it has too many outputs")
             scope.names.update(pair for pair in zip(proto.output, outputs, strict=False) if pair[0])
-        return nodes
 
-    def _in_float32(
-        self, proto: NodeProto, inputs: list[int], scope: _Scope, nodes: list[Node]
-    ) -> list[int]:
+    def _in_float32(self, proto: NodeProto, inputs: list[int], scope: _Scope) -> list[int]:
         """As `_node`, between casts that do nothing unless there is a half type."""
 
         def cast(operator: Operator, *operands: int) -> int:
             ctx, slot = Context(self._device, 1, {}, 1), next(self._slots)
-            nodes.append(Node(scope.label, operator, ctx, operands, [slot]))
+            scope.nodes.append(Node(scope.label, operator, ctx, operands, [slot]))
             return slot
 
-        outputs = self._node(proto, [x and cast(WIDEN, x) for x in inputs], scope, nodes)
+        outputs = self._node(proto, [x and cast(WIDEN, x) for x in inputs], scope)
         return [
             cast(OPERATORS["CastLike"], slot, inputs[0]) if name else slot
             for name, slot in zip(proto.output, outputs, strict=False)
         ]
 
-    def _node(
-        self, proto: NodeProto, inputs: list[int], scope: _Scope, nodes: list[Node]
-    ) -> list[int]:
-        """Appends to `nodes`, and returns the outputs."""
-        meaning, given = self._library.find(proto, scope.opsets), _given(proto, scope)
-        assert meaning is not None, "the survey refuses it"
-        schema, body = meaning
+    def _node(self, proto: NodeProto, inputs: list[int], scope: _Scope) -> list[int]:
+        """Appends to the scope's nodes, and returns the outputs."""
+        definition, given = self._library.find(proto, scope.opsets), _given(proto, scope)
+        assert definition is not None, "check_supported refuses it"
+        schema, body = definition
         if schema is not None:
             for spec, slot in zip(schema.inputs, inputs, strict=False):
                 optional = spec.option == OpSchema.FormalParameterOption.Optional
                 require(slot or optional, f"the input {spec.name} is missing")
         complete = given if schema is None else _checked(proto, given, schema)
         if body is not None:
-            return self._inline(body, inputs, complete, scope, nodes)
+            return self._inline(body, inputs, complete, scope)
         assert schema is not None
         if (name := library.full_name(proto)) == "Constant":
             require(len(complete) == 1, "it must have exactly one value")
             return [self._once(self._literal, *next(iter(complete.items())))]
         if name in library.TYPED_FUNCTIONS:
-            operator, attributes = self._typed(proto, inputs, complete, schema, scope), {}
+            operator = self._typed(_resolved(proto, inputs, complete), schema, scope.opsets)
+            attributes = {}
         else:
             inner = replace(scope, label="")
             attributes = {
@@ -209,7 +216,7 @@ class Loader:
         if name in ("Split", "Scan", "Loop", "If"):  # whose unnamed outputs count too
             ctx = replace(ctx, output_count=len(proto.output))
         outputs = [next(self._slots) for _ in proto.output]
-        nodes.append(Node(scope.label, operator, ctx, inputs, outputs[: ctx.output_count]))
+        scope.nodes.append(Node(scope.label, operator, ctx, inputs, outputs[: ctx.output_count]))
         return outputs
 
     def _once(
@@ -241,40 +248,26 @@ class Loader:
         return tuple(map(_decoded, value)) if isinstance(value, list) else _decoded(value)
 
     def _inline(
-        self, body: FunctionProto, inputs: Sequence[int], given: Attributes, outer: _Scope,
-        nodes: list[Node],
-    ) -> list[int]:  # fmt: skip
+        self, body: FunctionProto, inputs: Sequence[int], given: Attributes, outer: _Scope
+    ) -> list[int]:
         require(len(inputs) <= len(body.input), f"it cannot have {len(inputs)} inputs")
         attributes = {**{a.name: a for a in body.attribute_proto}, **given}
         if self._upload and any(a.HasField("g") for a in attributes.values()):
             raise UnsupportedError("a graph as a function's attribute is not supported")
-        names = ChainMap(
-            dict(zip(body.input, (*inputs, *[ABSENT] * len(body.input)), strict=False))
-        )
+        names = ChainMap(dict(itertools.zip_longest(body.input, inputs, fillvalue=ABSENT)))
         opsets = library.opsets_in(body, outer.opsets)
-        scope = _Scope(
-            opsets, names, attributes, outer.label and f"{outer.label}: ", outer.depth + 1
-        )
-        nodes += self._nodes(body.node, scope)
+        label = outer.label and f"{outer.label}: "
+        scope = _Scope(opsets, names, attributes, label, outer.depth + 1, outer.nodes)
+        self._add_nodes(body.node, scope)
         return self._outputs(body.output, scope)
 
-    def _typed(
-        self, proto: NodeProto, inputs: list[int], attributes: Attributes, schema: OpSchema,
-        scope: _Scope,
-    ) -> Operator:  # fmt: skip
+    def _typed(self, node: NodeProto, schema: OpSchema, opsets: library.Opsets) -> Operator:
         """An operator that expands the function once the types of its inputs are known."""
-        names = [name if slot else "" for name, slot in zip(proto.input, inputs, strict=True)]
-        node = NodeProto(
-            op_type=proto.op_type, domain=proto.domain, input=names, output=proto.output
-        )
-        for name, attribute in attributes.items():
-            node.attribute.append(attribute)
-            node.attribute[-1].name = name
-        device, optimize, opsets = self._device, self._optimize, scope.opsets
+        device, optimize = self._device, self._optimize
 
         @functools.lru_cache(maxsize=16)
         def expanded(*types: library.InputType) -> Graph:
-            loader = Loader(library.Library(), device, None, optimize=optimize, upload=False)
+            loader = Loader(Library(), device, None, optimize)
             body = library.typed_body(node, schema, opsets.get(schema.domain, 0), types)
             return loader._function(body, node, opsets)
 
@@ -286,17 +279,16 @@ class Loader:
 
     def _function(self, body: FunctionProto, node: NodeProto, opsets: library.Opsets) -> Graph:
         """A graph from the node's inputs that are present to its outputs."""
-        self._library.survey(body.node, library.opsets_in(body, opsets))
+        self._library.check_supported(body.node, library.opsets_in(body, opsets))
         inputs = [next(self._slots) if name else ABSENT for name in node.input]
         # A body makes only the outputs that its caller names. The others stand for nothing.
         wanted = [inner for inner, name in zip(body.output, node.output, strict=False) if name]
         body.output[:] = wanted
-        nodes: list[Node] = []
-        attributes = {a.name: a for a in node.attribute}
-        made = iter(self._inline(body, inputs, attributes, _Scope(opsets), nodes))
+        scope, attributes = _Scope(opsets), {a.name: a for a in node.attribute}
+        made = iter(self._inline(body, inputs, attributes, scope))
         nothing = self._constant(reader.Contents.of(np.zeros(0, bool)))
         outputs = [next(made) if name else nothing for name in node.output]
-        return Graph(nodes, [*filter(None, inputs)], outputs, self._constants, self._optimize)
+        return Graph(scope.nodes, [*filter(None, inputs)], outputs, self._constants, self._optimize)
 
 
 def _shortened(label: str) -> str:

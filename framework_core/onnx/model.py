@@ -23,29 +23,29 @@ from device_sdk.host.dtypes import INEXACT
 from framework_core.core.tensor import Tensor
 from framework_core.onnx import library, reader
 from framework_core.onnx.context import Value, require, setting
-from framework_core.onnx.graph import TensorSpec, Values, collected
+from framework_core.onnx.graph import TensorSpec, Values, collected, fits
 from framework_core.onnx.loader import Loader, spec_of
-from framework_core.onnx.shapes import Shapes
+from framework_core.onnx.shapes import ShapeDispatcher
 
 
 class Model:
     """Made by `load`. Several threads may run one model at once."""
 
     def __init__(
-        self, proto: onnx.ModelProto, source: reader.Source | None, device: Device, optimize: bool
+        self, proto: onnx.ModelProto, source: reader.Source, device: Device, optimize: bool
     ) -> None:
         graph, opsets = proto.graph, library.opsets_of(proto)
         require(graph.output, "the model has no output: it is empty or damaged")
         require(opsets, "the model names no opset: it is damaged, or older than IR version 3")
         functions = library.Library(proto.functions)
-        functions.survey(graph.node, opsets)
+        functions.check_supported(graph.node, opsets)
         self.device = device
         self._specs = {info.name: spec_of(info, "input") for info in graph.input}
-        self._graph = Loader(functions, device, source, optimize=optimize).model(graph, opsets)
+        self._graph = Loader(functions, device, source, optimize).model(graph, opsets)
         plugin = Backend.of(device)
         # A device that only compiles is better served by whole graphs.
         adapts = optimize and self._graph.nodes and (plugin.has_kernels or not plugin.has_compiler)
-        self._runner = Shapes(self._graph, device) if adapts else self._graph
+        self._runner = ShapeDispatcher(self._graph, device) if adapts else self._graph
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
         #: The inputs that `run` must be given. One that has an initializer may be given too.
         self.inputs = {
@@ -73,12 +73,8 @@ class Model:
             x = self._tensor(given, spec.dtype)
         except (InvalidArgumentError, DTypeError) as error:
             raise type(error)(f"the input {name!r} must be {spec}: {error}") from None
-        fits = spec.shape is None or (
-            len(spec.shape) == x.ndim
-            and all(n == m for n, m in zip(spec.shape, x.shape, strict=True) if type(n) is int)
-        )
-        if x.dtype != spec.dtype or not fits:
-            kind = DTypeError if fits else InvalidArgumentError
+        if not (shape_fits := fits(spec, x.shape)) or x.dtype != spec.dtype:
+            kind = DTypeError if shape_fits else InvalidArgumentError
             raise kind(f"the input {name!r} must be {spec}, not {TensorSpec(x.dtype, x.shape)}")
         return x
 
@@ -117,16 +113,19 @@ class Model:
 
 
 def load(
-    model: str | os.PathLike[str] | onnx.ModelProto, /, device: str | Device | None = None, *,
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    /,
+    device: str | Device | None = None,
+    *,
     optimize: bool = True,
-) -> Model:  # fmt: skip
+) -> Model:
     """Checks a model, and uploads its weights. All unsupported operators are named in one error.
 
     Without `optimize`, nodes run one by one as eager ops, and nothing is compiled or fused.
     """
     if isinstance(model, onnx.ModelProto):
-        return Model(model, None, get_device(device), optimize)
+        return Model(model, reader.Source(), get_device(device), optimize)
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
-    with reader.opened(files.expanded(model)) as (proto, source):
+    with reader.open_model(files.expanded(model)) as (proto, source):
         return Model(proto, source, get_device(device), optimize)

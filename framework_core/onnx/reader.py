@@ -23,7 +23,7 @@ from device_sdk.host import (
     UnsupportedError,
     dtypes,
 )
-from framework_core.onnx.lazy_loading import Skimmer
+from framework_core.onnx.lazy_loading import LazyReader
 
 _LIMIT = 2**31  # bytes of a protobuf message
 _PIECE = 2**20  # bytes that are read at a time
@@ -34,7 +34,7 @@ _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items(
 
 
 def _refuse_pointer(file: Path, head: bytes, expected: str) -> None:
-    if head.lstrip(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
+    if head.decode("utf-8-sig", "replace").startswith("version https://git-lfs"):
         raise InvalidArgumentError(
             f"{file} is a Git LFS pointer, not {expected}: run `git lfs pull`"
         )
@@ -130,9 +130,9 @@ def _checked_shape(dims: Iterable[int], dtype: DType, what: str) -> Shape:
 class Source:
     """Reads the tensors of one model. `path` is its file, if it has one."""
 
-    def __init__(self, path: Path | None = None, skimmer: Skimmer | None = None) -> None:
-        self._path, self._skimmer, self._spare = path, skimmer, _SPARE
-        self._spare += _FILE_GROWTH * skimmer.size if skimmer else 0
+    def __init__(self, path: Path | None = None, lazy_reader: LazyReader | None = None) -> None:
+        self._path, self._lazy_reader, self._spare = path, lazy_reader, _SPARE
+        self._spare += _FILE_GROWTH * lazy_reader.size if lazy_reader else 0
         self._files: set[Path] = set()  # of external data, so far
 
     def contents(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Contents:
@@ -152,13 +152,13 @@ class Source:
                 raise InvalidArgumentError(message) from None
             self._spend(length, what)
             return Contents(dtype, shape, _external_pieces(file, span, dtype))
-        if self._skimmer and (inside := self._skimmer.span(tensor.raw_data)):
+        if self._lazy_reader and (inside := self._lazy_reader.span(tensor.raw_data)):
             if len(inside) != length or tensor.HasField("segment"):
                 raise InvalidArgumentError(
                     f"{what} is damaged: {len(inside)} bytes do not make {dtype}{list(shape)}"
                 )
             self._spend(length, what)
-            return Contents(dtype, shape, _pieces(self._skimmer.stream, inside, dtype))
+            return Contents(dtype, shape, _pieces(self._lazy_reader.stream, inside, dtype))
         try:
             values = onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
@@ -216,27 +216,27 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(file: Path, *, skim: bool = True) -> Iterator[tuple[onnx.ModelProto, Source]]:
-    """Only the source can read external tensors and, with `skim`, large ones."""
+def open_model(file: Path, *, lazy: bool = True) -> Iterator[tuple[onnx.ModelProto, Source]]:
+    """Only the source can read external tensors and, with `lazy`, large ones."""
     with _unchanged(file) as (stream, size):
         if size >= _LIMIT:
             raise InvalidArgumentError(f"{file} is over 2 GiB: keep its weights as external data")
-        skimmer = Skimmer(stream, size)
+        lazy_reader = LazyReader(stream, size)
         try:
             _refuse_pointer(file, stream.read(64), "a model")
             stream.seek(0)
-            proto = onnx.load_model_from_string(skimmer.model() if skim else stream.read(size))
+            proto = onnx.load_model_from_string(lazy_reader.model() if lazy else stream.read(size))
         except OSError as error:
             raise InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
         except DecodeError as error:
             raise InvalidArgumentError(f"{file} is damaged, or is no ONNX model: {error}") from None
-        yield proto, Source(file, skimmer if skim else None)
+        yield proto, Source(file, lazy_reader if lazy else None)
 
 
 def files_of(model: Path) -> Iterator[Path]:
     """The model's file, and those of its external data, whether or not a run needs them."""
     yield model
-    with opened(model) as (proto, _):
+    with open_model(model) as (proto, _):
         waiting: list[Message] = [proto]
         while waiting:
             message = waiting.pop()

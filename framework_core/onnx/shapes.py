@@ -100,7 +100,7 @@ class _Family:
         return self._template.run(point, inputs)
 
 
-class Shapes:
+class ShapeDispatcher:
     """Chooses between the model's own traces and templates. Any threads may call it at once."""
 
     def __init__(self, model: Graph, device: Device) -> None:
@@ -160,8 +160,8 @@ class Shapes:
 
 def _is_plain(inputs: Iterable[Any]) -> bool:
     """Whether this is ordinary inference on dense tensors, with no tool looking on."""
-    watched = current_tracer() is not None or is_observed() or collected.get() is not None
-    if watched or interception_flags() & EVERY_OP:
+    observed = current_tracer() is not None or is_observed() or collected.get() is not None
+    if observed or interception_flags() & EVERY_OP:
         return False
     return all(
         x._layout.contiguous and x.size and not (x._offset or x._is_sharded or x.requires_grad)

@@ -12,14 +12,14 @@ from device_sdk.host import Error, HostArray
 from framework_core.onnx import Model
 from framework_core.quantization.network import Network, kind, rewired
 from framework_core.quantization.observer import Observer
-from framework_core.quantization.placement import Placement
+from framework_core.quantization.plan import Plan
 from framework_core.quantization.products import Product
 from framework_core.quantization.progress import progress
 from framework_core.quantization.qdq import Writer
 from framework_core.quantization.report import LayerReport
 from framework_core.quantization.samples import Samples
 
-#: A batch has at most so many samples, and so many bytes of watched tensors unless one has more.
+#: A batch has at most so many samples, and so many bytes of recorded tensors unless one has more.
 _BATCH, _BATCH_BYTES = 64, 2**25
 _EFFECT_SAMPLES = 16
 
@@ -40,7 +40,7 @@ def _float_input(name: str) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
 
 
-class _Distance:
+class _RelativeError:
     """Elements that are not finite in the float model, such as masked scores, do not count."""
 
     def __init__(self) -> None:
@@ -62,11 +62,11 @@ class _Distance:
         return math.sqrt(self._noise / self._signal)
 
 
-class Measurer:
-    def __init__(self, network: Network, placement: Placement, samples: Samples) -> None:
-        self._network, self._placement, self._samples = network, placement, samples
-        watched = [n for x in placement.layers for n in (*self._varying(x), x.output)]
-        self._float = network.load(network.nodes, [*watched, *network.outputs])
+class Calibrator:
+    def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
+        self._network, self._plan, self._samples = network, plan, samples
+        recorded = [n for x in plan.layers for n in (*self._varying(x), x.output)]
+        self._float = network.load(network.nodes, [*recorded, *network.outputs])
         numbers, feed = next(samples.batches(1))
         size = sum(x.nbytes for x in _run(self._float, feed, numbers).values())
         self._batch = min(max(_BATCH_BYTES // max(size, 1), 1), _BATCH)
@@ -85,7 +85,7 @@ class Measurer:
     def ranges(self, percentile: float | None) -> dict[str, tuple[float, float]]:
         observers = {
             name: Observer(f"on the calibration data, the tensor {name!r}", percentile)
-            for name in self._placement.calibrated()
+            for name in self._plan.calibrated()
         }
         for _, _, tensors in self._batches("Calibrating"):
             for name, observer in observers.items():
@@ -97,10 +97,10 @@ class Measurer:
         inputs = [_float_input(name) for name in self._varying(layer)]
         return self._network.load([*fixed, *nodes], [result], inputs)
 
-    def _disturbed(self) -> tuple[Model, dict[str, str]]:
+    def _with_noise_inputs(self) -> tuple[Model, dict[str, str]]:
         """The float model with an input for each layer, which is added to the layer's result."""
         network = self._network
-        noises = {x.output: network.fresh("noise") for x in self._placement.layers}
+        noises = {x.output: network.fresh("noise") for x in self._plan.layers}
         nodes = []
         for node in network.nodes:
             nodes.append(node := rewired(node, node.input))
@@ -114,16 +114,16 @@ class Measurer:
         self, parts: Sequence[Model], numbers: range, expected: Arrays
     ) -> Iterator[tuple[Product, HostArray]]:
         """Each layer, and its result when it alone is quantised."""
-        for layer, part in zip(self._placement.layers, parts, strict=True):
+        for layer, part in zip(self._plan.layers, parts, strict=True):
             (result,) = _run(part, expected, numbers).values()
             yield layer, result
 
     def _effects(self, parts: Sequence[Model]) -> dict[str, float]:
         """This takes a run of the model for each layer, so it uses only the first samples."""
-        model, noises = self._disturbed()
+        model, noises = self._with_noise_inputs()
         quiet = dict.fromkeys(noises.values(), np.zeros((), np.float32))
-        layers, outputs = self._placement.layers, self._network.outputs
-        distances: dict[tuple[str, str], _Distance] = defaultdict(_Distance)
+        layers, outputs = self._plan.layers, self._network.outputs
+        differences: dict[tuple[str, str], _RelativeError] = defaultdict(_RelativeError)
         size = self._samples.fixed_batch or min(self._batch, _EFFECT_SAMPLES)
         count = math.ceil(min(self._samples.count, _EFFECT_SAMPLES) / size)
         with progress("Ranking layers", count * len(layers)) as advance:
@@ -132,24 +132,24 @@ class Measurer:
                 for layer, result in self._results_alone(parts, numbers, expected):
                     noise = {noises[layer.output]: result - expected[layer.output]}
                     for name, actual in _run(model, feed | quiet | noise, numbers).items():
-                        distances[layer.name, name].add(actual, expected[name])
+                        differences[layer.name, name].add(actual, expected[name])
                     advance(1)
         # An output whose shape has changed says nothing of how far its values have.
-        errors = {x.name: [distances[x.name, n].relative() for n in outputs] for x in layers}
+        errors = {x.name: [differences[x.name, n].relative() for n in outputs] for x in layers}
         return {name: float(np.fmax.reduce(each)) for name, each in errors.items()}
 
     def errors(
         self, writer: Writer, nodes: Sequence[NodeProto], rounded: Mapping[str, str]
     ) -> tuple[dict[str, LayerReport], dict[str, float]]:
         """Of the layers and of the outputs. `nodes` and `rounded` are the writer's model."""
-        network, layers = self._network, self._placement.layers
+        network, layers = self._network, self._plan.layers
         fixed = [node for node in network.nodes if any(map(network.is_constant, node.output))]
         parts = [self._alone(writer, layer, fixed) for layer in layers]
         effects = self._effects(parts)
         compared = {n: rounded.get(n, n) for n in (*(x.output for x in layers), *network.outputs)}
         whole = network.load(nodes, list(compared.values()))
-        alone: dict[str, _Distance] = defaultdict(_Distance)
-        total: dict[str, _Distance] = defaultdict(_Distance)
+        alone: dict[str, _RelativeError] = defaultdict(_RelativeError)
+        total: dict[str, _RelativeError] = defaultdict(_RelativeError)
         for numbers, feed, expected in self._batches("Measuring errors"):
             actual = _run(whole, feed, numbers)
             for name, counterpart in compared.items():

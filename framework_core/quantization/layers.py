@@ -15,17 +15,21 @@ from framework_core import functional, nn
 from framework_core.core.arguments import checked, require_tensor
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.nn.layers import conv_settings
 from framework_core.quantization import qparams
 from framework_core.quantization.observer import Observer
-
-_GEOMETRY = ("stride", "padding", "dilation", "groups")
 
 
 @checked
 def fake_quantize(
-    x: Tensor, /, scale: Tensor | float, zero_point: Tensor | int = 0, *,
-    low: int = -128, high: int = 127,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    scale: Tensor | float,
+    zero_point: Tensor | int = 0,
+    *,
+    low: int = -128,
+    high: int = 127,
+) -> Tensor:
     """x quantised to the integers from `low` to `high`, and dequantised.
 
     `scale` and `zero_point` broadcast against x. The gradient passes straight through, except
@@ -66,7 +70,7 @@ class Simulated(nn.Module):
         #: While it is set, the layer computes in float and shows it every input.
         self._observer: Observer | None = None
 
-    def _follow(self, x: Tensor) -> None:
+    def _update_range(self, x: Tensor) -> None:
         """A batch that overflowed, which a loss scaler will skip, leaves the range alone."""
         seen, old = widened(fc.stack([op.min(x), op.max(x)])), widened(self.input_range)
         new = op.where(old[0] <= old[1], old + (seen - old) * self.momentum, seen)
@@ -78,10 +82,11 @@ class Simulated(nn.Module):
             self._observer.add(x.detach().numpy())
             return x, self.weight
         if self.training and x.size:
-            self._follow(x.detach())
+            self._update_range(x.detach())
         low, high = widened(self.input_range)
-        grid = qparams.activation_grid(low, high)
-        x = op.where(low <= high, fake_quantize(x, *grid, low=0, high=qparams.ACTIVATION_LIMIT), x)
+        scale, zero = qparams.activation_qparams(low, high)
+        rounded = fake_quantize(x, scale, zero, low=0, high=qparams.ACTIVATION_LIMIT)
+        x = op.where(low <= high, rounded, x)
         return x, fake_quantize(self.weight, qparams.weight_scale(widened(self.weight.detach())))
 
 
@@ -93,8 +98,7 @@ class SimulatedLinear(Simulated, nn.Linear):
 
 class SimulatedConv2d(Simulated, nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        geometry = {name: getattr(self, name) for name in _GEOMETRY}
-        return functional.conv2d(*self._operands(x), self.bias, **geometry)
+        return functional.conv2d(*self._operands(x), self.bias, **conv_settings(self))
 
 
 def _host(x: Tensor | None, default: float = 0.0) -> HostArray:
@@ -123,7 +127,7 @@ class Integer(nn.Module):
             raise InvalidArgumentError(f"the weights of {name!r} hold NaN or infinity")
         codes, scale = qparams.weight_codes(weight)
         signs = np.sign(factor).astype(np.int8).reshape(-1, *[1] * (weight.ndim - 1))
-        step, zero = qparams.activation_grid(low, high)
+        step, zero = qparams.activation_qparams(low, high)
 
         def stored(values: Any) -> Tensor:
             return fc.asarray(np.asarray(values), device=layer.weight.device)
@@ -132,7 +136,8 @@ class Integer(nn.Module):
         self.weight_scale = stored(np.where(factor == 0, scale, scale * np.abs(factor)))
         self.bias = stored(bias) if bias.ndim else None
         self.input_scale, self.input_zero_point = stored(step), stored(zero.astype(np.uint8))
-        vars(self).update((key, x) for key, x in vars(layer).items() if key in _GEOMETRY)
+        if isinstance(layer, nn.Conv2d):
+            vars(self).update(conv_settings(layer))
 
     def _product(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -156,8 +161,7 @@ class IntegerLinear(Integer):
 
 class IntegerConv2d(Integer):
     def _product(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
-        geometry = {name: getattr(self, name) for name in _GEOMETRY}
-        return op.quantized_conv2d(x, self.weight_codes, *parameters, **geometry)
+        return op.quantized_conv2d(x, self.weight_codes, *parameters, **conv_settings(self))
 
 
 class Folded(nn.Module):

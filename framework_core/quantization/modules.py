@@ -87,7 +87,7 @@ def prepare(model: nn.Module, /, *, skip: Iterable[str] = (), momentum: float = 
     return _substituted(model, new)
 
 
-def _show(model: nn.Module, batch: Any, number: int) -> None:
+def _run_batch(model: nn.Module, batch: Any, number: int) -> None:
     keywords = batch if isinstance(batch, Mapping) else {}
     arguments = () if keywords else batch if isinstance(batch, tuple) else (batch,)
     try:
@@ -120,7 +120,7 @@ def calibrate(
         total = len(batches) if isinstance(batches, Sized) else None
         with fc.no_grad(), progress("Calibrating", total) as advance:
             for number, batch in enumerate(batches):
-                _show(model, batch, number)
+                _run_batch(model, batch, number)
                 advance(1)
     finally:
         for layer in found.values():

@@ -13,6 +13,9 @@ from framework_core.onnx import Model, library, load, reader
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
+Nodes = Sequence[NodeProto]
+Inputs = Sequence[ValueInfoProto]
+
 
 def subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
     """At every depth."""
@@ -105,7 +108,7 @@ class Network:
             self._computed[name] = self.load(self.nodes, [name], inputs=[]).run({})[name].numpy()
         return self._computed[name]
 
-    def needed(self, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    def needed(self, nodes: Nodes, outputs: Iterable[str]) -> list[NodeProto]:
         live, kept = set(outputs), []
         for node in reversed(nodes):
             if live.intersection(node.output):
@@ -113,10 +116,7 @@ class Network:
                 live |= _reads(node)
         return kept[::-1]
 
-    def load(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str],
-        inputs: Sequence[ValueInfoProto] | None = None,
-    ) -> Model:  # fmt: skip
+    def load(self, nodes: Nodes, outputs: Sequence[str], inputs: Inputs | None = None) -> Model:
         """A model that gives any tensors of these nodes. It runs each node as it is written."""
         shell = self._shell
         proto = ModelProto(ir_version=shell.ir_version, opset_import=shell.opset_import)
@@ -124,7 +124,7 @@ class Network:
         self._fill(proto.graph, nodes, self.inputs if inputs is None else inputs)
         return load(proto, self.device, optimize=False)
 
-    def export(self, nodes: Sequence[NodeProto]) -> ModelProto:
+    def export(self, nodes: Nodes) -> ModelProto:
         """The model with these nodes, and all that it said of itself."""
         proto = ModelProto()
         proto.CopyFrom(self._shell)
@@ -136,9 +136,7 @@ class Network:
         graph.value_info.extend(x for x in self._shell.graph.value_info if x.name in made)
         return proto
 
-    def _fill(
-        self, graph: GraphProto, nodes: Sequence[NodeProto], inputs: Sequence[ValueInfoProto]
-    ) -> None:
+    def _fill(self, graph: GraphProto, nodes: Nodes, inputs: Inputs) -> None:
         outputs = [info.name for info in graph.output]
         graph.input.extend(inputs)
         graph.node.extend(self.needed(nodes, outputs))

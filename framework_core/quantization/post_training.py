@@ -2,27 +2,26 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
 from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, files, get_device
+from framework_core.io.safetensors import PathLike
 from framework_core.onnx import reader
 from framework_core.onnx.loader import spec_of
 from framework_core.quantization import preprocessing
-from framework_core.quantization.calibration import Measurer
+from framework_core.quantization.calibration import Calibrator
 from framework_core.quantization.network import Network, names_in
 from framework_core.quantization.observer import check_percentile
-from framework_core.quantization.placement import Placement, place
+from framework_core.quantization.plan import Plan, make_plan
 from framework_core.quantization.products import find_products
 from framework_core.quantization.qdq import Writer
 from framework_core.quantization.report import Report
-from framework_core.quantization.samples import Samples
+from framework_core.quantization.samples import CalibrationData, Samples
 
-PathLike = str | os.PathLike[str]
 _MAX_REPEATS = 1024  # of a sample, so that a declared extent cannot take any amount of memory
 
 
@@ -49,22 +48,28 @@ def _check_batch(samples: Samples) -> None:
         )
 
 
-def _check_layers(network: Network, placement: Placement, left: list[str]) -> None:
-    if not placement.layers:
-        reasons = ["every layer is skipped"] if placement.skipped else left
+def _check_layers(network: Network, plan: Plan, left: list[str]) -> None:
+    if not plan.layers:
+        reasons = ["every layer is skipped"] if plan.skipped else left
         listed = "; ".join(reasons) or "the model has no Conv, Gemm or MatMul"
         raise UnsupportedError(f"there is nothing to quantise: {listed}")
-    for layer in placement.layers:
+    for layer in plan.layers:
         values = (network.value(layer.node.input[1]), layer.bias(network))
         if not all(np.isfinite(x).all() for x in values if x is not None):
             raise InvalidArgumentError(f"the weights of {layer.name!r} hold NaN or infinity")
 
 
 def quantize_onnx(
-    model: PathLike | ModelProto, /, calibration: PathLike | Mapping[str, Any], output: PathLike, *,
-    percentile: float | None = None, skip: Iterable[str] = (), signed_weights: bool = False,
+    model: PathLike | ModelProto,
+    /,
+    calibration: CalibrationData,
+    output: PathLike,
+    *,
+    percentile: float | None = None,
+    skip: Iterable[str] = (),
+    signed_weights: bool = False,
     device: str | Device | None = None,
-) -> Report:  # fmt: skip
+) -> Report:
     """Writes a float32 model to `output` as a QDQ model, and reports each layer's error.
 
     `calibration` is an .npz file or a dict, with the samples of each input along the first axis.
@@ -88,25 +93,25 @@ def quantize_onnx(
         _check_batch(samples)
         preprocessing.unflatten_softmaxes(network, next(samples.batches(1))[1])
         products, left = find_products(network)
-        placement = place(network, products, skip, known)
-        _check_layers(network, placement, left)
-        measurer = Measurer(network, placement, samples)
-        ranges = measurer.ranges(percentile)
-        writer = Writer(network, placement, ranges, signed_weights)
+        plan = make_plan(network, products, skip, known)
+        _check_layers(network, plan, left)
+        calibrator = Calibrator(network, plan, samples)
+        ranges = calibrator.ranges(percentile)
+        writer = Writer(network, plan, ranges, signed_weights)
         nodes, rounded = writer.model()
-        layers, outputs = measurer.errors(writer, nodes, rounded)
+        layers, outputs = calibrator.errors(writer, nodes, rounded)
     try:
         with files.replacing(path) as file:
             file.write(network.export(nodes).SerializeToString())
     except OSError as error:
         raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
-    used = {name for product in placement.skipped for name in (product.name, *product.aliases)}
+    used = {name for product in plan.skipped for name in (product.name, *product.aliases)}
     notes = (
         *(f"Left in float: {line}" for line in left),
         *(f"{name} is no part of a layer: it stays float" for name in skip if name not in used),
         *(f"{name} is 0 in every calibration sample" for name, x in ranges.items() if not any(x)),
     )
-    skipped = tuple(x.name for x in placement.skipped)
+    skipped = tuple(x.name for x in plan.skipped)
     return Report(
         layers=layers, outputs=outputs, skipped=skipped, notes=notes, samples=samples.count
     )

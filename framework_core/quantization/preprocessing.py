@@ -24,7 +24,7 @@ from framework_core.quantization.network import Network, attribute, kind, subgra
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale for each channel
 _LIMIT = 2**31 - 2**26  # bytes of weights that fit one protobuf message beside their graph
-_QUANTISED = ("Quantize", "Dequantize", "QLinear", "MatMulInteger", "ConvInteger", "DynamicQuant")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "MatMulInteger", "ConvInteger", "DynamicQuant")
 
 
 def _external(proto: ModelProto) -> Iterator[TensorProto]:
@@ -56,7 +56,7 @@ def read(model: str | os.PathLike[str] | ModelProto) -> ModelProto:
         proto = ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, str | os.PathLike):
-        with reader.opened(files.expanded(model), skim=False) as contents:
+        with reader.open_model(files.expanded(model), lazy=False) as contents:
             proto, source = contents
     else:
         raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
@@ -72,7 +72,7 @@ def read(model: str | os.PathLike[str] | ModelProto) -> ModelProto:
 
 def _refuse_quantized(proto: ModelProto) -> None:
     for body in (proto.graph, *subgraphs(proto.graph.node), *proto.functions):
-        for node in (node for node in body.node if node.op_type.startswith(_QUANTISED)):
+        for node in (node for node in body.node if node.op_type.startswith(_QUANTIZED)):
             raise InvalidArgumentError(
                 f"the model is already quantised: it has a {node.op_type} node. "
                 "Start from the float model"
@@ -93,7 +93,7 @@ def _upgraded(proto: ModelProto) -> ModelProto:
         return proto
     try:
         result = onnx.version_converter.convert_version(proto, _OPSET)
-    except library.REFUSALS as error:
+    except library.ONNX_ERRORS as error:
         raise UnsupportedError(
             f"a scale for each channel needs opset {_OPSET}, and the model cannot be converted "
             f"from opset {opset}: {error}"
@@ -111,7 +111,7 @@ def normalized(proto: ModelProto, device: Device) -> ModelProto:
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
         if not all(info.type.tensor_type.HasField("shape") for info in proto.graph.output):
             proto = onnx.shape_inference.infer_shapes(proto)
-    except library.REFUSALS as error:
+    except library.ONNX_ERRORS as error:
         raise InvalidArgumentError(f"the model is not valid: {error}") from None
     return _upgraded(proto)
 

@@ -9,8 +9,8 @@ from onnx import NodeProto
 from device_sdk.host import HostArray
 from framework_core.quantization.network import Network, attribute, kind, rewired, subgraphs
 
-_QUANTISED = ("Conv", "Gemm", "MatMul")
-_PRODUCTS = (*_QUANTISED, "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN")
+_QUANTIZED = ("Conv", "Gemm", "MatMul")
+_PRODUCTS = (*_QUANTIZED, "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN")
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Product:
 
 def _obstacle(network: Network, node: NodeProto) -> str | None:
     """Why a product stays float."""
-    if kind(node) not in _QUANTISED:
+    if kind(node) not in _QUANTIZED:
         return "only Conv, Gemm and MatMul are quantised"
     if not network.is_constant(node.input[1]) or network.is_constant(node.input[0]):
         return "not an activation times a constant weight"
@@ -86,8 +86,8 @@ def _affine(
 
 
 def _fold(network: Network, product: Product) -> list[NodeProto]:
-    """Gives a Conv or a Gemm new weights, since others may share the old. Returns what it ate."""
-    node, eaten = product.node, []
+    """Returns the nodes that it folds into new weights. Other layers may share the old ones."""
+    node, folded = product.node, []
     weight = np.moveaxis(network.value(node.input[1]), product.axis, -1)
     channels, known = weight.shape[-1], product.bias(network)
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
@@ -99,16 +99,16 @@ def _fold(network: Network, product: Product) -> list[NodeProto]:
         if (step := _affine(network, reader, output, weight.ndim, channels)) is None:
             break
         factor, bias, output = factor * step[0], bias * step[0] + step[1], reader.output[0]
-        eaten.append(reader)
-    if eaten:
+        folded.append(reader)
+    if folded:
         weight = np.moveaxis((weight * factor).astype(np.float32), -1, product.axis)
-        folded = (
+        constants = (
             network.add_constant(f"{node.input[1]}_folded", weight),
             network.add_constant(f"{node.name}_bias", bias.astype(np.float32)),
         )
-        product.node = rewired(node, [node.input[0], *folded])
+        product.node = rewired(node, [node.input[0], *constants])
         product.node.output[0] = output
-    return eaten
+    return folded
 
 
 def _clamp(network: Network, source: str) -> NodeProto | None:
@@ -139,10 +139,10 @@ def find_products(network: Network) -> tuple[list[Product], list[str]]:
             node.name = network.fresh(f"{node.op_type}_{position}")
         product = Product(node, 0 if kind(node) == "Conv" or attribute(node, "transB", 0) else 1)
         with np.errstate(all="ignore"):  # weights that are not finite are refused unless skipped
-            eaten = _fold(network, product)
-        replaced |= {id(node): product.node} | {id(other): None for other in eaten}
+            folded = _fold(network, product)
+        replaced |= {id(node): product.node} | {id(other): None for other in folded}
         product.clamp = _clamp(network, product.node.output[0])
-        for part in (node, *eaten, *filter(None, [product.clamp])):
+        for part in (node, *folded, *filter(None, [product.clamp])):
             product.aliases |= {part.name, *part.input, *part.output}
         product.aliases |= _sources(network, node.input[1])
         products.append(product)

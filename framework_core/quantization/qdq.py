@@ -8,24 +8,23 @@ from onnx import NodeProto, helper
 from device_sdk.host import HostArray
 from framework_core.quantization import qparams
 from framework_core.quantization.network import Network, rewired
-from framework_core.quantization.placement import Placement
+from framework_core.quantization.plan import Plan
 from framework_core.quantization.products import Product
+
+#: The lowest and the highest value of each calibrated tensor.
+Ranges = Mapping[str, tuple[float, float]]
 
 
 class Writer:
-    """`ranges` has the lowest and the highest value of each calibrated tensor."""
-
-    def __init__(
-        self, network: Network, placement: Placement, ranges: Mapping[str, tuple[float, float]],
-        signed_weights: bool,
-    ) -> None:  # fmt: skip
-        self._network, self._placement, self._signed = network, placement, signed_weights
-        self._grids: dict[str, list[str]] = {}
+    def __init__(self, network: Network, plan: Plan, ranges: Ranges, signed_weights: bool) -> None:
+        self._network, self._plan, self._signed = network, plan, signed_weights
+        self._qparams: dict[str, list[str]] = {}
         for name, ends in ranges.items():
-            scale, zero = qparams.activation_grid(*np.array(ends, np.float32))
-            self._grids[name] = self._constants(name, scale=scale, zero_point=zero.astype(np.uint8))
+            scale, zero = qparams.activation_qparams(*np.array(ends, np.float32))
+            zero = zero.astype(np.uint8)
+            self._qparams[name] = self._constants(name, scale=scale, zero_point=zero)
         self._stored: dict[tuple[str, int, bytes], list[str]] = {}
-        self._parameters = {layer.name: self._quantized(layer) for layer in placement.layers}
+        self._parameters = {layer.name: self._parameter_nodes(layer) for layer in plan.layers}
 
     def _constants(self, stem: str, **values: HostArray) -> list[str]:
         return [self._network.add_constant(f"{stem}_{key}", x) for key, x in values.items()]
@@ -45,10 +44,10 @@ class Writer:
             self._stored[key] = self._constants(name, quantized=codes, scale=scale, zero_point=zero)
         return self._node("DequantizeLinear", name, self._stored[key], axis=axis)
 
-    def _quantized(self, layer: Product) -> list[NodeProto]:
+    def _parameter_nodes(self, layer: Product) -> list[NodeProto]:
         """The nodes that give the weight and, in int32, the bias."""
         network, inputs = self._network, layer.node.input
-        step = network.value(self._grids[self._placement.grid_of(layer.input)][0])
+        step = network.value(self._qparams[self._plan.qparams_source(layer.input)][0])
         weight, bias = np.moveaxis(network.value(inputs[1]), layer.axis, 0), layer.bias(network)
         steps = None if bias is None else bias.astype(np.float64) / step
         codes, scale = qparams.weight_codes(weight, steps)
@@ -59,9 +58,9 @@ class Writer:
         return nodes
 
     def _pair(self, tensor: str) -> list[NodeProto]:
-        grid = self._grids[self._placement.grid_of(tensor)]
-        down = self._node("QuantizeLinear", tensor, [tensor, *grid])
-        return [down, self._node("DequantizeLinear", tensor, [down.output[0], *grid])]
+        constants = self._qparams[self._plan.qparams_source(tensor)]
+        down = self._node("QuantizeLinear", tensor, [tensor, *constants])
+        return [down, self._node("DequantizeLinear", tensor, [down.output[0], *constants])]
 
     def _layer(self, layer: Product, inputs: Sequence[str]) -> list[NodeProto]:
         parameters = self._parameters[layer.name]
@@ -70,8 +69,8 @@ class Writer:
 
     def model(self) -> tuple[list[NodeProto], dict[str, str]]:
         """All nodes, and for each quantised tensor the name of its rounded values."""
-        layers = {id(layer.node): layer for layer in self._placement.layers}
-        narrow = self._placement.narrow
+        layers = {id(layer.node): layer for layer in self._plan.layers}
+        quantized = self._plan.quantized
         nodes: list[NodeProto] = []
         rounded: dict[str, str] = {}
 
@@ -82,17 +81,17 @@ class Writer:
             return rounded[tensor]
 
         for node in self._network.nodes:
-            inputs = [read(name) if name in narrow else name for name in node.input]
+            inputs = [read(name) if name in quantized else name for name in node.input]
             if (layer := layers.get(id(node))) is None:
                 nodes.append(rewired(node, inputs))
             else:
                 nodes.extend(self._layer(layer, [read(layer.input), *inputs[1:]]))
-        return nodes, {name: rounded[name] for name in narrow if name in rounded}
+        return nodes, {name: rounded[name] for name in quantized if name in rounded}
 
     def alone(self, layer: Product) -> tuple[list[NodeProto], str]:
         """Nodes that read the layer's float inputs, and the name of their result."""
         nodes = self._pair(layer.input)
         nodes += self._layer(layer, [nodes[-1].output[0], *layer.node.input[1:]])
         nodes += [layer.clamp] if layer.clamp else []
-        nodes += self._pair(layer.output) if layer.output in self._placement.narrow else []
+        nodes += self._pair(layer.output) if layer.output in self._plan.quantized else []
         return nodes, nodes[-1].output[0]

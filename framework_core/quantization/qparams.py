@@ -19,8 +19,8 @@ def _usable(scale: Any) -> Any:
     return scale.__array_namespace__().where(scale >= _LEAST_SCALE, scale, 1.0)
 
 
-def activation_grid(low: Any, high: Any) -> tuple[Any, Any]:
-    """The scale and the zero point, as floats. Zero is on the grid, as padding needs."""
+def activation_qparams(low: Any, high: Any) -> tuple[Any, Any]:
+    """The scale and the zero point, as floats. Zero is exact, as padding needs."""
     xp = low.__array_namespace__()
     low, high = xp.minimum(low, 0.0), xp.maximum(high, 0.0)
     scale = _usable(high / ACTIVATION_LIMIT - low / ACTIVATION_LIMIT)

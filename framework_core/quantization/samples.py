@@ -22,6 +22,9 @@ from device_sdk.host import (
 from device_sdk.host.arguments import suggestion
 from framework_core.io import npy
 from framework_core.onnx import TensorSpec
+from framework_core.onnx.graph import fits
+
+CalibrationData = str | os.PathLike[str] | Mapping[str, Any]
 
 _CHUNK_BYTES = 2**24
 _FORTRAN_LIMIT = 2**30  # bytes of an array that has to be read whole
@@ -36,7 +39,7 @@ _HEADER_READERS = {
 class _Array(NamedTuple):
     dtype: DType
     shape: Shape
-    rows: Callable[[int, int], HostArray]  # from a start to a stop
+    read: Callable[[int, int], HostArray]  # the samples from a start to a stop
 
 
 @contextlib.contextmanager
@@ -63,7 +66,7 @@ def _member(stream: IO[bytes], size: int, what: str) -> _Array:
         raise ValueError(f"its format has the unknown version {version}")
     shape, fortran, dtype = _HEADER_READERS[version](stream)
     npy.check_dtype(dtype, what)
-    first, row = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
+    first, sample_bytes = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
     if min(shape, default=0) < 0 or first + math.prod(shape) * dtype.itemsize != size:
         raise ValueError(f"its {size} bytes do not suit {dtype}{list(shape)}")
     if fortran and size > _FORTRAN_LIMIT:
@@ -72,15 +75,15 @@ def _member(stream: IO[bytes], size: int, what: str) -> _Array:
         stream.seek(0)
         return _in_memory(what, np.lib.format.read_array(stream, allow_pickle=False))
 
-    def rows(start: int, stop: int) -> HostArray:
+    def read(start: int, stop: int) -> HostArray:
         with _reading(what):
             if not start:  # all other reads follow on
                 stream.seek(0)
                 stream.read(first)
-            data = stream.read((stop - start) * row)
+            data = stream.read((stop - start) * sample_bytes)
             return np.frombuffer(data, dtype).reshape(stop - start, *shape[1:])
 
-    return _Array(dtype, shape, rows)
+    return _Array(dtype, shape, read)
 
 
 def _archive(path: Path, stack: contextlib.ExitStack) -> dict[str, _Array]:
@@ -103,16 +106,8 @@ def _archive(path: Path, stack: contextlib.ExitStack) -> dict[str, _Array]:
     return arrays
 
 
-def _fits(spec: TensorSpec, shape: Shape, start: int) -> bool:
-    """Whether the extents agree from the axis `start` on."""
-    if spec.shape is None:
-        return True
-    pairs = zip(spec.shape[start:], shape[start:], strict=False)
-    return len(spec.shape) == len(shape) and all(n == m for n, m in pairs if isinstance(n, int))
-
-
 def _check_array(name: str, spec: TensorSpec, array: _Array) -> bool:
-    """Returns whether each sample is a whole input, and not one row of a batch."""
+    """Returns whether each sample is a whole input, and not one part of a batch."""
     given = TensorSpec(array.dtype, array.shape)
     problem = f"the calibration data for {name!r} is {given}, and the input is {spec}"
     if not math.prod(array.shape):
@@ -122,9 +117,9 @@ def _check_array(name: str, spec: TensorSpec, array: _Array) -> bool:
         raise DTypeError(f"{problem}. Give floats, scaled as the model expects them")
     if spec.dtype not in dtypes.FLOATS and native.kind not in "biu":
         raise DTypeError(f"{problem}. Give integers")
-    if array.shape and _fits(spec, array.shape, 1):
+    if array.shape and fits(spec, array.shape, start=1):
         return False
-    if array.shape and _fits(spec, array.shape[1:], 0):
+    if array.shape and fits(spec, array.shape[1:]):
         return True
     raise InvalidArgumentError(f"{problem}. Its first axis must count the samples")
 
@@ -133,9 +128,8 @@ class Samples:
     """`source` is an .npz file, which stays open until `stack` closes, or arrays by name."""
 
     def __init__(
-        self, source: str | os.PathLike[str] | Mapping[str, Any], specs: Mapping[str, TensorSpec],
-        stack: contextlib.ExitStack,
-    ) -> None:  # fmt: skip
+        self, source: CalibrationData, specs: Mapping[str, TensorSpec], stack: contextlib.ExitStack
+    ) -> None:
         if isinstance(source, str | os.PathLike):
             arrays = _archive(files.expanded(source), stack)
         elif isinstance(source, Mapping):
@@ -167,7 +161,7 @@ class Samples:
         for name, array in arrays.items():
             step = max(_CHUNK_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize), 1)
             for start in range(0, self.count, step):
-                self._rows(name, start, step)
+                self._read(name, start, step)
 
     def _fixed_batch(self) -> int | None:
         sizes = {
@@ -183,14 +177,14 @@ class Samples:
             )
         return next(iter(fixed), None)
 
-    def _rows(self, name: str, start: int, count: int) -> HostArray:
+    def _read(self, name: str, start: int, count: int) -> HostArray:
         """In the input's dtype."""
-        given = self._arrays[name].rows(start, min(start + count, self.count))
+        given = self._arrays[name].read(start, min(start + count, self.count))
         dtype = self._specs[name].dtype
-        values, sound = npy.fitted(given, dtype)
-        sound &= np.isfinite(given)
-        if not sound.all():
-            where = np.unravel_index(np.argmin(sound), sound.shape)
+        values, valid = npy.convert(given, dtype)
+        valid &= np.isfinite(given)
+        if not valid.all():
+            where = np.unravel_index(np.argmin(valid), valid.shape)
             problem = f"does not fit {dtype}" if np.isfinite(given[where]) else "is not finite"
             raise InvalidArgumentError(
                 f"calibration sample {start + where[0]} of {name!r} holds {given[where]}, "
@@ -199,13 +193,13 @@ class Samples:
         return values
 
     def batches(self, size: int) -> Iterator[tuple[range, dict[str, HostArray]]]:
-        """The samples' numbers and the inputs. A short batch of a fixed size repeats its rows."""
+        """The samples' numbers and the inputs. A short batch of a fixed size repeats samples."""
         size = self.fixed_batch or size
         for start in range(0, self.count, size):
             feed = {}
             for name in self._arrays:
-                rows = self._rows(name, start, size)
-                if self.fixed_batch and len(rows) < size:
-                    rows = rows[np.arange(size) % len(rows)]
-                feed[name] = rows[0, ...] if name in self._whole else rows
+                batch = self._read(name, start, size)
+                if self.fixed_batch and len(batch) < size:
+                    batch = batch[np.arange(size) % len(batch)]
+                feed[name] = batch[0, ...] if name in self._whole else batch
             yield range(start, min(start + size, self.count)), feed

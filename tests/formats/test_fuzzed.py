@@ -124,9 +124,11 @@ def calibration(rng, folder):
 
 def shape(rng, folder):
     text = reworded(rng.choice(("x=2x3", "x=(2, 0, 3)", "x=")), rng)
-    with mock.patch.object(inputs, "_MADE_UP_LIMIT", SMALL):
+    with mock.patch.object(inputs, "_GENERATED_LIMIT", SMALL):
         for name, value in inputs._by_name("--shape", [text]).items():
-            inputs._made_up(name if name.isascii() else "y", TensorSpec(fc.float32, None), value)
+            inputs._generate_input(
+                name if name.isascii() else "y", TensorSpec(fc.float32, None), value
+            )
 
 
 def variables(rng, folder):

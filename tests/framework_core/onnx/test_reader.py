@@ -79,7 +79,7 @@ def test_weights_of_any_size_and_place_are_read(tmp_path_factory, count, dtype, 
 
 def test_large_weights_stay_out_of_the_parsed_model(tmp_path):
     onnx.save(holding(np.ones(10_000, "f4")), tmp_path / "model.onnx")
-    with reader.opened(tmp_path / "model.onnx") as (proto, _):
+    with reader.open_model(tmp_path / "model.onnx") as (proto, _):
         assert proto.ByteSize() < 1000
 
 
@@ -99,7 +99,7 @@ def test_a_file_that_is_written_during_the_load_is_refused(tmp_path, extra):
     onnx.save(weighted("() => (w) {}", w=(10_000,)), path)
 
     def read():
-        with reader.opened(path) as (proto, source):
+        with reader.open_model(path) as (proto, source):
             os.truncate(path, path.stat().st_size + extra)
             source.array(proto.graph.initializer[0])
 
@@ -202,7 +202,7 @@ def test_bad_external_data_is_explained(folder, entries, text):
 
 def test_a_file_cannot_be_read_over_and_over(folder):
     (folder / "big").write_bytes(bytes(2**20))
-    with reader.opened(external(folder, location="big")) as (proto, source):
+    with reader.open_model(external(folder, location="big")) as (proto, source):
         tensor = proto.graph.initializer[0]
         tensor.dims[:] = [2**18]
         for _ in range(256 + 8):
