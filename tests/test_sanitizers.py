@@ -3,7 +3,7 @@
 import platform
 
 import pytest
-from support import ROOT, SAMPLED, run, sample
+from support import ROOT, SAMPLED, run, sample, stress
 from support.environments import Environment
 
 from device_sdk.conformance import cases
@@ -17,10 +17,8 @@ def library(name):
     return run("cc", f"-print-file-name={name}").stdout.strip()
 
 
-@pytest.mark.heavy
-@pytest.mark.timeout(3000)
-@pytest.mark.parametrize("sanitizer", ["address,undefined"] if SAMPLED else SANITIZERS)
-def test_the_c_code_is_clean(tmp_path, sanitizer):
+def sanitized_python(tmp_path, sanitizer):
+    """Builds the project, and gives the start of a command that runs a module with it."""
     flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -O1 -g"
     environment = Environment(tmp_path / "venv")
     settings = (f"build-dir={tmp_path / 'build'}", "cmake.build-type=None", "install.strip=false")
@@ -44,19 +42,35 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     }
     # Older TSan runtimes cannot cope with the address randomisation of newer kernels.
     python = ("setarch", platform.machine(), "-R", "env", *(f"{k}={v}" for k, v in env.items()))
-    python = (*python, environment.python, "-P", "-m")
+    return (*python, environment.python, "-P", "-m")
+
+
+def assert_clean(tmp_path, outcomes):
+    reports = [path.read_text() for path in tmp_path.glob("report.*")]
+    # An impossible allocation, which the suite asks for, is logged as a warning.
+    assert [text for text in reports if "SUMMARY" in text or "runtime error" in text] == []
+    for outcome in outcomes:
+        assert outcome.returncode == 0, outcome.stdout[-5000:] + outcome.stderr[-2000:]
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("sanitizer", ["address,undefined"] if SAMPLED else SANITIZERS)
+def test_the_c_code_is_clean(tmp_path, sanitizer):
+    python = sanitized_python(tmp_path, sanitizer)
     files = ("allocator", "streams", "dispatch", "faults", "validation", "compiler")
     tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
     if not SAMPLED:
         tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
         tests += [ROOT / "tests" / "test_layout.py", ROOT / "tests" / "framework_core" / "autograd"]
         tests += [ROOT / "tests" / "plugins" / "custom_cpu" / "test_collectives.py"]
+    tests += [ROOT / "tests" / "runtime" / "test_failures.py", ROOT / "tests" / "test_stress.py"]
     tests += [ROOT / "tests" / "profiler" / "test_session.py"]
     framework = ROOT / "tests" / "framework_core"
     tests += [framework / "graph" / "test_static.py", framework / "bridges" / "test_shared.py"]
     # GCC 12's sanitizers do not hold their allocator's lock across a fork, as glibc does. A child
     # that is forked while another thread allocates hangs in it.
-    tests += ["-k", "not a_forked_child"]
+    tests += ["-k", "not a_forked_child and not opencl"]
     outcomes = [
         run(*python, "pytest", "-x", "-p", "no:cacheprovider", *tests, status=None, cwd=tmp_path)
     ]
@@ -65,9 +79,14 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
         options = ("--option", "devices=2", "--option", f"simd={simd}", *SAMPLE * SAMPLED)
         command = (*python, "device_sdk", "check", "custom_cpu", *options)
         outcomes.append(run(*command, status=None, cwd=tmp_path, timeout=2400))
+    assert_clean(tmp_path, outcomes)
 
-    reports = [path.read_text() for path in tmp_path.glob("report.*")]
-    # An impossible allocation, which the suite asks for, is logged as a warning.
-    assert [text for text in reports if "SUMMARY" in text or "runtime error" in text] == []
-    for outcome in outcomes:
-        assert outcome.returncode == 0, outcome.stdout[-5000:] + outcome.stderr[-2000:]
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3000)
+@pytest.mark.skipif(SAMPLED, reason="not in the sample")
+def test_eight_threads_on_one_model_have_no_race(tmp_path):
+    python = sanitized_python(tmp_path, "thread")
+    command = (*python, "support.stress", "custom_cpu", "10000", *stress.DOORS)
+    env = {"PYTHONPATH": ROOT / "tests"}
+    assert_clean(tmp_path, [run(*command, env=env, status=None, cwd=tmp_path, timeout=2400)])
