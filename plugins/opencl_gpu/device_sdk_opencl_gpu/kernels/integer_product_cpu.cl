@@ -3,11 +3,15 @@
 
 #define TERM_VECTORS (2 * DEPTH / WIDTH)
 
-/* For each pair, the sum of its two products. On x86, LLVM makes one instruction of this, but only
- * if the result is not added to directly: it would then take the two products apart. */
+/* For each pair, the sum of its two products. That is one instruction on x86, which not every LLVM
+ * finds by itself. */
 INLINE uint8 multiply_pairs(int8 a, int8 b) {
+#if defined(__clang__) && defined(__AVX2__)
+  return as_uint8(__builtin_ia32_pmaddwd256(as_short16(a), as_short16(b)));
+#else
   int16 products = convert_int16(as_short16(a)) * convert_int16(as_short16(b));
   return as_uint8(products.even + products.odd);
+#endif
 }
 
 INLINE int8 paired(short8 first, short8 second) {
