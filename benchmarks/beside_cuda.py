@@ -121,10 +121,12 @@ def matmul(size, device, peer):
             left @ right
         wait()
 
-    timings = race({
-        "opencl_gpu": lambda: turn(x, y, device.synchronize),
-        "PyTorch": lambda: turn(p, q, getattr(torch, peer).synchronize),
-    })  # fmt: skip
+    timings = race(
+        {
+            "opencl_gpu": lambda: turn(x, y, device.synchronize),
+            "PyTorch": lambda: turn(p, q, getattr(torch, peer).synchronize),
+        }
+    )
     for timing in timings.values():
         timing.rounds[:] = [seconds / calls for seconds in timing.rounds]
     report(f"float32 matmul of {size}", timings, rate_at_least=0.7 if peer == "cuda" else None)

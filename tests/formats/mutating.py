@@ -8,11 +8,10 @@ import zipfile
 from support.fuzzing import EDGES, damaged
 
 JUNK = (None, True, 0.5, float("nan"), 10**400, "", "x", "\0", "\ud800", [], {}, [[]], [1] * 99)
-_ODD_WORDS = (
-    *"()[]{},.=-?:;|\"'\\#~ \n\t", "...", "->", "\0", "\udcff", "\u00b2", "\u0663", "\ufeff", "inf",
-    "nan", "None", "True", "1e999", "0.5", "1j", "9" * 400, "9" * 5000, "0x" + "f" * 4000,
-    *map(str, EDGES),
-)  # fmt: skip
+_PUNCTUATION = (*"()[]{},.=-?:;|\"'\\#~ \n\t", "...", "->")
+_ODD_LITERALS = ("\0", "\udcff", "\u00b2", "\u0663", "\ufeff", "inf", "nan", "None", "True")
+_ODD_NUMBERS = ("1e999", "0.5", "1j", "9" * 400, "9" * 5000, "0x" + "f" * 4000, *map(str, EDGES))
+_ODD_WORDS = _PUNCTUATION + _ODD_LITERALS + _ODD_NUMBERS
 
 
 def _places(tree):
@@ -52,7 +51,7 @@ def reworded(text, rng, vocabulary=()):
                 run = "".join(words[at : at + rng.randint(1, 3)])[:40]
                 words[at] = run * rng.choice((2, 70, 1100, 30_000)) + words[at]
             case 3 | 4 | 5 if like := [i for i, word in enumerate(words) if word.isdecimal()]:
-                words[rng.choice(like)] = rng.choice(_ODD_WORDS[-len(EDGES) - 6 :])
+                words[rng.choice(like)] = rng.choice(_ODD_NUMBERS)
             case 6 if vocabulary and (like := [i for i, w in enumerate(words) if w in vocabulary]):
                 words[rng.choice(like)] = rng.choice(vocabulary)
             case _:

@@ -132,12 +132,18 @@ def shape(rng, folder):
 
 
 def variables(rng, folder):
-    name, text = rng.choice([
-        *[("OPTIONS", "threads=1,custom_cpu.threads=2, custom_cpu:0.threads=1")] * 2,
-        *[("OPTIONS", "custom_cpu.threads=1")] * 2,
-        ("DEVICE", "custom_cpu:0"), ("PLUGINS", "~absent/a.so:b.py"), ("FALLBACK", "allow"),
-        ("FORCE_HOST", "exp, dsdk.add,acme.swish"), ("VALIDATE", "1"), ("LOG", "debug"),
-    ])  # fmt: skip
+    name, text = rng.choice(
+        [
+            *[("OPTIONS", "threads=1,custom_cpu.threads=2, custom_cpu:0.threads=1")] * 2,
+            *[("OPTIONS", "custom_cpu.threads=1")] * 2,
+            ("DEVICE", "custom_cpu:0"),
+            ("PLUGINS", "~absent/a.so:b.py"),
+            ("FALLBACK", "allow"),
+            ("FORCE_HOST", "exp, dsdk.add,acme.swish"),
+            ("VALIDATE", "1"),
+            ("LOG", "debug"),
+        ]
+    )
     # A variable holds no NUL, and at most 128 KiB.
     value = os.fsdecode(encoded(reworded(text, rng)).replace(b"\0", b"")[: 1 << 17])
     registry = discovery.Registry()
@@ -163,12 +169,17 @@ def _library():
 
 
 OPS = (
-    ("x[..., k], w[n, k], bias[n]?, beta=1.0 -> out[..., n]",
-     "t = add(matmul(x, transpose(w, axes=(1, 0))), bias);multiply(t, sigmoid(multiply(t, beta)))"),
-    ('x[m, k], w[?, 4], parts=2, mode="a"|"b" -> out[m, k // 2], total[]: float32',
-     "chunk(x, parts=parts, index=1), sum(expand_dims(w, axis=0), axes=(0, 1, 2))"),
+    (
+        "x[..., k], w[n, k], bias[n]?, beta=1.0 -> out[..., n]",
+        "t = add(matmul(x, transpose(w, axes=(1, 0))), bias);"
+        "multiply(t, sigmoid(multiply(t, beta)))",
+    ),
+    (
+        'x[m, k], w[?, 4], parts=2, mode="a"|"b" -> out[m, k // 2], total[]: float32',
+        "chunk(x, parts=parts, index=1), sum(expand_dims(w, axis=0), axes=(0, 1, 2))",
+    ),
     ("x, w, axis=-1 -> out", "where(less(x, 0.5), softmax(x, axis=axis), add(w, pow(2, 3)))"),
-)  # fmt: skip
+)
 PATTERN = ("multiply(x, sigmoid(x))", "divide(x, add(1, exp(negative(x))))")
 
 
@@ -236,9 +247,17 @@ def tuning_result(rng, folder):
 
 #: How many seeds each gets in a whole run.
 TARGETS = {
-    checkpoint: 600, replay: 2000, configuration: 2000, array: 3000, calibration: 3000, shape: 2000,
-    variables: 1000, custom_op: 3000, cached_binary: 500, tuning_result: 500,
-}  # fmt: skip
+    checkpoint: 600,
+    replay: 2000,
+    configuration: 2000,
+    array: 3000,
+    calibration: 3000,
+    shape: 2000,
+    variables: 1000,
+    custom_op: 3000,
+    cached_binary: 500,
+    tuning_result: 500,
+}
 
 
 def any_reader(rng, folder):

@@ -28,10 +28,8 @@ from device_sdk import Error
 from support import ROOT, python
 
 #: Integers at which sizes, offsets and counts go wrong.
-EDGES = (
-    0, 1, -1, 2, -2, 3, 7, 64, 65, 127, 128, 255, 256, -129, 2**15, 2**16, 10**6, 2**31 - 1, 2**31,
-    -(2**31), 2**32, 2**40, 2**62, 2**63 - 1, -(2**63),
-)  # fmt: skip
+EDGES = (0, 1, -1, 2, -2, 3, 7, 64, 65, 127, 128, 255, 256, -129, 2**15, 2**16, 10**6)
+EDGES += (2**31 - 1, 2**31, -(2**31), 2**32, 2**40, 2**62, 2**63 - 1, -(2**63))
 _IDLE = 30  # a case may take so many times its CPU time by the clock, on a busy machine
 _TIMERS = {signal.SIGPROF: "ran out of time", signal.SIGALRM: "hung"}
 
@@ -72,9 +70,14 @@ def attempt(target, seeds, *, seconds=5, memory=2**30, env=None):
             job = [inspect.getfile(target), target.__name__, left, seconds, memory, folder]
             source = "import sys; sys.path.insert(0, sys.argv[1]); import support.fuzzing as f"
             done = python(
-                f"{source}; f._work()", ROOT / "tests", input=json.dumps(job), env=env,
-                status=None, timeout=None, errors="replace",
-            )  # fmt: skip
+                f"{source}; f._work()",
+                ROOT / "tests",
+                input=json.dumps(job),
+                env=env,
+                status=None,
+                timeout=None,
+                errors="replace",
+            )
             log = Path(folder, "log")
             assert log.exists(), done.stderr
             records = [json.loads(line) for line in log.read_text().splitlines()]

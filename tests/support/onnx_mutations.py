@@ -57,9 +57,14 @@ def _shapes():
         where = NonZero(y)
     }"""
     lists = {
-        "pads": [0, 0, 1, 0, 0, 0, 1, 2], "starts": [0, 1], "ends": [2, 4], "axes": [2, 3],
-        "repeats": [1, 1, 2, 1], "flat": [2, -1], "flat2": [2, 2],
-    }  # fmt: skip
+        "pads": [0, 0, 1, 0, 0, 0, 1, 2],
+        "starts": [0, 1],
+        "ends": [2, 4],
+        "axes": [2, 3],
+        "repeats": [1, 1, 2, 1],
+        "flat": [2, -1],
+        "flat2": [2, 2],
+    }
     lists = {name: np.int64(values) for name, values in lists.items()}
     return weighted(
         text, 23, scales=np.float32([1, 1, 2, 1]), w=(2, 2, 2, 2), square=(2, 2), **lists
@@ -102,10 +107,17 @@ def _quantized():
         z = Mul(wide, both)
     }"""
     model = weighted(
-        text, s=np.float32(0.1), zero=np.uint8(128), w=np.ones((2, 2, 3, 3), "i1"),
-        ws=np.float32([0.1, 0.2]), wz=np.int8([0, 0]), bias=np.int32([5, -5]),
-        m=np.ones((8, 3), "i1"), ms=np.float32([1, 2, 3]), mz=np.int8([0, 1, 0]),
-    )  # fmt: skip
+        text,
+        s=np.float32(0.1),
+        zero=np.uint8(128),
+        w=np.ones((2, 2, 3, 3), "i1"),
+        ws=np.float32([0.1, 0.2]),
+        wz=np.int8([0, 0]),
+        bias=np.int32([5, -5]),
+        m=np.ones((8, 3), "i1"),
+        ms=np.float32([1, 2, 3]),
+        mz=np.int8([0, 1, 0]),
+    )
     model.opset_import[1].domain = "com.microsoft"
     return model
 
@@ -148,10 +160,8 @@ def _edit(items, rng, new):
     values, at = list(items), rng.randrange(len(items) or 1)
     rest = values[:at], values[at + 1 :]
     replaced = [*rest[0], new, *rest[1]]
-    items[:] = rng.choice([
-        replaced, replaced, replaced, replaced, [*rest[0], *rest[1]], [*values, new], values[::-1],
-        [new] * len(values), [], [new] * 20,
-    ])  # fmt: skip
+    others = [*rest[0], *rest[1]], [*values, new], values[::-1], [new] * len(values), [], [new] * 20
+    items[:] = rng.choice([*[replaced] * 4, *others])
 
 
 def _attribute(model, rng):
@@ -280,9 +290,19 @@ def _structure(model, rng):
 
 
 _CHANGES = (
-    *[_attribute] * 4, *[_values] * 5, _header, _external, _declaration, _declaration, _opset,
-    _wiring, _wiring, _operator, _operator, _structure,
-)  # fmt: skip
+    *[_attribute] * 4,
+    *[_values] * 5,
+    _header,
+    _external,
+    _declaration,
+    _declaration,
+    _opset,
+    _wiring,
+    _wiring,
+    _operator,
+    _operator,
+    _structure,
+)
 
 
 def mutated(sound, rng):

@@ -26,9 +26,13 @@ LABELS = (POINTS[:, 0] > 0) + 2 * (POINTS[:, 1] + POINTS[:, 2] > 0)
 def network(seed):
     random.seed(seed)
     return nn.Sequential(
-        nn.Linear(6, 24), nn.Tanh(), nn.Linear(24, 24),
-        nn.LayerNorm(24), nn.ReLU(), nn.Linear(24, 4),
-    )  # fmt: skip
+        nn.Linear(6, 24),
+        nn.Tanh(),
+        nn.Linear(24, 24),
+        nn.LayerNorm(24),
+        nn.ReLU(),
+        nn.Linear(24, 4),
+    )
 
 
 def loader(ranks=1, rank=0):

@@ -149,10 +149,14 @@ def test_attention_matches(torch, form, device):
         keywords = {"mask": fc.asarray(normal(5, 5), device=device)}
         their_keywords = {"attn_mask": torch.tensor(normal(5, 5))}
     compare(
-        torch, ours, theirs, inputs, device,
+        torch,
+        ours,
+        theirs,
+        inputs,
+        device,
         lambda *x: ours(*x, **keywords),
         lambda *x: theirs(*(x * 3)[:3], **their_keywords)[0],
-    )  # fmt: skip
+    )
 
 
 def perceptrons(torch):

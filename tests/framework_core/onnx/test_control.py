@@ -68,15 +68,18 @@ FUNCTIONS = f"""(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) <float top = {
     ("text", "feeds"),
     [
         (BRANCHES, [{"x": x} for x in (X, -X, X[:1], X + 1)]),
-        (LOOP, [
-            {"x": X, "n": np.array(n), "limit": np.array(limit, np.float32)}
-            for n, limit in ((4, 1e9), (0, 1e9), (100, 50), (2**63 - 1, 0))
-        ]),
+        (
+            LOOP,
+            [
+                {"x": X, "n": np.array(n), "limit": np.array(limit, np.float32)}
+                for n, limit in ((4, 1e9), (0, 1e9), (100, 50), (2**63 - 1, 0))
+            ],
+        ),
         (SCAN, [{"x": X}, {"x": X + 1}]),
         (FUNCTIONS, [{"x": X}]),
     ],
     ids=["if", "loop", "scan", "functions"],
-)  # fmt: skip
+)
 def test_results_match_onnx_runtime_from_run_to_run(text, feeds, optimize):
     proto = parsed(text, 16)
     model = load(proto, optimize=optimize)

@@ -132,9 +132,16 @@ def cases(table, *quick):
 
 
 @pytest.mark.parametrize(
-    "name", cases(PROVEN, "a causal mask", "a slice that clamps later", "a concatenation",
-                  "a constant picked by an extent", "a table's first rows")
-)  # fmt: skip
+    "name",
+    cases(
+        PROVEN,
+        "a causal mask",
+        "a slice that clamps later",
+        "a concatenation",
+        "a constant picked by an extent",
+        "a table's first rows",
+    ),
+)
 def test_a_template_serves_new_lengths(name):
     assert served_rightly(PROVEN[name], [(2, n) for n in LENGTHS]) >= 6
 

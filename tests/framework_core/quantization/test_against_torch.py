@@ -60,9 +60,13 @@ def test_a_convolution_with_batch_norm_trains_and_folds_as_pytorchs_fused_module
     random.seed(0)
     ours = prepare(nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm(4)), momentum=0.1)
     weights = ao.FakeQuantize.with_args(
-        observer=ao.MovingAveragePerChannelMinMaxObserver, averaging_constant=1, quant_min=-127,
-        quant_max=127, dtype=torch.qint8, qscheme=torch.per_channel_symmetric,
-    )  # fmt: skip
+        observer=ao.MovingAveragePerChannelMinMaxObserver,
+        averaging_constant=1,
+        quant_min=-127,
+        quant_max=127,
+        dtype=torch.qint8,
+        qscheme=torch.per_channel_symmetric,
+    )
     fused = ConvBn2d(3, 4, 3, bias=False, qconfig=ao.QConfig(torch.nn.Identity, weights))
     theirs = torch.nn.Sequential(ao.FakeQuantize(averaging_constant=0.1), fused)
     gamma = np.float32([0.5, -2, 1, 3])

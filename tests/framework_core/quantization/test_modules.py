@@ -12,9 +12,13 @@ from framework_core.quantization import calibrate, convert, fake_quantize, prepa
 def cnn():
     random.seed(0)
     model = nn.Sequential(
-        nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm(4), nn.ReLU(),
-        nn.Conv2d(4, 4, 3, stride=2, groups=2, bias=False), nn.Flatten(), nn.Linear(16, 3),
-    )  # fmt: skip
+        nn.Conv2d(2, 4, 3, padding=1),
+        nn.BatchNorm(4),
+        nn.ReLU(),
+        nn.Conv2d(4, 4, 3, stride=2, groups=2, bias=False),
+        nn.Flatten(),
+        nn.Linear(16, 3),
+    )
     with fc.no_grad():
         model[1].weight[...] = fc.asarray(np.float32([1.5, -2, 0, 0.3]))
         model[1].bias[...] = fc.asarray(np.float32([0.1, 0.2, 0.3, -0.1]))
@@ -115,8 +119,10 @@ def test_layers_in_containers_shared_ones_and_named_pairs(x):
     assert converted.heads[0] is converted.heads[1]
     assert type(converted.attention.out_proj) is nn.Linear
     assert {name for name in converted.state_dict() if name.endswith("codes")} == {
-        "layers.conv.weight_codes", "heads.0.weight_codes", "heads.1.weight_codes",
-    }  # fmt: skip
+        "layers.conv.weight_codes",
+        "heads.0.weight_codes",
+        "heads.1.weight_codes",
+    }
     assert not any("running" in name for name in converted.state_dict())
     assert distance(converted(x), model.eval()(x).detach()) < 0.02
 

@@ -92,8 +92,10 @@ def test_the_report_names_the_layer_to_skip(quantize):
     model = weighted(
         """(float[n, 8] x) => (float[n, 8] y) {
             a = MatMul(x, first) b = MatMul(a, middle) y = MatMul(b, last) }""",
-        first=first, middle=middle, last=(8, 8),
-    )  # fmt: skip
+        first=first,
+        middle=middle,
+        last=(8, 8),
+    )
     _, report = quantize(model, ROWS, noise=2)
     _, culprit, after = report.layers.values()
     assert min(culprit.alone, culprit.effect, after.accumulated) > 0.3
@@ -176,8 +178,12 @@ def test_folding_changes_no_other_reader(quantize):
         """(float[n, 2, 6, 6] x) => (float[n, 3, 4, 4] y, float[n, 3, 4, 4] z) {
             a = Conv(x, w) b = Mul(a, factor) y = Add(shift, b)
             c = Conv(x, w) d = BatchNormalization(c, g, g, g, v) z = Add(c, d) }""",
-        w=(3, 2, 3, 3), factor=(3, 1, 1), shift=(1, 3, 1, 1), g=(3,), v=np.ones(3, np.float32),
-    )  # fmt: skip
+        w=(3, 2, 3, 3),
+        factor=(3, 1, 1),
+        shift=(1, 3, 1, 1),
+        g=(3,),
+        v=np.ones(3, np.float32),
+    )
     result, _ = quantize(model, IMAGES)
     assert [kinds(result).count(kind) for kind in ("Mul", "Add", "BatchNormalization")] == [0, 1, 1]
 
@@ -190,14 +196,19 @@ def test_folding_changes_no_other_reader(quantize):
         ("y = Gemm(x, w, b)", {"w": (8, 8), "b": ()}),
         ("y = Gemm <transB = 1> (x, w, x)", {"w": (8, 8)}),
         ("t = Transpose(x) y = Gemm <transA = 1> (t, w)", {"w": (8, 8)}),
-        ("a = Gemm(x, w) y = BatchNormalization(a, b, b, b, v)",
-         {"w": (8, 8), "b": (8,), "v": np.ones(8, np.float32)}),
+        (
+            "a = Gemm(x, w) y = BatchNormalization(a, b, b, b, v)",
+            {"w": (8, 8), "b": (8,), "v": np.ones(8, np.float32)},
+        ),
         ("a = MatMul(x, w) y = Clip(a, low)", {"w": (8, 8), "low": ()}),
         ("c = Cast <to = 1> (w) y = MatMul(x, c)", {"w": normal(8, 8).astype(np.float16)}),
-        ("s = Constant <value = int64[3] {-1, 2, 4}> () a = Reshape(x, s) "
-         "c = Conv <group = 2, pads = [1, 1]> (a, w) y = Flatten(c)", {"w": (2, 1, 3)}),
+        (
+            "s = Constant <value = int64[3] {-1, 2, 4}> () a = Reshape(x, s) "
+            "c = Conv <group = 2, pads = [1, 1]> (a, w) y = Flatten(c)",
+            {"w": (2, 1, 3)},
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_forms_of_a_layer(quantize, body, weights):
     model = weighted(f"(float[n, 8] x) => (float[n, 8] y) {{ {body} }}", **weights)
     assert len(quantize(model, ROWS)[1].layers) == 1
