@@ -7,7 +7,7 @@ from support import SAMPLED, manual
 from support.scaffolds import VendorEnvironment
 
 #: The sample keeps the steps that use the guide's own code, and leaves out blocks with these words.
-SLOW = re.compile("pip |--ops abi|coverage|exits with 1|--trace")
+SLOW = re.compile("pip |--device acme_npu|--ops abi|coverage|exits with 1|--trace")
 
 
 def is_shown(excerpt, printed):
