@@ -22,7 +22,7 @@ from device_sdk.runtime.transfer import from_host
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.02
-_PATIENCE = 0.03  # seconds for one call, past which a device gets no larger operands
+_SLOW_CALL = 0.03  # seconds for one call, past which a device gets no larger operands
 _SIDES = (64, 256, 1024, 4096)
 _COPIES = ("upload", "download", "copy on the device")
 
@@ -130,7 +130,7 @@ def _largest(
     with contextlib.suppress(OutOfMemoryError):
         for side in sides:
             measurement = at(side)
-            if measurement.seconds is None or measurement.seconds > _PATIENCE:
+            if measurement.seconds is None or measurement.seconds > _SLOW_CALL:
                 break
     device.empty_cache()
     return measurement

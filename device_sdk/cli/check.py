@@ -14,6 +14,12 @@ from device_sdk.cli.common import output_file, plugin_options
 from device_sdk.conformance import render, runner
 from device_sdk.conformance.config import LEVELS
 
+_FORMATS: dict[str, Callable[[conformance.Report], str]] = {
+    "json": lambda report: json.dumps(report.to_json(), indent=1) + "\n",
+    "junit": render.as_junit,
+    "html": lambda report: render.as_html(report.to_json()),
+}
+
 
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int, int], None]]:
@@ -60,14 +66,11 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
 @output_file("--json", "json_file", "Write the report as JSON.")
 @output_file("--junit", "junit_file", "Write the report as JUnit XML.")
 @output_file("--html", "html_file", "Write the report as one HTML page.")
-def check(
-    target: str, ops: str, config: Path | None, json_file: Path | None, junit_file: Path | None,
-    html_file: Path | None, **arguments: Any,
-) -> None:  # fmt: skip
+def check(target: str, ops: str, config: Path | None, **arguments: Any) -> None:
     """Certify a plugin. TARGET is its name, a device, or the path of a library or a .py file."""
     if config is None and Path("conformance.toml").exists():
         config = Path("conformance.toml")
-    written = {"--json": json_file, "--junit": junit_file, "--html": html_file}
+    written = {f"--{kind}": arguments.pop(f"{kind}_file") for kind in _FORMATS}
     files.check_outputs(written, filter(None, (config, arguments["replay"])))
     files.check_outputs(
         written, runner.files_of(target, arguments["options"], arguments["timeout"])
@@ -77,12 +80,8 @@ def check(
         report = conformance.check(
             target, ops=groups, config=config, progress=progress, **arguments
         )
-    document = report.to_json()
-    if json_file:
-        files.write_text(json_file, json.dumps(document, indent=1) + "\n")
-    if junit_file:
-        files.write_text(junit_file, render.as_junit(report))
-    if html_file:
-        files.write_text(html_file, render.as_html(document))
-    click.echo(render.as_text(document))
+    for path, text_of in zip(written.values(), _FORMATS.values(), strict=True):
+        if path:
+            files.write_text(path, text_of(report))
+    click.echo(render.as_text(report.to_json()))
     sys.exit(0 if report.ok else 1)

@@ -6,14 +6,14 @@ import textwrap
 
 import click
 
-from device_sdk.runtime.probe import survey
+from device_sdk.runtime.probe import probe_plugins
 
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_plugins(as_json: bool) -> None:
     """Show the plugins and their devices, or why one has none."""
-    plugins = survey()
+    plugins = probe_plugins()
     if as_json:
         document = {"schema": 1, "plugins": [dataclasses.asdict(plugin) for plugin in plugins]}
         click.echo(json.dumps(document, indent=2))

@@ -23,7 +23,7 @@ from device_sdk.runtime.device import Device
 
 _NO_VALUE = 2**32 - 1
 #: Seconds after which a compilation that is still going on gets a progress bar.
-PATIENCE = 0.5
+PROGRESS_DELAY = 0.5
 
 # An executable lives as long as a program uses it. Equal layers of a model share one.
 _executables: weakref.WeakValueDictionary[Any, Executable] = weakref.WeakValueDictionary()
@@ -49,7 +49,7 @@ class Records(NamedTuple):
 
 
 def records_of(device: Device, partition: Partition) -> Records:
-    view = partition.memory.view
+    view = partition.aliases.view
     given = {key: number for number, key in enumerate(partition.inputs)}
     made: dict[int, tuple[int, Value]] = {}  # by slot
     count = len(given)
@@ -87,15 +87,7 @@ def compile_partition(
     `constants` has the slots that will hold the same frozen array at every launch.
     """
     inputs = list(partition.inputs.values())
-    origin = partition.nodes[-1].origin
-    step = Step(
-        print,
-        inputs,
-        list(partition.outputs.values()),
-        origin=origin,
-        is_launch=True,
-        nodes=tuple(partition.nodes),
-    )
+    step = partition.as_step()
     records = records_of(device, partition)
     fixed = [
         (constants[x.slot], x) if x.slot in constants and x.layout.size else None for x in inputs
@@ -194,12 +186,12 @@ def run(compilation: Compilation, title: str) -> str | None:
     thread = threading.Thread(target=work, name="device-sdk compiler", daemon=True)
     try:
         thread.start()
-        if not _ends(outcome, PATIENCE):
+        if not _ends(outcome, PROGRESS_DELAY):
             _show_progress(compilation, outcome, title)
     except BaseException:
         compilation.cancel()
         if thread.ident is not None:
-            _ends(outcome, PATIENCE)  # a compiler that cannot stop finishes on its own
+            _ends(outcome, PROGRESS_DELAY)  # a compiler that cannot stop finishes on its own
         raise
     return outcome.result()
 

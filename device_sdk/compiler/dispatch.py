@@ -1,10 +1,9 @@
 """The eager entry to the catalogue's ops, and the cache of their programs."""
 
 import enum
-import functools
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Array, Layout, Op, Program, current_tracer
 from device_sdk.compiler import planner
+from device_sdk.compiler.steps import Keywords
 from device_sdk.errors import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.discovery import get_device
@@ -44,17 +44,21 @@ def clear_cache() -> None:
     _programs.clear()
 
 
-def _plan(
-    name: str, key: bytes, device: Device, operands: Sequence[Any], outs: Sequence[Array],
-    keywords: dict[str, Any],
-) -> Program:  # fmt: skip
-    keywords = {k: value for k, value in keywords.items() if k not in ("out", "device")}
-    op = device._plugin.op(name)
-    program = _programs[key] = planner.plan(op, device, operands, outs, keywords).program
-    _order.append(key)
-    if len(_order) > CACHE_SIZE:
-        _programs.pop(_order.popleft(), None)
-    return program
+def _planner(name: str) -> Callable[..., Program]:
+    """What an op calls when the cache has no program for its key."""
+
+    def plan(
+        key: bytes, device: Device, operands: Sequence[Any], outs: Sequence[Array], given: Keywords
+    ) -> Program:
+        keywords = {k: value for k, value in given.items() if k not in ("out", "device")}
+        op = device._plugin.op(name)
+        program = _programs[key] = planner.plan(op, device, operands, outs, keywords).program
+        _order.append(key)
+        if len(_order) > CACHE_SIZE:
+            _programs.pop(_order.popleft(), None)
+        return program
+
+    return plan
 
 
 def _plain_scalar(value: Any) -> Any:
@@ -109,8 +113,8 @@ def _normalize(op: Op, operands: Sequence[Any], keywords: dict[str, Any]) -> Any
 
 def make_op(name: str, result_type: type[Array] = Array, mode: Mode = Mode.FUNCTION) -> Op:
     """`op(*operands, out=None, device=None, **keywords)`, whose results are `result_type`."""
-    number, plan = _numbers.setdefault(name, next(_next_number)), functools.partial(_plan, name)
-    return Op(name, number, result_type, mode, _programs, plan, _normalize)
+    number = _numbers.setdefault(name, next(_next_number))
+    return Op(name, number, result_type, mode, _programs, _planner(name), _normalize)
 
 
 def trim(values: Array, count: Array) -> Any:

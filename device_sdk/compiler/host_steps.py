@@ -54,13 +54,10 @@ class Reference:
     fallback: Fallback
 
     def __call__(self, *operands: Any) -> None:
-        from device_sdk.profiler.spans import fallback_span  # kept out of a start with no fallback
-
         op, signature = self.op, self.signature
         outputs = operands[len(op.inputs) :]
         device = outputs[0].device
-        self.fallback.occur(device)
-        with fallback_span(device, op.name):
+        with self.fallback.running(device):
             inputs = [fetch(x, view) for x, view in zip(operands, signature.inputs, strict=False)]
             for spec, values in zip(op.inputs, inputs, strict=True):
                 if spec.indexes and values is not None:

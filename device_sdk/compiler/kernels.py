@@ -4,15 +4,16 @@ import enum
 import functools
 import struct
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from device_sdk import status
 from device_sdk._native import Executable, Layout
+from device_sdk.compiler.steps import KernelCall
 from device_sdk.ops.definition import AttributeValue, OpDef
 from device_sdk.ops.values import Value
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.plugin import Compiler, Kernel
+from device_sdk.runtime.tables import Compiler, Kernel
 
 
 class Accepts(enum.IntEnum):
@@ -75,48 +76,52 @@ def quoted(reason: str) -> str:
     return f'"{reason}"' if reason else "it declined without a reason"
 
 
-def _described(device: Device, values: Sequence[Value | None]) -> tuple[Any, ...] | None:
+class _Request(NamedTuple):
+    """A call as the plugin is told of it."""
+
+    input_count: int
+    operands: tuple[Any, ...]
+    attributes: tuple[Any, ...]
+    bits: str  # the attributes' repr, by which a cache tells 0.0 from -0.0
+
+    def executable(self, label: int) -> Executable:
+        return Executable(label, self.input_count, self.operands, self.attributes)
+
+
+def _request(device: Device, call: KernelCall) -> _Request | None:
+    """None if the device's indices are too narrow."""
+    values = (*call.inputs, *call.outputs)
     if device.info.index_bits < 64 and any(v and _needs_wide_indices(v) for v in values):
         return None
-    return tuple(v and operand(device, v) for v in values)
+    operands = tuple(v and operand(device, v) for v in values)
+    typed = typed_attributes(call.op, call.signature.attributes)
+    return _Request(len(call.inputs), operands, typed, repr(typed))
 
 
-def prepare(
-    device: Device, kernel: Kernel, op: OpDef, inputs: Sequence[Value | None],
-    outputs: Sequence[Value], attributes: Mapping[str, AttributeValue],
-) -> Executable | str:  # fmt: skip
+def prepare(device: Device, kernel: Kernel, call: KernelCall) -> Executable | str:
     """The executable for this call, or the reason why there is none."""
-    if (operands := _described(device, (*inputs, *outputs))) is None:
+    if (request := _request(device, call)) is None:
         return _NARROW
-    typed = typed_attributes(op, attributes)
-    key = (device, kernel.position, operands, repr(typed))  # repr tells 0.0 from -0.0
+    key = (device, kernel.position, request.operands, request.bits)
     executable = _executables.get(key)
     if executable is None:
-        executable = Executable(status.label_of(op.name), len(inputs), operands, typed)
+        executable = request.executable(status.label_of(call.op.name))
         if (reason := executable.prepare(device, kernel.position)) is not None:
             return quoted(reason)
-        executable.checks_indices = checks_indices(kernel, op)
+        executable.checks_indices = checks_indices(kernel, call.op)
         _executables[key] = executable
     return executable
 
 
-def claim(
-    device: Device, op: OpDef, inputs: Sequence[Value | None], outputs: Sequence[Value],
-    attributes: Mapping[str, AttributeValue],
-) -> int | str:  # fmt: skip
+def claim(device: Device, call: KernelCall) -> int | str:
     """The group in which the compiler wants this call, or the reason why it does not."""
-    if (operands := _described(device, (*inputs, *outputs))) is None:
-        return _NARROW
-    typed = typed_attributes(op, attributes)
-    return _claim(device, op.qualified_name, op.version, len(inputs), operands, typed, repr(typed))
+    request = _request(device, call)
+    return _claim(device, call.op.qualified_name, call.op.version, request) if request else _NARROW
 
 
 @functools.lru_cache(maxsize=4096)
-def _claim(
-    device: Device, op: str, version: int, input_count: int, operands: tuple[Any, ...],
-    attributes: tuple[Any, ...], bits: str,
-) -> int | str:  # fmt: skip
-    answer = Executable(0, input_count, operands, attributes).claim(device, op, version)
+def _claim(device: Device, op: str, version: int, request: _Request) -> int | str:
+    answer = request.executable(0).claim(device, op, version)
     return quoted(answer) if isinstance(answer, str) else answer
 
 

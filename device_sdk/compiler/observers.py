@@ -6,13 +6,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from device_sdk._native import Executable, Program
-from device_sdk.compiler.steps import Placement, Step
+from device_sdk.compiler.steps import Selection, Step
 from device_sdk.runtime.device import Device
 
 
 class Observer(Protocol):
+    def _observes(self, device: Device) -> bool: ...
+
     def _observe(
-        self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
+        self, device: Device, steps: Sequence[Step], selections: Sequence[Selection]
     ) -> list[Step]:
         """The steps that are to run in place of a program's own."""
 

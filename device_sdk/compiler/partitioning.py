@@ -13,14 +13,14 @@ from device_sdk._native import Layout
 from device_sdk.compiler.kernels import Accepts
 from device_sdk.compiler.steps import Claim, Step
 from device_sdk.ops.values import IDENTICAL, Value
-from device_sdk.runtime.plugin import Compiler
+from device_sdk.runtime.tables import Compiler
 
 #: Identifies the elements of a view: a slot, a cell, a byte offset and a layout.
 View: TypeAlias = tuple[int, int, int, Layout]
 _OVERLAPPING, _EFFECTS = -2, -3  # stand for slots
 
 
-class Memory:
+class Aliases:
     """Which of a program's slots are the same memory."""
 
     def __init__(
@@ -45,8 +45,8 @@ class Memory:
 
 
 class Partition:
-    def __init__(self, group: int, memory: Memory) -> None:
-        self.group, self.memory = group, memory
+    def __init__(self, group: int, aliases: Aliases) -> None:
+        self.group, self.aliases = group, aliases
         self.nodes: list[Step] = []
         self.inputs: dict[View, Value] = {}
         self.outputs: dict[View, Value] = {}  # what is written, and still wanted elsewhere
@@ -55,22 +55,22 @@ class Partition:
 
     def maker_of(self, value: Value) -> Value | None:
         """The output of a node that `value` shows."""
-        written = () if value.is_scalar else self.written.get(self.memory.storage(value), ())
+        written = () if value.is_scalar else self.written.get(self.aliases.storage(value), ())
         return next(
-            (x for x in written if self.memory.view(x)[0] == self.memory.view(value)[0]), None
+            (x for x in written if self.aliases.view(x)[0] == self.aliases.view(value)[0]), None
         )
 
     def admits(self, step: Step, compiler: Compiler) -> bool:
-        view, storage = self.memory.view, self.memory.storage
+        view, storage = self.aliases.view, self.aliases.storage
         fresh = set()
         for x in filter(None, step.inputs):
             if x.is_scalar or storage(x) not in self.written:
                 fresh.add(view(x))
             elif not (maker := self.maker_of(x)) or not (
-                view(maker) == view(x) or (compiler.takes_views and self.memory.is_whole(maker))
+                view(maker) == view(x) or (compiler.takes_views and self.aliases.is_whole(maker))
             ):
                 return False
-        if any(place in self.written for place in self.memory.writes(step)):
+        if any(key in self.written for key in self.aliases.writes(step)):
             return False
         for x in step.outputs:
             earlier = self.read.get(storage(x))
@@ -81,22 +81,28 @@ class Partition:
         return len(self.nodes) != compiler.max_nodes and not 0 < compiler.max_operands < count
 
     def add(self, step: Step) -> None:
-        view, storage = self.memory.view, self.memory.storage
+        view, storage = self.aliases.view, self.aliases.storage
         for x in filter(None, step.inputs):
             if not self.maker_of(x):
                 self.inputs.setdefault(view(x), x)
                 if not x.is_scalar:
                     self.read[storage(x)].add(view(x))
-        for place in self.memory.writes(step):
-            self.written.setdefault(place, [])
+        for key in self.aliases.writes(step):
+            self.written.setdefault(key, [])
         for x in step.outputs:
             self.written[storage(x)].append(x)
             self.outputs[view(x)] = x
         self.nodes.append(step)
 
+    def as_step(self) -> Step:
+        """One launch of it all, whose action is still to be compiled."""
+        operands = [*self.inputs.values()], [*self.outputs.values()]
+        origin, nodes = self.nodes[-1].origin, tuple(self.nodes)
+        return Step(Claim(self.group), *operands, origin=origin, is_launch=True, nodes=nodes)
 
-def gather(
-    steps: Sequence[Step], compiler: Compiler, memory: Memory, kept: Container[int]
+
+def find_partitions(
+    steps: Sequence[Step], compiler: Compiler, aliases: Aliases, kept: Container[int]
 ) -> Iterator[Step | Partition]:
     """The steps in a valid order. `kept` has the slots that are wanted after the last one."""
     uses = Counter(x.slot for step in steps for x in step.inputs if x)
@@ -106,34 +112,34 @@ def gather(
 
     def closed(partition: Partition) -> Partition:
         del groups[partition.group]
-        for place in partition.written:
-            del writer[place]
-        for place in partition.read:
-            readers[place].pop(partition, None)
+        for key in partition.written:
+            del writer[key]
+        for key in partition.read:
+            readers[key].pop(partition, None)
         return partition
 
     for step in steps:
-        reads, writes = memory.reads(step), memory.writes(step)
+        reads, writes = aliases.reads(step), aliases.writes(step)
         own = groups.get(step.action.group) if isinstance(step.action, Claim) else None
         if own and not own.admits(step, compiler):
             yield closed(own)
             own = None
-        blocking = [writer[place] for place in (*reads, *writes) if place in writer]
-        blocking += [partition for place in writes for partition in readers.get(place, ())]
+        blocking = [writer[key] for key in (*reads, *writes) if key in writer]
+        blocking += [partition for key in writes for partition in readers.get(key, ())]
         yield from (closed(other) for other in dict.fromkeys(blocking) if other is not own)
         uses.subtract(x.slot for x in step.inputs if x)
         if not isinstance(step.action, Claim):
             yield step
             continue
         if own is None:
-            own = groups[step.action.group] = Partition(step.action.group, memory)
+            own = groups[step.action.group] = Partition(step.action.group, aliases)
         own.add(step)
         writer.update(dict.fromkeys(writes, own))
-        for place in reads:
-            if place in own.read:
-                readers[place][own] = None
+        for key in reads:
+            if key in own.read:
+                readers[key][own] = None
         for x in filter(None, step.values):
             maker = own.maker_of(x)
             if maker and not uses[x.slot] and x.slot not in kept and _EFFECTS not in writes:
-                own.outputs.pop(memory.view(maker), None)
+                own.outputs.pop(aliases.view(maker), None)
     yield from groups.values()

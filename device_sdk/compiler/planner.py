@@ -1,20 +1,18 @@
 """Plans ops as a program: one call for the eager path, or all those of a captured graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from device_sdk._native import Array, Layout, Program
 from device_sdk.compiler import memory_planning, observers, partitioning, validation
-from device_sdk.compiler.selection import Parts, Placer
-from device_sdk.compiler.steps import Call, Claim, Plan, Route, Step
+from device_sdk.compiler.selection import OpNamespace, Selector
+from device_sdk.compiler.steps import Claim, KernelCall, Keywords, Plan, Route, Step
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
-from device_sdk.runtime.plugin import Compiler
-
-__all__ = ["Builder", "Plan", "plan", "primitives_of"]
+from device_sdk.runtime.tables import Compiler
 
 
 def _argument(position: int, operand: Any) -> Any:
@@ -27,7 +25,7 @@ def _nothing(*operands: Any) -> None:
     """A step that only makes the host allocate its operands."""
 
 
-class Builder(Placer):
+class Builder(Selector):
     """A program for arguments like these: arrays, Python scalars and None.
 
     If `captured`, the plugin's compiler comes before its kernels, temporaries share buffers, and
@@ -36,9 +34,13 @@ class Builder(Placer):
     """
 
     def __init__(
-        self, device: Device, arguments: Sequence[Any], *, captured: bool = False,
+        self,
+        device: Device,
+        arguments: Sequence[Any],
+        *,
+        captured: bool = False,
         varying: Collection[int] = (),
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(device, len(arguments), compiler_first=captured)
         self.captured = captured
         self.arguments = [_argument(position, x) for position, x in enumerate(arguments)]
@@ -67,7 +69,8 @@ class Builder(Placer):
         if self.validate:
             final = [validation.guarded(self.device, s) if s.is_launch else s for s in final]
         for observer in observers.active:
-            final = observer._observe(self.device, final, self.placements)
+            if observer._observes(self.device):
+                final = observer._observe(self.device, final, self.selections)
 
         ready, sizes = Step(_nothing, (), results), self.temporaries
         if self.captured:
@@ -85,9 +88,9 @@ class Builder(Placer):
         return Plan(program, self.route, steps, self._kept)
 
     def _partitioned(self, steps: Sequence[Step], compiler: Compiler, kept: set[int]) -> list[Step]:
-        memory = partitioning.Memory(self.overlaps, self.is_whole)
+        aliases = partitioning.Aliases(self.overlaps, self.is_whole)
         result: list[Step] = []
-        for item in partitioning.gather(steps, compiler, memory, kept):
+        for item in partitioning.find_partitions(steps, compiler, aliases, kept):
             if isinstance(item, Step):
                 result.append(item)
             elif item.outputs:
@@ -98,7 +101,7 @@ class Builder(Placer):
         from device_sdk.compiler import compilation, constants  # which few eager programs need
 
         first, *others = partition.nodes
-        if self.captured and not others and (steps := self.again(first)):
+        if self.captured and not others and (steps := self.reselect(first)):
             return steps
         compiled = compilation.compile_partition(self.device, partition, self._constants)
         if isinstance(compiled, Step):
@@ -106,7 +109,7 @@ class Builder(Placer):
             self._kept += [constants.constant_of(x) for x in fixed if x is not None]
             return [compiled]
         if not others:
-            return self.again(first, refusal=compiled)
+            return self.reselect(first, refusal=compiled)
         smaller = compiler._replace(max_nodes=len(partition.nodes) // 2)
         return self._partitioned(
             partition.nodes, smaller, {x.slot for x in partition.outputs.values()}
@@ -114,9 +117,8 @@ class Builder(Placer):
 
 
 def plan(
-    op: OpDef, device: Device, operands: Sequence[Any], outs: Sequence[Array],
-    keywords: Mapping[str, Any],
-) -> Plan:  # fmt: skip
+    op: OpDef, device: Device, operands: Sequence[Any], outs: Sequence[Array], keywords: Keywords
+) -> Plan:
     """The program takes the operands and then `outs`. Without `outs` it returns the results."""
     arguments = (*operands, *outs)
     builder = Builder(device, arguments)
@@ -131,7 +133,7 @@ def plan(
     return builder.finish(() if outs else results)
 
 
-class _PartsRecorder(Placer):
+class _PrimitiveRecorder(Selector):
     def __init__(self, argument_count: int) -> None:
         super().__init__(cast(Device, None), argument_count)
         self.primitives: set[str] = set()
@@ -139,17 +141,17 @@ class _PartsRecorder(Placer):
     def op(self, name: str) -> OpDef:
         return CATALOGUE[name]
 
-    def place(self, call: Call) -> Route:
+    def select(self, call: KernelCall) -> Route:
         if call.op.decomposition is None:
             self.primitives.add(call.op.name)
         else:
-            call.op.decomposition(Parts(self), *call.inputs, **call.signature.attributes)
+            call.op.decomposition(OpNamespace(self), *call.inputs, **call.signature.attributes)
         return "decomposition"
 
 
-def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> set[str]:
+def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Keywords) -> set[str]:
     """The primitives that a call on these NumPy arrays decomposes into."""
-    recorder = _PartsRecorder(len(operands))
+    recorder = _PrimitiveRecorder(len(operands))
     values = [
         x if x is None else Value(Layout(x.dtype, x.shape), i) for i, x in enumerate(operands)
     ]

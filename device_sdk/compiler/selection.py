@@ -6,8 +6,8 @@ call is replayed from C however it was planned.
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.compiler import host_steps, kernels
 from device_sdk.compiler.kernels import Accepts
-from device_sdk.compiler.steps import Call, Claim, Placement, Route, Step
+from device_sdk.compiler.steps import Claim, KernelCall, Keywords, Route, Selection, Step
 from device_sdk.dtypes import DType
 from device_sdk.errors import DTypeError, InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
@@ -23,8 +23,11 @@ from device_sdk.ops.definition import OpDef, Operand, Signature
 from device_sdk.ops.values import IDENTICAL, OVERLAPPING, Scalar, Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.fallback import Fallback
-from device_sdk.runtime.plugin import Compiler, Kernel
+from device_sdk.runtime.tables import Compiler, Kernel
 
+#: A Python number is a constant of the program, and None is an absent operand.
+Argument: TypeAlias = Value | Scalar | complex | None
+Outs: TypeAlias = Sequence[Value]
 _COPY, _CAST = CATALOGUE["copy"], CATALOGUE["cast"]
 _ANY_LAYOUT = Accepts.STRIDES | Accepts.NEGATIVE_STRIDES | Accepts.OFFSETS | Accepts.SCALARS
 
@@ -43,24 +46,24 @@ def forced_ops() -> frozenset[str]:
     return _parse_forced(os.environ.get("DEVICE_SDK_FORCE_HOST", ""))
 
 
-class Parts:
+class OpNamespace:
     """The ops as a decomposition calls them."""
 
-    def __init__(self, placer: "Placer") -> None:
-        self._placer = placer
+    def __init__(self, selector: "Selector") -> None:
+        self._selector = selector
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any, out: Value | None = None, **keywords: Any) -> Any:
-            given = [x if isinstance(x, Value | None) else Scalar(type(x), -1, x) for x in operands]
-            results = self._placer.emit(
-                self._placer.op(name), given, keywords, [out] if out else ()
-            )
+            op = self._selector.op(name)
+            results = self._selector.emit(op, operands, keywords, [out] if out else ())
             return results[0] if len(results) == 1 else tuple(results)
 
         return call
 
 
-class Placer:
+class Selector:
+    """Turns ops into steps, and remembers the route that it selected for each."""
+
     def __init__(
         self, device: Device, argument_count: int, *, compiler_first: bool = False
     ) -> None:
@@ -73,16 +76,16 @@ class Placer:
         self.temporaries: list[int] = []
         self.scalars: list[tuple[int, DType, Any]] = []
         self.steps: list[Step] = []
-        self.placements: list[Placement] = []  # of the caller's ops, not of their parts
+        self.selections: list[Selection] = []  # of the caller's ops, not of their parts
         self.origin = ""  # which the caller sets
         self._last = -1
-        self._serving = -1  # the placement that is being worked out
+        self._current = -1  # the selection that is being worked out
         self._refusal = ""  # why the compiler, having claimed a node, did not compile it
 
     @property
     def route(self) -> Route:
         """Of the last op. The casts of its operands come before it, and a copy to `outs` after."""
-        return self.placements[self._last].route if self.placements else "trivial"
+        return self.selections[self._last].route if self.selections else "trivial"
 
     def op(self, name: str) -> OpDef:
         return self.device._plugin.op(name)
@@ -105,7 +108,7 @@ class Placer:
     def copy(self, source: Value, target: Value | None = None) -> Value:
         target = target or self.temporary(source.layout)
         signature = Signature([source.layout], [target.layout])
-        self.place(Call(_COPY, signature, [source], [target]))
+        self.select(KernelCall(_COPY, signature, [source], [target]))
         return target
 
     def in_memory(self, scalar: Value) -> Value:
@@ -115,9 +118,12 @@ class Placer:
     # The caller's operands become a kernel's.
 
     def emit(
-        self, op: OpDef, operands: Sequence[Value | Scalar | None], keywords: Mapping[str, Any],
-        outs: Sequence[Value] = (),
-    ) -> list[Value]:  # fmt: skip
+        self, op: OpDef, arguments: Sequence[Argument], keywords: Keywords, outs: Outs = ()
+    ) -> list[Value]:
+        """Adds one of the caller's ops. Without `outs` its results are new temporaries."""
+        operands = [
+            x if isinstance(x, Value | Scalar | None) else Scalar(type(x), -1, x) for x in arguments
+        ]
         has_float64 = self.device is None or self.device.info.has_float64
         signature = op.signature([_described(x) for x in operands], keywords, has_float64)
         converted = [self._convert(x, signature, i) for i, x in enumerate(operands)]
@@ -134,8 +140,8 @@ class Placer:
 
         if op is _CAST and signature.inputs[0] and signature.inputs[0].dtype == outputs[0].dtype:
             op = _COPY
-        self.place(Call(op, signature, inputs, outputs))
-        self._last = len(self.placements) - 1
+        self.select(KernelCall(op, signature, inputs, outputs))
+        self._last = len(self.selections) - 1
         for output, out in zip(outputs, outs, strict=False):
             if output.slot != out.slot:
                 self.copy(output.reshape(out.shape), out)
@@ -156,34 +162,34 @@ class Placer:
 
     # A call becomes steps.
 
-    def place(self, call: Call) -> Route:
-        if self._serving >= 0:
-            return self._place(call)[0]
-        self._serving = len(self.placements)
-        self.placements.append(Placement(call, *self._place(call)))
-        self._serving = -1
-        return self.placements[-1].route
+    def select(self, call: KernelCall) -> Route:
+        if self._current >= 0:
+            return self._select(call)[0]
+        self._current = len(self.selections)
+        self.selections.append(Selection(call, *self._select(call)))
+        self._current = -1
+        return self.selections[-1].route
 
-    def again(self, claimed: Step, refusal: str = "") -> list[Step]:
+    def reselect(self, claimed: Step, refusal: str = "") -> list[Step]:
         """Other steps for a claimed one: any after a `refusal`, else only those of a kernel."""
         outer, self.steps, self.origin = (self.steps, self.compiler), [], claimed.origin
-        self.compiler, self._refusal, self._serving = None, refusal, claimed.placement
+        self.compiler, self._refusal, self._current = None, refusal, claimed.selection
         if refusal:
-            route, reason = self._place(claimed.call)
-            whole = self.placements[claimed.placement]
+            route, reason = self._select(claimed.call)
+            whole = self.selections[claimed.selection]
             if whole.call.op is claimed.op or route == "host":
-                self.placements[claimed.placement] = Placement(whole.call, route, reason)
+                self.selections[claimed.selection] = Selection(whole.call, route, reason)
         else:
             self._by_plugin(claimed.call)
         steps, (self.steps, self.compiler) = self.steps, outer
-        self._refusal, self._serving = "", -1
+        self._refusal, self._current = "", -1
         return steps
 
-    def _add(self, action: Any, *operands: Any, **fields: Any) -> None:
-        step = Step(action, *operands, **fields)
-        self.steps.append(step._replace(origin=self.origin, placement=self._serving))
+    def _add(self, action: Any, call: KernelCall, **fields: Any) -> None:
+        step = Step(action, call.inputs, call.outputs, call.op, call.signature.attributes, **fields)
+        self.steps.append(step._replace(origin=self.origin, selection=self._current))
 
-    def _takers(self, op: OpDef) -> list[Kernel | Compiler]:
+    def _candidates(self, op: OpDef) -> list[Kernel | Compiler]:
         own = self.device._plugin.kernels.get((op.qualified_name, op.version), [])
         if not (compiler := self.compiler):
             return [*own]
@@ -191,28 +197,28 @@ class Placer:
             compiler = compiler._replace(accepts=compiler.accepts | _ANY_LAYOUT, alignment=0)
         return [compiler, *own] if self.compiler_first else [*own, compiler]
 
-    def _by_plugin(self, call: Call) -> tuple[Route | None, list[str], list[Step]]:
+    def _by_plugin(self, call: KernelCall) -> tuple[Route | None, list[str], list[Step]]:
         """The route if the plugin takes the call, its reasons, and steps that need the host."""
         start = len(self.steps)
         reasons = [self._refusal] if self._refusal else []
         through_host: list[Step] = []  # a kernel whose operands are adapted in host memory
-        takers = self._takers(call.op)
-        for taker in takers:
-            reason = self._launch(taker, call)
+        candidates = self._candidates(call.op)
+        for candidate in candidates:
+            reason = self._launch(candidate, call)
             if not reason and not self._missing(start):
-                if isinstance(taker, Compiler):
+                if isinstance(candidate, Compiler):
                     return "graph", [], []
                 launches = sum(bool(step.outputs) for step in self.steps[start:])
                 return "kernel" if launches <= 1 else "adapted", [], []
             # Where there are kernels too, the compiler's reason is mostly that it is not for this.
-            if reason and not (isinstance(taker, Compiler) and self.device._plugin.kernels):
+            if reason and not (isinstance(candidate, Compiler) and self.device._plugin.kernels):
                 reasons.append(reason)
             elif not reason and not through_host:
                 through_host = self.steps[start:]
             del self.steps[start:]
         return None, reasons, through_host
 
-    def _place(self, call: Call) -> tuple[Route, str]:
+    def _select(self, call: KernelCall) -> tuple[Route, str]:
         op = call.op
         if not (op.side_effects or any(output.layout.size for output in call.outputs)):
             return "trivial", ""
@@ -228,7 +234,7 @@ class Placer:
         missing: tuple[str, ...] = ()
         if op.decomposition is not None:
             start, first = len(self.steps), self.argument_count + len(self.temporaries)
-            results = op.decomposition(Parts(self), *call.inputs, **call.signature.attributes)
+            results = op.decomposition(OpNamespace(self), *call.inputs, **call.signature.attributes)
             self._deliver(results if isinstance(results, tuple) else (results,), call, start, first)
             if not (missing := self._missing(start)):
                 return "decomposition", reason
@@ -247,7 +253,7 @@ class Placer:
                 names += fallback.missing or [fallback.call if fallback.reason else fallback.op]
         return tuple(dict.fromkeys(names))
 
-    def _deliver(self, results: Sequence[Value], call: Call, start: int, first: int) -> None:
+    def _deliver(self, results: Sequence[Value], call: KernelCall, start: int, first: int) -> None:
         """Puts a decomposition's results into the outputs, by renaming where that is enough."""
         read = {x.slot for x in call.inputs if x}
         slots: dict[int, int] = {}
@@ -260,7 +266,7 @@ class Placer:
                 self.copy(result, output)
         self.steps[start:] = [step.renamed(slots) for step in self.steps[start:]]
 
-    def _launch(self, kernel: Kernel | Compiler, call: Call) -> str:
+    def _launch(self, kernel: Kernel | Compiler, call: KernelCall) -> str:
         """Adds the steps that run one kernel, or returns the reason why it cannot."""
         op = call.op
         if not kernel.accepts & Accepts.EMPTY and any(x and not x.layout.size for x in call.inputs):
@@ -285,20 +291,20 @@ class Placer:
             for x in call.outputs
         ]
 
-        attributes = call.signature.attributes
+        adapted = call._replace(inputs=inputs, outputs=outputs)
         action: Any
         if isinstance(kernel, Compiler):
-            group = kernels.claim(self.device, op, inputs, outputs, attributes)
+            group = kernels.claim(self.device, adapted)
             action = group if isinstance(group, str) else Claim(group)
         else:
-            action = kernels.prepare(self.device, kernel, op, inputs, outputs, attributes)
+            action = kernels.prepare(self.device, kernel, adapted)
         if isinstance(action, str):
             return action
         for spec, value in zip(op.inputs, inputs, strict=True):
             if spec.indexes and not kernel.accepts & Accepts.BAD_INDICES:
                 check = host_steps.CheckIndices(op, call.signature.indexed_extent)
-                self._add(check, [value])
-        self._add(action, inputs, outputs, op, attributes, is_launch=True)
+                self.steps.append(Step(check, [value], origin=self.origin, selection=self._current))
+        self._add(action, adapted, is_launch=True)
         for written, wanted in zip(outputs, call.outputs, strict=True):
             if written is not wanted:
                 self.copy(written, wanted)
@@ -323,7 +329,7 @@ class Placer:
                     return False
         return kernels.takes_as_it_is(kernel, output)
 
-    def _from_empty(self, call: Call) -> bool:
+    def _from_empty(self, call: KernelCall) -> bool:
         """Plans a call whose result follows from the emptiness of its operands, if it is one."""
         tensors = [x for x in call.inputs if x]
         if all(x.layout.size for x in tensors) or call.op.kind == "custom":
@@ -341,22 +347,18 @@ class Placer:
         return call.op.decomposition is None
 
     def _on_host(
-        self, call: Call, reason: str, *, forced: bool = False, missing: tuple[str, ...] = ()
+        self, call: KernelCall, reason: str, *, forced: bool = False, missing: tuple[str, ...] = ()
     ) -> Route:
-        op, signature, inputs, outputs = call
+        op, signature, inputs, _ = call
         description = op.describe([x and x.layout for x in inputs])
         fallback = Fallback(op.name, description, reason, forced, missing)
         by_bytes = op is _COPY and not forced
         direct = by_bytes and self._is_memory_operation(call)
-        action = (host_steps.ByteCopy if by_bytes else host_steps.Reference)(
-            op, signature, fallback
-        )
-        self._add(
-            action, inputs, outputs, op, signature.attributes, fallback=None if direct else fallback
-        )
+        kind = host_steps.ByteCopy if by_bytes else host_steps.Reference
+        self._add(kind(op, signature, fallback), call, fallback=None if direct else fallback)
         return "trivial" if direct else "host"
 
-    def _is_memory_operation(self, call: Call) -> bool:
+    def _is_memory_operation(self, call: KernelCall) -> bool:
         (source,), (target,) = call.inputs, call.outputs
         if not source or not target.layout.contiguous:
             return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from device_sdk._native import Executable, Program
 from device_sdk.ops.definition import AttributeValue, OpDef, Signature
@@ -12,9 +12,10 @@ from device_sdk.runtime.fallback import Fallback
 #: "adapted": a kernel, with copies around it. "graph": the plugin's compiler claimed it.
 #: "trivial": the result follows from empty operands, or is a plain copy of memory.
 Route: TypeAlias = Literal["kernel", "adapted", "graph", "decomposition", "trivial", "host"]
+Keywords: TypeAlias = Mapping[str, Any]
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """An op with the operands that its kernel would get."""
 
     op: OpDef
@@ -38,7 +39,7 @@ class Step(NamedTuple):
     op: OpDef | None = None  # None for a check, and for a compiled partition
     attributes: Mapping[str, AttributeValue] = {}
     origin: str = ""  # the node or the source line that it comes from
-    placement: int = -1  # the position of the caller's op that it serves
+    selection: int = -1  # the position of the caller's op that it serves
     is_launch: bool = False  # whether the plugin does it, whatever has since been put around that
     fallback: Fallback | None = None
     nodes: tuple["Step", ...] = ()  # of a compiled partition; their slots are numbered as before
@@ -56,10 +57,11 @@ class Step(NamedTuple):
         return f"graph({', '.join(names[:6])}{', ...' * (len(names) > 6)})" if names else ""
 
     @property
-    def call(self) -> Call:
+    def call(self) -> KernelCall:
         assert self.op is not None
         inputs, outputs = [x and x.layout for x in self.inputs], [x.layout for x in self.outputs]
-        return Call(self.op, Signature(inputs, outputs, self.attributes), self.inputs, self.outputs)
+        signature = Signature(inputs, outputs, self.attributes)
+        return KernelCall(self.op, signature, self.inputs, self.outputs)
 
     def renamed(self, slots: Mapping[int, int]) -> "Step":
         def moved(x: Value) -> Value:
@@ -69,10 +71,10 @@ class Step(NamedTuple):
         return self._replace(inputs=inputs, outputs=[moved(x) for x in self.outputs])
 
 
-class Placement(NamedTuple):
+class Selection(NamedTuple):
     """How one of the caller's ops is run."""
 
-    call: Call
+    call: KernelCall
     route: Route
     reason: str  # why the plugin did not take it as it is; empty if it has no such kernel
 

@@ -11,6 +11,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Array, Layout
 from device_sdk.compiler import planner
+from device_sdk.compiler.steps import Plan
 from device_sdk.conformance import compare
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.trial import Trial, Verdict
@@ -44,9 +45,7 @@ def _repeat(array: Array, pattern: HostArray) -> None:
         transfer.write(_piece(array, period), pattern)
 
 
-def _plan(
-    trial: Trial, operands: list[Array], outs: list[Array], **keywords: object
-) -> planner.Plan:
+def _plan(trial: Trial, operands: list[Array], outs: list[Array], **keywords: object) -> Plan:
     plan = planner.plan(trial.op, trial.device, operands, outs, keywords)
     if plan.route not in ("kernel", "graph"):
         raise CaseUnsupported(

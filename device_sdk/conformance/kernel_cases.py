@@ -11,7 +11,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Array
 from device_sdk.compiler import planner
-from device_sdk.compiler.planner import Plan
+from device_sdk.compiler.steps import Plan
 from device_sdk.conformance import huge, stall
 from device_sdk.conformance.cases import VARIANTS
 from device_sdk.conformance.compare import Profile

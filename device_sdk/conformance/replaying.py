@@ -10,7 +10,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.compiler.planner import Builder
-from device_sdk.compiler.steps import Call, Step
+from device_sdk.compiler.steps import KernelCall, Step
 from device_sdk.conformance import propagation, symptoms
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.propagation import Finding
@@ -39,8 +39,8 @@ class _Rebuilder(Builder):
 
     defined: Sequence[int] = ()  # the arguments that are outputs
 
-    def again(self, claimed: Step, refusal: str = "") -> list[Step]:
-        return super().again(claimed, refusal) if refusal else []
+    def reselect(self, claimed: Step, refusal: str = "") -> list[Step]:
+        return super().reselect(claimed, refusal) if refusal else []
 
 
 def launch(device: Device, graph: Subgraph, inputs: Sequence[HostArray]) -> list[HostArray]:
@@ -84,7 +84,7 @@ def launch(device: Device, graph: Subgraph, inputs: Sequence[HostArray]) -> list
                 slot = None
             values.append(builder.temporary(layout) if slot is None else builder.arguments[slot])
         operands = [x and _read(graph, values[x.value], x) for x in node.inputs]
-        builder.place(Call(node.op, node.signature, operands, [values[v] for v in results]))
+        builder.select(KernelCall(node.op, node.signature, operands, [values[v] for v in results]))
     for value, slot in late:
         builder.copy(values[value], builder.arguments[slot])
     plan = builder.finish()

@@ -13,7 +13,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.compiler import partitioning
-from device_sdk.compiler.selection import Placer
+from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Step
 from device_sdk.conformance import placement
 from device_sdk.conformance.context import Context
@@ -25,7 +25,7 @@ from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
 from device_sdk.ops.values import Scalar, Value
-from device_sdk.runtime.plugin import Compiler, Kernel
+from device_sdk.runtime.tables import Compiler, Kernel
 
 _ARGUMENTS = 1024
 # These are defined everywhere and do not overflow, so that a long graph still says something.
@@ -40,7 +40,7 @@ class Declined(Exception):
     """The compiler has no way to continue the graph as asked."""
 
 
-class Sketch(Placer):
+class Sketch(Selector):
     """A program whose every step the compiler claims, in one group."""
 
     def __init__(
@@ -54,8 +54,8 @@ class Sketch(Placer):
         self._slots = iter(range(_ARGUMENTS))
         self._kept: set[int] = set()
 
-    def _takers(self, op: OpDef) -> list[Kernel | Compiler]:
-        return [taker for taker in super()._takers(op) if isinstance(taker, Compiler)]
+    def _candidates(self, op: OpDef) -> list[Kernel | Compiler]:
+        return [x for x in super()._candidates(op) if isinstance(x, Compiler)]
 
     def input(
         self, shape: Shape | None = None, kind: str = "dense", *, dtype: DType | None = None,
@@ -132,11 +132,11 @@ class Sketch(Placer):
 
     def partitions(self) -> list[Step]:
         """As many as the compiler's limits make of the program."""
-        memory = partitioning.Memory({}, self.is_whole)
+        aliases = partitioning.Aliases({}, self.is_whole)
         kept = self._kept.union(range(_ARGUMENTS))
         return [
-            Step(print, [*x.inputs.values()], [*x.outputs.values()], nodes=tuple(x.nodes))
-            for x in partitioning.gather(self.steps, self.limits, memory, kept)
+            x.as_step()
+            for x in partitioning.find_partitions(self.steps, self.limits, aliases, kept)
             if isinstance(x, partitioning.Partition) and x.outputs
         ]
 

@@ -13,7 +13,7 @@ from device_sdk.compiler.steps import Step
 from device_sdk.dtypes import HostArray
 from device_sdk.ops.definition import AttributeValue, OpDef, Signature
 from device_sdk.ops.values import Value
-from device_sdk.runtime.guard_bytes import GUARD, Guarded
+from device_sdk.runtime.guard_bytes import Guarded
 
 #: An offset that is aligned to more is taken as aligned to this.
 MAX_ALIGNMENT = 1 << 16
@@ -26,10 +26,7 @@ class Input(NamedTuple):
     scalar: bool = False
 
     def guarded(self, poison: int, turn: int = 0) -> Guarded:
-        """Poisoned memory for it. Another `turn` gives another offset of the same alignment."""
-        step = max(GUARD, 2 * self.alignment)
-        offset = (turn - (self.layout.low - GUARD) // step) * step + self.alignment
-        return Guarded(self.layout, offset if self.alignment else 0, poison)
+        return Guarded.aligned(self.layout, self.alignment, poison, turn)
 
 
 class Read(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.compiler.planner import Builder
-from device_sdk.compiler.steps import Call, Plan, Route, Step
+from device_sdk.compiler.steps import KernelCall, Plan, Route, Step
 from device_sdk.conformance import compare, placement
 from device_sdk.conformance.cases import Variant
 from device_sdk.conformance.compare import Mismatch, Profile
@@ -54,13 +54,13 @@ class _OnDevice(Builder):
         super().__init__(device, arguments)
         self._tested, self._declined = op, ""
 
-    def _by_plugin(self, call: Call) -> tuple[Route | None, list[str], list[Step]]:
+    def _by_plugin(self, call: KernelCall) -> tuple[Route | None, list[str], list[Step]]:
         answer = super()._by_plugin(call)
         if call.op is self._tested:
             self._declined = "; ".join(dict.fromkeys(answer[1]))
         return answer
 
-    def _on_host(self, call: Call, reason: str, **keywords: Any) -> Route:
+    def _on_host(self, call: KernelCall, reason: str, **keywords: Any) -> Route:
         if call.op.name == "copy":  # another kernel may do without it
             return super()._on_host(call, reason, **keywords)
         if call.op is not self._tested:

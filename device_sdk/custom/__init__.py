@@ -6,7 +6,7 @@ the bound from `tolerance`.
 """
 
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from device_sdk.custom import definitions, table
 from device_sdk.custom.decomposition import Decomposition
@@ -14,19 +14,16 @@ from device_sdk.errors import InvalidArgumentError, PluginLoadError
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.expression import Pattern
 
-if TYPE_CHECKING:
-    from device_sdk.runtime.plugin import Plugin
-
 
 class _Extension(NamedTuple):
     ops: dict[str, OpDef]
     patterns: tuple[Pattern, ...]
 
 
-_read: "weakref.WeakKeyDictionary[Plugin, _Extension]" = weakref.WeakKeyDictionary()
+_read: weakref.WeakKeyDictionary[table.Owner, _Extension] = weakref.WeakKeyDictionary()
 
 
-def _extension(plugin: "Plugin") -> _Extension:
+def _extension(plugin: table.Owner) -> _Extension:
     if plugin not in _read:
         try:
             declared, texts = table.read(plugin)
@@ -37,12 +34,12 @@ def _extension(plugin: "Plugin") -> _Extension:
     return _read[plugin]
 
 
-def ops_of(plugin: "Plugin") -> dict[str, OpDef]:
+def ops_of(plugin: table.Owner) -> dict[str, OpDef]:
     """The plugin's ops by full name. A mistake in its table is a PluginLoadError."""
     return _extension(plugin).ops
 
 
-def patterns_of(plugin: "Plugin") -> tuple[Pattern, ...]:
+def patterns_of(plugin: table.Owner) -> tuple[Pattern, ...]:
     """The plugin's fusion patterns, in the order in which they are tried."""
     return _extension(plugin).patterns
 

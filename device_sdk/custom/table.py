@@ -1,16 +1,21 @@
 """Reads a plugin's dsdk_op_table, whatever the sizes of its structs."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from device_sdk.abi import EXTENSIONS, C, ffi, read_struct
 from device_sdk.errors import InvalidArgumentError
 
-if TYPE_CHECKING:
-    from device_sdk.runtime.plugin import Plugin
-
 #: The most ops and the most patterns of one plugin, and the most bytes in any of their strings.
 MAX_ENTRIES, MAX_TEXT = 4096, 16_384
+
+
+class Owner(Protocol):
+    """The plugin that has the table."""
+
+    name: str
+
+    def _extension(self, name: str, version: int, /) -> int: ...
 
 
 class Declared(NamedTuple):
@@ -27,10 +32,10 @@ class Declared(NamedTuple):
     data: Any
     infer: Any
     reference: Any
-    plugin: "weakref.ref[Plugin]"
+    plugin: weakref.ref[Owner]
 
 
-def address_in(plugin: "Plugin") -> int:
+def address_in(plugin: Owner) -> int:
     name, version = EXTENSIONS["OP"]
     return plugin._extension(name.decode(), version)
 
@@ -56,21 +61,17 @@ def _text(entry: Any, field: str, owner: str) -> str:
         raise InvalidArgumentError(f"{owner}: its {field} is not UTF-8") from None
 
 
-def _op(index: int, op: Any, plugin: "Plugin") -> Declared:
+def _op(index: int, op: Any, plugin: Owner) -> Declared:
     name = _text(op, "name", f"op {index}")
     if not name:
         raise InvalidArgumentError(f"op {index} has no name; its size is {op.size}")
-    doc, signature, dtypes, decomposition = (
-        _text(op, field, name) for field in ("doc", "signature", "dtypes", "decomposition")
-    )
-    return Declared(
-        name, op.version, doc, signature, dtypes, decomposition,
-        bool(op.flags & C.DSDK_OP_SIDE_EFFECTS), op.ulps, op.data, op.infer, op.reference,
-        weakref.ref(plugin),
-    )  # fmt: skip
+    texts = [_text(op, field, name) for field in ("doc", "signature", "dtypes", "decomposition")]
+    side_effects = bool(op.flags & C.DSDK_OP_SIDE_EFFECTS)
+    functions = (op.data, op.infer, op.reference, weakref.ref(plugin))
+    return Declared._make((name, op.version, *texts, side_effects, op.ulps, *functions))
 
 
-def read(plugin: "Plugin") -> tuple[list[Declared], list[tuple[str, str]]]:
+def read(plugin: Owner) -> tuple[list[Declared], list[tuple[str, str]]]:
     """The ops, and each pattern's match and replacement."""
     address = address_in(plugin)
     if not address:

@@ -41,6 +41,7 @@ class Backend:
 
     @classmethod
     def of(cls, device: Device) -> "Backend":
+        assert isinstance(device._plugin, plugin.Plugin)
         return cls(device._plugin)
 
     @classmethod

@@ -4,13 +4,13 @@ The host chooses kernels, hands the plugin's compiler what it claims, and shares
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from device_sdk._native import Array, Layout
 from device_sdk.compiler import dispatch, observers, planner, selection, validation
 from device_sdk.compiler.constants import constant_of
-from device_sdk.compiler.selection import forced_ops
-from device_sdk.compiler.steps import Route
+from device_sdk.compiler.selection import Argument, forced_ops
+from device_sdk.compiler.steps import Plan, Route
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
 
@@ -28,18 +28,12 @@ __all__ = [
 ]
 
 A = TypeVar("A", bound=Array)
-#: A Python number is a constant of the program, and None is an absent operand.
-Operand: TypeAlias = Value | Scalar | complex | None
-
-
-def _planned(operands: Sequence[Operand]) -> list[Value | Scalar | None]:
-    return [x if isinstance(x, Value | Scalar | None) else Scalar(type(x), -1, x) for x in operands]
 
 
 class Program:
     """From `ProgramBuilder.finish`. Any threads may run it at once."""
 
-    def __init__(self, device: Device, plan: planner.Plan, generation: int) -> None:
+    def __init__(self, device: Device, plan: Plan, generation: int) -> None:
         self._device, self._plan, self._generation = device, plan, generation
         self._replay = plan.program.replay
 
@@ -87,13 +81,13 @@ class ProgramBuilder:
     def call(
         self,
         name: str,
-        operands: Sequence[Operand],
+        operands: Sequence[Argument],
         attributes: Mapping[str, Any] | None = None,
         outs: Sequence[Value] = (),
     ) -> list[Value]:
         """Adds a call of an op, and gives its results. Without `outs` they are new temporaries."""
         op = self._builder.op(name)
-        return self._builder.emit(op, _planned(operands), attributes or {}, outs)
+        return self._builder.emit(op, operands, attributes or {}, outs)
 
     def temporary(self, layout: Layout) -> Value:
         """New dense memory with this dtype and shape."""
@@ -113,15 +107,15 @@ class ProgramBuilder:
 
 
 def route(
-    device: Device, name: str, operands: Sequence[Operand], attributes: Mapping[str, Any]
+    device: Device, name: str, operands: Sequence[Argument], attributes: Mapping[str, Any]
 ) -> Route:
     """How a program would run a call, were no op forced onto the host. Nothing is run.
 
     The answer is "host" if any part of it would run there, even a cast of an operand.
     """
-    selector = selection.Placer(device, len(operands), compiler_first=True)
+    selector = selection.Selector(device, len(operands), compiler_first=True)
     selector.forced = frozenset()
-    selector.emit(selector.op(name), _planned(operands), attributes)
+    selector.emit(selector.op(name), operands, attributes)
     return "host" if any(step.fallback for step in selector.steps) else selector.route
 
 

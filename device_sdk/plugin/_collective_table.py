@@ -8,8 +8,15 @@ from device_sdk.plugin._callbacks import Arena, Handles
 from device_sdk.plugin._calls import read_dtype
 from device_sdk.plugin._collectives import Collective, Communicator, Membership
 from device_sdk.plugin._kernels import Operand
-from device_sdk.plugin._objects import OK, allocations, checked, devices, offers, submission
-from device_sdk.plugin._plugins import Plugin
+from device_sdk.plugin._objects import (
+    OK,
+    DeviceClass,
+    allocations,
+    checked,
+    devices,
+    offers,
+    submission,
+)
 from device_sdk.plugin._stream_table import seconds
 from device_sdk.runtime.collectives import Kind, Reduction
 
@@ -18,9 +25,9 @@ _LONGEST_ID, _PREFIX = 1024, 2  # in C an id has a fixed size, so it starts with
 _communicators = Handles[Communicator[Any]]("dsdk_communicator *")
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
+def table(device_class: DeviceClass, arena: Arena) -> Any:
     methods = ("create_unique_id", "create_communicator")
-    if not offers(plugin.device_class, methods, "the collectives extension"):
+    if not offers(device_class, methods, "the collectives extension"):
         return None
     return arena.struct(
         "dsdk_collective_table",

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic
 
 from device_sdk.dtypes import DType
-from device_sdk.plugin._kernels import Operand
+from device_sdk.plugin._kernels import Memory, Operand
 from device_sdk.plugin._streams import Submission
 from device_sdk.runtime.collectives import Kind, Reduction
 
-Memory = TypeVar("Memory")
 CollectiveKind = Kind
 
 

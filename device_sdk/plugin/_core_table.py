@@ -5,9 +5,10 @@ import logging
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.errors import PluginLoadError
@@ -21,9 +22,11 @@ from device_sdk.plugin import (
     _stream_table,
 )
 from device_sdk.plugin._callbacks import Arena, Handles, assign, fit, text_of
+from device_sdk.plugin._config import Config, Host, Option, Threading
 from device_sdk.plugin._devices import Device, DeviceInfo
 from device_sdk.plugin._objects import (
     OK,
+    DeviceClass,
     add_allocation,
     allocations,
     checked,
@@ -32,23 +35,30 @@ from device_sdk.plugin._objects import (
     releases,
     submission,
 )
-from device_sdk.plugin._plugins import Config, Option, Plugin
 
-#: Each extension's module has `table(plugin, arena)`, which gives None if the plugin lacks it.
-_EXTENSIONS = {
-    EXTENSIONS["MEMORY"]: _memory_table,
-    EXTENSIONS["STREAM"]: _stream_table,
-    EXTENSIONS["KERNEL"]: _kernel_table,
-    EXTENSIONS["OP"]: _op_table,
-    EXTENSIONS["GRAPH"]: _graph_table,
-    EXTENSIONS["PROFILER"]: _profiler_table,
-    EXTENSIONS["COLLECTIVE"]: _collective_table,
-}
+
+class Served(Protocol):
+    """What the tables use of a `Plugin`, which documents it. Declarations are checked when read."""
+
+    name: ClassVar[str]
+    version: ClassVar[str]
+    threading: ClassVar[Threading]
+    options: ClassVar[Sequence[Option]]
+    device_class: DeviceClass
+    kernels: Any
+    ops: Any
+    patterns: Any
+    compiler: Any
+    host: Host
+
+    def discover(self, config: Config) -> Sequence[DeviceInfo]: ...
+    def open(self, index: int, config: Config) -> Device[Any]: ...
+    def close(self) -> None: ...
 
 
 @dataclass
 class _Created:
-    plugin: Plugin
+    plugin: Served
     infos: list[DeviceInfo]
     extensions: dict[tuple[bytes, int], Any]
     arena: Arena  # owns the extensions
@@ -77,7 +87,7 @@ class _Host:
 
 
 @functools.cache
-def table_address(plugin_class: type[Plugin]) -> int:
+def table_address(plugin_class: type[Served]) -> int:
     for attribute in ("name", "version"):
         if not isinstance(getattr(plugin_class, attribute, None), str):
             raise PluginLoadError(f"{plugin_class.__name__}.{attribute} must be set to a string")
@@ -122,7 +132,7 @@ def _config(config: Any) -> Config:
 
 
 def create_plugin(
-    plugin_class: type[Plugin], host: Any, config: Any, handle: Any, device_count: Any, sink: Any
+    plugin_class: type[Served], host: Any, config: Any, handle: Any, device_count: Any, sink: Any
 ) -> int:
     plugin = plugin_class()
     plugin.host = services = _Host(host)
@@ -141,7 +151,7 @@ def create_plugin(
     return OK
 
 
-def _assemble(plugin: Plugin, found: Any) -> _Created:
+def _assemble(plugin: Served, found: Any) -> _Created:
     if not isinstance(found, list | tuple) or not all(isinstance(x, DeviceInfo) for x in found):
         raise PluginLoadError(f"discover must return a list of DeviceInfo, not {found!r}")
     if not found:
@@ -150,7 +160,16 @@ def _assemble(plugin: Plugin, found: Any) -> _Created:
     if not isinstance(device_class, type) or not issubclass(device_class, Device):
         raise PluginLoadError(f"{type(plugin).__name__}.device_class must be a subclass of Device")
     arena = Arena()
-    extensions = {key: module.table(plugin, arena) for key, module in _EXTENSIONS.items()}
+    tables = {  # each is None if the plugin lacks it
+        "MEMORY": _memory_table.table(device_class, arena),
+        "STREAM": _stream_table.table(device_class, arena),
+        "KERNEL": _kernel_table.table(plugin.kernels, arena),
+        "OP": _op_table.table(plugin.ops, plugin.patterns, arena),
+        "GRAPH": _graph_table.table(plugin.compiler, arena),
+        "PROFILER": _profiler_table.table(device_class, arena),
+        "COLLECTIVE": _collective_table.table(device_class, arena),
+    }
+    extensions = {EXTENSIONS[word]: table for word, table in tables.items()}
     return _Created(plugin, list(found), extensions, arena)
 
 
@@ -179,10 +198,9 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     ours.name = fit(info.name, len(ours.name))
     ours.driver_version = fit(info.driver_version, len(ours.driver_version))
     ours.uuid = list((info.uuid or derived).bytes)
-    assign(
-        ours, type=info.type, alignment=info.alignment, max_allocation=info.max_allocation,
-        flags=flags, matmul_fraction_bits=info.matmul_fraction_bits,
-    )  # fmt: skip
+    for field in ("type", "alignment", "max_allocation", "matmul_fraction_bits"):
+        assign(ours, **{field: getattr(info, field)})
+    ours.flags = flags
     ours.index_bits = 32 if info.index_bits == 32 else 0
     ffi.memmove(out, ours, min(out.size, ffi.sizeof("dsdk_device_info")))
     return OK

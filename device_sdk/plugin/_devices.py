@@ -4,18 +4,15 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self
 from uuid import UUID
 
 from device_sdk.abi import C
 from device_sdk.errors import InvalidArgumentError, UnsupportedError
+from device_sdk.plugin._collectives import Communicator, Membership
+from device_sdk.plugin._kernels import Memory
 from device_sdk.plugin._streams import QueuedError, Stream, Submission
 from device_sdk.plugin._traces import TraceRecord
-
-if TYPE_CHECKING:
-    from device_sdk.plugin._collectives import Communicator, Membership
-
-Memory = TypeVar("Memory")
 
 
 class DeviceType(enum.IntEnum):
@@ -96,9 +93,15 @@ class Device(ABC, Generic[Memory]):
         raise UnsupportedError("the device cannot copy")
 
     def copy_peer(
-        self, dst: Memory, dst_offset: int, peer: Self, src: Memory, src_offset: int, size: int,
+        self,
+        dst: Memory,
+        dst_offset: int,
+        peer: Self,
+        src: Memory,
+        src_offset: int,
+        size: int,
         on: Submission,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Copies from another device of this plugin. The work that wrote `src` has finished."""
         raise UnsupportedError("the device cannot copy from a peer")
 
@@ -155,7 +158,7 @@ class Device(ABC, Generic[Memory]):
         """
         raise UnsupportedError("the device has no collectives")
 
-    def create_communicator(self, membership: "Membership") -> "Communicator[Memory]":
+    def create_communicator(self, membership: Membership) -> Communicator[Memory]:
         """Every rank calls this at about the same time, and it may wait for them.
 
         For ranks that the library cannot connect, raise `UnsupportedError`.

@@ -12,7 +12,6 @@ from device_sdk.plugin._calls import read_call, read_ints, read_tensor
 from device_sdk.plugin._graphs import Compiler, Constant, Graph, Node
 from device_sdk.plugin._kernels import Executable
 from device_sdk.plugin._objects import OK, accepted, allocations, checked, devices
-from device_sdk.plugin._plugins import Plugin
 
 
 class _Compilation:
@@ -41,8 +40,7 @@ class _Compilation:
             self._table = None
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
-    compiler = plugin.compiler
+def table(compiler: object, arena: Arena) -> Any:
     if compiler is None:
         return None
     if not isinstance(compiler, Compiler):

@@ -8,11 +8,10 @@ from device_sdk.plugin._callbacks import Arena, assign
 from device_sdk.plugin._calls import read_call
 from device_sdk.plugin._kernels import Executable, Kernel
 from device_sdk.plugin._objects import OK, accepted, checked, devices, listed
-from device_sdk.plugin._plugins import Plugin
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
-    kernels = listed(plugin.kernels, Kernel, "kernels")
+def table(declared: object, arena: Arena) -> Any:
+    kernels = listed(declared, Kernel, "kernels")
     if not kernels:
         return None
 

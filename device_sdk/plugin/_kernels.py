@@ -4,13 +4,14 @@ import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from device_sdk.abi import C
 from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import InvalidArgumentError
-from device_sdk.plugin._devices import Memory
 from device_sdk.plugin._streams import Submission
+
+Memory = TypeVar("Memory")  # whatever stands for one of a device's allocations
 
 
 class Accepts(enum.Flag):

@@ -6,6 +6,7 @@ from device_sdk.abi import ffi
 from device_sdk.plugin._callbacks import Arena
 from device_sdk.plugin._objects import (
     OK,
+    DeviceClass,
     add_allocation,
     allocations,
     checked,
@@ -14,12 +15,11 @@ from device_sdk.plugin._objects import (
     releases,
     submission,
 )
-from device_sdk.plugin._plugins import Plugin
 
 _pinned: dict[Any, memoryview] = {}
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
+def table(device_class: DeviceClass, arena: Arena) -> Any:
     slots: dict[str, Any] = {
         "copy": copy,
         "copy_peer": copy_peer,
@@ -29,7 +29,7 @@ def table(plugin: Plugin, arena: Arena) -> Any:
         "import_memory": import_memory,
         "statistics": statistics,
     }
-    offered = {name: slot for name, slot in slots.items() if overrides(plugin.device_class, name)}
+    offered = {name: slot for name, slot in slots.items() if overrides(device_class, name)}
     if "allocate_pinned" in offered:
         offered["deallocate_pinned"] = deallocate_pinned
     return arena.struct("dsdk_memory_table", **offered) if offered else None
@@ -41,9 +41,15 @@ def _address(view: memoryview, source: str) -> Any:
 
 
 def copy(
-    device: Any, stream: Any, dst: int, dst_offset: int, src: int, src_offset: int, size: int,
+    device: Any,
+    stream: Any,
+    dst: int,
+    dst_offset: int,
+    src: int,
+    src_offset: int,
+    size: int,
     sink: Any,
-) -> int:  # fmt: skip
+) -> int:
     on = submission(stream, sink)
     devices[device].copy(
         allocations[dst].memory, dst_offset, allocations[src].memory, src_offset, size, on
@@ -52,9 +58,16 @@ def copy(
 
 
 def copy_peer(
-    device: Any, stream: Any, dst: int, dst_offset: int, peer: Any, src: int, src_offset: int,
-    size: int, sink: Any,
-) -> int:  # fmt: skip
+    device: Any,
+    stream: Any,
+    dst: int,
+    dst_offset: int,
+    peer: Any,
+    src: int,
+    src_offset: int,
+    size: int,
+    sink: Any,
+) -> int:
     source = (devices[peer], allocations[src].memory, src_offset)
     devices[device].copy_peer(
         allocations[dst].memory, dst_offset, *source, size, submission(stream, sink)

@@ -11,6 +11,7 @@ from device_sdk.plugin._kernels import Accepts, Operand
 from device_sdk.plugin._streams import Event, Stream, Submission
 
 T = TypeVar("T")
+DeviceClass = type[Device[Any]]
 
 OK: int = C.DSDK_OK
 
@@ -27,11 +28,11 @@ def submission(stream: Any, sink: Any) -> Submission:
     return Submission(streams.get(stream), sink.correlation_id)
 
 
-def overrides(device_class: type[Device[Any]], method: str) -> bool:
+def overrides(device_class: DeviceClass, method: str) -> bool:
     return getattr(device_class, method) is not getattr(Device, method)
 
 
-def offers(device_class: type[Device[Any]], methods: Sequence[str], what: str) -> bool:
+def offers(device_class: DeviceClass, methods: Sequence[str], what: str) -> bool:
     """Whether a device has methods that come all or none."""
     missing = [name for name in methods if not overrides(device_class, name)]
     if 0 < len(missing) < len(methods):

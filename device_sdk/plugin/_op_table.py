@@ -13,16 +13,15 @@ from device_sdk.plugin._calls import read_call, read_dtype
 from device_sdk.plugin._kernels import Tensor
 from device_sdk.plugin._objects import OK, listed
 from device_sdk.plugin._ops import Op, Pattern, ResultType
-from device_sdk.plugin._plugins import Plugin
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
-    ops = [_entry(op, arena) for op in listed(plugin.ops, Op, "ops")]
+def table(declared_ops: object, declared_patterns: object, arena: Arena) -> Any:
+    ops = [_entry(op, arena) for op in listed(declared_ops, Op, "ops")]
     patterns = [
         arena.struct(
             "dsdk_pattern", match=arena.string(x.match), replacement=arena.string(x.replacement)
         )
-        for x in listed(plugin.patterns, Pattern, "patterns")
+        for x in listed(declared_patterns, Pattern, "patterns")
     ]
     if not ops and not patterns:
         return None

@@ -1,51 +1,15 @@
 """The class that an entry point names."""
 
-import enum
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
-from typing import Any, ClassVar, Protocol, final
+from collections.abc import Sequence
+from typing import Any, ClassVar, final
 
-from device_sdk.abi import C
+from device_sdk.plugin._config import Config, Host, Option, Threading
+from device_sdk.plugin._core_table import table_address
 from device_sdk.plugin._devices import Device, DeviceInfo
 from device_sdk.plugin._graphs import Compiler
 from device_sdk.plugin._kernels import Kernel
 from device_sdk.plugin._ops import Op, Pattern
-
-
-class Threading(enum.IntEnum):
-    """How the host may call a plugin and all its devices. The host enforces it."""
-
-    SERIALISED = C.DSDK_THREADING_SERIALISED  # any thread, one call at a time
-    CONCURRENT = C.DSDK_THREADING_CONCURRENT  # any threads at once, on one stream or executable too
-    DEDICATED = C.DSDK_THREADING_DEDICATED  # one thread makes every call
-
-
-@dataclass(frozen=True)
-class Option:
-    """An option that the plugin understands. The host refuses every key that is not declared."""
-
-    key: str
-    help: str  # one line, with the default
-    _: KW_ONLY
-    per_device: bool = False  # whether `Plugin.open` reads it
-
-
-@dataclass(frozen=True)
-class Config:
-    options: Mapping[str, str]  # those that the user set
-    cache_dir: Path  # this plugin's own; it may not exist yet, and processes share it
-
-
-class Host(Protocol):
-    """The host's services. Any thread may call them, until `Plugin.close` returns."""
-
-    def log(self, level: int, message: str) -> None:
-        """`level` is one of the `logging` module's."""
-
-    def report_device_lost(self, index: int, message: str) -> None:
-        """Reports a loss that was noticed outside any call, by a watchdog for example."""
 
 
 class Plugin(ABC):
@@ -83,6 +47,4 @@ class Plugin(ABC):
     @final
     def __dsdk_table__(self) -> int:
         """The address of this plugin's `dsdk_core_table`, valid for the rest of the process."""
-        from device_sdk.plugin._core_table import table_address  # which imports this module
-
         return table_address(type(self))

@@ -4,15 +4,14 @@ from typing import Any
 
 from device_sdk.abi import ffi
 from device_sdk.plugin._callbacks import Arena
-from device_sdk.plugin._objects import OK, devices, listed, offers
-from device_sdk.plugin._plugins import Plugin
+from device_sdk.plugin._objects import OK, DeviceClass, devices, listed, offers
 from device_sdk.plugin._traces import TraceRecord
 
 _METHODS = ("start_profiling", "stop_profiling", "collect_records", "read_clock")
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
-    if not offers(plugin.device_class, _METHODS, "a profiler"):
+def table(device_class: DeviceClass, arena: Arena) -> Any:
+    if not offers(device_class, _METHODS, "a profiler"):
         return None
     return arena.struct(
         "dsdk_profiler_table", start=start, stop=stop, collect=collect, read_clock=read_clock

@@ -4,18 +4,17 @@ from typing import Any
 
 from device_sdk.abi import C
 from device_sdk.plugin._callbacks import Arena
-from device_sdk.plugin._objects import OK, checked, devices, events, overrides, streams
-from device_sdk.plugin._plugins import Plugin
+from device_sdk.plugin._objects import OK, DeviceClass, checked, devices, events, overrides, streams
 from device_sdk.plugin._streams import Event, QueuedError, Stream
 
 #: In seconds. Python's own waits refuse the longest time-outs that the ABI can express.
 _LONGEST_WAIT = 1e6
 
 
-def table(plugin: Plugin, arena: Arena) -> Any:
-    if not overrides(plugin.device_class, "create_stream"):
+def table(device_class: DeviceClass, arena: Arena) -> Any:
+    if not overrides(device_class, "create_stream"):
         return None
-    lists = overrides(plugin.device_class, "next_failure")
+    lists = overrides(device_class, "next_failure")
     return arena.struct(
         "dsdk_stream_table",
         create_stream=create_stream,

@@ -15,7 +15,7 @@ import numpy as np
 from device_sdk import Device, DeviceError, DeviceLostError, Error, InvalidArgumentError
 from device_sdk._native import Array
 from device_sdk.compiler import observers
-from device_sdk.compiler.steps import Placement, Step
+from device_sdk.compiler.steps import Selection, Step
 from device_sdk.conformance import replay
 from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.dtypes import HostArray
@@ -63,8 +63,8 @@ class Comparison(Tool):
         #: How many launches were within their bounds.
         self.checked = 0
 
-    def _around(
-        self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
+    def _observe(
+        self, device: Device, steps: Sequence[Step], selections: Sequence[Selection]
     ) -> list[Step]:
         def checked(step: Step) -> Step:
             launch = observers.as_function(device, step)

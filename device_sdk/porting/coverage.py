@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 from device_sdk import Device
 from device_sdk.compiler import observers
-from device_sdk.compiler.steps import Placement, Step
+from device_sdk.compiler.steps import Selection, Step
 from device_sdk.ops.values import Value
+from device_sdk.porting.coverage_report import OpCoverage, Suggestion, text_of
 from device_sdk.porting.tool import Tool
-from device_sdk.profiler import spans  # noqa: F401 - or the first fallback's time includes this
 from device_sdk.runtime import fallback
 
 _ROUTES = {"kernel": "native", "graph": "native", "trivial": "native"}
@@ -21,33 +21,7 @@ _ROUTES = {"kernel": "native", "graph": "native", "trivial": "native"}
 MAX_SHAPES = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class OpCoverage:
-    """The calls of one op that took one route for one reason."""
-
-    device: str
-    op: str
-    route: str  # "native", "adapted" (a kernel, with copies), "decomposition" or "host"
-    calls: int
-    seconds: float
-    reason: str  # why it is not native
-
-
-@dataclass(frozen=True, kw_only=True)
-class Suggestion:
-    """A kernel to write, or to make accept more."""
-
-    device: str
-    op: str
-    saved_seconds: float
-    calls: int
-    dtypes: tuple[str, ...]
-    shapes: tuple[str, ...]  # the costliest calls first
-    has_kernel: bool  # then it is to accept more
-    alternative: tuple[str, ...]  # the kernels with which its decomposition would run
-
-
-class _Kind(NamedTuple):
+class _CallKey(NamedTuple):
     device: str
     op: str
     route: str
@@ -55,6 +29,10 @@ class _Kind(NamedTuple):
     dtype: str
     call: str
     missing: tuple[str, ...]
+
+
+#: The calls that one step serves, each with the part of it that the step is.
+_Shares = Sequence[tuple[_CallKey, tuple[str, int]]]
 
 
 @dataclass
@@ -66,7 +44,7 @@ class _Tally:
     def seconds(self) -> float:
         return sum(self.parts.values())
 
-    def saving(self, kind: _Kind) -> float:
+    def saving(self, kind: _CallKey) -> float:
         """All the host's time. On the device, all but the part that a kernel must still do."""
         if kind.route in ("host", "native"):
             return self.seconds * (kind.route == "host")
@@ -80,11 +58,11 @@ def _trait(x: Value) -> str:
     return "scalar" if x.is_scalar else "offset" if x.layout.contiguous else "strides"
 
 
-def _kind(device: Device, placement: Placement, steps: Sequence[Step]) -> _Kind:
-    op, _, inputs, outputs = placement.call
-    route = _ROUTES.get(placement.route, placement.route)
+def _kind(device: Device, selection: Selection, steps: Sequence[Step]) -> _CallKey:
+    op, _, inputs, outputs = selection.call
+    route = _ROUTES.get(selection.route, selection.route)
     fallbacks = [step.fallback for step in steps if step.fallback]
-    reason = placement.reason or "no kernel"
+    reason = selection.reason or "no kernel"
     if route == "native":
         reason = ""
     elif route == "adapted":
@@ -103,7 +81,7 @@ def _kind(device: Device, placement: Placement, steps: Sequence[Step]) -> _Kind:
     )
     call = f"{' '.join(shapes)} -> [{','.join(map(str, outputs[0].shape))}]".lstrip()
     missing = [name for x in fallbacks for name in x.missing or (x.op,) if name != op.name]
-    return _Kind(str(device), op.name, route, reason, str(first.dtype), call, tuple(missing))
+    return _CallKey(str(device), op.name, route, reason, str(first.dtype), call, tuple(missing))
 
 
 class Coverage(Tool):
@@ -111,7 +89,7 @@ class Coverage(Tool):
 
     def __init__(self, devices: Sequence[str | Device]) -> None:
         super().__init__(devices)
-        self._tallies: dict[_Kind, _Tally] = defaultdict(_Tally)
+        self._tallies: dict[_CallKey, _Tally] = defaultdict(_Tally)
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -124,18 +102,10 @@ class Coverage(Tool):
 
     def _note(self, device: Device, done: fallback.Fallback, seconds: float) -> None:
         """Another framework has run an op on its CPU."""
-        if self._covers(device):
-            dtype = re.search(r"\b(?:b?float|u?int|complex)\d+|\bbool\b", done.call)
-            reason = done.reason or "no kernel"
-            kind = _Kind(
-                str(device),
-                done.op,
-                "host",
-                reason,
-                dtype[0] if dtype else "any dtype",
-                done.call,
-                (),
-            )
+        if self._observes(device):
+            match = re.search(r"\b(?:b?float|u?int|complex)\d+|\bbool\b", done.call)
+            dtype, reason = match[0] if match else "any dtype", done.reason or "no kernel"
+            kind = _CallKey(str(device), done.op, "host", reason, dtype, done.call, ())
             with self._lock:
                 self._tallies[kind].calls += 1
                 self._tallies[kind].parts[done.op, 0] += seconds
@@ -145,46 +115,43 @@ class Coverage(Tool):
         with self._lock:
             self._tallies.clear()
 
-    def _around(
-        self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
+    def _observe(
+        self, device: Device, steps: Sequence[Step], selections: Sequence[Selection]
     ) -> list[Step]:
         owned: dict[int, list[Step]] = defaultdict(list)
         for step in steps:
             for node in step.nodes or (step,):
-                owned[node.placement].append(node)
-        kinds = [_kind(device, x, owned[number]) for number, x in enumerate(placements)]
+                owned[node.selection].append(node)
+        kinds = [_kind(device, x, owned[number]) for number, x in enumerate(selections)]
         positions: Counter[int] = Counter()
         timed = [Step(functools.partial(self._count, Counter(kinds)), ())]
         for step in steps:
             shares = []  # a partition's time is split evenly among its nodes
             for node in step.nodes or (step,):
-                positions[node.placement] += 1
-                part = ("", 0) if step.nodes else (node.name, positions[node.placement])
-                shares.append((kinds[node.placement], part))
+                positions[node.selection] += 1
+                part = ("", 0) if step.nodes else (node.name, positions[node.selection])
+                shares.append((kinds[node.selection], part))
             run = functools.partial(self._time, device, observers.as_function(device, step), shares)
-            timed.append(step._replace(action=run) if step.placement >= 0 or step.nodes else step)
+            timed.append(step._replace(action=run) if step.selection >= 0 or step.nodes else step)
         return timed
 
-    def _count(self, kinds: Counter[_Kind]) -> None:
+    def _count(self, kinds: Counter[_CallKey]) -> None:
         with self._lock:
             for kind, count in kinds.items() if self._is_active else ():
                 self._tallies[kind].calls += count
 
-    def _time(
-        self, device: Device, run: Callable[..., None],
-        shares: Sequence[tuple[_Kind, tuple[str, int]]], *operands: Any,
-    ) -> None:  # fmt: skip
+    def _time(self, device: Device, run: Callable[..., None], shares: _Shares, *given: Any) -> None:
         stream = device.current_stream()
         stream.synchronize()
         start = time.perf_counter()
-        run(*operands)
+        run(*given)
         stream.synchronize()
         each = (time.perf_counter() - start) / len(shares)
         with self._lock:
             for kind, part in shares if self._is_active else ():
                 self._tallies[kind].parts[part] += each
 
-    def _grouped(self, key: Callable[[_Kind], Any]) -> list[list[tuple[_Kind, _Tally]]]:
+    def _grouped(self, key: Callable[[_CallKey], Any]) -> list[list[tuple[_CallKey, _Tally]]]:
         groups = defaultdict(list)
         with self._lock:
             for kind, tally in self._tallies.items():
@@ -194,15 +161,13 @@ class Coverage(Tool):
     @property
     def ops(self) -> list[OpCoverage]:
         """The costliest first."""
-        rows = [
-            OpCoverage(
-                device=kind.device, op=kind.op, route=kind.route, reason=kind.reason,
-                calls=sum(x.calls for _, x in group), seconds=sum(x.seconds for _, x in group),
-            )
-            for group in self._grouped(lambda kind: kind[:4])
-            for kind, _ in group[:1]
-        ]  # fmt: skip
-        return sorted(rows, key=lambda row: -row.seconds)
+        found = []
+        for group in self._grouped(lambda kind: kind[:4]):
+            kinds, tallies = zip(*group, strict=True)
+            shared = {key: getattr(kinds[0], key) for key in ("device", "op", "route", "reason")}
+            calls, seconds = sum(x.calls for x in tallies), sum(x.seconds for x in tallies)
+            found.append(OpCoverage(**shared, calls=calls, seconds=seconds))
+        return sorted(found, key=lambda each: -each.seconds)
 
     @property
     def suggestions(self) -> list[Suggestion]:
@@ -240,9 +205,7 @@ class Coverage(Tool):
         }
 
     def __str__(self) -> str:
-        from device_sdk.porting.coverage_text import text_of  # which imports this module
-
-        return text_of(self)
+        return text_of(self.ops, self.suggestions)
 
 
 def coverage(*devices: str | Device) -> Coverage:

@@ -6,7 +6,7 @@ from typing import Self
 
 from device_sdk import Device, InvalidArgumentError, get_device
 from device_sdk.compiler import dispatch, observers
-from device_sdk.compiler.steps import Placement, Step
+from device_sdk.compiler.steps import Selection, Step
 
 
 class Tool:
@@ -15,17 +15,13 @@ class Tool:
         self._lock = threading.Lock()
         self._is_active = False  # a program that another thread was planning may outlive the block
 
-    def _around(
-        self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
+    def _observe(
+        self, device: Device, steps: Sequence[Step], selections: Sequence[Selection]
     ) -> list[Step]:
+        """The steps that are to run in place of a program's own."""
         raise NotImplementedError
 
-    def _observe(
-        self, device: Device, steps: Sequence[Step], placements: Sequence[Placement]
-    ) -> list[Step]:
-        return self._around(device, steps, placements) if self._covers(device) else list(steps)
-
-    def _covers(self, device: Device) -> bool:
+    def _observes(self, device: Device) -> bool:
         return not self._devices or device in self._devices
 
     def __enter__(self) -> Self:

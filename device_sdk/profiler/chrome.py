@@ -7,11 +7,18 @@ each stream.
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from device_sdk.profiler.records import QUEUING, WORKING, DeviceSummary, Event
 
 _HOST = 1  # its pid; the devices' follow
+
+
+class Trace(NamedTuple):
+    events: Sequence[Event]
+    devices: Sequence[DeviceSummary]
+    threads: Mapping[Any, str]  # their names, by id
+    dropped: int
 
 
 class _Tracks:
@@ -22,7 +29,7 @@ class _Tracks:
         self._next_id = first_id
         self.names: list[dict[str, Any]] = []
 
-    def place(self, pid: int, name: str, event: Event) -> int:
+    def track_of(self, pid: int, name: str, event: Event) -> int:
         """The tid for a slice. Slices come in order, the outer before the inner."""
         lanes = self._lanes.setdefault((pid, name), [])
         for tid, ends in lanes:
@@ -50,9 +57,8 @@ def _track_name(event: Event, threads: Mapping[Any, str]) -> str:
     return "work" if event.kind in WORKING else "ranges"
 
 
-def _entries(
-    events: Sequence[Event], devices: Sequence[DeviceSummary], threads: Mapping[Any, str]
-) -> Iterator[dict[str, Any]]:
+def _entries(trace: Trace) -> Iterator[dict[str, Any]]:
+    events, devices, threads, _ = trace
     pids: dict[str | None, int] = {x.name: pid for pid, x in enumerate(devices, _HOST + 1)}
     yield _metadata("process_name", _HOST, _HOST, "host")
     for device in devices:
@@ -75,7 +81,7 @@ def _entries(
             unit = "bytes" if event.kind == "memory" else "value"
             yield entry | {"ph": "C", "tid": pid, "args": {unit: event.value}}
             continue
-        tid = tracks.place(pid, _track_name(event, threads), event)
+        tid = tracks.track_of(pid, _track_name(event, threads), event)
         entry |= {"ph": "X", "tid": tid, "dur": (event.end - event.start) / 1e3}
         details: dict[str, Any] = {"device": event.device} if event.device else {}
         if event.correlation_id:  # as text, since a reader may hold numbers as doubles
@@ -92,14 +98,11 @@ def _entries(
     yield from tracks.names
 
 
-def write(
-    file: BinaryIO, events: Sequence[Event], devices: Sequence[DeviceSummary],
-    threads: Mapping[Any, str], dropped: int,
-) -> None:  # fmt: skip
+def write(file: BinaryIO, trace: Trace) -> None:
     encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
     separator = '{"traceEvents":[\n'
-    for entry in _entries(events, devices, threads):
+    for entry in _entries(trace):
         file.write((separator + encode(entry)).encode())
         separator = ",\n"
-    other = {"dropped": dropped, "devices": [dataclasses.asdict(device) for device in devices]}
+    other = {"dropped": trace.dropped, "devices": [*map(dataclasses.asdict, trace.devices)]}
     file.write(f'\n],"displayTimeUnit":"ns","otherData":{encode(other)}}}\n'.encode())

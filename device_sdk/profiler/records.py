@@ -124,29 +124,25 @@ class Timeline:
         wrong = np.count_nonzero(~self._plausible)
         return [f"{wrong} records with impossible times are left out"] if wrong else []
 
+    def _event(self, kind: str, name: str, start: int, end: int, **fields: Any) -> Event:
+        return Event(kind=kind, name=name, start=start, end=end, device=self._device, **fields)
+
     def events(self) -> Iterator[Event]:
-        device, began = self._device, self._began
+        began = self._began
         queued: dict[int, int] = {}
-        for start, end, correlation, amount, allocated, thread, kind, _ in self._rows("calls"):
+        for start, end, correlation, amount, allocated, thread, kind, _ in self._records("calls"):
             name = "wait" if _CALLS[kind] == "wait" else label_in(correlation)
-            stream = _stream_in(correlation)
-            if stream is not None:
-                queued[correlation] = start - began
-            yield Event(
-                kind=_CALLS[kind], name=name, start=start - began, end=end - began, device=device,
-                thread=thread, stream=stream, correlation_id=0 if stream is None else correlation,
-                bytes=amount, value=allocated,
-            )  # fmt: skip
-        for start, _, _, _, allocated, *_ in self._rows("memory"):
-            moment = start - began
-            yield Event(
-                kind="memory", name="memory", start=moment, end=moment, device=device,
-                value=allocated,
-            )  # fmt: skip
+            event = self._event(_CALLS[kind], name, start - began, end - began, thread=thread)
+            event.stream, event.bytes, event.value = _stream_in(correlation), amount, allocated
+            if event.stream is not None:
+                event.correlation_id, queued[correlation] = correlation, event.start
+            yield event
+        for start, _, _, _, allocated, *_ in self._records("memory"):
+            yield self._event("memory", "memory", start - began, start - began, value=allocated)
         if self._times is not None:
             yield from self._device_events(queued)
 
-    def _rows(self, log: str) -> Any:
+    def _records(self, log: str) -> Any:
         return np.frombuffer(getattr(self._recording, log), _RECORD).tolist()
 
     def _device_events(self, queued: dict[int, int]) -> Iterator[Event]:
@@ -161,14 +157,9 @@ class Timeline:
                 kind = "collective"
             if kind == "counter":
                 if math.isfinite(value):
-                    yield Event(
-                        kind=kind, name=name, start=start, end=start, device=self._device,
-                        value=value,
-                    )  # fmt: skip
+                    yield self._event(kind, name, start, start, value=value)
                 continue
             # Calibration errs by microseconds, but no work starts before it is asked for.
             start = max(start, queued.get(correlation, -1) + 1)
-            yield Event(
-                kind=kind, name=name, start=start, end=max(start, end), device=self._device,
-                stream=_stream_in(correlation), correlation_id=correlation,
-            )  # fmt: skip
+            end, stream = max(start, end), _stream_in(correlation)
+            yield self._event(kind, name, start, end, stream=stream, correlation_id=correlation)

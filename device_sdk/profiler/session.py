@@ -149,15 +149,15 @@ class Profile:
 
     def table(self) -> str:
         """Both, as text."""
-        return summary.text(self.devices, self.summary(), self.ranges(), self.dropped)
+        return summary.text(self.events, self.devices, self.dropped)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a Chrome trace, for Perfetto. The file is replaced whole, or not at all."""
-        events = self.events
         threads: dict[Any, str] = {key: _valid(x) for key, x in self._ranges.threads.items()}
+        trace = chrome.Trace(self.events, self.devices, threads, self.dropped)
         try:
             with files.replacing(Path(path)) as file:
-                chrome.write(file, events, self.devices, threads, self.dropped)
+                chrome.write(file, trace)
         except OSError as error:
             raise ProfilerError(f"cannot write the trace to {path}: {error.strerror}") from None
 

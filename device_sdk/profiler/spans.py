@@ -1,4 +1,4 @@
-"""Spans that Python code marks: the user's ranges, and host fallbacks."""
+"""The ranges that the user marks with `annotate`."""
 
 import threading
 import time
@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from device_sdk import status
 from device_sdk.errors import DTypeError
-from device_sdk.runtime.device import Device
 
 
 class Range(NamedTuple):
@@ -60,12 +58,3 @@ def annotate(name: str) -> Any:
     if not isinstance(name, str):
         raise DTypeError(f'annotate takes a name, as in @annotate("step"), not {name!r:.80}')
     return _annotated(name)
-
-
-@contextmanager
-def fallback_span(device: Device, op: str) -> Iterator[None]:
-    """Surrounds the host's computation of one op, with its transfers."""
-    start = time.monotonic_ns()
-    yield
-    if current is not None:
-        device._record_fallback(status.label_of(op), start)

@@ -153,18 +153,15 @@ def _columns(*rows: Sequence[object]) -> list[str]:
     ]
 
 
-def text(
-    devices: Sequence[DeviceSummary], ops: Sequence[OpSummary], ranges: Sequence[RangeSummary],
-    dropped: int,
-) -> str:  # fmt: skip
-    sections = []
+def _cells(x: OpSummary) -> tuple[object, ...]:
+    times = _time(x.host_time), _time(x.device_time)
+    return _name(x.name), x.calls, *times, _size(x.bytes), x.fallbacks, _size(x.peak_memory)
+
+
+def text(events: Sequence[Event], devices: Sequence[DeviceSummary], dropped: int) -> str:
+    ops, ranges, sections = by_op(events, devices), by_range(events, devices), []
     for device in devices:
-        rows = [
-            (_name(x.name), x.calls, _time(x.host_time), _time(x.device_time), _size(x.bytes),
-             x.fallbacks, _size(x.peak_memory))
-            for x in ops if x.device == device.name
-        ]  # fmt: skip
-        if rows:
+        if rows := [_cells(x) for x in ops if x.device == device.name]:
             timing = "device timing" if device.timing == "device" else "host-side timing only"
             note = f" ({_printable(device.note)})" * bool(device.note)
             title = f"{device.name}: {timing}{note}; peak memory {_size(device.peak_memory)}"

@@ -43,9 +43,15 @@ class Communicator(_native.Communicator):
     """Constructing it joins the other ranks. UnsupportedError if the plugin cannot connect them."""
 
     def __new__(
-        cls, device: Device, unique_id: bytes, rank: int, rank_count: int, *, timeout: float,
+        cls,
+        device: Device,
+        unique_id: bytes,
+        rank: int,
+        rank_count: int,
+        *,
+        timeout: float,
         machine_count: int = 1,
-    ) -> Self:  # fmt: skip
+    ) -> Self:
         if not (2 <= rank_count < 2**32 and 0 <= rank < rank_count >= machine_count > 0):
             raise InvalidArgumentError(
                 f"there is no rank {rank} of {rank_count} on {machine_count} machines: a "

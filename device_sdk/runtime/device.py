@@ -1,15 +1,16 @@
 """Devices, streams and events."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from device_sdk import _native
 from device_sdk.errors import InvalidArgumentError
+from device_sdk.runtime.options import cache_dir
+from device_sdk.runtime.tables import PluginTables
 
-if TYPE_CHECKING:
-    from device_sdk.runtime.plugin import Plugin
-
+Options = dict[str, str]
 _FOR_EVER = 2**64 - 1
 
 
@@ -45,13 +46,11 @@ class MemoryStats:
 class Device(_native.Device):
     """An open device. There is one object for each: get it from `get_device`."""
 
-    def __new__(
-        cls, plugin: "Plugin", index: int, options: dict[str, str], cache: bytes, info: DeviceInfo
-    ) -> Self:
-        return super().__new__(cls, plugin, index, options, cache)
+    def __new__(cls, plugin: PluginTables, index: int, options: Options, info: DeviceInfo) -> Self:
+        return super().__new__(cls, plugin, index, options, os.fsencode(cache_dir(plugin.name)))
 
     def __init__(
-        self, plugin: "Plugin", index: int, options: dict[str, str], cache: bytes, info: DeviceInfo
+        self, plugin: PluginTables, index: int, options: Options, info: DeviceInfo
     ) -> None:
         self.index = index
         self.info = info

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from device_sdk import status
 from device_sdk.errors import FallbackWarning, InvalidArgumentError, UnsupportedError
 from device_sdk.runtime import origins
 from device_sdk.runtime.device import Device
@@ -56,8 +57,9 @@ class Fallback:
     def explain(self, device: Device) -> str:
         return f"{device} has no kernel for {self.call}{': ' * bool(self.reason)}{self.reason}."
 
-    def occur(self, device: Device) -> None:
-        """Raises, or warns and counts, as the policy says."""
+    @contextmanager
+    def running(self, device: Device) -> Iterator[None]:
+        """Surrounds the host's work. It raises, or warns and counts, as the policy says."""
         policy = "allow" if self.forced else _current_policy()
         if policy == "error":
             source = (
@@ -74,6 +76,9 @@ class Fallback:
         with _lock:
             device._fallbacks[self.op] += 1
             device._fallback_reasons[self.op] = self.reason or "no kernel"
+        start = time.monotonic_ns()
+        yield
+        device._record_fallback(status.label_of(self.op), start)  # if a profile is running
 
 
 #: Each is told of the work that `foreign_fallback` timed: the device, the fallback, the seconds.
@@ -83,12 +88,8 @@ listeners: list[Callable[[Device, Fallback, float], None]] = []
 @contextmanager
 def foreign_fallback(device: Device, op: str, call: str, reason: str) -> Iterator[None]:
     """Around an op that another framework runs on its own CPU, which is a fallback like any."""
-    from device_sdk.profiler.spans import fallback_span  # kept out of a start with no fallback
-
-    occasion = Fallback(op, call, reason)
-    occasion.occur(device)
-    start = time.perf_counter()
-    with fallback_span(device, op):
+    with (record := Fallback(op, call, reason)).running(device):
+        start = time.perf_counter()
         yield
     for listener in tuple(listeners):
-        listener(device, occasion, time.perf_counter() - start)
+        listener(device, record, time.perf_counter() - start)

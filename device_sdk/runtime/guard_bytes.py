@@ -50,14 +50,18 @@ class Guarded:
         self._whole._upload(np.zeros_like(self.image))
 
     @classmethod
-    def like(cls, array: Array, alignment: int, span: HostArray | None, poison: int) -> Self:
-        """With the array's layout, and an offset of that alignment (0 for none)."""
-        layout = array._layout
+    def aligned(cls, layout: Layout, alignment: int, poison: int, turn: int = 0) -> Self:
+        """At an offset of just that alignment, or at 0 for none. Each `turn` has its own offset."""
         step = max(GUARD, 2 * alignment)
-        offset = -((layout.low - GUARD) // step) * step + alignment if alignment else 0
-        guarded = cls(layout, offset, poison)
+        offset = (turn - (layout.low - GUARD) // step) * step + alignment
+        return cls(layout, offset if alignment else 0, poison)
+
+    @classmethod
+    def like(cls, array: Array, alignment: int, span: HostArray | None, poison: int) -> Self:
+        """On the array's device, with its layout."""
+        guarded = cls.aligned(array._layout, alignment, poison)
         if span is not None:
-            guarded.image[offset + layout.low : offset + layout.high] = span
+            guarded.image[guarded.offset + array._layout.low :][: span.size] = span
         return guarded.upload(array.device)
 
     def inspect(self, *, writable: bool) -> tuple[HostArray, str]:

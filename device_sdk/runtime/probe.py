@@ -20,10 +20,10 @@ from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.inventory import PluginInfo, inspect
 
 _SECONDS = 120  # for all plugins together
-_LAST_WORDS = 1000  # characters
+_OUTPUT_TAIL = 1000  # characters
 
 
-def survey() -> list[PluginInfo]:
+def probe_plugins() -> list[PluginInfo]:
     """As `list_plugins`, but loads nothing into this process."""
     failures: dict[int, tuple[str | None, str]] = {}  # by the source's position: name and cause
     while True:
@@ -31,7 +31,7 @@ def survey() -> list[PluginInfo]:
         if notes and "plugins" in notes[-1]:
             sys.stderr.write(output)
             return [_restored(plugin) for plugin in notes[-1]["plugins"]]
-        cause = f"{death}\n{output[-_LAST_WORDS:]}".strip()
+        cause = f"{death}\n{output[-_OUTPUT_TAIL:]}".strip()
         if not notes or notes[-1]["position"] in failures:
             raise PluginLoadError(f"the process that lists the plugins {cause}")
         failures[notes[-1]["position"]] = notes[-1]["name"], f"while it loaded, the process {cause}"
@@ -42,11 +42,9 @@ def _attempt(failures: dict[int, tuple[str | None, str]]) -> tuple[list[Any], st
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as output:
         command = [sys.executable, "-P", "-m", __name__, str(log.fileno())]
         command.append(json.dumps(list(failures.items())))
+        files: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         try:
-            status = subprocess.run(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output,
-                pass_fds=[log.fileno()], timeout=_SECONDS, check=False,
-            ).returncode  # fmt: skip
+            status = subprocess.call(command, **files, pass_fds=[log.fileno()], timeout=_SECONDS)
             death = f"exited with status {status}"
             if status < 0:
                 death = f"crashed: {signal.strsignal(-status)}"

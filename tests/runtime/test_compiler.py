@@ -204,7 +204,7 @@ def test_a_long_compilation_shows_a_bar_on_a_terminal(open_device, monkeypatch, 
             return super().compile(device, graph, compilation)
 
     monkeypatch.setattr(sys, "stderr", screen := Screen())
-    monkeypatch.setattr(compilation, "PATIENCE", 0.01)
+    monkeypatch.setattr(compilation, "PROGRESS_DELAY", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)

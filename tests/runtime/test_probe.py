@@ -38,7 +38,7 @@ def provide(tmp_path, monkeypatch):
 
 def test_a_plugin_that_ends_the_process_costs_only_its_entry(provide, specimen):
     provide(specimen, exits="import os; os._exit(3)", crashes=CRASHES_IN_DISCOVER)
-    exits, crashes, sound = probe.survey()
+    exits, crashes, sound = probe.probe_plugins()
     assert (exits.name, exits.origin.endswith("exits.py")) == (None, True)
     assert exits.error == "while it loaded, the process exited with status 3"
     assert crashes.name == "fragile"
@@ -51,7 +51,7 @@ def test_the_entries_are_those_of_list_plugins_and_prints_stay_out_of_stdout(
     provide, specimen, monkeypatch, capfd
 ):
     provide(specimen, noisy="print('a banner')")
-    found = probe.survey()
+    found = probe.probe_plugins()
     assert capfd.readouterr() == ("", "a banner\n")
     registry = discovery.Registry()
     monkeypatch.setattr("device_sdk.runtime.inventory.registry", registry)
@@ -64,11 +64,11 @@ def test_the_entries_are_those_of_list_plugins_and_prints_stay_out_of_stdout(
 def test_a_plugin_that_hangs_is_given_up(provide, monkeypatch):
     monkeypatch.setattr(probe, "_SECONDS", 5)
     provide(hangs="import time; time.sleep(600)")
-    (entry,) = probe.survey()
+    (entry,) = probe.probe_plugins()
     assert entry.error == "while it loaded, the process hung: there was no answer within 5 s"
 
 
 def test_a_death_that_no_plugin_caused_is_an_error(provide, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os; os._exit(4)")
     with pytest.raises(sdk.PluginLoadError, match="lists the plugins exited with status 4"):
-        probe.survey()
+        probe.probe_plugins()

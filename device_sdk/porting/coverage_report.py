@@ -1,10 +1,35 @@
-"""A coverage report as text."""
+"""The entries of a coverage report, and the report as text."""
 
 from collections.abc import Sequence
-
-from device_sdk.porting.coverage import Coverage, OpCoverage, Suggestion
+from dataclasses import dataclass
 
 _SHOWN = 3  # of an op's shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpCoverage:
+    """The calls of one op that took one route for one reason."""
+
+    device: str
+    op: str
+    route: str  # "native", "adapted" (a kernel, with copies), "decomposition" or "host"
+    calls: int
+    seconds: float
+    reason: str  # why it is not native
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suggestion:
+    """A kernel to write, or to make accept more."""
+
+    device: str
+    op: str
+    saved_seconds: float
+    calls: int
+    dtypes: tuple[str, ...]
+    shapes: tuple[str, ...]  # the costliest calls first
+    has_kernel: bool  # then it is to accept more
+    alternative: tuple[str, ...]  # the kernels with which its decomposition would run
 
 
 def _table(rows: Sequence[Sequence[str]], numbers: Sequence[int]) -> list[str]:
@@ -41,8 +66,7 @@ def _device(name: str, ops: Sequence[OpCoverage], suggestions: Sequence[Suggesti
     return lines
 
 
-def text_of(report: Coverage) -> str:
-    ops, suggestions = report.ops, report.suggestions
+def text_of(ops: Sequence[OpCoverage], suggestions: Sequence[Suggestion]) -> str:
     parts = [
         _device(
             name, [x for x in ops if x.device == name], [x for x in suggestions if x.device == name]

@@ -1,0 +1,99 @@
+"""What a plugin declares in its tables: its options, kernels, compiler and ops."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from device_sdk import _native
+from device_sdk.errors import UnsupportedError, suggestion
+from device_sdk.ops import CATALOGUE
+from device_sdk.ops.definition import OpDef
+from device_sdk.ops.expression import Pattern
+
+_THREADING = ("serialised", "concurrent", "dedicated")
+
+
+class OptionSpec(NamedTuple):
+    key: str
+    help: str
+    per_device: bool
+
+
+class Kernel(NamedTuple):
+    position: int
+    op: str
+    version: int
+    accepts: int
+    alignment: int
+
+
+class Compiler(NamedTuple):
+    """What a plugin's graph table declares."""
+
+    flags: int
+    accepts: int
+    alignment: int
+    max_nodes: int  # 0 for no limit
+    max_operands: int
+    loads: bool
+
+    @property
+    def takes_views(self) -> bool:
+        return not self.flags & 1
+
+
+class PluginTables(_native.Plugin):
+    """All that planning needs of a plugin. Its extensions are empty until it has been created."""
+
+    def __init__(self, table_address: int) -> None:
+        self.table_address = table_address
+        self.name, self.version, self.abi, threads, specs = self._core()
+        self.threading = _THREADING[threads]
+        self.option_specs = {spec[0]: OptionSpec(*spec) for spec in specs}
+        self.features: frozenset[str] = frozenset()
+        self.kernels: dict[tuple[str, int], list[Kernel]] = {}
+        self.compiler: Compiler | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _read_extensions(self) -> None:
+        declared = self._compiler()
+        self.compiler = Compiler._make(declared) if declared else None
+        features: dict[str, object] = {
+            **self._features(),
+            "ops": self._extension("dsdk.op", 1),
+            "graph": self.compiler,
+            "profiler": self._extension("dsdk.profiler", 1),
+            "collectives": self._extension("dsdk.collective", 1),
+        }
+        self.features = frozenset(name for name, present in features.items() if present)
+        for kernel in map(Kernel._make, self._kernels()):
+            self.kernels.setdefault((kernel.op, kernel.version), []).append(kernel)
+
+    @property
+    def stores_binaries(self) -> bool:
+        return bool(self.compiler and self.compiler.loads)
+
+    def custom_ops(self) -> Mapping[str, OpDef]:
+        if "ops" not in self.features:
+            return {}
+        from device_sdk import custom  # which needs cffi
+
+        return custom.ops_of(self)
+
+    def patterns(self) -> tuple[Pattern, ...]:
+        if "ops" not in self.features:
+            return ()
+        from device_sdk import custom
+
+        return custom.patterns_of(self)
+
+    def op(self, name: str) -> OpDef:
+        """An op of the catalogue, or one of this plugin's own by its full name."""
+        found = CATALOGUE.get(name) or self.custom_ops().get(name)
+        if found is None:
+            hint = suggestion(name, self.custom_ops() if "." in name else CATALOGUE)
+            if "." in name and (owner := name.partition(".")[0]) != self.name:
+                hint = f"Its operands must be on a device of {owner}."
+            raise UnsupportedError(f"{self} has no op {name!r}. {hint}")
+        return found
