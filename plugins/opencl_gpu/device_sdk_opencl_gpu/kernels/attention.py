@@ -46,10 +46,10 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     if device.profile.variant == "gpu":
         share, count = shares.split(device.profile, items, partials, keys)
     plan += [share, count]
-    made = [steps.step(device, program, name, items * count, operands, plan)]
+    made = [steps.step(program, name, items * count, operands, plan)]
     if count == 1:
         return steps.executable(device, call, made)
-    made.append(steps.independent(device, program, "join_shares", out.size, operands[4:], plan))
+    made.append(steps.independent(program, "join_shares", out.size, operands[4:], plan))
     return steps.executable(device, call, made, count * partials * computed.itemsize)
 
 

@@ -76,7 +76,7 @@ def _executable(device: OpenCLDevice, graph: Graph, program: Program) -> Executa
     space = Space(simplify(axes_of(graph.outputs[0].shape, *_in_memory(graph))), program.width)
     plan = [field for bank in _banks(graph) for field in space.fields(bank)]
     operands = [*(steps.OUT - i for i in range(len(graph.outputs))), *range(len(graph.inputs))]
-    step = steps.independent(device, program, "chain", space.runs, operands, plan)
+    step = steps.independent(program, "chain", space.runs, operands, plan)
     return steps.executable(device, _as_call(graph), [step])
 
 

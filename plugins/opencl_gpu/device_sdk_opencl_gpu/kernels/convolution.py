@@ -101,9 +101,9 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
         plan += [*product.groups.strides, *product.rows.strides, product.top, product.left]
         plan += [*product.images.shape[2:], *reach(product.images), product.along_terms]
         plan += [height, width, share, count]
-        made.append(steps.step(device, program, "convolve", items * count, (1, 0, *results), plan))
+        made.append(steps.step(program, "convolve", items * count, (1, 0, *results), plan))
         if count > 1:
-            made.append(steps.independent(device, program, "sum_shares", outputs, results, plan))
+            made.append(steps.independent(program, "sum_shares", outputs, results, plan))
             partials = max(partials, count * outputs)
     return steps.executable(device, layer.call, made, partials * itemsize)
 

@@ -5,19 +5,17 @@ from device_sdk_opencl_gpu.kernels import sources, steps
 from device_sdk_opencl_gpu.kernels.space import Space, axes_of, simplify
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
-# fmt: off
 _CHEAP = (
-    "add", "subtract", "multiply", "divide", "negative", "abs", "sign", "sqrt", "rsqrt",
-    "maximum", "minimum", "clip", "relu", "floor", "ceil", "trunc", "round",
-    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_right_shift",
+    *("add", "subtract", "multiply", "divide", "negative", "abs", "sign", "sqrt", "rsqrt"),
+    *("maximum", "minimum", "clip", "relu", "floor", "ceil", "trunc", "round"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
+    *("bitwise_left_shift", "bitwise_right_shift"),
 )
 _COSTLY_FOR_FLOATS = (
-    "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh",
-    "pow", "floor_divide", "remainder",
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh"),
+    *("pow", "floor_divide", "remainder"),
 )
-# fmt: on
 OPS = _CHEAP + _COSTLY_FOR_FLOATS
 #: A chain sets ONLY_OP in each instance of `apply`, so that its other cases are never compiled.
 CONSTANTS = sources.numbered("OP", OPS) | {"ONLY_OP": -1}
@@ -38,7 +36,7 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
     plan = [*space.fields(), OPS.index(op), out.dtype != dtype]
     return steps.executable(
-        device, call, [steps.independent(device, program, "map", space.runs, operands, plan)]
+        device, call, [steps.independent(program, "map", space.runs, operands, plan)]
     )
 
 

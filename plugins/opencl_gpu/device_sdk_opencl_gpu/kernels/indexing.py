@@ -47,7 +47,7 @@ def _moving_step(
     axes, indexed_axis = _walk(plain, indexed, indices, call.attributes["axis"])
     space = _space(axes, program.width)
     plan = space.fields() + indexed_axis
-    return steps.independent(device, program, name, space.runs, (*operands, _INDICES, FAULT), plan)
+    return steps.independent(program, name, space.runs, (*operands, _INDICES, FAULT), plan)
 
 
 def _gather(device: OpenCLDevice, call: Call) -> Executable:
@@ -107,7 +107,7 @@ def _adding_steps(
     share = ceil_div(sums.shape[axis], owners)
     items = columns.runs * ceil_div(sums.shape[axis], share)
     operands, plan = (_UPDATES, operand, _INDICES, FAULT), [*columns.fields(), *fields, share]
-    return [steps.step(device, program, "scatter_add", items, operands, plan)], start
+    return [steps.step(program, "scatter_add", items, operands, plan)], start
 
 
 def _sorting_steps(
@@ -132,7 +132,7 @@ def _sorting_steps(
 
     def add(name: str, runs: int, block: int, *operands: int) -> None:
         plan = [*listed.fields(), *columns.fields(), *fields, start, bank, block]
-        made.append(steps.independent(device, program, name, runs, operands, plan))
+        made.append(steps.independent(program, name, runs, operands, plan))
 
     add("list_entries", listed.runs * count, 0, _INDICES, WORKSPACE, FAULT)
     for block in _powers(2, 1, count - 1):

@@ -95,7 +95,7 @@ def _tiled(
     operands = [*_operands(call, product.is_convolution), WORKSPACE]
     launches = [(share, count, 0)] + [(0, 1, count)] * (count > 1)
     made = [
-        steps.step(device, program, "integer_product", items * x[1], operands, [*plan, *x])
+        steps.step(program, "integer_product", items * x[1], operands, [*plan, *x])
         for x in launches
     ]
     return steps.executable(device, call, made, 4 * count * outputs if count > 1 else 0)
@@ -148,7 +148,7 @@ def _convolve(device: OpenCLDevice, call: Call) -> Executable:
         axes.append(Axis(filters, (*each, 0, 0, 0)))
         space = Space(simplify(axes), program.width)
         operands, plan = _operands(call, True), [*fields, *space.fields(0), *space.fields(1)]
-        step = steps.independent(device, program, "integer_depthwise", space.runs, operands, plan)
+        step = steps.independent(program, "integer_depthwise", space.runs, operands, plan)
         return steps.executable(device, call, [step])
 
     source, tiles = _source(device.profile)

@@ -11,12 +11,8 @@ from device_sdk_opencl_gpu.kernels.space import Space, axes_of, ceil_div, simpli
 from device_sdk_opencl_gpu.kernels.steps import OUT, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
-# fmt: off
-_TARGETS = (
-    "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",
-    "float16", "bfloat16", "float32", "float64",
-)
-# fmt: on
+_INTEGERS = (f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
+_TARGETS = ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64")
 _CAST = sources.Source(("conversions.cl", "cast.cl"), sources.numbered("TO", _TARGETS))
 _RANDOM = sources.Source(("random.cl",))
 
@@ -54,9 +50,9 @@ def copy_step(
         batch = Space(simplify(a for a in outer if a is not rows), 1)
         tiles = batch.runs * ceil_div(rows.extent, tile) * ceil_div(inner.extent, tile)
         plan = [*batch.fields(), rows.extent, inner.extent, rows.strides[0], inner.strides[1]]
-        return steps.step(device, program, "transpose", tiles * program.group, operands, plan)
+        return steps.step(program, "transpose", tiles * program.group, operands, plan)
     space = Space(axes, program.width)
-    return steps.independent(device, program, "copy", space.runs, operands, space.fields())
+    return steps.independent(program, "copy", space.runs, operands, space.fields())
 
 
 def cast_step(
@@ -66,7 +62,7 @@ def cast_step(
     program = sources.program(device, _CAST, x.dtype, call)
     space = Space(simplify(axes_of(out.shape, out, x)), program.width)
     plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
-    return steps.independent(device, program, "cast", space.runs, operands, plan)
+    return steps.independent(program, "cast", space.runs, operands, plan)
 
 
 def copy(device: OpenCLDevice, call: Call) -> Executable:
@@ -83,7 +79,7 @@ def _where(device: OpenCLDevice, call: Call) -> Executable:
     out, *inputs = as_words(call.outputs[0], *steps.required(call, 3))
     program = sources.program(device, _movement(device), out.dtype, call)
     space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
-    step = steps.independent(device, program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
+    step = steps.independent(program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
     return steps.executable(device, call, [step])
 
 
@@ -94,7 +90,7 @@ def _iota(device: OpenCLDevice, call: Call) -> Executable:
     space = Space(simplify(axes_of(out.shape, out)), program.width)
     plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
     return steps.executable(
-        device, call, [steps.independent(device, program, "iota", space.runs, (OUT,), plan)]
+        device, call, [steps.independent(program, "iota", space.runs, (OUT,), plan)]
     )
 
 
@@ -104,7 +100,7 @@ def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
     (axis,) = axes_of(out.shape, out)
     blocks, plan = ceil_div(axis.extent, 4), [axis.extent, axis.strides[0]]
     return steps.executable(
-        device, call, [steps.independent(device, program, "random_bits", blocks, (OUT, 0, 1), plan)]
+        device, call, [steps.independent(program, "random_bits", blocks, (OUT, 0, 1), plan)]
     )
 
 

@@ -113,21 +113,19 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
             return [*sizes, *strides, *tile, m.strides[4], n.strides[4], activation, share, count]
 
         given, fields = (*operands, WORKSPACE), plan(rows, columns, panel_stride)
-        made = [steps.step(device, program, "matmul", items * count, given, fields)]
+        made = [steps.step(program, "matmul", items * count, given, fields)]
         if count == 1:
             return steps.executable(device, call, made)
         fields = plan(1, program.width, 0)
-        made.append(steps.independent(device, program, "add_products", vectors, given[2:], fields))
+        made.append(steps.independent(program, "add_products", vectors, given[2:], fields))
         return steps.executable(device, call, made, count * vectors * program.width * itemsize)
 
     is_thin = min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0
     if is_thin:
         axes, matrix = [*batch, m, n, k], int(n.extent >= m.extent)
-        formed = teams.form(
-            device, program, axes, [len(axes) - 1], width=program.width, lead=matrix
-        )
+        formed = teams.form(program, axes, [len(axes) - 1], width=program.width, lead=matrix)
         plan = [*formed.outputs.fields(1), activation]
-        plain = teams.reduction(device, call, program, "matvec", formed, operands, plan)
+        plain = teams.reduction(device, call, formed, "matvec", operands, plan)
     else:
         plain = tiled(n, k, columns * n.strides[1] if n.extent > columns else 0)
     # On a GPU, matvec's reads already coalesce, and a tile would leave most of its items idle.

@@ -8,7 +8,7 @@ import numpy as np
 from device_sdk.plugin import Call, Executable, Tensor
 from device_sdk_opencl_gpu.kernels import sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Space, axes_of, broadcast, simplify
-from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, Step
+from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, Ints, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 FLOAT32 = np.dtype(np.float32)
@@ -20,14 +20,12 @@ def flip(tensor: Tensor) -> int:
     return 128 if tensor.dtype == np.int8 else 0
 
 
-def _conversion(
-    device: OpenCLDevice, program: Program, name: str, out: Tensor, x: Tensor,
-    operands: Sequence[int], parameters: Sequence[Tensor | None] = (),
-) -> Step:  # fmt: skip
-    """`parameters` are the scale and the zero point, laid out as `x`, where they are not 0-d."""
-    space = Space(simplify(axes_of(x.shape, out, x, *parameters)), program.width)
+def _conversion(program: Program, name: str, tensors: Sequence[Tensor | None], given: Ints) -> Step:
+    """`tensors` are the output and the input, then any scale and zero point that are not 0-d."""
+    out, x = filter(None, tensors[:2])
+    space = Space(simplify(axes_of(x.shape, *tensors)), program.width)
     plan = [*space.fields(), flip(out) | flip(x), x.dtype == np.int32]
-    return steps.independent(device, program, name, space.runs, operands, plan)
+    return steps.independent(program, name, space.runs, given, plan)
 
 
 def _convert(device: OpenCLDevice, call: Call) -> Executable:
@@ -36,7 +34,7 @@ def _convert(device: OpenCLDevice, call: Call) -> Executable:
     parameters = [broadcast(p, x.shape, axis) if p and p.shape else None for p in call.inputs[1:]]
     operands = (OUT, 0, 1, 2 if call.inputs[2] else ABSENT)
     name, out = steps.op_name(call), call.outputs[0]
-    step = _conversion(device, program, name, out, x, operands, parameters)
+    step = _conversion(program, name, [out, x, *parameters], operands)
     return steps.executable(device, call, [step])
 
 
@@ -45,12 +43,12 @@ def _dynamic_quantize(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, _SOURCE, FLOAT32, call)
     walked = x if x.size else dataclasses.replace(x, shape=(0,), strides=(1,))
     axes = axes_of(walked.shape, walked)
-    formed = teams.form(device, program, axes, range(len(axes)), width=program.width)
-    room = teams.workspace_size(teams.split(device, formed), program)
-    made = teams.passes(device, program, "choose_scale", formed, (0, scale, zero), [room // 2])
+    formed = teams.form(program, axes, range(len(axes)), width=program.width)
+    room = teams.workspace_size(teams.split(formed))
+    made = teams.passes(formed, "choose_scale", (0, scale, zero), [room // 2])
     if x.size:
         operands = (OUT, 0, scale, zero)
-        made.append(_conversion(device, program, "quantize", call.outputs[0], x, operands))
+        made.append(_conversion(program, "quantize", [call.outputs[0], x], operands))
     return steps.executable(device, call, made, room)
 
 

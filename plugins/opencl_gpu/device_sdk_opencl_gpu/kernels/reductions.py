@@ -6,7 +6,7 @@ from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import axes_of
 from device_sdk_opencl_gpu.kernels.steps import OUT, WORKSPACE
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
 _SOURCE = sources.Source(("teams.cl", "reductions.cl"), teams.CONSTANTS)
 _FOLDS = {"mean": "sum", "any": "max", "all": "min"} | {fold: fold for fold in teams.FOLDS}
@@ -16,34 +16,32 @@ def _reduce(device: OpenCLDevice, call: Call) -> Executable:
     op, (x,), axes = steps.op_name(call), steps.required(call, 1), call.attributes["axes"]
     program = sources.program(device, _SOURCE, x.dtype, call)
     walk = axes_of(x.shape, x, call.outputs[0])
-    formed = teams.form(device, program, walk, axes, width=program.width)
+    formed = teams.form(program, walk, axes, width=program.width)
     plan = [teams.FOLDS.index(_FOLDS[op]), op == "mean", math.prod(x.shape[a] for a in axes)]
-    return teams.reduction(device, call, program, "reduce", formed, (0, OUT), plan)
+    return teams.reduction(device, call, formed, "reduce", (0, OUT), plan)
 
 
-def _along_axis(device: OpenCLDevice, call: Call) -> tuple[Program, teams.Teams]:
+def _along_axis(device: OpenCLDevice, call: Call) -> teams.Teams:
     (x,) = steps.required(call, 1)
     program = sources.program(device, _SOURCE, x.dtype, call)
     walk = axes_of(x.shape, x, call.outputs[0])
-    return program, teams.form(device, program, walk, [call.attributes["axis"]], width=1)
+    return teams.form(program, walk, [call.attributes["axis"]], width=1)
 
 
 def _find_extreme(device: OpenCLDevice, call: Call) -> Executable:
-    program, formed = _along_axis(device, call)
+    formed = _along_axis(device, call)
     plan = [steps.op_name(call) == "argmax"]
-    return teams.reduction(device, call, program, "find_extreme", formed, (0, OUT), plan)
+    return teams.reduction(device, call, formed, "find_extreme", (0, OUT), plan)
 
 
 def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
-    program, formed = _along_axis(device, call)
-    formed = teams.split(device, formed)
+    formed = teams.split(_along_axis(device, call))
+    operands = (0, OUT, WORKSPACE)
     passes = [
-        steps.step(
-            device, program, "cumsum", formed.items, (0, OUT, WORKSPACE), [*formed.fields(), totals]
-        )
+        steps.step(formed.program, "cumsum", formed.items, operands, [*formed.fields(), totals])
         for totals in ((True, False) if formed.shares > 1 else (False,))
     ]
-    return steps.executable(device, call, passes, teams.workspace_size(formed, program))
+    return steps.executable(device, call, passes, teams.workspace_size(formed))
 
 
 KERNELS = [

@@ -132,7 +132,8 @@ def _build(
         kernels, binary = programs.build(device.context, "\n".join(lines), device.cache, offered)
         allowed = min(programs.largest_group(device.context, k) for k in kernels.values())
         if group <= allowed:
-            return Program(kernels, group, width, np.int64 if wide else np.int32, binary)
+            index_dtype = np.int64 if wide else np.int32
+            return Program(device.context, profile, kernels, group, width, index_dtype, binary)
         group = allowed
 
 

@@ -19,6 +19,8 @@ OUT, WORKSPACE, ABSENT, FAULT = -4, -3, -2, -1
 
 _EVERYTHING = ~Accepts.DENSE
 
+Ints = Sequence[int]
+
 
 class Step(NamedTuple):
     kernel: cl.Kernel
@@ -43,26 +45,20 @@ def required(call: Call, count: int) -> list[Tensor]:
     return [x for x in call.inputs[:count] if x is not None]
 
 
-def step(
-    device: OpenCLDevice, program: Program, name: str, items: int, operands: Sequence[int],
-    plan: Sequence[int],
-) -> Step:  # fmt: skip
+def step(program: Program, name: str, items: int, operands: Ints, plan: Ints) -> Step:
     """Runs at least `items` work-items. `plan` has the fields of the kernel's last argument."""
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     try:
-        buffer = cl.Buffer(device.context, flags, hostbuf=np.array(plan, program.index_dtype))
+        buffer = cl.Buffer(program.context, flags, hostbuf=np.array(plan, program.index_dtype))
     except cl.Error as error:
         raise error_of_call(error) from None
     size = ceil_div(items, program.group) * program.group
     return Step(program.kernels[name], (size,), (program.group,), operands, buffer)
 
 
-def independent(
-    device: OpenCLDevice, program: Program, name: str, runs: int, operands: Sequence[int],
-    plan: Sequence[int],
-) -> Step:  # fmt: skip
+def independent(program: Program, name: str, runs: int, operands: Ints, plan: Ints) -> Step:
     """A step of a kernel that loops with FOR_RUNS."""
-    return step(device, program, name, ceil_div(runs, device.profile.stint), operands, plan)
+    return step(program, name, ceil_div(runs, program.profile.stint), operands, plan)
 
 
 def launcher(

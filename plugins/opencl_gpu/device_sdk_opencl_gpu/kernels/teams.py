@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, distance, simplify
+from device_sdk_opencl_gpu.kernels.steps import Ints, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 FOLDS = ("sum", "prod", "max", "min")
@@ -20,6 +21,7 @@ _SHORTEST_CHAIN = {"gpu": 8, "cpu": 2048}  # turns of one item that are worth a 
 
 @dataclass(frozen=True)
 class Teams:
+    program: Program
     outputs: Space
     terms: Space
     across: bool
@@ -39,9 +41,8 @@ class Teams:
 
 
 def form(
-    device: OpenCLDevice, program: Program, axes: Sequence[Axis], reduced: Collection[int], *,
-    width: int, lead: int = 0,
-) -> Teams:  # fmt: skip
+    program: Program, axes: Sequence[Axis], reduced: Collection[int], *, width: int, lead: int = 0
+) -> Teams:
     """Teams that each have all the terms of their outputs. They read the slot `lead` in order."""
     kept = simplify((a for i, a in enumerate(axes) if i not in reduced), lead)
     folded = simplify((axes[i] for i in sorted(reduced)), lead)
@@ -52,52 +53,46 @@ def form(
     outputs, terms = Space(kept, width if across else 1), Space(folded, 1 if across else width)
     members = _power_of_two(terms.runs)
     if across:
-        wanted = _power_of_two(device.profile.parallelism // outputs.runs)
+        wanted = _power_of_two(program.profile.parallelism // outputs.runs)
         room = program.group // min(_power_of_two(outputs.runs), _NEIGHBOURS, program.group)
         members = min(members, wanted, room)
-    return Teams(outputs, terms, across, min(members, program.group), terms.runs)
+    return Teams(program, outputs, terms, across, min(members, program.group), terms.runs)
 
 
-def split(device: OpenCLDevice, teams: Teams) -> Teams:
+def split(teams: Teams) -> Teams:
     """With the terms in several shares, where that pays."""
     chain = teams.turns // teams.members
-    wanted = max(device.profile.parallelism // teams.items, chain // _LONGEST_CHAIN)
-    shares = min(wanted, chain // _SHORTEST_CHAIN[device.profile.variant], _MOST_SHARES)
+    wanted = max(teams.program.profile.parallelism // teams.items, chain // _LONGEST_CHAIN)
+    shares = min(wanted, chain // _SHORTEST_CHAIN[teams.program.profile.variant], _MOST_SHARES)
     if shares < 2:
         return teams
     # Counted again, so that no share is empty.
     return dataclasses.replace(teams, shares=ceil_div(teams.turns, ceil_div(teams.turns, shares)))
 
 
-def workspace_size(teams: Teams, program: Program) -> int:
+def workspace_size(teams: Teams) -> int:
     """Room for a vector of the widest type as each partial result."""
-    return 0 if teams.shares == 1 else teams.shares * teams.outputs.runs * program.width * 8
+    return 0 if teams.shares == 1 else teams.shares * teams.outputs.runs * teams.program.width * 8
 
 
-def passes(
-    device: OpenCLDevice, program: Program, name: str, teams: Teams, operands: Sequence[int],
-    plan: Sequence[int],
-) -> list[steps.Step]:  # fmt: skip
+def passes(teams: Teams, name: str, operands: Ints, plan: Ints) -> list[Step]:
     """One launch or two. The workspace follows `operands`, and `plan` follows the TeamPlan."""
-    launches = [first := split(device, teams)]
+    launches = [first := split(teams)]
     if first.shares > 1:
         members = min(teams.members, _power_of_two(first.shares))
         launches.append(
             dataclasses.replace(teams, members=members, turns=first.shares, reads_partials=True)
         )
     operands = (*operands, steps.WORKSPACE)
-    return [
-        steps.step(device, program, name, t.items, operands, [*t.fields(), *plan]) for t in launches
-    ]
+    return [steps.step(t.program, name, t.items, operands, [*t.fields(), *plan]) for t in launches]
 
 
 def reduction(
-    device: OpenCLDevice, call: Call, program: Program, name: str, teams: Teams,
-    operands: Sequence[int], plan: Sequence[int],
-) -> Executable:  # fmt: skip
+    device: OpenCLDevice, call: Call, teams: Teams, name: str, operands: Ints, plan: Ints
+) -> Executable:
     """An executable that is just the `passes`."""
-    made = passes(device, program, name, teams, operands, plan)
-    return steps.executable(device, call, made, workspace_size(split(device, teams), program))
+    made = passes(teams, name, operands, plan)
+    return steps.executable(device, call, made, workspace_size(split(teams)))
 
 
 def _power_of_two(least: int) -> int:

@@ -115,7 +115,7 @@ def _steps(
     partial_size = 2 * program.width * sources.computed(out.dtype).itemsize
     first, given = ceil_div(start, partial_size), (*operands, *[WORKSPACE] * slides)
     made = [
-        steps.independent(device, program, name, n, given, [*plan, share, count, reads, first])
+        steps.independent(program, name, n, given, [*plan, share, count, reads, first])
         for n, reads in [(runs * count, False)] + [(runs, True)] * (count > 1)
     ]
     return made, (first + runs * count) * partial_size if count > 1 else start
@@ -177,9 +177,9 @@ def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
     stored = [Axis(a.extent, (stride, 0, 0, 0)) for a, stride in zip(kept, strides, strict=True)]
     summed = [Axis(images, (grad[0], x[0], 0, 0)), *layer.unfolded(grad[2:], taps=False)]
     terms = Space(simplify(summed), program.width)
-    formed = teams.Teams(Space(kept[::-1], 1), terms, False, program.group, terms.runs)
+    formed = teams.Teams(program, Space(kept[::-1], 1), terms, False, program.group, terms.runs)
     plan = [*Space(stored[::-1], 1).fields(), 0, *layer.corner, *size]
-    return teams.reduction(device, layer.call, program, "filter_grad", formed, (0, 1, OUT), plan)
+    return teams.reduction(device, layer.call, formed, "filter_grad", (0, 1, OUT), plan)
 
 
 KERNELS = [

@@ -12,6 +12,7 @@ from device_sdk_opencl_gpu.runtime.streams import OpenCLStream
 
 _MOST_GROWTH = 3  # an allocation's copies together, as a multiple of its size
 _RESERVE = 1 / 4  # of the device's memory, which copies leave free
+_Write = Callable[[cl.Buffer], object]
 
 
 @dataclass
@@ -28,9 +29,8 @@ class Copies:
         self._kept: dict[cl.Buffer, dict[Hashable, _Copy]] = {}
 
     def get(
-        self, original: cl.Buffer, key: Hashable, size: int, stream: OpenCLStream,
-        write: Callable[[cl.Buffer], object],
-    ) -> cl.Buffer | None:  # fmt: skip
+        self, original: cl.Buffer, key: Hashable, size: int, stream: OpenCLStream, write: _Write
+    ) -> cl.Buffer | None:
         """A copy that later work on `stream` may read, or None if there is no room for it.
 
         For a new `key`, `write` is called to queue the copying on `stream`.
@@ -55,9 +55,7 @@ class Copies:
         for copy in copies.values():
             self._device.deallocate(copy.buffer)
 
-    def _make(
-        self, size: int, stream: OpenCLStream, write: Callable[[cl.Buffer], object]
-    ) -> _Copy | None:
+    def _make(self, size: int, stream: OpenCLStream, write: _Write) -> _Copy | None:
         free, total = self._device.statistics()
         if free - size < total * _RESERVE:
             return None

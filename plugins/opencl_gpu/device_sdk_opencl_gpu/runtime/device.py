@@ -25,6 +25,8 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Program(NamedTuple):
+    context: cl.Context
+    profile: Profile  # the device's
     kernels: dict[str, cl.Kernel]
     group: int  # the work-group size that it was built for
     width: int  # the elements in its vectors
@@ -120,9 +122,14 @@ class OpenCLDevice(Device[cl.Buffer]):
         on.stream.copy(on.correlation_id, dst, src, src_offset=offset)
 
     def copy(
-        self, dst: cl.Buffer, dst_offset: int, src: cl.Buffer, src_offset: int, size: int,
+        self,
+        dst: cl.Buffer,
+        dst_offset: int,
+        src: cl.Buffer,
+        src_offset: int,
+        size: int,
         on: Submission,
-    ) -> None:  # fmt: skip
+    ) -> None:
         on.stream.copy(
             on.correlation_id,
             dst,

@@ -7,11 +7,11 @@ import pyopencl as cl
 
 from device_sdk import PluginLoadError
 from device_sdk.plugin import DeviceInfo, DeviceType
-from device_sdk_opencl_gpu.runtime import environment, health
+from device_sdk_opencl_gpu.runtime import environment
 from device_sdk_opencl_gpu.runtime.profile import has_float64
 
 _NO_RUNTIME = (
-    f"no OpenCL device was found. Install your GPU's driver. For the CPU, {health.INSTALL}"
+    f"no OpenCL device was found. Install your GPU's driver. For the CPU, {environment.INSTALL}"
 )
 _ORDER = (DeviceType.GPU, DeviceType.ACCELERATOR, DeviceType.CPU, DeviceType.SIMULATED)
 

@@ -6,6 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
+#: What gets a CPU runtime that works on any x86-64 processor.
+INSTALL = 'run `device-sdk install-pocl`, which needs the extra `pocl`: pip install ".[pocl]"'
 _NVIDIA = "libnvidia-opencl.so.1"
 
 

@@ -9,21 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from device_sdk import PluginLoadError
-from device_sdk_opencl_gpu.runtime import limits
+from device_sdk_opencl_gpu.runtime import environment, limits
 from device_sdk_opencl_gpu.runtime.cache import Cache
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports pyopencl, which may not be loaded before the checks here
     from device_sdk_opencl_gpu.runtime.discovery import Found
 
-#: What gets a CPU runtime that works on any x86-64 processor.
-INSTALL = 'run `device-sdk install-pocl`, which needs the extra `pocl`: pip install ".[pocl]"'
-
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 _LONGEST_LOG = 3000  # characters; the host's messages hold 4,096
 #: What a log says, and what that means. Any other log has to speak for itself.
 _CAUSES = {
     r"unknown target CPU": (
-        f"Its compiler is too old to know this processor. For a newer one, {INSTALL}"
+        f"Its compiler is too old to know this processor. For a newer one, {environment.INSTALL}"
     ),
     r"No space left on device|Disk quota exceeded|Read-only file system": (
         "It cannot write its files. PoCL's go to the folder that POCL_CACHE_DIR names."
@@ -79,10 +76,10 @@ def _trial(*arguments: str) -> str | None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return f"It had not finished after {_PATIENCE} s."
+        return f"It had not finished after {_TIMEOUT} s."
     except OSError as error:
         return f"Its process did not start: {error}"
     if (status := process.returncode) == 0:

@@ -11,7 +11,7 @@ import pyopencl as cl
 from device_sdk.plugin import TraceKind, TraceRecord
 
 _PROBES = 5
-_PATIENCE = 2e-3  # seconds that a reading of the clock gives its probes
+_PROBE_SECONDS = 2e-3  # seconds that a reading of the clock gives its probes
 _FRESH = 100_000_000  # nanoseconds for which the two clocks are taken not to drift apart
 _TIGHT = 100_000  # nanoseconds, past which a probe is too uncertain to replace an older one
 
@@ -66,7 +66,7 @@ class Clock:
     def read(self) -> int:
         with self._lock:
             if time.perf_counter_ns() - self._probed_at > _FRESH:
-                self._probe(_PATIENCE, _TIGHT)
+                self._probe(_PROBE_SECONDS, _TIGHT)
             self._latest = max(self._latest, time.perf_counter_ns() + self._offset)
             return self._latest
 
