@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from device_sdk.host import DType, DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.interception import EVERY_OP, intercepting
+from device_sdk.host.ops import CATALOGUE
 from framework_core.autograd import record
 from framework_core.core.formula import widened
 from framework_core.core.per_call import changing, per_call
@@ -18,22 +19,14 @@ from framework_core.optim import Optimizer
 
 __all__ = ["LossScaler", "autocast"]
 
-#: Ops that run in the half type, and ops whose range or precision needs float32.
-_NARROW = frozenset(
-    ("matmul", "linear", "feed_forward", "attention", "conv2d", "fused_conv2d", "conv2d_input_grad")
-)
-_WIDE = frozenset(
-    "softmax log_softmax cross_entropy layer_norm sum prod cumsum "  # noqa: SIM905
-    "exp expm1 log log1p log2 log10 pow rsqrt sinh cosh".split()
-)
 _ELIGIBLE = frozenset((*dtypes.HALVES, dtypes.float32))
 
 
 def _cast_and_run(
     half: DType, run: record.Run, name: str, operands: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    dtype = half if name in _NARROW else dtypes.float32 if name in _WIDE else None
-    if dtype is not None and keywords.get("out") is None:
+    if name in CATALOGUE and CATALOGUE[name].precision and keywords.get("out") is None:
+        dtype = half if CATALOGUE[name].precision == "half" else dtypes.float32
         operands = [
             run("cast", (x,), {"dtype": dtype})
             if isinstance(x, Tensor) and x.dtype in _ELIGIBLE and x.dtype != dtype

@@ -15,11 +15,11 @@ from device_sdk.conformance.context import Context, case, expect
 from device_sdk.conformance.result import CaseFailed, CaseUnsupported
 from device_sdk.custom.checks import calls_in
 from device_sdk.custom.definitions import CustomOp
-from device_sdk.custom.evaluation import Numbers
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError, suggestion
 from device_sdk.ops import CATALOGUE, expression
 from device_sdk.ops.definition import OpDef
+from device_sdk.ops.evaluation import Numbers
 from device_sdk.ops.expression import Apply, Name, Pattern
 from device_sdk.ops.sampling import VALUES, Draw
 from device_sdk.ops.values import Value

@@ -18,7 +18,6 @@ from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.conformance.compare import Profile
 from device_sdk.conformance.subgraph import Node
-from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.custom.intervals import Interval, Intervals, NoIntervalError, hull
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.ops.bounds import ulp
@@ -27,10 +26,6 @@ from device_sdk.ops.movement import does_not_fit
 _WITNESSES = 4
 _MARGIN = 8  # times the witnesses' distance
 _STEPS = 8  # of interval arithmetic, after which the witnesses narrow an interval again
-#: Ops with a float result that jumps. Witnesses take both sides of each jump that is in reach.
-_JUMPING = frozenset(
-    "floor ceil round trunc sign floor_divide remainder atan2 max_pool2d_grad".split()  # noqa: SIM905
-)
 
 
 class Estimate(NamedTuple):
@@ -47,8 +42,8 @@ def is_mixing(node: Node) -> bool:
     """Whether the witnesses bound its result."""
     op = node.op
     plain = op.kind == "primitive" and op.name != "matmul"
-    continuous = op.name not in _JUMPING and all(x.dtype in dtypes.FLOATS for x in node.outputs)
-    return continuous and not plain and op.name not in ELEMENTWISE
+    continuous = not op.jumps and all(x.dtype in dtypes.FLOATS for x in node.outputs)
+    return continuous and not plain and not op.elementwise
 
 
 def _by_witnesses(exact: HostArray, witnesses: Sequence[HostArray]) -> HostArray:
@@ -185,7 +180,7 @@ class NodeEstimator(Intervals):
             interval = hull(exact, [interval.low - own, interval.high + own])
         if rng is None or own is None:
             return Estimate(interval)
-        if node.op.name in _JUMPING:
+        if node.op.jumps:  # witnesses take both sides of each jump that is in reach
             return Estimate(interval, _at_the_ends(interval, rng))
 
         # The first witness errs away from zero throughout, as a biased function would.

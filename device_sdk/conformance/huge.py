@@ -16,7 +16,6 @@ from device_sdk.conformance import compare
 from device_sdk.conformance.result import CaseUnsupported
 from device_sdk.conformance.trial import Trial, Verdict
 from device_sdk.dtypes import DType, HostArray
-from device_sdk.ops import elementwise
 from device_sdk.ops.sampling import Draw
 from device_sdk.runtime import transfer
 from device_sdk.runtime.device import Device
@@ -24,7 +23,6 @@ from device_sdk.runtime.device import Device
 _PERIOD = 1_000_003  # a prime, so that no wrapped index lands on an equal value
 _PERIODS = 2**31 // _PERIOD + 2
 _LENGTH = _PERIOD * _PERIODS
-_PERIODIC = {op.name for op in elementwise.OPS} | {"copy", "cast"}
 _SEARCHES = ("sum", "max", "min", "argmax", "argmin", "gather", "take")
 
 
@@ -98,7 +96,7 @@ def _search(trial: Trial) -> Verdict | None:
 
 
 def run(trial: Trial, profile: compare.Profile) -> Verdict | None:
-    if trial.op.name in _PERIODIC:
+    if trial.op.elementwise:
         return _periodic(trial, profile)
     if trial.op.name in _SEARCHES:
         return _search(trial)

@@ -9,7 +9,6 @@ import weakref
 from typing import NamedTuple
 
 from device_sdk.custom import definitions, table
-from device_sdk.custom.decomposition import Decomposition
 from device_sdk.errors import InvalidArgumentError, PluginLoadError
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.expression import Pattern
@@ -42,10 +41,3 @@ def ops_of(plugin: table.Owner) -> dict[str, OpDef]:
 def patterns_of(plugin: table.Owner) -> tuple[Pattern, ...]:
     """The plugin's fusion patterns, in the order in which they are tried."""
     return _extension(plugin).patterns
-
-
-def decomposition_of(op: OpDef) -> Decomposition:
-    """A custom op's decomposition in the form that also takes arrays, for a framework to run."""
-    assert isinstance(op.rule, definitions.CustomOp)
-    assert op.rule.decomposition is not None
-    return op.rule.decomposition

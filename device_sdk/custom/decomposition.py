@@ -1,4 +1,4 @@
-"""A custom op's decomposition, as a function over any kind of tensor."""
+"""A custom op's decomposition, as a function like those of the catalogue."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from device_sdk import layout as views
-from device_sdk._native import Array, Layout
+from device_sdk._native import Layout
 from device_sdk.custom.signature import Form
 from device_sdk.errors import DTypeError, InvalidArgumentError
-from device_sdk.ops import CATALOGUE, elementwise, expression, special
-
-#: Each element of these ops' results depends only on the operands' elements at its position.
-ELEMENTWISE = frozenset(op.name for op in (*elementwise.OPS, *special.OPS))
+from device_sdk.ops import CATALOGUE, expression
 
 _NUMBER = bool | int | float
 #: The positions at which an absent operand leaves the other one as it is.
@@ -50,21 +47,20 @@ def _step(o: Any, name: str, operands: Sequence[Any], attributes: Mapping[str, A
         (x,) = operands
         if isinstance(x, _NUMBER):
             raise DTypeError(f"{name} takes a tensor, not {x}")
-        if isinstance(x, Array):
-            return x._view(*VIEWS[name](x._layout, **attributes))
         return x and x.viewed(*VIEWS[name](x.layout, **attributes))
     for position in _NEUTRAL.get(name, ()):
         if operands[position] is None:
             return operands[1 - position]
-    if name in ELEMENTWISE and all(isinstance(x, _NUMBER) for x in operands):
+    op = None if name in ("copy", "cast") else CATALOGUE.get(name)  # those two ask for a tensor
+    if op and op.elementwise and all(isinstance(x, _NUMBER) for x in operands):
         # A number stays one, so that it takes the dtype of the tensor that it meets.
-        return CATALOGUE[name].evaluate(*map(np.asarray, operands), **attributes)[0].item()
+        return op.evaluate(*map(np.asarray, operands), **attributes)[0].item()
     return getattr(o, name)(*operands, **attributes)
 
 
 @dataclass(frozen=True)
 class Decomposition:
-    """Takes a kernel's operands, which are a planner's values or arrays. `o` offers the ops."""
+    """Takes a kernel's operands. `o` offers the ops."""
 
     form: Form
     terms: tuple[expression.Term, ...]

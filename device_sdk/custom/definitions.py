@@ -12,8 +12,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.abi import C
 from device_sdk.custom import checks, functions, samples, signature
-from device_sdk.custom.decomposition import ELEMENTWISE, Decomposition
-from device_sdk.custom.evaluation import Numbers, Types
+from device_sdk.custom.decomposition import Decomposition
 from device_sdk.custom.intervals import Intervals
 from device_sdk.custom.signature import UNKNOWN
 from device_sdk.custom.table import Declared
@@ -21,7 +20,8 @@ from device_sdk.custom.tolerance import CustomBound, Errors
 from device_sdk.dtypes import HostArray
 from device_sdk.errors import DTypeError, InvalidArgumentError, PluginLoadError
 from device_sdk.ops import CATALOGUE, expression
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.definition import Input, Maybe, OpDef, Signature
+from device_sdk.ops.evaluation import Numbers, Types
 from device_sdk.ops.values import Value
 
 _OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
@@ -97,7 +97,7 @@ class CustomOp:
             results.append(o.copy(x) if any(x.slot == other.slot for other in results) else x)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _nominal(self, inputs: Sequence[HostArray | None]) -> list[Layout | None]:
+    def _nominal(self, inputs: Sequence[Maybe]) -> list[Layout | None]:
         """Layouts for a reference's operands, whose dtypes were lost in widening."""
         layouts: list[Layout | None] = []
         for tensor, x in zip(self.form.inputs, inputs, strict=True):
@@ -109,9 +109,7 @@ class CustomOp:
             layouts.append(Layout([d for d in family if d in options][-1], x.shape))
         return layouts
 
-    def _compute(
-        self, inputs: Sequence[HostArray | None], attributes: Mapping[str, Any]
-    ) -> list[HostArray]:
+    def _compute(self, inputs: Sequence[Maybe], attributes: Mapping[str, Any]) -> list[HostArray]:
         wide = [None if x is None else dtypes.widen(x) for x in inputs]
         layouts = self._nominal(wide)
         if self.declared.reference:
@@ -123,14 +121,13 @@ class CustomOp:
         values = [None if t is None or x is None else o.hold(t.dtype, x) for t, x in pairs]
         return [o.stack_of(x)[0] for x in self.decomposition.results(o, values, attributes)]
 
-    def _reference(self, /, *inputs: HostArray | None, **attributes: Any) -> Any:
+    def _reference(self, /, *inputs: Maybe, **attributes: Any) -> Any:
         return tuple(self._compute(inputs, attributes))
 
     def _propagate(
-        self, inputs: Sequence[HostArray | None], attributes: Mapping[str, Any],
-        matmul_fraction_bits: int, repeats: int,
-    ) -> Errors:  # fmt: skip
-        o = Intervals(self._siblings, matmul_fraction_bits, repeats)
+        self, inputs: Sequence[Maybe], attributes: Mapping[str, Any], *device: int
+    ) -> Errors:
+        o = Intervals(self._siblings, *device)
         values = [None if x is None else o.hold(x.dtype, x) for x in inputs]
         results = self._parts(o, *values, **attributes)
         intervals = map(o.interval_of, results if isinstance(results, tuple) else (results,))
@@ -141,12 +138,16 @@ class CustomOp:
         sensitivity = f"{declared.ulps} times the effect of rounding the operands"
         formula = "the decomposition's error" if decomposes else sensitivity * bool(declared.ulps)
         bound = CustomBound(
-            ulps=declared.ulps, signed_zeros=False, compute=self._compute, steps=steps,
-            formula=formula, propagate=self._propagate if decomposes else None,
-        )  # fmt: skip
+            ulps=declared.ulps,
+            signed_zeros=False,
+            compute=self._compute,
+            steps=steps,
+            formula=formula,
+            propagate=self._propagate if decomposes else None,
+        )
         calls = checks.calls_in(*self.decomposition.terms) if self.decomposition else []
         accumulates = any(x.extents != (...,) for x in form.inputs + form.outputs) or any(
-            call.op not in {*ELEMENTWISE, "cast"} for call in calls
+            not (call.op in CATALOGUE and CATALOGUE[call.op].elementwise) for call in calls
         )
         return OpDef(
             name=declared.name,

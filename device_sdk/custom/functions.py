@@ -12,10 +12,12 @@ from device_sdk.custom import table
 from device_sdk.custom.signature import UNKNOWN
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DeviceError, PluginLoadError
-from device_sdk.ops.definition import AttributeValue
+from device_sdk.ops.definition import AttributeValue, Maybe
 
 #: An output's dtype and shape, which may have UNKNOWN extents.
 ResultType = tuple[DType, Shape]
+Results = dict[str, ResultType]
+Attributes = Mapping[str, AttributeValue]
 
 _SINK_BYTES = 1024
 _BY_CODE = {(code, dtype.itemsize * 8): dtype for dtype, code in dtypes.CODES.items()}
@@ -37,12 +39,10 @@ class _Arena:
     def tensor(self, layout: Layout | None, address: int = 0) -> Any:
         if layout is None:
             return ffi.NULL
-        return self.struct(
-            "dsdk_tensor", dtype=_c_dtype(layout.dtype), rank=len(layout.shape),
-            shape=self.array("int64_t", layout.shape),
-            strides=self.array("int64_t", layout.strides),
-            alignment=layout.dtype.itemsize, memory=address,
-        )  # fmt: skip
+        shape, strides = (self.array("int64_t", x) for x in (layout.shape, layout.strides))
+        fields = {"rank": len(shape), "shape": shape, "strides": strides, "memory": address}
+        dtype = layout.dtype
+        return self.struct("dsdk_tensor", dtype=_c_dtype(dtype), alignment=dtype.itemsize, **fields)
 
     def host_tensor(self, x: HostArray | None) -> Any:
         return ffi.NULL if x is None else self.tensor(Layout(x.dtype, x.shape), x.ctypes.data)
@@ -62,16 +62,14 @@ class _Arena:
         return self.struct("dsdk_attribute", name=self.array("char", name.encode()), **fields)
 
     def call(
-        self, op: table.Declared, inputs: list[Any], outputs: list[Any],
-        attributes: Mapping[str, AttributeValue],
-    ) -> Any:  # fmt: skip
+        self, op: table.Declared, inputs: list[Any], outputs: list[Any], attributes: Attributes
+    ) -> Any:
         typed = [self.attribute(*item) for item in attributes.items()]
-        return self.struct(
-            "dsdk_call", kernel_data=op.data,
-            input_count=len(inputs), inputs=self.array("dsdk_tensor *", inputs),
-            output_count=len(outputs), outputs=self.array("dsdk_tensor *", outputs),
-            attribute_count=len(typed), attributes=self.array("dsdk_attribute *", typed),
-        )  # fmt: skip
+        lists = [("input", "tensor", inputs), ("output", "tensor", outputs)]
+        fields = {"kernel_data": op.data}
+        for name, kind, items in (*lists, ("attribute", "attribute", typed)):
+            fields |= {f"{name}_count": len(items), f"{name}s": self.array(f"dsdk_{kind} *", items)}
+        return self.struct("dsdk_call", **fields)
 
     def run(self, op: table.Declared, function: Any, where: str | None, *arguments: Any) -> None:
         plugin = op.plugin()
@@ -101,9 +99,8 @@ def _answer(name: str, given: ResultType, answer: Any) -> ResultType:
 
 
 def infer(
-    op: table.Declared, inputs: Sequence[Layout | None], attributes: Mapping[str, AttributeValue],
-    outputs: Mapping[str, ResultType],
-) -> dict[str, ResultType]:  # fmt: skip
+    op: table.Declared, inputs: Sequence[Layout | None], attributes: Attributes, outputs: Results
+) -> Results:
     arena = _Arena()
     answers = [
         arena.struct("dsdk_result_type", dtype=_c_dtype(dtype), rank=len(shape), shape=shape)
@@ -116,9 +113,8 @@ def infer(
 
 
 def reference(
-    op: table.Declared, inputs: Sequence[HostArray | None],
-    attributes: Mapping[str, AttributeValue], outputs: Sequence[Layout],
-) -> list[HostArray]:  # fmt: skip
+    op: table.Declared, inputs: Sequence[Maybe], attributes: Attributes, outputs: Sequence[Layout]
+) -> list[HostArray]:
     """`inputs` are in double precision, and so are the results."""
     # Copies, so that a reference that writes to its inputs harms nothing.
     dense = [None if x is None else np.array(x, order="C") for x in inputs]

@@ -13,18 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk.custom.decomposition import ELEMENTWISE
-from device_sdk.custom.evaluation import Numbers
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import UnsupportedError
 from device_sdk.ops.bounds import Bound, ulp
-from device_sdk.ops.definition import OpDef, Signature
+from device_sdk.ops.definition import Maybe, OpDef, Signature
+from device_sdk.ops.evaluation import Numbers
 from device_sdk.ops.values import Value
 
-#: Ops whose results do not fall when an element of an operand rises.
-_MONOTONE = frozenset(
-    "copy sum mean max min any all cumsum gather scatter scatter_add sort".split()  # noqa: SIM905
-)
 #: Ops that round, although their bound has no ULP: it demands the nearest value.
 _ROUNDED = frozenset(("add", "subtract", "multiply"))
 
@@ -95,11 +90,11 @@ def _stored(x: Interval, dtype: DType) -> Interval:
     return hull(x.exact, [*ends, *(np.where(np.abs(end) < tiny, 0.0, end) for end in x[1:])])
 
 
-def _corners(x: Interval | None) -> list[HostArray | None]:
+def _corners(x: Interval | None) -> list[Maybe]:
     """The points at which a function that is monotone on each side of 0 takes its extremes."""
     if x is None or not np.any(x.uncertain):
         return [x and x.exact]
-    points: list[HostArray | None] = [x.low, x.high]
+    points: list[Maybe] = [x.low, x.high]
     if x.low.dtype.kind in "if" and np.any(inside := (x.low < 0) & (x.high > 0)):
         zeros = np.array([-0.0, 0.0]).astype(x.low.dtype)
         points += [np.where(inside, zero, x.exact) for zero in zeros]
@@ -137,10 +132,10 @@ class Intervals(Numbers):
             carried = [hull(exact[0], _rounded(given[0], signature.outputs[0].dtype))]
         elif not (expands or any(x and np.any(x.uncertain) for x in given)):
             carried = [Interval(x, x, x) for x in exact]
-        elif op.name in ELEMENTWISE or op.name == "cast":
-            carried = [self._elementwise(op, signature, given, exact[0])]
-        elif op.name in _MONOTONE:
+        elif op.monotone:
             carried = [self._monotone(op, signature, given, exact[0])]
+        elif op.elementwise:
+            carried = [self._elementwise(op, signature, given, exact[0])]
         elif op.decomposition is not None:
             parts = op.decomposition(self, *inputs, **signature.attributes)
             pairs = zip(exact, parts if isinstance(parts, tuple) else (parts,), strict=True)
@@ -153,9 +148,8 @@ class Intervals(Numbers):
         ]
 
     def _with_own_error(
-        self, op: OpDef, signature: Signature, inputs: Sequence[HostArray | None], x: Interval,
-        dtype: DType,
-    ) -> Interval:  # fmt: skip
+        self, op: OpDef, signature: Signature, inputs: Sequence[Maybe], x: Interval, dtype: DType
+    ) -> Interval:
         bound = op.bound
         if op.kind == "custom" and op.decomposition is not None:
             bound = Bound(bound.ulps)  # the rest is already carried
@@ -213,8 +207,8 @@ class Intervals(Numbers):
         return result
 
 
-def _finite(op: OpDef, inputs: Sequence[HostArray | None]) -> Any:
-    return op.name in ELEMENTWISE and np.all([np.isfinite(x) for x in inputs if x is not None], 0)
+def _finite(op: OpDef, inputs: Sequence[Maybe]) -> Any:
+    return op.elementwise and np.all([np.isfinite(x) for x in inputs if x is not None], 0)
 
 
 def _other(name: str, given: list[Interval], signature: Signature, exact: HostArray) -> Interval:

@@ -10,6 +10,7 @@ from device_sdk import dtypes
 from device_sdk.custom.intervals import NoIntervalError
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.bounds import Bound, Precision, ulp
+from device_sdk.ops.definition import Maybe
 
 #: For each output, its exact values and an absolute error for each element.
 Errors = list[tuple[HostArray, HostArray]]
@@ -18,13 +19,12 @@ _PERTURBATIONS = 8
 
 
 def _sensitivity(
-    compute: Callable[..., list[HostArray]], inputs: Sequence[HostArray | None],
-    attributes: Mapping[str, Any],
-) -> Errors:  # fmt: skip
+    compute: Callable[..., list[HostArray]], inputs: Sequence[Maybe], attributes: Mapping[str, Any]
+) -> Errors:
     """How far the reference moves when the operands move by about one rounding error."""
     rng = np.random.default_rng(0)
 
-    def perturbed(x: HostArray | None) -> HostArray | None:
+    def perturbed(x: Maybe) -> Maybe:
         if x is None or x.dtype not in dtypes.INEXACT:
             return x
         step = Precision.of(x.dtype).compute * rng.choice((-1.0, 0.0, 1.0), x.shape)
@@ -63,9 +63,14 @@ class CustomBound(Bound):
     steps: int  # calls in the decomposition
 
     def tolerance(
-        self, dtype: DType, result: HostArray, inputs: Sequence[HostArray | None],
-        attributes: Mapping[str, Any], matmul_fraction_bits: int = 0, repeats: int = 1,
-    ) -> HostArray:  # fmt: skip
+        self,
+        dtype: DType,
+        result: HostArray,
+        inputs: Sequence[Maybe],
+        attributes: Mapping[str, Any],
+        matmul_fraction_bits: int = 0,
+        repeats: int = 1,
+    ) -> HostArray:
         inexact = dtype in dtypes.INEXACT
         with np.errstate(all="ignore"):
             own = super().tolerance(dtype, result, inputs, attributes) if inexact else 0.0

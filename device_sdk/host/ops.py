@@ -5,13 +5,19 @@ from device_sdk.compiler.dispatch import Mode, make_op, trim
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.attention import block_rows, default_scale
 from device_sdk.ops.definition import OpDef, Operand, Signature
+from device_sdk.ops.evaluation import decompose
 from device_sdk.ops.indexing import check_indices
+from device_sdk.ops.labels import Axes, Labels
+from device_sdk.ops.products import ACTIVATIONS
 from device_sdk.ops.quantization import saturated
 from device_sdk.value_checks import Check
 
 __all__ = [
+    "ACTIVATIONS",
     "CATALOGUE",
+    "Axes",
     "Check",
+    "Labels",
     "Op",
     "OpDef",
     "Operand",
@@ -20,6 +26,7 @@ __all__ = [
     "bind_operator",
     "block_rows",
     "check_indices",
+    "decompose",
     "default_scale",
     "saturated",
     "trim",

@@ -11,9 +11,10 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import normalization, rules
-from device_sdk.ops.bounds import Bound, Precision, underflow
-from device_sdk.ops.definition import Input, OpDef, Signature
-from device_sdk.ops.products import RESIDUAL, check_inner, plus
+from device_sdk.ops.bounds import Precision, conditioned, underflow
+from device_sdk.ops.definition import Maybe, OpDef, Signature, named
+from device_sdk.ops.labels import einsum
+from device_sdk.ops.products import check_inner, plus
 from device_sdk.ops.sampling import Draw, Sample
 
 #: A block of this many scores costs little memory, and enough time to hide that of its launches.
@@ -35,10 +36,8 @@ def block_rows(batch: Shape, keys: int, depth: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
-def _attention_rule(
-    query: Layout, key: Layout, value: Layout, mask: Layout | None, residual: Layout | None, *,
-    scale: float | None = None, causal: bool = False,
-) -> Signature:  # fmt: skip
+def _attention_rule(*given: Any, scale: float | None = None, causal: bool = False) -> Signature:
+    query, key, value, mask, residual = given
     if mask is not None and mask.dtype not in dtypes.FLOATS:
         raise InvalidArgumentError("the mask is added to the scores, so it must be a float tensor")
     dtype = rules.common_dtype((query, key, value, residual), dtypes.FLOATS)
@@ -58,19 +57,15 @@ def _attention_rule(
     return Signature([*inputs, scores, added], [out], attributes)
 
 
-def _weights(
-    query: HostArray, key: HostArray, mask: HostArray | None, scale: float, causal: int
-) -> Any:
+def _weights(query: HostArray, key: HostArray, mask: Maybe, scale: float, causal: int) -> Any:
     scores = query @ key.swapaxes(-1, -2) * scale + (0 if mask is None else mask)
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     return normalization.softmax(scores, axis=-1)
 
 
-def _attention(
-    query: HostArray, key: HostArray, value: HostArray, mask: HostArray | None,
-    residual: HostArray | None, *, scale: float, causal: int,
-) -> Any:  # fmt: skip
+def _attention(*operands: Any, scale: float, causal: int) -> Any:
+    query, key, value, mask, residual = operands
     return plus(_weights(query, key, mask, scale, causal) @ value, residual)
 
 
@@ -91,10 +86,8 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([*operands[:3], masked, residual], keywords)
 
 
-def _attention_error(
-    p: Precision, result: HostArray, query: HostArray, key: HostArray, value: HostArray,
-    mask: HostArray | None, residual: HostArray | None, scale: float, causal: int,
-) -> Any:  # fmt: skip
+def _attention_error(p: Precision, _: HostArray, *operands: Any, scale: float, causal: int) -> Any:
+    query, key, value, mask, residual = operands
     weights = _weights(query, key, mask, scale, causal)
     magnitude = np.abs(query) @ np.abs(key.swapaxes(-1, -2)) * abs(scale)
     shift = (p.summing(query.shape[-1] + 1) + 4 * p.compute + 2 * p.product) * magnitude
@@ -107,17 +100,10 @@ def _attention_error(
     return (weights * relative + underflow(p)) @ np.abs(value)
 
 
-def _attention_parts(
-    o: Any, query: Any, key: Any, value: Any, mask: Any, residual: Any, **attributes: Any
-) -> Any:
+def _attention_parts(o: Any, *operands: Any, scale: float, causal: int) -> Any:
+    query, key, value, mask, residual = operands
     if residual is not None:  # a kernel that declines the residual still does the rest
-        return o.add(o.attention(query, key, value, mask, **attributes), residual)
-    return _attention_blocks(o, query, key, value, mask, **attributes)
-
-
-def _attention_blocks(
-    o: Any, query: Any, key: Any, value: Any, mask: Any, *, scale: float, causal: int
-) -> Any:
+        return o.add(o.attention(query, key, value, mask, scale=scale, causal=causal), residual)
     dtype, (*batch, queries, depth), keys = query.dtype, query.shape, key.shape[-2]
     if dtype in dtypes.HALVES:
         query, key, value = (o.cast(x, dtype=dtypes.float32) for x in (query, key, value))
@@ -144,16 +130,23 @@ def _attention_blocks(
     return result if result.dtype == dtype else o.cast(result, dtype=dtype)
 
 
-# fmt: off
 OPS = (
-    OpDef("attention", "composite",
-          "softmax(query[..., q, d] @ key[..., k, d]^T * scale + mask[..., q, k]) @ "
-          "value[..., k, e] + residual[..., q, e]. All tensors have the same leading axes. If "
-          "causal, query i sees the keys up to i. The product is 0 where k is 0, and NaN for a "
-          "query that sees only minus infinity.",
-          (Input("query"), Input("key"), Input("value"), Input("mask", optional=True), RESIDUAL),
-          dtypes.FLOATS, _attention_rule, _attention, _attention_sample,
-          Bound(2, _attention_error, "the errors of both products and the softmax", False),
-          _attention_parts, {"scale": "float", "causal": "int"}),
+    OpDef(
+        name="attention",
+        doc="softmax(query[..., q, d] @ key[..., k, d]^T * scale + mask[..., q, k]) @ "
+        "value[..., k, e] + residual[..., q, e]. All tensors have the same leading axes. If "
+        "causal, query i sees the keys up to i. The product is 0 where k is 0, and NaN for a "
+        "query that sees only minus infinity.",
+        inputs=named("query key value mask? residual?"),
+        attributes={"scale": "float", "causal": "int"},
+        rule=_attention_rule,
+        reference=_attention,
+        sample=_attention_sample,
+        bound=conditioned(2, _attention_error, "the errors of both products and the softmax"),
+        decomposition=_attention_parts,
+        labels=einsum(
+            "*q. *.. *.e *q. *qe -> *qe", whole=lambda causal=0, **_: "q" if causal else ""
+        ),
+        precision="half",
+    ),
 )
-# fmt: on

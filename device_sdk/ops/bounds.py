@@ -95,6 +95,11 @@ class Bound:
         return np.asarray(allowed)
 
 
+def conditioned(ulps: float, error: Callable[..., Any], formula: str) -> Bound:
+    """The usual bound of an op that accumulates, where a zero may have either sign."""
+    return Bound(ulps, error, formula, signed_zeros=False)
+
+
 def ulp(values: HostArray, dtype: DType) -> HostArray:
     """The spacing of `dtype` at each value's magnitude."""
     info = dtypes.finfo(dtype)

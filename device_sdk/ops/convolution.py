@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules, windows
-from device_sdk.ops.bounds import Bound, Precision
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import Bound, Precision, conditioned
+from device_sdk.ops.definition import Maybe, OpDef, Signature, named
+from device_sdk.ops.labels import Labeler, einsum
 from device_sdk.ops.products import ACTIVATIONS
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.ops.windows import Window, reshaped
@@ -36,10 +38,10 @@ def _checked_groups(groups: int, **counts: int) -> int:
 
 
 def forward_rule(
-    x: Layout, weight: Layout, bias: Layout | None, *,
-    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-) -> Signature:  # fmt: skip
-    dtype = rules.common_dtype((x, weight, bias), dtypes.FLOATS)
+    *operands: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Signature:
+    x, weight, bias = operands
+    dtype = rules.common_dtype(operands, dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
     filters, depth, *kernel_size = _weight_shape(weight)
     groups = _checked_groups(groups, filters=filters)
@@ -50,15 +52,21 @@ def forward_rule(
     if bias is not None and bias.shape != (filters,):
         raise InvalidArgumentError(f"bias must be [{filters}], one value for each filter")
     window = Window.checked(size, kernel_size, stride, padding, dilation)
-    inputs = [x and rules.view(x, dtype) for x in (x, weight, bias)]
+    inputs = [x and rules.view(x, dtype) for x in operands]
     out = Layout(dtype, (batch, filters, *window.output_size))
     return Signature(inputs, [out], {**window.attributes(*_STEPS), "groups": groups})
 
 
 def _input_grad_rule(
-    grad: Layout, weight: Layout, *, input_size: Any,
-    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-) -> Signature:  # fmt: skip
+    grad: Layout,
+    weight: Layout,
+    *,
+    input_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Signature:
     dtype = rules.common_dtype((grad, weight), dtypes.FLOATS)
     batch = windows.image_shape(grad, "grad")[0]
     filters, depth, *kernel_size = _weight_shape(weight)
@@ -72,9 +80,15 @@ def _input_grad_rule(
 
 
 def _weight_grad_rule(
-    x: Layout, grad: Layout, *, kernel_size: Any,
-    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-) -> Signature:  # fmt: skip
+    x: Layout,
+    grad: Layout,
+    *,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Signature:
     dtype = rules.common_dtype((x, grad), dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
     filters = windows.image_shape(grad, "grad")[1]
@@ -102,9 +116,7 @@ def _grad_matrices(shape: Shape, groups: int) -> Shape:
     return (shape[0], groups, shape[1] // groups, shape[2] * shape[3])
 
 
-def forward(
-    x: HostArray, weight: HostArray, bias: HostArray | None, *, groups: int, **steps: Shape
-) -> Any:
+def forward(x: HostArray, weight: HostArray, bias: Maybe, *, groups: int, **steps: Shape) -> Any:
     window = Window(x.shape[2:], weight.shape[2:], **steps)
     columns = window.unfold(x).reshape(_column_matrices(x.shape, window, groups))
     y = weight.reshape(_weight_matrices(weight.shape, groups)) @ columns
@@ -156,7 +168,7 @@ def _weight_grad_parts(o: Any, x: Any, grad: Any, *, groups: int, **steps: Shape
     return o.matmul(left, right).reshape((filters, depth, *window.kernel_size))
 
 
-def _bound(reference: Callable[..., Any], terms: Callable[..., int], formula: str) -> Bound:
+def _bound(reference: Callable[..., Any], formula: str, terms: Callable[..., int]) -> Bound:
     """`terms(first operand's shape, second's, groups)` counts the products in one element."""
 
     def error(p: Precision, result: HostArray, *inputs: Any, groups: int, **steps: Shape) -> Any:
@@ -164,7 +176,7 @@ def _bound(reference: Callable[..., Any], terms: Callable[..., int], formula: st
         relative = p.summing(terms(inputs[0].shape, inputs[1].shape, groups) + 2) + 2 * p.product
         return relative * reference(*magnitudes, groups=groups, **steps)
 
-    return Bound(1, error, f"(S(n) + 2 P) {formula}", signed_zeros=False)
+    return conditioned(1, error, f"(S(n) + 2 P) {formula}")
 
 
 def draw_layer(draw: Draw) -> tuple[Window, Shape, Shape, Shape, dict[str, Any]]:
@@ -209,31 +221,31 @@ def _weight_grad_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 def _fused_rule(
-    x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *,
-    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, activation: str = "none",
-) -> Signature:  # fmt: skip
-    dtype = rules.common_dtype((x, weight, bias, residual), dtypes.FLOATS)
-    plain = forward_rule(
-        rules.view(x, dtype), weight, bias,
-        stride=stride, padding=padding, dilation=dilation, groups=groups,
-    )  # fmt: skip
+    *operands: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str = "none",
+) -> Signature:
+    x, weight, bias, residual = operands
+    dtype = rules.common_dtype(operands, dtypes.FLOATS)
+    steps = {"stride": stride, "padding": padding, "dilation": dilation}
+    plain = forward_rule(rules.view(x, dtype), weight, bias, groups=groups, **steps)
     added = rules.optional_view(residual, dtype, plain.outputs[0].shape)
-    named = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
-    return Signature([*plain.inputs, added], plain.outputs, {**plain.attributes, **named})
+    chosen = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
+    return Signature([*plain.inputs, added], plain.outputs, {**plain.attributes, **chosen})
 
 
-def _fused(
-    x: HostArray, weight: HostArray, bias: HostArray | None, residual: HostArray | None, *,
-    activation: str, **geometry: Any,
-) -> Any:  # fmt: skip
+def _fused(*operands: Any, activation: str, **geometry: Any) -> Any:
+    x, weight, bias, residual = operands
     y = forward(x, weight, bias, **geometry)
     return ACTIVATIONS[activation](y if residual is None else y + residual)
 
 
 @rules.in_float32
-def _fused_parts(
-    o: Any, x: Any, weight: Any, bias: Any, residual: Any, *, activation: str, **geometry: Any
-) -> Any:
+def _fused_parts(o: Any, *operands: Any, activation: str, **geometry: Any) -> Any:
+    x, weight, bias, residual = operands
     y = o.conv2d(x, weight, bias, **geometry)
     y = y if residual is None else o.add(y, residual)
     return y if activation == "none" else getattr(o, activation)(y)
@@ -243,10 +255,8 @@ def _fused_error(
     p: Precision, result: HostArray, *inputs: Any, activation: str, **geometry: Any
 ) -> Any:
     # The residual is one more term of the sum, and GELU's slope is 1.13.
-    magnitudes: list[Any] = [x if x is None else np.abs(x) for x in inputs]
-    x, weight, bias, residual = magnitudes
-    terms = _fused(x, weight, bias, residual, activation="none", **geometry)
-    relative = p.summing(math.prod(weight.shape[1:]) + 3) + 2 * p.product
+    terms = _fused(*(x if x is None else np.abs(x) for x in inputs), activation="none", **geometry)
+    relative = p.summing(math.prod(inputs[1].shape[1:]) + 3) + 2 * p.product
     return 1.2 * (relative + 12 * p.compute) * terms
 
 
@@ -260,47 +270,76 @@ def _fused_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([*operands, residual], {**keywords, "activation": activation})
 
 
-ATTRIBUTES = {"stride": "ints", "padding": "ints", "dilation": "ints", "groups": "int"}
+ATTRIBUTES: dict[str, str] = {**dict.fromkeys(_STEPS, "ints"), "groups": "int"}
+#: With groups, channels and filters stay whole.
+labels: partial[Labeler] = partial(einsum, whole=lambda groups=1, **_: "" if groups == 1 else "cf")
 _ACCUMULATES = " Half types accumulate in float32."
 
 # A kernel may multiply padding or skip it, as vendors' libraries do, and 0 * infinity is NaN.
-# fmt: off
 OPS = (
-    OpDef("conv2d", "composite",
-          "The cross-correlation of x[n, c, h, w], padded with zeros, with weight[f, c / groups, "
-          "kh, kw], plus bias[f]. stride and dilation are (height, width), and padding is (top, "
-          "left, bottom, right). Whether a weight that is not finite makes NaN of padding is "
-          "unspecified." + _ACCUMULATES,
-          (Input("x"), Input("weight"), Input("bias", optional=True)), dtypes.FLOATS,
-          forward_rule, forward, _forward_sample,
-          _bound(forward, lambda x, weight, groups: math.prod(weight[1:]),
-                 "conv2d(|x|, |weight|, |bias|)"),
-          forward_parts, ATTRIBUTES),
-    OpDef("fused_conv2d", "composite",
-          "activation(conv2d(x, weight, bias) + residual[n, f, oh, ow]), with the activations of "
-          "linear. Unlike there, the residual is added before the activation." + _ACCUMULATES,
-          (Input("x"), Input("weight"), Input("bias", optional=True),
-           Input("residual", optional=True)), dtypes.FLOATS,
-          _fused_rule, _fused, _fused_sample,
-          Bound(2, _fused_error, "the errors of conv2d, add and the activation", False),
-          _fused_parts, {**ATTRIBUTES, "activation": "string"}),
-    OpDef("conv2d_input_grad", "composite",
-          "The gradient of conv2d with respect to an x of input_size (h, w), which is a transposed "
-          "convolution. 0 for a pixel in no window. Whether a weight that is not finite makes NaN "
-          "of the pixels that it never meets is unspecified." + _ACCUMULATES,
-          (Input("grad"), Input("weight")), dtypes.FLOATS,
-          _input_grad_rule, _input_grad, _input_grad_sample,
-          _bound(_input_grad, lambda grad, w, groups: grad[1] // groups * math.prod(w[2:]),
-                 "conv2d_input_grad(|grad|, |weight|)"),
-          _input_grad_parts, {"input_size": "ints", **ATTRIBUTES}),
-    OpDef("conv2d_weight_grad", "composite",
-          "The gradient of conv2d with respect to a weight of kernel_size (kh, kw). 0 for an empty "
-          "batch. Whether a grad that is not finite makes NaN of padding is unspecified."
-          + _ACCUMULATES,
-          (Input("x"), Input("grad")), dtypes.FLOATS,
-          _weight_grad_rule, _weight_grad, _weight_grad_sample,
-          _bound(_weight_grad, lambda x, grad, groups: grad[0] * math.prod(grad[2:]),
-                 "conv2d_weight_grad(|x|, |grad|)"),
-          _weight_grad_parts, {"kernel_size": "ints", **ATTRIBUTES}),
+    OpDef(
+        name="conv2d",
+        doc="The cross-correlation of x[n, c, h, w], padded with zeros, with weight[f, c / groups, "
+        "kh, kw], plus bias[f]. stride and dilation are (height, width), and padding is (top, "
+        "left, bottom, right). Whether a weight that is not finite makes NaN of padding is "
+        "unspecified." + _ACCUMULATES,
+        inputs=named("x weight bias?"),
+        attributes=ATTRIBUTES,
+        rule=forward_rule,
+        reference=forward,
+        sample=_forward_sample,
+        bound=_bound(forward, "conv2d(|x|, |weight|, |bias|)", lambda x, w, _: math.prod(w[1:])),
+        decomposition=forward_parts,
+        labels=labels("nc.. fc.. f -> nf..", added=(2,)),
+        precision="half",
+    ),
+    OpDef(
+        name="fused_conv2d",
+        doc="activation(conv2d(x, weight, bias) + residual[n, f, oh, ow]), with the activations of "
+        "linear. Unlike there, the residual is added before the activation." + _ACCUMULATES,
+        inputs=named("x weight bias? residual?"),
+        attributes={**ATTRIBUTES, "activation": "string"},
+        rule=_fused_rule,
+        reference=_fused,
+        sample=_fused_sample,
+        bound=conditioned(2, _fused_error, "the errors of conv2d, add and the activation"),
+        decomposition=_fused_parts,
+        labels=labels("n... f... f nf.. -> nf.."),
+        precision="half",
+    ),
+    OpDef(
+        name="conv2d_input_grad",
+        doc="The gradient of conv2d with respect to an x of input_size (h, w), which is a "
+        "transposed convolution. 0 for a pixel in no window. Whether a weight that is not finite "
+        "makes NaN of the pixels that it never meets is unspecified." + _ACCUMULATES,
+        inputs=named("grad weight"),
+        attributes={"input_size": "ints", **ATTRIBUTES},
+        rule=_input_grad_rule,
+        reference=_input_grad,
+        sample=_input_grad_sample,
+        bound=_bound(
+            _input_grad,
+            "conv2d_input_grad(|grad|, |weight|)",
+            lambda grad, w, groups: grad[1] // groups * math.prod(w[2:]),
+        ),
+        decomposition=_input_grad_parts,
+        labels=labels("nf.. fc.. -> nc.."),
+        precision="half",
+    ),
+    OpDef(
+        name="conv2d_weight_grad",
+        doc="The gradient of conv2d with respect to a weight of kernel_size (kh, kw). 0 for an "
+        "empty batch. Whether a grad that is not finite makes NaN of padding is unspecified."
+        + _ACCUMULATES,
+        inputs=named("x grad"),
+        attributes={"kernel_size": "ints", **ATTRIBUTES},
+        rule=_weight_grad_rule,
+        reference=_weight_grad,
+        sample=_weight_grad_sample,
+        bound=_bound(
+            _weight_grad, "conv2d_weight_grad(|x|, |grad|)", lambda x, g, _: g[0] * math.prod(g[2:])
+        ),
+        decomposition=_weight_grad_parts,
+        labels=labels("nc.. nf.. -> fc.."),
+    ),
 )
-# fmt: on

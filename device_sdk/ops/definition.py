@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -12,13 +12,14 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DTypeError, Error
 from device_sdk.ops.bounds import EXACT, Bound
-
-if TYPE_CHECKING:
-    from device_sdk.ops.sampling import Draw, Sample
+from device_sdk.ops.labels import Labeler, Labels
+from device_sdk.ops.sampling import Draw, Sample
 
 #: What a rule is told of an operand: a tensor's layout, the type of a Python scalar, or None.
 Operand: TypeAlias = Layout | type | None
 AttributeValue: TypeAlias = int | float | str | Shape
+#: What a reference or a bound gets for an optional operand.
+Maybe: TypeAlias = HostArray | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,15 @@ class Input:
     scalar: bool = False  # may be a host scalar
     in_place: bool = False  # the output may be exactly this operand
     indexes: bool = False  # holds positions along the attribute `axis` of the first input
+
+
+def named(names: str, **flags: str) -> tuple[Input, ...]:
+    """Inputs such as `named("x weight bias?", in_place="x")`. A "?" marks an optional one."""
+    return tuple(
+        Input(name, name != word, **{flag: name in own.split() for flag, own in flags.items()})
+        for word in names.split()
+        for name in [word.removesuffix("?")]
+    )
 
 
 @dataclass(frozen=True)
@@ -73,30 +83,45 @@ def _in_single_precision(signature: Signature, operands: Sequence[Operand]) -> S
     return replace(signature, inputs=inputs, outputs=[single(x) for x in signature.outputs])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OpDef:
-    """One op. Dispatch, fallback, conformance cases and the reference page derive from it.
+    """One op. All that runs, tests, differentiates, optimises or shards it reads this entry.
 
     `rule` takes the caller's operands and keywords. `reference`, `bound` and `decomposition`
     take the operands and attributes of the resulting signature; the reference gets inexact
     operands in double precision. A decomposition's first argument offers the ops by name;
     its `copy` can write into a part of an earlier result, given as `out`.
+
+    Every trait's default is safe: it costs at most an optimisation. Traits speak of operands,
+    ranks and keywords, and never of extents.
     """
 
     name: str
-    kind: Literal["primitive", "composite", "host", "custom"]
     doc: str
+    kind: Literal["primitive", "composite", "host", "custom"] = "composite"
+    version: int = 1
     inputs: tuple[Input, ...]
-    dtypes: tuple[DType, ...]
+    outputs: tuple[str, ...] = ("out",)
+    attributes: Mapping[str, str] = field(default_factory=dict)  # name to ABI type, in order
+    dtypes: tuple[DType, ...] = dtypes.FLOATS
     rule: Callable[..., Signature]
     reference: Callable[..., Any]
-    sample: Callable[["Draw", DType], "Sample"]
+    sample: Callable[[Draw, DType], Sample]
     bound: Bound = EXACT
-    decomposition: Callable[..., Any] | None = None
-    attributes: Mapping[str, str] = field(default_factory=dict)  # name to ABI type, in order
-    outputs: tuple[str, ...] = ("out",)
-    version: int = 1
+    decomposition: Callable[..., Any] | None = None  # which also gives the gradient, by default
+
+    # Traits.
     side_effects: bool = False  # its calls are never dropped, merged or reordered
+    elementwise: bool = False  # an element depends only on the operands' at its position
+    commutative: bool = False
+    linear: tuple[int, ...] = ()  # it is linear in these operands, taken together
+    monotone: bool = False  # no result falls when an element of an operand rises
+    jumps: bool = False  # it has a float result that is not continuous
+    combine: str | None = None  # of a reduction: the one that joins the results for its parts
+    labels: Labeler | None = None  # along which axes it can be split
+    precision: Literal["half", "float32"] | None = None  # in which mixed precision runs it
+    zero_gradient: bool = False  # it is constant between its jumps, or takes no floats
+    no_gradient: str = ""  # why asking for its gradient is an error
 
     @property
     def qualified_name(self) -> str:
@@ -106,6 +131,14 @@ class OpDef:
     def counted(self) -> bool:
         """Whether the last output holds the true extent of the first."""
         return self.outputs[-1] == "count"
+
+    def label_axes(
+        self, ranks: Sequence[int], rank: int, keywords: Mapping[str, Any]
+    ) -> Labels | None:
+        """For operands and a result of these ranks. None if the op needs its operands whole."""
+        if self.elementwise:
+            return Labels([range(rank)] * len(ranks), range(rank))
+        return self.labels(ranks, rank, **keywords) if self.labels else None
 
     def describe(self, operands: Sequence[Operand]) -> str:
         """`add(float32[2,3], int)`."""

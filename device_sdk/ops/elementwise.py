@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout, apply_erf
 from device_sdk.dtypes import (
+    ALL,
     BITS,
     FLOATS,
     INEXACT,
@@ -22,33 +24,39 @@ from device_sdk.dtypes import (
 )
 from device_sdk.errors import DTypeError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import EXACT, EXACT_BUT_FOR_ZEROS, MOVED, Bound, Precision, underflow
-from device_sdk.ops.definition import Input, OpDef, Operand, Signature
+from device_sdk.ops.bounds import (
+    EXACT,
+    EXACT_BUT_FOR_ZEROS,
+    MOVED,
+    Bound,
+    Precision,
+    conditioned,
+    underflow,
+)
+from device_sdk.ops.definition import OpDef, Operand, Signature, named
 from device_sdk.ops.sampling import Draw, Sample
-
-
-def _same(dtype: DType) -> DType:
-    return dtype
-
-
-def _truth(dtype: DType) -> DType:
-    return dtypes.bool_
 
 
 def _real_part(dtype: DType) -> DType:
     return np.dtype(dtypes.finfo(dtype).dtype) if dtype in dtypes.COMPLEX else dtype
 
 
-def _op(
-    name: str, operands: str, allowed: tuple[DType, ...], reference: Callable[..., Any], doc: str,
-    bound: Bound = EXACT, decomposition: Callable[..., Any] | None = None, *,
-    result: Callable[[DType], DType] = _same, host: bool = False,
-) -> OpDef:  # fmt: skip
-    names = operands.split()
+def _entry(
+    operands: str,
+    name: str,
+    allowed: tuple[DType, ...],
+    reference: Callable[..., Any],
+    doc: str,
+    bound: Bound = EXACT,
+    decomposition: Callable[..., Any] | None = None,
+    result: Callable[[DType], DType] = lambda dtype: dtype,
+    **traits: Any,
+) -> OpDef:
+    count = len(operands.split())
 
     def rule(*given: Operand) -> Signature:
         dtype = rules.common_dtype(given, allowed)
-        if name == "divide" and rules.common_dtype(given, dtypes.ALL) in BITS:
+        if name == "divide" and rules.common_dtype(given, ALL) in BITS:
             dtype = dtypes.float64  # as in NumPy, however narrow the integers
         shape = views.broadcast_shapes(*map(rules.shape_of, given))
         inputs = [rules.view(x, dtype, shape) for x in given]
@@ -56,15 +64,33 @@ def _op(
 
     def sample(draw: Draw, dtype: DType) -> Sample:
         shape = draw.shape()
-        arrays = [draw.array(shape, dtype) for _ in names]
-        if len(arrays) == 2 and draw.values != "plain":  # ties are too rare by chance
+        arrays = [draw.array(shape, dtype) for _ in range(count)]
+        if count == 2 and draw.values != "plain":  # ties are too rare by chance
             arrays[1] = np.where(draw.rng.random(shape) < 0.1, *arrays)
         return Sample(arrays)
 
-    kind: Literal["primitive", "composite", "host"]
-    kind = "host" if host else "composite" if decomposition else "primitive"
-    inputs = tuple(Input(operand, scalar=len(names) > 1, in_place=True) for operand in names)
-    return OpDef(name, kind, doc, inputs, allowed, rule, reference, sample, bound, decomposition)
+    return OpDef(
+        name=name,
+        doc=doc,
+        inputs=named(operands, in_place=operands, scalar=operands if count > 1 else ""),
+        dtypes=allowed,
+        rule=rule,
+        reference=reference,
+        sample=sample,
+        bound=bound,
+        decomposition=decomposition,
+        elementwise=True,
+        **{"kind": "composite" if decomposition else "primitive", **traits},
+    )
+
+
+unary, binary = partial(_entry, "x"), partial(_entry, "a b")
+sensitive = partial(unary, precision="float32")  # to the range or precision of a half type
+predicate = partial(unary, result=lambda _: dtypes.bool_, zero_gradient=True)
+_comparison = partial(binary, **predicate.keywords)
+_step = partial(unary, zero_gradient=True, jumps=True)
+_bitwise = partial(binary, zero_gradient=True)
+_extreme = partial(binary, bound=EXACT_BUT_FOR_ZEROS, commutative=True)
 
 
 def _erf(x: HostArray, complement: bool = False) -> HostArray:
@@ -101,7 +127,7 @@ def _complex_error(p: Precision, result: HostArray, *inputs: HostArray) -> Any:
     return 8 * p.compute * (1 + np.abs(result)) ** 2 * reach
 
 
-def _ulps(count: float) -> Bound:
+def ulps(count: float) -> Bound:
     return Bound(count, _complex_error)
 
 
@@ -117,6 +143,17 @@ def gelu_tanh(x: HostArray) -> Any:
     return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
+@rules.in_float32
+def _sigmoid_parts(o: Any, x: Any) -> Any:
+    return o.divide(1.0, o.add(o.exp(o.negative(x)), 1.0))
+
+
+@rules.in_float32
+def _gelu_parts(o: Any, x: Any) -> Any:
+    return o.multiply(o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, math.sqrt(0.5))), 1.0))
+
+
+@rules.in_float32
 def _gelu_tanh_parts(o: Any, x: Any) -> Any:
     polynomial = o.add(o.multiply(o.multiply(x, x), 0.044715), 1.0)
     inner = o.multiply(o.multiply(x, math.sqrt(2 / math.pi)), polynomial)
@@ -128,14 +165,23 @@ def _sign_parts(o: Any, x: Any) -> Any:
     return positive if x.dtype in dtypes.UNSIGNED else o.where(o.less(x, 0), -1, positive)
 
 
-def _all_ones(dtype: DType) -> int:
-    return True if dtype == dtypes.bool_ else -1 if dtype.kind == "i" else int(np.iinfo(dtype).max)
+def _invert_parts(o: Any, x: Any) -> Any:
+    kind = x.dtype.kind
+    return o.bitwise_xor(x, True if kind == "b" else -1 if kind == "i" else np.iinfo(x.dtype).max)
+
+
+def _ceil_parts(o: Any, x: Any) -> Any:
+    return o.negative(o.floor(o.negative(x)))
+
+
+def _trunc_parts(o: Any, x: Any) -> Any:
+    return o.where(o.less(x, 0), o.ceil(x), o.floor(x))
 
 
 def _where_rule(condition: Operand, a: Operand, b: Operand) -> Signature:
     if not isinstance(condition, Layout) or condition.dtype != dtypes.bool_:
         raise DTypeError("the condition must be a bool tensor")
-    dtype = rules.common_dtype((a, b), dtypes.ALL)
+    dtype = rules.common_dtype((a, b), ALL)
     shape = views.broadcast_shapes(*map(rules.shape_of, (condition, a, b)))
     inputs = [views.broadcast_to(condition, shape), *(rules.view(x, dtype, shape) for x in (a, b))]
     return Signature(inputs, [Layout(dtype, shape)])
@@ -146,94 +192,177 @@ def _where_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(shape, d) for d in (dtypes.bool_, dtype, dtype)])
 
 
+_rsqrt_parts = rules.in_float32(lambda o, x: o.divide(1.0, o.sqrt(x)))
 _ROUNDED = Bound(0, _complex_error)
-_GELU = Bound(4, lambda p, y, x: 12 * p.compute * np.abs(x), "12 eps |x|", signed_zeros=False)
-_SIGMOID = Bound(8, lambda p, y, x: underflow(p), "the smallest normal", signed_zeros=False)
+_GELU = conditioned(4, lambda p, y, x: 12 * p.compute * np.abs(x), "12 eps |x|")
+_SIGMOID = conditioned(8, lambda p, y, x: underflow(p), "the smallest normal")
 _WRAPS = " Integers wrap."
 _NAN = " NaN propagates. Of two zeros, either may be chosen."
+_GELU_NAN = " NaN at minus infinity."
+_SHIFT = " A count that is negative, or the width or more, gives 0"
 
 # The ULP bounds are those that OpenCL's full profile demands of its built-in functions.
-# fmt: off
 OPS = (
-    _op("negative", "x", NUMBERS, np.negative, "-x." + _WRAPS),
-    _op("abs", "x", NUMBERS, np.abs, "|x|." + _WRAPS, _ROUNDED, result=_real_part),
-    _op("exp", "x", INEXACT, np.exp, "e to the x.", _ulps(3)),
-    _op("expm1", "x", INEXACT, _expm1, "exp(x) - 1, accurate near 0.", _ulps(3)),
-    _op("log", "x", INEXACT, np.log, "The natural logarithm. NaN below 0.", _ulps(3)),
-    _op("log1p", "x", INEXACT, np.log1p, "log(1 + x), accurate near 0.", _ulps(2)),
-    _op("sqrt", "x", INEXACT, np.sqrt, "The square root. NaN below 0.", _ulps(3)),
-    _op("sin", "x", INEXACT, np.sin, "The sine, over the whole range.", _ulps(4)),
-    _op("cos", "x", INEXACT, np.cos, "The cosine, over the whole range.", _ulps(4)),
-    _op("tanh", "x", INEXACT, np.tanh, "The hyperbolic tangent.", _ulps(5)),
-    _op("erf", "x", FLOATS, _erf, "The error function.", Bound(16)),
-    _op("floor", "x", FLOATS, np.floor, "Rounds towards minus infinity."),
-    _op("round", "x", FLOATS, np.rint, "Rounds to the nearest whole number, ties to even."),
-    _op("add", "a b", NUMBERS, np.add, "a + b." + _WRAPS),
-    _op("subtract", "a b", NUMBERS, np.subtract, "a - b." + _WRAPS),
-    _op("multiply", "a b", NUMBERS, np.multiply, "a * b." + _WRAPS, _ROUNDED),
-    _op("divide", "a b", INEXACT, np.divide, "a / b.", _ulps(2.5)),
-    _op("floor_divide", "a b", REAL_NUMBERS, _floor_divide,
+    unary("negative", NUMBERS, np.negative, "-x." + _WRAPS, linear=(0,)),
+    unary("abs", NUMBERS, np.abs, "|x|." + _WRAPS, _ROUNDED, result=_real_part),
+    sensitive("exp", INEXACT, np.exp, "e to the x.", ulps(3)),
+    sensitive("expm1", INEXACT, _expm1, "exp(x) - 1, accurate near 0.", ulps(3)),
+    sensitive("log", INEXACT, np.log, "The natural logarithm. NaN below 0.", ulps(3)),
+    sensitive("log1p", INEXACT, np.log1p, "log(1 + x), accurate near 0.", ulps(2)),
+    unary("sqrt", INEXACT, np.sqrt, "The square root. NaN below 0.", ulps(3)),
+    unary("sin", INEXACT, np.sin, "The sine, over the whole range.", ulps(4)),
+    unary("cos", INEXACT, np.cos, "The cosine, over the whole range.", ulps(4)),
+    unary("tanh", INEXACT, np.tanh, "The hyperbolic tangent.", ulps(5)),
+    unary("erf", FLOATS, _erf, "The error function.", Bound(16)),
+    _step("floor", FLOATS, np.floor, "Rounds towards minus infinity."),
+    _step("round", FLOATS, np.rint, "Rounds to the nearest whole number, ties to even."),
+    binary("add", NUMBERS, np.add, "a + b." + _WRAPS, commutative=True, linear=(0, 1)),
+    binary("subtract", NUMBERS, np.subtract, "a - b." + _WRAPS, linear=(0, 1)),
+    binary("multiply", NUMBERS, np.multiply, "a * b." + _WRAPS, _ROUNDED, commutative=True),
+    binary("divide", INEXACT, np.divide, "a / b.", ulps(2.5)),
+    binary(
+        "floor_divide",
+        REAL_NUMBERS,
+        _floor_divide,
         "Python's a // b. An integer divided by 0 is 0, and the lowest divided by -1 wraps. For "
         "floats it is a / b where b is 0 or an operand is infinite, else (a - remainder(a, b)) / b "
-        "rounded to a whole number, with the sign of a / b.", Bound(4)),
-    _op("remainder", "a b", REAL_NUMBERS, np.remainder,
+        "rounded to a whole number, with the sign of a / b.",
+        Bound(4),
+        **_step.keywords,
+    ),
+    binary(
+        "remainder",
+        REAL_NUMBERS,
+        np.remainder,
         "Python's a % b, with the sign of b. Where b is 0 it is 0 for integers, NaN for floats.",
-        Bound(1)),
-    _op("pow", "a b", NUMBERS, _power,
+        Bound(1),
+        jumps=True,
+    ),
+    binary(
+        "pow",
+        NUMBERS,
+        _power,
         "a to the b, with the special cases of C's pow. Integers wrap; with a negative exponent "
-        "they give 0, unless a is 1 or -1.", _ulps(16)),
-    _op("maximum", "a b", REAL, np.maximum, "The larger." + _NAN, EXACT_BUT_FOR_ZEROS),
-    _op("minimum", "a b", REAL, np.minimum, "The smaller." + _NAN, EXACT_BUT_FOR_ZEROS),
-    _op("bitwise_and", "a b", BITS, np.bitwise_and, "a & b."),
-    _op("bitwise_or", "a b", BITS, np.bitwise_or, "a | b."),
-    _op("bitwise_xor", "a b", BITS, np.bitwise_xor, "a ^ b."),
-    _op("bitwise_left_shift", "a b", INTEGERS, np.left_shift,
-        "a << b. A count that is negative, or the width or more, gives 0."),
-    _op("bitwise_right_shift", "a b", INTEGERS, np.right_shift,
-        "a >> b, keeping the sign. A count that is negative, or the width or more, gives 0, or "
-        "-1 for a negative a."),
-    _op("equal", "a b", dtypes.ALL, np.equal, "a == b, as bool. False for NaN.", result=_truth),
-    _op("less", "a b", REAL, np.less, "a < b, as bool. False for NaN.", result=_truth),
-    _op("less_equal", "a b", REAL, np.less_equal, "a <= b, as bool. False for NaN.", result=_truth),
-    OpDef("where", "primitive", "a where the bool condition holds, else b.",
-          (Input("condition"), *(Input(name, scalar=True, in_place=True) for name in "ab")),
-          dtypes.ALL, _where_rule, np.where, _where_sample, MOVED),
-
-    _op("not_equal", "a b", dtypes.ALL, np.not_equal, "a != b, as bool. True for NaN.", EXACT,
-        lambda o, a, b: o.bitwise_xor(o.equal(a, b), True), result=_truth),
-    _op("greater", "a b", REAL, np.greater, "a > b, as bool. False for NaN.", EXACT,
-        lambda o, a, b: o.less(b, a), result=_truth),
-    _op("greater_equal", "a b", REAL, np.greater_equal, "a >= b, as bool. False for NaN.", EXACT,
-        lambda o, a, b: o.less_equal(b, a), result=_truth),
-    _op("isnan", "x", INEXACT, np.isnan, "Whether x is NaN, as bool.", EXACT,
-        lambda o, x: o.not_equal(x, x), result=_truth),
-    _op("bitwise_invert", "x", BITS, np.invert, "~x; for a bool, not x.", EXACT,
-        lambda o, x: o.bitwise_xor(x, _all_ones(x.dtype))),
-    _op("ceil", "x", FLOATS, np.ceil, "Rounds towards infinity.", EXACT,
-        lambda o, x: o.negative(o.floor(o.negative(x)))),
-    _op("trunc", "x", FLOATS, np.trunc, "Rounds towards zero.", EXACT,
-        lambda o, x: o.where(o.less(x, 0), o.ceil(x), o.floor(x))),
-    _op("sign", "x", REAL_NUMBERS, np.sign, "-1, 0 or 1. NaN propagates.", EXACT_BUT_FOR_ZEROS,
-        _sign_parts),
-    _op("clip", "x low high", REAL_NUMBERS, lambda x, lo, hi: np.minimum(np.maximum(x, lo), hi),
-        "minimum(maximum(x, low), high). NaN in any operand propagates.", EXACT_BUT_FOR_ZEROS,
-        lambda o, x, low, high: o.minimum(o.maximum(x, low), high)),
-    _op("relu", "x", REAL_NUMBERS, lambda x: np.maximum(x, 0), "maximum(x, 0). NaN propagates.",
-        EXACT_BUT_FOR_ZEROS, lambda o, x: o.maximum(x, 0)),
-    _op("rsqrt", "x", FLOATS, lambda x: 1 / np.sqrt(x), "1 / sqrt(x).", Bound(9),
-        rules.in_float32(lambda o, x: o.divide(1.0, o.sqrt(x)))),
-    _op("sigmoid", "x", FLOATS, sigmoid, "1 / (1 + exp(-x)).", _SIGMOID,
-        rules.in_float32(lambda o, x: o.divide(1.0, o.add(o.exp(o.negative(x)), 1.0)))),
-    _op("gelu", "x", FLOATS, gelu, "x / 2 * (1 + erf(x / sqrt(2))). NaN at minus infinity.", _GELU,
-        rules.in_float32(lambda o, x: o.multiply(
-            o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, math.sqrt(0.5))), 1.0)))),
-    _op("gelu_tanh", "x", FLOATS, gelu_tanh,
-        "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))). NaN at minus infinity.", _GELU,
-        rules.in_float32(_gelu_tanh_parts)),
-
-    _op("asin", "x", INEXACT, np.arcsin, "The inverse sine.", _ulps(4), host=True),
-    _op("acos", "x", INEXACT, np.arccos, "The inverse cosine.", _ulps(4), host=True),
-    _op("atan", "x", INEXACT, np.arctan, "The inverse tangent.", _ulps(5), host=True),
-    _op("atan2", "y x", FLOATS, np.arctan2, "The angle of the point (x, y).", Bound(6), host=True),
+        "they give 0, unless a is 1 or -1.",
+        ulps(16),
+        precision="float32",
+    ),
+    _extreme("maximum", REAL, np.maximum, "The larger." + _NAN),
+    _extreme("minimum", REAL, np.minimum, "The smaller." + _NAN),
+    _bitwise("bitwise_and", BITS, np.bitwise_and, "a & b.", commutative=True),
+    _bitwise("bitwise_or", BITS, np.bitwise_or, "a | b.", commutative=True),
+    _bitwise("bitwise_xor", BITS, np.bitwise_xor, "a ^ b.", commutative=True),
+    _bitwise("bitwise_left_shift", INTEGERS, np.left_shift, f"a << b.{_SHIFT}."),
+    _bitwise(
+        "bitwise_right_shift",
+        INTEGERS,
+        np.right_shift,
+        f"a >> b, keeping the sign.{_SHIFT}, or -1 for a negative a.",
+    ),
+    _comparison("equal", ALL, np.equal, "a == b, as bool. False for NaN.", commutative=True),
+    _comparison("less", REAL, np.less, "a < b, as bool. False for NaN."),
+    _comparison("less_equal", REAL, np.less_equal, "a <= b, as bool. False for NaN."),
+    OpDef(
+        name="where",
+        doc="a where the bool condition holds, else b.",
+        kind="primitive",
+        inputs=named("condition a b", scalar="a b", in_place="a b"),
+        dtypes=ALL,
+        rule=_where_rule,
+        reference=np.where,
+        sample=_where_sample,
+        bound=MOVED,
+        elementwise=True,
+    ),
+    _comparison(
+        "not_equal",
+        ALL,
+        np.not_equal,
+        "a != b, as bool. True for NaN.",
+        decomposition=lambda o, a, b: o.bitwise_xor(o.equal(a, b), True),
+        commutative=True,
+    ),
+    _comparison(
+        "greater",
+        REAL,
+        np.greater,
+        "a > b, as bool. False for NaN.",
+        EXACT,
+        lambda o, a, b: o.less(b, a),
+    ),
+    _comparison(
+        "greater_equal",
+        REAL,
+        np.greater_equal,
+        "a >= b, as bool. False for NaN.",
+        decomposition=lambda o, a, b: o.less_equal(b, a),
+    ),
+    predicate(
+        "isnan",
+        INEXACT,
+        np.isnan,
+        "Whether x is NaN, as bool.",
+        EXACT,
+        lambda o, x: o.not_equal(x, x),
+    ),
+    unary(
+        "bitwise_invert",
+        BITS,
+        np.invert,
+        "~x; for a bool, not x.",
+        EXACT,
+        _invert_parts,
+        zero_gradient=True,
+    ),
+    _step("ceil", FLOATS, np.ceil, "Rounds towards infinity.", EXACT, _ceil_parts),
+    _step("trunc", FLOATS, np.trunc, "Rounds towards zero.", EXACT, _trunc_parts),
+    _step(
+        "sign",
+        REAL_NUMBERS,
+        np.sign,
+        "-1, 0 or 1. NaN propagates.",
+        EXACT_BUT_FOR_ZEROS,
+        _sign_parts,
+    ),
+    _entry(
+        "x low high",
+        "clip",
+        REAL_NUMBERS,
+        lambda x, lo, hi: np.minimum(np.maximum(x, lo), hi),
+        "minimum(maximum(x, low), high). NaN in any operand propagates.",
+        EXACT_BUT_FOR_ZEROS,
+        lambda o, x, low, high: o.minimum(o.maximum(x, low), high),
+    ),
+    unary(
+        "relu",
+        REAL_NUMBERS,
+        lambda x: np.maximum(x, 0),
+        "maximum(x, 0). NaN propagates.",
+        EXACT_BUT_FOR_ZEROS,
+        lambda o, x: o.maximum(x, 0),
+    ),
+    sensitive("rsqrt", FLOATS, lambda x: 1 / np.sqrt(x), "1 / sqrt(x).", Bound(9), _rsqrt_parts),
+    unary("sigmoid", FLOATS, sigmoid, "1 / (1 + exp(-x)).", _SIGMOID, _sigmoid_parts),
+    unary("gelu", FLOATS, gelu, "x / 2 * (1 + erf(x / sqrt(2)))." + _GELU_NAN, _GELU, _gelu_parts),
+    unary(
+        "gelu_tanh",
+        FLOATS,
+        gelu_tanh,
+        "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))." + _GELU_NAN,
+        _GELU,
+        _gelu_tanh_parts,
+    ),
+    unary("asin", INEXACT, np.arcsin, "The inverse sine.", ulps(4), kind="host"),
+    unary("acos", INEXACT, np.arccos, "The inverse cosine.", ulps(4), kind="host"),
+    unary("atan", INEXACT, np.arctan, "The inverse tangent.", ulps(5), kind="host"),
+    _entry(
+        "y x",
+        "atan2",
+        FLOATS,
+        np.arctan2,
+        "The angle of the point (x, y).",
+        Bound(6),
+        kind="host",
+        jumps=True,
+    ),
 )
-# fmt: on

@@ -1,6 +1,7 @@
 """Ops that take positions from a tensor, or produce them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, MOVED, Bound, Precision
-from device_sdk.ops.definition import Input, OpDef, Operand, Signature
+from device_sdk.ops.bounds import EXACT, EXACT_BUT_FOR_ZEROS, MOVED, Precision, conditioned
+from device_sdk.ops.definition import OpDef, Operand, Signature, named
+from device_sdk.ops.labels import Labels, all_but, along_axis
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.value_checks import explained
 
@@ -49,11 +51,20 @@ def _gather_rule(x: Layout, indices: Layout, *, axis: int = -1) -> Signature:
     return Signature(inputs, [Layout(x.dtype, shape)], {"axis": axis})
 
 
-def _gather_sample(draw: Draw, dtype: DType) -> Sample:
+def _draw_indexed(draw: Draw) -> tuple[Shape, int, Shape]:
+    """The shape of the indices, their axis, and the shape that they point into."""
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    source = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    return shape, axis, views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+
+
+def _gather_sample(draw: Draw, dtype: DType) -> Sample:
+    shape, axis, source = _draw_indexed(draw)
     return Sample([draw.array(source, dtype), draw.indices(shape, source[axis])], {"axis": axis})
+
+
+def _gather_labels(ranks: Sequence[int], rank: int, axis: int = -1) -> Labels:
+    return Labels([all_but(rank, axis), range(rank)], range(rank))
 
 
 def _scatter_rule(allowed: tuple[DType, ...]) -> Callable[..., Signature]:
@@ -97,9 +108,7 @@ def _scatter_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 def _scatter_add_sample(draw: Draw, dtype: DType) -> Sample:
-    shape = draw.shape(1)
-    axis = draw.axis(shape)
-    target = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    shape, axis, target = _draw_indexed(draw)
     x, updates = (draw.array(s, dtype, tame=True) for s in (target, shape))
     return Sample([x, draw.indices(shape, target[axis]), updates], {"axis": axis})
 
@@ -109,6 +118,11 @@ def _scatter_add_error(
 ) -> Any:
     magnitude = _scatter_add(np.abs(x), indices, np.abs(updates), axis=axis)
     return p.summing(indices.shape[axis] + 1) * magnitude
+
+
+def _scatter_add_labels(ranks: Sequence[int], rank: int, axis: int = -1) -> Labels:
+    updates = all_but(rank, axis, "updates")
+    return Labels([all_but(rank, axis), updates, updates], all_but(rank, axis), added=[0])
 
 
 def _take_rule(x: Layout, indices: Layout, *, axis: int = 0) -> Signature:
@@ -121,9 +135,7 @@ def _take_rule(x: Layout, indices: Layout, *, axis: int = 0) -> Signature:
 
 
 def _take_sample(draw: Draw, dtype: DType) -> Sample:
-    shape = draw.shape(1)
-    axis = draw.axis(shape)
-    source = views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    shape, axis, source = _draw_indexed(draw)
     indices = draw.indices((shape[axis],), source[axis])
     return Sample([draw.array(source, dtype), indices], {"axis": axis})
 
@@ -131,6 +143,12 @@ def _take_sample(draw: Draw, dtype: DType) -> Sample:
 def _take_parts(o: Any, x: Any, indices: Any, *, axis: int) -> Any:
     shape = views.with_extent((1,) * len(x.shape), axis, indices.shape[0])
     return o.gather(x, indices.reshape(shape), axis=axis)
+
+
+def _take_labels(ranks: Sequence[int], rank: int, axis: int = 0) -> Labels:
+    axis %= ranks[0]
+    picks = [f"index {a}" for a in range(ranks[1])]
+    return Labels([range(ranks[0]), picks], [*range(axis), *picks, *range(axis + 1, ranks[0])])
 
 
 def _nonzero_rule(x: Layout) -> Signature:
@@ -154,57 +172,97 @@ def _nonzero_parts(o: Any, x: Any) -> Any:
     return placed[1:], o.sum(ones)
 
 
-def _sort_rule(*, positions: bool) -> Callable[..., Signature]:
+def _sorting(name: str, doc: str, *, positions: bool) -> OpDef:
     def rule(x: Layout, *, axis: int = -1) -> Signature:
         dtype = rules.common_dtype([x], dtypes.REAL)
         out = Layout(dtypes.int64 if positions else dtype, x.shape)
         return Signature([x], [out], {"axis": views.normalize_axis(axis, len(x.shape))})
 
-    return rule
+    def sample(draw: Draw, dtype: DType) -> Sample:
+        shape = draw.shape(1)
+        return Sample([draw.array(shape, dtype)], {"axis": draw.axis(shape)})
+
+    return OpDef(
+        name=name,
+        doc=doc,
+        kind="host",
+        inputs=named("x"),
+        attributes={"axis": "int"},
+        dtypes=dtypes.REAL,
+        rule=rule,
+        reference=partial(np.argsort, kind="stable") if positions else np.sort,
+        sample=sample,
+        bound=EXACT if positions else EXACT_BUT_FOR_ZEROS,
+        monotone=not positions,
+        labels=along_axis,
+        zero_gradient=positions,
+    )
 
 
-def _sort_sample(draw: Draw, dtype: DType) -> Sample:
-    shape = draw.shape(1)
-    return Sample([draw.array(shape, dtype)], {"axis": draw.axis(shape)})
-
-
-_INDICES = Input("indices", indexes=True)
-_SCATTERED = (Input("x", in_place=True), _INDICES, Input("updates", scalar=True))
-_AXIS = {"axis": "int"}
+_INDEXED = named("x indices", indexes="indices")
+_SCATTERED = named("x indices updates", in_place="x", indexes="indices", scalar="updates")
+_moving = partial(OpDef, attributes={"axis": "int"}, dtypes=dtypes.ALL, bound=MOVED)
+_primitive = partial(_moving, kind="primitive", monotone=True)
 _RANGE = " Indices are int32 or int64 in [-n, n), and count from the end if negative."
 
-# fmt: off
 OPS = (
-    OpDef("gather", "primitive",
-          "out[.., i, ..] = x[.., indices[.., i, ..], ..] along axis. indices has the output's "
-          "shape, and so has x but for the axis." + _RANGE,
-          (Input("x"), _INDICES), dtypes.ALL, _gather_rule, np.take_along_axis, _gather_sample,
-          MOVED, attributes=_AXIS),
-    OpDef("scatter", "primitive",
-          "x, with out[.., indices[.., i, ..], ..] = updates[.., i, ..] along axis. indices and "
-          "updates have x's shape but for the axis. Of duplicates, any one wins." + _RANGE,
-          _SCATTERED, dtypes.ALL, _scatter_rule(dtypes.ALL), _scatter, _scatter_sample,
-          MOVED, attributes=_AXIS),
-    OpDef("scatter_add", "primitive",
-          "As scatter, but adding, so that every duplicate counts. Half types accumulate in "
-          "float32.",
-          _SCATTERED, dtypes.NUMBERS, _scatter_rule(dtypes.NUMBERS), _scatter_add,
-          _scatter_add_sample, Bound(1, _scatter_add_error, "S(n) sum |terms|", signed_zeros=False),
-          attributes=_AXIS),
-    OpDef("take", "composite", "The slices of x along axis that the 1-d indices name." + _RANGE,
-          (Input("x"), _INDICES), dtypes.ALL, _take_rule, np.take, _take_sample, MOVED,
-          decomposition=_take_parts, attributes=_AXIS),
-    OpDef("nonzero", "composite",
-          "The ascending int64 positions of the true elements of the 1-d x, and their number as "
-          "a 0-d int64. positions is as long as x, and unspecified past count.",
-          (Input("x"),), (dtypes.bool_,), _nonzero_rule, _nonzero,
-          lambda draw, dtype: Sample([draw.array(draw.extents(1), dtype)]),
-          decomposition=_nonzero_parts, outputs=("positions", "count")),
-    OpDef("sort", "host", "x in ascending order along axis, NaN last.", (Input("x"),),
-          dtypes.REAL, _sort_rule(positions=False), np.sort, _sort_sample, EXACT_BUT_FOR_ZEROS,
-          attributes=_AXIS),
-    OpDef("argsort", "host", "The int64 positions that sort x along axis, stably, NaN last.",
-          (Input("x"),), dtypes.REAL, _sort_rule(positions=True),
-          lambda x, axis: np.argsort(x, axis, kind="stable"), _sort_sample, attributes=_AXIS),
+    _primitive(
+        name="gather",
+        doc="out[.., i, ..] = x[.., indices[.., i, ..], ..] along axis. indices has the output's "
+        "shape, and so has x but for the axis." + _RANGE,
+        inputs=_INDEXED,
+        rule=_gather_rule,
+        reference=np.take_along_axis,
+        sample=_gather_sample,
+        labels=_gather_labels,
+    ),
+    _primitive(
+        name="scatter",
+        doc="x, with out[.., indices[.., i, ..], ..] = updates[.., i, ..] along axis. indices and "
+        "updates have x's shape but for the axis. Of duplicates, any one wins." + _RANGE,
+        inputs=_SCATTERED,
+        rule=_scatter_rule(dtypes.ALL),
+        reference=_scatter,
+        sample=_scatter_sample,
+        labels=along_axis,
+    ),
+    _primitive(
+        name="scatter_add",
+        doc="As scatter, but adding, so that every duplicate counts. Half types accumulate in "
+        "float32.",
+        inputs=_SCATTERED,
+        dtypes=dtypes.NUMBERS,
+        rule=_scatter_rule(dtypes.NUMBERS),
+        reference=_scatter_add,
+        sample=_scatter_add_sample,
+        bound=conditioned(1, _scatter_add_error, "S(n) sum |terms|"),
+        labels=_scatter_add_labels,
+    ),
+    _moving(
+        name="take",
+        doc="The slices of x along axis that the 1-d indices name." + _RANGE,
+        inputs=_INDEXED,
+        rule=_take_rule,
+        reference=np.take,
+        sample=_take_sample,
+        decomposition=_take_parts,
+        labels=_take_labels,
+    ),
+    OpDef(
+        name="nonzero",
+        doc="The ascending int64 positions of the true elements of the 1-d x, and their number as "
+        "a 0-d int64. positions is as long as x, and unspecified past count.",
+        inputs=named("x"),
+        outputs=("positions", "count"),
+        dtypes=(dtypes.bool_,),
+        rule=_nonzero_rule,
+        reference=_nonzero,
+        sample=lambda draw, dtype: Sample([draw.array(draw.extents(1), dtype)]),
+        decomposition=_nonzero_parts,
+        zero_gradient=True,
+    ),
+    _sorting("sort", "x in ascending order along axis, NaN last.", positions=False),
+    _sorting(
+        "argsort", "The int64 positions that sort x along axis, stably, NaN last.", positions=True
+    ),
 )
-# fmt: on

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from device_sdk.dtypes import BYTES, DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import convolution, products, rules
 from device_sdk.ops.bounds import Bound, Precision, underflow
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.definition import OpDef, Signature, named
+from device_sdk.ops.labels import Labels, einsum
 from device_sdk.ops.quantization import (
+    FOR_INFERENCE,
     along,
     as_float32,
     check_dtype,
@@ -38,10 +41,8 @@ def _as_floats(rule: Callable[..., Signature], *operands: Layout | None, **keywo
     return dataclasses.replace(signature, inputs=inputs)
 
 
-def _zero_points(
-    names: str, x: Layout, weight: Layout, x_zero: Layout | None, weight_zero: Layout | None,
-    channels: int,
-) -> list[Layout | None]:  # fmt: skip
+def _zero_points(names: str, operands: Sequence[Any], channels: int) -> list[Layout | None]:
+    x, weight, x_zero, weight_zero = operands[:4]
     first, second = names.split()
     for name, factor, zero in ((first, x, x_zero), (second, weight, weight_zero)):
         check_dtype(factor, name, BYTES)
@@ -53,27 +54,30 @@ def _zero_points(
     ]
 
 
-def _matmul_rule(a: Layout, b: Layout, a_zero: Layout | None, b_zero: Layout | None) -> Signature:
-    product = _as_floats(products.matmul_rule, a, b)
+def _matmul_rule(*operands: Any) -> Signature:
+    product = _as_floats(products.matmul_rule, *operands[:2])
     shape = product.outputs[0].shape
-    inputs = [*product.inputs, *_zero_points("a b", a, b, a_zero, b_zero, shape[-1])]
+    inputs = [*product.inputs, *_zero_points("a b", operands, shape[-1])]
     return Signature(inputs, [Layout(dtypes.int32, shape)], {}, product.result_shape)
 
 
-def _conv_rule(
-    x: Layout, weight: Layout, x_zero: Layout | None, weight_zero: Layout | None, **geometry: Any
-) -> Signature:
-    product = _as_floats(convolution.forward_rule, x, weight, None, **geometry)
+def _matmul_labels(ranks: Sequence[int], rank: int) -> Labels:
+    product = products.matmul_labels(ranks, rank)
+    return Labels([*product.operands, [None], ["n" if ranks[1] > 1 else None]], product.result)
+
+
+def _conv_rule(*operands: Any, **geometry: Any) -> Signature:
+    product = _as_floats(convolution.forward_rule, *operands[:2], None, **geometry)
     shape = product.outputs[0].shape
-    zeros = _zero_points("x weight", x, weight, x_zero, weight_zero, shape[1])
-    return Signature([x, weight, *zeros], [Layout(dtypes.int32, shape)], product.attributes)
+    inputs = [*operands[:2], *_zero_points("x weight", operands, shape[1])]
+    return Signature(inputs, [Layout(dtypes.int32, shape)], product.attributes)
 
 
 def _scaling(
-    shape: Shape, x_scale: Layout, weight_scale: Layout, bias: Layout | None,
-    residual: Layout | None, out_scale: Layout | None, out_zero: Layout | None,
-) -> tuple[list[Layout | None], list[Layout]]:  # fmt: skip
+    shape: Shape, operands: Sequence[Any], residual: Any
+) -> tuple[list[Any], list[Layout]]:
     """The last six operands of a layer, and its output."""
+    x_scale, weight_scale, bias, _, out_scale, out_zero = operands[4:]
     if (out_scale is None) != (out_zero is None):
         raise InvalidArgumentError("out_scale and out_zero go together")
     if out_zero is not None:
@@ -88,30 +92,22 @@ def _scaling(
     ], [Layout(out_zero.dtype if out_zero else dtypes.float32, shape)]
 
 
-def _linear_rule(
-    x: Layout, weight: Layout, x_zero: Layout | None, weight_zero: Layout | None, x_scale: Layout,
-    weight_scale: Layout, bias: Layout | None, residual: Layout | None, out_scale: Layout | None,
-    out_zero: Layout | None, *, activation: str = "none",
-) -> Signature:  # fmt: skip
-    residual = residual and as_float32(residual, "residual")
-    layer = _as_floats(products.linear_rule, x, weight, None, residual, activation=activation)
+def _linear_rule(*operands: Any, activation: str = "none") -> Signature:
+    residual = operands[_RESIDUAL] and as_float32(operands[_RESIDUAL], "residual")
+    layer = _as_floats(products.layers_rule, *operands[:2], None, residual, activation=activation)
     shape = layer.outputs[0].shape
-    zeros = _zero_points("x weight", x, weight, x_zero, weight_zero, shape[1])
-    rest, out = _scaling(shape, x_scale, weight_scale, bias, layer.inputs[3], out_scale, out_zero)
+    zeros = _zero_points("x weight", operands, shape[1])
+    rest, out = _scaling(shape, operands, layer.inputs[3])
     dense = tuple(position and _RESIDUAL for position in layer.dense)
     inputs = [*layer.inputs[:2], *zeros, *rest]
     return Signature(inputs, out, layer.attributes, layer.result_shape, dense)
 
 
-def _conv_layer_rule(
-    x: Layout, weight: Layout, x_zero: Layout | None, weight_zero: Layout | None, x_scale: Layout,
-    weight_scale: Layout, bias: Layout | None, residual: Layout | None, out_scale: Layout | None,
-    out_zero: Layout | None, *, activation: str = "none", **geometry: Any,
-) -> Signature:  # fmt: skip
-    product = _conv_rule(x, weight, x_zero, weight_zero, **geometry)
-    shape = product.outputs[0].shape
+def _conv_layer_rule(*operands: Any, activation: str = "none", **geometry: Any) -> Signature:
+    product = _conv_rule(*operands, **geometry)
+    shape, residual = product.outputs[0].shape, operands[_RESIDUAL]
     residual = residual and rules.view(as_float32(residual, "residual"), dtypes.float32, shape)
-    rest, out = _scaling(shape, x_scale, weight_scale, bias, residual, out_scale, out_zero)
+    rest, out = _scaling(shape, operands, residual)
     activation = rules.one_of(activation, list(products.ACTIVATIONS), "activation")
     return Signature(
         [*product.inputs, *rest], out, {**product.attributes, "activation": activation}
@@ -227,8 +223,8 @@ def _draw_factors(
     kinds = (dtype, draw.in_turn((BYTES[0], BYTES[0], BYTES[1])))
     per_tensor = slight or draw.choice((False, False, True))
     factors, zeros = [], []
-    for shape, kind, extent in zip(shapes, kinds, ((), () if per_tensor else (channels,)),
-                                   strict=True):  # fmt: skip
+    extents = ((), () if per_tensor else (channels,))
+    for shape, kind, extent in zip(shapes, kinds, extents, strict=True):
         limits, absent = np.iinfo(kind), draw.choice((True, False, False, False))
         values, zero = draw_bytes(draw, shape, kind), draw_bytes(draw, extent, kind)
         if slight:
@@ -301,52 +297,78 @@ def _layer_sample(draw: Draw, dtype: DType, shapes: list[Shape], out: Shape, key
     return Sample(operands, {**keywords, "activation": activation})
 
 
-def _inputs(names: str) -> tuple[Input, ...]:
-    return tuple(Input(name.rstrip("?"), optional=name.endswith("?")) for name in names.split())
-
-
-_LAYER_INPUTS = _inputs(
+_LAYER_INPUTS = named(
     "x weight x_zero? weight_zero? x_scale weight_scale bias? residual? out_scale? out_zero?"
 )
 _RESIDUAL = [spec.name for spec in _LAYER_INPUTS].index("residual")
 _LAYER_BOUND = Bound(
-    2, _layer_error, "8 eps (|scaled sums| + |bias| + |residual|), or 24 eps with a GELU; an "
-    "8-bit output may be off by the steps that so much can move it", signed_zeros=False,
+    2,
+    _layer_error,
+    "8 eps (|scaled sums| + |bias| + |residual|), or 24 eps with a GELU; an "
+    "8-bit output may be off by the steps that so much can move it",
+    signed_zeros=False,
     requantizes=True,
-)  # fmt: skip
+)
+_product = partial(OpDef, dtypes=BYTES, zero_gradient=True)
+_quantized = partial(
+    OpDef,
+    inputs=_LAYER_INPUTS,
+    dtypes=BYTES,
+    reference=_layer,
+    bound=_LAYER_BOUND,
+    decomposition=_layer_parts,
+    no_gradient=FOR_INFERENCE,
+)
 _FACTORS = (
     " Each factor is int8 or uint8, and its zero point has the same dtype, or is absent and 0. The "
     "sums are exact: nothing saturates, and past int32 they wrap."
 )
 
-# fmt: off
 OPS = (
-    OpDef("integer_matmul", "composite",
-          "(a[..., m, k] - a_zero) @ (b[..., k, n] - b_zero[n]) as int32, with a 0-d a_zero. a, b "
-          "and the output have the same leading axes, if any." + _FACTORS,
-          _inputs("a b a_zero? b_zero?"), BYTES, _matmul_rule, _matmul, _matmul_sample,
-          decomposition=_matmul_parts),
-    OpDef("integer_conv2d", "composite",
-          "conv2d(x - x_zero, weight - weight_zero[f]) as int32, with a 0-d x_zero. So the padding "
-          "of x holds x_zero." + _FACTORS,
-          _LAYER_INPUTS[:4], BYTES, _conv_rule, _conv, _conv_sample,
-          decomposition=_conv_parts, attributes=convolution.ATTRIBUTES),
-    OpDef("quantized_linear", "composite",
-          "y = activation(integer_matmul(x[m, k], weight[k, n], x_zero, weight_zero[n]) * x_scale "
-          "* weight_scale[n] + bias[n]) + residual[m, n], with the activations of linear. Floats "
-          "are float32, weight_scale may be negative, and "
-          "the other scales are 0-d. The output is y, or with out_scale and "
-          "out_zero it is quantize(y, out_scale, out_zero). A kernel may combine the scales in any "
-          "order, so a value very near a tie may round either way. With scales that are powers of "
-          "two a tie is exact, and must go to even before out_zero is added.",
-          _LAYER_INPUTS, BYTES, _linear_rule, _layer,
-          lambda draw, dtype: _layer_sample(draw, dtype, *_draw_matrices(draw)),
-          _LAYER_BOUND, _layer_parts, {"activation": "string"}),
-    OpDef("quantized_conv2d", "composite",
-          "quantized_linear with integer_conv2d as its product. weight_zero, weight_scale and bias "
-          "have one element for each filter, and residual has the shape of the output.",
-          _LAYER_INPUTS, BYTES, _conv_layer_rule, _layer,
-          lambda draw, dtype: _layer_sample(draw, dtype, *_draw_images(draw)),
-          _LAYER_BOUND, _layer_parts, {**convolution.ATTRIBUTES, "activation": "string"}),
+    _product(
+        name="integer_matmul",
+        doc="(a[..., m, k] - a_zero) @ (b[..., k, n] - b_zero[n]) as int32, with a 0-d a_zero. a, "
+        "b and the output have the same leading axes, if any." + _FACTORS,
+        inputs=named("a b a_zero? b_zero?"),
+        rule=_matmul_rule,
+        reference=_matmul,
+        sample=_matmul_sample,
+        decomposition=_matmul_parts,
+        labels=_matmul_labels,
+    ),
+    _product(
+        name="integer_conv2d",
+        doc="conv2d(x - x_zero, weight - weight_zero[f]) as int32, with a 0-d x_zero. So the "
+        "padding of x holds x_zero." + _FACTORS,
+        inputs=_LAYER_INPUTS[:4],
+        attributes=convolution.ATTRIBUTES,
+        rule=_conv_rule,
+        reference=_conv,
+        sample=_conv_sample,
+        decomposition=_conv_parts,
+        labels=convolution.labels("nc.. fc.. . f -> nf.."),
+    ),
+    _quantized(
+        name="quantized_linear",
+        doc="y = activation(integer_matmul(x[m, k], weight[k, n], x_zero, weight_zero[n]) * "
+        "x_scale * weight_scale[n] + bias[n]) + residual[m, n], with the activations of linear. "
+        "Floats are float32, weight_scale may be negative, and the other scales are 0-d. The "
+        "output is y, or with out_scale and out_zero it is quantize(y, out_scale, out_zero). A "
+        "kernel may combine the scales in any order, so a value very near a tie may round either "
+        "way. With scales that are powers of two a tie is exact, and must go to even before "
+        "out_zero is added.",
+        attributes={"activation": "string"},
+        rule=_linear_rule,
+        sample=lambda draw, dtype: _layer_sample(draw, dtype, *_draw_matrices(draw)),
+        labels=einsum("*. .n . n . n n *n . . -> *n"),
+    ),
+    _quantized(
+        name="quantized_conv2d",
+        doc="quantized_linear with integer_conv2d as its product. weight_zero, weight_scale and "
+        "bias have one element for each filter, and residual has the shape of the output.",
+        attributes={**convolution.ATTRIBUTES, "activation": "string"},
+        rule=_conv_layer_rule,
+        sample=lambda draw, dtype: _layer_sample(draw, dtype, *_draw_images(draw)),
+        labels=convolution.labels("n... f... . f . f f nf.. . . -> nf.."),
+    ),
 )
-# fmt: on

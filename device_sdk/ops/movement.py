@@ -1,5 +1,6 @@
 """Ops that create, convert and rearrange elements."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DTypeError
 from device_sdk.ops import rules
 from device_sdk.ops.bounds import MOVED, Bound, Precision, ulp
-from device_sdk.ops.definition import Input, OpDef, Operand, Signature
+from device_sdk.ops.definition import OpDef, Operand, Signature, named
 from device_sdk.ops.sampling import Draw, Sample
 
 
@@ -87,28 +88,54 @@ def _random_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 _ROUNDS = Bound(0, _second_rounding, "correct rounding, or to a half type through float32")
+_primitive = partial(OpDef, kind="primitive", dtypes=dtypes.ALL)
+_generator = partial(_primitive, attributes={"length": "int"}, zero_gradient=True)
 
-# fmt: off
 OPS = (
-    OpDef("copy", "primitive",
-          "x, element for element. With strides it transposes, slices and broadcasts; with a "
-          "scalar it fills. The host adapts other kernels' operands with it.",
-          (Input("x", scalar=True),), dtypes.ALL, _copy_rule, lambda x: x,
-          lambda draw, dtype: Sample([draw.array(draw.shape(), dtype)]), MOVED),
-    OpDef("cast", "primitive",
-          "x in the output's dtype, which is another. To bool it is x != 0. Integers wrap. A "
-          "float becomes an integer by truncation; if it does not fit, the value is unspecified. "
-          "A complex number made real loses its imaginary part.",
-          (Input("x"),), dtypes.ALL, _cast_rule, lambda x: x, _cast_sample, _ROUNDS),
-    OpDef("iota", "primitive", "0, 1, ... length - 1, each cast from int64.",
-          (), dtypes.REAL_NUMBERS, _iota_rule, lambda length: np.arange(length),
-          lambda draw, dtype: Sample([], {"length": draw.extents(1)[0], "dtype": dtype}),
-          _ROUNDS, attributes={"length": "int"}),
-    OpDef("random_bits", "primitive",
-          "length uint32 values from two 0-d uint64 operands. Element i is word i % 4 of "
-          "Philox4x32-10 with the key (low, high word of key) and the counter (low, high word of "
-          "counter + i / 4, which wraps at 64 bits, then 0, 0).",
-          (Input("key", scalar=True), Input("counter", scalar=True)), (dtypes.uint32,),
-          _random_rule, _philox, _random_sample, attributes={"length": "int"}),
+    _primitive(
+        name="copy",
+        doc="x, element for element. With strides it transposes, slices and broadcasts; with a "
+        "scalar it fills. The host adapts other kernels' operands with it.",
+        inputs=named("x", scalar="x"),
+        rule=_copy_rule,
+        reference=lambda x: x,
+        sample=lambda draw, dtype: Sample([draw.array(draw.shape(), dtype)]),
+        bound=MOVED,
+        elementwise=True,
+        linear=(0,),
+        monotone=True,
+    ),
+    _primitive(
+        name="cast",
+        doc="x in the output's dtype, which is another. To bool it is x != 0. Integers wrap. A "
+        "float becomes an integer by truncation; if it does not fit, the value is unspecified. "
+        "A complex number made real loses its imaginary part.",
+        inputs=named("x"),
+        rule=_cast_rule,
+        reference=lambda x: x,
+        sample=_cast_sample,
+        bound=_ROUNDS,
+        elementwise=True,
+    ),
+    _generator(
+        name="iota",
+        doc="0, 1, ... length - 1, each cast from int64.",
+        inputs=(),
+        dtypes=dtypes.REAL_NUMBERS,
+        rule=_iota_rule,
+        reference=lambda length: np.arange(length),
+        sample=lambda draw, dtype: Sample([], {"length": draw.extents(1)[0], "dtype": dtype}),
+        bound=_ROUNDS,
+    ),
+    _generator(
+        name="random_bits",
+        doc="length uint32 values from two 0-d uint64 operands. Element i is word i % 4 of "
+        "Philox4x32-10 with the key (low, high word of key) and the counter (low, high word of "
+        "counter + i / 4, which wraps at 64 bits, then 0, 0).",
+        inputs=named("key counter", scalar="key counter"),
+        dtypes=(dtypes.uint32,),
+        rule=_random_rule,
+        reference=_philox,
+        sample=_random_sample,
+    ),
 )
-# fmt: on

@@ -1,5 +1,6 @@
 """Softmax and layer norm."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import Bound, Precision, underflow
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import Precision, conditioned, underflow
+from device_sdk.ops.definition import Maybe, OpDef, Signature, named
+from device_sdk.ops.labels import along_axis, einsum
 from device_sdk.ops.sampling import Draw, Sample
 
 
@@ -69,15 +71,13 @@ def _log_softmax_parts(o: Any, x: Any, *, axis: int) -> Any:
     return o.subtract(shifted, o.log(o.sum(o.exp(shifted), axes=axis, keepdims=True)))
 
 
-def _layer_norm_rule(
-    x: Layout, weight: Layout | None, bias: Layout | None, *, epsilon: float = 1e-5
-) -> Signature:
-    dtype = rules.common_dtype((x, weight, bias), dtypes.FLOATS)
+def _layer_norm_rule(x: Layout, *affine: Layout | None, epsilon: float = 1e-5) -> Signature:
+    dtype = rules.common_dtype((x, *affine), dtypes.FLOATS)
     if not x.shape:
         raise InvalidArgumentError("a 0-d tensor has no axis to normalise")
-    affine = (rules.optional_view(t, dtype, x.shape[-1:]) for t in (weight, bias))
+    rows = (rules.optional_view(t, dtype, x.shape[-1:]) for t in affine)
     out = Layout(dtype, x.shape)
-    return Signature([rules.view(x, dtype), *affine], [out], {"epsilon": float(epsilon)})
+    return Signature([rules.view(x, dtype), *rows], [out], {"epsilon": float(epsilon)})
 
 
 def _row_mean(x: HostArray) -> Any:
@@ -90,9 +90,7 @@ def _standardised(x: HostArray, epsilon: float) -> tuple[Any, Any]:
     return centred / deviation, deviation
 
 
-def _layer_norm(
-    x: HostArray, weight: HostArray | None, bias: HostArray | None, *, epsilon: float
-) -> Any:
+def _layer_norm(x: HostArray, weight: Maybe, bias: Maybe, *, epsilon: float) -> Any:
     y = _standardised(x, epsilon)[0]
     return y * (1 if weight is None else weight) + (0 if bias is None else bias)
 
@@ -109,9 +107,8 @@ def _layer_norm_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 def _layer_norm_error(
-    p: Precision, result: HostArray, x: HostArray, weight: HostArray | None,
-    bias: HostArray | None, epsilon: float,
-) -> Any:  # fmt: skip
+    p: Precision, result: HostArray, x: HostArray, weight: Maybe, bias: Maybe, epsilon: float
+) -> Any:
     y, deviation = _standardised(x, epsilon)
     relative = (p.summing(x.shape[-1]) + 4 * p.compute) * (1 + _row_mean(np.abs(x)) / deviation)
     scaled = relative * (1 + np.abs(y)) * (1 if weight is None else np.abs(weight))
@@ -128,24 +125,47 @@ def _layer_norm_parts(o: Any, x: Any, weight: Any, bias: Any, *, epsilon: float)
 
 
 _ROWS = " A row with NaN or plus infinity, or with only minus infinity, is all NaN."
-
-# fmt: off
-OPS = (
-    OpDef("softmax", "composite", "exp(x - max) / sum(exp(x - max)) along axis." + _ROWS,
-          (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, softmax, _softmax_sample,
-          Bound(4, _softmax_error, "(n / 2 + 12 + 2 |x - max|) eps |result|", False),
-          _softmax_parts, {"axis": "int"}),
-    OpDef("log_softmax", "composite", "x - max - log(sum(exp(x - max))) along axis." + _ROWS,
-          (Input("x", in_place=True),), dtypes.FLOATS, _softmax_rule, _log_softmax,
-          _softmax_sample, Bound(4, _log_error, "(n / 2 + 12 + 2 |x - max|) eps", False),
-          _log_softmax_parts, {"axis": "int"}),
-    OpDef("layer_norm", "composite",
-          "(x - mean) / sqrt(variance + epsilon) * weight + bias over the last axis, with the "
-          "biased variance. weight and bias are 1-d. A row that is not finite is all NaN.",
-          (Input("x", in_place=True), Input("weight", optional=True), Input("bias", optional=True)),
-          dtypes.FLOATS, _layer_norm_rule, _layer_norm, _layer_norm_sample,
-          Bound(4, _layer_norm_error,
-                "(S(n) + 4 eps) (1 + mean |x| / deviation) (1 + |normalised x|) |weight|", False),
-          _layer_norm_parts, {"epsilon": "float"}),
+_softmax_op = partial(
+    OpDef,
+    inputs=named("x", in_place="x"),
+    attributes={"axis": "int"},
+    rule=_softmax_rule,
+    sample=_softmax_sample,
+    labels=along_axis,
+    precision="float32",
 )
-# fmt: on
+
+OPS = (
+    _softmax_op(
+        name="softmax",
+        doc="exp(x - max) / sum(exp(x - max)) along axis." + _ROWS,
+        reference=softmax,
+        bound=conditioned(4, _softmax_error, "(n / 2 + 12 + 2 |x - max|) eps |result|"),
+        decomposition=_softmax_parts,
+    ),
+    _softmax_op(
+        name="log_softmax",
+        doc="x - max - log(sum(exp(x - max))) along axis." + _ROWS,
+        reference=_log_softmax,
+        bound=conditioned(4, _log_error, "(n / 2 + 12 + 2 |x - max|) eps"),
+        decomposition=_log_softmax_parts,
+    ),
+    OpDef(
+        name="layer_norm",
+        doc="(x - mean) / sqrt(variance + epsilon) * weight + bias over the last axis, with the "
+        "biased variance. weight and bias are 1-d. A row that is not finite is all NaN.",
+        inputs=named("x weight? bias?", in_place="x"),
+        attributes={"epsilon": "float"},
+        rule=_layer_norm_rule,
+        reference=_layer_norm,
+        sample=_layer_norm_sample,
+        bound=conditioned(
+            4,
+            _layer_norm_error,
+            "(S(n) + 4 eps) (1 + mean |x| / deviation) (1 + |normalised x|) |weight|",
+        ),
+        decomposition=_layer_norm_parts,
+        labels=einsum("*. . . -> *."),
+        precision="float32",
+    ),
+)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules, windows
-from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, Bound, Precision
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, Bound, Precision, conditioned
+from device_sdk.ops.definition import OpDef, Signature, named
+from device_sdk.ops.labels import einsum
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.ops.windows import Window, reshaped
 
@@ -36,31 +38,32 @@ def _checked(size: Any, kernel_size: Any, stride: Any, padding: Any, dilation: A
 
 
 def _maximum_rule(
-    x: Layout, *, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+    x: Layout,
+    *grad: Layout,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
 ) -> Signature:
-    dtype = rules.common_dtype([x], dtypes.FLOATS)
+    """Of the pooling, or with `grad` of its gradient."""
+    dtype = rules.common_dtype((x, *grad), dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
     window = _checked(size, kernel_size, stride, padding, dilation)
-    out = Layout(dtype, (batch, channels, *window.output_size))
-    return Signature([rules.view(x, dtype)], [out], window.attributes(*_MAXIMUM))
-
-
-def _maximum_grad_rule(
-    x: Layout, grad: Layout, *,
-    kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
-) -> Signature:  # fmt: skip
-    dtype = rules.common_dtype((x, grad), dtypes.FLOATS)
-    batch, channels, *size = windows.image_shape(x, "x")
-    window = _checked(size, kernel_size, stride, padding, dilation)
-    window.check_grad(grad, batch, channels)
-    inputs = [rules.view(x, dtype), rules.view(grad, dtype)]
-    return Signature(inputs, [Layout(dtype, x.shape)], window.attributes(*_MAXIMUM))
+    if grad:
+        window.check_grad(grad[0], batch, channels)
+    out = Layout(dtype, x.shape if grad else (batch, channels, *window.output_size))
+    inputs = [rules.view(each, dtype) for each in (x, *grad)]
+    return Signature(inputs, [out], window.attributes(*_MAXIMUM))
 
 
 def _average_rule(
-    x: Layout, *,
-    kernel_size: Any, stride: Any = None, padding: Any = 0, count_include_pad: bool = True,
-) -> Signature:  # fmt: skip
+    x: Layout,
+    *,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    count_include_pad: bool = True,
+) -> Signature:
     dtype = rules.common_dtype([x], dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
     window = _checked(size, kernel_size, stride, padding)
@@ -70,9 +73,14 @@ def _average_rule(
 
 
 def _average_grad_rule(
-    grad: Layout, *, input_size: Any,
-    kernel_size: Any, stride: Any = None, padding: Any = 0, count_include_pad: bool = True,
-) -> Signature:  # fmt: skip
+    grad: Layout,
+    *,
+    input_size: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    count_include_pad: bool = True,
+) -> Signature:
     dtype = rules.common_dtype([grad], dtypes.FLOATS)
     batch, channels, *_ = windows.image_shape(grad, "grad")
     window = _checked(input_size, kernel_size, stride, padding)
@@ -170,7 +178,7 @@ def _bound(reference: Callable[..., Any], formula: str) -> Bound:
         relative = p.summing(math.prod(attributes["kernel_size"])) + 4 * p.compute
         return relative * reference(*inputs[:-1], np.abs(inputs[-1]), **attributes)
 
-    return Bound(1, error, f"(S(kh kw) + 4 eps) {formula}", signed_zeros=False)
+    return conditioned(1, error, f"(S(kh kw) + 4 eps) {formula}")
 
 
 def _draw_layer(draw: Draw, *, dilated: bool) -> tuple[Window, Shape, Shape]:
@@ -217,7 +225,8 @@ def _average_grad_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(out, dtype, tame=True)], keywords)
 
 
-_MAXIMUM_ATTRIBUTES = dict.fromkeys(_MAXIMUM, "ints")
+_pooling = partial(OpDef, labels=einsum("nc.. nc.. -> nc.."))
+_max_pooling = partial(_pooling, attributes=dict.fromkeys(_MAXIMUM, "ints"), rule=_maximum_rule)
 _AVERAGE_ATTRIBUTES = {**dict.fromkeys(_AVERAGE, "ints"), "count_include_pad": "int"}
 _WINDOWS = (
     " each window of x[n, c, h, w]. padding is (top, left, bottom, right), and every window "
@@ -225,26 +234,49 @@ _WINDOWS = (
 )
 _ACCUMULATES = " Half types accumulate in float32."
 
-# fmt: off
 OPS = (
-    OpDef("max_pool2d", "composite", f"The largest pixel in{_WINDOWS} NaN propagates.",
-          (Input("x"),), dtypes.FLOATS, _maximum_rule, _maximum, _maximum_sample,
-          EXACT_BUT_FOR_ZEROS, _maximum_parts, _MAXIMUM_ATTRIBUTES),
-    OpDef("max_pool2d_grad", "composite",
-          "The gradient of max_pool2d. Each element of grad is added at its window's first "
-          "maximum, counting row by row, or at its first NaN." + _ACCUMULATES,
-          (Input("x"), Input("grad")), dtypes.FLOATS, _maximum_grad_rule, _maximum_grad,
-          _maximum_grad_sample, _bound(_maximum_grad, "max_pool2d_grad(x, |grad|)"),
-          _maximum_grad_parts, _MAXIMUM_ATTRIBUTES),
-    OpDef("avg_pool2d", "composite",
-          f"The mean of{_WINDOWS} Padding counts as zeros if count_include_pad, else not at all."
-          + _ACCUMULATES,
-          (Input("x"),), dtypes.FLOATS, _average_rule, _average, _average_sample,
-          _bound(_average, "avg_pool2d(|x|)"), _average_parts, _AVERAGE_ATTRIBUTES),
-    OpDef("avg_pool2d_grad", "composite",
-          "The gradient of avg_pool2d with respect to an x of input_size (h, w)." + _ACCUMULATES,
-          (Input("grad"),), dtypes.FLOATS, _average_grad_rule, _average_grad, _average_grad_sample,
-          _bound(_average_grad, "avg_pool2d_grad(|grad|)"), _average_grad_parts,
-          {"input_size": "ints", **_AVERAGE_ATTRIBUTES}),
+    _max_pooling(
+        name="max_pool2d",
+        doc=f"The largest pixel in{_WINDOWS} NaN propagates.",
+        inputs=named("x"),
+        reference=_maximum,
+        sample=_maximum_sample,
+        bound=EXACT_BUT_FOR_ZEROS,
+        decomposition=_maximum_parts,
+    ),
+    _max_pooling(
+        name="max_pool2d_grad",
+        doc="The gradient of max_pool2d. Each element of grad is added at its window's first "
+        "maximum, counting row by row, or at its first NaN." + _ACCUMULATES,
+        inputs=named("x grad"),
+        reference=_maximum_grad,
+        sample=_maximum_grad_sample,
+        bound=_bound(_maximum_grad, "max_pool2d_grad(x, |grad|)"),
+        decomposition=_maximum_grad_parts,
+        jumps=True,
+        no_gradient="it is a gradient itself, and second derivatives are not offered",
+    ),
+    _pooling(
+        name="avg_pool2d",
+        doc=f"The mean of{_WINDOWS} Padding counts as zeros if count_include_pad, else not at all."
+        + _ACCUMULATES,
+        inputs=named("x"),
+        attributes=_AVERAGE_ATTRIBUTES,
+        rule=_average_rule,
+        reference=_average,
+        sample=_average_sample,
+        bound=_bound(_average, "avg_pool2d(|x|)"),
+        decomposition=_average_parts,
+    ),
+    _pooling(
+        name="avg_pool2d_grad",
+        doc="The gradient of avg_pool2d with respect to an x of input_size (h, w)." + _ACCUMULATES,
+        inputs=named("grad"),
+        attributes={"input_size": "ints", **_AVERAGE_ATTRIBUTES},
+        rule=_average_grad_rule,
+        reference=_average_grad,
+        sample=_average_grad_sample,
+        bound=_bound(_average_grad, "avg_pool2d_grad(|grad|)"),
+        decomposition=_average_grad_parts,
+    ),
 )
-# fmt: on

@@ -1,8 +1,8 @@
 """The matrix product, and the layers that are built around it."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import elementwise, rules
-from device_sdk.ops.bounds import Bound, Precision, underflow
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import Precision, conditioned, underflow
+from device_sdk.ops.definition import Maybe, OpDef, Signature, named
+from device_sdk.ops.labels import Labels, einsum
 from device_sdk.ops.sampling import Draw, Sample
 
 ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
@@ -23,7 +24,6 @@ ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
     "gelu": elementwise.gelu,
     "gelu_tanh": elementwise.gelu_tanh,
 }
-RESIDUAL = Input("residual", optional=True)
 
 
 def check_inner(left: int, right: int) -> None:
@@ -68,6 +68,12 @@ def _matmul_error(p: Precision, result: HostArray, a: HostArray, b: HostArray) -
     return (p.summing(a.shape[-1] + 1) + 2 * p.product) * (np.abs(a) @ np.abs(b))
 
 
+def matmul_labels(ranks: Sequence[int], rank: int) -> Labels:
+    rows, columns = ["m"] * (ranks[0] > 1), ["n"] * (ranks[1] > 1)
+    batch = range(rank - len(rows + columns))
+    return Labels([[*batch, *rows, "k"], [*batch, "k", *columns]], [*batch, *rows, *columns])
+
+
 def _rows_of(x: Layout, weight: Layout, dtype: DType) -> tuple[Layout, tuple[int, ...]]:
     """x[..., k] as a matrix that `weight` multiplies."""
     if not x.shape or len(weight.shape) != 2:
@@ -76,16 +82,14 @@ def _rows_of(x: Layout, weight: Layout, dtype: DType) -> tuple[Layout, tuple[int
     return rules.flattened(rules.view(x, dtype), (math.prod(x.shape[:-1]), x.shape[-1]), 0)
 
 
-def _layer_signature(
-    x: Layout, layers: Sequence[tuple[Layout, Layout | None]], residual: Layout | None,
-    activation: str,
-) -> Signature:  # fmt: skip
-    """x through each (weight, bias) in turn, with the leading axes of x and residual as one."""
-    dtype = rules.common_dtype((x, *itertools.chain(*layers), residual), dtypes.FLOATS)
-    flat, dense = _rows_of(x, layers[0][0], dtype)
+def layers_rule(x: Layout, *others: Any, activation: str = "none") -> Signature:
+    """x through each weight and bias in turn, plus a residual. Their leading axes become one."""
+    *parameters, residual = others
+    dtype = rules.common_dtype((x, *others), dtypes.FLOATS)
+    flat, dense = _rows_of(x, parameters[0], dtype)
     inputs: list[Layout | None] = [flat]
     out = flat
-    for weight, bias in layers:
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
         out = Layout(dtype, (_rows_of(out, weight, dtype)[0].shape[0], weight.shape[1]))
         inputs += [rules.view(weight, dtype), rules.optional_view(bias, dtype, out.shape[1:])]
     result = (*x.shape[:-1], out.shape[1])
@@ -111,21 +115,11 @@ def _repeated_columns(given: Shape, result: Shape, dtype: DType) -> Layout:
     )
 
 
-def linear_rule(
-    x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *,
-    activation: str = "none",
-) -> Signature:  # fmt: skip
-    return _layer_signature(x, [(weight, bias)], residual, activation)
-
-
 def plus(x: Any, addend: HostArray | None) -> Any:
     return x if addend is None else x + addend
 
 
-def _linear(
-    x: HostArray, weight: HostArray, bias: HostArray | None, residual: HostArray | None, *,
-    activation: str,
-) -> Any:  # fmt: skip
+def _linear(x: HostArray, weight: HostArray, bias: Maybe, residual: Maybe, activation: str) -> Any:
     return plus(ACTIVATIONS[activation](plus(x @ weight, bias)), residual)
 
 
@@ -141,10 +135,8 @@ def _linear_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([x, weight, bias, residual], {"activation": draw.in_turn(list(ACTIVATIONS))})
 
 
-def _linear_error(
-    p: Precision, result: HostArray, x: HostArray, weight: HostArray, bias: HostArray | None,
-    residual: HostArray | None, activation: str,
-) -> Any:  # fmt: skip
+def _linear_error(p: Precision, result: HostArray, *operands: Any, activation: str) -> Any:
+    x, weight, bias, residual = operands
     # Each step's result may be stored before the next step, and GELU's slope is 1.13.
     stored = np.abs(x @ weight) + (0 if bias is None else np.abs(bias))
     rounding = p.storage * (1 if residual is None else 2) + 12 * p.compute
@@ -159,19 +151,9 @@ def _linear_parts(o: Any, x: Any, weight: Any, bias: Any, residual: Any, *, acti
     return y if activation == "none" else getattr(o, activation)(y)
 
 
-def _feed_forward_rule(
-    x: Layout, weight1: Layout, bias1: Layout | None, weight2: Layout, bias2: Layout | None,
-    residual: Layout | None, *, activation: str = "none",
-) -> Signature:  # fmt: skip
-    return _layer_signature(x, [(weight1, bias1), (weight2, bias2)], residual, activation)
-
-
-def _feed_forward(
-    x: HostArray, weight1: HostArray, bias1: HostArray | None, weight2: HostArray,
-    bias2: HostArray | None, residual: HostArray | None, *, activation: str,
-) -> Any:  # fmt: skip
-    hidden = _linear(x, weight1, bias1, None, activation=activation)
-    return _linear(hidden, weight2, bias2, residual, activation="none")
+def _feed_forward(*operands: Any, activation: str) -> Any:
+    x, weight1, bias1, weight2, bias2, residual = operands
+    return _linear(_linear(x, weight1, bias1, None, activation), weight2, bias2, residual, "none")
 
 
 def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
@@ -189,48 +171,64 @@ def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([x, weight1, bias1, weight2, bias2, residual], keywords)
 
 
-def _feed_forward_error(
-    p: Precision, result: HostArray, x: HostArray, weight1: HostArray, bias1: HostArray | None,
-    weight2: HostArray, bias2: HostArray | None, residual: HostArray | None, activation: str,
-) -> Any:  # fmt: skip
-    hidden = _linear(x, weight1, bias1, None, activation=activation)
-    first = _linear_error(p, hidden, x, weight1, bias1, None, activation)
+def _feed_forward_error(p: Precision, result: HostArray, *operands: Any, activation: str) -> Any:
+    x, weight1, bias1, weight2, bias2, residual = operands
+    hidden = _linear(x, weight1, bias1, None, activation)
+    first = _linear_error(p, hidden, x, weight1, bias1, None, activation=activation)
     # The hidden values may be stored in the operands' dtype, where float16's are soon subnormal.
     smallest = 2.0**-24 if p.storage == 2.0**-10 else underflow(p)
     first = np.nan_to_num(first + p.storage * np.abs(hidden), nan=0.0, posinf=0.0) + smallest
-    second = _linear_error(p, result, hidden, weight2, bias2, residual, "none")
+    second = _linear_error(p, result, hidden, weight2, bias2, residual, activation="none")
     return first @ np.abs(weight2) + second
 
 
-def _feed_forward_parts(
-    o: Any, x: Any, weight1: Any, bias1: Any, weight2: Any, bias2: Any, residual: Any, *,
-    activation: str,
-) -> Any:  # fmt: skip
-    return o.linear(o.linear(x, weight1, bias1, activation=activation), weight2, bias2, residual)
+def _feed_forward_parts(o: Any, *operands: Any, activation: str) -> Any:
+    return o.linear(o.linear(*operands[:3], activation=activation), *operands[3:])
 
 
-# fmt: off
+def _activated(activation: str = "none") -> str:
+    """An activation needs the whole sum."""
+    return "" if activation == "none" else "k"
+
+
+_layers = partial(OpDef, attributes={"activation": "string"}, rule=layers_rule, precision="half")
+
 OPS = (
-    OpDef("matmul", "primitive",
-          "a[..., m, k] times b[..., k, n]. All three tensors have the same leading axes, if any. "
-          "0 where k is 0. Integers wrap; half types accumulate in float32.",
-          (Input("a"), Input("b")), dtypes.NUMBERS, matmul_rule, np.matmul, _matmul_sample,
-          Bound(1, _matmul_error, "(S(k) + 2 P) |a| @ |b|", signed_zeros=False)),
-    OpDef("linear", "composite",
-          "activation(x[m, k] @ weight[k, n] + bias[n]) + residual[m, n]. activation is none, "
-          "relu, gelu or gelu_tanh. A weight stored as [n, k] arrives transposed by its strides.",
-          (Input("x"), Input("weight"), Input("bias", optional=True), RESIDUAL), dtypes.FLOATS,
-          linear_rule, _linear, _linear_sample,
-          Bound(2, _linear_error, "the errors of matmul, add and the activation", False),
-          _linear_parts, {"activation": "string"}),
-    OpDef("feed_forward", "composite",
-          "activation(x[m, k] @ weight1[k, h] + bias1[h]) @ weight2[h, n] + bias2[n] + "
-          "residual[m, n], with the activations of linear. The hidden values may be rounded to "
-          "the operands' dtype.",
-          (Input("x"), Input("weight1"), Input("bias1", optional=True), Input("weight2"),
-           Input("bias2", optional=True), RESIDUAL), dtypes.FLOATS,
-          _feed_forward_rule, _feed_forward, _feed_forward_sample,
-          Bound(2, _feed_forward_error, "the errors of both linear steps", False),
-          _feed_forward_parts, {"activation": "string"}),
+    OpDef(
+        name="matmul",
+        doc="a[..., m, k] times b[..., k, n]. All three tensors have the same leading axes, if "
+        "any. 0 where k is 0. Integers wrap; half types accumulate in float32.",
+        kind="primitive",
+        inputs=named("a b"),
+        dtypes=dtypes.NUMBERS,
+        rule=matmul_rule,
+        reference=np.matmul,
+        sample=_matmul_sample,
+        bound=conditioned(1, _matmul_error, "(S(k) + 2 P) |a| @ |b|"),
+        labels=matmul_labels,
+        precision="half",
+    ),
+    _layers(
+        name="linear",
+        doc="activation(x[m, k] @ weight[k, n] + bias[n]) + residual[m, n]. activation is none, "
+        "relu, gelu or gelu_tanh. A weight stored as [n, k] arrives transposed by its strides.",
+        inputs=named("x weight bias? residual?"),
+        reference=_linear,
+        sample=_linear_sample,
+        bound=conditioned(2, _linear_error, "the errors of matmul, add and the activation"),
+        decomposition=_linear_parts,
+        labels=einsum("*k kn n *n -> *n", added=(2, 3), whole=_activated),
+    ),
+    _layers(
+        name="feed_forward",
+        doc="activation(x[m, k] @ weight1[k, h] + bias1[h]) @ weight2[h, n] + bias2[n] + "
+        "residual[m, n], with the activations of linear. The hidden values may be rounded to "
+        "the operands' dtype.",
+        inputs=named("x weight1 bias1? weight2 bias2? residual?"),
+        reference=_feed_forward,
+        sample=_feed_forward_sample,
+        bound=conditioned(2, _feed_forward_error, "the errors of both linear steps"),
+        decomposition=_feed_forward_parts,
+        labels=einsum("*. .h h hn n *n -> *n", added=(4, 5)),
+    ),
 )
-# fmt: on

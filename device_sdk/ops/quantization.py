@@ -1,5 +1,7 @@
 """Between float32 and 8 bits. The integer q stands for (q - zero_point) * scale."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from device_sdk.dtypes import BYTES, DType, HostArray, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError
 from device_sdk.ops import rules
 from device_sdk.ops.bounds import Bound
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.definition import Maybe, OpDef, Signature, named
+from device_sdk.ops.labels import Labels
 from device_sdk.ops.sampling import Draw, Sample
 
 _UINT8 = BYTES[1]
@@ -85,7 +88,7 @@ def saturated(ratio: Any, zero: Any, dtype: DType) -> HostArray:
     return np.asarray(np.clip(steps + zero, limits.min, limits.max)).astype(dtype)
 
 
-def _quantize(x: HostArray, scale: HostArray, zero: HostArray | None, *, axis: int) -> HostArray:
+def _quantize(x: HostArray, scale: HostArray, zero: Maybe, *, axis: int) -> HostArray:
     # Rounding a quotient first to float64 never changes the float32 that it rounds to.
     ratio = np.asarray(x / along(scale, axis, x.ndim), np.float32)
     if zero is None:
@@ -93,7 +96,7 @@ def _quantize(x: HostArray, scale: HostArray, zero: HostArray | None, *, axis: i
     return saturated(ratio, along(zero, axis, x.ndim), zero.dtype)
 
 
-def _dequantize(x: HostArray, scale: HostArray, zero: HostArray | None, *, axis: int) -> Any:
+def _dequantize(x: HostArray, scale: HostArray, zero: Maybe, *, axis: int) -> Any:
     steps = x.astype(np.float32) - (0 if zero is None else along(zero, axis, x.ndim))
     return steps * along(scale, axis, x.ndim)
 
@@ -173,8 +176,8 @@ def _quantize_sample(draw: Draw, dtype: DType) -> Sample:
     symmetric = dtype == BYTES[0] and draw.choice((False, False, True))
     limits, rank = np.iinfo(dtype), len(shape)
     steps = draw.rng.uniform(limits.min - 20, limits.max + 20, shape)
-    x = _near_ties(draw, steps - (0 if symmetric else along(zero, axis, rank)),
-                   along(scale, axis, rank))  # fmt: skip
+    steps = steps if symmetric else steps - along(zero, axis, rank)
+    x = _near_ties(draw, steps, along(scale, axis, rank))
     if draw.values in ("wide", "special"):
         x = np.where(draw.rng.random(shape) < 0.4, draw.array(shape, dtypes.float32), x)
     return Sample([x, scale, None if symmetric else zero], {"axis": axis})
@@ -208,34 +211,63 @@ def _dynamic_sample(draw: Draw, dtype: DType) -> Sample:
     )
 
 
-_SCALED = (Input("x"), Input("scale"), Input("zero_point", optional=True))
+def _labels(ranks: Sequence[int], rank: int, axis: int = 0) -> Labels:
+    channel = [axis % rank] if rank else []
+    return Labels([range(rank), channel, channel], range(rank))
+
+
+FOR_INFERENCE = (
+    "it is for inference; framework_core.quantization trains with a straight-through estimator"
+)
+_scaling = partial(
+    OpDef, inputs=named("x scale zero_point?"), attributes={"axis": "int"}, labels=_labels
+)
 _PARAMETERS = (
     " scale is float32. It and zero_point are both 0-d, or both have one element for each position "
     "along axis."
 )
 
-# fmt: off
 OPS = (
-    OpDef("quantize", "composite",
-          "round(x / scale) + zero_point for a float32 x, held to the whole range of zero_point's "
-          "dtype: [-128, 127] or [0, 255]. Without a zero_point it is int8. The quotient is the "
-          "correctly rounded float32 one, which a product with 1 / scale is not, and its ties go "
-          "to even. Infinities saturate, and NaN becomes zero_point." + _PARAMETERS
-          + " The decomposition is exact only where divide is correctly rounded.",
-          _SCALED, BYTES, _quantize_rule, _quantize, _quantize_sample,
-          decomposition=_quantize_parts, attributes={"axis": "int"}),
-    OpDef("dequantize", "composite",
-          "x - zero_point, made float32, times scale. zero_point has the dtype of x, and int32 "
-          "has none." + _PARAMETERS,
-          _SCALED, (*BYTES, dtypes.int32), _dequantize_rule, _dequantize, _dequantize_sample,
-          Bound(signed_zeros=False), _dequantize_parts, {"axis": "int"}),
-    OpDef("dynamic_quantize", "composite",
-          "x as uint8, with the 0-d scale and zero_point that span its values and 0. With low = "
-          "min(x, 0) and high = max(x, 0), scale is (high - low) / 255 in float32, or 1 if that is "
-          "below the smallest normal number, as for zeros or no elements. zero_point is "
-          "quantize(-low, scale, 0), and out is quantize(x, scale, zero_point). So a NaN in x "
-          "makes scale NaN, an infinity makes it infinite, and then all the integers are 0.",
-          (Input("x"),), (dtypes.float32,), _dynamic_rule, _dynamic, _dynamic_sample,
-          decomposition=_dynamic_parts, outputs=("out", "scale", "zero_point")),
+    _scaling(
+        name="quantize",
+        doc="round(x / scale) + zero_point for a float32 x, held to the whole range of "
+        "zero_point's dtype: [-128, 127] or [0, 255]. Without a zero_point it is int8. The "
+        "quotient is the correctly rounded float32 one, which a product with 1 / scale is not, and "
+        f"its ties go to even. Infinities saturate, and NaN becomes zero_point.{_PARAMETERS} The "
+        "decomposition is exact only where divide is correctly rounded.",
+        dtypes=BYTES,
+        rule=_quantize_rule,
+        reference=_quantize,
+        sample=_quantize_sample,
+        decomposition=_quantize_parts,
+        zero_gradient=True,
+    ),
+    _scaling(
+        name="dequantize",
+        doc="x - zero_point, made float32, times scale. zero_point has the dtype of x, and int32 "
+        "has none." + _PARAMETERS,
+        dtypes=(*BYTES, dtypes.int32),
+        rule=_dequantize_rule,
+        reference=_dequantize,
+        sample=_dequantize_sample,
+        bound=Bound(signed_zeros=False),
+        decomposition=_dequantize_parts,
+        no_gradient=FOR_INFERENCE,
+    ),
+    OpDef(
+        name="dynamic_quantize",
+        doc="x as uint8, with the 0-d scale and zero_point that span its values and 0. With low = "
+        "min(x, 0) and high = max(x, 0), scale is (high - low) / 255 in float32, or 1 if that is "
+        "below the smallest normal number, as for zeros or no elements. zero_point is "
+        "quantize(-low, scale, 0), and out is quantize(x, scale, zero_point). So a NaN in x "
+        "makes scale NaN, an infinity makes it infinite, and then all the integers are 0.",
+        inputs=named("x"),
+        outputs=("out", "scale", "zero_point"),
+        dtypes=(dtypes.float32,),
+        rule=_dynamic_rule,
+        reference=_dynamic,
+        sample=_dynamic_sample,
+        decomposition=_dynamic_parts,
+        no_gradient=FOR_INFERENCE,
+    ),
 )
-# fmt: on

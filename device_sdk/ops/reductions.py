@@ -12,8 +12,9 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import EXACT, EXACT_BUT_FOR_ZEROS, Bound, Precision
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import EXACT_BUT_FOR_ZEROS, Precision, conditioned
+from device_sdk.ops.definition import OpDef, Signature, named
+from device_sdk.ops.labels import Labels, all_but, along_axis
 from device_sdk.ops.sampling import Draw, Sample
 
 
@@ -25,10 +26,16 @@ def _terms(shape: Shape, axes: Shape) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
+def _labels(ranks: Sequence[int], rank: int, axes: Any = None, keepdims: bool = False) -> Labels:
+    over, given = views.normalize_axes(axes, ranks[0]), range(ranks[0])
+    return Labels([given], [None if a in over else a for a in given if keepdims or a not in over])
+
+
 def _reduction(
-    name: str, allowed: tuple[DType, ...], function: Callable[..., Any], doc: str, bound: Bound,
-    decomposition: Callable[..., Any] | None = None, *, has_identity: bool = True,
-) -> OpDef:  # fmt: skip
+    name: str, allowed: tuple[DType, ...], function: Callable[..., Any], doc: str, **fields: Any
+) -> OpDef:
+    has_identity = name not in ("max", "min")
+
     def rule(
         x: Layout, *, axes: int | Sequence[int] | None = None, keepdims: bool = False
     ) -> Signature:
@@ -40,9 +47,6 @@ def _reduction(
         shape = _reduced(x.shape, axes, keepdims)
         return Signature([rules.view(x, dtype)], [out], {"axes": axes}, shape)
 
-    def reference(x: HostArray, *, axes: Shape) -> Any:
-        return function(x, axis=axes, keepdims=True)
-
     def sample(draw: Draw, dtype: DType) -> Sample:
         shape = draw.shape()
         axes = {draw.axis(shape), *(a for a in range(len(shape)) if draw.flag())} if shape else ()
@@ -50,17 +54,27 @@ def _reduction(
             shape, axis = draw.lines()
             axes = {axis}
         chosen = tuple(a for a in sorted(axes) if has_identity or shape[a])
-        x = draw.array(shape, dtype, tame=bool(bound.ulps))
+        x = draw.array(shape, dtype, tame=bool(op.bound.ulps))
         if name == "prod":
             x = _factors(draw, x, _terms(shape, chosen))
         elif name == "mean" and draw.values == "stress":
             x = dtypes.convert(np.asarray(dtypes.widen(x) * 5000), dtype)  # float16 sums overflow
         return Sample([x], {"axes": chosen, "keepdims": True})
 
-    return OpDef(
-        name, "composite" if decomposition else "primitive", doc, (Input("x"),), allowed, rule,
-        reference, sample, bound, decomposition, {"axes": "ints"},
-    )  # fmt: skip
+    op = OpDef(
+        name=name,
+        doc=doc,
+        inputs=named("x"),
+        attributes={"axes": "ints"},
+        dtypes=allowed,
+        rule=rule,
+        reference=lambda x, axes: function(x, axis=axes, keepdims=True),
+        sample=sample,
+        labels=_labels,
+        kind="composite" if "decomposition" in fields else "primitive",
+        **{"combine": name, **fields},
+    )
+    return op
 
 
 def _factors(draw: Draw, x: HostArray, terms: int) -> HostArray:
@@ -105,14 +119,24 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
         x = draw.array(views.with_extent(shape, axis, shape[axis] or 1), dtype)
         return Sample([x], {"axis": axis, "keepdims": True})
 
-    doc = (
-        f"The int64 position of the first {which} element along axis, or of the first NaN. The "
-        "output keeps the axis, with extent 1."
-    )
+    def labels(ranks: Sequence[int], rank: int, axis: int = -1, keepdims: bool = False) -> Labels:
+        given = all_but(ranks[0], axis)
+        return Labels([given], [a for a in given if keepdims or a is not None])
+
     return OpDef(
-        name, "primitive", doc, (Input("x"),), dtypes.REAL, rule,
-        lambda x, axis: function(x, axis, keepdims=True), sample, attributes={"axis": "int"},
-    )  # fmt: skip
+        name=name,
+        doc=f"The int64 position of the first {which} element along axis, or of the first NaN. The "
+        "output keeps the axis, with extent 1.",
+        kind="primitive",
+        inputs=named("x"),
+        attributes={"axis": "int"},
+        dtypes=dtypes.REAL,
+        rule=rule,
+        reference=lambda x, axis: function(x, axis, keepdims=True),
+        sample=sample,
+        labels=labels,
+        zero_gradient=True,
+    )
 
 
 def _cumsum_rule(x: Layout, *, axis: int = -1) -> Signature:
@@ -129,13 +153,21 @@ def _cumsum_error(p: Precision, result: HostArray, x: HostArray, axis: int) -> A
     return p.summing(x.shape[axis]) * np.abs(x).cumsum(axis)
 
 
-def _truth_parts(reduction: str, identity: bool) -> Callable[..., Any]:
+def _truth(name: str, function: Callable[..., Any], which: str, extreme: str) -> OpDef:
     def parts(o: Any, x: Any, *, axes: Shape) -> Any:
         if _terms(x.shape, axes) == 0:
-            return o.copy(identity, shape=_reduced(x.shape, axes, True))
-        return getattr(o, reduction)(x, axes=axes, keepdims=True)
+            return o.copy(bool(function(())), shape=_reduced(x.shape, axes, True))
+        return getattr(o, extreme)(x, axes=axes, keepdims=True)
 
-    return parts
+    doc = f"Whether {which} element is true{_OVER}"
+    return _reduction(
+        name, (dtypes.bool_,), function, doc, decomposition=parts, monotone=True, zero_gradient=True
+    )
+
+
+def _extreme(name: str, function: Callable[..., Any], which: str) -> OpDef:
+    doc = f"The {which} element{_OVER} NaN propagates."
+    return _reduction(name, dtypes.REAL, function, doc, bound=EXACT_BUT_FOR_ZEROS, monotone=True)
 
 
 @rules.in_float32
@@ -146,29 +178,55 @@ def _mean_parts(o: Any, x: Any, *, axes: Shape) -> Any:
 _OVER = " over axes, which ascend and may be none. The output keeps them, with extent 1."
 _ACCUMULATES = " Integers wrap; half types accumulate in float32."
 
-# fmt: off
 OPS = (
-    _reduction("sum", dtypes.NUMBERS, np.sum, f"The sum{_OVER} 0 of no elements.{_ACCUMULATES}",
-               Bound(1, _sum_error, "S(n) sum |x|", signed_zeros=False)),
-    _reduction("prod", dtypes.NUMBERS, np.prod,
-               f"The product{_OVER} 1 of no elements.{_ACCUMULATES}",
-               Bound(1, _prod_error, "2 n eps |result|", signed_zeros=False)),
-    _reduction("max", dtypes.REAL, np.max, f"The largest element{_OVER} NaN propagates.",
-               EXACT_BUT_FOR_ZEROS, has_identity=False),
-    _reduction("min", dtypes.REAL, np.min, f"The smallest element{_OVER} NaN propagates.",
-               EXACT_BUT_FOR_ZEROS, has_identity=False),
+    _reduction(
+        "sum",
+        dtypes.NUMBERS,
+        np.sum,
+        f"The sum{_OVER} 0 of no elements.{_ACCUMULATES}",
+        bound=conditioned(1, _sum_error, "S(n) sum |x|"),
+        linear=(0,),
+        monotone=True,
+        precision="float32",
+    ),
+    _reduction(
+        "prod",
+        dtypes.NUMBERS,
+        np.prod,
+        f"The product{_OVER} 1 of no elements.{_ACCUMULATES}",
+        bound=conditioned(1, _prod_error, "2 n eps |result|"),
+        precision="float32",
+    ),
+    _extreme("max", np.max, "largest"),
+    _extreme("min", np.min, "smallest"),
     _position("argmax", np.argmax, "largest"),
     _position("argmin", np.argmin, "smallest"),
-    OpDef("cumsum", "primitive", f"The inclusive running sum along axis.{_ACCUMULATES}",
-          (Input("x"),), dtypes.NUMBERS, _cumsum_rule, np.cumsum, _cumsum_sample,
-          Bound(1, _cumsum_error, "S(n) cumsum |x|", signed_zeros=False),
-          attributes={"axis": "int"}),
-    _reduction("mean", dtypes.INEXACT, _mean,
-               f"The mean{_OVER} NaN of no elements. Half types accumulate in float32.",
-               Bound(4, _mean_error, "S(n) mean |x|", signed_zeros=False), _mean_parts),
-    _reduction("any", (dtypes.bool_,), np.any, f"Whether any element is true{_OVER}", EXACT,
-               _truth_parts("max", False)),
-    _reduction("all", (dtypes.bool_,), np.all, f"Whether every element is true{_OVER}", EXACT,
-               _truth_parts("min", True)),
+    OpDef(
+        name="cumsum",
+        doc=f"The inclusive running sum along axis.{_ACCUMULATES}",
+        kind="primitive",
+        inputs=named("x"),
+        attributes={"axis": "int"},
+        dtypes=dtypes.NUMBERS,
+        rule=_cumsum_rule,
+        reference=np.cumsum,
+        sample=_cumsum_sample,
+        bound=conditioned(1, _cumsum_error, "S(n) cumsum |x|"),
+        monotone=True,
+        labels=along_axis,
+        precision="float32",
+    ),
+    _reduction(
+        "mean",
+        dtypes.INEXACT,
+        _mean,
+        f"The mean{_OVER} NaN of no elements. Half types accumulate in float32.",
+        bound=conditioned(4, _mean_error, "S(n) mean |x|"),
+        decomposition=_mean_parts,
+        linear=(0,),
+        monotone=True,
+        combine="sum",
+    ),
+    _truth("any", np.any, "any", "max"),
+    _truth("all", np.all, "every", "min"),
 )
-# fmt: on

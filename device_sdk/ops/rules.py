@@ -57,7 +57,10 @@ def in_float32(decomposition: Callable[..., Any]) -> Callable[..., Any]:
         dtype = operands[0].dtype
         if dtype not in dtypes.HALVES:
             return decomposition(o, *operands, **attributes)
-        wide = (None if x is None else o.cast(x, dtype=dtypes.float32) for x in operands)
+        wide = (
+            o.cast(x, dtype=dtypes.float32) if x and x.dtype in dtypes.HALVES else x
+            for x in operands
+        )
         return o.cast(decomposition(o, *wide, **attributes), dtype=dtype)
 
     return widened

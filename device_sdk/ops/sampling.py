@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,6 +35,7 @@ class Sample(NamedTuple):
     keywords: dict[str, Any] = {}  # noqa: RUF012 - never modified
 
 
+@dataclass(eq=False)
 class Draw:
     """The source of every choice in one sample.
 
@@ -41,21 +43,21 @@ class Draw:
     same op, which is how a failure is shrunk.
     """
 
-    def __init__(
-        self, seed: Sequence[int], sizes: str, values: str, turn: int = 0,
-        replay: Sequence[int] | None = None,
-    ) -> None:  # fmt: skip
-        self.sizes, self.values = sizes, values
+    seed: Sequence[int]
+    sizes: str
+    values: str
+    turn: int = 0
+    replay: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
         self.choices: list[int] = []
-        self.rng = np.random.default_rng(seed)
-        self._choosing = np.random.default_rng([*seed, 1])
-        self._turn = turn
-        self._replay = replay
+        self.rng = np.random.default_rng(self.seed)
+        self._choosing = np.random.default_rng([*self.seed, 1])
 
     def _record(self, proposal: int, low: int, high: int | None = None) -> int:
-        if self._replay is not None:
+        if self.replay is not None:
             position = len(self.choices)
-            proposal = self._replay[position] if position < len(self._replay) else low
+            proposal = self.replay[position] if position < len(self.replay) else low
         proposal = max(low, proposal if high is None else min(proposal, high))
         self.choices.append(proposal)
         return proposal
@@ -69,7 +71,7 @@ class Draw:
 
     def in_turn(self, options: Sequence[T]) -> T:
         """Successive samples of an op take successive options, so that none is missed."""
-        return options[self._turn % len(options)]
+        return options[self.turn % len(options)]
 
     def flag(self) -> bool:
         return self.choice((False, True))

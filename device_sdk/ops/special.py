@@ -10,9 +10,9 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.dtypes import COMPLEX, FLOATS, INEXACT, HostArray
-from device_sdk.ops.bounds import EXACT, Bound, Precision, underflow
+from device_sdk.ops.bounds import EXACT, Bound, Precision, conditioned, underflow
 from device_sdk.ops.definition import OpDef, Operand, Signature
-from device_sdk.ops.elementwise import _op, _truth, _ulps
+from device_sdk.ops.elementwise import binary, predicate, sensitive, ulps, unary
 from device_sdk.ops.rules import in_float32
 
 _LN2 = math.log(2)
@@ -63,8 +63,8 @@ def _atanh_parts(o: Any, x: Any) -> Any:
     return o.multiply(o.subtract(o.log1p(x), o.log1p(o.negative(x))), 0.5)
 
 
-def _near(o: Any, a: Any, b: Any, ulps: int) -> Any:
-    slack = o.multiply(o.abs(b), ulps * float(dtypes.finfo(b.dtype).eps))
+def _near(o: Any, a: Any, b: Any, places: int) -> Any:
+    slack = o.multiply(o.abs(b), places * float(dtypes.finfo(b.dtype).eps))
     return o.less_equal(o.abs(o.subtract(a, b)), slack)
 
 
@@ -110,7 +110,7 @@ def _nextafter() -> OpDef:
         return dtypes.widen(np.asarray(np.nextafter(a.astype(format), b.astype(format))))
 
     doc = "The neighbour of a in the direction of b. format names the operands' dtype."
-    plain = _op("nextafter", "a b", FLOATS, reference, doc, host=True)
+    plain = binary("nextafter", FLOATS, reference, doc, kind="host")
 
     def rule(a: Operand, b: Operand) -> Signature:
         signature = plain.rule(a, b)
@@ -120,32 +120,62 @@ def _nextafter() -> OpDef:
     return dataclasses.replace(plain, rule=rule, attributes={"format": "string"})
 
 
-_LOGADDEXP = Bound(
-    1, _logaddexp_error, "(6 + d) eps exp(-d), d = |a - b|, + the smallest normal", False
+_LOGADDEXP = conditioned(
+    1, _logaddexp_error, "(6 + d) eps exp(-d), d = |a - b|, + the smallest normal"
 )
+_tan_parts = in_float32(lambda o, x: o.divide(o.sin(x), o.cos(x)))
+_log2_parts, _log10_parts = _logarithm_parts(2.0, 0), _logarithm_parts(10.0, 2)
 
-# fmt: off
 OPS = (
-    _op("tan", "x", INEXACT, np.tan, "The tangent.", _ulps(20),
-        in_float32(lambda o, x: o.divide(o.sin(x), o.cos(x)))),
-    _op("sinh", "x", INEXACT, np.sinh, "The hyperbolic sine.", _ulps(16), _sinh_parts),
-    _op("cosh", "x", INEXACT, np.cosh, "The hyperbolic cosine.", _ulps(16), _cosh_parts),
-    _op("asinh", "x", INEXACT, np.arcsinh, "The inverse hyperbolic sine.", _ulps(12), _asinh_parts),
-    _op("acosh", "x", INEXACT, np.arccosh, "The inverse hyperbolic cosine. NaN below 1.", _ulps(16),
-        _acosh_parts),
-    _op("atanh", "x", INEXACT, np.arctanh, "The inverse hyperbolic tangent. NaN past 1 and -1.",
-        _ulps(5), _atanh_parts),
-    _op("log2", "x", INEXACT, np.log2, "The logarithm to base 2. NaN below 0.", _ulps(16),
-        _logarithm_parts(2.0, 0)),
-    _op("log10", "x", INEXACT, np.log10, "The logarithm to base 10. NaN below 0.", _ulps(16),
-        _logarithm_parts(10.0, 2)),
-    _op("hypot", "a b", FLOATS, np.hypot,
+    unary("tan", INEXACT, np.tan, "The tangent.", ulps(20), _tan_parts),
+    sensitive("sinh", INEXACT, np.sinh, "The hyperbolic sine.", ulps(16), _sinh_parts),
+    sensitive("cosh", INEXACT, np.cosh, "The hyperbolic cosine.", ulps(16), _cosh_parts),
+    unary("asinh", INEXACT, np.arcsinh, "The inverse hyperbolic sine.", ulps(12), _asinh_parts),
+    unary(
+        "acosh",
+        INEXACT,
+        np.arccosh,
+        "The inverse hyperbolic cosine. NaN below 1.",
+        ulps(16),
+        _acosh_parts,
+    ),
+    unary(
+        "atanh",
+        INEXACT,
+        np.arctanh,
+        "The inverse hyperbolic tangent. NaN past 1 and -1.",
+        ulps(5),
+        _atanh_parts,
+    ),
+    sensitive(
+        "log2", INEXACT, np.log2, "The logarithm to base 2. NaN below 0.", ulps(16), _log2_parts
+    ),
+    sensitive(
+        "log10", INEXACT, np.log10, "The logarithm to base 10. NaN below 0.", ulps(16), _log10_parts
+    ),
+    binary(
+        "hypot",
+        FLOATS,
+        np.hypot,
         "sqrt(a^2 + b^2), without overflow on the way. Infinite if an operand is, even beside NaN.",
-        Bound(10), _hypot_parts),
-    _op("logaddexp", "a b", FLOATS, np.logaddexp,
-        "log(exp(a) + exp(b)), without overflow on the way.", _LOGADDEXP, _logaddexp_parts),
-    _op("signbit", "x", FLOATS, np.signbit, "The sign bit, of zeros and NaN too, as bool.", EXACT,
-        _signbit_parts, result=_truth),
+        Bound(10),
+        _hypot_parts,
+    ),
+    binary(
+        "logaddexp",
+        FLOATS,
+        np.logaddexp,
+        "log(exp(a) + exp(b)), without overflow on the way.",
+        _LOGADDEXP,
+        _logaddexp_parts,
+    ),
+    predicate(
+        "signbit",
+        FLOATS,
+        np.signbit,
+        "The sign bit, of zeros and NaN too, as bool.",
+        EXACT,
+        _signbit_parts,
+    ),
     _nextafter(),
 )
-# fmt: on

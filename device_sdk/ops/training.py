@@ -9,22 +9,20 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops import rules
-from device_sdk.ops.bounds import Bound, Precision
-from device_sdk.ops.definition import Input, OpDef, Signature
+from device_sdk.ops.bounds import Precision, conditioned
+from device_sdk.ops.definition import OpDef, Signature, named
 from device_sdk.ops.indexing import _index_view
+from device_sdk.ops.labels import einsum
 from device_sdk.ops.normalization import _log_error, _log_softmax
 from device_sdk.ops.sampling import Draw, Sample
 
 
-def _batch_norm_rule(
-    x: Layout, mean: Layout, variance: Layout, weight: Layout | None, bias: Layout | None, *,
-    epsilon: float = 1e-5,
-) -> Signature:  # fmt: skip
-    operands = (x, mean, variance, weight, bias)
+def _batch_norm_rule(x: Layout, *others: Layout | None, epsilon: float = 1e-5) -> Signature:
+    operands = (x, *others)
     dtype = rules.common_dtype(operands, dtypes.FLOATS)
     if len(x.shape) < 2:
         raise InvalidArgumentError("x must be [batch, channels, ...]")
-    if any(t and t.shape != x.shape[1:2] for t in operands[1:]):
+    if any(t and t.shape != x.shape[1:2] for t in others):
         raise InvalidArgumentError(f"every operand but x must be [{x.shape[1]}], for its channels")
     inputs = [t and rules.view(t, dtype) for t in operands]
     return Signature(inputs, [Layout(dtype, x.shape)], {"epsilon": float(epsilon)})
@@ -34,19 +32,15 @@ def _along_channels(values: Any, x: Any) -> Any:
     return values[(..., *[None] * (len(x.shape) - 2))]
 
 
-def _batch_norm(
-    x: HostArray, mean: HostArray, variance: HostArray, weight: HostArray | None,
-    bias: HostArray | None, *, epsilon: float,
-) -> Any:  # fmt: skip
+def _batch_norm(x: HostArray, *others: Any, epsilon: float) -> Any:
+    mean, variance, weight, bias = others
     scale = (1 if weight is None else weight) / np.sqrt(variance + epsilon)
     y = (x - _along_channels(mean, x)) * _along_channels(scale, x)
     return y if bias is None else y + _along_channels(bias, x)
 
 
-def _batch_norm_error(
-    p: Precision, result: HostArray, x: HostArray, mean: HostArray, variance: HostArray,
-    weight: HostArray | None, bias: HostArray | None, epsilon: float,
-) -> Any:  # fmt: skip
+def _batch_norm_error(p: Precision, result: HostArray, *operands: Any, epsilon: float) -> Any:
+    x, mean, variance, weight, bias = operands
     # A kernel may fold the mean into the bias, so each term counts, not their difference.
     affine = (t if t is None else np.abs(t) for t in (weight, bias))
     return 8 * p.compute * _batch_norm(np.abs(x), -np.abs(mean), variance, *affine, epsilon=epsilon)
@@ -62,9 +56,8 @@ def _batch_norm_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 @rules.in_float32
-def _batch_norm_parts(
-    o: Any, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *, epsilon: float
-) -> Any:
+def _batch_norm_parts(o: Any, x: Any, *others: Any, epsilon: float) -> Any:
+    mean, variance, weight, bias = others
     scale = o.divide(1.0 if weight is None else weight, o.sqrt(o.add(variance, epsilon)))
     y = o.multiply(o.subtract(x, _along_channels(mean, x)), _along_channels(scale, x))
     return y if bias is None else o.add(y, _along_channels(bias, x))
@@ -105,23 +98,34 @@ def _cross_entropy_parts(o: Any, logits: Any, target: Any, *, axis: int) -> Any:
     return o.negative(picked[:, 0])
 
 
-# fmt: off
 OPS = (
-    OpDef("batch_norm", "composite",
-          "(x - mean) / sqrt(variance + epsilon) * weight + bias for x[n, c, ...]. The other "
-          "operands are [c]: the statistics are given, not computed.",
-          (Input("x", in_place=True), Input("mean"), Input("variance"),
-           Input("weight", optional=True), Input("bias", optional=True)),
-          dtypes.FLOATS, _batch_norm_rule, _batch_norm, _batch_norm_sample,
-          Bound(1, _batch_norm_error,
-                "8 eps ((|x| + |mean|) |weight| / deviation + |bias|)", False),
-          _batch_norm_parts, {"epsilon": "float"}),
-    OpDef("cross_entropy", "composite",
-          "-log_softmax(logits[n, c])[i, target[i]] for each row i. axis is 1. Targets are int32 "
-          "or int64 in [-c, c), and count from the end if negative.",
-          (Input("logits"), Input("target", indexes=True)), dtypes.FLOATS, _cross_entropy_rule,
-          _cross_entropy, _cross_entropy_sample,
-          Bound(4, _cross_entropy_error, "the error of log_softmax", False),
-          _cross_entropy_parts, {"axis": "int"}),
+    OpDef(
+        name="batch_norm",
+        doc="(x - mean) / sqrt(variance + epsilon) * weight + bias for x[n, c, ...]. The other "
+        "operands are [c]: the statistics are given, not computed.",
+        inputs=named("x mean variance weight? bias?", in_place="x"),
+        attributes={"epsilon": "float"},
+        rule=_batch_norm_rule,
+        reference=_batch_norm,
+        sample=_batch_norm_sample,
+        bound=conditioned(
+            1, _batch_norm_error, "8 eps ((|x| + |mean|) |weight| / deviation + |bias|)"
+        ),
+        decomposition=_batch_norm_parts,
+        labels=einsum("nc* c c c c -> nc*"),
+    ),
+    OpDef(
+        name="cross_entropy",
+        doc="-log_softmax(logits[n, c])[i, target[i]] for each row i. axis is 1. Targets are int32 "
+        "or int64 in [-c, c), and count from the end if negative.",
+        inputs=named("logits target", indexes="target"),
+        attributes={"axis": "int"},
+        rule=_cross_entropy_rule,
+        reference=_cross_entropy,
+        sample=_cross_entropy_sample,
+        bound=conditioned(4, _cross_entropy_error, "the error of log_softmax"),
+        decomposition=_cross_entropy_parts,
+        labels=einsum("n. n -> n"),
+        precision="float32",
+    ),
 )
-# fmt: on

@@ -1,5 +1,6 @@
 """The symbolic operands of a program that is being planned."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 from device_sdk import layout as views
@@ -20,21 +21,16 @@ class Scalar(NamedTuple):
 
 
 @final
+@dataclass(slots=True, eq=False)
 class Value:
     """A view of a slot (device memory) or of a cell (a host scalar). Decompositions see these."""
 
-    __slots__ = ("base_alignment", "cell", "constant", "layout", "offset", "slot")
-
-    def __init__(
-        self, layout: Layout, slot: int = -1, cell: int = -1, offset: int = 0,
-        base_alignment: int = 0, constant: bool = False,
-    ) -> None:  # fmt: skip
-        self.layout = layout
-        self.slot = slot
-        self.cell = cell
-        self.offset = offset  # in bytes, from the slot's first element
-        self.base_alignment = base_alignment  # of that element's offset; 0 if the offset is 0
-        self.constant = constant
+    layout: Layout
+    slot: int = -1
+    cell: int = -1
+    offset: int = 0  # in bytes, from the slot's first element
+    base_alignment: int = 0  # of that element's offset; 0 if the offset is 0
+    constant: bool = False
 
     @property
     def dtype(self) -> DType:

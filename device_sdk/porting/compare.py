@@ -17,7 +17,6 @@ from device_sdk._native import Array
 from device_sdk.compiler import observers
 from device_sdk.compiler.steps import Selection, Step
 from device_sdk.conformance import replay
-from device_sdk.custom.decomposition import ELEMENTWISE
 from device_sdk.dtypes import HostArray
 from device_sdk.porting.tool import Tool
 from device_sdk.runtime import origins, transfer
@@ -97,9 +96,7 @@ class Comparison(Tool):
             ) from None
         finding = replay.judge(device, calls, inputs, outputs)
         # Bounds grow loose through products, so such a partition's nodes are tried singly too.
-        is_deep = not all(
-            node.name in ELEMENTWISE for node in step.nodes if node.name not in ("copy", "cast")
-        )
+        is_deep = not all(node.op and node.op.elementwise for node in step.nodes)
         if len(step.nodes) > 1 and (finding or is_deep):
             _thread.is_narrowing = True
             try:

@@ -1,7 +1,7 @@
 """Reverse-mode automatic differentiation.
 
 `record` builds the `graph` as ops run, `engine` runs it backwards, and `rules` is the table of
-gradients. They are loaded when a tensor first requires gradients.
+gradients. `composite` derives the others. They are loaded when a tensor first requires gradients.
 """
 
 from framework_core.core import hooks

@@ -85,6 +85,8 @@ class Gradient:
 
 
 Flow = Iterable[tuple[Edge, Gradient]]
+Edges = dict[int, Edge]  # by the position of the operand
+Named = dict[str, Any]
 
 
 class Node:
@@ -105,40 +107,59 @@ class Node:
         raise NotImplementedError
 
 
-class RuleNode(Node):
-    """One op, or one step of several. `saved` has the tensors that its rule needs, if any."""
+class SavingNode(Node):
+    """A step whose gradients need the tensors in `saved`, and `values` that hold no memory."""
 
-    __slots__ = ("edges", "rule", "saved", "values")
+    __slots__ = ("edges", "saved", "values")
 
     def __init__(
-        self, name: str, result: Tensor, rule: Rule, edges: dict[int, Edge],
-        values: dict[str, Any], saved: dict[str, Tensor],
-    ) -> None:  # fmt: skip
+        self, name: str, result: Tensor, edges: Edges, values: Named, saved: Named
+    ) -> None:
         super().__init__(name, result)
-        self.rule, self.edges, self.values = rule, edges, values
+        self.edges, self.values = edges, values
         self.saved: Saved[str] | None = Saved(saved) if saved else _NOTHING
 
-    def backward(self, gradient: Gradient, retain: bool) -> Flow:
-        if self.saved is None:
+    def targets(self) -> Iterable[Node | Leaf]:
+        return [edge.target for edge in self.edges.values()]
+
+    def _describe(self, key: str) -> str:
+        return key
+
+    def _restore(self, retain: bool) -> Named:
+        if (saved := self.saved) is None:
             raise AutogradError(
                 f"backward has already been through {self.name} and freed what it saved; "
                 "pass retain_graph=True to the earlier call"
             )
-        if changed := self.saved.changed():
+        if changed := saved.changed():
             key, x = changed
-            what = "its result" if key == "out" else f"its operand {key}"
             raise AutogradError(
-                f"the gradient of {self.name} needs {what}, {views.describe(x._layout)}, "
-                "which has since been changed in place. Change a copy instead."
+                f"the gradient of {self.name} needs {self._describe(key)}, "
+                f"{views.describe(x._layout)}, which has since been changed in place. "
+                "Change a copy instead."
             )
-        values = {**self.values, "g": gradient.value, **self.saved.tensors()}
-        if self.saved is not _NOTHING and not retain:
+        if saved is not _NOTHING and not retain:
             self.saved = None
-        partials = self.rule.apply(values, self.edges)
-        return zip(self.edges.values(), [Gradient(x, False) for x in partials], strict=True)
+        return self.values | saved.tensors()
 
-    def targets(self) -> Iterable[Node | Leaf]:
-        return [edge.target for edge in self.edges.values()]
+
+class RuleNode(SavingNode):
+    """One op, or one step of several, that has a gradient rule."""
+
+    __slots__ = ("rule",)
+
+    def __init__(
+        self, name: str, result: Tensor, rule: Rule, edges: Edges, values: Named, saved: Named
+    ) -> None:
+        super().__init__(name, result, edges, values, saved)
+        self.rule = rule
+
+    def _describe(self, key: str) -> str:
+        return "its result" if key == "out" else f"its operand {key}"
+
+    def backward(self, gradient: Gradient, retain: bool) -> Flow:
+        partials = self.rule.apply(self._restore(retain) | {"g": gradient.value}, self.edges)
+        return zip(self.edges.values(), [Gradient(x, False) for x in partials], strict=True)
 
 
 class Write(Node):

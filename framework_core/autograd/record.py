@@ -6,7 +6,8 @@ from typing import Any
 
 from device_sdk.host import Array, InvalidArgumentError, UnsupportedError, dtypes, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, set_interceptor
-from framework_core.autograd import custom, rules
+from device_sdk.host.ops import CATALOGUE
+from framework_core.autograd import composite, rules
 from framework_core.autograd.graph import Edge, RuleNode, Write, base_of
 from framework_core.core import formula, hooks
 from framework_core.core.tensor import Tensor, ops
@@ -41,7 +42,7 @@ def _call(
     name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Tensor | None
 ) -> tuple[Any, RuleNode | None]:
     """Runs an op. There is no node if its result is constant in every tracked operand."""
-    edges = {} if name in rules.CONSTANT else _edges(name, operands)
+    edges = {} if CATALOGUE[name].zero_gradient else _edges(name, operands)
     if not edges:
         return getattr(ops, name)(*operands, **keywords, out=out), None
     rule = rules.find(name, keywords)
@@ -63,15 +64,15 @@ def _call(
 
 def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
     out = keywords.pop("out", None)
-    if "." in name:
-        return _custom(name, operands, keywords, out)
+    if name not in rules.RULES and ("." in name or not CATALOGUE[name].zero_gradient):
+        return _without_rule(name, operands, keywords, out)
     if out is None:
         result, node = _call(name, operands, keywords, None)
         if node is not None:
             result._tracker = node
         return result
     if isinstance(out, tuple):
-        if len(out) > 1:  # only ops with integer results have several
+        if len(out) > 1:  # no op with a rule has several
             return getattr(ops, name)(*operands, **keywords, out=out)
         _written(name, operands, keywords, out[0])
     else:
@@ -79,9 +80,9 @@ def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> A
     return out
 
 
-def _custom(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Any) -> Any:
+def _without_rule(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: Any) -> Any:
     if out is None:
-        return custom.record(name, operands, keywords, _edges(name, operands))
+        return composite.record(name, operands, keywords, _edges(name, operands))
     # The results are recorded apart and then copied, so that no saved operand is overwritten.
     targets = out if isinstance(out, tuple) else (out,)
     kept = [
@@ -90,7 +91,7 @@ def _custom(name: str, operands: Sequence[Any], keywords: dict[str, Any], out: A
         else x
         for x in operands
     ]
-    result = _custom(name, kept, keywords, None)
+    result = _without_rule(name, kept, {"device": targets[0].device} | keywords, None)
     results = result if isinstance(result, tuple) else (result,)
     types = [", ".join(views.describe(x._layout) for x in each) for each in (results, targets)]
     if types[0] != types[1]:

@@ -1,6 +1,8 @@
-"""The gradient of every catalogue op, written in catalogue ops. `formula` explains the notation.
+"""Gradient rules, written in catalogue ops. `core.formula` explains the notation.
 
-Where a function has a kink, the choice is PyTorch's: ties share the gradient evenly.
+A composite needs no rule: it has one only where that is faster or more exact than going back
+through its decomposition, or saves less. Where a function has a kink, the choice is PyTorch's:
+ties share the gradient evenly.
 """
 
 import functools
@@ -9,38 +11,15 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from device_sdk.host import Array, Shape, UnsupportedError, views
+from device_sdk.host import Array, Shape, views
 from device_sdk.host.ops import CATALOGUE
 from device_sdk.host.views import with_extent
 from framework_core.array_api.long_products import product_gradient
 from framework_core.array_api.manipulation import broadcast_to
-from framework_core.autograd import layer_rules
+from framework_core.autograd import composite, layer_rules
 from framework_core.core.formula import Rule, reshaped, unrecorded, zeros
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
-
-#: Ops without a rule, because no gradient flows through them.
-CONSTANT: dict[str, str] = {
-    name: reason
-    for reason, names in {
-        "it has no float operand": "iota random_bits bitwise_and bitwise_or bitwise_xor "
-        "bitwise_invert bitwise_left_shift bitwise_right_shift integer_matmul integer_conv2d",
-        "its result is a truth value": "equal not_equal less less_equal greater greater_equal "
-        "isnan signbit any all",
-        "its result is a position": "argmax argmin argsort nonzero",
-        "it is a step function": "floor ceil round trunc sign floor_divide quantize",
-    }.items()
-    for name in names.split()
-}
-
-#: Ops without a rule, which raise an error when an operand requires gradients.
-REFUSED = {
-    "max_pool2d_grad": "it is a gradient itself, and second derivatives are not offered",
-    **dict.fromkeys(
-        ("dequantize", "dynamic_quantize", "quantized_linear", "quantized_conv2d"),
-        "it is for inference; framework_core.quantization trains with a straight-through estimator",
-    ),
-}
 
 
 def _like(x: Any, g: Tensor) -> Any:
@@ -62,8 +41,11 @@ def _pow_exponent(g: Tensor, a: Any, b: Tensor, out: Tensor) -> Any:
     return o.where((a == 0) & (b >= 0), 0.0, g * out * o.log(a))
 
 
-def _contest(g: Tensor, loses: Tensor, ties: Tensor) -> Any:
-    return o.where(loses, 0.0, o.where(ties, g * 0.5, g))
+def _choice(loses: Callable[..., Any]) -> Rule:
+    def share(g: Tensor, a: Any, b: Any) -> Any:
+        return o.where(loses(a, b), 0.0, o.where(a == b, g * 0.5, g))
+
+    return Rule(share, lambda g, a, b: share(g, b, a))
 
 
 def _share(g: Tensor, part: Any, whole: Tensor) -> Any:
@@ -131,7 +113,6 @@ def _same(g: Tensor) -> Tensor:
     return g
 
 
-# fmt: off
 RULES: dict[str, Rule | Callable[[Mapping[str, Any]], Rule]] = {
     "copy": Rule(_same),
     "cast": Rule(_same),
@@ -158,54 +139,58 @@ RULES: dict[str, Rule | Callable[[Mapping[str, Any]], Rule]] = {
     "acosh": Rule(lambda g, x: g / (o.sqrt(x - 1) * o.sqrt(x + 1)), wide=True),
     "atanh": Rule(lambda g, x: g / ((1 - x) * (1 + x)), wide=True),
     "erf": Rule(lambda g, x: g * o.exp(-x * x) * (2 / math.sqrt(math.pi)), wide=True),
-
     "add": Rule(_same, _same),
     "subtract": Rule(_same, lambda g: -g),
     "multiply": Rule(lambda g, b: g * b, lambda g, a: g * a),
     "divide": Rule(lambda g, b: g / b, lambda g, a, b: -g * (a / b / b), wide=True),
     "remainder": Rule(_same, lambda g, a, b: -g * (a // b)),
     "pow": Rule(_pow_base, _pow_exponent, wide=True),
-    "maximum": Rule(lambda g, a, b: _contest(g, a < b, a == b),
-                    lambda g, a, b: _contest(g, b < a, a == b)),
-    "minimum": Rule(lambda g, a, b: _contest(g, a > b, a == b),
-                    lambda g, a, b: _contest(g, b > a, a == b)),
-    "clip": Rule(lambda g, x, low, high: o.where((low <= x) & (x <= high), g, 0.0),
-                 lambda g, x, low, high: o.where((x < low) & (low <= high), g, 0.0),
-                 lambda g, x, low, high: o.where((x > high) | (low > high), g, 0.0)),
-    "where": Rule(None, lambda g, condition: o.where(condition, g, 0.0),
-                  lambda g, condition: o.where(condition, 0.0, g)),
-    "atan2": Rule(lambda g, x, r: _share(g, x / r, r), lambda g, y, r: _share(-g, y / r, r),
-                  r=lambda x, y: o.hypot(x, y), wide=True),
+    "maximum": _choice(o.less),
+    "minimum": _choice(o.greater),
+    "clip": Rule(
+        lambda g, x, low, high: o.where((low <= x) & (x <= high), g, 0.0),
+        lambda g, x, low, high: o.where((x < low) & (low <= high), g, 0.0),
+        lambda g, x, low, high: o.where((x > high) | (low > high), g, 0.0),
+    ),
+    "where": Rule(
+        None,
+        lambda g, condition: o.where(condition, g, 0.0),
+        lambda g, condition: o.where(condition, 0.0, g),
+    ),
+    "atan2": Rule(
+        lambda g, x, r: _share(g, x / r, r),
+        lambda g, y, r: _share(-g, y / r, r),
+        r=lambda x, y: o.hypot(x, y),
+        wide=True,
+    ),
     "hypot": Rule(lambda g, a, out: _share(g, a, out), lambda g, b, out: _share(g, b, out)),
-    "logaddexp": Rule(lambda g, gap: g * o.sigmoid(gap), lambda g, gap: g * o.sigmoid(-gap),
-                      gap=lambda a, b: o.where(a == b, 0.0, a - b), wide=True),
+    "logaddexp": Rule(
+        lambda g, gap: g * o.sigmoid(gap),
+        lambda g, gap: g * o.sigmoid(-gap),
+        gap=lambda a, b: o.where(a == b, 0.0, a - b),
+        wide=True,
+    ),
     "nextafter": Rule(_same, None),
-
     "sum": _reduction(lambda each, layouts: broadcast_to(each, layouts[0].shape)),
     "mean": _reduction(_mean, wide=True),
     "prod": _reduction(lambda each, x, over: product_gradient(each, x, over), wide=True),
     "max": _reduction(_extreme, wide=True),
     "min": _reduction(_extreme, wide=True),
     "cumsum": Rule(_cumsum),
-
     "gather": Rule(_gather, None, wide=True),
     "take": Rule(_take, None, wide=True),
-    "scatter": Rule(lambda g, indices, axis: o.scatter(g, indices, 0.0, axis=axis), None,
-                    _scattered),
+    "scatter": Rule(
+        lambda g, indices, axis: o.scatter(g, indices, 0.0, axis=axis), None, _scattered
+    ),
     "scatter_add": Rule(_same, None, lambda g, indices, axis: o.gather(g, indices, axis=axis)),
     "sort": Rule(lambda g, x, axis: o.scatter(g, o.argsort(x, axis=axis), g, axis=axis)),
-
     **layer_rules.RULES,
 }
-# fmt: on
 
 
 def find(name: str, keywords: Mapping[str, Any]) -> Rule:
     """An op's rule. An entry that is a function chooses one by the call's keywords."""
-    entry = RULES.get(name)
-    if entry is None:
-        reason = CONSTANT.get(name) or REFUSED.get(name, "there is no rule for it")
-        raise UnsupportedError(f"{name} has no gradient: {reason}")
+    entry = RULES[name]
     return entry if isinstance(entry, Rule) else entry(keywords)
 
 
@@ -234,15 +219,23 @@ def arguments(
 
 
 def gradients(
-    name: str, grad: Tensor, operands: Sequence[Any], keywords: Mapping[str, Any],
-    result: Tensor | None, wanted: Sequence[int],
-) -> list[Tensor]:  # fmt: skip
+    name: str,
+    grad: Tensor,
+    operands: Sequence[Any],
+    keywords: Mapping[str, Any],
+    result: Tensor | None,
+    wanted: Sequence[int],
+) -> list[Tensor]:
     """The gradients of the operands at the positions `wanted`, without any recorded graph.
 
     `result` may be None where `find(...).needs(wanted)` lacks "out". A gradient may share the
     memory of `grad` or of another gradient.
     """
-    rule = find(name, keywords)
-    values, tensors = arguments(name, operands, keywords, rule.needs(tuple(wanted)))
     with unrecorded():
+        if name not in RULES:
+            composite.check(op := CATALOGUE[name])
+            found = composite.by_decomposition(op, operands, {**keywords}, {0: grad}, wanted)
+            return list(found.values())
+        rule = find(name, keywords)
+        values, tensors = arguments(name, operands, keywords, rule.needs(tuple(wanted)))
         return rule.apply({**values, **tensors, "g": grad, "out": result}, wanted)

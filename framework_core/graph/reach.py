@@ -22,7 +22,7 @@ import numpy as np
 from device_sdk.host import Device
 from device_sdk.host.backends import default_device
 from framework_core import optim
-from framework_core.autograd import custom as custom_gradients
+from framework_core.autograd import composite as custom_gradients
 from framework_core.autograd import engine
 from framework_core.core import custom, dlpack, hooks
 from framework_core.core.per_call import changing, per_call

@@ -53,7 +53,6 @@ def decomposed(text, form="x[n], beta=1.0 -> out[n]"):
     return [op("f", form, text)]
 
 
-# fmt: off
 MISTAKES = [
     ([None], "op 0 of 1 is NULL"),
     ([NEGATE | {"size": 0}], "op 0 has no name"),
@@ -100,7 +99,6 @@ MISTAKES = [
     (chain(600, "{}(x)")[::-1], "96 deep"),
     ([NEGATE | {"signature": f"x[...], n=0x{'f' * 4000} -> out[...]"}], "does not fit in 64 bits"),
 ]
-# fmt: on
 
 
 @pytest.mark.parametrize(("ops", "message"), MISTAKES, ids=[message for _, message in MISTAKES])

@@ -15,32 +15,42 @@ from device_sdk.custom import ops_of
 from device_sdk.ops.sampling import VALUES, Draw
 
 FLOATS = "float32 float16 bfloat16 float64"
-# fmt: off
 OPS = {
     "swish": ("x, beta=1.702 -> out", "multiply(x, sigmoid(multiply(x, beta)))"),
     "softplus": ("x -> out", "log(add(exp(x), 1))"),
     "squares": ("a, b -> out", "subtract(multiply(a, a), multiply(b, b))"),
     "wave": ("x, y -> out", "divide(sin(multiply(x, 3.3)), sqrt(subtract(y, tanh(x))))"),
     "steps": ("x -> out", "t = multiply(x, 2.7); where(less(t, 1), floor(t), remainder(t, 0.7))"),
-    "rms_norm": ("x[..., k], weight[k]?, epsilon=1e-6 -> out[..., k]",
-                 "s = divide(sum(multiply(x, x), axes=-1, keepdims=True), k);"
-                 "multiply(multiply(x, rsqrt(add(s, epsilon))), weight)"),
-    "gated": ("x[..., k], w[k, n], v[n, k], bias[n]? -> out[..., n]",
-              "multiply(acme.swish(add(matmul(x, w), bias)), matmul(x, transpose(v)))"),
-    "swiglu": ("x[..., k] -> out[..., k // 2]",
-               "multiply(acme.swish(chunk(x, index=0), beta=1), chunk(x, index=1))"),
-    "attend": ("q[..., m, d], k[..., n, d] -> out[..., m, d]",
-               "layer_norm(attention(tanh(q), k, k))"),
+    "rms_norm": (
+        "x[..., k], weight[k]?, epsilon=1e-6 -> out[..., k]",
+        "s = divide(sum(multiply(x, x), axes=-1, keepdims=True), k);"
+        "multiply(multiply(x, rsqrt(add(s, epsilon))), weight)",
+    ),
+    "gated": (
+        "x[..., k], w[k, n], v[n, k], bias[n]? -> out[..., n]",
+        "multiply(acme.swish(add(matmul(x, w), bias)), matmul(x, transpose(v)))",
+    ),
+    "swiglu": (
+        "x[..., k] -> out[..., k // 2]",
+        "multiply(acme.swish(chunk(x, index=0), beta=1), chunk(x, index=1))",
+    ),
+    "attend": (
+        "q[..., m, d], k[..., n, d] -> out[..., m, d]",
+        "layer_norm(attention(tanh(q), k, k))",
+    ),
     "embed": ("table[v, d], rows[r]: int64 -> out[r, d]", "take(tanh(table), rows)"),
-    "moments": ("x[..., k] -> centre[...], spread[...]",
-                "t = subtract(x, mean(x, axes=-1, keepdims=True));"
-                "mean(x, axes=-1), mean(multiply(t, t), axes=-1)"),
-    "quantize": ("x, scale=0.3 -> out: int8",
-                 "clip(round(divide(tanh(x), multiply(scale, 0.01))), -128, 127)"),
+    "moments": (
+        "x[..., k] -> centre[...], spread[...]",
+        "t = subtract(x, mean(x, axes=-1, keepdims=True));"
+        "mean(x, axes=-1), mean(multiply(t, t), axes=-1)",
+    ),
+    "quantize": (
+        "x, scale=0.3 -> out: int8",
+        "clip(round(divide(tanh(x), multiply(scale, 0.01))), -128, 127)",
+    ),
     "best": ("x[..., k] -> out[...]: int64", "argmax(tanh(x))"),
     "running": ("x[..., k] -> out[..., k]", "softmax(cumsum(multiply(x, 0.3)))"),
 }
-# fmt: on
 
 
 @pytest.fixture(scope="module")

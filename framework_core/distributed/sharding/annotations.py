@@ -119,9 +119,14 @@ def _matched(
 
 
 def shard_module(
-    module: M, /, mesh: Mesh, parameters: Mapping[str, Placements] | None = None, *,
-    inputs: Mapping[str, Placements] | None = None, outputs: Mapping[str, Placements] | None = None,
-) -> M:  # fmt: skip
+    module: M,
+    /,
+    mesh: Mesh,
+    parameters: Mapping[str, Placements] | None = None,
+    *,
+    inputs: Mapping[str, Placements] | None = None,
+    outputs: Mapping[str, Placements] | None = None,
+) -> M:
     """Replaces a module's tensors by sharded ones with rank 0's values, and returns the module.
 
     `parameters` places tensors by their names in the state; the others are replicated. `inputs`

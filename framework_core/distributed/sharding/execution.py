@@ -2,18 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from device_sdk.host import Device, DType, Layout, Shape, dtypes
+from device_sdk.host.ops import CATALOGUE
 from framework_core.array_api.manipulation import broadcast_to
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding.geometry import WHOLE, local_shape, outermost_first
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.planning import Plan
 from framework_core.distributed.sharding.resharding import zeros
-from framework_core.distributed.sharding.rules import REDUCTIONS
+
+
+class Request(NamedTuple):
+    """A call of an op, as the user made it."""
+
+    name: str
+    mesh: Mesh
+    device: Device
+    operands: Sequence[Any]
+    keywords: dict[str, Any]
 
 
 def _identity(name: str, dtype: DType) -> float:
@@ -25,21 +35,19 @@ def _identity(name: str, dtype: DType) -> float:
     return -math.inf if name == "max" else math.inf
 
 
-def _reduced(
-    name: str, plan: Plan, mesh: Mesh, x: Tensor, size: int, keywords: dict[str, Any]
-) -> Tensor:
+def _reduced(request: Request, plan: Plan, x: Tensor, combination: str) -> Tensor:
     """A reduction over a split axis. The ranks' results for a half type meet in float32."""
-    dtype, combination = plan.result.dtype, REDUCTIONS[name]
+    dtype, mesh = plan.result.dtype, request.mesh
     wide = dtypes.float32 if dtype in dtypes.HALVES else dtype
     reduce = getattr(op, combination)
     part: Tensor
     if x.size:
-        part = reduce(x if x.dtype == wide else op.cast(x, dtype=wide), **keywords)
+        part = reduce(x if x.dtype == wide else op.cast(x, dtype=wide), **request.keywords)
     else:
         shape = local_shape(plan.result.shape, plan.spread, mesh.position)
-        part = op.copy(_identity(name, wide), shape=shape, dtype=wide, device=x.device)
-    if name == "mean":
-        part = part / (size // plan.result.size)
+        part = op.copy(_identity(combination, wide), shape=shape, dtype=wide, device=x.device)
+    if request.name == "mean":
+        part = part / (request.operands[0].size // plan.result.size)
     for dim in plan.contracted:
         if plan.spread[dim] is WHOLE:
             part = reduce(mesh._all_gather(part, dim), axes=0)
@@ -64,16 +72,14 @@ def _taken(plan: Plan, mesh: Mesh, x: Tensor, indices: Tensor, whole: Shape, axi
     return op.where(mine[(..., *[None] * (x.ndim - axis - 1))], taken, False)
 
 
-def run(
-    name: str, plan: Plan, mesh: Mesh, device: Device, wholes: Sequence[Any],
-    parts: Sequence[Any], keywords: dict[str, Any], out: Tensor | None,
-) -> Tensor:  # fmt: skip
+def run(request: Request, plan: Plan, parts: Sequence[Any], out: Tensor | None) -> Tensor:
     """This rank's part of the result, which is written to `out` if that is given."""
+    name, mesh, device, wholes, keywords = request
     shape = local_shape(plan.result.shape, plan.spread, mesh.position)
     if 0 in shape:
         return Tensor._allocate(device, Layout(plan.result.dtype, shape))
-    if plan.contracted and name in REDUCTIONS:
-        result = _reduced(name, plan, mesh, parts[0], wholes[0].size, keywords)
+    if plan.contracted and (combination := CATALOGUE[name].combine):
+        result = _reduced(request, plan, parts[0], combination)
     elif plan.contracted and name == "take":
         result = _taken(plan, mesh, parts[0], parts[1], wholes[0].shape, keywords.get("axis", 0))
     else:

@@ -1,4 +1,4 @@
-"""Chooses, among the ways that an op's rule allows, the one that moves the fewest bytes."""
+"""Chooses, among the ways that an op's axis labels allow, the one that moves the fewest bytes."""
 
 import functools
 import itertools
@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from device_sdk.host import Layout, Shape, dtypes
-from device_sdk.host.ops import CATALOGUE
+from device_sdk.host.ops import CATALOGUE, Axes, Labels, OpDef
 from framework_core.distributed.sharding.geometry import TERMS, WHOLE, Part, Split, Spread, nests
 from framework_core.distributed.sharding.resharding import cost
-from framework_core.distributed.sharding.rules import REDUCTIONS, RULES, Axes, Labels
 
 
 class Operand(NamedTuple):
@@ -48,7 +47,7 @@ def _aligned(labels: Labels, shapes: Sequence[Shape], result: Shape) -> list[Axe
 
 
 def _ways(
-    name: str, labels: Labels, operands: Sequence[Any], result: Layout, dim: int, out: Spread | None
+    op: OpDef, labels: Labels, operands: Sequence[Any], result: Layout, dim: int, out: Spread | None
 ) -> Iterator[_Way]:
     """All whole; each split that a tensor of the call has already; and terms left as terms."""
     yield _Way((WHOLE,) * len(operands), WHOLE)
@@ -62,14 +61,14 @@ def _ways(
         parts = [Split(own.index(label), bounds) if label in own else WHOLE for own in axes]
         if label in labels.result:
             yield _Way(tuple(parts), Split(labels.result.index(label), bounds))
-        elif name in REDUCTIONS:
-            lazy = REDUCTIONS[name] == "sum" and result.dtype not in dtypes.HALVES
+        elif op.combine:
+            lazy = op.combine == "sum" and result.dtype not in dtypes.HALVES
             yield _Way(tuple(parts), TERMS if lazy else WHOLE, True)
         elif result.dtype != dtypes.bool_:
             yield _Way(
                 tuple(TERMS if i in labels.added else p for i, p in enumerate(parts)), TERMS, True
             )
-    linear = [tensors.get(i) for i in labels.linear]
+    linear = [tensors.get(i) for i in op.linear]
     if all(x and x.layout.dtype == result.dtype for x in linear) and any(
         x and x.spread[dim] is TERMS for x in linear
     ):
@@ -102,16 +101,19 @@ def plan(
 ) -> Plan | None:
     """An operand is an `Operand`, the type of a scalar, or None. Without a plan, all is whole."""
     layouts = [x.layout if isinstance(x, Operand) else x for x in operands]
-    signature = CATALOGUE[name].signature(layouts, keywords, has_float64)
+    op = CATALOGUE[name]
+    signature = op.signature(layouts, keywords, has_float64)
     result = Layout(signature.outputs[0].dtype, signature.result_shapes[0])
-    if any(isinstance(x, Layout) and not x.size for x in (*layouts, result)):
-        return None
     ranks = [len(x.shape) if isinstance(x, Layout) else 0 for x in layouts]
-    labels = RULES[name](ranks, len(result.shape), **keywords)
+    is_empty = any(isinstance(x, Layout) and not x.size for x in (*layouts, result))
+    if is_empty or len(op.outputs) > 1:
+        return None
+    if not (labels := op.label_axes(ranks, len(result.shape), keywords)):
+        return None
     choices = [
         [
             (_price(way, operands, result, dim, out, extent), way)
-            for way in _ways(name, labels, operands, result, dim, out)
+            for way in _ways(op, labels, operands, result, dim, out)
         ]
         for dim, extent in enumerate(mesh)
     ]

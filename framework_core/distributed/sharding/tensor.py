@@ -16,6 +16,7 @@ from device_sdk.host.interception import (
     intercepting,
     interception_flags,
 )
+from device_sdk.host.ops import CATALOGUE
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node
 from framework_core.core import dlpack
 from framework_core.core.tensor import Tensor, op, ops
@@ -25,7 +26,6 @@ from framework_core.distributed.sharding.geometry import TERMS, Spread, local_sh
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.placements import Placement, describe
 from framework_core.distributed.sharding.resharding import resharded
-from framework_core.distributed.sharding.rules import RULES
 from framework_core.distributed.sharding.storage import Storage
 from framework_core.io import CheckpointError
 
@@ -155,9 +155,14 @@ class ShardedTensor(Tensor):
             raise CheckpointError(failure)
 
     def _stand_in(
-        self, name: str, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
-        keywords: dict[str, Any], kind: type[Array],
-    ) -> Any:  # fmt: skip
+        self,
+        name: str,
+        device: Device,
+        operands: Sequence[Any],
+        outs: Sequence[Tensor],
+        keywords: dict[str, Any],
+        kind: type[Array],
+    ) -> Any:
         """The native host calls this in place of an op's program."""
         _refuse_capture()
         keywords.pop("out", None)
@@ -168,7 +173,7 @@ class ShardedTensor(Tensor):
             signature = definition.signature(layouts, keywords, device.info.has_float64)
             check_outs(definition, signature, outs)
         home = next((x for x in outs if isinstance(x, ShardedTensor)), self)
-        return _call(name, home.mesh, device, operands, outs, keywords)
+        return _call(execution.Request(name, home.mesh, device, operands, keywords), outs)
 
 
 def _kind(x: Any) -> type | None:
@@ -270,10 +275,8 @@ def _store(out: Tensor, part: Tensor, mesh: Mesh, spread: Spread) -> None:
         op.copy(resharded(part, mesh, out.shape, spread, mesh._everywhere), out=out)
 
 
-def _call_whole(
-    name: str, mesh: Mesh, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
-    keywords: dict[str, Any],
-) -> Any:  # fmt: skip
+def _call_whole(request: execution.Request, outs: Sequence[Tensor]) -> Any:
+    name, mesh, device, operands, keywords = request
     wholes = [_operand(x, mesh, mesh._everywhere) for x in operands]
     made = getattr(ops, name)(*wholes, **keywords, device=device)
     results = made if isinstance(made, tuple) else (made,)
@@ -285,12 +288,10 @@ def _call_whole(
     return tensors if isinstance(made, tuple) else tensors[0]
 
 
-def _call(
-    name: str, mesh: Mesh, device: Device, operands: Sequence[Any], outs: Sequence[Tensor],
-    keywords: dict[str, Any],
-) -> Any:  # fmt: skip
-    if name not in RULES:
-        return _call_whole(name, mesh, device, operands, outs, keywords)
+def _call(request: execution.Request, outs: Sequence[Tensor]) -> Any:
+    name, mesh, device, operands, keywords = request
+    if name not in CATALOGUE:
+        return _call_whole(request, outs)
     out = outs[0] if outs else None
     storage = _storage_on(out, mesh)
     is_open = out is None or (storage and storage.local is None)
@@ -301,10 +302,10 @@ def _call(
     wanted = None if is_open else _spread_on(outs[0], mesh)
     plan = planning.plan(name, mesh.shape, described, wanted, device.info.has_float64, **keywords)
     if plan is None:
-        return _call_whole(name, mesh, device, operands, outs, keywords)
+        return _call_whole(request, outs)
     parts = [_operand(x, mesh, spread) for x, spread in zip(operands, plan.operands, strict=True)]
     target = storage.target(outs[0], plan.spread) if storage else None
-    part = execution.run(name, plan, mesh, device, operands, parts, keywords, target)
+    part = execution.run(request, plan, parts, target)
     if out is not None:
         return _store(out, part, mesh, plan.spread) if target is None else None
     result = assembled(part, mesh, plan.result.shape, plan.spread)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from device_sdk.host import Device, Layout, dtypes, patterns, views
+from device_sdk.host import Device, Layout, dtypes, ops, patterns, views
 from device_sdk.host.backends import Backend
 from framework_core.graph.ir import Operation, Value
 from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
+ACTIVATIONS = [name for name in ops.ACTIVATIONS if name != "none"]
 _WINDOW = ("stride", "padding", "dilation", "groups")
 _WIDE = (dtypes.float32, dtypes.float64)
 
@@ -96,17 +96,16 @@ def recognitions() -> list[Rule]:
 
 
 def _normalized_convolution(
-    o: Emitter, x: Value, w: Value, b: Any, mean: Value, variance: Value, gain: Any, shift: Any,
-    e: float, **window: Any,
-) -> Value | None:  # fmt: skip
+    o: Emitter, x: Value, w: Value, b: Any, e: float, **names: Any
+) -> Value | None:
+    mean, variance, gain, shift = (names[key] for key in ("mean", "variance", "gain", "shift"))
     if not are_constant(w, b, mean, variance, gain, shift) or w.layout.dtype not in _WIDE:
         return None
     scale = o.divide(1.0 if gain is None else gain, o.sqrt(o.add(variance, e)))
     bias = o.multiply(o.subtract(0.0 if b is None else b, mean), scale)
     by_filter = o.graph.view(scale, Layout(w.layout.dtype, (*scale.layout.shape, 1, 1, 1)))
-    return o.conv2d(
-        x, o.multiply(w, by_filter), bias if shift is None else o.add(bias, shift), **window
-    )
+    w, window = o.multiply(w, by_filter), {key: names[key] for key in _WINDOW}
+    return o.conv2d(x, w, bias if shift is None else o.add(bias, shift), **window)
 
 
 @functools.cache

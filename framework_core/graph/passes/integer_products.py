@@ -120,8 +120,9 @@ def _in_steps(
     if not (found := _factors(o, x, w, 0 if window else -1)) or len(w.layout.shape) < 2:
         return None
     sums = o("integer_conv2d" if window else "integer_matmul", *found[0], **window)
-    scales = [o.graph.view(s, Layout(s.layout.dtype, ())) if s.layout.size == 1 else s
-              for s in found[1]]  # fmt: skip
+    scales = [
+        s if s.layout.size != 1 else o.graph.view(s, Layout(s.layout.dtype, ())) for s in found[1]
+    ]
     if any(s.layout.dtype != dtypes.float32 for s in scales):
         scales = [o.cast(s, dtype=dtypes.float32) for s in scales]
     y = o.dequantize(sums, o.multiply(*scales), axis=1 if window else -1)

@@ -11,11 +11,6 @@ from device_sdk.host.patterns import Apply, Name, Term
 from framework_core.graph import dialects
 from framework_core.graph.ir import Operand, Operation, Value, types_of
 
-_COMMUTATIVE = frozenset(
-    "dsdk.add dsdk.multiply dsdk.maximum dsdk.minimum dsdk.equal dsdk.not_equal "  # noqa: SIM905
-    "dsdk.bitwise_and dsdk.bitwise_or dsdk.bitwise_xor".split()
-)
-
 
 class Match(NamedTuple):
     names: dict[str, Any]
@@ -108,7 +103,8 @@ def _operation(device: Device, term: Apply, op: Operation, match: Match) -> Iter
     if not (_resembles(term, op) and _is_plain(op)):
         return
     operands = [*op.operands, *[None] * (len(term.operands) - len(op.operands))]
-    for order in (operands, operands[::-1]) if op.name in _COMMUTATIVE else (operands,):
+    commutes = op.definition and op.definition.commutative
+    for order in (operands, operands[::-1]) if commutes else (operands,):
         found = [Match(match.names, {**match.operations, term: op})]
         for inner, x in zip(term.operands, order, strict=True):
             found = [m for partial in found for m in _operand(device, inner, x, op, partial)]

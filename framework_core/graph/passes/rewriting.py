@@ -24,6 +24,10 @@ from framework_core.graph.passes.simplify import fold
 #: The routes by which a plugin runs an op itself.
 NATIVE = frozenset(("kernel", "adapted", "graph"))
 
+Build = Callable[..., Any]
+#: Whether the device takes an operation of a replacement, given that one's route.
+Takes = Callable[[Device, Operation, str], bool]
+
 
 class Emitter:
     """What a rule builds its replacement with: `o.add(a, b)`. Constants are folded at once."""
@@ -49,9 +53,8 @@ class Rule:
     """`build(emitter, **names)` gives the replacement. It declines with None, or with any Error."""
 
     match: Apply
-    build: Callable[..., Any]
-    #: Whether the device takes an operation of the replacement, given that one's route.
-    takes: Callable[[Device, Operation, str], bool]
+    build: Build
+    takes: Takes
 
 
 def natively(device: Device, op: Operation, route: str) -> bool:
@@ -63,9 +66,8 @@ def always(device: Device, op: Operation, route: str) -> bool:
 
 
 def rule(
-    match: str, replacement: str | Callable[..., Any], *, when: Callable[..., Any] | None = None,
-    takes: Callable[[Device, Operation, str], bool] = natively,
-) -> Rule:  # fmt: skip
+    match: str, replacement: str | Build, *, when: Build | None = None, takes: Takes = natively
+) -> Rule:
     """`when(**names)` is a further condition."""
     pattern = Pattern.parse(match, replacement if isinstance(replacement, str) else "None")
     build = of_pattern(pattern).build if isinstance(replacement, str) else replacement

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support.gradients import check_gradients, leaf
 
 import framework_core as fc
-from device_sdk.custom.evaluation import Numbers
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.ops import attention as catalogue
+from device_sdk.ops.evaluation import Numbers
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.plugin import Plugin
 from framework_core import functional, nn, random

@@ -45,14 +45,18 @@ def drawn(name, turn, sizes="small", dtype=dtypes.float64):
     return operands, keywords
 
 
-def test_every_op_has_a_rule_or_a_stated_reason():
-    assert sorted([*rules.RULES, *rules.CONSTANT, *rules.REFUSED]) == sorted(CATALOGUE)
+DIFFERENTIABLE = [n for n, op in CATALOGUE.items() if not (op.zero_gradient or op.no_gradient)]
+
+
+def test_every_op_has_a_rule_a_decomposition_or_a_stated_reason():
+    assert [n for n in DIFFERENTIABLE if not (n in rules.RULES or CATALOGUE[n].decomposition)] == []
     for name in rules.RULES:
+        assert name in DIFFERENTIABLE
         assert len(rules.find(name, {}).partials) == len(CATALOGUE[name].inputs), name
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in rules.CONSTANT if dtypes.float64 in CATALOGUE[n].dtypes]
+    "name", [n for n, op in CATALOGUE.items() if op.zero_gradient and dtypes.float64 in op.dtypes]
 )
 def test_an_op_called_constant_has_no_slope(name):
     operands, keywords = drawn(name, 0)
@@ -61,7 +65,7 @@ def test_an_op_called_constant_has_no_slope(name):
     np.testing.assert_array_equal(before, after)
 
 
-SAMPLED_RULES = [name for name in rules.RULES if name != "cast"]
+SAMPLED_RULES = [name for name in DIFFERENTIABLE if name != "cast"]
 
 
 @pytest.mark.parametrize("name", SAMPLED_RULES)
@@ -69,6 +73,29 @@ def test_rule_matches_finite_differences(name):
     for turn in range(2 if len(CATALOGUE[name].attributes) == 0 else 6):
         check_op(name, *drawn(name, turn))
     check_op(name, *drawn(name, 0, "scalar"))
+
+
+@pytest.mark.parametrize("name", [n for n in rules.RULES if CATALOGUE[n].decomposition])
+def test_a_composite_without_its_rule_has_the_gradient_of_its_decomposition(name, monkeypatch):
+    monkeypatch.delitem(rules.RULES, name)
+    test_rule_matches_finite_differences(name)
+    test_rule_takes_empty_operands(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "keywords"),
+    [
+        ("clip", [normal(9), -0.5, 0.5], {}),
+        ("hypot", [normal(3, 1), np.array([1, 3], np.uint8)], {}),
+        ("mean", [normal(2, 3, 4)], {"axes": (-1, 0)}),
+        ("take", [normal(3, 4, 2), np.array([[0, 0, -1], [3, 2, 2]])], {"axis": -2}),
+        ("linear", [normal(2, 5, 4), normal(4, 3), normal(1)], {}),
+        ("attention", [normal(600, 1), normal(4000, 1), normal(4000, 2)], {}),  # written in blocks
+    ],
+)
+def test_a_derived_gradient_takes_what_a_caller_may_pass(name, operands, keywords, monkeypatch):
+    monkeypatch.delitem(rules.RULES, name)
+    check_op(name, operands, keywords)
 
 
 @pytest.mark.heavy
@@ -95,7 +122,8 @@ def test_rule_takes_empty_operands(name):
 def test_each_operand_alone_gets_its_gradient(name):
     operands, keywords = drawn(name, 1)
     for i, x in enumerate(operands):
-        if x is not None and x.dtype.kind == "f" and rules.find(name, keywords).partials[i]:
+        has_slope = name not in rules.RULES or rules.find(name, keywords).partials[i]
+        if x is not None and x.dtype.kind == "f" and has_slope:
             check_op(name, operands, keywords, wanted=[i])
 
 
@@ -192,7 +220,10 @@ def test_kinks_get_finite_gradients_and_ties_share(function, expected):
     assert x.grad.tolist() == expected
 
 
-def test_rules_work_without_a_graph():
+@pytest.mark.parametrize("derived", [False, True])
+def test_rules_work_without_a_graph(derived, monkeypatch):
+    if derived:
+        monkeypatch.delitem(rules.RULES, "linear")
     x, w, g = normal(2, 3), normal(3, 4), normal(2, 4)
     operands = [leaf(x), fc.asarray(w)]
     dx, dw, db = rules.gradients(

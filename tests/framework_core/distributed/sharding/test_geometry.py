@@ -13,7 +13,6 @@ from device_sdk._native import Layout
 from device_sdk.ops import CATALOGUE
 from framework_core.distributed.sharding import Partial, Replicate, Shard, geometry
 from framework_core.distributed.sharding.placements import describe, resolve
-from framework_core.distributed.sharding.rules import RULES
 
 MESHES = st.sampled_from([(2,), (3,), (2, 2), (3, 2), (2, 1, 2)])
 
@@ -104,6 +103,6 @@ def test_an_empty_tensor_can_be_sharded_twice_on_any_axis():
         assert geometry.local_shape((0, 8), spread, (1, 1)) == expected
 
 
-def test_only_ops_that_need_everything_lack_a_rule():
-    assert set(CATALOGUE) - set(RULES) == {"iota", "random_bits", "nonzero", "dynamic_quantize"}
-    assert set(RULES) <= set(CATALOGUE)
+def test_only_ops_that_need_everything_lack_labels():
+    gathered = {name for name, op in CATALOGUE.items() if not (op.labels or op.elementwise)}
+    assert gathered == {"iota", "random_bits", "nonzero", "dynamic_quantize"}

@@ -11,7 +11,6 @@ import framework_core as fc
 from device_sdk import dtypes
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
-from framework_core.autograd import rules
 from framework_core.core.tensor import ops
 from framework_core.distributed.sharding import Partial, Replicate, Shard, shard_tensor
 
@@ -142,7 +141,6 @@ def _check_gradient(mesh, name, seed):
 
 def gradients(mesh, count):
     """Against central differences of the NumPy reference."""
-    assert set(_DIFFERENTIATED) <= set(rules.RULES)
     for name in _DIFFERENTIATED:
         for seed in seeds(count):
             with noting((name, seed)):

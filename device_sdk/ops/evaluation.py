@@ -1,5 +1,6 @@
-"""Runs decompositions on the host: for their results' types alone, or in double precision."""
+"""Runs decompositions outside a plan: for their types alone, in double precision, or on arrays."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,16 +8,24 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk import layout as views
-from device_sdk._native import Layout
+from device_sdk._native import Array, Layout
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef, Signature
+from device_sdk.ops.definition import OpDef, Operand, Signature
 from device_sdk.ops.indexing import check_indices
 from device_sdk.ops.values import Value
+from device_sdk.ops.windows import reshaped
+
+
+def _described(x: Any) -> Operand:
+    """A tracer's stand-in for a number tells its `kind`."""
+    return x.layout if isinstance(x, Value) else x if x is None else getattr(x, "kind", type(x))
 
 
 class Types:
     """The `o` of a decomposition. It applies the ops' rules, and computes nothing."""
+
+    _has_float64 = True
 
     def __init__(self, custom: Mapping[str, OpDef]) -> None:
         self._custom = custom
@@ -35,18 +44,15 @@ class Types:
         """Types have no elements to write."""
 
     def _call(self, op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        described = [x.layout if isinstance(x, Value) else x if x is None else type(x)
-                     for x in operands]  # fmt: skip
-        signature = op.signature(described, keywords)
+        signature = op.signature([*map(_described, operands)], keywords, self._has_float64)
         converted = [self._converted(x, signature, i) for i, x in enumerate(operands)]
         if any(new is not old for new, old in zip(converted, operands, strict=True)):
             return self._call(op, converted, keywords)
         inputs: list[Value | None] = [None] * len(op.inputs)
         for i, (x, view) in enumerate(zip(operands, signature.inputs, strict=False)):
             if view is not None:
-                inputs[i] = (x if isinstance(x, Value) else self._number(x, view.dtype)).viewed(
-                    view
-                )
+                value = x if isinstance(x, Value) else self._number(x, view.dtype)
+                inputs[i] = value.viewed(view)
         results = self._apply(op, signature, inputs)
         if signature.result_shape is not None:
             results[0] = results[0].reshape(signature.result_shape)
@@ -113,3 +119,51 @@ class Numbers(Types):
     def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
         results = self._exact(op, signature, [x and self.stack_of(x)[0] for x in inputs])
         return [self.hold(o.dtype, x) for o, x in zip(signature.outputs, results, strict=True)]
+
+
+class _Arrays(Types):
+    """A slot holds an array, and each step is a call of a framework's op."""
+
+    def __init__(self, device: Any, run: Callable[..., Any]) -> None:
+        self._device, self._run, self._has_float64 = device, run, device.info.has_float64
+        self._slots: list[Array] = []
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._step, name)
+
+    def copy(self, *operands: Any, out: Value | None = None, **keywords: Any) -> Any:
+        return self._step("copy", *operands, out=self.array_of(out), **keywords)
+
+    def _step(self, name: str, /, *operands: Any, **keywords: Any) -> Any:
+        result = self._run(name, *map(self.array_of, operands), device=self._device, **keywords)
+        return tuple(map(self.hold, result)) if isinstance(result, tuple) else self.hold(result)
+
+    def hold(self, x: Any) -> Any:
+        if not isinstance(x, Array):
+            return x
+        self._slots.append(x)
+        return Value(x._layout, len(self._slots) - 1)
+
+    def array_of(self, x: Any) -> Any:
+        return self._slots[x.slot]._view(x.layout, x.offset) if isinstance(x, Value) else x
+
+    def _number(self, number: Any, dtype: DType) -> Any:
+        return self.copy(number, dtype=dtype)
+
+    def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
+        assert op.decomposition is not None
+        parts = op.decomposition(self, *inputs, **signature.attributes)
+        results = parts if isinstance(parts, tuple) else (parts,)
+        return [*map(functools.partial(reshaped, self), results, signature.result_shapes)]
+
+
+def decompose(
+    op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any], run: Callable[..., Any]
+) -> list[Any]:
+    """The results of a call on arrays, by its decomposition.
+
+    `run(name, *operands, **keywords)` calls each step's op, so a framework sees them all.
+    """
+    o = _Arrays(next(x.device for x in operands if isinstance(x, Array)), run)
+    results = o._call(op, [*map(o.hold, operands)], keywords)
+    return [*map(o.array_of, results if isinstance(results, tuple) else (results,))]
