@@ -129,15 +129,6 @@ def _weight_grad(x: Tensor, grad: Tensor, weight: Layout, steps: dict[str, Any])
     return o.conv2d_weight_grad(x, grad, kernel_size=weight.shape[2:], **steps)
 
 
-def _before_fused_activation(
-    g: Tensor, x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: str, steps: Any
-) -> Any:
-    if activation == "none":
-        return g
-    total = widened(o.fused_conv2d(x, weight, bias, residual, **steps))
-    return o.cast(_SLOPES[activation](g, total), dtype=g.dtype)
-
-
 def _window(kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
     return {"kernel_size": kernel_size, "stride": stride, "padding": padding}
 
@@ -190,28 +181,15 @@ RULES: dict[str, Any] = {
         lambda g, weight, layouts, steps: _input_grad(g, weight, layouts[0], steps),
         lambda g, x, layouts, steps: _weight_grad(x, g, layouts[1], steps),
         _channel_sum),
-    "fused_conv2d": _convolution(
-        lambda inner, weight, layouts, steps: _input_grad(inner, weight, layouts[0], steps),
-        lambda inner, x, layouts, steps: _weight_grad(x, inner, layouts[1], steps),
-        lambda inner: _channel_sum(inner),
-        lambda inner: inner,
-        inner=_before_fused_activation),
     "conv2d_input_grad": _convolution(
         lambda g, weight, steps: o.conv2d(g, weight, **steps),
         lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps)),
-    "conv2d_weight_grad": _convolution(
-        lambda g, grad, layouts, steps: _input_grad(grad, g, layouts[0], steps),
-        lambda g, x, steps: o.conv2d(x, g, **steps)),
     "max_pool2d": Rule(
         lambda g, x, window, dilation: o.max_pool2d_grad(x, g, dilation=dilation, **window),
         window=_window),
     "avg_pool2d": Rule(
         lambda g, layouts, window, count_include_pad: o.avg_pool2d_grad(
             g, input_size=layouts[0].shape[2:], count_include_pad=count_include_pad, **window),
-        window=_window),
-    "avg_pool2d_grad": Rule(
-        lambda g, window, count_include_pad: o.avg_pool2d(
-            g, count_include_pad=count_include_pad, **window),
         window=_window),
 }
 # fmt: on
