@@ -1,11 +1,10 @@
-"""What docs/api.md calls public stays as it is recorded, is documented, and is enough."""
+"""What docs/api.md calls public is documented, is enough, and changes only with an upgrade step."""
 
 import ast
 import inspect
 import re
 
 import click
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,9 +29,10 @@ def test_nothing_that_is_recorded_has_broken(entries):
     assert surface.breaks(surface.recorded(), entries) == []
 
 
-def test_everything_public_is_recorded(entries):
-    unrecorded = dict(entries.items() - surface.recorded().items())
-    assert unrecorded == {}, "if it is to be kept for ever, run: python tests/support/surface.py"
+def test_everything_that_the_docs_show_is_recorded(entries):
+    record = surface.recorded()
+    unrecorded = dict(surface.promised(entries, record).items() - record.items())
+    assert unrecorded == {}, "run: python tests/support/surface.py"
 
 
 @pytest.mark.heavy
@@ -41,7 +41,7 @@ def test_the_record_needs_neither_torch_nor_paddle():
 import sys
 sys.modules.update(torch=None, paddle=None, mpi4py=None)
 from support import surface
-assert surface.current() == surface.recorded()
+assert surface.promised(surface.current(), surface.recorded()) == surface.recorded()
 """
     python(source, env={"PYTHONPATH": ROOT / "tests"})
 
@@ -101,14 +101,57 @@ def test_a_removed_flag_and_a_new_required_one_are_breaks(monkeypatch):
     ]
 
 
-def test_a_break_cannot_be_recorded_but_an_addition_can(monkeypatch, tmp_path):
+@pytest.fixture
+def changelog(monkeypatch, tmp_path):
+    """An empty changelog, beside an empty record."""
     monkeypatch.setattr(surface, "RECORD", tmp_path / "record.txt")
-    surface.write({"f": "(x)"})
-    with pytest.raises(SystemExit, match="f was removed"):
-        surface.write({"g": "(x)"})
-    assert surface.recorded() == {"f": "(x)"}
-    surface.write({"f": "(x, y=1)", "g": "(x)"})
-    assert surface.recorded() == {"f": "(x, y=1)", "g": "(x)"}
+    monkeypatch.setattr(surface, "CHANGELOG", tmp_path / "CHANGELOG.md")
+    surface.CHANGELOG.touch()
+    return surface.CHANGELOG
+
+
+STEPS = "# Changelog\n\n## Unreleased\n\n### What you may have to change\n\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        STEPS + "`m.fit` and `m` are gone.",
+        STEPS + "### Added\n\n`m.f`",
+        STEPS + "## 1.0.0\n\n### What you may have to change\n\n`m.f`",
+    ],
+    ids=["empty", "other names", "no upgrade step", "an earlier release"],
+)
+def test_a_break_needs_an_upgrade_step_and_an_addition_does_not(changelog, text):
+    changelog.write_text(text)
+    surface.write({"m.f": "(x)"})
+    with pytest.raises(SystemExit, match=r"m\.f was removed"):
+        surface.write({"m.g": "(x)"})
+    assert surface.recorded() == {"m.f": "(x)"}
+    surface.write({"m.f": "(x, y=1)", "m.g": "(x)"})
+    assert surface.recorded() == {"m.f": "(x, y=1)", "m.g": "(x)"}
+
+
+def test_an_upgrade_step_lets_just_its_own_break_be_recorded(changelog):
+    surface.write({"m.f": "(x)", "m.C": "class", "m.C.run": "()"})
+    changelog.write_text(STEPS + "Call `m.f(y)` instead of `m.C`.")
+    with pytest.raises(SystemExit, match=r":\nm\.C\.run was removed$"):
+        surface.write({"m.f": "(y)", "m.C": "class"})
+    surface.write({"m.f": "(y)"})
+    assert surface.recorded() == {"m.f": "(y)"}
+
+
+def test_what_the_docs_do_not_show_is_not_frozen(changelog):
+    shown, hidden = "framework_core.functional.conv2d", "framework_core.optim.SGD.unheard_of"
+    surface.write({shown: "(x, /, *, stride=1, unheard_of=0)", hidden: "()"})
+    assert surface.recorded() == {shown: "(x, /, *, stride=1)"}
+    surface.write({shown: "(x, /, *, stride=1)"})
+
+
+def test_dropping_a_name_from_the_docs_does_not_end_its_promise():
+    record = {"framework_core.optim.SGD.unheard_of": "(*, nor_this=0)"}
+    assert surface.promised(record, record) == record
 
 
 @pytest.mark.parametrize(
@@ -192,36 +235,8 @@ def test_a_stateless_module_shows_its_settings():
     assert nn.Softmax(axis=0).axis == 0
 
 
-def code_words(*pages):
-    texts = [
-        x for page in pages for x in (*manual.spans(page), *(b.text for b in manual.blocks(page)))
-    ]
-    return set(re.findall(r"\w+", "\n".join(texts)))
-
-
-def is_standard(name):
-    """NumPy implements the Array API standard, so it has every name of that."""
-    path = name.split(".")[1:]
-    return (
-        hasattr(np.ndarray, path[1]) if path[0] == "Tensor" and path[1:] else hasattr(np, path[0])
-    )
-
-
 def test_every_name_is_on_its_modules_pages(names, entries):
-    words = {
-        module: code_words(*set(re.findall(r"\(([\w-]+\.md)", row)))
-        | set(re.findall(r"`(\w+)`", row))
-        for module, row in surface.module_rows().items()
-    }
-    classes, missing = set(filter(surface.is_ours, names.values())), []
-    for name in entries:
-        owner, _, last = name.rpartition(".")
-        bases = [x for x in getattr(names.get(owner), "__mro__", ())[1:] if x in classes]
-        is_inherited = any(hasattr(base, last) for base in bases)
-        if name in names or (owner in names and not last.startswith("__") and not is_inherited):
-            module = owner if name in names else owner.rpartition(".")[0]
-            if last not in words[module] and not (module == "framework_core" and is_standard(name)):
-                missing.append(name)
+    missing = [x for x in entries if not surface.is_shown(x, x.rpartition(".")[2], names)]
     assert not missing, " ".join(missing)
 
 
@@ -235,7 +250,7 @@ def test_every_flag_and_setting_is_in_the_manual(entries):
     assert variables == {name for name, text in entries.items() if text == "variable"}
     groups = [name.split()[1] for name, text in entries.items() if text == "entry points"]
     assert [group for group in groups if f"- In `{group}`," not in page] == []
-    words = code_words("custom-cpu.md", "opencl.md", "collectives.md")
+    words = surface.code_words("custom-cpu.md", "opencl.md", "collectives.md")
     assert [
         k for k, text in entries.items() if text == "option" and k.split()[2] not in words
     ] == []
@@ -249,8 +264,9 @@ def private_uses(source, names):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             used |= {x.name for x in node.names}
-            bound |= {x.asname or x.name.split(".")[0]: x.name if x.asname else x.name.split(".")[0]
-                      for x in node.names}  # fmt: skip
+            for x in node.names:
+                module = x.name if x.asname else x.name.partition(".")[0]
+                bound[x.asname or module] = module
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported = {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}
             used |= set(imported.values())

@@ -254,7 +254,8 @@ class Loader:
         attributes = {**{a.name: a for a in body.attribute_proto}, **given}
         if self._upload and any(a.HasField("g") for a in attributes.values()):
             raise UnsupportedError("a graph as a function's attribute is not supported")
-        names = ChainMap(dict(itertools.zip_longest(body.input, inputs, fillvalue=ABSENT)))
+        padded = itertools.chain(inputs, itertools.repeat(ABSENT))
+        names = ChainMap(dict(zip(body.input, padded, strict=False)))
         opsets = library.opsets_in(body, outer.opsets)
         label = outer.label and f"{outer.label}: "
         scope = _Scope(opsets, names, attributes, label, outer.depth + 1, outer.nodes)

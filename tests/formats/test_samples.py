@@ -1,4 +1,4 @@
-"""Files that version 1.0 wrote open for ever, and what we write keeps its keys."""
+"""Files that version 1.0 wrote still open, and what we write keeps its keys."""
 
 import json
 import zipfile

@@ -1,7 +1,7 @@
 """The public surface as text, and what counts as a break of it.
 
-An entry is a name and what is promised of it. `python tests/support/surface.py` brings the record
-up to date, unless that would drop a promise.
+An entry is a name and what is promised of it. `python tests/support/surface.py` records what the
+docs show. It records a break only if the changelog's next release has an upgrade step for it.
 """
 
 import ast
@@ -26,8 +26,9 @@ from device_sdk.runtime.discovery import registry
 
 ROOT = Path(__file__).parents[2]
 RECORD = ROOT / "tests" / "public_api.txt"
+CHANGELOG = ROOT / "CHANGELOG.md"
 HEADING = """\
-# The public surface, as docs/api.md defines it. Every line is a promise: add to it with
+# What the user docs have shown, as docs/api.md explains. Update it with
 # `python tests/support/surface.py`, and never edit it by hand.
 """
 PACKAGES = ("device_sdk", "framework_core")
@@ -374,10 +375,90 @@ def breaks(old, new):
     return found
 
 
+def code_words(*pages):
+    """The words within a page's inline code and blocks of code."""
+    text = "\n".join((ROOT / "docs" / page).read_text() for page in pages)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
+
+
+@functools.cache
+def _words_of(module):
+    row = module_rows()[module]
+    return code_words(*re.findall(r"\(([\w-]+\.md)", row)) | set(re.findall(r"`(\w+)`", row))
+
+
+def _is_standard(name):
+    """NumPy implements the Array API standard, so it has every name of that."""
+    first, *members = name.split(".")[1:]
+    return hasattr(np.ndarray, members[0]) if first == "Tensor" and members else hasattr(np, first)
+
+
+def is_shown(name, word, names):
+    """Whether the pages of an entry's module show a word: its own name, or one of its keywords.
+
+    The Array API standard documents its own names. Entries outside Python have their own test.
+    """
+    owner = name.rpartition(".")[0]
+    if name not in names and owner not in names:
+        return True
+    module = owner if name in names else owner.rpartition(".")[0]
+    bases = getattr(names.get(owner), "__mro__", ())[1:]
+    return (
+        word.startswith("__")
+        or word in _words_of(module)
+        or any(hasattr(base, word) and base in filter(is_ours, names.values()) for base in bases)
+        or (module == "framework_core" and _is_standard(name))
+    )
+
+
+def _with_keywords(text, keep):
+    """A signature with only those optional keyword-only parameters that `keep` accepts."""
+    given = ast.parse(f"def f{text}: ...").body[0].args
+    pairs = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+    kept = [(x, default) for x, default in pairs if default is None or keep(x.arg)]
+    if len(kept) == len(given.kwonlyargs):
+        return text
+    given.kwonlyargs, given.kw_defaults = [x for x, _ in kept], [x for _, x in kept]
+    return f"({ast.unparse(given)})"
+
+
+def promised(entries, record):
+    """The entries and keywords that the docs show, or that are on record because they once did."""
+    names, found = exported(), {}
+    for name, text in entries.items():
+        if name in record or is_shown(name, name.rpartition(".")[2], names):
+            before = re.findall(r"\w+", record.get(name, ""))
+
+            def keep(word, name=name, before=before):
+                return word in before or is_shown(name, word, names)
+
+            found[name] = _with_keywords(text, keep) if text.startswith("(") else text
+    return found
+
+
+def announced():
+    """The names in the upgrade steps of the changelog's next release."""
+    release = CHANGELOG.read_text().partition("\n## Unreleased\n")[2].partition("\n## ")[0]
+    steps = release.partition("### What you may have to change")[2].partition("\n### ")[0]
+    return {span.partition("(")[0] for span in re.findall(r"`([^`]+)`", steps)}
+
+
 def write(entries):
-    if problems := breaks(recorded() if RECORD.exists() else {}, entries):
-        sys.exit("\n".join(["The record is unchanged, because promises would break:", *problems]))
-    RECORD.write_text(HEADING + "".join(f"{name}: {text}\n" for name, text in entries.items()))
+    old, excused = recorded() if RECORD.exists() else {}, announced()
+    # The step for a class or a command that is gone also covers its members or its flags.
+    gone = tuple(name + mark for name in (excused & old.keys()) - entries.keys() for mark in ". ")
+    before, after = (
+        {name: x for name, x in each.items() if name not in excused and not name.startswith(gone)}
+        for each in (old, entries)
+    )
+    if problems := breaks(before, after):
+        advice = (
+            "The record is unchanged. If users gain by these breaks, give each an upgrade step in "
+            'CHANGELOG.md, under "What you may have to change", with its full name in backticks:'
+        )
+        sys.exit("\n".join([advice, *problems]))
+    lines = (f"{name}: {text}\n" for name, text in promised(entries, old).items())
+    RECORD.write_text(HEADING + "".join(lines))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,8 @@ def test_float8_is_read_and_written_beside_other_dtypes(tmp_path, name, stored):
     safetensors.numpy.save_file(given, tmp_path / "a")
     tensors, _ = io.read(tmp_path / "a")
     assert_same(tensors, given)
-    assert tensors["small"].astype(np.float32).tolist() == [1.0, 0.5]
+    on_device = fc.asarray(tensors["small"])
+    assert (on_device.dtype, on_device.tolist()) == (fc.float32, [1.0, 0.5])
     io.write(tmp_path / "b", tensors)
     theirs, ours = (dict(safetensors.deserialize((tmp_path / x).read_bytes())) for x in "ab")
     assert ours == theirs
