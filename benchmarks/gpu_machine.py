@@ -28,7 +28,8 @@ STEP_SECONDS = 450
 OPS_IN_A_JOB = 8
 UNFINISHED = 3
 GROUPS = """
-from device_sdk.conformance.cases import AREAS, CATALOGUE
+from device_sdk.conformance.cases import AREAS
+from device_sdk.ops import CATALOGUE
 print(*AREAS); print(*CATALOGUE)
 """
 DEVICE = """

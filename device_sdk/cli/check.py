@@ -11,8 +11,9 @@ import click
 
 from device_sdk import conformance, files
 from device_sdk.cli.common import output_file, plugin_options
-from device_sdk.conformance import render, runner
-from device_sdk.conformance.config import LEVELS
+from device_sdk.conformance import runner
+from device_sdk.conformance.harness.waivers import LEVELS
+from device_sdk.conformance.report import render
 
 _FORMATS: dict[str, Callable[[conformance.Report], str]] = {
     "json": lambda report: json.dumps(report.to_json(), indent=1) + "\n",

@@ -1,59 +1,25 @@
-"""A vendor's conformance.toml: the level required, expected failures and wider bounds."""
+"""Reads and checks a vendor's conformance.toml."""
 
-import codecs
+import io
+import json
 import re
 import sys
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from device_sdk import dtypes, formats
+from device_sdk.conformance import cases
+from device_sdk.conformance.cases import CustomOps
+from device_sdk.conformance.harness.waivers import LEVELS, Config, Waiver
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
 
-LEVELS = ("memory", "kernels", "fused", "graph")
 VERSION = 1
 _MAX_BYTES = 1 << 20
 #: tomllib's time and memory grow with the square of the number of a dotted key's parts.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
-CustomOps = Mapping[str, Sequence[str]]  # the dtypes of each of a plugin's own ops
-
-
-@dataclass(frozen=True, kw_only=True)
-class Waiver:
-    """An expected failure, or a wider bound."""
-
-    reason: str
-    op: str = ""
-    dtypes: tuple[str, ...] = ()  # none means all
-    case: str = ""
-    factor: float = 1.0
-    ulps: float = 0.0
-
-    def covers(self, case: str) -> bool:
-        group, name, *_ = case.split("/")
-        return case == self.case or (group == self.op and name in (self.dtypes or (name,)))
-
-    @property
-    def subject(self) -> str:
-        return self.case or self.op + f" ({', '.join(self.dtypes)})" * bool(self.dtypes)
-
-
-@dataclass(frozen=True)
-class Config:
-    level: str | None = None
-    expected_failures: tuple[Waiver, ...] = ()
-    wider_bounds: tuple[Waiver, ...] = ()
-
-    def expects_failure(self, case: str) -> Waiver | None:
-        return next((waiver for waiver in self.expected_failures if waiver.covers(case)), None)
-
-    def widening(self, op: str, dtype: str) -> tuple[float, float]:
-        """The factor on a bound, and the ULPs that are added to it."""
-        waiver = next((w for w in self.wider_bounds if w.covers(f"{op}/{dtype}")), None)
-        return (waiver.factor, waiver.ulps) if waiver else (1.0, 0.0)
 
 
 def _shown(value: Any) -> str:
@@ -90,8 +56,6 @@ def _number(table: dict[str, Any], key: str, least: float) -> float:
 
 
 def _waiver(entry: Any, extra_keys: tuple[str, ...], custom: CustomOps | None) -> Waiver:
-    from device_sdk.conformance import cases  # whose context imports this module
-
     table = _table(entry, ("op", "dtypes", "reason", *extra_keys))
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
@@ -161,10 +125,7 @@ def read(path: Path, custom: CustomOps | None = None) -> str:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise InvalidArgumentError("it is larger than 1 MiB")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = (
-            data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-        )
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         parse(text, custom)
     except UnicodeDecodeError as error:
         raise InvalidArgumentError(f"{path}: save it as UTF-8 ({error})") from None

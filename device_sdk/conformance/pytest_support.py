@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from device_sdk.conformance import cases, render
+from device_sdk.conformance import cases
+from device_sdk.conformance.report import render
 from device_sdk.conformance.runner import check
 from device_sdk.ops import CATALOGUE
 

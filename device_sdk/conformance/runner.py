@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from device_sdk import errors
 from device_sdk.conformance import cases
 from device_sdk.conformance import config as configuration
-from device_sdk.conformance.process import Worker, WorkerDied
-from device_sdk.conformance.report import Invocation, Report
-from device_sdk.conformance.result import Result
+from device_sdk.conformance.cases.variants import VARIANTS
+from device_sdk.conformance.harness.process import Worker, WorkerDied
+from device_sdk.conformance.harness.result import Result
+from device_sdk.conformance.harness.waivers import LEVELS, Config
+from device_sdk.conformance.report.model import Invocation, Report
 
 # Each crash costs a new process and each hang a time-out, so there is a limit to how many are
 # sat through: for one op and dtype, and for the run. A hang counts as several crashes.
@@ -106,15 +108,15 @@ class _Pool:
         worker.send(batch)
         for position, (case, *_) in enumerate(batch):
             try:
-                answer = worker.receive(cases.patience(case))
-                result, spoiled = _result_of(case, answer), answer.get("spoiled", True)
-                if spoiled and cases.is_across_ranks(case):  # which costs as much as a crash
-                    self._incidents[cases.cell_of(case)] += _HANG if result.fault == "a hang" else 1
+                answer = worker.receive(cases.timeout_factor(case))
+                result, tainted = _result_of(case, answer), answer.get("tainted", True)
+                is_incident = tainted and cases.is_across_ranks(case)  # as costly as a crash
             except WorkerDied as death:
-                result, spoiled = _result_of_death(case, death), True
-                self._incidents[cases.cell_of(case)] += _HANG if death.hung else 1
+                result, tainted, is_incident = _result_of_death(case, death), True, True
+            if is_incident:
+                self._incidents[cases.cell_of(case)] += _HANG if result.fault == "a hang" else 1
             self._record(result)
-            if spoiled:
+            if tainted:
                 del batch[: position + 1]
                 return False
         return True
@@ -127,11 +129,10 @@ def _result_of(case: str, answer: Mapping[str, Any]) -> Result:
 
 
 def _result_of_death(case: str, death: WorkerDied) -> Result:
-    details = [f"Its last output:\n{death.output}"] if death.output else []
+    details = list(death.details)
     if cases.is_kernel_case(case):
-        details.insert(0, str(cases.VARIANTS[int(case.rpartition("/")[2])]))
-    fault = "a hang" if death.hung else "a crash"
-    return Result(case, "failed", str(death), fault=fault, details=details)
+        details.insert(0, str(VARIANTS[int(case.rpartition("/")[2])]))
+    return Result(case, "failed", str(death), fault=death.fault, details=details)
 
 
 def _exit(worker: Worker) -> Result:
@@ -165,7 +166,7 @@ def files_of(target: str, options: Mapping[str, str], timeout: float) -> Iterato
     yield from _describe(settings | {"timeout": timeout, "lists_files": True}, timeout)[0]["files"]
 
 
-def _to_shrink(results: Iterable[Result], config: configuration.Config) -> list[str]:
+def _to_shrink(results: Iterable[Result], config: Config) -> list[str]:
     first: dict[str, str] = {}
     for result in results:
         survived = result.status == "failed" and result.fault not in ("a crash", "a hang")
@@ -198,8 +199,8 @@ def check(
     started, target = time.monotonic(), os.fspath(target)
     if seed < 0 or not 0 < timeout <= _MAX_TIMEOUT or (jobs is not None and jobs < 1):
         raise errors.InvalidArgumentError("need seed >= 0, jobs >= 1 and 0 < timeout <= 86400")
-    if require not in (None, *configuration.LEVELS):
-        hint = errors.suggestion(str(require), configuration.LEVELS)
+    if require not in (None, *LEVELS):
+        hint = errors.suggestion(str(require), LEVELS)
         raise errors.InvalidArgumentError(f"there is no level {require!r}. {hint}")
     if replay is not None and (ops or case):
         raise errors.InvalidArgumentError("a replay runs alone, so no op or case can be selected")

@@ -14,25 +14,20 @@ import sys
 import time
 from typing import Any
 
-from device_sdk.conformance import (
-    cases,
-    config,
-    explain,
-    kernel_cases,
-    propagation,
-    ranks,
-    replay_file,
-    replaying,
-)
-from device_sdk.conformance.context import DRIVER_CASES, Context
-from device_sdk.conformance.process import die_with
-from device_sdk.conformance.result import CaseFailed, CaseUnsupported, Result
-from device_sdk.conformance.trial import Trial
+from device_sdk.conformance import cases, config
+from device_sdk.conformance.cases import abi, kernels, replay, shrinking
+from device_sdk.conformance.harness import ranks
+from device_sdk.conformance.harness.context import Context
+from device_sdk.conformance.harness.kernel_tests import KernelTest
+from device_sdk.conformance.harness.process import die_with
+from device_sdk.conformance.harness.registry import CASES
+from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported, Result
 from device_sdk.errors import Error
 from device_sdk.ops import CATALOGUE
 from device_sdk.runtime import loaded_files
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.fallback import fallback
+from device_sdk.verify import replay_file
 
 
 def _describe(context: Context) -> dict[str, Any]:
@@ -60,48 +55,29 @@ def _describe(context: Context) -> dict[str, Any]:
 
 
 def _kernel_case(context: Context, result: Result, *, shrink: bool) -> None:
-    recipe = kernel_cases.recipe_of(context)
-    result.core = recipe.dtype in kernel_cases.CORE_DTYPES
-    if kernel_cases.has_no_way(context, recipe):
+    params = kernels.params_of(context)
+    result.core = params.dtype in kernels.CORE_DTYPES
+    if kernels.cannot_run(context, params):
         raise CaseUnsupported("no kernel")
-    trial = Trial(recipe, context.device)
-    result.core = kernel_cases.is_core(trial)
-    outcome = kernel_cases.run(context, trial)
+    test = KernelTest(params, context.device)
+    result.core = kernels.is_core(test)
+    outcome = kernels.run(context, test)
     result.route = outcome.route
-    if outcome.verdict:
-        outcome = explain.shrink(context, outcome) if shrink else outcome
-        assert outcome.verdict
-        fault = explain.likely_fault(outcome, shrunk=shrink)
-        raise CaseFailed(outcome.verdict.message, fault, tuple(explain.details(outcome)))
+    if outcome.failure:
+        outcome = shrinking.shrink(context, outcome) if shrink else outcome
+        assert outcome.failure
+        fault = shrinking.likely_fault(outcome, shrunk=shrink)
+        raise CaseFailed(outcome.failure.message, fault, tuple(shrinking.details(outcome)))
 
 
-def _clean_exit(context: Context) -> None:
-    """Closing the device and destroying the plugin succeed, and leak nothing."""
-    ranks.dismiss(context)
-    context.plugin.close()
-    if count := context.plugin._host_allocations():
-        message = f"it kept {count} blocks of host memory after destroy_plugin"
-        raise CaseFailed(message, "a leak: is every executable released?")
-
-
-def _replay(context: Context) -> None:
-    """The saved calls give results that are within their ops' bounds."""
-    graph, inputs = replay_file.load(context.carried, context.device._plugin.op)
-    try:
-        outputs = replaying.launch(context.device, graph, inputs)
-    except CaseFailed as failure:
-        raise CaseFailed(str(failure), failure.fault, (replaying.listing(graph),)) from None
-    if finding := propagation.judge(graph, inputs, outputs, context.profile_of):
-        raise replaying.explained(context, graph, inputs, finding)
-
-
-_FUNCTIONS = {**DRIVER_CASES, cases.EXIT_CASE: _clean_exit, cases.REPLAY_CASE: _replay}
+_FUNCTIONS = {case: entry.function for case, entry in CASES.items()}
+_FUNCTIONS |= {cases.EXIT_CASE: abi.clean_exit, cases.REPLAY_CASE: replay.saved_launch}
 
 
 def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, Any]:
     result, start, function = Result(case, "passed"), time.perf_counter(), _FUNCTIONS.get(case)
     context.start(case, carried)
-    spoiled = False
+    tainted = False
     try:
         function(context) if function else _kernel_case(context, result, shrink=shrink)
     except CaseUnsupported as declined:
@@ -109,14 +85,14 @@ def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, A
     except CaseFailed as failure:
         result.status, result.message = "failed", str(failure)
         result.fault, result.details = failure.fault, list(failure.details)
-        spoiled = function is not None and failure.spoils
+        tainted = function is not None and failure.taints_worker
     except Error as error:
-        result.status, result.message, spoiled = "failed", str(error), True
+        result.status, result.message, tainted = "failed", str(error), True
     if function and result.status == "failed":
         result.details.append(f"What must hold: {function.__doc__}")
     result.carry, result.route = context.carry, result.route or context.route
     result.seconds = round(time.perf_counter() - start, 5)
-    return {"result": vars(result), "spoiled": spoiled}
+    return {"result": vars(result), "tainted": tainted}
 
 
 def main() -> None:

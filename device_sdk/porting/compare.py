@@ -16,11 +16,11 @@ from device_sdk import Device, DeviceError, DeviceLostError, Error, InvalidArgum
 from device_sdk._native import Array
 from device_sdk.compiler import observers
 from device_sdk.compiler.steps import Selection, Step
-from device_sdk.conformance import replay
-from device_sdk.dtypes import HostArray
 from device_sdk.porting.tool import Tool
 from device_sdk.runtime import origins, transfer
 from device_sdk.runtime.discovery import registry
+from device_sdk.verify import propagation, replay, replay_file
+from device_sdk.verify.compare import NumericProfile
 
 
 class _Thread(threading.local):
@@ -79,7 +79,7 @@ class Comparison(Tool):
         if not self._is_active:
             return launch(*operands)
         given, outputs = operands[: len(step.inputs)], operands[len(step.inputs) :]
-        calls, inputs = replay.record(step, operands)
+        snapshot = replay.record(step, operands)
         kept = [
             (position, x, transfer.read_span(x))
             for position, x in enumerate(given)
@@ -91,36 +91,30 @@ class Comparison(Tool):
         except DeviceLostError:
             raise
         except DeviceError as error:
-            raise self._mismatch(
-                device, step.name, step.origin, str(error), calls, inputs
-            ) from None
-        finding = replay.judge(device, calls, inputs, outputs)
+            raise self._mismatch(device, snapshot, step.name, step.origin, str(error)) from None
+        profile = NumericProfile.of(device.info)
+        finding = propagation.judge(*snapshot, [*map(transfer.read, outputs)], profile)
         # Bounds grow loose through products, so such a partition's nodes are tried singly too.
         is_deep = not all(node.op and node.op.elementwise for node in step.nodes)
         if len(step.nodes) > 1 and (finding or is_deep):
             _thread.is_narrowing = True
             try:
-                calls, inputs, finding = replay.narrow(device, calls, inputs) or (
-                    calls,
-                    inputs,
-                    finding,
-                )
+                snapshot, finding = replay.narrow(device, snapshot, profile) or (snapshot, finding)
             finally:
                 _thread.is_narrowing = False
         if finding:
-            name = finding.node.op.name if len(calls.nodes) == 1 else step.name
-            raise self._mismatch(device, name, finding.node.origin, finding.summary, calls, inputs)
+            name = finding.node.op.name if len(snapshot.graph.nodes) == 1 else step.name
+            raise self._mismatch(device, snapshot, name, finding.node.origin, finding.summary)
         for position, x, before in kept:
             if not np.array_equal(transfer.read_span(x), before):
                 fault = f"it changed its input {position}"
-                raise self._mismatch(device, step.name, step.origin, fault, calls, inputs)
+                raise self._mismatch(device, snapshot, step.name, step.origin, fault)
         with self._lock:
             self.checked += 1
 
     def _mismatch(
-        self, device: Device, op: str, origin: str, fault: str, calls: replay.Subgraph,
-        inputs: Sequence[HostArray],
-    ) -> MismatchError:  # fmt: skip
+        self, device: Device, snapshot: replay.Snapshot, op: str, origin: str, fault: str
+    ) -> MismatchError:
         origin, line = origin or origins.location(), origins.source_line()
         where = (
             origin if origin == line or "site-packages" in line else f"{origin}, run from {line}"
@@ -133,7 +127,7 @@ class Comparison(Tool):
         path = None
         if self._folder is not None:
             try:
-                replay.save(path := _claim_path(self._folder, op), calls, inputs)
+                replay_file.save(path := _claim_path(self._folder, op), *snapshot)
                 command = ["device-sdk", "check", registry.target_of(device), "--replay", str(path)]
                 lines.append(f"To replay it: {shlex.join(command)}")
             except (OSError, Error) as error:
@@ -141,7 +135,7 @@ class Comparison(Tool):
                     path.unlink(missing_ok=True)
                 path = None
                 lines.append(f"The call could not be saved: {error}")
-        names = ",".join(dict.fromkeys(node.op.name for node in calls.nodes))
+        names = ",".join(dict.fromkeys(node.op.name for node in snapshot.graph.nodes))
         lines.append(f"To go on without it: DEVICE_SDK_FORCE_HOST={names}")
         mismatch = MismatchError("\n".join(lines))
         mismatch.op, mismatch.origin, mismatch.source_line, mismatch.path = op, origin, line, path

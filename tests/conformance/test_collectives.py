@@ -13,7 +13,8 @@ import pytest
 from support import SAMPLED, building, device_sdk, sample
 
 from device_sdk import conformance
-from device_sdk.conformance import cases, render
+from device_sdk.conformance import cases
+from device_sdk.conformance.report import render
 
 SOURCE = Path(__file__).with_name("collectives.c").read_text()
 QUICK = cases.select(["collectives"], quick=True)

@@ -6,8 +6,10 @@ from support.faults import FAULTS
 
 import device_sdk as sdk
 from device_sdk import conformance
-from device_sdk.conformance import config, custom_cases, render, report
-from device_sdk.conformance.result import CaseFailed, Result
+from device_sdk.conformance import config
+from device_sdk.conformance.cases import custom_ops
+from device_sdk.conformance.harness.result import CaseFailed, Result
+from device_sdk.conformance.report import model, render
 from device_sdk.ops import PRIMITIVES
 from device_sdk.ops.expression import Pattern
 
@@ -91,11 +93,11 @@ COMPILED = Result("graph/chain", "passed")
 )
 def test_the_levels(results, levels):
     for required in config.LEVELS:
-        run = report.Invocation(
+        run = model.Invocation(
             target="", options={}, config=None, replay=None, seed=0, mode="full", required=required,
             seconds=0,
         )  # fmt: skip
-        found = report.Report(run, {}, config.Config(), PRIMITIVE_RESULTS + results)
+        found = model.Report(run, {}, config.Config(), PRIMITIVE_RESULTS + results)
         assert found.levels == tuple(levels.split())
         assert found._level_met == (required in levels)
 
@@ -148,7 +150,7 @@ PATTERNS = [
 def test_patterns_of_any_form_are_evaluated(match, replacement, sound):
     pattern = Pattern.parse(match, replacement)
     if sound:
-        assert custom_cases.check_pattern(pattern, {}, [0])
+        assert custom_ops.check_pattern(pattern, {}, [0])
     else:
         with pytest.raises(CaseFailed, match="replacement"):
-            custom_cases.check_pattern(pattern, {}, [0])
+            custom_ops.check_pattern(pattern, {}, [0])

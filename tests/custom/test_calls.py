@@ -22,10 +22,10 @@ from device_sdk import (
 )
 from device_sdk import plugin as sdk
 from device_sdk.abi import ffi
-from device_sdk.conformance import compare
 from device_sdk.ops.sampling import Draw
 from device_sdk.runtime.discovery import Source
 from device_sdk.runtime.plugin import Plugin
+from device_sdk.verify import compare
 from framework_core.core.custom import custom_op
 from framework_core.core.tensor import ops
 
@@ -251,7 +251,7 @@ def test_without_a_decomposition_the_bound_follows_the_conditioning(referenced):
     signature, inputs = entry.lower([x], {})
 
     def mismatch(total):
-        return compare.check(entry, signature, inputs, [total + 1], compare.Profile())
+        return compare.check(entry, signature, inputs, [total + 1], compare.NumericProfile())
 
     assert mismatch(x.cumsum(-1)[:, -1]) is None
     assert mismatch(x.astype(np.float16).sum(-1, np.float32)) is not None

@@ -8,11 +8,11 @@ from support import sample
 from support.vendor import Vendor, op
 
 from device_sdk import dtypes
-from device_sdk.conformance import compare
 from device_sdk.conformance.cases import VARIANTS
-from device_sdk.conformance.trial import Recipe, Trial
+from device_sdk.conformance.harness.kernel_tests import KernelParams, KernelTest
 from device_sdk.custom import ops_of
 from device_sdk.ops.sampling import VALUES, Draw
+from device_sdk.verify import compare
 
 FLOATS = "float32 float16 bfloat16 float64"
 OPS = {
@@ -62,14 +62,14 @@ def plugin():
 
 def run_on_device(plugin, name, dtype, turns, seed=0):
     for turn in turns:
-        recipe = Recipe(
+        params = KernelParams(
             ops_of(plugin)[f"acme.{name}"], np.dtype(dtype), VARIANTS[turn], (seed, turn)
         )
-        trial = Trial(recipe, plugin.device())
-        trial.upload()
-        trial.plan().program.run(trial.device, *trial.arguments())
-        verdict = trial.judge(compare.Profile())
-        assert verdict is None, f"{VARIANTS[turn]}: {verdict.message}"
+        test = KernelTest(params, plugin.device())
+        test.upload()
+        test.plan().program.run(test.device, *test.arguments())
+        failure = test.judge(compare.NumericProfile())
+        assert failure is None, f"{VARIANTS[turn]}: {failure.message}"
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -82,7 +82,7 @@ def test_the_decomposition_on_a_device_is_within_the_bound(plugin, name):
     ("name", "dtype"), sample([(n, d) for n in OPS for d in FLOATS.split()], 8)
 )
 def test_it_is_so_in_every_variant_and_dtype(plugin, name, dtype):
-    turns = [turn for turn, x in enumerate(VARIANTS) if not x.twist and not x.is_huge]
+    turns = [turn for turn, x in enumerate(VARIANTS) if not x.mode and not x.is_huge]
     run_on_device(plugin, name, dtype, turns, seed=1)
 
 
@@ -128,7 +128,7 @@ def rejections(plugin, name, kernel):
                 strict=True,
             )
             outputs = [np.asarray(x).astype(out.dtype) for x, out in pairs]
-        if compare.check(definition, signature, inputs, outputs, compare.Profile()):
+        if compare.check(definition, signature, inputs, outputs, compare.NumericProfile()):
             found.add(values)
     return found
 

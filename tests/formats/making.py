@@ -14,9 +14,10 @@ from support.mpi import mpiexec
 
 import framework_core as fc
 from device_sdk._native import Layout
-from device_sdk.conformance import cases, replay_file
-from device_sdk.conformance.subgraph import Input, Node, Output, Read, Subgraph
+from device_sdk.conformance import cases
 from device_sdk.ops import CATALOGUE
+from device_sdk.verify import replay_file
+from device_sdk.verify.subgraph import Input, Node, Output, Read, Subgraph
 from framework_core import amp, functional, io, nn, optim, quantization, random
 from framework_core.data import DataLoader
 

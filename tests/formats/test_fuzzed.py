@@ -22,12 +22,14 @@ from support.vendor import Vendor
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk.compiler import binary_cache, dispatch
-from device_sdk.conformance import config, propagation, replay_file, replaying
-from device_sdk.conformance.compare import Profile
-from device_sdk.conformance.subgraph import Subgraph
+from device_sdk.conformance import config
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
 from device_sdk.runtime import discovery
+from device_sdk.verify import propagation, replay_file
+from device_sdk.verify.compare import NumericProfile
+from device_sdk.verify.replay import NeedsFallback, launch
+from device_sdk.verify.subgraph import Subgraph
 from framework_core import io
 from framework_core.commands import inputs
 from framework_core.io import npy
@@ -83,9 +85,9 @@ def replay(rng, folder):
     calls, values = replay_file.load(folder / "a", device._plugin.op)
     if any(max(x.size, x.high - x.low) > SMALL for x in calls.layouts):
         return "large"
-    with contextlib.suppress(replaying.CaseUnsupported):
-        outputs = replaying.launch(device, calls, values)
-        return "wrong" if propagation.judge(calls, values, outputs, Profile()) else "result"
+    with contextlib.suppress(NeedsFallback):
+        outputs = launch(device, calls, values)
+        return "wrong" if propagation.judge(calls, values, outputs, NumericProfile()) else "result"
     return "declined"
 
 

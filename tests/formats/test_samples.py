@@ -13,10 +13,11 @@ import device_sdk as sdk
 import framework_core as fc
 from device_sdk import conformance
 from device_sdk._native import Layout
-from device_sdk.conformance import cases, config, replay_file, replaying
-from device_sdk.conformance.config import Waiver
-from device_sdk.conformance.subgraph import Subgraph
+from device_sdk.conformance import cases, config
+from device_sdk.conformance.harness.waivers import Waiver
 from device_sdk.ops import CATALOGUE
+from device_sdk.verify import replay, replay_file
+from device_sdk.verify.subgraph import Subgraph
 from framework_core import io
 
 NEWER = "has version 2, and this SDK reads 1: upgrade"
@@ -104,7 +105,7 @@ def test_an_impossible_number_is_named_before_anything_changes(tmp_path, name, v
 def test_a_replay_holds_its_calls_and_computes_them():
     calls, inputs = replay_file.load(SAMPLES / "partition.replay", CATALOGUE.__getitem__)
     assert calls == making.partition()[0]
-    total, normed = replaying.launch(sdk.get_device("custom_cpu"), calls, inputs)
+    total, normed = replay.launch(sdk.get_device("custom_cpu"), calls, inputs)
     x = np.maximum(waves(2, 3) * 0.5 @ waves(3, 3), 0)
     x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.25)
     np.testing.assert_allclose(normed, x, atol=1e-5)

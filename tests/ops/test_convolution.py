@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk import dtypes
-from device_sdk.conformance import compare
 from device_sdk.ops import CATALOGUE, PRIMITIVES, convolution, pooling
 from device_sdk.ops.sampling import VALUES, Draw
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.plugin import Plugin
+from device_sdk.verify import compare
 from framework_core.core.tensor import ops
 
 NAMES = [op.name for op in (*convolution.OPS, *pooling.OPS)]
@@ -150,7 +150,7 @@ def test_the_bound_of_a_short_sum_rejects_operands_rounded_to_float16(name):
         shortened = [x if x is None else x.astype("f2").astype("f4") for x in operands]
         for given_, is_right in ((operands, True), (shortened, False)):
             outputs = op.evaluate(*given_, **keywords)
-            mismatch = compare.check(op, signature, inputs, outputs, compare.Profile())
+            mismatch = compare.check(op, signature, inputs, outputs, compare.NumericProfile())
             assert (mismatch is None) == is_right
 
 

@@ -7,12 +7,13 @@ import pytest
 from support import sample
 
 from device_sdk import dtypes
-from device_sdk.conformance import cases, kernel_cases
-from device_sdk.conformance.compare import Profile
-from device_sdk.conformance.trial import Trial
+from device_sdk.conformance import cases
+from device_sdk.conformance.cases import kernels
+from device_sdk.conformance.harness.kernel_tests import KernelTest
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.plugin import Plugin
+from device_sdk.verify.compare import NumericProfile
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +37,9 @@ def test_a_decomposition_conforms(device, name, quick):
         if np.dtype(cases.cell_of(case)[1]) in dtypes.COMPLEX:
             continue
         context = SimpleNamespace(device=device, case=case, stall_copies=1)
-        context.profile = lambda op, dtype: Profile(False, 0)
+        context.profile = lambda op, dtype: NumericProfile(False, 0)
         context.entropy = lambda number=number: [number]
-        outcome = kernel_cases.run(context, Trial(kernel_cases.recipe_of(context), device))
-        assert outcome.verdict is None, f"{case}: {outcome.verdict.message}"
+        outcome = kernels.run(context, KernelTest(kernels.params_of(context), device))
+        assert outcome.failure is None, f"{case}: {outcome.failure.message}"
         routes.add(outcome.route)
     assert routes - {"trivial"} == {"decomposition"}

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from support import interpreter
 
 import device_sdk as sdk
-from device_sdk.conformance import cases, compare, kernel_cases
-from device_sdk.conformance.compare import Profile
-from device_sdk.conformance.result import CaseUnsupported
-from device_sdk.conformance.trial import Trial
+from device_sdk.conformance import cases
+from device_sdk.conformance.cases import kernels
+from device_sdk.conformance.harness.kernel_tests import KernelTest
+from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.ops.sampling import Draw
+from device_sdk.verify import compare
+from device_sdk.verify.compare import NumericProfile
 
 f32, i8, u8 = (lambda x, dtype=dtype: np.array(x, dtype) for dtype in ("f4", "i1", "u1"))
 
@@ -107,7 +109,9 @@ def test_only_an_inexact_tie_may_go_either_way(scale, total, accepted):
     op = CATALOGUE["quantized_linear"]
     scales = f32(scale), f32(1), None, None, f32(2 * scale), i8(0)
     signature, inputs = op.lower([i8([[total]]), i8([[1]]), None, None, *scales], {})
-    judged = {n: compare.check(op, signature, inputs, [i8([[n]])], Profile()) for n in (2, 3, 4)}
+    judged = {
+        n: compare.check(op, signature, inputs, [i8([[n]])], NumericProfile()) for n in (2, 3, 4)
+    }
     assert [n for n, mismatch in judged.items() if mismatch is None] == accepted
 
 
@@ -138,9 +142,9 @@ def test_a_bad_call_is_refused(name, operands, message):
 def verdicts(device, name):
     for case in cases.select([name], quick=True)[:4]:
         context = SimpleNamespace(device=device, case=case, entropy=lambda: [0])
-        context.profile = lambda op, dtype: Profile()
+        context.profile = lambda op, dtype: NumericProfile()
         try:
-            yield kernel_cases.run(context, Trial(kernel_cases.recipe_of(context), device)).verdict
+            yield kernels.run(context, KernelTest(kernels.params_of(context), device)).failure
         except CaseUnsupported as declined:
             yield str(declined)
 

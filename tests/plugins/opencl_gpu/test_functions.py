@@ -7,8 +7,8 @@ import pytest
 from plugins.opencl_gpu.driver import Driver
 
 from device_sdk import dtypes
-from device_sdk.conformance import compare
 from device_sdk.ops import CATALOGUE
+from device_sdk.verify import compare
 
 driver_for = functools.cache(Driver)
 
@@ -43,7 +43,7 @@ def test_a_function_is_right_whatever_lies_in_the_other_lanes(name, dtype):
     inputs = [mixture(rng, dtype) for _ in op.inputs]
     result = driver_for(variant="cpu").run(name, inputs, np.empty_like(inputs[0]))
     signature, _ = op.lower(inputs, {})
-    assert compare.check(op, signature, inputs, [result], compare.Profile()) is None
+    assert compare.check(op, signature, inputs, [result], compare.NumericProfile()) is None
 
 
 @pytest.mark.parametrize("name", ["remainder", "floor_divide"])

@@ -1,0 +1,85 @@
+"""Narrows down why a graph's result is wrong."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk._native import Layout
+from device_sdk.conformance.harness import diagnosis
+from device_sdk.conformance.harness.context import Context
+from device_sdk.conformance.harness.result import CaseFailed
+from device_sdk.runtime.guard_bytes import POISONS
+from device_sdk.verify import replay
+from device_sdk.verify.propagation import Finding
+from device_sdk.verify.replay import Snapshot
+from device_sdk.verify.subgraph import Input, Output, Read, Subgraph
+
+_SHOWN = 40  # lines of a graph
+
+
+def _simplified(graph: Subgraph) -> Iterator[tuple[str, Subgraph]]:
+    """The graph without one unusual thing after another, and what to blame if that mends it."""
+
+    def changed(change: Callable[[Input], Input], outputs: Sequence[Output]) -> Subgraph:
+        inputs = tuple(map(change, graph.inputs))
+
+        def read(x: Read | None) -> Read | None:
+            return Read(x.value, inputs[x.value].layout) if x and x.value < len(inputs) else x
+
+        nodes = tuple(node._replace(inputs=tuple(map(read, node.inputs))) for node in graph.nodes)
+        return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=tuple(outputs))
+
+    def dense(x: Input) -> Input:
+        return Input(Layout(x.layout.dtype, x.layout.shape))
+
+    graph = changed(lambda x: x, [x._replace(alias=None) for x in graph.outputs])
+    yield diagnosis.BY_LAYOUT["aliased"], graph
+    graph = changed(lambda x: x._replace(constant=False), graph.outputs)
+    yield "a constant is packed wrongly", graph
+    graph = changed(lambda x: dense(x) if x.scalar else x, graph.outputs)
+    yield diagnosis.BY_LAYOUT["scalars"], graph
+    graph = changed(lambda x: x if x.layout.contiguous else dense(x), graph.outputs)
+    yield diagnosis.BY_STRIDES, graph
+    ends = [
+        x._replace(alignment=0) if graph.layouts[x.value].low == 0 else x for x in graph.outputs
+    ]
+    yield diagnosis.BY_LAYOUT["offset"], changed(dense, ends)
+
+
+def _likely_fault(context: Context, snapshot: Snapshot, finding: Finding) -> str:
+    graph, inputs = snapshot
+    before, device, profile = graph, context.device, context.profile_of
+    for fault, simpler in _simplified(graph):
+        if simpler != before and not replay.rerun(device, Snapshot(simpler, inputs), profile):
+            return fault
+        before = simpler
+    if len(graph.nodes) > 1:
+        return "each node is right by itself, so values are mixed up, lost or misread between them"
+    finite = all(np.isfinite(dtypes.widen(x)).all() for x in inputs)
+    return diagnosis.by_values(finding.mismatch, POISONS[0], plain=finite) or "a wrong result"
+
+
+def listing(graph: Subgraph) -> str:
+    lines = graph.text().splitlines()
+    more = [f"... and {len(lines) - _SHOWN} more lines"] * (len(lines) > _SHOWN)
+    return "\n".join(lines[:_SHOWN] + more)
+
+
+def explained(
+    context: Context, snapshot: Snapshot, finding: Finding, when: str = "", fault: str = ""
+) -> CaseFailed:
+    """The failure, narrowed to one node if it can be. `fault` is to blame if it does not recur."""
+    device, profile = context.device, context.profile_of
+    if not fault or replay.rerun(device, snapshot, profile):
+        if len(snapshot.graph.nodes) > 1 and (narrowed := replay.narrow(device, snapshot, profile)):
+            (snapshot, finding), when = narrowed, ""
+        fault = _likely_fault(context, snapshot, finding)
+    details, named = [listing(snapshot.graph)], {f"%{i}": x for i, x in enumerate(snapshot.inputs)}
+    details += [f"{name}:\n{diagnosis.show(x)}" for name, x in named.items() if len(named) <= 6]
+    details.append(f"expected in %{finding.value}:\n{diagnosis.show(finding.mismatch.expected)}")
+    details.append(f"actual:\n{diagnosis.show(finding.mismatch.actual)}")
+    details.append(diagnosis.wrong_elements(finding.mismatch, named))
+    origin = f", from {finding.node.origin}" * bool(finding.node.origin)
+    return CaseFailed(finding.summary + origin + when, fault, tuple(details))

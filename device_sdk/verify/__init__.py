@@ -1,0 +1,1 @@
+"""Judges what a device computed against the references, for conformance and for porting."""

@@ -1,0 +1,235 @@
+"""Enclosures: where a node's results may lie on a sound device, given where its operands may.
+
+Each value is an interval that holds whatever a sound device may have there, fused or not.
+Elementwise ops, reductions and jumps such as a comparison carry it by interval arithmetic. Through
+a matrix product that would grow twentyfold each time, and soon allow anything. So beside the
+interval run a few Monte Carlo samples: copies of the computation in which every op errs by about
+its bound, at random. After a product or another composite, the interval is a multiple of how far
+they have strayed. Like the bound of a sum, that takes rounding errors for a random walk.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from device_sdk import dtypes
+from device_sdk._native import Layout
+from device_sdk.custom.intervals import Interval, Intervals, NoIntervalError, hull
+from device_sdk.dtypes import DType, HostArray, Shape
+from device_sdk.ops.bounds import ulp
+from device_sdk.ops.movement import does_not_fit
+from device_sdk.verify.compare import NumericProfile
+from device_sdk.verify.subgraph import Node
+
+Random = np.random.Generator | None  # without one there are no samples
+_SAMPLES = 4
+_MARGIN = 8  # times the samples' distance
+_STEPS = 8  # of interval arithmetic, after which the samples narrow an interval again
+
+
+class Enclosure(NamedTuple):
+    interval: Interval
+    samples: tuple[HostArray, ...] = ()  # none if they all have the exact value
+    steps: int = 0
+
+    @property
+    def is_certain(self) -> bool:
+        return self.interval.low is self.interval.high or not np.any(self.interval.uncertain)
+
+
+def is_mixing(node: Node) -> bool:
+    """Whether the samples bound its result."""
+    op = node.op
+    plain = op.kind == "primitive" and op.name != "matmul"
+    continuous = not op.jumps and all(x.dtype in dtypes.FLOATS for x in node.outputs)
+    return continuous and not plain and not op.elementwise
+
+
+def _by_samples(exact: HostArray, samples: Sequence[HostArray]) -> HostArray:
+    """How far a device may be from `exact`; NaN where there is no telling."""
+    same = [(w == exact) | (np.isnan(w) & np.isnan(exact)) for w in samples]
+    spread = np.max(
+        [np.where(s, 0, np.abs(w - exact)) for s, w in zip(same, samples, strict=True)], 0
+    )
+    spread = np.where(np.isinf(exact), np.nan, spread)  # a factor of it may be flushed to 0
+    if not spread.ndim or not spread.size:
+        return np.asarray(spread * 4 * _MARGIN)
+    # A few samples may all be close by chance, or all be cut off by a ReLU. Not so all those of a
+    # line, or of the tensor, that have moved.
+    moved = np.isfinite(spread) & (spread > 0)
+    lines = spread.sum(-1, keepdims=True, where=moved) / np.maximum(moved.sum(-1, keepdims=True), 1)
+    usual = np.maximum(lines, np.median(spread[moved]) if moved.any() else 0)
+    return np.where(np.isfinite(spread), (spread + usual) * _MARGIN, np.nan)
+
+
+class NodeBounds(Intervals):
+    """One node, on a device with this profile."""
+
+    def __init__(
+        self, node: Node, profile: NumericProfile, given: Sequence[Enclosure | None], rng: Random
+    ) -> None:
+        super().__init__({}, profile.matmul_fraction_bits, profile.repeats)
+        self.node, self.profile, self.given, self.rng = node, profile, given, rng
+        self.centres = [x and x.interval.exact for x in given]
+        self.uncertain = [x for x in given if x and not x.is_certain]
+
+    def _own_error(self, exact: HostArray, dtype: DType) -> HostArray:
+        profile, node = self.profile, self.node
+        arguments = (self._operands(), node.attributes, profile.matmul_fraction_bits)
+        allowed = node.op.bound.tolerance(dtype, exact, *arguments, profile.repeats)
+        return profile.widened(allowed, exact, dtype)
+
+    def _operands(self) -> list[HostArray | None]:
+        if self.node.op.kind != "custom":
+            return self.centres
+        pairs = zip(self.centres, self.node.inputs, strict=True)  # its bound reads their dtypes
+        return [dtypes.convert(x, r.layout.dtype) if r and x is not None else x for x, r in pairs]
+
+    def _pool_gradient(self) -> Interval:
+        """A pixel wins most windows when it alone is at its high end, and fewest at its low end."""
+        node, steps = self.node, cast("dict[str, Shape]", self.node.attributes)
+        x, grad = (each.interval for each in self.given if each)
+        spans = [
+            (n - 1) * gap + 1
+            for n, gap in zip(steps["kernel_size"], steps["dilation"], strict=True)
+        ]
+        if math.prod(spans) > 25 or np.any(x.wild) or np.any(grad.wild):
+            raise NoIntervalError("there are too many possibilities")
+
+        def gets(pixels: HostArray, part: HostArray) -> HostArray:
+            return node.op.compute([pixels, part], steps)[0]
+
+        low, high = np.zeros((2, *x.exact.shape))
+        for row, column in np.ndindex(*spans):
+            chosen = np.zeros(x.exact.shape, bool)
+            chosen[..., row :: spans[0], column :: spans[1]] = True
+            best, worst = np.where(chosen, x.high, x.low), np.where(chosen, x.low, x.high)
+            for end, limit, gain, loss in (
+                (low, grad.low, np.minimum, np.maximum),
+                (high, grad.high, np.maximum, np.minimum),
+            ):
+                end[chosen] = (gets(best, gain(limit, 0)) + gets(worst, loss(limit, 0)))[chosen]
+        carried = hull(gets(x.exact, grad.exact), [low, high])
+        dtype = node.outputs[0].dtype
+        return self._with_own_error(node.op, node.signature, self.centres, carried, dtype)
+
+    def _by_intervals(self) -> list[Interval]:
+        if self.node.op.name == "max_pool2d_grad":  # through its decomposition, all would be wild
+            return [self._pool_gradient()]
+        pairs = zip(self.given, self.node.inputs, strict=True)
+        held = [x and read and self.hold(read.layout.dtype, *x.interval) for x, read in pairs]
+        return [self.interval_of(x) for x in self._apply(self.node.op, self.node.signature, held)]
+
+    def _sample(self, number: int) -> list[HostArray]:
+        inputs = [x and (x.samples or (x.interval.exact,) * _SAMPLES)[number] for x in self.given]
+        return self._exact(self.node.op, self.node.signature, inputs)
+
+    def results(self) -> Iterator[Enclosure]:
+        node, rng, mixing = self.node, self.rng, is_mixing(self.node)
+        layouts = [*(x.layout for x in node.inputs if x), *node.outputs]
+        unknown = node.op.counted or any(x.dtype in dtypes.COMPLEX for x in layouts)
+        unknown |= mixing and any(x.interval.exact.dtype.kind != "f" for x in self.uncertain)
+        carried: list[Interval] = []
+        if self.uncertain and not (mixing or unknown):
+            try:
+                carried = self._by_intervals()
+            except NoIntervalError:
+                unknown = True
+        exacts = [x.exact for x in carried] or self._exact(node.op, node.signature, self.centres)
+        moved = rng and not unknown and any(x and x.samples for x in self.given)
+        others = [self._sample(number) for number in range(_SAMPLES)] if moved else []
+        for position, out in enumerate(node.outputs):
+            exact = dtypes.widen(dtypes.convert(exacts[position], _wide(out.dtype)))
+            samples = [each[position] for each in others] or [exact] * _SAMPLES
+            if unknown:
+                interval = Interval(exact, exact, exact).untamed(np.ones(exact.shape, bool))
+                yield Enclosure(interval, _at_the_ends(interval, rng))
+            else:
+                yield self._result(exact, carried[position] if carried else None, samples, out)
+
+    def _result(
+        self, exact: HostArray, carried: Interval | None, samples: list[HostArray], out: Layout
+    ) -> Enclosure:
+        node, rng, interval = self.node, self.rng, carried or Interval(exact, exact, exact)
+        if out.dtype not in dtypes.FLOATS:
+            if node.op.bound.requantizes:
+                slack, limits = self._own_error(exact, out.dtype), np.iinfo(out.dtype)
+                low, high = (
+                    np.clip(end, limits.min, limits.max).astype(out.dtype)
+                    for end in (interval.low - slack, interval.high + slack)
+                )
+                interval = Interval(exact, low, high)
+            if node.op.name == "cast" and (x := self.given[0]):
+                unfit = np.any([does_not_fit(end, out.dtype) for end in x.interval], 0)
+                interval = interval.untamed(unfit)
+            return Enclosure(interval, _at_the_ends(interval, rng))
+        widened = self.profile.is_widened
+        own = self._own_error(exact, out.dtype) if rng or widened or not carried else None
+        if own is not None and not carried:
+            reach = _by_samples(exact, samples) if self.uncertain else 0.0
+            rounded = dtypes.widen(dtypes.convert(exact, out.dtype))
+            interval = _stored(exact, reach + own, rounded, out.dtype)
+        elif own is not None and widened:
+            interval = hull(exact, [interval.low - own, interval.high + own])
+        if rng is None or own is None:
+            return Enclosure(interval)
+        if node.op.jumps:  # samples take both sides of each jump that is in reach
+            return Enclosure(interval, _at_the_ends(interval, rng))
+
+        # The first sample errs away from zero throughout, as a biased function would.
+        noises = [np.sign(exact), *rng.standard_normal((_SAMPLES - 1, *exact.shape), np.float32)]
+        rounding = ulp(exact, out.dtype) / 2 if node.op.bound.arithmetic else 0.0
+        # A bound on a sum of many errors holds for every element, so it is several deviations.
+        own = np.where(np.isfinite(exact), own / (4 if is_mixing(node) else 1) + rounding, 0)
+        pairs = zip(samples, noises, strict=True)
+        # This also makes them NaN where the interval is wild.
+        strays = [np.clip(w + noise * own, interval.low, interval.high) for w, noise in pairs]
+        for number, end in ((1, interval.low), (2, interval.high)):  # it may overflow when stored
+            strays[number] = np.where(np.isinf(end), end, strays[number])
+        steps = 1 + max((x.steps for x in self.uncertain), default=0) if carried else 0
+        if steps >= _STEPS:
+            reach, steps = _by_samples(exact, strays) + own, 0
+            low, high = np.fmax(interval.low, exact - reach), np.fmin(interval.high, exact + reach)
+            sane = np.isfinite(interval.low) & np.isfinite(interval.high)
+            interval = Interval(
+                exact, np.where(sane, low, interval.low), np.where(sane, high, interval.high)
+            )
+        return Enclosure(interval, tuple(strays), steps)
+
+
+def _wide(dtype: DType) -> DType:
+    """Complex values are never followed, so their real part will do."""
+    return dtypes.float64 if dtype in dtypes.INEXACT else dtype
+
+
+def _stored(exact: HostArray, reach: Any, rounded: HostArray, dtype: DType) -> Interval:
+    """Around `exact`, with what storing in `dtype` may make of it: infinity, or a flushed zero."""
+    unknown = ~np.isfinite(reach)
+    reach = np.where(np.isfinite(exact) & ~unknown, reach, 0)
+    low, high = np.minimum(exact - reach, rounded), np.maximum(exact + reach, rounded)
+    info = dtypes.finfo(dtype)
+    low = np.where(
+        low < -float(info.max), -np.inf, np.where(low > 0, low * (low >= float(info.tiny)), low)
+    )
+    high = np.where(
+        high > float(info.max), np.inf, np.where(high < 0, high * (high <= -float(info.tiny)), high)
+    )
+    return Interval(exact, low, high).untamed(unknown)
+
+
+def _at_the_ends(x: Interval, rng: Random) -> tuple[HostArray, ...]:
+    """Samples in pairs, of which one has an element's low end and the other its high end."""
+    if rng is None or x.low is x.high or not np.any(x.uncertain):
+        return ()
+    sides = rng.random((_SAMPLES // 2, *x.exact.shape)) < 0.5
+    return tuple(np.where(side ^ flip, x.low, x.high) for side in sides for flip in (False, True))
+
+
+def of_input(values: HostArray, profile: NumericProfile) -> Enclosure:
+    exact = dtypes.convert(values, _wide(values.dtype))
+    if profile.flushes_subnormals and values.dtype in dtypes.FLOATS:
+        flushed = np.where(np.abs(exact) < float(dtypes.finfo(values.dtype).tiny), 0.0, exact)
+        return Enclosure(hull(exact, [flushed]))
+    return Enclosure(Interval(exact, exact, exact))

@@ -1,0 +1,186 @@
+"""Kernel-level calls as a plugin sees them: one for a kernel, several for a compiled graph."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from device_sdk import layout as views
+from device_sdk._native import Layout
+from device_sdk.compiler.steps import Step
+from device_sdk.dtypes import HostArray
+from device_sdk.ops.definition import AttributeValue, OpDef, Signature
+from device_sdk.ops.values import Value
+
+#: An offset that is aligned to more is taken as aligned to this.
+MAX_ALIGNMENT = 1 << 16
+
+
+class Input(NamedTuple):
+    layout: Layout
+    alignment: int = 0  # the largest power of two that divides its offset; 0 at offset 0
+    constant: bool = False
+    scalar: bool = False
+
+
+class Read(NamedTuple):
+    """A node's operand. An input is read as it is; a node's output perhaps through a view."""
+
+    value: int
+    layout: Layout
+    offset: int = 0  # in bytes, from the value's first element
+
+
+class Node(NamedTuple):
+    op: OpDef
+    attributes: Mapping[str, AttributeValue]  # as the op's rule has normalised them
+    inputs: tuple[Read | None, ...]
+    outputs: tuple[Layout, ...]
+    origin: str = ""  # where in a model or a program the call comes from
+
+    @property
+    def signature(self) -> Signature:
+        return Signature([x and x.layout for x in self.inputs], self.outputs, self.attributes)
+
+    def __str__(self) -> str:
+        return self.op.describe([x and x.layout for x in self.inputs])
+
+
+class Output(NamedTuple):
+    value: int
+    alignment: int = 0
+    alias: int | None = None  # the input that is the very same elements
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Values are numbered as in the ABI: the inputs, then each node's outputs in turn."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    compiled: bool = True  # False for one call of a kernel
+
+    @classmethod
+    def of_call(cls, op: OpDef, signature: Signature, *, compiled: bool) -> Self:
+        """One call on dense operands, of which each that is present is an input."""
+        inputs: list[Input] = []
+        reads: list[Read | None] = []
+        for x in signature.inputs:
+            reads.append(x and Read(len(inputs), Layout(x.dtype, x.shape)))
+            inputs += [Input(Layout(x.dtype, x.shape))] if x else []
+        node = Node(op, signature.attributes, tuple(reads), tuple(signature.outputs))
+        outputs = tuple(Output(len(inputs) + i) for i in range(len(node.outputs)))
+        return cls(tuple(inputs), (node,), outputs, compiled)
+
+    @staticmethod
+    def positions_in(step: Step) -> list[int]:
+        """Which of a step's inputs are the subgraph's: a kernel's may be absent, or repeat."""
+        places = [x and x.place() for x in step.inputs]
+        firsts = {place: i for i, place in reversed(list(enumerate(places))) if place}
+        return sorted(firsts.values())
+
+    @classmethod
+    def of_step(cls, step: Step, is_same: Callable[[int, int], bool] | None = None) -> Self:
+        """A kernel's launch, or a partition.
+
+        `is_same(output, input)` tells, by their positions, operands that are the same elements.
+        """
+
+        def alignment(x: Value) -> int:
+            return 0 if x.is_scalar else min(x.alignment, MAX_ALIGNMENT)
+
+        positions = cls.positions_in(step)
+        given = [x for position in positions if (x := step.inputs[position])]
+        numbers = {x.place(): number for number, x in enumerate(given)}
+        made: dict[int, tuple[int, int]] = {}  # by slot, a value and its offset there
+
+        def read(x: Value) -> Read:
+            value, start = made[x.slot] if x.slot in made else (numbers[x.place()], x.offset)
+            return Read(value, x.layout, x.offset - start)
+
+        nodes, count = [], len(given)
+        for each in step.nodes or (step,):
+            assert each.op is not None
+            reads = tuple(x and read(x) for x in each.inputs)
+            layouts = tuple(x.layout for x in each.outputs)
+            nodes.append(Node(each.op, each.attributes, reads, layouts, each.origin))
+            made |= {x.slot: (count + i, x.offset) for i, x in enumerate(each.outputs)}
+            count += len(layouts)
+        outputs = []
+        for i, x in enumerate(step.outputs):
+            twins = (n for n, position in enumerate(positions) if is_same and is_same(i, position))
+            alias = numbers.get(x.place(), next(twins, None))
+            outputs.append(Output(made[x.slot][0], alignment(x), alias))
+        inputs = tuple(Input(x.layout, alignment(x), x.constant, x.is_scalar) for x in given)
+        return cls(inputs, tuple(nodes), tuple(outputs), compiled=bool(step.nodes))
+
+    @functools.cached_property
+    def layouts(self) -> list[Layout]:
+        """How each value is stored."""
+        return [x.layout for x in self.inputs] + [x for node in self.nodes for x in node.outputs]
+
+    @functools.cached_property
+    def results(self) -> list[range]:
+        """The values that each node defines."""
+        ranges, first = [], len(self.inputs)
+        for node in self.nodes:
+            ranges.append(range(first, first + len(node.outputs)))
+            first += len(node.outputs)
+        return ranges
+
+    def is_view(self, read: Read) -> bool:
+        return bool(read.offset) or read.layout != self.layouts[read.value]
+
+    def viewed(self, values: HostArray, read: Read) -> HostArray:
+        """What `read` shows of its value's elements, which may be held in a wider dtype."""
+        if not self.is_view(read):
+            return values
+        stored = self.layouts[read.value]
+        size = stored.dtype.itemsize
+        memory = np.zeros((stored.high - stored.low) // size, values.dtype)
+
+        def view(layout: Layout, offset: int) -> HostArray:
+            held = Layout(values.dtype, layout.shape, layout.strides)
+            return views.host_view(memory, held, (offset - stored.low) // size * values.itemsize)
+
+        view(stored, 0)[...] = values
+        return view(read.layout, read.offset)
+
+    def text(self) -> str:
+        """A line for each input, node and output."""
+
+        def stored(layout: Layout, *remarks: str) -> str:
+            strides = "" if layout.contiguous else f"strides {layout.strides}"
+            return ", ".join(filter(None, (views.describe(layout), strides, *remarks)))
+
+        def aligned(alignment: int) -> str:
+            return f"at an offset aligned to {alignment}" if alignment else ""
+
+        def operand(x: Read | None) -> str:
+            if x is None or not self.is_view(x):
+                return f"%{x.value}" if x else "None"
+            return f"(%{x.value} as {stored(x.layout, f'offset {x.offset}' * bool(x.offset))})"
+
+        lines = [
+            f"%{value} = input "
+            + stored(x.layout, aligned(x.alignment), "constant" * x.constant, "scalar" * x.scalar)
+            for value, x in enumerate(self.inputs)
+        ]
+        for node, results in zip(self.nodes, self.results, strict=True):
+            arguments = [
+                *map(operand, node.inputs),
+                *(f"{k}={v}" for k, v in node.attributes.items()),
+            ]
+            lines.append(
+                f"{', '.join(f'%{value}' for value in results)} = "
+                f"{node.op.name}({', '.join(arguments)}): {'; '.join(map(stored, node.outputs))}"
+                + f"  # {node.origin}"
+                * bool(node.origin)
+            )
+        for x in self.outputs:
+            where = aligned(x.alignment) if x.alias is None else f"in place of %{x.alias}"
+            lines.append(f"output %{x.value} {where}".rstrip())
+        return "\n".join(lines)
