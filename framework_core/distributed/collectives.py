@@ -203,4 +203,4 @@ def barrier(*, group: Group | None = None) -> None:
         group._staging.settle()
     job.current().device.synchronize()
     if group._staging is not None:
-        group._staging.barrier(group._history)
+        group._staging.run([], group._history)

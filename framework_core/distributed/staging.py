@@ -45,6 +45,7 @@ class Staging:
             raise DeviceError(f"the group is out of use: {self.failure}")
 
     def run(self, group: Sequence[Collective], history: int) -> None:
+        """With no collectives, it is a barrier."""
         self.settle()
         self._run(group, history)
 
@@ -63,10 +64,6 @@ class Staging:
 
         self._latest = self._helper.submit(work)
         return self._latest
-
-    def barrier(self, history: int) -> None:
-        self.settle()
-        self._run([], history)
 
     def _run(self, group: Sequence[Collective], history: int) -> None:
         names = {each.kind.name.lower() for each in group} or {"barrier"}

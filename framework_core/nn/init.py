@@ -32,9 +32,8 @@ def _deviation(weight: Tensor, activation: str, slope: float, mode: str) -> floa
     if weight.dtype not in dtypes.FLOATS:
         raise DTypeError(f"a weight must hold floats, not {weight.dtype}")
     if weight.ndim < 2:
-        raise InvalidArgumentError(
-            f"{views.describe(weight._layout)} is not [outputs, inputs, ...]"
-        )
+        described = views.describe(weight._layout)
+        raise InvalidArgumentError(f"{described} is not [outputs, inputs, ...]")
     side = weight.shape[one_of(mode, ("fan_in", "fan_out"), "mode") == "fan_in"]
     return gain(activation, slope=slope) / math.sqrt(max(side * math.prod(weight.shape[2:]), 1))
 

@@ -1,6 +1,5 @@
 """A loaded model: what it takes, and what it gives."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,15 +7,7 @@ import numpy as np
 import onnx
 
 import framework_core as fc
-from device_sdk.host import (
-    Device,
-    DType,
-    DTypeError,
-    InvalidArgumentError,
-    files,
-    get_device,
-    transfer,
-)
+from device_sdk.host import Device, DType, DTypeError, InvalidArgumentError, get_device, transfer
 from device_sdk.host.arguments import suggestion
 from device_sdk.host.backends import Backend
 from device_sdk.host.dtypes import INEXACT
@@ -113,19 +104,11 @@ class Model:
 
 
 def load(
-    model: str | os.PathLike[str] | onnx.ModelProto,
-    /,
-    device: str | Device | None = None,
-    *,
-    optimize: bool = True,
+    model: reader.ModelLike, /, device: str | Device | None = None, *, optimize: bool = True
 ) -> Model:
     """Checks a model, and uploads its weights. All unsupported operators are named in one error.
 
     Without `optimize`, nodes run one by one as eager ops, and nothing is compiled or fused.
     """
-    if isinstance(model, onnx.ModelProto):
-        return Model(model, reader.Source(), get_device(device), optimize)
-    if not isinstance(model, str | os.PathLike):
-        raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
-    with reader.open_model(files.expanded(model)) as (proto, source):
+    with reader.open_model(model) as (proto, source):
         return Model(proto, source, get_device(device), optimize)

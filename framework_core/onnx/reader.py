@@ -16,14 +16,18 @@ from google.protobuf.message import DecodeError, Message
 
 from device_sdk.host import (
     DType,
+    DTypeError,
     HostArray,
     InvalidArgumentError,
     Layout,
     Shape,
     UnsupportedError,
     dtypes,
+    files,
 )
 from framework_core.onnx.lazy_loading import LazyReader
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
 _LIMIT = 2**31  # bytes of a protobuf message
 _PIECE = 2**20  # bytes that are read at a time
@@ -216,8 +220,14 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_model(file: Path, *, lazy: bool = True) -> Iterator[tuple[onnx.ModelProto, Source]]:
-    """Only the source can read external tensors and, with `lazy`, large ones."""
+def open_model(model: ModelLike, *, lazy: bool = True) -> Iterator[tuple[onnx.ModelProto, Source]]:
+    """Only the source can read a file's external tensors and, with `lazy`, its large ones."""
+    if isinstance(model, onnx.ModelProto):
+        yield model, Source()
+        return
+    if not isinstance(model, str | os.PathLike):
+        raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
+    file = files.expanded(model)
     with _unchanged(file) as (stream, size):
         if size >= _LIMIT:
             raise InvalidArgumentError(f"{file} is over 2 GiB: keep its weights as external data")

@@ -1,5 +1,6 @@
 """An ONNX graph as lists and dicts that are easy to edit, and the way back to a model."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -44,8 +45,7 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
 
 def rewired(node: NodeProto, inputs: Sequence[str]) -> NodeProto:
     """A copy that reads other tensors."""
-    result = NodeProto()
-    result.CopyFrom(node)
+    result = copy.deepcopy(node)
     result.input[:] = inputs
     return result
 
@@ -126,8 +126,7 @@ class Network:
 
     def export(self, nodes: Nodes) -> ModelProto:
         """The model with these nodes, and all that it said of itself."""
-        proto = ModelProto()
-        proto.CopyFrom(self._shell)
+        proto: ModelProto = copy.deepcopy(self._shell)
         graph = proto.graph
         for field in ("node", "input", "value_info"):
             graph.ClearField(field)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
 
 from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, files, get_device
 from framework_core.io.safetensors import PathLike
@@ -60,7 +59,7 @@ def _check_layers(network: Network, plan: Plan, left: list[str]) -> None:
 
 
 def quantize_onnx(
-    model: PathLike | ModelProto,
+    model: reader.ModelLike,
     /,
     calibration: CalibrationData,
     output: PathLike,

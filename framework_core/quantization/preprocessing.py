@@ -1,7 +1,7 @@
 """Brings a float model into the form that is quantised: self-contained, flat, and recent enough."""
 
+import copy
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -11,14 +11,7 @@ import onnx.version_converter
 from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
-from device_sdk.host import (
-    Device,
-    DTypeError,
-    HostArray,
-    InvalidArgumentError,
-    UnsupportedError,
-    files,
-)
+from device_sdk.host import Device, HostArray, InvalidArgumentError, UnsupportedError
 from framework_core.onnx import library, load, reader
 from framework_core.quantization.network import Network, attribute, kind, subgraphs
 
@@ -49,17 +42,10 @@ def _check_text(message: Message) -> None:
                     _check_text(each)
 
 
-def read(model: str | os.PathLike[str] | ModelProto) -> ModelProto:
+def read(model: reader.ModelLike) -> ModelProto:
     """A copy with all its weights inside."""
-    source = reader.Source()
-    if isinstance(model, ModelProto):
-        proto = ModelProto()
-        proto.CopyFrom(model)
-    elif isinstance(model, str | os.PathLike):
-        with reader.open_model(files.expanded(model), lazy=False) as contents:
-            proto, source = contents
-    else:
-        raise DTypeError(f"a model is a path or a ModelProto, not {type(model).__name__}")
+    with reader.open_model(model, lazy=False) as (given, source):
+        proto = copy.deepcopy(given) if given is model else given
     _check_text(proto)
     external = list(_external(proto))
     sizes = (math.prod(x.dims) * reader.dtype_of(x.data_type, x.name).itemsize for x in external)
