@@ -29,6 +29,9 @@ def sanitized_python(tmp_path, sanitizer):
     for built in environment.site.rglob("*.so"):
         assert runtime in run("ldd", built).stdout
 
+    # glibc frees the thread-local storage of a detached thread that has ended. It orders that after
+    # the thread's destructors, such as PyTorch's, by a lock that TSan cannot see.
+    (suppressions := tmp_path / "suppressions").write_text("race:_dl_deallocate_tls\n")
     # Reports go to files, so that none is lost in a worker process. CPython frees little at exit;
     # leaks are found by counting, in the conformance suite and in the tests of the runtime.
     common = f"log_path={tmp_path / 'report'}:allocator_may_return_null=1"
@@ -36,7 +39,7 @@ def sanitized_python(tmp_path, sanitizer):
         "LD_PRELOAD": f"{library(runtime)} {library('libstdc++.so')}",
         "ASAN_OPTIONS": f"{common}:detect_leaks=0:quarantine_size_mb=32",
         "UBSAN_OPTIONS": f"{common}:print_stacktrace=1",
-        "TSAN_OPTIONS": common,
+        "TSAN_OPTIONS": f"{common}:suppressions={suppressions}",
         "OPENBLAS_NUM_THREADS": "1",
         "CFLAGS": flags,
     }
