@@ -73,7 +73,7 @@ def test_the_c_code_is_clean(tmp_path, sanitizer):
     tests += [framework / "graph" / "test_static.py", framework / "bridges" / "test_shared.py"]
     # GCC 12's sanitizers do not hold their allocator's lock across a fork, as glibc does. A child
     # that is forked while another thread allocates hangs in it.
-    tests += ["-k", "not a_forked_child and not opencl"]
+    tests += ["-k", "not a_forked_child and not (opencl and (test_failures or test_stress))"]
     outcomes = [
         run(*python, "pytest", "-x", "-p", "no:cacheprovider", *tests, status=None, cwd=tmp_path)
     ]
