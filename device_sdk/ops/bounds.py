@@ -50,7 +50,7 @@ class Bound:
     """`ulps` units in the last place of the result, plus what `conditioning` allows.
 
     With neither, the result is the correctly rounded one. An integer result has no `ulps`, and
-    is exact unless the op `requantises`: then `conditioning` gives whole steps.
+    is exact unless the op `requantizes`: then `conditioning` gives whole steps.
     `conditioning(precision, result, *inputs, **attributes)` gives an absolute error for each
     element, and `formula` says the same for the reference page.
     """

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,18 +42,35 @@ def _real_part(dtype: DType) -> DType:
     return np.dtype(dtypes.finfo(dtype).dtype) if dtype in dtypes.COMPLEX else dtype
 
 
+def _complex_error(p: Precision, result: HostArray, *inputs: HostArray) -> Any:
+    """Complex functions are built from several real ones, whose errors the arguments amplify."""
+    if inputs[0].dtype.kind != "c":
+        return 0.0
+    reach = 1 + sum(np.abs(x) for x in inputs)
+    return 8 * p.compute * (1 + np.abs(result)) ** 2 * reach
+
+
+class Elementwise(OpDef):
+    def made_of(self, parts: Callable[..., Any]) -> OpDef:
+        """The composite with this decomposition. If that rounds, half types run in float32."""
+        parts = rules.in_float32(parts) if self.bound.ulps else parts
+        return replace(self, kind="composite", decomposition=parts)
+
+
 def _entry(
     operands: str,
     name: str,
     allowed: tuple[DType, ...],
     reference: Callable[..., Any],
     doc: str,
-    bound: Bound = EXACT,
-    decomposition: Callable[..., Any] | None = None,
+    bound: Bound | float = EXACT,
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **traits: Any,
-) -> OpDef:
+) -> Elementwise:
+    """A number as the bound counts ULPs, and allows complex operands some more."""
     count = len(operands.split())
+    if not isinstance(bound, Bound):
+        bound = Bound(bound, _complex_error if dtypes.COMPLEX[0] in allowed else None)
 
     def rule(*given: Operand) -> Signature:
         dtype = rules.common_dtype(given, allowed)
@@ -69,7 +87,7 @@ def _entry(
             arrays[1] = np.where(draw.rng.random(shape) < 0.1, *arrays)
         return Sample(arrays)
 
-    return OpDef(
+    return Elementwise(
         name=name,
         doc=doc,
         inputs=named(operands, in_place=operands, scalar=operands if count > 1 else ""),
@@ -78,9 +96,8 @@ def _entry(
         reference=reference,
         sample=sample,
         bound=bound,
-        decomposition=decomposition,
         elementwise=True,
-        **{"kind": "composite" if decomposition else "primitive", **traits},
+        **{"kind": "primitive", **traits},
     )
 
 
@@ -88,6 +105,7 @@ unary, binary = partial(_entry, "x"), partial(_entry, "a b")
 sensitive = partial(unary, precision="float32")  # to the range or precision of a half type
 predicate = partial(unary, result=lambda _: dtypes.bool_, zero_gradient=True)
 _comparison = partial(binary, **predicate.keywords)
+_equality = partial(_comparison, commutative=True)
 _step = partial(unary, zero_gradient=True, jumps=True)
 _bitwise = partial(binary, zero_gradient=True)
 _extreme = partial(binary, bound=EXACT_BUT_FOR_ZEROS, commutative=True)
@@ -119,16 +137,12 @@ def _expm1(x: HostArray) -> Any:
     return np.where(np.isfinite(x) & (x.real < 700), np.expm1(x), np.exp(x) - 1)
 
 
-def _complex_error(p: Precision, result: HostArray, *inputs: HostArray) -> Any:
-    """Complex functions are built from several real ones, whose errors the arguments amplify."""
-    if inputs[0].dtype.kind != "c":
-        return 0.0
-    reach = 1 + sum(np.abs(x) for x in inputs)
-    return 8 * p.compute * (1 + np.abs(result)) ** 2 * reach
+def _clip(x: HostArray, low: HostArray, high: HostArray) -> Any:
+    return np.minimum(np.maximum(x, low), high)
 
 
-def ulps(count: float) -> Bound:
-    return Bound(count, _complex_error)
+def relu(x: HostArray) -> Any:
+    return np.maximum(x, 0)
 
 
 def sigmoid(x: HostArray) -> Any:
@@ -143,17 +157,6 @@ def gelu_tanh(x: HostArray) -> Any:
     return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
-@rules.in_float32
-def _sigmoid_parts(o: Any, x: Any) -> Any:
-    return o.divide(1.0, o.add(o.exp(o.negative(x)), 1.0))
-
-
-@rules.in_float32
-def _gelu_parts(o: Any, x: Any) -> Any:
-    return o.multiply(o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, math.sqrt(0.5))), 1.0))
-
-
-@rules.in_float32
 def _gelu_tanh_parts(o: Any, x: Any) -> Any:
     polynomial = o.add(o.multiply(o.multiply(x, x), 0.044715), 1.0)
     inner = o.multiply(o.multiply(x, math.sqrt(2 / math.pi)), polynomial)
@@ -170,14 +173,6 @@ def _invert_parts(o: Any, x: Any) -> Any:
     return o.bitwise_xor(x, True if kind == "b" else -1 if kind == "i" else np.iinfo(x.dtype).max)
 
 
-def _ceil_parts(o: Any, x: Any) -> Any:
-    return o.negative(o.floor(o.negative(x)))
-
-
-def _trunc_parts(o: Any, x: Any) -> Any:
-    return o.where(o.less(x, 0), o.ceil(x), o.floor(x))
-
-
 def _where_rule(condition: Operand, a: Operand, b: Operand) -> Signature:
     if not isinstance(condition, Layout) or condition.dtype != dtypes.bool_:
         raise DTypeError("the condition must be a bool tensor")
@@ -192,74 +187,59 @@ def _where_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(shape, d) for d in (dtypes.bool_, dtype, dtype)])
 
 
-_rsqrt_parts = rules.in_float32(lambda o, x: o.divide(1.0, o.sqrt(x)))
-_ROUNDED = Bound(0, _complex_error)
 _GELU = conditioned(4, lambda p, y, x: 12 * p.compute * np.abs(x), "12 eps |x|")
 _SIGMOID = conditioned(8, lambda p, y, x: underflow(p), "the smallest normal")
 _WRAPS = " Integers wrap."
 _NAN = " NaN propagates. Of two zeros, either may be chosen."
 _GELU_NAN = " NaN at minus infinity."
 _SHIFT = " A count that is negative, or the width or more, gives 0"
+_RIGHT_SHIFT = f"a >> b, keeping the sign.{_SHIFT}, or -1 for a negative a."
+_FLOOR_DIVIDE = (
+    "Python's a // b. An integer divided by 0 is 0, and the lowest divided by -1 wraps. For "
+    "floats it is a / b where b is 0 or an operand is infinite, else (a - remainder(a, b)) / b "
+    "rounded to a whole number, with the sign of a / b."
+)
+_REMAINDER = (
+    "Python's a % b, with the sign of b. Where b is 0 it is 0 for integers, NaN for floats."
+)
+_POW = (
+    "a to the b, with the special cases of C's pow. Integers wrap; with a negative exponent "
+    "they give 0, unless a is 1 or -1."
+)
+_CLIP = "minimum(maximum(x, low), high). NaN in any operand propagates."
+_GELU_TANH = "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))." + _GELU_NAN
+_ATAN2 = "The angle of the point (x, y)."
 
 # The ULP bounds are those that OpenCL's full profile demands of its built-in functions.
 OPS = (
     unary("negative", NUMBERS, np.negative, "-x." + _WRAPS, linear=(0,)),
-    unary("abs", NUMBERS, np.abs, "|x|." + _WRAPS, _ROUNDED, result=_real_part),
-    sensitive("exp", INEXACT, np.exp, "e to the x.", ulps(3)),
-    sensitive("expm1", INEXACT, _expm1, "exp(x) - 1, accurate near 0.", ulps(3)),
-    sensitive("log", INEXACT, np.log, "The natural logarithm. NaN below 0.", ulps(3)),
-    sensitive("log1p", INEXACT, np.log1p, "log(1 + x), accurate near 0.", ulps(2)),
-    unary("sqrt", INEXACT, np.sqrt, "The square root. NaN below 0.", ulps(3)),
-    unary("sin", INEXACT, np.sin, "The sine, over the whole range.", ulps(4)),
-    unary("cos", INEXACT, np.cos, "The cosine, over the whole range.", ulps(4)),
-    unary("tanh", INEXACT, np.tanh, "The hyperbolic tangent.", ulps(5)),
-    unary("erf", FLOATS, _erf, "The error function.", Bound(16)),
+    unary("abs", NUMBERS, np.abs, "|x|." + _WRAPS, 0, result=_real_part),
+    sensitive("exp", INEXACT, np.exp, "e to the x.", 3),
+    sensitive("expm1", INEXACT, _expm1, "exp(x) - 1, accurate near 0.", 3),
+    sensitive("log", INEXACT, np.log, "The natural logarithm. NaN below 0.", 3),
+    sensitive("log1p", INEXACT, np.log1p, "log(1 + x), accurate near 0.", 2),
+    unary("sqrt", INEXACT, np.sqrt, "The square root. NaN below 0.", 3),
+    unary("sin", INEXACT, np.sin, "The sine, over the whole range.", 4),
+    unary("cos", INEXACT, np.cos, "The cosine, over the whole range.", 4),
+    unary("tanh", INEXACT, np.tanh, "The hyperbolic tangent.", 5),
+    unary("erf", FLOATS, _erf, "The error function.", 16),
     _step("floor", FLOATS, np.floor, "Rounds towards minus infinity."),
     _step("round", FLOATS, np.rint, "Rounds to the nearest whole number, ties to even."),
     binary("add", NUMBERS, np.add, "a + b." + _WRAPS, commutative=True, linear=(0, 1)),
     binary("subtract", NUMBERS, np.subtract, "a - b." + _WRAPS, linear=(0, 1)),
-    binary("multiply", NUMBERS, np.multiply, "a * b." + _WRAPS, _ROUNDED, commutative=True),
-    binary("divide", INEXACT, np.divide, "a / b.", ulps(2.5)),
-    binary(
-        "floor_divide",
-        REAL_NUMBERS,
-        _floor_divide,
-        "Python's a // b. An integer divided by 0 is 0, and the lowest divided by -1 wraps. For "
-        "floats it is a / b where b is 0 or an operand is infinite, else (a - remainder(a, b)) / b "
-        "rounded to a whole number, with the sign of a / b.",
-        Bound(4),
-        **_step.keywords,
-    ),
-    binary(
-        "remainder",
-        REAL_NUMBERS,
-        np.remainder,
-        "Python's a % b, with the sign of b. Where b is 0 it is 0 for integers, NaN for floats.",
-        Bound(1),
-        jumps=True,
-    ),
-    binary(
-        "pow",
-        NUMBERS,
-        _power,
-        "a to the b, with the special cases of C's pow. Integers wrap; with a negative exponent "
-        "they give 0, unless a is 1 or -1.",
-        ulps(16),
-        precision="float32",
-    ),
+    binary("multiply", NUMBERS, np.multiply, "a * b." + _WRAPS, 0, commutative=True),
+    binary("divide", INEXACT, np.divide, "a / b.", 2.5),
+    binary("floor_divide", REAL_NUMBERS, _floor_divide, _FLOOR_DIVIDE, 4, **_step.keywords),
+    binary("remainder", REAL_NUMBERS, np.remainder, _REMAINDER, 1, jumps=True),
+    binary("pow", NUMBERS, _power, _POW, 16, precision="float32"),
     _extreme("maximum", REAL, np.maximum, "The larger." + _NAN),
     _extreme("minimum", REAL, np.minimum, "The smaller." + _NAN),
     _bitwise("bitwise_and", BITS, np.bitwise_and, "a & b.", commutative=True),
     _bitwise("bitwise_or", BITS, np.bitwise_or, "a | b.", commutative=True),
     _bitwise("bitwise_xor", BITS, np.bitwise_xor, "a ^ b.", commutative=True),
     _bitwise("bitwise_left_shift", INTEGERS, np.left_shift, f"a << b.{_SHIFT}."),
-    _bitwise(
-        "bitwise_right_shift",
-        INTEGERS,
-        np.right_shift,
-        f"a >> b, keeping the sign.{_SHIFT}, or -1 for a negative a.",
-    ),
-    _comparison("equal", ALL, np.equal, "a == b, as bool. False for NaN.", commutative=True),
+    _bitwise("bitwise_right_shift", INTEGERS, np.right_shift, _RIGHT_SHIFT),
+    _equality("equal", ALL, np.equal, "a == b, as bool. False for NaN."),
     _comparison("less", REAL, np.less, "a < b, as bool. False for NaN."),
     _comparison("less_equal", REAL, np.less_equal, "a <= b, as bool. False for NaN."),
     OpDef(
@@ -274,95 +254,48 @@ OPS = (
         bound=MOVED,
         elementwise=True,
     ),
-    _comparison(
-        "not_equal",
-        ALL,
-        np.not_equal,
-        "a != b, as bool. True for NaN.",
-        decomposition=lambda o, a, b: o.bitwise_xor(o.equal(a, b), True),
-        commutative=True,
+    _equality("not_equal", ALL, np.not_equal, "a != b, as bool. True for NaN.").made_of(
+        lambda o, a, b: o.bitwise_xor(o.equal(a, b), True)
     ),
-    _comparison(
-        "greater",
-        REAL,
-        np.greater,
-        "a > b, as bool. False for NaN.",
-        EXACT,
-        lambda o, a, b: o.less(b, a),
+    _comparison("greater", REAL, np.greater, "a > b, as bool. False for NaN.").made_of(
+        lambda o, a, b: o.less(b, a)
     ),
-    _comparison(
-        "greater_equal",
-        REAL,
-        np.greater_equal,
-        "a >= b, as bool. False for NaN.",
-        decomposition=lambda o, a, b: o.less_equal(b, a),
+    _comparison("greater_equal", REAL, np.greater_equal, "a >= b, as bool. False for NaN.").made_of(
+        lambda o, a, b: o.less_equal(b, a)
     ),
-    predicate(
-        "isnan",
-        INEXACT,
-        np.isnan,
-        "Whether x is NaN, as bool.",
-        EXACT,
-        lambda o, x: o.not_equal(x, x),
+    predicate("isnan", INEXACT, np.isnan, "Whether x is NaN, as bool.").made_of(
+        lambda o, x: o.not_equal(x, x)
     ),
-    unary(
-        "bitwise_invert",
-        BITS,
-        np.invert,
-        "~x; for a bool, not x.",
-        EXACT,
-        _invert_parts,
-        zero_gradient=True,
+    unary("bitwise_invert", BITS, np.invert, "~x; for a bool, not x.", zero_gradient=True).made_of(
+        _invert_parts
     ),
-    _step("ceil", FLOATS, np.ceil, "Rounds towards infinity.", EXACT, _ceil_parts),
-    _step("trunc", FLOATS, np.trunc, "Rounds towards zero.", EXACT, _trunc_parts),
+    _step("ceil", FLOATS, np.ceil, "Rounds towards infinity.").made_of(
+        lambda o, x: o.negative(o.floor(o.negative(x)))
+    ),
+    _step("trunc", FLOATS, np.trunc, "Rounds towards zero.").made_of(
+        lambda o, x: o.where(o.less(x, 0), o.ceil(x), o.floor(x))
+    ),
     _step(
-        "sign",
-        REAL_NUMBERS,
-        np.sign,
-        "-1, 0 or 1. NaN propagates.",
-        EXACT_BUT_FOR_ZEROS,
-        _sign_parts,
-    ),
-    _entry(
-        "x low high",
-        "clip",
-        REAL_NUMBERS,
-        lambda x, lo, hi: np.minimum(np.maximum(x, lo), hi),
-        "minimum(maximum(x, low), high). NaN in any operand propagates.",
-        EXACT_BUT_FOR_ZEROS,
-        lambda o, x, low, high: o.minimum(o.maximum(x, low), high),
+        "sign", REAL_NUMBERS, np.sign, "-1, 0 or 1. NaN propagates.", EXACT_BUT_FOR_ZEROS
+    ).made_of(_sign_parts),
+    _entry("x low high", "clip", REAL_NUMBERS, _clip, _CLIP, EXACT_BUT_FOR_ZEROS).made_of(
+        lambda o, x, low, high: o.minimum(o.maximum(x, low), high)
     ),
     unary(
-        "relu",
-        REAL_NUMBERS,
-        lambda x: np.maximum(x, 0),
-        "maximum(x, 0). NaN propagates.",
-        EXACT_BUT_FOR_ZEROS,
-        lambda o, x: o.maximum(x, 0),
+        "relu", REAL_NUMBERS, relu, "maximum(x, 0). NaN propagates.", EXACT_BUT_FOR_ZEROS
+    ).made_of(lambda o, x: o.maximum(x, 0)),
+    sensitive("rsqrt", FLOATS, lambda x: 1 / np.sqrt(x), "1 / sqrt(x).", 9).made_of(
+        lambda o, x: o.divide(1.0, o.sqrt(x))
     ),
-    sensitive("rsqrt", FLOATS, lambda x: 1 / np.sqrt(x), "1 / sqrt(x).", Bound(9), _rsqrt_parts),
-    unary("sigmoid", FLOATS, sigmoid, "1 / (1 + exp(-x)).", _SIGMOID, _sigmoid_parts),
-    unary("gelu", FLOATS, gelu, "x / 2 * (1 + erf(x / sqrt(2)))." + _GELU_NAN, _GELU, _gelu_parts),
-    unary(
-        "gelu_tanh",
-        FLOATS,
-        gelu_tanh,
-        "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))." + _GELU_NAN,
-        _GELU,
-        _gelu_tanh_parts,
+    unary("sigmoid", FLOATS, sigmoid, "1 / (1 + exp(-x)).", _SIGMOID).made_of(
+        lambda o, x: o.divide(1.0, o.add(o.exp(o.negative(x)), 1.0))
     ),
-    unary("asin", INEXACT, np.arcsin, "The inverse sine.", ulps(4), kind="host"),
-    unary("acos", INEXACT, np.arccos, "The inverse cosine.", ulps(4), kind="host"),
-    unary("atan", INEXACT, np.arctan, "The inverse tangent.", ulps(5), kind="host"),
-    _entry(
-        "y x",
-        "atan2",
-        FLOATS,
-        np.arctan2,
-        "The angle of the point (x, y).",
-        Bound(6),
-        kind="host",
-        jumps=True,
+    unary("gelu", FLOATS, gelu, "x / 2 * (1 + erf(x / sqrt(2)))." + _GELU_NAN, _GELU).made_of(
+        lambda o, x: o.multiply(o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, 0.5**0.5)), 1.0))
     ),
+    unary("gelu_tanh", FLOATS, gelu_tanh, _GELU_TANH, _GELU).made_of(_gelu_tanh_parts),
+    unary("asin", INEXACT, np.arcsin, "The inverse sine.", 4, kind="host"),
+    unary("acos", INEXACT, np.arccos, "The inverse cosine.", 4, kind="host"),
+    unary("atan", INEXACT, np.arctan, "The inverse tangent.", 5, kind="host"),
+    _entry("y x", "atan2", FLOATS, np.arctan2, _ATAN2, 6, kind="host", jumps=True),
 )

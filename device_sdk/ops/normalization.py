@@ -84,14 +84,14 @@ def _row_mean(x: HostArray) -> Any:
     return x.sum(-1, keepdims=True) / x.shape[-1]
 
 
-def _standardised(x: HostArray, epsilon: float) -> tuple[Any, Any]:
+def _standardized(x: HostArray, epsilon: float) -> tuple[Any, Any]:
     centred = x - _row_mean(x)
     deviation = np.sqrt(_row_mean(centred**2) + epsilon)
     return centred / deviation, deviation
 
 
 def _layer_norm(x: HostArray, weight: Maybe, bias: Maybe, *, epsilon: float) -> Any:
-    y = _standardised(x, epsilon)[0]
+    y = _standardized(x, epsilon)[0]
     return y * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
@@ -109,7 +109,7 @@ def _layer_norm_sample(draw: Draw, dtype: DType) -> Sample:
 def _layer_norm_error(
     p: Precision, result: HostArray, x: HostArray, weight: Maybe, bias: Maybe, epsilon: float
 ) -> Any:
-    y, deviation = _standardised(x, epsilon)
+    y, deviation = _standardized(x, epsilon)
     relative = (p.summing(x.shape[-1]) + 4 * p.compute) * (1 + _row_mean(np.abs(x)) / deviation)
     scaled = relative * (1 + np.abs(y)) * (1 if weight is None else np.abs(weight))
     return scaled + (0 if bias is None else p.compute * np.abs(bias))

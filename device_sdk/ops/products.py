@@ -20,7 +20,7 @@ from device_sdk.ops.sampling import Draw, Sample
 
 ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
     "none": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
+    "relu": elementwise.relu,
     "gelu": elementwise.gelu,
     "gelu_tanh": elementwise.gelu_tanh,
 }

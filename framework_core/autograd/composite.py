@@ -7,7 +7,7 @@ from device_sdk.host import UnsupportedError, dtypes, views
 from device_sdk.host.backends import Backend
 from device_sdk.host.interception import RECORDING, intercepting
 from device_sdk.host.ops import OpDef, decompose
-from framework_core.autograd.engine import Totals, flow_back
+from framework_core.autograd.engine import flow_back
 from framework_core.autograd.graph import Edge, Edges, Flow, Gradient, Named, Node, SavingNode
 from framework_core.core.custom import custom_op
 from framework_core.core.formula import sum_to, widened, zeros
@@ -25,24 +25,23 @@ def _run(name: str, /, *operands: Any, **keywords: Any) -> Any:
 def by_decomposition(
     op: OpDef, operands: Sequence[Any], keywords: Named, shares: Shares, wanted: Collection[int]
 ) -> dict[int, Tensor]:
-    """Runs the decomposition after all, and goes back through it, to the operands `wanted`."""
+    """Runs the decomposition after all, and goes back through it to the operands `wanted`.
+
+    One on which the results do not depend is left out.
+    """
+    if not (any(x.size for x in shares.values()) and any(operands[i].size for i in wanted)):
+        # A decomposition need not work where there is nothing to compute.
+        return {i: zeros(operands[i].shape, operands[i]) for i in wanted}
     leaves = list(operands)
-    totals: Totals = {}
     for i in wanted:
-        x = operands[i]
-        leaves[i] = ops.copy(x.detach()) if views.may_overlap_itself(x._layout) else x.detach()
+        x = operands[i].detach()
+        leaves[i] = ops.copy(x) if views.may_overlap_itself(x._layout) else x
         leaves[i].requires_grad = True
-    # A decomposition need not work where there is nothing to compute.
-    if any(x.size for x in shares.values()) and any(operands[i].size for i in wanted):
-        with intercepting(RECORDING, RECORDING):
-            results = decompose(op, leaves, keywords, _run)
-        tracked = [(results[i], x) for i, x in shares.items() if results[i].requires_grad]
-        totals = flow_back([(Edge.of(y, op.name), Gradient(g, False)) for y, g in tracked], False)
-    return {
-        i: total.value if (total := totals.get(leaves[i]._tracker)) else zeros(x.shape, x)
-        for i in wanted
-        for x in [operands[i]]
-    }
+    with intercepting(RECORDING, RECORDING):
+        results = decompose(op, leaves, keywords, _run)
+    tracked = [(results[i], g) for i, g in shares.items() if results[i].requires_grad]
+    totals = flow_back([(Edge.of(y, op.name), Gradient(g, False)) for y, g in tracked], False)
+    return {i: total.value for i in wanted if (total := totals.get(leaves[i]._tracker))}
 
 
 class _Shares(Gradient):

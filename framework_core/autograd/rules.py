@@ -235,7 +235,9 @@ def gradients(
         if name not in RULES:
             composite.check(op := CATALOGUE[name])
             found = composite.by_decomposition(op, operands, {**keywords}, {0: grad}, wanted)
-            return list(found.values())
+            return [
+                found[i] if i in found else zeros(operands[i].shape, operands[i]) for i in wanted
+            ]
         rule = find(name, keywords)
         values, tensors = arguments(name, operands, keywords, rule.needs(tuple(wanted)))
         return rule.apply({**values, **tensors, "g": grad, "out": result}, wanted)

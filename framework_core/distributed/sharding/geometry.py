@@ -78,7 +78,7 @@ def local_shape(shape: Shape, spread: Spread, position: Shape) -> Shape:
     return tuple(extents)
 
 
-def localised(split: Split, others: Spread, position: Shape) -> Split:
+def localized(split: Split, others: Spread, position: Shape) -> Split:
     """A split as it divides what the other dims' splits have left to this position."""
     result = split
     for dim, inner in splits(others):

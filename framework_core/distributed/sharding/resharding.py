@@ -16,7 +16,7 @@ from framework_core.distributed.sharding.geometry import (
     Split,
     Spread,
     local_shape,
-    localised,
+    localized,
     nests,
     with_part,
 )
@@ -158,7 +158,7 @@ def resharded(x: Tensor, mesh: Mesh, shape: Shape, source: Spread, target: Sprea
             x = zeros(local_shape(shape, source, mesh.position), x)
         elif mesh.shape[dim] > 1:
             old, new = (
-                localised(part, others, mesh.position) if isinstance(part, Split) else part
+                localized(part, others, mesh.position) if isinstance(part, Split) else part
                 for part in (old, new)
             )
             x = _changed(x, mesh, dim, shared, old, new)

@@ -35,7 +35,7 @@ def on_the_device(device: Device, op: Operation, route: str) -> bool:
     return route != "host"
 
 
-def _recognisable(device: Device, op: Operation, route: str) -> bool:
+def _recognizable(device: Device, op: Operation, route: str) -> bool:
     """The device runs it, or has a pattern that it may become part of."""
     terms = patterns.walk(*(pattern.match for pattern in Backend.of(device).patterns()))
     named = (qualified(x.op) for x in terms if isinstance(x, patterns.Apply))
@@ -92,7 +92,7 @@ def recognitions() -> list[Rule]:
         ("multiply(layer_norm(x, epsilon=e), w)", "layer_norm(x, w, epsilon=e)"),
         ("add(layer_norm(x, w, epsilon=e), b)", "layer_norm(x, w, b, epsilon=e)"),
     ]
-    return [rule(match, new, takes=_recognisable) for match, new in forms]
+    return [rule(match, new, takes=_recognizable) for match, new in forms]
 
 
 def _normalized_convolution(

@@ -81,7 +81,7 @@ def _with_literals(graph: Graph, op: Operation) -> Sequence[Value] | None:
 
 
 def fold_constants(graph: Graph, *, dequantizing: bool = False) -> None:
-    """A weight stays in 8 bits, for an integer product to find, unless `dequantising`."""
+    """A weight stays in 8 bits, for an integer product to find, unless `dequantizing`."""
 
     def visit(op: Operation) -> Sequence[Value] | None:
         if op.name == "dsdk.dequantize" and not dequantizing:
