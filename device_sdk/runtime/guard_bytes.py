@@ -64,17 +64,20 @@ class Guarded:
             guarded.image[guarded.offset + array._layout.low :][: span.size] = span
         return guarded.upload(array.device)
 
-    def inspect(self, *, writable: bool) -> tuple[HostArray, str]:
-        """The elements now, and what was done to the allocation that should not have been."""
-        now = transfer.read_span(self._whole)
+    def changes(self, now: HostArray, *, writable: bool) -> tuple[HostArray, int | None]:
+        """The elements in the bytes `now`, and the first stray change, from the first element."""
         values = views.host_view(now, self.layout, self.offset)
         if writable:
             values = values.copy()
             views.host_view(now, self.layout, self.offset)[...] = self.values
         changed = np.flatnonzero(now != self.image)
-        if not changed.size:
+        return values, int(changed[0]) - self.offset if changed.size else None
+
+    def inspect(self, *, writable: bool) -> tuple[HostArray, str]:
+        """The elements now, and what was done to the allocation that should not have been."""
+        values, first = self.changes(transfer.read_span(self._whole), writable=writable)
+        if first is None:
             return values, ""
-        first = int(changed[0]) - self.offset
         if first < self.layout.low:
             return values, f"wrote {self.layout.low - first} bytes before the start of"
         if first >= self.layout.high:

@@ -72,7 +72,7 @@ class NodeBounds(Intervals):
     ) -> None:
         super().__init__({}, profile.matmul_fraction_bits, profile.repeats)
         self.node, self.profile, self.given, self.rng = node, profile, given, rng
-        self.centres = [x and x.interval.exact for x in given]
+        self.centers = [x and x.interval.exact for x in given]
         self.uncertain = [x for x in given if x and not x.is_certain]
 
     def _own_error(self, exact: HostArray, dtype: DType) -> HostArray:
@@ -83,8 +83,8 @@ class NodeBounds(Intervals):
 
     def _operands(self) -> list[HostArray | None]:
         if self.node.op.kind != "custom":
-            return self.centres
-        pairs = zip(self.centres, self.node.inputs, strict=True)  # its bound reads their dtypes
+            return self.centers
+        pairs = zip(self.centers, self.node.inputs, strict=True)  # its bound reads their dtypes
         return [dtypes.convert(x, r.layout.dtype) if r and x is not None else x for x, r in pairs]
 
     def _pool_gradient(self) -> Interval:
@@ -113,7 +113,7 @@ class NodeBounds(Intervals):
                 end[chosen] = (gets(best, gain(limit, 0)) + gets(worst, loss(limit, 0)))[chosen]
         carried = hull(gets(x.exact, grad.exact), [low, high])
         dtype = node.outputs[0].dtype
-        return self._with_own_error(node.op, node.signature, self.centres, carried, dtype)
+        return self._with_own_error(node.op, node.signature, self.centers, carried, dtype)
 
     def _by_intervals(self) -> list[Interval]:
         if self.node.op.name == "max_pool2d_grad":  # through its decomposition, all would be wild
@@ -137,7 +137,7 @@ class NodeBounds(Intervals):
                 carried = self._by_intervals()
             except NoIntervalError:
                 unknown = True
-        exacts = [x.exact for x in carried] or self._exact(node.op, node.signature, self.centres)
+        exacts = [x.exact for x in carried] or self._exact(node.op, node.signature, self.centers)
         moved = rng and not unknown and any(x and x.samples for x in self.given)
         others = [self._sample(number) for number in range(_SAMPLES)] if moved else []
         for position, out in enumerate(node.outputs):

@@ -93,10 +93,8 @@ COMPILED = Result("graph/chain", "passed")
 )
 def test_the_levels(results, levels):
     for required in config.LEVELS:
-        run = model.Invocation(
-            target="", options={}, config=None, replay=None, seed=0, mode="full", required=required,
-            seconds=0,
-        )  # fmt: skip
+        unused = {"target": "", "options": {}, "config": None, "replay": None, "seconds": 0}
+        run = model.Invocation(**unused, seed=0, mode="full", required=required)
         found = model.Report(run, {}, config.Config(), PRIMITIVE_RESULTS + results)
         assert found.levels == tuple(levels.split())
         assert found._level_met == (required in levels)

@@ -16,9 +16,17 @@ OPS = {
     "softmax.c": ["softmax"],
 }
 OPERATORS = {
-    "<": ["<=", ">"], "<=": ["<", ">"], "!=": ["=="], "+": ["-"], "-": ["+"], "*": ["+"],
-    "/": ["*"], "+=": ["=", "-="], "/=": ["*="], "&": ["|"],
-}  # fmt: skip
+    "<": ["<=", ">"],
+    "<=": ["<", ">"],
+    "!=": ["=="],
+    "+": ["-"],
+    "-": ["+"],
+    "*": ["+"],
+    "/": ["*"],
+    "+=": ["=", "-="],
+    "/=": ["*="],
+    "&": ["|"],
+}
 # Binary operators have a space on each side, which tells them from pointers and signs.
 TOKEN = re.compile(r"(?<= )(?:[<+/!]=|[-+*/<&])(?= )|\+\+|-INFINITY|\b(?:\d+|fmaxf|expf)\b")
 WORDS = {"++": ["--"], "-INFINITY": ["INFINITY", "0"], "fmaxf": ["fminf"], "expf": ["exp2f"]}

@@ -59,21 +59,18 @@ def test_only_overridden_methods_are_offered(create):
 def test_device_info_reaches_the_host(create):
     identity = uuid.uuid4()
 
+    stated = {"driver_version": "7.1", "alignment": 128, "max_allocation": 2**33}
+    stated |= {"cacheable": False, "flushes_subnormals": True, "has_float64": False}
+    stated |= {"matmul_fraction_bits": 10, "index_bits": 32}
+
     class Described(RamPlugin):
         def discover(self, config):
-            chip = sdk.DeviceInfo(
-                "é" * 100, type=sdk.DeviceType.GPU, driver_version="7.1", uuid=identity,
-                alignment=128, max_allocation=2**33, cacheable=False, flushes_subnormals=True,
-                matmul_fraction_bits=10, index_bits=32, has_float64=False,
-            )  # fmt: skip
+            chip = sdk.DeviceInfo("é" * 100, type=sdk.DeviceType.GPU, uuid=identity, **stated)
             return [chip, sdk.DeviceInfo("twin"), sdk.DeviceInfo("twin")]
 
     plugin = create(Described)
-    assert plugin.describe(0) == device_sdk.DeviceInfo(
-        name="é" * 63, type="gpu", uuid=str(identity), driver_version="7.1", alignment=128,
-        max_allocation=2**33, cacheable=False, flushes_subnormals=True, matmul_fraction_bits=10,
-        index_bits=32, has_float64=False,
-    )  # fmt: skip
+    expected = device_sdk.DeviceInfo(name="é" * 63, type="gpu", uuid=str(identity), **stated)
+    assert plugin.describe(0) == expected
     assert plugin.describe(1).uuid != plugin.describe(2).uuid
     assert plugin.describe(1).uuid == create(Described).describe(1).uuid
 

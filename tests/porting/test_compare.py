@@ -157,26 +157,51 @@ def train_digits(device, static=False):
         step(*(fc.asarray(np.array(column), device=device) for column in zip(*batch, strict=True)))
 
 
-# fmt: off
 FAULTS = [
     ("matmul", run_minilm, {"(n + TILE - 1) / TILE": "n / TILE"}),
-    ("matmul", run_minilm, {"float left = get(&j->x, row * k + p);":
-                            "float left = (_Float16)get(&j->x, row * k + p);"}),
+    (
+        "matmul",
+        run_minilm,
+        {
+            "float left = get(&j->x, row * k + p);": (
+                "float left = (_Float16)get(&j->x, row * k + p);"
+            )
+        },
+    ),
     ("softmax", run_minilm, {"EACH(k, n) sum +=": "EACH(k, n - 1) sum +="}),
     ("layer_norm", run_minilm, {"(float)attribute->float_value": "1e-5f"}),
     ("layer_norm", run_minilm, {"variance /= n;": "variance /= n - 1;"}),
-    ("gather", run_minilm, {"int64_t index = get_int(&j->y, i);":
-                            "int64_t index = (uint8_t)get_int(&j->y, i);"}),
-    ("subtract", run_minilm, {"FLOAT_MAP(subtract, a - b)":
-                              "FLOAT_MAP(subtract, j->x.is_scalar ? b - a : a - b)"}),
+    (
+        "gather",
+        run_minilm,
+        {"int64_t index = get_int(&j->y, i);": "int64_t index = (uint8_t)get_int(&j->y, i);"},
+    ),
+    (
+        "subtract",
+        run_minilm,
+        {"FLOAT_MAP(subtract, a - b)": "FLOAT_MAP(subtract, j->x.is_scalar ? b - a : a - b)"},
+    ),
     ("mean", train_digits, {"(float)(j->x.count / j->out.count)": "(float)j->x.shape[0]"}),
-    ("sum", train_digits, {"KERNEL(sum) { return accumulate(j, 1); }":
-                           "KERNEL(sum) { j->x.count /= 2; return accumulate(j, 1); }"}),
+    (
+        "sum",
+        train_digits,
+        {
+            "KERNEL(sum) { return accumulate(j, 1); }": (
+                "KERNEL(sum) { j->x.count /= 2; return accumulate(j, 1); }"
+            )
+        },
+    ),
     ("relu", train_digits, {"a < 0 ? 0 : a": "a < 0 ? 0 : a > 1 ? 1 : a"}),
-    ("multiply", train_digits, {"FLOAT_MAP(multiply, b *a)":
-                                "FLOAT_MAP(multiply, a * (j->y.is_scalar ? (_Float16)b : b))"}),
+    (
+        "multiply",
+        train_digits,
+        {
+            "FLOAT_MAP(multiply, b *a)": (
+                "FLOAT_MAP(multiply, a * (j->y.is_scalar ? (_Float16)b : b))"
+            )
+        },
+    ),
 ]
-# fmt: on
 
 
 @pytest.mark.heavy

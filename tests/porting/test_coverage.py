@@ -85,8 +85,10 @@ def test_compiled_nodes_are_native_and_the_policy_still_holds(open_device):
     with porting.coverage() as report:
         fc.to_static(lambda x: fc.exp(x) * fc.exp(-x))(x)
     assert {(x.op, x.route, x.calls) for x in report.ops} == {
-        ("exp", "native", 2), ("negative", "native", 1), ("multiply", "native", 1),
-    }  # fmt: skip
+        ("exp", "native", 2),
+        ("negative", "native", 1),
+        ("multiply", "native", 1),
+    }
     assert "no kernel left" in str(report)
     with pytest.raises(sdk.UnsupportedError, match="fallback is off"), porting.coverage():
         fc.sin(x)

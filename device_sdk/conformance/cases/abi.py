@@ -12,8 +12,8 @@ from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance.harness import executables, ranks
 from device_sdk.conformance.harness.context import Context
-from device_sdk.conformance.harness.driver import CANARY, MIB, status_name
-from device_sdk.conformance.harness.registry import case, expect, expect_bytes
+from device_sdk.conformance.harness.driver import CANARY, MIB, RawDevice, status_name
+from device_sdk.conformance.harness.registry import case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.errors import suggestion
 from device_sdk.ops import CATALOGUE
@@ -90,29 +90,25 @@ def newer_host(context: Context) -> None:
                     raise CaseFailed(f"{node.op.name}: {mismatch.summary}. {question}")
 
 
-@case("abi")
-def out_of_memory(context: Context) -> None:
+@case_with("abi", Context.opened)
+def out_of_memory(context: Context, device: RawDevice) -> None:
     """An impossible allocation is DSDK_OUT_OF_MEMORY with a reason, and the device goes on."""
-    with context.driver() as driver:
-        device, memory = driver.open(), ffi.new("dsdk_memory *")
-        for size in (_IMPOSSIBLE, _IMPOSSIBLE + 4096):
-            status, text, _ = driver.attempt(driver.core, "allocate", device.handle, size, memory)
-            found = status_name(status)
-            expect(status == C.DSDK_OUT_OF_MEMORY, f"allocating {size} bytes returned {found}")
-            expect(text, "the failure has no text")
-        data = context.noise(100)
-        expect_bytes(device.read(device.allocate_with(data), data.size), data, "after the failure")
+    memory = ffi.new("dsdk_memory *")
+    for size in (_IMPOSSIBLE, _IMPOSSIBLE + 4096):
+        status, text, _ = device.attempt("allocate", size, memory)
+        found = status_name(status)
+        expect(status == C.DSDK_OUT_OF_MEMORY, f"allocating {size} bytes returned {found}")
+        expect(text, "the failure has no text")
+    data = context.noise(100)
+    expect_bytes(device.read(device.allocate_with(data), data.size), data, "after the failure")
 
 
-@case("abi")
-def small_sink(context: Context) -> None:
+@case_with("abi", Context.opened)
+def small_sink(context: Context, device: RawDevice) -> None:
     """A failure's text is cut to the sink's capacity, and ends in NUL."""
-    with context.driver() as driver:
-        device, memory = driver.open(), ffi.new("dsdk_memory *")
-        for size in (1, 2, 8):
-            driver.attempt(
-                driver.core, "allocate", device.handle, _IMPOSSIBLE, memory, capacity=size
-            )
+    memory = ffi.new("dsdk_memory *")
+    for size in (1, 2, 8):
+        device.attempt("allocate", _IMPOSSIBLE, memory, capacity=size)
 
 
 @case("abi")
@@ -151,32 +147,30 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-@case("abi")
-def leaks(context: Context) -> None:
+@case_with("abi", Context.opened)
+def leaks(context: Context, device: RawDevice) -> None:
     """Allocations, streams and events that are destroyed give their memory back."""
-    with context.driver() as driver:
-        device = driver.open()
-        data = np.ones(device.usable_size(8 * MIB), np.uint8)
+    data = np.ones(device.usable_size(8 * MIB), np.uint8)
 
-        def in_use() -> dtypes.HostArray:
-            with contextlib.suppress(CaseUnsupported):
-                return np.array([_resident_bytes(), -device.statistics()[0]])
-            return np.array([_resident_bytes(), 0])
+    def in_use() -> dtypes.HostArray:
+        with contextlib.suppress(CaseUnsupported):
+            return np.array([_resident_bytes(), -device.statistics()[0]])
+        return np.array([_resident_bytes(), 0])
 
-        # Drivers and sanitizers keep some freed memory. Only growth that never ends is a leak.
-        for _ in range(6):
-            before = in_use()
-            for _ in range(8):
-                device.deallocate(device.allocate_with(data))
-                if driver.streams:
-                    stream = device.create_stream()
-                    event = device.record(stream)
-                    device.wait(stream)
-                    device.destroy_event(event)
-                    device.destroy_stream(stream)
-            if (in_use() - before).max() < max(6 * data.size, 4 * MIB):
-                return
-        raise CaseFailed("memory use grows with every allocation, though each is deallocated")
+    # Drivers and sanitizers keep some freed memory. Only growth that never ends is a leak.
+    for _ in range(6):
+        before = in_use()
+        for _ in range(8):
+            device.deallocate(device.allocate_with(data))
+            if device.driver.streams:
+                stream = device.create_stream()
+                event = device.record(stream)
+                device.wait(stream)
+                device.destroy_event(event)
+                device.destroy_stream(stream)
+        if (in_use() - before).max() < max(6 * data.size, 4 * MIB):
+            return
+    raise CaseFailed("memory use grows with every allocation, though each is deallocated")
 
 
 def clean_exit(context: Context) -> None:

@@ -96,7 +96,6 @@ def copy_peer(context: Context) -> None:
         for target, source in (pair := _two(driver), pair[::-1]):
             data, model = context.noise(5000), context.noise(5000)
             src, dst = source.allocate_with(data), target.allocate_with(model.copy())
-            arguments = (target.handle, target.stream, dst, 3, source.handle, src, 130, 4001)
-            driver.call(driver.memory, "copy_peer", *arguments)
+            target.call("copy_peer", target.stream, dst, 3, source.handle, src, 130, 4001)
             model[3:4004] = data[130:4131]
             expect_bytes(target.read(dst, model.size), model, "a peer copy")

@@ -28,7 +28,7 @@ from device_sdk.conformance.harness.executables import (
     Operands,
 )
 from device_sdk.conformance.harness.graph_builder import Declined, GraphBuilder, inputs_for
-from device_sdk.conformance.harness.registry import CASES, Case, case, expect
+from device_sdk.conformance.harness.registry import CASES, Case, case, case_with, expect
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.verify import propagation
@@ -70,12 +70,11 @@ def _any_graph(
 
 
 @contextlib.contextmanager
-def _compiler(context: Context) -> Iterator[tuple[Compiler, RawDevice]]:
+def _compiler(context: Context) -> Iterator[Compiler]:
     if context.device._plugin.compiler is None:
         raise CaseUnsupported("the plugin has no graph compiler")
-    with context.driver() as driver:
-        device = driver.open()
-        yield Compiler(device), device
+    with context.opened() as device:
+        yield Compiler(device)
 
 
 def _judge(context: Context, given: Operands, results: Arrays, when: str, fault: str) -> None:
@@ -109,27 +108,26 @@ def _launch_in_turns(
         _run(context, executable, operands, when, fault * bool(turn))
 
 
-@case("graph")
-def table(context: Context) -> None:
+@case_with("graph", _compiler)
+def table(context: Context, compiler: Compiler) -> None:
     """The table's flags agree, and claim gives the same answer each time."""
-    with _compiler(context) as (compiler, _):
-        accepts = compiler.table.accepts
-        lone = accepts & Accepts.NEGATIVE_STRIDES and not accepts & Accepts.STRIDES
-        expect(not lone, "the compiler accepts negative strides, but not strides")
-        expect(compiler.table.max_operands != 1, "max_operands is 1, and no graph has so few")
-        graph, _ = _any_graph(context, graph_shapes.chain)
-        for position in [*range(len(graph.nodes))] * 2:
-            try:
-                group = compiler.claim(graph, position)
-            except CaseUnsupported as reason:
-                message = f"it claimed {graph.nodes[position]} once, and then declined: {reason}"
-                raise CaseFailed(message, "claim keeps state") from None
-            expect(group == compiler.claim(graph, position), "a node's group changed")
+    accepts = compiler.table.accepts
+    lone = accepts & Accepts.NEGATIVE_STRIDES and not accepts & Accepts.STRIDES
+    expect(not lone, "the compiler accepts negative strides, but not strides")
+    expect(compiler.table.max_operands != 1, "max_operands is 1, and no graph has so few")
+    graph, _ = _any_graph(context, graph_shapes.chain)
+    for position in [*range(len(graph.nodes))] * 2:
+        try:
+            group = compiler.claim(graph, position)
+        except CaseUnsupported as reason:
+            message = f"it claimed {graph.nodes[position]} once, and then declined: {reason}"
+            raise CaseFailed(message, "claim keeps state") from None
+        expect(group == compiler.claim(graph, position), "a node's group changed")
 
 
 def _shape_case(generator: Generator) -> None:
     def run(context: Context) -> None:
-        with _compiler(context) as (compiler, _):
+        with _compiler(context) as compiler:
             graph = _generated(context, generator)
             classes = enumerate(("plain", "plain", "wide", "special"))
             rounds = [inputs_for(graph, [*context.entropy(), n], values) for n, values in classes]
@@ -142,7 +140,7 @@ def _shape_case(generator: Generator) -> None:
 def _ops_case(dtype: dtypes.DType) -> None:
     def run(context: Context) -> None:
         """Each op that the compiler claims is within its bound, as a kernel must be."""
-        with _compiler(context) as (compiler, _):
+        with _compiler(context) as compiler:
             reason, ran = f"the compiler claims no op in {dtype}", False
             for graph, rounds in every_op(context, dtype):
                 try:
@@ -169,135 +167,128 @@ def _frozen(device: RawDevice, graph: Subgraph, inputs: Arrays) -> dict[int, Mem
     return dict(zip(places, slices, strict=True))
 
 
-@case("graph")
-def constants(context: Context) -> None:
+@case_with("graph", _compiler)
+def constants(context: Context, compiler: Compiler) -> None:
     """An id names a constant in any graph, for as long as some executable uses it."""
-    with _compiler(context) as (compiler, device):
-        graph, taller = (_generated(context, graph_shapes.with_constants, rows) for rows in (0, 1))
-        turns = itertools.count()
-        fault = "a constant is known by something other than its id, or freed while it is in use"
+    graph, taller = (_generated(context, graph_shapes.with_constants, rows) for rows in (0, 1))
+    turns = itertools.count()
+    fault = "a constant is known by something other than its id, or freed while it is in use"
 
-        def fresh(graph: Subgraph, like: Operands | None = None) -> Operands:
-            """With those constants of `like` that fit, and new memory for all else."""
-            turn = next(turns)
-            inputs = inputs_for(graph, [*context.entropy(), turn])
-            shared = _frozen(device, graph, inputs)
-            for i, memory in like.constants.items() if like else ():
-                if like and graph.inputs[i : i + 1] == like.graph.inputs[i : i + 1]:
-                    shared[i], inputs[i] = memory, like.arrays[i]
-            return Operands(device, graph, inputs, turn, shared.items())
+    def fresh(graph: Subgraph, like: Operands | None = None) -> Operands:
+        """With those constants of `like` that fit, and new memory for all else."""
+        turn = next(turns)
+        inputs = inputs_for(graph, [*context.entropy(), turn])
+        shared = _frozen(compiler.device, graph, inputs)
+        for i, memory in like.constants.items() if like else ():
+            if like and graph.inputs[i : i + 1] == like.graph.inputs[i : i + 1]:
+                shared[i], inputs[i] = memory, like.arrays[i]
+        return Operands(compiler.device, graph, inputs, turn, shared.items())
 
-        first = fresh(graph)
-        built = [(compiler.build(x), x) for x in (first, fresh(graph), fresh(taller, first))]
-        for when in ("", ", after an executable with the same constants was released"):
-            for executable, operands in built:
-                _run(context, executable, fresh(operands.graph, operands), when, fault)
-            built.pop(0)[0].release()
+    first = fresh(graph)
+    built = [(compiler.build(x), x) for x in (first, fresh(graph), fresh(taller, first))]
+    for when in ("", ", after an executable with the same constants was released"):
+        for executable, operands in built:
+            _run(context, executable, fresh(operands.graph, operands), when, fault)
+        built.pop(0)[0].release()
 
 
-@case("graph")
-def in_order(context: Context) -> None:
+@case_with("graph", _compiler)
+def in_order(context: Context, compiler: Compiler) -> None:
     """A launch waits its turn on the stream, and keeps what it needs from its call."""
-    with _compiler(context) as (compiler, device):
-        graph, inputs = _any_graph(context, graph_shapes.scalars, graph_shapes.chain)
-        executable = compiler.build(Operands(device, graph, inputs(0)))
-        launches = [(Operands(device, graph, inputs(n), n), executable.workspace()) for n in (0, 1)]
-        memories = [
-            m for operands, _ in launches for m in (*operands.inputs, *operands.outputs) if m
-        ]
+    device = compiler.device
+    graph, inputs = _any_graph(context, graph_shapes.scalars, graph_shapes.chain)
+    executable = compiler.build(Operands(device, graph, inputs(0)))
+    launches = [(Operands(device, graph, inputs(n), n), executable.workspace()) for n in (0, 1)]
+    memories = [m for operands, _ in launches for m in (*operands.inputs, *operands.outputs) if m]
 
-        def scenario(confirm: Callable[[], None]) -> None:
-            for memory in memories:
-                device.upload(memory.handle, memory.image)
-            for operands, workspace in launches:
-                executable.launch(operands, workspace)
-            confirm()
-            device.wait()
-            for operands, _ in launches:
-                fault = "a launch does not wait its turn, or shares state with the next"
-                _judge(context, operands, operands.results(), ", behind a stalled stream", fault)
-            wipe()
-
-        def wipe() -> None:
-            for memory in memories:
-                device.upload(memory.handle, np.zeros_like(memory.image))
-            device.wait()
-
+    def scenario(confirm: Callable[[], None]) -> None:
+        for memory in memories:
+            device.upload(memory.handle, memory.image)
+        for operands, workspace in launches:
+            executable.launch(operands, workspace)
+        confirm()
+        device.wait()
+        for operands, _ in launches:
+            fault = "a launch does not wait its turn, or shares state with the next"
+            _judge(context, operands, operands.results(), ", behind a stalled stream", fault)
         wipe()
-        stall.behind_uploads(device, scenario)
+
+    def wipe() -> None:
+        for memory in memories:
+            device.upload(memory.handle, np.zeros_like(memory.image))
+        device.wait()
+
+    wipe()
+    stall.behind_uploads(device, scenario)
 
 
-@case("graph")
-def concurrent(context: Context) -> None:
+@case_with("graph", _compiler)
+def concurrent(context: Context, compiler: Compiler) -> None:
     """One executable runs on several streams at once, launched from several threads."""
-    with _compiler(context) as (compiler, device):
-        graph, inputs = _any_graph(context, graph_shapes.diamond, graph_shapes.chain, rows=400)
-        launches = [Operands(device, graph, inputs(turn), turn) for turn in range(3)]
-        executable = compiler.build(launches[0])
-        streams = [device.create_stream() if device.driver.streams else None for _ in launches]
-        workspaces = [executable.workspace() for _ in launches]
-        fault = "launches of one executable share state"
-        expected = [_run(context, executable, operands) for operands in launches]
+    device = compiler.device
+    graph, inputs = _any_graph(context, graph_shapes.diamond, graph_shapes.chain, rows=400)
+    launches = [Operands(device, graph, inputs(turn), turn) for turn in range(3)]
+    executable = compiler.build(launches[0])
+    streams = [device.create_stream() if device.driver.streams else None for _ in launches]
+    workspaces = [executable.workspace() for _ in launches]
+    fault = "launches of one executable share state"
+    expected = [_run(context, executable, operands) for operands in launches]
 
-        def launch(number: int) -> None:
-            executable.launch(launches[number], workspaces[number], streams[number])
+    def launch(number: int) -> None:
+        executable.launch(launches[number], workspaces[number], streams[number])
 
-        with ThreadPoolExecutor(len(launches)) as threads:
-            dedicated = device.driver.core.threading == C.DSDK_THREADING_DEDICATED
-            for _ in range(8):
-                list((map if dedicated else threads.map)(launch, range(len(launches))))
-                for stream in streams:
-                    device.wait(stream)
-                for operands, before in zip(launches, expected, strict=True):
-                    if _digest(results := operands.results()) != _digest(before):
-                        _judge(context, operands, results, ", with other launches running", fault)
+    with ThreadPoolExecutor(len(launches)) as threads:
+        dedicated = device.driver.core.threading == C.DSDK_THREADING_DEDICATED
+        for _ in range(8):
+            list((map if dedicated else threads.map)(launch, range(len(launches))))
+            for stream in streams:
+                device.wait(stream)
+            for operands, before in zip(launches, expected, strict=True):
+                if _digest(results := operands.results()) != _digest(before):
+                    _judge(context, operands, results, ", with other launches running", fault)
 
 
-@case("graph")
-def progress(context: Context) -> None:
+@case_with("graph", _compiler)
+def progress(context: Context, compiler: Compiler) -> None:
     """The fraction that compile reports lies between 0 and 1, and never falls."""
-    with _compiler(context) as (compiler, device):
-        graph, inputs = _any_graph(context, graph_shapes.chain)
-        compiler.build(Operands(device, graph, inputs(0)), compilation := Compilation())
-        fractions = compilation.fractions
-        if not fractions:
-            raise CaseUnsupported("compile reports no progress")
-        shown = ", ".join(f"{x:.4g}" for x in fractions[:20])
-        expect(all(0 <= x <= 1 for x in fractions), f"progress is not within 0 and 1: {shown}")
-        expect(fractions == sorted(fractions), f"progress falls: {shown}")
+    graph, inputs = _any_graph(context, graph_shapes.chain)
+    compiler.build(Operands(compiler.device, graph, inputs(0)), compilation := Compilation())
+    fractions = compilation.fractions
+    if not fractions:
+        raise CaseUnsupported("compile reports no progress")
+    shown = ", ".join(f"{x:.4g}" for x in fractions[:20])
+    expect(all(0 <= x <= 1 for x in fractions), f"progress is not within 0 and 1: {shown}")
+    expect(fractions == sorted(fractions), f"progress falls: {shown}")
 
 
-@case("graph")
-def cancellation(context: Context) -> None:
+@case_with("graph", _compiler)
+def cancellation(context: Context, compiler: Compiler) -> None:
     """When progress answers DSDK_CANCELLED, compile frees what it has made and returns that."""
-    with _compiler(context) as (compiler, device):
-        graph, inputs = _any_graph(context, graph_shapes.with_constants, graph_shapes.chain)
-        operands = Operands(device, graph, inputs(0))
+    graph, inputs = _any_graph(context, graph_shapes.with_constants, graph_shapes.chain)
+    operands = Operands(compiler.device, graph, inputs(0))
 
-        def is_cancelled(at: int) -> bool:
-            answer, executable = compiler.attempt(
-                graph, operands.constants, told := Compilation(at)
-            )
-            if told.was_cancelled and answer.status != C.DSDK_CANCELLED:
-                fraction, found = told.fractions[at], status_name(answer.status)
-                message = f"compile was cancelled at {fraction:.3g}, and returned {found}"
-                raise CaseFailed(message, "the answer of progress is ignored")
-            if executable:
-                executable.release()
-            return told.was_cancelled
+    def is_cancelled(at: int) -> bool:
+        answer, executable = compiler.attempt(graph, operands.constants, told := Compilation(at))
+        if told.was_cancelled and answer.status != C.DSDK_CANCELLED:
+            fraction, found = told.fractions[at], status_name(answer.status)
+            message = f"compile was cancelled at {fraction:.3g}, and returned {found}"
+            raise CaseFailed(message, "the answer of progress is ignored")
+        if executable:
+            executable.release()
+        return told.was_cancelled
 
-        at_once = is_cancelled(0)
-        executable = compiler.build(operands, whole := Compilation())
-        _run(context, executable, operands, ", after a cancelled compilation")
-        executable.release()
-        last = max(len(whole.fractions) - 1, 0)
-        if not any([at_once, *map(is_cancelled, {last // 2, last})]):
-            raise CaseUnsupported("compile reports no progress, so it cannot be cancelled")
-        with contextlib.suppress(CaseUnsupported):
-            # Other programs take memory too, but not the same amount each time.
-            free = [device.statistics()[0] for _ in range(5) if is_cancelled(last)]
-            if len(lost := {a - b for a, b in itertools.pairwise(free)}) == 1 and len(free) == 5:
-                expect(min(lost) <= 0, f"each cancellation leaks {min(lost)} bytes of the device")
+    at_once = is_cancelled(0)
+    executable = compiler.build(operands, whole := Compilation())
+    _run(context, executable, operands, ", after a cancelled compilation")
+    executable.release()
+    last = max(len(whole.fractions) - 1, 0)
+    if not any([at_once, *map(is_cancelled, {last // 2, last})]):
+        raise CaseUnsupported("compile reports no progress, so it cannot be cancelled")
+    with contextlib.suppress(CaseUnsupported):
+        # Other programs take memory too, but not the same amount each time.
+        free = [compiler.device.statistics()[0] for _ in range(5) if is_cancelled(last)]
+        if len(lost := {a - b for a, b in itertools.pairwise(free)}) == 1 and len(free) == 5:
+            expect(min(lost) <= 0, f"each cancellation leaks {min(lost)} bytes of the device")
 
 
 def _digest(results: Arrays) -> str:
@@ -317,7 +308,7 @@ def binary(context: Context) -> None:
         fault = "the binary holds a handle, an id or an address" * bool(when)
         return [_digest(_run(context, executable, operands, when, fault)) for _ in range(2)]
 
-    with _compiler(context) as (compiler, _):
+    with _compiler(context) as compiler:
         if not compiler.table.load:
             raise CaseUnsupported("the compiler has no load")
         if context.carried:
@@ -328,7 +319,7 @@ def binary(context: Context) -> None:
                 raise CaseUnsupported("compile stores no binary")
             encoded = base64.b64encode(compilation.binary).decode()
     when = f", loaded in another {'process' if context.carried else 'instance'}"
-    with _compiler(context) as (compiler, _):
+    with _compiler(context) as compiler:
         loaded = build(compiler, base64.b64decode(encoded), when)
         repeatable = len(set(digests)) == len(set(loaded)) == 1
         expect(loaded == digests or not repeatable, f"the results are not the same bits{when}")

@@ -13,7 +13,7 @@ from device_sdk.abi import C, ffi, read_struct
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import MIB, Arena, RawDevice
-from device_sdk.conformance.harness.registry import case, expect
+from device_sdk.conformance.harness.registry import case_with, expect
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 
 _KINDS = ("DSDK_TRACE_KERNEL", "DSDK_TRACE_COPY", "DSDK_TRACE_RANGE", "DSDK_TRACE_COUNTER")
@@ -87,26 +87,21 @@ class Session:
                 expect(r.start <= r.end, f"a record ends at {r.end}, before its start at {r.start}")
         return records
 
-    def _copy(self, table: Any, slot: str, stream: Any, *arguments: Any) -> Work:
-        work, device = Work(slot, C.DSDK_TRACE_COPY, next(self._ids)), self.device
-        given = (device.handle, stream or device.stream, *arguments)
-        self.driver.call(table, slot, *given, correlation_id=work.id)
+    def _copy(self, slot: str, stream: Any, *arguments: Any) -> Work:
+        work = Work(slot, C.DSDK_TRACE_COPY, next(self._ids))
+        self.device.call(slot, stream or self.device.stream, *arguments, correlation_id=work.id)
         return work
 
     def upload(self, stream: Any = None) -> Work:
         source = ffi.from_buffer(self.driver.keep(self._data))
-        return self._copy(
-            self.driver.core, "upload", stream, self._memory[0], 0, source, len(source)
-        )
+        return self._copy("upload", stream, self._memory[0], 0, source, len(source))
 
     def large_uploads(self, count: int) -> Callable[[], list[Work]]:
         ballast = ffi.from_buffer(
             self.driver.keep(np.ones(self.device.usable_size(16 * MIB), np.uint8))
         )
         arguments = (self.device.allocate(len(ballast)), 0, ballast, len(ballast))
-        return lambda: [
-            self._copy(self.driver.core, "upload", None, *arguments) for _ in range(count)
-        ]
+        return lambda: [self._copy("upload", None, *arguments) for _ in range(count)]
 
     def of_every_kind(self) -> Callable[[], list[Work]]:
         """Gets ready, and returns what queues each copy and launch that the plugin has."""
@@ -116,7 +111,7 @@ class Session:
             for executable, operands in itertools.islice(calls, 1 if compiled else 3):
                 what = f"launch of {executable.graph.nodes[0]}" + " as a graph" * compiled
                 launches.append((what, executable, operands, executable.workspace()))
-        core, optional, (first, second) = self.driver.core, self.driver.memory, self._memory
+        first, second = self._memory
         target = ffi.from_buffer(self.driver.keep(self._data.copy()))
 
         def queue() -> list[Work]:
@@ -126,8 +121,8 @@ class Session:
                 executable.attempt(operands, workspace, None, queued[-1].id).require("launch")
             for slot, source in (("copy", (first, 0)), ("fill", (7,))):
                 with contextlib.suppress(CaseUnsupported):
-                    queued.append(self._copy(optional, slot, None, second, 0, *source, len(target)))
-            return [*queued, self._copy(core, "download", None, target, first, 0, len(target))]
+                    queued.append(self._copy(slot, None, second, 0, *source, len(target)))
+            return [*queued, self._copy("download", None, target, first, 0, len(target))]
 
         return queue
 
@@ -160,23 +155,20 @@ def _expect_exactly(queued: Sequence[Work], records: Sequence[Record], when: str
             raise CaseFailed(f"the {work.what} has the same record twice", "a record is repeated")
 
 
-@case("profiler")
-def complete(context: Context) -> None:
+@case_with("profiler", _session)
+def complete(context: Context, session: Session) -> None:
     """Every launch and copy has a record of its kind, with its call's id, handed over once."""
-    with _session(context) as session:
-        queue = session.of_every_kind()
-        session.start()
-        for stopping in (False, True):
-            queued = queue() + queue()
-            session.device.wait()
-            if stopping:
-                session.stop()
-            records = session.collect()
-            _expect_exactly(queued, records, ", after stop" * stopping)
-            expect(
-                not session.dropped, f"{session.dropped} records were dropped, with room to spare"
-            )
-            _expect_exactly([], session.collect(), ", since the last collect")
+    queue = session.of_every_kind()
+    session.start()
+    for stopping in (False, True):
+        queued = queue() + queue()
+        session.device.wait()
+        if stopping:
+            session.stop()
+        records = session.collect()
+        _expect_exactly(queued, records, ", after stop" * stopping)
+        expect(not session.dropped, f"{session.dropped} records were dropped, with room to spare")
+        _expect_exactly([], session.collect(), ", since the last collect")
 
 
 def _ticks_per_second(session: Session, since: tuple[float, int]) -> float:
@@ -184,215 +176,202 @@ def _ticks_per_second(session: Session, since: tuple[float, int]) -> float:
     return (session.clock() - since[1]) / (time.perf_counter() - since[0])
 
 
-@case("profiler")
-def times(context: Context) -> None:
+@case_with("profiler", _session)
+def times(context: Context, session: Session) -> None:
     """Records lie between readings of the clock around them, in the order of their stream."""
-    with _session(context) as session:
-        large, queue = session.large_uploads(3), session.of_every_kind()
-        session.start()
-        origin = (time.perf_counter(), session.clock())
-        rounds = []
-        for _ in range(2):
-            before, queued = session.clock(), large() + queue()
-            session.device.wait()
-            rounds.append((before, queued, session.clock()))
-            time.sleep(0.005)  # a time taken in collect then lies outside
-        session.stop()
-        records = session.collect()
-        _expect_exactly([work for _, queued, _ in rounds for work in queued], records)
-        slack = 1 + int(_SLACK_SECONDS * _ticks_per_second(session, origin))
-        for before, queued, after in rounds:
-            spans = [
-                (work.what, min(r.start for r in own), max(r.end for r in own))
-                for work in queued
-                for own in [_own(work, records)]
-            ]
-            for what, start, end in spans:
-                if not before - slack <= start <= end <= after + slack:
-                    raise CaseFailed(
-                        f"the {what} ran from {start} to {end}, but read_clock gave {before} "
-                        f"before it was queued, and {after} after it had finished",
-                        "records and read_clock use different clocks or units",
-                    )
-            for (first, _, end), (second, start, _) in itertools.pairwise(spans):
-                if start < end - slack:
-                    raise CaseFailed(
-                        f"the {second} starts at {start}, but the {first} before it ends at {end}",
-                        "a time is taken when work is queued, not when it runs",
-                    )
-        took_time = any(r.end > r.start for r in records if r.kind == C.DSDK_TRACE_COPY)
-        expect(took_time, "no copy took any time, not even one of megabytes")
+    large, queue = session.large_uploads(3), session.of_every_kind()
+    session.start()
+    origin = (time.perf_counter(), session.clock())
+    rounds = []
+    for _ in range(2):
+        before, queued = session.clock(), large() + queue()
+        session.device.wait()
+        rounds.append((before, queued, session.clock()))
+        time.sleep(0.005)  # a time taken in collect then lies outside
+    session.stop()
+    records = session.collect()
+    _expect_exactly([work for _, queued, _ in rounds for work in queued], records)
+    slack = 1 + int(_SLACK_SECONDS * _ticks_per_second(session, origin))
+    for before, queued, after in rounds:
+        spans = [
+            (work.what, min(r.start for r in own), max(r.end for r in own))
+            for work in queued
+            for own in [_own(work, records)]
+        ]
+        for what, start, end in spans:
+            if not before - slack <= start <= end <= after + slack:
+                raise CaseFailed(
+                    f"the {what} ran from {start} to {end}, but read_clock gave {before} "
+                    f"before it was queued, and {after} after it had finished",
+                    "records and read_clock use different clocks or units",
+                )
+        for (first, _, end), (second, start, _) in itertools.pairwise(spans):
+            if start < end - slack:
+                raise CaseFailed(
+                    f"the {second} starts at {start}, but the {first} before it ends at {end}",
+                    "a time is taken when work is queued, not when it runs",
+                )
+    took_time = any(r.end > r.start for r in records if r.kind == C.DSDK_TRACE_COPY)
+    expect(took_time, "no copy took any time, not even one of megabytes")
 
 
-@case("profiler")
-def clock(context: Context) -> None:
+@case_with("profiler", _session)
+def clock(context: Context, session: Session) -> None:
     """The clock has any origin and rate, but a steady one, whether the device is busy or idle."""
-    with _session(context) as session:
-        large = session.large_uploads(1)
+    large = session.large_uploads(1)
 
-        def reading() -> tuple[float, int, float]:
-            tries = [(time.perf_counter(), session.clock(), time.perf_counter()) for _ in range(5)]
-            rising = all(a[1] <= b[1] for a, b in itertools.pairwise(tries))
-            expect(rising, "the clock went backwards")
-            return min(tries, key=lambda each: each[2] - each[0])
+    def reading() -> tuple[float, int, float]:
+        tries = [(time.perf_counter(), session.clock(), time.perf_counter()) for _ in range(5)]
+        rising = all(a[1] <= b[1] for a, b in itertools.pairwise(tries))
+        expect(rising, "the clock went backwards")
+        return min(tries, key=lambda each: each[2] - each[0])
 
-        session.start()
-        readings = [reading()]
-        time.sleep(0.05)
-        readings.append(reading())
-        while time.perf_counter() < readings[-1][2] + 0.05:
-            large()
-            session.device.wait()
-        readings.append(reading())
-        session.stop()
-        rates = []  # the least and the most that the readings allow, when idle and when busy
-        for (a, first, b), (c, second, d) in itertools.pairwise(readings):
-            expect(second > first, f"the clock went from {first} to {second} in {c - b:.3f} s")
-            rates.append(((second - first - 1) / (d - a), (second - first + 1) / (c - b)))
-        idle, busy = rates
-        if max(idle[0], busy[0]) > 1.05 * min(idle[1], busy[1]):
-            message = (
-                f"the clock made {idle[0]:.4g} ticks a second when idle, {busy[0]:.4g} when busy"
-            )
-            raise CaseFailed(message, "the clock is not steady")
+    session.start()
+    readings = [reading()]
+    time.sleep(0.05)
+    readings.append(reading())
+    while time.perf_counter() < readings[-1][2] + 0.05:
+        large()
+        session.device.wait()
+    readings.append(reading())
+    session.stop()
+    rates = []  # the least and the most that the readings allow, when idle and when busy
+    for (a, first, b), (c, second, d) in itertools.pairwise(readings):
+        expect(second > first, f"the clock went from {first} to {second} in {c - b:.3f} s")
+        rates.append(((second - first - 1) / (d - a), (second - first + 1) / (c - b)))
+    idle, busy = rates
+    if max(idle[0], busy[0]) > 1.05 * min(idle[1], busy[1]):
+        message = f"the clock made {idle[0]:.4g} ticks a second when idle, {busy[0]:.4g} when busy"
+        raise CaseFailed(message, "the clock is not steady")
 
 
-@case("profiler")
-def only_while_started(context: Context) -> None:
+@case_with("profiler", _session)
+def only_while_started(context: Context, session: Session) -> None:
     """Nothing is recorded before start or after stop, and start forgets older records."""
-    with _session(context) as session:
-        queue = session.of_every_kind()
-        for collecting in (True, False, True):
-            queue()
-            session.device.wait()
-            session.start()
-            queued = queue()
-            session.device.wait()
-            session.stop()
-            queue()
-            session.device.wait()
-            if collecting:
-                _expect_exactly(queued, session.collect(), ", between the last start and stop")
-
-
-@case("profiler")
-def by_time_of_queuing(context: Context) -> None:
-    """What counts is whether work was queued between start and stop, not when it runs."""
-    with _session(context) as session:
-
-        def scenario(confirm: Callable[[], None]) -> None:
-            session.upload()
-            session.start()
-            queued = [session.upload(), session.upload()]
-            session.stop()
-            session.upload()
-            confirm()
-            session.device.wait()
-            _expect_exactly(queued, session.collect(), ", behind a stalled stream")
-
-        stall.behind_uploads(session.device, scenario)
-
-
-@case("profiler")
-def capacity(context: Context) -> None:
-    """At most `capacity` records wait. The rest are counted, once, and collect makes room."""
-    calls, room = 24, 5
-    with _session(context) as session:
-
-        def round_of(count: int) -> tuple[list[Work], list[Record]]:
-            queued = [session.upload() for _ in range(count)]
-            session.device.wait()
-            return queued, session.collect()
-
+    queue = session.of_every_kind()
+    for collecting in (True, False, True):
+        queue()
+        session.device.wait()
         session.start()
-        one_for_each = len(round_of(calls)[1]) == calls
-        session.stop()
-        session.start(room)
-        for _ in range(2):
-            queued, records = round_of(calls)
-            kept, dropped = len(records), session.dropped
-            _expect_exactly([work for work in queued if _own(work, records)], records)
-            expect(0 < kept <= room, f"{kept} records waited, with a capacity of {room}")
-            if kept + dropped < calls or (one_for_each and kept + dropped > calls):
-                message = f"of {calls} uploads, {kept} records were kept and {dropped} dropped"
-                raise CaseFailed(message, "the count of dropped records is wrong")
-        for _ in range(calls):
-            session.upload()
+        queued = queue()
         session.device.wait()
         session.stop()
+        queue()
+        session.device.wait()
+        if collecting:
+            _expect_exactly(queued, session.collect(), ", between the last start and stop")
+
+
+@case_with("profiler", _session)
+def by_time_of_queuing(context: Context, session: Session) -> None:
+    """What counts is whether work was queued between start and stop, not when it runs."""
+
+    def scenario(confirm: Callable[[], None]) -> None:
+        session.upload()
         session.start()
-        session.collect()
-        expect(not session.dropped, f"{session.dropped} records were dropped before the last start")
+        queued = [session.upload(), session.upload()]
         session.stop()
+        session.upload()
+        confirm()
+        session.device.wait()
+        _expect_exactly(queued, session.collect(), ", behind a stalled stream")
+
+    stall.behind_uploads(session.device, scenario)
 
 
-@case("profiler")
-def does_not_wait(context: Context) -> None:
+@case_with("profiler", _session)
+def capacity(context: Context, session: Session) -> None:
+    """At most `capacity` records wait. The rest are counted, once, and collect makes room."""
+    calls, room = 24, 5
+
+    def round_of(count: int) -> tuple[list[Work], list[Record]]:
+        queued = [session.upload() for _ in range(count)]
+        session.device.wait()
+        return queued, session.collect()
+
+    session.start()
+    one_for_each = len(round_of(calls)[1]) == calls
+    session.stop()
+    session.start(room)
+    for _ in range(2):
+        queued, records = round_of(calls)
+        kept, dropped = len(records), session.dropped
+        _expect_exactly([work for work in queued if _own(work, records)], records)
+        expect(0 < kept <= room, f"{kept} records waited, with a capacity of {room}")
+        if kept + dropped < calls or (one_for_each and kept + dropped > calls):
+            message = f"of {calls} uploads, {kept} records were kept and {dropped} dropped"
+            raise CaseFailed(message, "the count of dropped records is wrong")
+    for _ in range(calls):
+        session.upload()
+    session.device.wait()
+    session.stop()
+    session.start()
+    session.collect()
+    expect(not session.dropped, f"{session.dropped} records were dropped before the last start")
+    session.stop()
+
+
+@case_with("profiler", _session)
+def does_not_wait(context: Context, session: Session) -> None:
     """collect and read_clock return while work is queued, and its records come later."""
-    with _session(context) as session:
-        device = session.device
-        device.create_stream()
-        for slot in ("collect", "read_clock"):
-            waited = 0
-            for count in (8, 32, 96):
-                large = session.large_uploads(count)
-                session.start()
-                queued, marker, records = large(), device.record(), []
-                was_busy = not device.is_done("wait_event", marker)
-                if slot == "collect":
-                    records += session.collect()
-                else:
-                    session.clock()
-                is_busy = not device.is_done("wait_event", marker)
-                device.wait()
-                session.stop()
-                _expect_exactly(queued, records + session.collect(), ", in two collects")
-                waited += was_busy
-                if is_busy:
-                    break
+    device = session.device
+    device.create_stream()
+    for slot in ("collect", "read_clock"):
+        waited = 0
+        for count in (8, 32, 96):
+            large = session.large_uploads(count)
+            session.start()
+            queued, marker, records = large(), device.record(), []
+            was_busy = not device.is_done("wait_event", marker)
+            if slot == "collect":
+                records += session.collect()
             else:
-                if waited == 3:
-                    raise CaseFailed(
-                        f"{slot} returned only when the queued work was done", "a wait"
-                    )
-                raise CaseUnsupported(stall.NEVER_BUSY)
+                session.clock()
+            is_busy = not device.is_done("wait_event", marker)
+            device.wait()
+            session.stop()
+            _expect_exactly(queued, records + session.collect(), ", in two collects")
+            waited += was_busy
+            if is_busy:
+                break
+        else:
+            if waited == 3:
+                raise CaseFailed(f"{slot} returned only when the queued work was done", "a wait")
+            raise CaseUnsupported(stall.NEVER_BUSY)
 
 
-@case("profiler")
-def every_stream(context: Context) -> None:
+@case_with("profiler", _session)
+def every_stream(context: Context, session: Session) -> None:
     """Streams are recorded whether they are older than start, newer, or gone before collect."""
-    with _session(context) as session:
-        device = session.device
-        streams = [device.stream, device.create_stream()]
-        session.start()
-        streams += [device.create_stream(), device.create_stream()]
-        queued = []
-        for stream in streams * 2:
-            queued.append(session.upload(stream))
-            device.wait(stream)
-        device.destroy_stream(streams[-1])
-        session.stop()
-        _expect_exactly(queued, session.collect(), ", among four streams")
+    device = session.device
+    streams = [device.stream, device.create_stream()]
+    session.start()
+    streams += [device.create_stream(), device.create_stream()]
+    queued = []
+    for stream in streams * 2:
+        queued.append(session.upload(stream))
+        device.wait(stream)
+    device.destroy_stream(streams[-1])
+    session.stop()
+    _expect_exactly(queued, session.collect(), ", among four streams")
 
 
-@case("profiler")
-def per_device(context: Context) -> None:
+@case_with("profiler", _session)
+def per_device(context: Context, first: Session) -> None:
     """Each device starts, stops and collects by itself, and may close with records waiting."""
-    with _session(context) as first:
-        driver = first.driver
-        if (other := driver.open_other()) is None:
-            raise CaseUnsupported("the plugin has one device that opens")
-        second = Session(context, other, itertools.count(1000))
-        first.start()
-        ours = [first.upload()]
-        second.upload()
+    if (other := first.driver.open_other()) is None:
+        raise CaseUnsupported("the plugin has one device that opens")
+    second = Session(context, other, itertools.count(1000))
+    first.start()
+    ours = [first.upload()]
+    second.upload()
+    other.wait()
+    second.start()
+    theirs = [second.upload()]
+    first.stop()
+    theirs.append(second.upload())
+    for session, queued in ((first, ours), (second, theirs)):
+        first.device.wait()
         other.wait()
-        second.start()
-        theirs = [second.upload()]
-        first.stop()
-        theirs.append(second.upload())
-        for session, queued in ((first, ours), (second, theirs)):
-            first.device.wait()
-            other.wait()
-            _expect_exactly(queued, session.collect(), ", on this device")
-        second.upload()
+        _expect_exactly(queued, session.collect(), ", on this device")
+    second.upload()

@@ -11,7 +11,7 @@ from device_sdk.abi import C
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import MIB, Answer, RawDevice, status_name
-from device_sdk.conformance.harness.registry import case, expect, expect_bytes
+from device_sdk.conformance.harness.registry import case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.ops import CATALOGUE
 from device_sdk.verify.subgraph import Subgraph
@@ -22,30 +22,27 @@ _NEVER_FAILS = "no kernel fails after it has been queued"
 Confirm = Callable[[], None]
 
 
-@case("streams")
-def in_order(context: Context) -> None:
+@case_with("streams", Context.opened)
+def in_order(context: Context, device: RawDevice) -> None:
     """Uploads and downloads take effect in the order in which they were queued."""
-    with context.driver() as driver:
-        device = driver.open()
-        memory = device.allocate_with(context.noise(_SIZE))
+    memory = device.allocate_with(context.noise(_SIZE))
 
-        def scenario(confirm: Confirm) -> None:
-            versions = [context.noise(size) for size in (_SIZE, 8, _SIZE, 1, 100)]
-            seen = [np.zeros_like(data) for data in versions]
-            for data, into in zip(versions, seen, strict=True):
-                device.upload(memory, data)
-                device.download(memory, into)
-            confirm()
-            device.wait()
-            for step, (data, into) in enumerate(zip(versions, seen, strict=True)):
-                expect_bytes(into, data, f"download {step}, once wait_stream had returned")
+    def scenario(confirm: Confirm) -> None:
+        versions = [context.noise(size) for size in (_SIZE, 8, _SIZE, 1, 100)]
+        seen = [np.zeros_like(data) for data in versions]
+        for data, into in zip(versions, seen, strict=True):
+            device.upload(memory, data)
+            device.download(memory, into)
+        confirm()
+        device.wait()
+        for step, (data, into) in enumerate(zip(versions, seen, strict=True)):
+            expect_bytes(into, data, f"download {step}, once wait_stream had returned")
 
-        stall.behind_uploads(device, scenario)
+    stall.behind_uploads(device, scenario)
 
 
 def _memory_operation_in_order(context: Context, slot: str) -> None:
-    with context.driver() as driver:
-        device = driver.open()
+    with context.opened() as device:
         source, target = (device.allocate_with(context.noise(_SIZE)) for _ in range(2))
         origin = (source, 0) if slot == "copy" else (7,)
 
@@ -53,8 +50,7 @@ def _memory_operation_in_order(context: Context, slot: str) -> None:
             data = context.noise(_SIZE)
             device.upload(source, data)
             device.upload(target, ~data)
-            arguments = (device.handle, device.stream, target, 0, *origin, _SIZE)
-            driver.call(driver.memory, slot, *arguments)
+            device.call(slot, device.stream, target, 0, *origin, _SIZE)
             confirm()
             expected = data if slot == "copy" else np.full_like(data, 7)
             expect_bytes(device.read(target, _SIZE), expected, f"a {slot} behind an upload")
@@ -76,8 +72,7 @@ def fill_in_order(context: Context) -> None:
 
 def _complete_means_done(context: Context, slot: str) -> None:
     """Polls a stream or an event, and looks at a download as soon as it is said to be done."""
-    with context.driver() as driver:
-        device = driver.open()
+    with context.opened() as device:
         ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
         big, memory = device.allocate(ballast.size), device.allocate(_SIZE)
         device.create_stream()
@@ -106,109 +101,100 @@ def event_completion(context: Context) -> None:
     _complete_means_done(context, "wait_event")
 
 
-@case("streams")
-def timeouts(context: Context) -> None:
+@case_with("streams", Context.opened)
+def timeouts(context: Context, device: RawDevice) -> None:
     """Waits give up at their time-out, and queries do not block."""
-    with context.driver() as driver:
-        device = driver.open()
-        device.create_stream()
-        ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
-        memory = device.allocate(ballast.size)
-        for slot in ("wait_stream", "wait_event"):
-            for timeout_ns in (0, 100_000):
-                blocked = 0
-                for count in (8, 32, 96):
-                    start = time.perf_counter()
-                    for _ in range(count):
-                        device.upload(memory, ballast)
-                    awaited = device.record() if slot == "wait_event" else device.stream
-                    queued = time.perf_counter()
-                    done = device.is_done(slot, awaited, timeout_ns)
-                    blocked += time.perf_counter() - queued > max(queued - start, 0.002)
-                    device.wait()
-                    if not done:
-                        break
-                else:
-                    expect(blocked < 3, f"{slot} ignored its time-out of {timeout_ns} ns")
-                    raise CaseUnsupported(stall.NEVER_BUSY)
+    device.create_stream()
+    ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
+    memory = device.allocate(ballast.size)
+    for slot in ("wait_stream", "wait_event"):
+        for timeout_ns in (0, 100_000):
+            blocked = 0
+            for count in (8, 32, 96):
+                start = time.perf_counter()
+                for _ in range(count):
+                    device.upload(memory, ballast)
+                awaited = device.record() if slot == "wait_event" else device.stream
+                queued = time.perf_counter()
+                done = device.is_done(slot, awaited, timeout_ns)
+                blocked += time.perf_counter() - queued > max(queued - start, 0.002)
+                device.wait()
+                if not done:
+                    break
+            else:
+                expect(blocked < 3, f"{slot} ignored its time-out of {timeout_ns} ns")
+                raise CaseUnsupported(stall.NEVER_BUSY)
 
 
-@case("streams")
-def order_after(context: Context) -> None:
+@case_with("streams", Context.opened)
+def order_after(context: Context, device: RawDevice) -> None:
     """A stream that is ordered after an event sees the work before that event."""
-    with context.driver() as driver:
-        device = driver.open()
-        memory = device.allocate_with(context.noise(_SIZE))
-        second, third = device.create_stream(), device.create_stream()
+    memory = device.allocate_with(context.noise(_SIZE))
+    second, third = device.create_stream(), device.create_stream()
 
-        def scenario(confirm: Confirm) -> None:
-            data, into = context.noise(_SIZE), np.zeros(_SIZE, np.uint8)
-            device.upload(memory, data)
-            # Through a stream that has no work of its own, and by events that are gone at once.
-            for earlier, later in ((device.stream, second), (second, third)):
-                event = device.record(earlier)
-                device.order_after(later, event)
-                device.destroy_event(event)
-            device.download(memory, into, stream=third)
-            confirm()
-            device.wait(third)
-            expect_bytes(into.copy(), data, "a download that was ordered after an upload")
+    def scenario(confirm: Confirm) -> None:
+        data, into = context.noise(_SIZE), np.zeros(_SIZE, np.uint8)
+        device.upload(memory, data)
+        # Through a stream that has no work of its own, and by events that are gone at once.
+        for earlier, later in ((device.stream, second), (second, third)):
+            event = device.record(earlier)
+            device.order_after(later, event)
+            device.destroy_event(event)
+        device.download(memory, into, stream=third)
+        confirm()
+        device.wait(third)
+        expect_bytes(into.copy(), data, "a download that was ordered after an upload")
 
-        stall.behind_uploads(device, scenario)
+    stall.behind_uploads(device, scenario)
 
 
-@case("streams")
-def wait_covers_order_after(context: Context) -> None:
+@case_with("streams", Context.opened)
+def wait_covers_order_after(context: Context, device: RawDevice) -> None:
     """Waiting for a stream also waits for the events that it was ordered after."""
-    with context.driver() as driver:
-        device = driver.open()
-        data = context.noise(_SIZE)
-        memory, second = device.allocate_with(data), device.create_stream()
+    data = context.noise(_SIZE)
+    memory, second = device.allocate_with(data), device.create_stream()
 
-        def scenario(confirm: Confirm) -> None:
-            into = np.zeros(_SIZE, np.uint8)
-            device.download(memory, into)
-            device.order_after(second, device.record())
-            confirm()
-            device.wait(second)
-            expect_bytes(into.copy(), data, "the other stream's download")
+    def scenario(confirm: Confirm) -> None:
+        into = np.zeros(_SIZE, np.uint8)
+        device.download(memory, into)
+        device.order_after(second, device.record())
+        confirm()
+        device.wait(second)
+        expect_bytes(into.copy(), data, "the other stream's download")
 
-        stall.behind_uploads(device, scenario)
+    stall.behind_uploads(device, scenario)
 
 
-@case("streams")
-def event_outlives_stream(context: Context) -> None:
+@case_with("streams", Context.opened)
+def event_outlives_stream(context: Context, device: RawDevice) -> None:
     """An event stays complete and usable after its stream is destroyed, and others are made."""
-    with context.driver() as driver:
-        device, data = driver.open(), context.noise(_SIZE)
-        memory, stream = device.allocate(_SIZE), device.create_stream()
-        events = [device.record(stream)]
-        for _ in range(20):
-            device.upload(memory, data, stream=stream)
-        events.append(device.record(stream))
-        device.wait(stream)
-        device.destroy_stream(stream)
-        for later in [device.create_stream() for _ in range(3)]:
-            for event in events:
-                expect(device.is_done("wait_event", event), "the event is no longer complete")
-                device.order_after(later, event)
-            expect_bytes(device.read(memory, _SIZE, stream=later), data, "after the old event")
+    data = context.noise(_SIZE)
+    memory, stream = device.allocate(_SIZE), device.create_stream()
+    events = [device.record(stream)]
+    for _ in range(20):
+        device.upload(memory, data, stream=stream)
+    events.append(device.record(stream))
+    device.wait(stream)
+    device.destroy_stream(stream)
+    for later in [device.create_stream() for _ in range(3)]:
+        for event in events:
+            expect(device.is_done("wait_event", event), "the event is no longer complete")
+            device.order_after(later, event)
+        expect_bytes(device.read(memory, _SIZE, stream=later), data, "after the old event")
 
 
-@case("streams")
-def many(context: Context) -> None:
+@case_with("streams", Context.opened)
+def many(context: Context, device: RawDevice) -> None:
     """Sixteen streams and a thousand events exist at once."""
-    with context.driver() as driver:
-        device = driver.open()
-        streams = [device.create_stream() for _ in range(16)]
-        data = context.noise(1000)
-        memory = device.allocate(data.size)
-        for position in range(data.size):
-            stream = streams[position % 16]
-            device.upload(memory, data[position : position + 1], position, stream)
-            device.order_after(streams[(position + 1) % 16], event := device.record(stream))
-        device.wait_event(event)
-        expect_bytes(device.read(memory, data.size), data, "bytes from a relay of streams")
+    streams = [device.create_stream() for _ in range(16)]
+    data = context.noise(1000)
+    memory = device.allocate(data.size)
+    for position in range(data.size):
+        stream = streams[position % 16]
+        device.upload(memory, data[position : position + 1], position, stream)
+        device.order_after(streams[(position + 1) % 16], event := device.record(stream))
+    device.wait_event(event)
+    expect_bytes(device.read(memory, data.size), data, "bytes from a relay of streams")
 
 
 class _Lookups:
@@ -251,9 +237,8 @@ class _Lookups:
         self.queue(self.good, correlation_id + 1)
 
     def wait(self, slot: str, what: Any) -> Answer:
-        driver, handle = self.device.driver, self.device.handle
         while True:
-            answer = driver.attempt(driver.streams, slot, handle, what, 5_000_000)
+            answer = self.device.attempt(slot, what, 5_000_000)
             if answer.status != C.DSDK_TIMEOUT:
                 return answer
 
@@ -268,35 +253,33 @@ def _expect_failure(answer: Answer, correlation_id: int, what: str) -> None:
     )
 
 
-@case("streams")
-def failure_sticks(context: Context) -> None:
+@case_with("streams", Context.opened)
+def failure_sticks(context: Context, device: RawDevice) -> None:
     """wait_stream reports a queued failure once, with its id, and the stream works again."""
-    with context.driver() as driver:
-        lookups = _Lookups(device := driver.open())
-        lookups.fail(_ID)
-        _expect_failure(lookups.wait("wait_stream", device.stream), _ID, "wait_stream")
-        device.wait()
-        device.wait_event(device.record())
-        data = context.noise(_SIZE)
-        expect_bytes(device.read(device.allocate_with(data), _SIZE), data, "a round trip after it")
+    lookups = _Lookups(device)
+    lookups.fail(_ID)
+    _expect_failure(lookups.wait("wait_stream", device.stream), _ID, "wait_stream")
+    device.wait()
+    device.wait_event(device.record())
+    data = context.noise(_SIZE)
+    expect_bytes(device.read(device.allocate_with(data), _SIZE), data, "a round trip after it")
 
 
-@case("streams")
-def failure_passes_through_events(context: Context) -> None:
+@case_with("streams", Context.opened)
+def failure_passes_through_events(context: Context, device: RawDevice) -> None:
     """An event reports the failure before it every time, clears nothing, and passes it on."""
-    with context.driver() as driver:
-        lookups = _Lookups(device := driver.open())
-        other = device.create_stream()
-        lookups.fail(_ID)
-        device.order_after(other, event := device.record())
-        waits = {
-            "wait_event": lookups.wait("wait_event", event),
-            "a second wait_event": lookups.wait("wait_event", event),
-            "a stream that was ordered after the event": lookups.wait("wait_stream", other),
-            "wait_stream, after wait_event": lookups.wait("wait_stream", device.stream),
-        }
-        for what, answer in waits.items():
-            _expect_failure(answer, _ID, what)
+    lookups = _Lookups(device)
+    other = device.create_stream()
+    lookups.fail(_ID)
+    device.order_after(other, event := device.record())
+    waits = {
+        "wait_event": lookups.wait("wait_event", event),
+        "a second wait_event": lookups.wait("wait_event", event),
+        "a stream that was ordered after the event": lookups.wait("wait_stream", other),
+        "wait_stream, after wait_event": lookups.wait("wait_stream", device.stream),
+    }
+    for what, answer in waits.items():
+        _expect_failure(answer, _ID, what)
 
 
 @case("streams")
@@ -311,7 +294,7 @@ def failures_are_listed(context: Context) -> None:
             lookups.fail(correlation_id)
         lookups.wait("wait_stream", device.stream)
         for correlation_id in failed:
-            answer = driver.attempt(driver.streams, "next_failure", device.handle)
+            answer = device.attempt("next_failure")
             _expect_failure(answer, correlation_id, "next_failure")
-        driver.call(driver.streams, "next_failure", device.handle)
+        device.call("next_failure")
         expect(lookups.good.results()[0].tolist() == [3], "the work behind a failure did not run")

@@ -187,20 +187,14 @@ class CollectiveTest:
     def _junk(self) -> list[HostArray]:
         return [np.full_like(image, 1) for image in self._images]
 
-    def _copy(self, slot: str, stream: Any, *arguments: Any) -> None:
-        device = self.device
-        device.driver.call(
-            device.driver.core, slot, device.handle, stream or device.stream, *arguments
-        )
-
-    def upload(self, stream: Any = None, *, junk: bool = False) -> None:
+    def upload(self, *, junk: bool = False) -> None:
         """Queues the operands and their guards, or other bytes in their place."""
         for handle, image in zip(self._handles, self._junk if junk else self._images, strict=True):
-            self._copy("upload", stream, handle, 0, pointer(image), image.size)
+            self.device.call("upload", self.device.stream, handle, 0, pointer(image), image.size)
 
-    def download(self, stream: Any = None) -> None:
+    def download(self) -> None:
         for handle, seen in zip(self._handles, self._seen, strict=True):
-            self._copy("download", stream, pointer(seen), handle, 0, seen.size)
+            self.device.call("download", self.device.stream, pointer(seen), handle, 0, seen.size)
 
     def release(self) -> None:
         while self._handles:

@@ -119,8 +119,7 @@ class Member:
         """Of the stream's work so far."""
         deadline, device = time.monotonic() + 2 * self.timeout, self.device
         while self.driver.streams:
-            arguments = (device.handle, stream or device.stream, 50_000_000)
-            answer = self.driver.attempt(self.driver.streams, "wait_stream", *arguments)
+            answer = device.attempt("wait_stream", stream or device.stream, 50_000_000)
             if answer.status != C.DSDK_TIMEOUT:
                 return answer
             self.team.look_for_failures()

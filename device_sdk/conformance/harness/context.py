@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk.conformance.harness.driver import Driver
+from device_sdk.conformance.harness.driver import Driver, RawDevice
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.conformance.harness.waivers import Config
 from device_sdk.dtypes import DType, HostArray
@@ -95,6 +95,12 @@ class Context:
             _abandoned.append(driver)  # its work may still be running; the worker is replaced
             raise
         driver.close()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[RawDevice]:
+        """The device under test, in a new instance of the plugin."""
+        with self.driver() as driver:
+            yield driver.open()
 
 
 _abandoned: list[Driver] = []

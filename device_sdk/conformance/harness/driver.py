@@ -238,6 +238,20 @@ class RawDevice:
         self._events: list[Any] = []
         self.stream = self.create_stream() if driver.streams else ffi.NULL
 
+    def _table_of(self, slot: str) -> Any:
+        tables = (self.driver.core, self.driver.memory, self.driver.streams)
+        return next(table for table in tables if hasattr(table, slot))
+
+    def invoke(self, slot: str, *arguments: Any) -> None:
+        """This and the next two are the driver's, for a core, memory or stream function."""
+        self.driver.invoke(self._table_of(slot), slot, self.handle, *arguments)
+
+    def attempt(self, slot: str, *arguments: Any, **keywords: int) -> Answer:
+        return self.driver.attempt(self._table_of(slot), slot, self.handle, *arguments, **keywords)
+
+    def call(self, slot: str, *arguments: Any, **keywords: int) -> None:
+        self.driver.call(self._table_of(slot), slot, self.handle, *arguments, **keywords)
+
     @functools.cached_property
     def largest_alignment(self) -> int:
         """What a tensor at offset 0 is said to have: as much as anything asks for."""
@@ -254,12 +268,12 @@ class RawDevice:
 
     def statistics(self) -> tuple[int, int]:
         figures = ffi.new("uint64_t[2]")
-        self.driver.call(self.driver.memory, "statistics", self.handle, figures, figures + 1)
+        self.call("statistics", figures, figures + 1)
         return figures[0], figures[1]
 
     def allocate(self, size: int) -> int:
         memory = ffi.new("dsdk_memory *")
-        self.driver.call(self.driver.core, "allocate", self.handle, size, memory)
+        self.call("allocate", size, memory)
         return self.adopt(memory[0])
 
     def adopt(self, memory: int) -> int:
@@ -268,17 +282,15 @@ class RawDevice:
 
     def deallocate(self, memory: int) -> None:
         self._allocations.remove(memory)
-        self.driver.invoke(self.driver.core, "deallocate", self.handle, memory)
+        self.invoke("deallocate", memory)
 
     def upload(self, memory: int, data: HostArray, offset: int = 0, stream: Any = None) -> None:
         arguments = (memory, offset, pointer(self.driver.keep(data)), data.nbytes)
-        self.driver.call(self.driver.core, "upload", self.handle, stream or self.stream, *arguments)
+        self.call("upload", stream or self.stream, *arguments)
 
     def download(self, memory: int, into: HostArray, offset: int = 0, stream: Any = None) -> None:
         arguments = (pointer(self.driver.keep(into)), memory, offset, into.nbytes)
-        self.driver.call(
-            self.driver.core, "download", self.handle, stream or self.stream, *arguments
-        )
+        self.call("download", stream or self.stream, *arguments)
 
     def allocate_with(self, data: HostArray) -> int:
         memory = self.allocate(data.nbytes)
@@ -296,31 +308,29 @@ class RawDevice:
         if not self.driver.streams:
             raise CaseUnsupported("the plugin has no streams")
         stream = ffi.new("dsdk_stream **")
-        self.driver.call(self.driver.streams, "create_stream", self.handle, stream)
+        self.call("create_stream", stream)
         self._streams.append(stream[0])
         return stream[0]
 
     def destroy_stream(self, stream: Any) -> None:
         self._streams.remove(stream)
-        self.driver.invoke(self.driver.streams, "destroy_stream", self.handle, stream)
+        self.invoke("destroy_stream", stream)
 
     def record(self, stream: Any = None) -> Any:
         event = ffi.new("dsdk_event **")
-        self.driver.call(
-            self.driver.streams, "record_event", self.handle, stream or self.stream, event
-        )
+        self.call("record_event", stream or self.stream, event)
         self._events.append(event[0])
         return event[0]
 
     def destroy_event(self, event: Any) -> None:
         self._events.remove(event)
-        self.driver.invoke(self.driver.streams, "destroy_event", self.handle, event)
+        self.invoke("destroy_event", event)
 
     def order_after(self, stream: Any, event: Any) -> None:
-        self.driver.call(self.driver.streams, "order_after", self.handle, stream, event)
+        self.call("order_after", stream, event)
 
     def is_done(self, slot: str, what: Any, timeout_ns: int = 0) -> bool:
-        answer = self.driver.attempt(self.driver.streams, slot, self.handle, what, timeout_ns)
+        answer = self.attempt(slot, what, timeout_ns)
         if answer.status != C.DSDK_TIMEOUT:
             answer.require(slot)
         return bool(answer.status == C.DSDK_OK)
@@ -349,4 +359,4 @@ class RawDevice:
             self.deallocate(memory)
         for stream in list(self._streams):
             self.destroy_stream(stream)
-        self.driver.invoke(self.driver.core, "close_device", self.handle)
+        self.invoke("close_device")

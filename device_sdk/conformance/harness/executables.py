@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.abi import C, ffi
 from device_sdk.compiler.kernels import ATTRIBUTE_TYPES
@@ -37,7 +36,8 @@ class Memory:
     def __init__(
         self, device: RawDevice, spec: Input, values: HostArray | None = None, turn: int = 0
     ) -> None:
-        guarded = Guarded.aligned(spec.layout, spec.alignment, POISONS[turn % 3 == 2], turn)
+        poison = POISONS[turn % 3 == 2]
+        self._guarded = guarded = Guarded.aligned(spec.layout, spec.alignment, poison, turn)
         if values is not None:
             guarded.values[...] = values
         self.device, self.layout, self.image = device, spec.layout, guarded.image
@@ -65,12 +65,9 @@ class Memory:
     def inspect(self, name: str, *, writable: bool) -> HostArray:
         """The elements now. Nothing else may have changed."""
         now = self.device.read(self.handle, self.image.size, self.base)
-        values = views.host_view(now, self.layout, self.offset).copy()
-        if writable:
-            before = views.host_view(self.image, self.layout, self.offset)
-            views.host_view(now, self.layout, self.offset)[...] = before
-        if (changed := np.flatnonzero(now != self.image)).size:
-            where = f"{name}, at byte {int(changed[0]) - self.offset} from its first element"
+        values, first = self._guarded.changes(now, writable=writable)
+        if first is not None:
+            where = f"{name}, at byte {first} from its first element"
             if writable:
                 raise CaseFailed(f"it wrote outside the elements of {where}", "a stray write")
             raise CaseFailed(f"it changed {where}", "an input is overwritten")

@@ -1,7 +1,9 @@
 """The cases that are written by hand, and how they state what must hold."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,7 +11,9 @@ from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.result import CaseFailed
 from device_sdk.dtypes import HostArray
 
+T = TypeVar("T")
 Function = Callable[[Context], None]
+Fixture = Callable[[Context], AbstractContextManager[T]]
 
 
 class Case(NamedTuple):
@@ -27,6 +31,20 @@ def case(area: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         CASES[f"{area}/{function.__name__}"] = Case(function)
         return function
+
+    return register
+
+
+def case_with(area: str, fixture: Fixture[T]) -> Callable[[Callable[[Context, T], None]], Function]:
+    """As `case`, for a function that also takes what `fixture` sets up and tears down."""
+
+    def register(function: Callable[[Context, T], None]) -> Function:
+        @functools.wraps(function)
+        def run(context: Context) -> None:
+            with fixture(context) as value:
+                function(context, value)
+
+        return case(area)(run)
 
     return register
 

@@ -300,9 +300,22 @@ def large_windows(driver, dtype):
 
 
 FAMILIES = [
-    elementwise, movement, random_bits, indexing, many_updates, bad_indices, reductions, products,
-    layers, attention, chains, normalization, convolutions, pooling, large_windows,
-]  # fmt: skip
+    elementwise,
+    movement,
+    random_bits,
+    indexing,
+    many_updates,
+    bad_indices,
+    reductions,
+    products,
+    layers,
+    attention,
+    chains,
+    normalization,
+    convolutions,
+    pooling,
+    large_windows,
+]
 
 
 def report(variant, index_bits, jobs):

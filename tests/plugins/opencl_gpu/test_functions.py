@@ -12,12 +12,29 @@ from device_sdk.verify import compare
 
 driver_for = functools.cache(Driver)
 
-# fmt: off
 FUNCTIONS = (
-    "pow", "remainder", "floor_divide", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf",
-    "sigmoid", "gelu", "gelu_tanh", "divide", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round",
+    "pow",
+    "remainder",
+    "floor_divide",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "gelu",
+    "gelu_tanh",
+    "divide",
+    "sqrt",
+    "rsqrt",
+    "floor",
+    "ceil",
+    "trunc",
+    "round",
 )
-# fmt: on
 
 
 def mixture(rng, dtype, count=4099):

@@ -50,7 +50,7 @@ def test_a_broken_runtime_gives_its_log_and_cause_until_it_is_repaired(
         attempt(script)
     assert "gcc" not in str(caught.value)
     attempt("exit 0")
-    attempt(script)  # the verdict is kept, so the trial is not repeated
+    attempt(script)  # the verdict is kept, so the probe is not repeated
 
 
 def test_a_runtime_without_a_working_linker_does_not_abort_the_process(tmp_path):
@@ -67,9 +67,9 @@ def test_a_runtime_without_a_working_linker_does_not_abort_the_process(tmp_path)
 def test_pocl_works_on_a_processor_that_its_compiler_does_not_know():
     """No AMD processor is of family 31. PyPI's PoCL builds nothing on one that it does not know."""
     found, *_ = discovery.find_devices("Portable Computing Language")
-    trial = Path(health.__file__).with_name("trial.py")
+    probe = Path(health.__file__).with_name("probe.py")
     emulator = ("qemu-x86_64", "-cpu", "EPYC,family=31,model=1")
-    run(*emulator, sys.executable, "-P", trial, "kernel", *map(str, found.place))
+    run(*emulator, sys.executable, "-P", probe, "kernel", *map(str, found.place))
 
 
 def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):

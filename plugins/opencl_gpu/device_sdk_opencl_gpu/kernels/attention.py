@@ -39,7 +39,7 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, source, out.dtype, call)
     tasks = ceil_div(rows.extent, together) * ceil_div(columns.extent, source.constants["CHUNK"])
     items, operands = batch.runs * tasks * program.group, (*range(5), steps.OUT, steps.WORKSPACE)
-    if shares.serialises(device.profile, items, depth):
+    if shares.serializes(device.profile, items, depth):
         raise UnsupportedError("a query is too long for one work-item")
     partials = batch.runs * rows.extent * (columns.extent + 2)
     share, count = keys, 1

@@ -97,7 +97,7 @@ def _adding_steps(
     count, (update_stride, _, index_stride, _) = axes.pop(axis)
     fields = [*indexed_axis, count, update_stride, index_stride]
     columns = _space(axes, device.profile.width(sources.computed(dtype).itemsize))
-    if shares.serialises(device.profile, columns.runs, count):
+    if shares.serializes(device.profile, columns.runs, count):
         program = sources.program(device, _SORTED, dtype, call)
         return _sorting_steps(device, program, axes, count, fields, operand, start)
 

@@ -136,7 +136,7 @@ def _convolve(device: OpenCLDevice, call: Call) -> Executable:
     results = [Axis(out.shape[i], (y[i], added[i], 0, 0)) for i in (0, 2, 3)]
 
     count = Space(terms, 1).runs
-    is_long = shares.serialises(device.profile, out.size, count)
+    is_long = shares.serializes(device.profile, out.size, count)
     if convolution.is_depthwise(layer) and images.size and not is_long:
         program = layer.program(device, _DEPTHWISE, FLOAT32)
         axes = [

@@ -15,7 +15,7 @@ _SOURCE = sources.Source(("teams.cl", "normalization.cl"), teams.CONSTANTS)
 def _rows(program: Program, walk: list[Axis], axis: int) -> teams.Teams:
     """Few, long rows are left to the op's decomposition, whose reductions split them."""
     rows = teams.form(program, walk, [axis], width=program.width)
-    if shares.serialises(program.profile, rows.items, rows.turns // rows.members):
+    if shares.serializes(program.profile, rows.items, rows.turns // rows.members):
         raise UnsupportedError("a row is too long for one work-group")
     return rows
 

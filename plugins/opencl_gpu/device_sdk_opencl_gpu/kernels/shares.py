@@ -11,7 +11,7 @@ _MOST_SHARES = 4096
 _MOST_PARTIALS = 2**24
 
 
-def serialises(profile: Profile, items: int, turns: int) -> bool:
+def serializes(profile: Profile, items: int, turns: int) -> bool:
     """Whether a GPU's work-items would each loop more times than there are items."""
     return profile.variant == "gpu" and turns > max(items, _LONGEST_LOOP)
 

@@ -13,7 +13,7 @@ from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 FOLDS = ("sum", "prod", "max", "min")
 CONSTANTS = sources.numbered("FOLD", FOLDS)
 
-_NEIGHBOURS = 32  # work-items whose reads a GPU merges
+_NEIGHBORS = 32  # work-items whose reads a GPU merges
 _MOST_SHARES = 256
 _LONGEST_CHAIN = 4096  # turns of one item, past which rounding errors call for more shares
 _SHORTEST_CHAIN = {"gpu": 8, "cpu": 2048}  # turns of one item that are worth a second launch
@@ -54,7 +54,7 @@ def form(
     members = _power_of_two(terms.runs)
     if across:
         wanted = _power_of_two(program.profile.parallelism // outputs.runs)
-        room = program.group // min(_power_of_two(outputs.runs), _NEIGHBOURS, program.group)
+        room = program.group // min(_power_of_two(outputs.runs), _NEIGHBORS, program.group)
         members = min(members, wanted, room)
     return Teams(program, outputs, terms, across, min(members, program.group), terms.runs)
 

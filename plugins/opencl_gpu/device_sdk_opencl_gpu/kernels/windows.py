@@ -105,7 +105,7 @@ def _steps(
     per_row = spacing * ceil_div(length, spacing * program.width)
     runs = math.prod(out.shape[:3]) * per_row
     share, count = taps, 1
-    if slides and shares.serialises(device.profile, runs, taps):
+    if slides and shares.serializes(device.profile, runs, taps):
         share, count = shares.split(device.profile, runs, 2 * runs * program.width, taps)
     plan = [field for axis in layer.axes for field in axis]
     plan += [_KINDS.index(kind), out.shape[1], layer.y.shape[1] // layer.x.shape[1]]

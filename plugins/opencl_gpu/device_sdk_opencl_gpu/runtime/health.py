@@ -37,7 +37,7 @@ def require_room_to_load() -> None:
     if in_force := limits.in_force():
         limits.require_room()
         rooms = (f"{limit.resource}={limit.room - limits.RESERVE}" for limit in in_force)
-        if problem := _trial("load", *rooms):
+        if problem := _probe("load", *rooms):
             raise PluginLoadError(f"no OpenCL runtime started: {_explained(problem)}")
 
 
@@ -46,14 +46,14 @@ def require_working(found: "Found", cache: Cache) -> None:
     limits.require_room()
     # PoCL calls the system's linker, and aborts without one.
     linker = str(shutil.which("ld"))
-    if cache.read("trials", linker) is None:
+    if cache.read("probes", linker) is None:
         if problem := problem_of(found):
             raise PluginLoadError(problem)
-        cache.write("trials", linker, b"")
+        cache.write("probes", linker, b"")
 
 
 def problem_of(found: "Found") -> str | None:
-    if problem := _trial("kernel", *map(str, found.place)):
+    if problem := _probe("kernel", *map(str, found.place)):
         runtime = f"the OpenCL runtime of {found.name}, version {found.device.driver_version}"
         return f"{runtime}, cannot run a test kernel: {_explained(problem)}"
     return None
@@ -67,10 +67,10 @@ def _explained(log: str) -> str:
     return "\n".join([*(causes or tight), f"Its log follows.\n{log}"])
 
 
-def _trial(*arguments: str) -> str | None:
+def _probe(*arguments: str) -> str | None:
     try:
         process = subprocess.run(
-            [sys.executable, "-P", Path(__file__).with_name("trial.py"), *arguments],
+            [sys.executable, "-P", Path(__file__).with_name("probe.py"), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -54,8 +54,8 @@ def largest_group(context: cl.Context, kernel: cl.Kernel) -> int:
 
 def group_limit(context: cl.Context, cache: Cache) -> int:
     """That of a tiny kernel. Some drivers allow no kernel what they state for the device."""
-    source = f"#define SALT 0\n{Path(__file__).with_name('trial.cl').read_text('utf-8')}"
-    return largest_group(context, build(context, source, cache)[0]["trial"])
+    source = f"#define SALT 0\n{Path(__file__).with_name('probe.cl').read_text('utf-8')}"
+    return largest_group(context, build(context, source, cache)[0]["probe"])
 
 
 def _options(context: cl.Context) -> str:

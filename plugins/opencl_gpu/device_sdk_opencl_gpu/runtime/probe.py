@@ -1,4 +1,4 @@
-"""Tries OpenCL in a process of its own, since a runtime may abort. There are two trials:
+"""Tries OpenCL in a process of its own, since a runtime may abort. There are two probes:
 
 `kernel PLATFORM_INDEX DEVICE_INDEX` builds and runs a kernel, and
 `load RESOURCE=BYTES ...` starts every runtime with only that much room under each limit.
@@ -26,7 +26,7 @@ def kernel(platform_index: str, device_index: str) -> None:
     numbers = np.arange(64, dtype=np.uint32)
     expected = numbers * 3 + salt
     buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers)
-    cl.Kernel(program, "trial")(queue, numbers.shape, None, buffer)
+    cl.Kernel(program, "probe")(queue, numbers.shape, None, buffer)
     cl.enqueue_copy(queue, numbers, buffer)
     if not np.array_equal(numbers, expected):
         sys.exit("the kernel ran without an error, but its result is wrong")

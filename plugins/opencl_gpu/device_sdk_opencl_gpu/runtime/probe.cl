@@ -1,4 +1,4 @@
-kernel void trial(global uint *numbers) {
+kernel void probe(global uint *numbers) {
   size_t i = get_global_id(0);
   numbers[i] = numbers[i] * 3 + SALT;
 }
