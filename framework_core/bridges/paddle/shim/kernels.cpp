@@ -9,13 +9,19 @@
 
 namespace shim {
 
-// The text for each index that stands for a refused value: see kernels/checks.py.
-static auto &refusals = *new std::vector<std::pair<std::string, std::string>>;
+// A report that holds `marker` is of a value check that failed: see lowering/checks.py.
+struct FailedCheck {
+  std::string marker, reason;
+  int code;
+};
+static auto &failed_checks = *new std::vector<FailedCheck>;
 
-void fail(int code, const std::string &text) {
-  for (auto &[index, reason] : refusals) {
-    if (code == common::OUT_OF_RANGE && text.find(index) != text.npos) {
-      fail(common::INVALID_ARGUMENT, reason);
+void fail(int code, const std::string &report) {
+  std::string text = report;
+  for (const FailedCheck &known : failed_checks) {
+    if (code == common::OUT_OF_RANGE && report.find(known.marker) != report.npos) {
+      code = known.code;
+      text = known.reason;
     }
   }
   common::ErrorSummary summary(static_cast<common::ErrorCode>(code), text);
@@ -434,8 +440,8 @@ EXPORTED PyObject *dsdk_paddle_add_foreign(PyObject *is_wanted) try {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
-EXPORTED void dsdk_paddle_add_refusal(int index, const char *reason) {
-  refusals.emplace_back(std::to_string(index), reason);
+EXPORTED void dsdk_paddle_add_check(const char *marker, const char *reason, int code) {
+  failed_checks.push_back({marker, reason, code});
 }
 
 // (name, calls) for each kernel whose lowering has run.
