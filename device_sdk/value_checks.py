@@ -15,10 +15,20 @@ class Check(enum.Enum):
     LENGTH = "a sequence's length must be from 0 to the number of steps"
     POSITION = "a position must not be negative"
     PROBABILITY = "a probability must be from 0 to 1"
+    BCE_INPUT = "the input of a binary cross-entropy must be from 0 to 1"
+    BCE_TARGET = "the target of a binary cross-entropy must be from 0 to 1"
+    DEVIATION = "a standard deviation must not be negative"
+    WEIGHTS = "the weights of a distribution must be finite and not negative"
+    TOTAL_WEIGHT = "the weights of a distribution must not all be 0"
 
     @property
     def index(self) -> int:
         return _FIRST_INDEX + list(Check).index(self)
+
+    @property
+    def markers(self) -> tuple[str, str]:
+        """A report of this check's failure holds one: the plugin's index, or the host's reason."""
+        return str(self.index), self.value
 
 
 def explained(report: str) -> str:

@@ -13,6 +13,12 @@ from framework_core.autograd import no_grad
 from framework_core.core.arguments import checked
 from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor, op, ops
+from framework_core.lowering import activations
+from framework_core.lowering.checks import require
+from framework_core.lowering.indexing import as_indices, nonnegative
+from framework_core.lowering.losses import counted_labels, huber, logistic_loss
+from framework_core.lowering.normalization import batch_moments, moving_average
+from framework_core.lowering.random import rescaled
 
 __all__ = [
     "attention",
@@ -48,12 +54,11 @@ relu, sigmoid, gelu, gelu_tanh = ops.relu, ops.sigmoid, ops.gelu, ops.gelu_tanh
 
 @checked
 def leaky_relu(x: Tensor, /, *, slope: float = 0.01) -> Tensor:
-    return op.where(x > 0, x, narrowed(widened(x) * slope, x))
+    return narrowed(activations.leaky_relu(widened(x), slope), x)
 
 
 def silu(x: Tensor, /) -> Tensor:
-    wide = widened(x)
-    return narrowed(wide * op.sigmoid(wide), x)
+    return narrowed(activations.silu(widened(x)), x)
 
 
 def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -80,27 +85,46 @@ def _spread(residual: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None
 
 @checked
 def linear(
-    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *,
-    residual: Tensor | None = None, activation: str = "none",
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
     """`activation(x @ weight + bias) + residual`, with `weight` of shape [inputs, outputs]."""
     return op.linear(x, weight, bias, _spread(residual, x, weight), activation=activation)
 
 
 @checked
 def feed_forward(
-    x: Tensor, /, weight1: Tensor, bias1: Tensor | None, weight2: Tensor,
-    bias2: Tensor | None = None, *, activation: str, residual: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    weight1: Tensor,
+    bias1: Tensor | None,
+    weight2: Tensor,
+    bias2: Tensor | None = None,
+    *,
+    activation: str,
+    residual: Tensor | None = None,
+) -> Tensor:
     """`activation(x @ weight1 + bias1) @ weight2 + bias2 + residual`."""
     residual = _spread(residual, x, weight2)
     return op.feed_forward(x, weight1, bias1, weight2, bias2, residual, activation=activation)
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, /, mask: Tensor | None = None, *,
-    residual: Tensor | None = None, scale: float | None = None, causal: bool = False,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    mask: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
     """Scaled dot-product attention, plus `residual`.
 
     `mask` is added to the scores, and `scale` is 1 / sqrt(depth) unless it is given.
@@ -109,9 +133,16 @@ def attention(
 
 
 def conv2d(
-    x: Tensor, /, weight: Tensor, bias: Tensor | None = None, *,
-    stride: Size = 1, padding: Size = 0, dilation: Size = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
     """`weight` is [filters, channels / groups, height, width]."""
     return op.conv2d(
         x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
@@ -119,9 +150,14 @@ def conv2d(
 
 
 def max_pool2d(
-    x: Tensor, /, kernel_size: Size, *,
-    stride: Size | None = None, padding: Size = 0, dilation: Size = 1,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    kernel_size: Size,
+    *,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+) -> Tensor:
     """The stride is the kernel's size unless it is given."""
     return op.max_pool2d(
         x, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
@@ -129,22 +165,37 @@ def max_pool2d(
 
 
 def avg_pool2d(
-    x: Tensor, /, kernel_size: Size, *,
-    stride: Size | None = None, padding: Size = 0, count_include_pad: bool = True,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    kernel_size: Size,
+    *,
+    stride: Size | None = None,
+    padding: Size = 0,
+    count_include_pad: bool = True,
+) -> Tensor:
     """The stride is the kernel's size unless it is given."""
     return op.avg_pool2d(
-        x, kernel_size=kernel_size, stride=stride, padding=padding,
+        x,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
         count_include_pad=count_include_pad,
-    )  # fmt: skip
+    )
 
 
 @checked
 def batch_norm(
-    x: Tensor, /, running_mean: Tensor, running_var: Tensor,
-    weight: Tensor | None = None, bias: Tensor | None = None, *,
-    training: bool = False, momentum: float = 0.1, epsilon: float = 1e-5,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    /,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    epsilon: float = 1e-5,
+) -> Tensor:
     """Normalises each channel of x[batch, channels, ...].
 
     Training uses the batch's statistics, and moves the running ones towards them by `momentum`.
@@ -153,19 +204,16 @@ def batch_norm(
     if training:
         if x.ndim < 2 or not x.shape[1:2] == mean.shape == variance.shape:
             raise InvalidArgumentError("x must be [batch, channels, ...], the others [channels]")
-        count, axes = x.shape[0] * math.prod(x.shape[2:]), (0, *range(2, x.ndim))
+        count = x.shape[0] * math.prod(x.shape[2:])
         if count < 2:
             raise InvalidArgumentError("training needs two values for each channel")
-        mean = op.mean(wide, axes=axes)
-        # The variance does not change with the centre at the mean, so no gradient goes that way.
-        centred = wide - reshaped(mean.detach(), (*mean.shape, *[1] * (x.ndim - 2)))
-        variance = op.mean(centred * centred, axes=axes)
+        mean, variance = batch_moments(wide)
     y = op.batch_norm(wide, mean, variance, weight, bias, epsilon=epsilon)
     if training:
         with no_grad():
             unbiased = variance * (count / (count - 1))
             for running, new in ((running_mean, mean), (running_var, unbiased)):
-                running[...] = running + (new - running) * momentum
+                running[...] = moving_average(running, new, 1 - momentum)
     return y if wide is x else op.cast(y, dtype=x.dtype)
 
 
@@ -183,8 +231,7 @@ def dropout(
     if probability == 0:
         return x
     dropped = random.bernoulli(x.shape, probability, device=x.device, generator=generator)
-    kept = x if probability == 1 else narrowed(widened(x) * (1 / (1 - probability)), x)
-    return op.where(dropped, 0.0, kept)
+    return op.where(dropped, 0.0, rescaled(x, probability))
 
 
 # Losses are computed in at least float32. `reduction` is "mean", "sum" or "none".
@@ -198,17 +245,21 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 
 def _paired(x: Tensor, target: Tensor) -> tuple[Any, Any]:
     """Broadcasting [n] against [n, 1] would give a loss that merely looks right."""
-    if x.shape != target.shape:
-        raise InvalidArgumentError("the shapes must be the same")
+    require(x.shape == target.shape, "the shapes must be the same")
     x = widened(x)
     return x, widened(target) if target.dtype in dtypes.FLOATS else op.cast(target, dtype=x.dtype)
 
 
 @checked
 def cross_entropy(
-    logits: Tensor, /, target: Tensor, *, ignore_index: int | None = None,
-    label_smoothing: float = 0.0, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    logits: Tensor,
+    /,
+    target: Tensor,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
     """`logits` is [..., classes], and `target` is [...] and holds class numbers.
 
     Targets equal to `ignore_index` count for nothing, in the mean too. Any other target outside
@@ -220,14 +271,12 @@ def cross_entropy(
         raise InvalidArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     classes = logits.shape[-1]
     rows = reshaped(widened(logits), (target.size, classes))
-    labels = reshaped(target, (target.size,))
-    if labels.dtype not in (dtypes.int32, dtypes.int64):
-        labels = op.cast(labels, dtype=dtypes.int64)
-    counted = None if ignore_index is None else labels != ignore_index
-    if counted is not None:
-        labels = op.where(counted, labels, 0)
-    # The op would count a negative label from the end.
-    losses = op.cross_entropy(rows, op.where(labels < 0, -1 - classes, labels))
+    labels, counted = as_indices(reshaped(target, (target.size,))), None
+    if ignore_index is None:
+        labels = nonnegative(labels, classes)
+    else:
+        counted, labels = counted_labels(labels, classes, ignore_index)
+    losses = op.cross_entropy(rows, labels)
     if label_smoothing:
         uniform = op.mean(op.log_softmax(rows), axes=1)
         losses = losses * (1 - label_smoothing) - uniform * label_smoothing
@@ -243,8 +292,7 @@ def binary_cross_entropy_with_logits(
     logits: Tensor, /, target: Tensor, *, reduction: str = "mean"
 ) -> Tensor:
     """`target` holds probabilities."""
-    x, y = _paired(logits, target)
-    return _reduced(op.logaddexp(x, 0.0) - x * y, reduction)
+    return _reduced(logistic_loss(*_paired(logits, target)), reduction)
 
 
 @checked
@@ -265,6 +313,4 @@ def huber_loss(
     """Half the squared error up to `delta`, and linear beyond it."""
     if not delta > 0:
         raise InvalidArgumentError(f"delta must be above 0, not {delta}")
-    error = abs(op.subtract(*_paired(x, target)))
-    near = op.minimum(error, delta)
-    return _reduced(near * (error - near * 0.5), reduction)
+    return _reduced(huber(op.subtract(*_paired(x, target)), delta), reduction)

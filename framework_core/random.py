@@ -19,6 +19,7 @@ from framework_core.core.arguments import DeviceLike, ShapeLike
 from framework_core.core.per_call import changing
 from framework_core.core.tensor import Tensor, ops
 from framework_core.io.state import Stateful
+from framework_core.lowering.random import check_probability, chosen
 
 __all__ = ["Generator", "bernoulli", "default_generator", "normal", "seed", "uniform"]
 
@@ -129,14 +130,3 @@ def bernoulli(
     """Bools that are true with this probability, and the same on every device."""
     check_probability(probability)
     return chosen((generator or default_generator).bits(shape, device=device), probability)
-
-
-def check_probability(probability: float) -> None:
-    if not 0 <= probability <= 1:
-        raise InvalidArgumentError(f"a probability must be from 0 to 1, not {probability}")
-
-
-def chosen(bits: Tensor, probability: float) -> Tensor:
-    """Bools from random uint32 values."""
-    count = round(probability * 2**32)
-    return bits <= count - 1 if count else bits < 0

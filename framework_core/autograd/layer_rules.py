@@ -9,29 +9,14 @@ from framework_core.autograd import attention
 from framework_core.core.formula import Formula, Rule, reshaped, widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
-
-
-def _relu(g: Tensor, out: Tensor) -> Any:
-    return o.where(out <= 0, 0.0, g)
-
-
-def _gelu(g: Tensor, x: Tensor) -> Any:
-    density = o.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return g * (o.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)
-
-
-def _gelu_tanh(g: Tensor, x: Tensor) -> Any:
-    twice, square = 2 * math.sqrt(2 / math.pi), x * x
-    gate = o.sigmoid(x * (square * (twice * 0.044715) + twice))
-    return g * (gate + gate * (1 - gate) * x * (square * (3 * twice * 0.044715) + twice))
-
-
-def _softmax(g: Tensor, out: Tensor, axis: int) -> Any:
-    return out * (g - o.sum(g * out, axes=axis, keepdims=True))
+from framework_core.lowering import activations
+from framework_core.lowering.basics import channel_sum, per_channel
+from framework_core.lowering.losses import cross_entropy_grad
+from framework_core.lowering.normalization import normalized_grad, row_mean
 
 
 def _cross_entropy(g: Tensor, logits: Tensor, target: Tensor) -> Any:
-    return o.scatter_add(o.softmax(logits), target[:, None], -1.0, axis=1) * g[:, None]
+    return cross_entropy_grad(g[:, None], o.softmax(logits), target[:, None], 1)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -62,7 +47,11 @@ def _matmul_right(full: Tensor, a: Tensor, layouts: Any) -> Any:
     return gradient if rank == 2 else gradient[:, 0]
 
 
-_SLOPES: dict[str, Formula] = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+_SLOPES: dict[str, Formula] = {
+    "relu": activations.relu_grad,
+    "gelu": activations.gelu_grad,
+    "gelu_tanh": activations.gelu_tanh_grad,
+}
 
 
 def _before_activation(g: Tensor, x: Tensor, weight: Tensor, bias: Any, activation: str) -> Any:
@@ -75,7 +64,9 @@ def _before_activation(g: Tensor, x: Tensor, weight: Tensor, bias: Any, activati
 def _before_relu(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Any, layouts: Any) -> Any:
     """The result shows where relu cut, unless a residual was added to it."""
     hidden = any(layout is not None for layout in layouts[3:])
-    return _before_activation(g, x, weight, bias, "relu") if hidden else _relu(g, out)
+    return (
+        _before_activation(g, x, weight, bias, "relu") if hidden else activations.relu_grad(g, out)
+    )
 
 
 def _linear(inner: Formula) -> Rule:
@@ -97,23 +88,6 @@ def _linear_rule(keywords: Mapping[str, Any]) -> Rule:
     return _LINEAR.get(keywords.get("activation", "none"), _ACTIVATED_LINEAR)
 
 
-def _row_mean(x: Tensor) -> Any:
-    return o.mean(x, axes=-1, keepdims=True)
-
-
-def _layer_norm(g: Tensor, weight: Any, normal: Tensor, inverse: Tensor) -> Any:
-    g = g if weight is None else g * weight
-    return (g - _row_mean(g) - normal * _row_mean(g * normal)) * inverse
-
-
-def _along_channels(x: Tensor, g: Tensor) -> Tensor:
-    return reshaped(x, (*x.shape, *[1] * (g.ndim - 2)))
-
-
-def _channel_sum(g: Tensor) -> Any:
-    return o.sum(g, axes=(0, *range(2, g.ndim)))
-
-
 def _convolution(*partials: Formula, **shared: Formula) -> Rule:
     def steps(stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
         return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
@@ -133,17 +107,14 @@ def _window(kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
     return {"kernel_size": kernel_size, "stride": stride, "padding": padding}
 
 
-# fmt: off
 RULES: dict[str, Any] = {
-    "relu": Rule(_relu),
-    "sigmoid": Rule(lambda g, out: g * out * (1 - out), wide=True),
-    "gelu": Rule(_gelu, wide=True),
-    "gelu_tanh": Rule(_gelu_tanh, wide=True),
-    "softmax": Rule(_softmax, wide=True),
-    "log_softmax": Rule(lambda g, out, axis: g - o.exp(out) * o.sum(g, axes=axis, keepdims=True),
-                        wide=True),
+    "relu": Rule(activations.relu_grad),
+    "sigmoid": Rule(activations.sigmoid_grad, wide=True),
+    "gelu": Rule(activations.gelu_grad, wide=True),
+    "gelu_tanh": Rule(activations.gelu_tanh_grad, wide=True),
+    "softmax": Rule(activations.softmax_grad, wide=True),
+    "log_softmax": Rule(activations.log_softmax_grad, wide=True),
     "cross_entropy": Rule(_cross_entropy, None, wide=True),
-
     "matmul": Rule(_matmul_left, _matmul_right, full=_as_matrices),
     "linear": _linear_rule,
     "feed_forward": Rule(
@@ -154,42 +125,51 @@ RULES: dict[str, Any] = {
         lambda g: g,
         lambda g: g,
         hidden=lambda x, weight1, bias1, activation: o.linear(
-            x, weight1, bias1, activation=activation),
+            x, weight1, bias1, activation=activation
+        ),
         inner=lambda g, x, weight1, bias1, weight2, activation: _before_activation(
-            g @ weight2.mT, x, weight1, bias1, activation)),
+            g @ weight2.mT, x, weight1, bias1, activation
+        ),
+    ),
     "attention": attention.RULE,
-
     "layer_norm": Rule(
-        _layer_norm, lambda g, normal: g * normal, lambda g: g,
-        centred=lambda x: x - _row_mean(x),
-        inverse=lambda centred, epsilon: o.rsqrt(_row_mean(centred * centred) + epsilon),
+        normalized_grad,
+        lambda g, normal: g * normal,
+        lambda g: g,
+        centred=lambda x: x - row_mean(x),
+        inverse=lambda centred, epsilon: o.rsqrt(row_mean(centred * centred) + epsilon),
         normal=lambda centred, inverse: centred * inverse,
-        wide=True),
+        wide=True,
+    ),
     "batch_norm": Rule(
-        lambda g, scale: g * _along_channels(scale, g),
+        lambda g, scale: g * per_channel(scale, g),
         lambda total, scale: -total * scale,
         lambda moment, scale, inverse: moment * scale * (inverse * inverse * -0.5),
         lambda moment, inverse: moment * inverse,
         lambda total: total,
         inverse=lambda variance, epsilon: o.rsqrt(variance + epsilon),
         scale=lambda inverse, weight: inverse if weight is None else inverse * weight,
-        total=_channel_sum,
-        moment=lambda g, x, mean: _channel_sum(g * (x - _along_channels(mean, g))),
-        wide=True),
-
+        total=channel_sum,
+        moment=lambda g, x, mean: channel_sum(g * (x - per_channel(mean, g))),
+        wide=True,
+    ),
     "conv2d": _convolution(
         lambda g, weight, layouts, steps: _input_grad(g, weight, layouts[0], steps),
         lambda g, x, layouts, steps: _weight_grad(x, g, layouts[1], steps),
-        _channel_sum),
+        channel_sum,
+    ),
     "conv2d_input_grad": _convolution(
         lambda g, weight, steps: o.conv2d(g, weight, **steps),
-        lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps)),
+        lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps),
+    ),
     "max_pool2d": Rule(
         lambda g, x, window, dilation: o.max_pool2d_grad(x, g, dilation=dilation, **window),
-        window=_window),
+        window=_window,
+    ),
     "avg_pool2d": Rule(
         lambda g, layouts, window, count_include_pad: o.avg_pool2d_grad(
-            g, input_size=layouts[0].shape[2:], count_include_pad=count_include_pad, **window),
-        window=_window),
+            g, input_size=layouts[0].shape[2:], count_include_pad=count_include_pad, **window
+        ),
+        window=_window,
+    ),
 }
-# fmt: on

@@ -14,6 +14,7 @@ from framework_core.core.tensor import Tensor, ops
 from framework_core.functional import Size
 from framework_core.nn.init import fill_uniform
 from framework_core.nn.module import Module
+from framework_core.random import default_generator
 
 
 def _parameter(shape: Shape, value: float, dtype: Any, device: DeviceLike) -> Tensor:
@@ -205,7 +206,7 @@ class MultiheadAttention(Module):
         elif mask is not None and mask.dtype not in dtypes.FLOATS:
             raise DTypeError(f"a mask must hold bools or floats, not {mask.dtype}")
         if self.training and self.dropout:
-            y = attention_with_dropout(q, k, v, mask, causal, self.dropout)
+            y = attention_with_dropout((q, k, v, mask), causal, self.dropout, default_generator)
         else:
             y = functional.attention(q, k, v, mask, causal=causal)
         y = permute_dims(y, (*range(y.ndim - 3), -2, -3, -1))

@@ -9,8 +9,8 @@ from device_sdk.host import DTypeError
 from framework_core import functional
 from framework_core.array_api.manipulation import reshape
 from framework_core.core.tensor import Tensor, ops
+from framework_core.lowering.random import check_probability
 from framework_core.nn.module import Module
-from framework_core.random import check_probability
 
 
 class _Function(Module):

@@ -11,8 +11,8 @@ import onnx
 from onnx.backend import base
 
 from device_sdk.host import Error, UnsupportedError, get_device
+from framework_core.lowering.checks import require
 from framework_core.onnx import library
-from framework_core.onnx.context import require
 from framework_core.onnx.model import Model, load
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

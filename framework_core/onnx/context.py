@@ -14,18 +14,11 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import framework_core as fc
-from device_sdk.host import (
-    CaptureError,
-    Device,
-    HostArray,
-    InvalidArgumentError,
-    OutOfRangeError,
-    Shape,
-    dtypes,
-)
+from device_sdk.host import CaptureError, Device, HostArray, OutOfRangeError, Shape, dtypes
 from device_sdk.host.arguments import one_of
 from device_sdk.host.ops import CATALOGUE, Check
 from framework_core.core.tensor import Tensor, ops
+from framework_core.lowering.checks import guarded
 
 T = TypeVar("T")
 Value: TypeAlias = Tensor | HostArray
@@ -83,6 +76,11 @@ class Context:
     def tensor(self, value: Value) -> Tensor:
         return value if isinstance(value, Tensor) else fc.asarray(value, device=self.device)
 
+    def tensors(self, values: Sequence[Value | None], count: int) -> list[Any]:
+        """`count` inputs on the device, with None for those that are absent."""
+        given = [x if x is None else self.tensor(x) for x in values]
+        return given + [None] * (count - len(given))
+
     def op(self, name: str, *operands: Any, **keywords: Any) -> Any:
         """A catalogue op: on the device if any operand is there, else on the host."""
         definition = CATALOGUE[name]
@@ -106,9 +104,8 @@ class Context:
 
     def checked(self, x: Value, valid: Value, check: Check) -> Any:
         """The values of `x`, which can be read only if all of `valid` is true."""
-        if isinstance(valid, Tensor) and x.size:
-            index = self.cast(~ops.all(valid), dtypes.int32) * check.index
-            return ops.take(self.tensor(x)[None], index, axis=0)
+        if isinstance(valid, Tensor):
+            return guarded(self.tensor(x), valid, check) if x.size else x
         if x.size and not np.all(valid):
             raise OutOfRangeError(check.value)
         return x
@@ -121,11 +118,6 @@ class Context:
 def namespace(x: Value) -> Any:
     """The Array API functions for a value."""
     return fc if isinstance(x, Tensor) else np
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InvalidArgumentError(message)
 
 
 #: Takes a context and the node's inputs, absent ones as None. Returns a value, or a tuple of them.

@@ -17,13 +17,13 @@ import numpy as np
 from device_sdk.host import CaptureError, DType, Error, InvalidArgumentError, OutOfMemoryError
 from framework_core.core.tensor import Tensor, op
 from framework_core.graph import Static, located
+from framework_core.lowering.checks import require
 from framework_core.onnx.context import (
     HOST_LIMIT,
     Context,
     Operator,
     Value,
     node_by_node,
-    require,
     setting,
     tracing,
 )

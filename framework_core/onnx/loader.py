@@ -19,8 +19,9 @@ from onnx.defs import OpSchema
 from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, transfer
 from device_sdk.host.arguments import suggestion
 from framework_core.core.tensor import Tensor
+from framework_core.lowering.checks import require
 from framework_core.onnx import library, reader
-from framework_core.onnx.context import HOST_LIMIT, Context, Operator, Value, require
+from framework_core.onnx.context import HOST_LIMIT, Context, Operator, Value
 from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
 from framework_core.onnx.library import Library
 from framework_core.onnx.operators import OPERATORS, WIDEN

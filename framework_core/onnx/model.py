@@ -12,8 +12,9 @@ from device_sdk.host.arguments import suggestion
 from device_sdk.host.backends import Backend
 from device_sdk.host.dtypes import INEXACT
 from framework_core.core.tensor import Tensor
+from framework_core.lowering.checks import require
 from framework_core.onnx import library, reader
-from framework_core.onnx.context import Value, require, setting
+from framework_core.onnx.context import Value, setting
 from framework_core.onnx.graph import TensorSpec, Values, collected, fits
 from framework_core.onnx.loader import Loader, spec_of
 from framework_core.onnx.shapes import ShapeDispatcher

@@ -25,7 +25,6 @@ from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
 from framework_core.bridges import building
 from framework_core.bridges.paddle import calls, kernels
-from framework_core.bridges.paddle.kernels.checks import Refusal
 
 __all__ = ["kernel_counts", "register"]
 
@@ -141,7 +140,9 @@ def _add_kernels(shim: ctypes.PyDLL, plugin: Backend) -> list[str]:
     for function in ("start", "add", "add_foreign", "counts"):
         getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object
     lowerings = set()
-    cpu_kernels = shim.dsdk_paddle_start(ctypes.py_object((*calls.HOOKS, card)))
+    cpu_kernels = shim.dsdk_paddle_start(
+        ctypes.py_object((*calls.TENSOR_HOOKS, *calls.FALLBACK_HOOKS, card))
+    )
     for name, dtype, model, lowering in kernels.entries(cpu_kernels):
         shim.dsdk_paddle_add(
             *(text.encode() for text in (name, dtype, model)),
@@ -153,6 +154,7 @@ def _add_kernels(shim: ctypes.PyDLL, plugin: Backend) -> list[str]:
         if lowering:
             lowerings.add(name)
     shim.dsdk_paddle_add_foreign(ctypes.py_object(kernels.computes))
-    for refusal in Refusal:
-        shim.dsdk_paddle_add_refusal(refusal.index, refusal.value.encode())
+    for check, (code, reason) in calls.FAILED_CHECKS.items():
+        for marker in check.markers:
+            shim.dsdk_paddle_add_check(marker.encode(), reason.encode(), code)
     return sorted(lowerings)

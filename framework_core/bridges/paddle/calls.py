@@ -10,6 +10,7 @@ import numpy as np
 from device_sdk import host
 from device_sdk.host import Device, DType, Layout, Shape, dtypes
 from device_sdk.host.bridging import foreign_fallback
+from device_sdk.host.ops import Check
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
 
@@ -21,6 +22,14 @@ _CODES = {
     TypeError: 13,
     host.UnsupportedError: 9,
     BaseException: 10,
+}
+_INDEX, _VALUE = _CODES[IndexError], _CODES[ValueError]
+#: The code and the text that the shim reports for a value check that has failed.
+FAILED_CHECKS = {
+    Check.DIVISOR: (_VALUE, "Integer division by zero encountered in floor_divide or remainder."),
+    Check.PROBABILITY: (_VALUE, "bernoulli: each probability must lie in [0, 1]."),
+    Check.BCE_INPUT: (_VALUE, "binary_cross_entropy: each input element must lie in [0, 1]."),
+    Check.POSITION: (_INDEX, "An index is out of range: this op takes no negative index."),
 }
 
 
@@ -86,7 +95,5 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 
 #: In the order of the shim's `Hooks`, but for the last, which opens a device.
-HOOKS = (
-    dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, _fit, _adopt, _store, _fall_back,
-    _explain, _convert,
-)  # fmt: skip
+TENSOR_HOOKS = (dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, _fit, _adopt, _store)
+FALLBACK_HOOKS = (_fall_back, _explain, _convert)

@@ -48,7 +48,7 @@ def _device(node: Node) -> Any:
     return found[0].device if fit and len({x.device for x in found}) == 1 else None
 
 
-def _placed(nodes: Sequence[Node]) -> dict[Node, Any]:
+def _devices_of(nodes: Sequence[Node]) -> dict[Node, Any]:
     """The device whose graph each node can join, or None."""
     places: dict[Node, Any] = {}
     previous = None
@@ -138,7 +138,7 @@ class _Program:
         frozen = {x for x in self._inputs if freeze and weights.is_weight(x)}
         calls = [node for node in graph.nodes if node.op == "call_function"]
         steps: list[Any] = []
-        for place, run in itertools.groupby(calls, _placed(calls).get):
+        for place, run in itertools.groupby(calls, _devices_of(calls).get):
             nodes = list(run)
             members = set(nodes)
             needed = [x for x in nodes if not members.issuperset(x.users)]

@@ -262,15 +262,12 @@ def _kernels() -> dict[Any, Kernel]:
         and has_kernel(aten, "CPU")
         and not (aten.is_view or has_kernel(aten, "CompositeImplicitAutograd"))
     }
-    served |= {
-        overload(name): lowering for name, lowering in ops.LOWERINGS.items() if lowering.is_eager
-    }
+    served |= {overload(name): each for name, each in ops.LOWERINGS.items() if each.is_eager}
     kernels: dict[Any, Kernel] = {}
     for aten, lowering in served.items():
         kernel = _functional(aten, lowering)
-        kernels[aten] = (
-            kernel if lowering and lowering.is_pointwise else formats.keeping(aten, kernel)
-        )
+        is_pointwise = lowering and lowering.is_pointwise
+        kernels[aten] = kernel if is_pointwise else formats.keeping(aten, kernel)
         kernels.update(_variants(aten, lowering, kernel, kernels[aten]))
     for name, function in ops.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)

@@ -4,13 +4,7 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from device_sdk.host import (
-    Device,
-    OutOfRangeError,
-    PluginLoadError,
-    UnsupportedError,
-    bridging,
-)
+from device_sdk.host import Device, OutOfRangeError, PluginLoadError, UnsupportedError, bridging
 from device_sdk.host.backends import Backend
 from framework_core.bridges import building
 

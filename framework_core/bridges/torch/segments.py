@@ -146,11 +146,8 @@ class Segment:
         lowering = LOWERINGS[aten]
         keywords = {**keywords, "device": tensors.devices[self._device.index]}
         values = _mapped(arguments.translated, arguments.bound(aten, given, keywords))
-        return (
-            _unreshaped(lowering.function, values)
-            if lowering.is_pointwise
-            else lowering.function(*values)
-        )
+        function = lowering.function
+        return _unreshaped(function, values) if lowering.is_pointwise else function(*values)
 
 
 def _borrowed(x: Any) -> Any:

@@ -54,10 +54,9 @@ def adopt(x: Tensor, strides: Shape | None = None) -> Any:
     layout, offset = x._layout, x._offset
     if strides is None:
         strides = layout.strides if layout.contiguous else _strides(layout)
-    return _adopt(
-        x._give_address(), offset + layout.high, x.device.index, TORCH_DTYPES[layout.dtype],
-        offset // layout.dtype.itemsize, layout.shape, strides,
-    )  # fmt: skip
+    storage = x._give_address(), offset + layout.high, x.device.index
+    view = TORCH_DTYPES[layout.dtype], offset // layout.dtype.itemsize, layout.shape, strides
+    return _adopt(*storage, *view)
 
 
 def is_dense(layout: Layout) -> bool:

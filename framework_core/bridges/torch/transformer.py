@@ -1,42 +1,43 @@
 """The ops of the fast path that `nn.MultiheadAttention` and `nn.Transformer` take in inference."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
 
-def attention(
-    query: Any, key: Any, value: Any, width: int, heads: int, weight: Any, bias: Any,
-    out_weight: Any, out_bias: Any, mask: Any = None, with_weights: bool = True,
-    averaged: bool = True, mask_type: int | None = None,
-) -> tuple[Any, Any]:  # fmt: skip
+class _Options(NamedTuple):
+    mask: Any = None
+    with_weights: bool = True
+    averaged: bool = True
+    mask_type: int | None = None
+
+
+def attention(query: Any, key: Any, value: Any, width: int, heads: int, *rest: Any) -> Any:
     """The batch comes first. A mask of type 1 is over the keys alone."""
+    inner, outer = rest[:2], rest[2:4]  # the weight and the bias of each projection
+    mask, with_weights, averaged, mask_type = _Options(*rest[4:])
     first = query.transpose(0, 1)
     operands = [first if x is query else x.transpose(0, 1) for x in (key, value)]
-    masks = {}
+    keywords = {"need_weights": with_weights, "average_attn_weights": averaged}
     if mask is not None and mask_type == 1:
-        masks["key_padding_mask"] = mask
+        keywords["key_padding_mask"] = mask
     elif mask is not None:
-        masks["attn_mask"] = mask.flatten(0, 1) if mask.ndim == 4 else mask
+        keywords["attn_mask"] = mask.flatten(0, 1) if mask.ndim == 4 else mask
     result, weights = functional.multi_head_attention_forward(
-        first, *operands, width, heads, weight, bias, None, None, False, 0.0, out_weight, out_bias,
-        training=False, need_weights=with_weights, average_attn_weights=averaged, **masks,
-    )  # fmt: skip
+        first, *operands, width, heads, *inner, None, None, False, 0.0, *outer, False, **keywords
+    )
     return result.transpose(0, 1).contiguous(), weights
 
 
-def encoder_layer(
-    x: Any, width: int, heads: int, weight: Any, bias: Any, out_weight: Any, out_bias: Any,
-    is_gelu: bool, norm_first: bool, epsilon: float, *rest: Any,
-) -> Any:  # fmt: skip
-    first_norm, second_norm, inner, outer = (rest[n : n + 2] for n in range(0, 8, 2))
-    mask, mask_type = (*rest[8:], None, None)[:2]
+def encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+    projections, (is_gelu, norm_first, epsilon) = rest[:4], rest[4:7]
+    first_norm, second_norm, inner, outer = (rest[n : n + 2] for n in range(7, 15, 2))
+    mask, mask_type = (*rest[15:], None, None)[:2]
     activation = functional.gelu if is_gelu else functional.relu
 
     def attend(x: Any) -> Any:
-        parameters = (weight, bias, out_weight, out_bias)
-        return attention(x, x, x, width, heads, *parameters, mask, False, False, mask_type)[0]
+        return attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Any) -> Any:
         return functional.linear(activation(functional.linear(x, *inner)), *outer)

@@ -20,13 +20,14 @@ from framework_core.onnx.operators import (
     shaping,
 )
 
-_FAMILIES = (
-    attention, control, convolution, elementwise, indexing, microsoft, normalization, pooling,
-    products, quantization, random, recurrent, reductions, resampling, searching, shaping,
-)  # fmt: skip
+_GENERAL = (attention, control, elementwise, indexing, products, random, reductions, searching)
+_LAYERS = (convolution, normalization, pooling, recurrent, resampling, shaping)
+_QUANTIZED = (microsoft, quantization)
 
 OPERATORS = {
-    kind: Operator(lowering) for family in _FAMILIES for kind, lowering in family.LOWERINGS.items()
+    kind: Operator(lowering)
+    for family in (*_GENERAL, *_LAYERS, *_QUANTIZED)
+    for kind, lowering in family.LOWERINGS.items()
 }
 #: No operator of the standard: it makes a half type float32, and passes any other on.
 WIDEN = Operator(lambda ctx, x: ctx.widened(x))

@@ -7,10 +7,12 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import dtypes
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
-from framework_core.onnx.operators.shaping import padded
+from framework_core.lowering.attention import blind_queries
+from framework_core.lowering.checks import require
+from framework_core.lowering.padding import padded
+from framework_core.onnx.context import Context, Lowering, Value
 
 
 def _heads_first(ctx: Context, x: Tensor, attribute: str) -> Tensor:
@@ -43,7 +45,7 @@ def _bias(mask: Tensor | None, visible: list[Tensor], keys: int, like: Tensor) -
     if mask is not None:
         require(mask.ndim, "the mask needs an axis for the keys")
         is_bool = mask.dtype == dtypes.bool_
-        widths = [*[(0, 0)] * (mask.ndim - 1), (0, max(keys - mask.shape[-1], 0))]
+        widths = {mask.ndim - 1: (0, max(keys - mask.shape[-1], 0))}
         mask = padded(mask, widths, False if is_bool else -math.inf)
         if is_bool:
             visible.append(mask)
@@ -74,13 +76,11 @@ def _without_blind_rows(y: Tensor, bias: Tensor | None) -> Tensor:
     """A query that sees no key gives zeros."""
     if bias is None or not bias.size:
         return y
-    return op.where(op.max(bias, axes=-1, keepdims=True) == -math.inf, 0.0, y)
+    return op.where(blind_queries(bias), 0.0, y)
 
 
-def _attention(
-    ctx: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None,
-    past_key: Tensor | None = None, past_value: Tensor | None = None, lengths: Tensor | None = None,
-) -> Any:  # fmt: skip
+def _attention(ctx: Context, q: Tensor, k: Tensor, v: Tensor, *optional: Value | None) -> Any:
+    mask, past_key, past_value, lengths = ctx.tensors(optional, 4)
     query = _heads_first(ctx, q, "q_num_heads")
     key, value = (_heads_first(ctx, x, "kv_num_heads") for x in (k, v))
     require((past_key is None) == (past_value is None), "past_key and past_value go together")

@@ -13,15 +13,8 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import HostArray, UnsupportedError, dtypes
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import (
-    Context,
-    Lowering,
-    Value,
-    leave_trace,
-    node_by_node,
-    require,
-    setting,
-)
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering, Value, leave_trace, node_by_node, setting
 
 _TRUE = np.array(True)
 #: If more iterations of one run need a new trace, the body's shapes keep changing.
@@ -29,20 +22,20 @@ _MAX_TRACED = 8
 
 
 class _Body:
-    """A loop's body, for one run. Once it proves restless, it runs node by node for good."""
+    """A loop's body, for one run. After too many traces, it runs node by node for good."""
 
     def __init__(self, ctx: Context) -> None:
         leave_trace()
-        self._call, self._traced = ctx, 0
+        self._context, self._traced = ctx, 0
 
     def __call__(self, *inputs: Value) -> list[Value]:
-        ctx = self._call
+        ctx = self._context
         graph, before = ctx["body"], ctx["body"].trace_count
-        with setting(node_by_node, node_by_node.get() or "restless" in ctx.state):
+        with setting(node_by_node, node_by_node.get() or "node_by_node" in ctx.state):
             results: list[Value] = graph(ctx.outer, *inputs)
         self._traced += graph.trace_count > before
         if self._traced > _MAX_TRACED:
-            ctx.state["restless"] = True
+            ctx.state["node_by_node"] = True
         return results
 
 

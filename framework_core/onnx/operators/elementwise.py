@@ -7,24 +7,27 @@ from typing import Any
 from device_sdk.host import Layout, dtypes
 from device_sdk.host.ops import Check
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, Value, require
+from framework_core.lowering.activations import leaky_relu
+from framework_core.lowering.arithmetic import clamp, fmod, truncated_divide
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering, Value
 
 # Operators that are one catalogue op, and those that fold a binary op over their inputs.
-_DIRECT = {
-    "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh",
-    "Atan": "atan", "Atanh": "atanh", "BitwiseNot": "bitwise_invert", "Ceil": "ceil", "Cos": "cos",
-    "Cosh": "cosh", "Erf": "erf", "Exp": "exp", "Expm1": "expm1", "Floor": "floor",
-    "IsNaN": "isnan", "Log": "log", "Log1p": "log1p", "Neg": "negative", "Not": "bitwise_invert",
-    "Relu": "relu", "Round": "round", "Sigmoid": "sigmoid", "Sign": "sign", "Sin": "sin",
-    "Sinh": "sinh", "Sqrt": "sqrt", "Tan": "tan", "Tanh": "tanh", "Where": "where",
-}  # fmt: skip
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log
+    Log1p Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Where"""
+_DIRECT = {kind: kind.lower() for kind in _SAME_NAME.split()}
+_DIRECT |= {"BitwiseNot": "bitwise_invert", "Neg": "negative", "Not": "bitwise_invert"}
 _FOLDED = {
-    "Add": "add", "And": "bitwise_and", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor", "Equal": "equal", "Greater": "greater",
-    "GreaterOrEqual": "greater_equal", "Less": "less", "LessOrEqual": "less_equal",
-    "Max": "maximum", "Min": "minimum", "Mul": "multiply", "Or": "bitwise_or", "Sub": "subtract",
-    "Sum": "add", "Xor": "bitwise_xor",
-}  # fmt: skip
+    **{kind: kind.lower() for kind in ("Add", "Equal", "Greater", "Less")},
+    **{kind: f"bitwise_{kind.lower()}" for kind in ("And", "Or", "Xor")},
+    **{f"Bitwise{kind}": f"bitwise_{kind.lower()}" for kind in ("And", "Or", "Xor")},
+    **{f"{kind}OrEqual": f"{kind.lower()}_equal" for kind in ("Greater", "Less")},
+    "Max": "maximum",
+    "Min": "minimum",
+    "Mul": "multiply",
+    "Sub": "subtract",
+    "Sum": "add",
+}
 
 
 def _direct(name: str) -> Lowering:
@@ -35,12 +38,6 @@ def _folded(name: str) -> Lowering:
     return lambda ctx, *inputs: functools.reduce(functools.partial(ctx.op, name), inputs)
 
 
-def _floors_lower(ctx: Context, a: Value, remainder: Value) -> Any:
-    """Where an integer quotient's floor is not its truncation."""
-    signs_differ = ctx.op("not_equal", ctx.op("less", a, 0), ctx.op("less", remainder, 0))
-    return ctx.op("bitwise_and", ctx.op("not_equal", remainder, 0), signs_differ)
-
-
 def _divisor(ctx: Context, a: Value, b: Value) -> Any:
     return ctx.checked(b, ctx.op("not_equal", b, 0), Check.DIVISOR) if a.size else b
 
@@ -49,20 +46,12 @@ def _divide(ctx: Context, a: Value, b: Value) -> Any:
     """Integers are truncated."""
     if a.dtype not in dtypes.INTEGERS:
         return ctx.op("divide", a, b)
-    b = _divisor(ctx, a, b)
-    low = _floors_lower(ctx, a, ctx.op("remainder", a, b))
-    return ctx.op("add", ctx.op("floor_divide", a, b), ctx.cast(low, a.dtype))
+    return truncated_divide(a, _divisor(ctx, a, b), ctx.op)
 
 
 def _mod(ctx: Context, a: Value, b: Value) -> Any:
     b = _divisor(ctx, a, b) if a.dtype in dtypes.INTEGERS else b
-    if not ctx["fmod"]:
-        return ctx.op("remainder", a, b)
-    if a.dtype in dtypes.INTEGERS:
-        rest = ctx.op("remainder", a, b)
-        return ctx.op("where", _floors_lower(ctx, a, rest), ctx.op("subtract", rest, b), rest)
-    rest = ctx.op("remainder", ctx.op("abs", a), ctx.op("abs", b))
-    return ctx.op("where", ctx.op("signbit", a), ctx.op("negative", rest), rest)
+    return fmod(a, b, ctx.op) if ctx["fmod"] else ctx.op("remainder", a, b)
 
 
 def _pow(ctx: Context, base: Value, exponent: Value) -> Any:
@@ -76,10 +65,7 @@ def _pow(ctx: Context, base: Value, exponent: Value) -> Any:
 def _clip(ctx: Context, x: Value, low: Any = None, high: Any = None) -> Any:
     low = ctx.get("min") if low is None else low
     high = ctx.get("max") if high is None else high
-    if low is not None and high is not None:
-        return ctx.op("clip", x, low, high)
-    x = x if low is None else ctx.op("maximum", x, low)
-    return x if high is None else ctx.op("minimum", x, high)
+    return clamp(x, low, high, ctx.op)
 
 
 def _mean(ctx: Context, *inputs: Value) -> Any:
@@ -117,10 +103,6 @@ def _shrink(ctx: Context, x: Tensor) -> Any:
     return ctx.cast(y, x.dtype)
 
 
-def _leaky(ctx: Context, x: Value, slope: Any) -> Any:
-    return ctx.op("where", ctx.op("less", x, 0), ctx.op("multiply", x, slope), x)
-
-
 LOWERINGS: dict[str, Lowering] = {
     **{kind: _direct(name) for kind, name in _DIRECT.items()},
     **{kind: _folded(name) for kind, name in _FOLDED.items()},
@@ -132,10 +114,10 @@ LOWERINGS: dict[str, Lowering] = {
     "Div": _divide,
     "Gelu": _gelu,
     "IsInf": _is_inf,
-    "LeakyRelu": lambda ctx, x: _leaky(ctx, x, ctx["alpha"]),
+    "LeakyRelu": lambda ctx, x: leaky_relu(ctx.tensor(x), ctx["alpha"]),
     "Mean": _mean,
     "Mod": _mod,
-    "PRelu": _leaky,
+    "PRelu": lambda ctx, x, slope: leaky_relu(ctx.tensor(x), ctx.tensor(slope)),
     "Pow": _pow,
     "Reciprocal": lambda ctx, x: ctx.op("divide", 1.0, x),
     "Shrink": _shrink,

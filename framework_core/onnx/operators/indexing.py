@@ -1,19 +1,20 @@
 """The gather and scatter families. An index out of range is an error."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import framework_core as fc
-from device_sdk.host import HostArray, Shape, dtypes
+from device_sdk.host import HostArray, dtypes
 from device_sdk.host.ops import Check, check_indices
 from device_sdk.host.views import normalize_axis, with_extent
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, Value, leave_trace, require
+from framework_core.lowering.checks import require
+from framework_core.lowering.indexing import corner, gather_elements, gather_nd, scatter_nd
+from framework_core.onnx.context import Context, Lowering, Value, leave_trace
 from framework_core.onnx.operators.shaping import along
 
 
@@ -26,45 +27,12 @@ def _gather(ctx: Context, x: Value, indices: Value) -> Any:
     return ctx.op("take", x, indices, axis=axis)
 
 
-def _corner(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:
-    """The part of x that `indices` reaches, since it may be shorter on the other axes."""
-    require(x.ndim == indices.ndim, "data and indices must have the same rank")
-    extents = with_extent(indices.shape, axis, x.shape[axis])
-    require(all(map(int.__le__, extents, x.shape)), "indices is longer than data on another axis")
-    return tuple(map(slice, extents))
-
-
 def _gather_elements(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
-    axis = normalize_axis(ctx["axis"], x.ndim)
-    return op.gather(x[_corner(x, indices, axis)], indices, axis=axis)
-
-
-def _flat_positions(coordinates: list[Tensor], extents: Shape) -> Tensor:
-    """A bad coordinate gives a bad position, instead of landing on another element."""
-    if len(coordinates) == 1:
-        return coordinates[0]
-    total: Any = 0
-    valid: Any = True
-    for x, n in zip(coordinates, extents, strict=True):
-        total, valid = total * n + op.where(x < 0, x + n, x), valid & (x >= -n) & (x < n)
-    return op.where(valid, total, math.prod(extents))
-
-
-def _rows(ctx: Context, x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """x with the axes that a tuple of indices covers as one, and the positions along that."""
-    batch = ctx.get("batch_dims", 0)
-    require(0 <= batch < indices.ndim, "indices needs an axis after those of the batch")
-    depth = batch + indices.shape[-1]
-    require(depth <= x.ndim, f"{indices.shape[-1]} indices do not fit the shape {x.shape}")
-    leading = [ctx.arange(indices.shape[a], axes_after=indices.ndim - 2 - a) for a in range(batch)]
-    coordinates = [*leading, *fc.unstack(ctx.cast(indices, dtypes.int64), axis=-1)]
-    positions = _flat_positions(coordinates or [ctx.arange(1)[0]], x.shape[:depth])
-    positions = fc.broadcast_to(positions, indices.shape[:-1])
-    return fc.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), positions
+    return gather_elements(x, indices, ctx["axis"])
 
 
 def _gather_nd(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
-    return op.take(*_rows(ctx, x, indices), axis=0)
+    return gather_nd(x, indices, ctx.get("batch_dims", 0))
 
 
 def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
@@ -120,29 +88,20 @@ _SCATTERS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _scattered(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    return _SCATTERS[ctx.choice("reduction", *_SCATTERS)](x, indices, updates, axis=axis)
-
-
 def _scatter_elements(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     axis = normalize_axis(ctx["axis"], x.ndim)
     require(indices.shape == updates.shape, "indices and updates must have the same shape")
-    corner = _corner(x, indices, axis)
-    part = _scattered(ctx, x[corner], indices, updates, axis)
+    scatter = _SCATTERS[ctx.choice("reduction", *_SCATTERS)]
+    part = scatter(corner(x, indices, axis), indices, updates, axis=axis)
     if part.shape == x.shape:
         return part
     y = op.copy(x)
-    y[corner] = part
+    corner(y, indices, axis)[...] = part
     return y
 
 
 def _scatter_nd(ctx: Context, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    rows, positions = _rows(ctx, x, indices)
-    expected = (*positions.shape, *rows.shape[1:])
-    require(updates.shape == expected, f"updates must have the shape {expected}")
-    column = fc.reshape(positions, (positions.size, *[1] * (rows.ndim - 1)))
-    updates = fc.reshape(updates, (positions.size, *rows.shape[1:]))
-    return fc.reshape(_scattered(ctx, rows, column, updates, 0), x.shape)
+    return scatter_nd(_SCATTERS[ctx.choice("reduction", *_SCATTERS)], x, indices, updates)
 
 
 def _tensor_scatter(

@@ -14,13 +14,13 @@ from onnx.defs import OpSchema
 
 import framework_core as fc
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, Operator, require
+from framework_core.lowering.activations import leaky_relu
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering, Operator
 from framework_core.onnx.operators import elementwise, normalization, pooling, products
 
 DOMAIN = "com.microsoft"
-_STANDARD = {
-    **elementwise.LOWERINGS, **normalization.LOWERINGS, **pooling.LOWERINGS, **products.LOWERINGS
-}  # fmt: skip
+_STANDARD = elementwise.LOWERINGS | normalization.LOWERINGS | pooling.LOWERINGS | products.LOWERINGS
 
 
 def _standard(kind: str, ctx: Context, *inputs: Tensor | None) -> Any:
@@ -77,11 +77,8 @@ def _where(ctx: Context, condition: Tensor, *inputs: Any) -> Tensor:
     return op.quantize(op.where(condition, *_floats(*inputs[:6])), *inputs[6:])
 
 
-def _gemm(
-    ctx: Context, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
-    b_zero: Tensor, c: Tensor | None = None, y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-) -> Any:  # fmt: skip
+def _gemm(ctx: Context, *inputs: Tensor | None) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = ctx.tensors(inputs, 9)
     left = op.dequantize(a, a_scale, a_zero)
     right = op.dequantize(b, b_scale, b_zero, axis=0 if ctx["transB"] else 1)
     if c is not None:  # it is added to the integer sums, so alpha scales it too
@@ -92,7 +89,7 @@ def _gemm(
 
 
 def _on_the_device(lowering: Lowering) -> Lowering:
-    return lambda ctx, *inputs: lowering(ctx, *(x if x is None else ctx.tensor(x) for x in inputs))
+    return lambda ctx, *inputs: lowering(ctx, *ctx.tensors(inputs, len(inputs)))
 
 
 def _schema(kind: str, inputs: str, attributes: dict[str, Any]) -> OpSchema:
@@ -119,25 +116,22 @@ def _schema(kind: str, inputs: str, attributes: dict[str, Any]) -> OpSchema:
 _INT, _INTS = OpSchema.AttrType.INT, OpSchema.AttrType.INTS
 _ONE = "x x_scale x_zero_point? y_scale y_zero_point?"
 _TWO = "a a_scale a_zero_point? b b_scale b_zero_point? y_scale y_zero_point?"
+_GEMM = "a a_scale a_zero_point b b_scale b_zero_point c? y_scale? y_zero_point?"
+_WINDOW = {"kernel_shape": (_INTS, True), "pads": (_INTS, False), "strides": (_INTS, False)}
+_AVERAGING = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "channels_last": 0}
 
-# fmt: off
 _TABLE: dict[str, tuple[Lowering, str, dict[str, Any]]] = {
-    "QGemm": (_gemm, "a a_scale a_zero_point b b_scale b_zero_point c? y_scale? y_zero_point?",
-              {"alpha": 1.0, "transA": 0, "transB": 0}),
+    "QGemm": (_gemm, _GEMM, {"alpha": 1.0, "transA": 0, "transB": 0}),
     "QLinearAdd": (_binary("Add"), _TWO, {}),
-    "QLinearAveragePool": (_pool("AveragePool"), _ONE, {
-        "kernel_shape": (_INTS, True), "pads": (_INTS, False), "strides": (_INTS, False),
-        "auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "channels_last": 0}),
+    "QLinearAveragePool": (_pool("AveragePool"), _ONE, {**_WINDOW, **_AVERAGING}),
     "QLinearConcat": (_concat, "y_scale y_zero_point inputs*", {"axis": (_INT, True)}),
     "QLinearGlobalAveragePool": (_pool("GlobalAveragePool"), _ONE, {"channels_last": 0}),
-    "QLinearLeakyRelu": (_unary(lambda ctx, x: _standard("LeakyRelu", ctx, x)), _ONE,
-                         {"alpha": 0.01}),
+    "QLinearLeakyRelu": (_unary(lambda ctx, x: leaky_relu(x, ctx["alpha"])), _ONE, {"alpha": 0.01}),
     "QLinearMul": (_binary("Mul"), _TWO, {}),
     "QLinearSigmoid": (_unary(lambda ctx, x: op.sigmoid(x)), _ONE, {}),
     "QLinearSoftmax": (_unary(_softmax), _ONE, {"axis": -1, "opset": (_INT, True)}),
     "QLinearWhere": (_where, f"condition {_TWO}", {}),
 }
-# fmt: on
 
-LOWERINGS = {f"{DOMAIN}.{kind}": _on_the_device(row[0]) for kind, row in _TABLE.items()}
-SCHEMAS = {kind: _schema(kind, *row[1:]) for kind, row in _TABLE.items()}
+LOWERINGS = {f"{DOMAIN}.{kind}": _on_the_device(entry[0]) for kind, entry in _TABLE.items()}
+SCHEMAS = {kind: _schema(kind, *entry[1:]) for kind, entry in _TABLE.items()}

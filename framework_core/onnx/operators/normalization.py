@@ -1,26 +1,17 @@
 """Softmax and the norms."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import framework_core as fc
 from device_sdk.host import UnsupportedError
 from device_sdk.host.views import normalize_axis
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
-
-
-def _from_axis(x: Tensor, axis: int) -> Tensor:
-    """With all axes from `axis` on merged into one."""
-    axis = normalize_axis(axis, x.ndim)
-    return fc.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along the channels of x[batch, channels, ...]."""
-    return fc.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+from framework_core.lowering import normalization
+from framework_core.lowering.basics import merged
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering
 
 
 def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
@@ -44,48 +35,47 @@ def _along_axis(function: Callable[..., Tensor]) -> Lowering:
             return x
         if ctx.version >= 13:
             return function(x, axis=ctx["axis"])
-        return fc.reshape(function(_from_axis(x, ctx["axis"]), axis=-1), x.shape)
+        rows = merged(x, normalize_axis(ctx["axis"], x.ndim))
+        return fc.reshape(function(rows, axis=-1), x.shape)
 
     return run
 
 
 def _layer(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
-    rows, epsilon = _from_axis(x, ctx["axis"]), ctx["epsilon"]
-    if rows.shape == x.shape and all(t is None or t.ndim == 1 for t in (scale, bias)):
-        y = op.layer_norm(x, scale, bias, epsilon=epsilon)
+    first, epsilon = normalize_axis(ctx["axis"], x.ndim), ctx["epsilon"]
+    if first == x.ndim - 1 and all(t is None or t.ndim == 1 for t in (scale, bias)):
+        y = normalization.layer_norm(x, first, scale, bias, epsilon)
     else:
-        y = fc.reshape(op.layer_norm(widened(rows), epsilon=epsilon), x.shape) * scale
+        y = normalization.layer_norm(widened(x), first, None, None, epsilon) * scale
         y = ctx.cast(y if bias is None else y + bias, x.dtype)
     if ctx.output_count == 1:
         return y
-    over = {"axes": tuple(range(rows.ndim - 1, x.ndim)), "keepdims": True}
-    wide = widened(x)
-    mean = op.mean(wide, **over)
-    inverse = op.rsqrt(op.mean(fc.square(wide - mean), **over) + epsilon)
-    return y, *(ctx.cast(t, ctx["stash_type"]) for t in (mean, inverse))
+    return y, *(
+        ctx.cast(t, ctx["stash_type"]) for t in normalization.layer_statistics(x, first, epsilon)
+    )
 
 
 def _grouped(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Instance norm has a group for each channel."""
     require(x.ndim >= 2, "the input needs axes for the batch and the channels")
-    batch, channels = x.shape[:2]
-    groups = ctx.get("num_groups", channels)
-    require(groups > 0 and channels % groups == 0, f"{channels} channels make no {groups} groups")
-    rows = fc.reshape(x, (batch, groups, math.prod(x.shape[1:]) // groups))
-    y = op.layer_norm(rows, epsilon=ctx["epsilon"])
-    # Before opset 21, group norm has one scale and one bias for each group.
-    y = y if ctx.version == 18 else fc.reshape(y, x.shape)
-    return fc.reshape(y * per_channel(scale, y) + per_channel(bias, y), x.shape)
+    groups, epsilon = ctx.get("num_groups", x.shape[1]), ctx["epsilon"]
+    if ctx.version == 18:  # before opset 21, group norm has a scale and a bias for each group
+        return fc.reshape(
+            normalization.group_norm(
+                normalization.grouped(x, groups), groups, scale, bias, epsilon
+            ),
+            x.shape,
+        )
+    return normalization.group_norm(x, groups, scale, bias, epsilon)
 
 
 def _batch(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Any:
     images = x[:, None] if x.ndim == 1 else x
     running: list[Tensor] = []
     if ctx.get("training_mode"):
-        axes, kept = (0, *range(2, images.ndim)), ctx["momentum"]
-        current = [f(widened(images), axis=axes) for f in (fc.mean, fc.var)]
-        for old, new in zip((mean, var), current, strict=True):
-            running.append(ctx.cast(widened(old) * kept + new * (1 - kept), old.dtype))
+        current = normalization.batch_moments(images)
+        pairs = zip((mean, var), current, strict=True)
+        running = [normalization.moving_average(old, new, ctx["momentum"]) for old, new in pairs]
         mean, var = current
     elif ctx.version < 14 and ctx.output_count > 1:
         raise UnsupportedError("training is supported from opset 14 on")
@@ -96,7 +86,7 @@ def _batch(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, v
 def _local_response(ctx: Context, x: Tensor) -> Any:
     """The mean over neighbouring channels is a pooling, with the channels as an image's rows."""
     size, wide = ctx["size"], widened(x)
-    squares = _from_axis((wide * wide)[..., None], 2)[:, None]
+    squares = merged((wide * wide)[..., None], 2)[:, None]
     padding = ((size - 1) // 2, 0, size // 2, 0)
     means = op.avg_pool2d(squares, kernel_size=(size, 1), stride=1, padding=padding)
     base = fc.reshape(means, x.shape) * ctx["alpha"] + ctx["bias"]
@@ -107,7 +97,8 @@ def _mean_variance(ctx: Context, x: Tensor) -> Any:
     """The standard's function subtracts the mean's square from the mean square, which cancels."""
     over, wide = {"axes": ctx["axes"], "keepdims": True}, widened(x)
     centred = wide - op.mean(wide, **over)
-    return ctx.cast(centred / (op.sqrt(op.mean(centred * centred, **over)) + 1e-9), x.dtype)
+    deviation = op.sqrt(op.mean(centred * centred, **over))
+    return ctx.cast(centred / (deviation + ctx.get("epsilon", 1e-9)), x.dtype)
 
 
 def _lp(ctx: Context, x: Tensor) -> Any:

@@ -1,37 +1,24 @@
-"""Pooling of any rank: by the catalogue's ops where they fit, and else one axis at a time."""
+"""Pooling and unpooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import framework_core as fc
-from device_sdk.host import HostArray, UnsupportedError, dtypes
-from device_sdk.host.dtypes import BYTES
+from device_sdk.host import HostArray, UnsupportedError
 from device_sdk.host.ops import Check
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
+from framework_core.lowering.basics import merged
+from framework_core.lowering.checks import require
+from framework_core.lowering.pooling import average_pool, max_pool, max_pool_positions, sum_pool
+from framework_core.lowering.windows import Axis
+from framework_core.onnx.context import Context, Lowering
 from framework_core.onnx.operators import windows
-from framework_core.onnx.operators.windows import Axis
 
 
 def _axes(ctx: Context, x: Tensor) -> list[Axis]:
     return windows.sliding_axes(ctx, x.shape[2:], ctx["kernel_shape"])
-
-
-def _all_hold_pixels(axes: Sequence[Axis]) -> bool:
-    return all(map(Axis.always_holds_pixels, axes))
-
-
-def _planar(
-    pool: Callable[..., Tensor], x: Tensor, axes: Sequence[Axis], **keywords: Any
-) -> Tensor:
-    kernel = (1, *(axis.kernel for axis in axes))[-2:]
-    if len(axes) == 2:
-        return pool(x, kernel_size=kernel, **keywords)
-    return pool(x[:, :, None], kernel_size=kernel, **keywords)[:, :, 0]
 
 
 def _numbered(ctx: Context, x: Tensor) -> Tensor:
@@ -45,27 +32,11 @@ def _numbered(ctx: Context, x: Tensor) -> Tensor:
 
 def _max_pool(ctx: Context, x: Tensor) -> Any:
     axes = _axes(ctx, x)
-    require(_all_hold_pixels(axes), "a window holds only padding")
-    if len(axes) <= 2 and x.dtype in dtypes.FLOATS and ctx.output_count == 1:
-        return _planar(op.max_pool2d, x, axes, **windows.planar(axes))
-    if len(axes) <= 2 and x.dtype in BYTES and ctx.output_count == 1:  # exact, and much faster
-        return ctx.cast(_max_pool(ctx, ctx.cast(x, dtypes.float32)), x.dtype)
-    results = [x, _numbered(ctx, x)] if ctx.output_count > 1 else [x]
-    # The last axis goes first, so that the first of equal pixels wins.
-    for position, axis in reversed(list(enumerate(axes, 2))):
-        taps, inside = axis.taps(), axis.inside()
-        # A tap on padding reads the window's first pixel once more.
-        taps = np.where(inside, taps, np.take_along_axis(taps, inside.argmax(1)[:, None], 1))
-        results = [ctx.op("take", t, taps, axis=position) for t in results]
-        best = op.argmax(results[0], axis=position + 1, keepdims=True)
-        results = [fc.squeeze(op.gather(t, best, axis=position + 1), position + 1) for t in results]
-    return tuple(results)
-
-
-def _sums(ctx: Context, x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    for position, axis in enumerate(axes, 2):
-        x = op.sum(windows.unfolded(ctx, x, position, axis), axes=position + 1)
-    return x
+    y = max_pool(x, axes)
+    if ctx.output_count == 1:
+        return y
+    found = merged(max_pool_positions(x, axes, y), 2)
+    return y, fc.reshape(op.gather(merged(_numbered(ctx, x), 2), found, axis=2), y.shape)
 
 
 def _average_pool(ctx: Context, x: Tensor) -> Any:
@@ -78,16 +49,7 @@ def _average_pool(ctx: Context, x: Tensor) -> Any:
             "runtimes disagree on whether count_include_pad covers a dilated window's overhang "
             "under ceil_mode: state the pads instead"
         )
-    plain = not (dilated or (with_pads and overhangs))
-    if len(axes) <= 2 and plain and _all_hold_pixels(axes):
-        steps = {name: windows.planar(axes)[name] for name in ("stride", "padding")}
-        return _planar(op.avg_pool2d, x, axes, count_include_pad=with_pads, **steps)
-    y = _sums(ctx, widened(x), axes)
-    for position, axis in enumerate(axes, 2):
-        counted = axis.taps() < axis.extent + axis.after if with_pads else axis.inside()
-        counts = counted.sum(1).astype(y.dtype)
-        y = ctx.op("divide", y, windows.trailing(counts, x.ndim - 1 - position))
-    return ctx.cast(y, x.dtype)
+    return average_pool(x, axes, with_pads)
 
 
 def _norm(ctx: Context, x: Tensor, add_up: Callable[[Tensor], Tensor]) -> Any:
@@ -97,7 +59,7 @@ def _norm(ctx: Context, x: Tensor, add_up: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _lp_pool(ctx: Context, x: Tensor) -> Any:
-    return _norm(ctx, x, lambda powers: _sums(ctx, powers, _axes(ctx, x)))
+    return _norm(ctx, x, lambda powers: sum_pool(powers, _axes(ctx, x)))
 
 
 def _over_images(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import framework_core as fc
 from device_sdk.host import Layout, dtypes
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 

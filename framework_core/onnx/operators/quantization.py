@@ -9,9 +9,10 @@ from device_sdk.host import DType, dtypes
 from device_sdk.host.dtypes import BYTES
 from device_sdk.host.views import normalize_axis
 from framework_core.array_api.manipulation import along
-from framework_core.array_api.statistics import widened
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering, Value
 from framework_core.onnx.operators.convolution import convolve
 
 
@@ -109,10 +110,8 @@ def _conv_integer(
     return convolve(ctx, "integer_conv2d", x, w, x_zero, w_zero, fill=fill)
 
 
-def _qlinear_matmul(
-    ctx: Context, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
-    b_zero: Tensor, y_scale: Tensor, y_zero: Tensor,
-) -> Tensor:  # fmt: skip
+def _qlinear_matmul(ctx: Context, *inputs: Value) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = ctx.tensors(inputs, 8)
     if _are_single(a_scale, a_zero, y_scale, y_zero) and _are_vectors(b_scale, b_zero):
         if b.ndim == 2:
             scales = (a_scale, b_scale, None, None, y_scale, y_zero)
@@ -126,10 +125,8 @@ def _qlinear_matmul(
     return _saturated(ratio, _along(y_zero, -2, sums.ndim), y_zero.dtype)
 
 
-def _qlinear_conv(
-    ctx: Context, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor,
-    w_zero: Tensor, y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None,
-) -> Any:  # fmt: skip
+def _qlinear_conv(ctx: Context, *inputs: Value | None) -> Any:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = ctx.tensors(inputs, 9)
     if bias is not None:
         bias = op.dequantize(bias, _along(x_scale, 0, 1) * w_scale)
     others = (x_zero, w_zero, x_scale, w_scale, bias, None, y_scale, y_zero)

@@ -9,7 +9,9 @@ from device_sdk.host import HostArray, dtypes
 from device_sdk.host.ops import Check
 from framework_core import random
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, Value, leave_trace, require
+from framework_core.lowering.checks import is_probability, require
+from framework_core.lowering.random import rescaled
+from framework_core.onnx.context import Context, Lowering, Value, leave_trace
 
 
 def _source(ctx: Context) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def _bernoulli(ctx: Context, x: Tensor) -> Any:
     """The standard's function gives 1 with the probability 1 - x, against its own description."""
     chance = ctx.widened(x)
     hits = random.uniform(x.shape, dtype=chance.dtype, **_source(ctx)) < chance
-    hits = ctx.checked(hits, (chance >= 0) & (chance <= 1), Check.PROBABILITY)
+    hits = ctx.checked(hits, is_probability(chance), Check.PROBABILITY)
     return ctx.cast(hits, ctx.get("dtype") or x.dtype)
 
 
@@ -53,7 +55,7 @@ def _dropout(
     probability = 0.5 if ratio is None else float(ratio.item())
     require(0 <= probability < 1, f"the ratio must be at least 0 and below 1, not {probability}")
     kept = random.bernoulli(x.shape, 1 - probability, **_source(ctx))
-    return op.where(kept, ctx.cast(ctx.widened(x) / (1 - probability), x.dtype), 0.0), kept
+    return op.where(kept, rescaled(x, probability), 0.0), kept
 
 
 _NORMAL = _drawn(random.normal, lambda ctx: (ctx["scale"], ctx["mean"]))

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import framework_core as fc
 from device_sdk.host.arguments import one_of
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, leave_trace, require
+from framework_core.lowering.activations import elu, hard_sigmoid, leaky_relu
+from framework_core.lowering.checks import require
+from framework_core.onnx.context import Context, Lowering, Value, leave_trace
 from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
 
 _MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
@@ -18,11 +20,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (op.tanh, ()),
     "sigmoid": (op.sigmoid, ()),
     "affine": (lambda a, b, x: x * a + b, (1.0, 0.0)),
-    "leakyrelu": (lambda a, x: op.where(x < 0, x * a, x), (0.01,)),
+    "leakyrelu": (lambda a, x: leaky_relu(x, a), (0.01,)),
     "thresholdedrelu": (lambda a, x: op.where(x > a, x, 0.0), (1.0,)),
     "scaledtanh": (lambda a, b, x: op.tanh(x * b) * a, (1.0, 1.0)),
-    "hardsigmoid": (lambda a, b, x: op.clip(x * a + b, 0.0, 1.0), (0.2, 0.5)),
-    "elu": (lambda a, x: op.where(x < 0, op.expm1(x) * a, x), (1.0,)),
+    "hardsigmoid": (lambda a, b, x: hard_sigmoid(x, a, b), (0.2, 0.5)),
+    "elu": (lambda a, x: elu(x, a), (1.0,)),
     "softsign": (lambda x: x / (abs(x) + 1), ()),
     "softplus": (lambda x: op.logaddexp(x, 0.0), ()),
 }
@@ -106,11 +108,9 @@ def _unrolled(
 
 
 def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence[str]) -> Lowering:
-    def run(
-        ctx: Context, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None,
-        lengths: Tensor | None = None, h: Tensor | None = None, c: Tensor | None = None,
-        peepholes: Tensor | None = None,
-    ) -> Any:  # fmt: skip
+    def run(ctx: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Value | None) -> Any:
+        b, lengths, h, c, peepholes = ctx.tensors(optional, 5)
+
         def reverse(y: Tensor) -> Tensor:
             return y[::-1] if lengths is None else reversed_sequences(ctx, y, lengths)
 

@@ -1,24 +1,15 @@
 """Reductions and running totals."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import framework_core as fc
-from device_sdk.host import DType, HostArray, dtypes
-from device_sdk.host.views import normalize_axis
-from framework_core.array_api.manipulation import along
+from device_sdk.host import HostArray, dtypes
 from framework_core.array_api.statistics import integer_mean, product, widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import extreme_value
+from framework_core.lowering.reductions import log_sum_exp, scanned
 from framework_core.onnx.context import Context, Lowering, Value
-
-
-def _limit(dtype: DType, *, highest: bool) -> Any:
-    if dtype in dtypes.INTEGERS:
-        return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
-    return highest if dtype == dtypes.bool_ else math.inf if highest else -math.inf
 
 
 def _extreme(name: str) -> Callable[..., Any]:
@@ -27,7 +18,7 @@ def _extreme(name: str) -> Callable[..., Any]:
             return ctx.op(name, x, **over)
         shape = ctx.op("any", x, **over).shape
         return fc.full(
-            shape, _limit(x.dtype, highest=name == "min"), dtype=x.dtype, device=ctx.device
+            shape, extreme_value(x.dtype, highest=name == "min"), dtype=x.dtype, device=ctx.device
         )
 
     return reduce
@@ -51,20 +42,11 @@ def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return reduce
 
 
-def _log_sum_exp(x: Tensor, **over: Any) -> Tensor:
-    if not x.size:
-        return op.log(op.sum(x, **over))
-    peak = op.max(x, axes=over["axes"], keepdims=True)
-    peak = op.where(fc.isfinite(peak), peak, 0.0)
-    logarithm = op.log(op.sum(op.exp(x - peak), **over))
-    return logarithm + fc.reshape(peak, logarithm.shape)
-
-
 _REDUCTIONS = {
     "L1": lambda ctx, x, **over: ctx.op("sum", ctx.op("abs", x), **over),
     "L2": _in_floats(lambda x, **over: op.sqrt(op.sum(x * x, **over))),
     "LogSum": _in_floats(lambda x, **over: op.log(op.sum(x, **over))),
-    "LogSumExp": _in_floats(_log_sum_exp),
+    "LogSumExp": _in_floats(log_sum_exp),
     "Max": _extreme("max"),
     "Mean": _mean,
     "Min": _extreme("min"),
@@ -94,11 +76,8 @@ def _position(find: Callable[..., Tensor]) -> Lowering:
 
 def _running(scan: Callable[..., Tensor]) -> Lowering:
     def run(ctx: Context, x: Tensor, given_axis: HostArray) -> Tensor:
-        axis = normalize_axis(given_axis.item(), x.ndim)
-        flipped = (axis,) if ctx["reverse"] else ()
-        exclusive = bool(ctx["exclusive"])
-        y = scan(fc.flip(x, axis=flipped), axis=axis, dtype=x.dtype, include_initial=exclusive)
-        return fc.flip(along(y, axis, slice(x.shape[axis])), axis=flipped)
+        exclusive, reverse = bool(ctx["exclusive"]), bool(ctx["reverse"])
+        return scanned(scan, x, given_axis.item(), exclusive=exclusive, reverse=reverse)
 
     return run
 

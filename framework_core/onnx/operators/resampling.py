@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 import framework_core as fc
-from device_sdk.host import HostArray, UnsupportedError, dtypes
+from device_sdk.host import HostArray, dtypes
 from device_sdk.host.views import normalize_axes
-from framework_core.array_api.statistics import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, require
-from framework_core.onnx.operators.windows import check_taps, trailing
-
-_MAX_CORNERS = 256  # each takes ops of its own
+from framework_core.lowering.basics import trailing
+from framework_core.lowering.checks import require
+from framework_core.lowering.resampling import filter_taps, grid_sample, resampled
+from framework_core.lowering.windows import check_taps
+from framework_core.onnx.context import Context, Lowering
 
 _HALF = Fraction(1, 2)
 
@@ -73,31 +73,6 @@ def _centres(mode: str, m: int, n: int, scale: Fraction, roi: Sequence[Fraction]
     return (np.arange(m) * float((second - first) * unit) + float(first * unit)) / float(unit)
 
 
-def _cubic(distance: Any, a: float, *, near: bool) -> Any:
-    """Keys' kernel, for distances up to 1 or from 1 to 2."""
-    if near:
-        return (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    return (((distance - 5) * distance + 8) * distance - 4) * a
-
-
-def _filter(ctx: Context, centres: HostArray, n: int, scale: float) -> tuple[HostArray, HostArray]:
-    """The pixels that each centre draws on, and their weights."""
-    zoom, cubic = min(scale, 1) if ctx.get("antialias") else 1, ctx["mode"] == "cubic"
-    reach = math.ceil((1 + cubic) / zoom)
-    check_taps(2 * reach * len(centres))
-    taps = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
-    distances = np.abs(taps - centres[:, None]) * zoom
-    if cubic:
-        near, far = (_cubic(distances, ctx["cubic_coeff_a"], near=side) for side in (True, False))
-        weights = np.select([distances <= 1, distances < 2], [near, far])
-    else:
-        weights = np.maximum(1 - distances, 0)
-    if ctx.get("exclude_outside"):
-        weights *= (taps >= 0) & (taps < n)
-    totals = weights.sum(1, keepdims=True)
-    return taps.clip(0, n - 1).astype(np.int64), weights / np.where(totals == 0, 1, totals)
-
-
 def _resized_axis(ctx: Context, x: Tensor, axis: int, m: int, scale: Fraction, roi: Any) -> Any:
     n, later = x.shape[axis], x.ndim - 1 - axis
     mode = ctx.choice("coordinate_transformation_mode", *_COORDINATES)
@@ -110,15 +85,12 @@ def _resized_axis(ctx: Context, x: Tensor, axis: int, m: int, scale: Fraction, r
         rounding = (
             "ceil" if ctx.version < 11 and scale < 1 else ctx.choice("nearest_mode", *_ROUNDINGS)
         )
-        y = ctx.op(
-            "take", x, _ROUNDINGS[rounding](centres).clip(0, n - 1).astype(np.int64), axis=axis
-        )
+        y = resampled(x, axis, _ROUNDINGS[rounding](centres).clip(0, n - 1).astype(np.int64))
     else:
-        taps, weights = _filter(ctx, centres, n, float(scale))
-        terms = ctx.op("take", x, taps, axis=axis) * ctx.tensor(
-            trailing(weights.astype(x.dtype), later)
-        )
-        y = op.sum(terms, axes=axis + 1)
+        zoom = min(float(scale), 1) if ctx.get("antialias") else 1
+        cubic = ctx["cubic_coeff_a"] if ctx["mode"] == "cubic" else None
+        only_inside = bool(ctx.get("exclude_outside"))
+        y = resampled(x, axis, *filter_taps(centres, n, zoom, cubic, only_inside=only_inside))
     if cropped:
         outside = trailing((centres < 0) | (centres > n - 1), later)
         y = ctx.op("where", outside, np.array(ctx["extrapolation_value"]).astype(y.dtype), y)
@@ -126,9 +98,12 @@ def _resized_axis(ctx: Context, x: Tensor, axis: int, m: int, scale: Fraction, r
 
 
 def _resize(
-    ctx: Context, x: Tensor, roi: HostArray | None = None, scales: HostArray | None = None,
+    ctx: Context,
+    x: Tensor,
+    roi: HostArray | None = None,
+    scales: HostArray | None = None,
     sizes: HostArray | None = None,
-) -> Any:  # fmt: skip
+) -> Any:
     if ctx.version < 11:
         roi, scales = None, roi
     axes = normalize_axes(ctx.get("axes"), x.ndim)
@@ -166,55 +141,10 @@ def _resize(
     return ctx.cast(y, x.dtype)
 
 
-def _reflected(x: Tensor, low: float, high: float) -> Tensor:
-    if low == high:
-        return fc.full_like(x, low)
-    return high - abs((x - low) % (2 * (high - low)) - (high - low))
-
-
-def _grid_taps(ctx: Context, unit: Tensor, n: int) -> list[tuple[Tensor, Tensor, Any]]:
-    """For coordinates in [-1, 1] along one axis: each tap's pixel, its validity and its weight."""
-    mode = ctx.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix(
-        "bi"
-    )
+def _grid_sample(ctx: Context, x: Tensor, grid: Tensor) -> Tensor:
+    mode = ctx.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     padding = ctx.choice("padding_mode", "zeros", "border", "reflection")
-    margin = 0 if ctx["align_corners"] else 0.5
-    centre = (unit + 1) * ((n - 1) / 2 + margin) - margin
-    left = op.floor(centre)
-    rest = centre - left
-    taps: list[tuple[Tensor, Any]] = [(left, 1 - rest), (left + 1, rest)]
-    if mode == "nearest":
-        inside = _reflected(centre, -margin, n - 1 + margin) if padding == "reflection" else centre
-        taps = [(op.round(inside), 1.0)]
-    elif mode == "cubic":
-        taps = [(left + k, _cubic(abs(rest - k), -0.75, near=k in (0, 1))) for k in range(-1, 3)]
-    results = []
-    for pixel, weight in taps:
-        if padding == "reflection" and mode != "nearest":
-            pixel = _reflected(pixel, -margin, n - 1 + margin)
-        near = op.where(pixel > 0, op.minimum(pixel, n - 1), 0)  # NaN too becomes a pixel
-        results.append(
-            (ctx.cast(near, dtypes.int64), (near == pixel) | (padding != "zeros"), weight)
-        )
-    return results
-
-
-def _grid_sample(ctx: Context, x: Tensor, grid: Tensor) -> Any:
-    size = x.shape[2:]
-    fits = grid.ndim == x.ndim and (len(grid), grid.shape[-1]) == (len(x), len(size))
-    require(fits, f"a grid of {list(grid.shape)} does not suit images of {list(x.shape)}")
-    images = fc.reshape(widened(x), (*x.shape[:2], math.prod(size)))
-    points = fc.reshape(widened(grid), (len(x), 1, math.prod(grid.shape[1:-1]), len(size)))
-    lines = [_grid_taps(ctx, points[..., -1 - axis], n) for axis, n in enumerate(size)]
-    if (count := math.prod(map(len, lines))) > _MAX_CORNERS:
-        raise UnsupportedError(f"each point draws on {count:,} pixels, more than {_MAX_CORNERS}")
-    total: Any = 0
-    for corner in itertools.product(*lines):
-        position, valid, weight = corner[0]
-        for (pixel, inside, factor), n in zip(corner[1:], size[1:], strict=True):
-            position, valid, weight = position * n + pixel, valid & inside, weight * factor
-        total = total + op.where(valid, op.gather(images, position, axis=2) * weight, 0)
-    return ctx.cast(fc.reshape(total, (*x.shape[:2], *grid.shape[1:-1])), x.dtype)
+    return grid_sample(x, grid, mode.removeprefix("bi"), padding, bool(ctx["align_corners"]))
 
 
 LOWERINGS: dict[str, Lowering] = {

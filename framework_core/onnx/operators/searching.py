@@ -6,20 +6,17 @@ import framework_core as fc
 from device_sdk.host import HostArray, dtypes
 from device_sdk.host.views import normalize_axis
 from framework_core.array_api.indexing import flat_nonzero
-from framework_core.array_api.manipulation import along
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Context, Lowering, leave_trace, require
+from framework_core.lowering.checks import require
+from framework_core.lowering.reductions import top_k
+from framework_core.onnx.context import Context, Lowering, leave_trace
 
 
 def _top_k(ctx: Context, x: Tensor, given_k: HostArray | None = None) -> tuple[Tensor, Tensor]:
     axis, largest = normalize_axis(ctx["axis"], x.ndim), bool(ctx.get("largest", 1))
     k = ctx["k"] if given_k is None else given_k.item()
     require(0 <= k <= x.shape[axis], f"k is {k}, but the axis has {x.shape[axis]} elements")
-    if k == 1:
-        indices = (op.argmax if largest else op.argmin)(x, axis=axis, keepdims=True)
-    else:
-        indices = along(fc.argsort(x, axis=axis, descending=largest), axis, slice(k))
-    return op.gather(x, indices, axis=axis), indices
+    return top_k(x, k, axis, largest=largest)
 
 
 def _non_zero(ctx: Context, x: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import HostArray, dtypes
 from device_sdk.host.views import broadcast_shapes, normalize_axes, normalize_axis
-from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import HOST_LIMIT, Context, Lowering, Value, namespace, require
+from framework_core.core.tensor import Tensor
+from framework_core.lowering.checks import require
+from framework_core.lowering.padding import extended, padded
+from framework_core.onnx.context import HOST_LIMIT, Context, Lowering, Value, namespace
 
 
 def along(x: Value, axis: int, key: int | slice) -> Any:
@@ -115,50 +116,22 @@ def _split(ctx: Context, x: Value, split: HostArray | None = None) -> Any:
     return tuple(along(x, axis, slice(*pair)) for pair in itertools.pairwise(edges))
 
 
-def padded(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
-    """With so many elements before and after each axis. A negative width crops."""
-    pairs = list(zip(x.shape, widths, strict=True))
-    shape = [before + n + after for n, (before, after) in pairs]
-    require(min(shape, default=0) >= 0, f"the pads crop more than the shape {x.shape} holds")
-    x = x[tuple(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in pairs)]
-    if list(x.shape) == shape:
-        return x
-    y = op.copy(value, shape=tuple(shape), dtype=x.dtype, device=x.device)
-    starts = [max(before, 0) for before, _ in widths]
-    if x.size:
-        y[tuple(slice(start, start + n) for start, n in zip(starts, x.shape, strict=True))] = x
-    return y
-
-
-def _sources(positions: Tensor, n: int, mode: str) -> Tensor:
-    """The element that each position repeats, on an axis of `n`."""
-    if mode == "edge" or n == 1:
-        return op.clip(positions, 0, n - 1)
-    return positions % n if mode == "wrap" else n - 1 - abs(positions % (2 * n - 2) - (n - 1))
-
-
 def _pad(
-    ctx: Context, x: Tensor, pads: HostArray | None = None, value: Value | None = None,
+    ctx: Context,
+    x: Tensor,
+    pads: HostArray | None = None,
+    value: Value | None = None,
     axes: HostArray | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     listed, chosen = ctx.ints(pads, "pads"), normalize_axes(ctx.ints(axes) or None, x.ndim)
     require(len(listed) == 2 * len(chosen), f"it needs two pads for each of {len(chosen)} axes")
-    given = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
-    widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    widths = {axis: (listed[i], listed[i + len(chosen)]) for i, axis in enumerate(chosen)}
     mode = ctx.choice("mode", "constant", "reflect", "edge", "wrap")
-    if mode == "constant":
-        if value is None or not value.size:
-            return padded(x, widths, ctx.get("value", 0))
-        return padded(
-            x, widths, fc.reshape(value, ()) if isinstance(value, Tensor) else value.item()
-        )
-    x = padded(x, [(min(before, 0), min(after, 0)) for before, after in widths])
-    for axis, width in enumerate(widths):
-        if max(width) > 0:
-            n, before, after = x.shape[axis], *(max(w, 0) for w in width)
-            require(n, f"an empty axis cannot be padded in the mode {mode}")
-            x = op.take(x, _sources(ctx.arange(before + n + after) - before, n, mode), axis=axis)
-    return x
+    if mode != "constant":
+        return extended(x, widths, mode)
+    if value is None or not value.size:
+        return padded(x, widths, ctx.get("value", 0))
+    return padded(x, widths, fc.reshape(value, ()) if isinstance(value, Tensor) else value.item())
 
 
 def _blocks(ctx: Context, x: Tensor) -> tuple[int, bool]:

@@ -15,6 +15,8 @@ from device_sdk.runtime.plugin import Plugin
 from framework_core import functional, nn, random
 from framework_core.autograd import attention
 from framework_core.autograd.attention import attention_with_dropout
+from framework_core.lowering.attention import _split
+from framework_core.random import default_generator
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +25,9 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(catalogue, "_BLOCK_SCORES", 1)
         patch.setattr(attention, "_KEPT_WEIGHTS", 100)
-        attention._split.cache_clear()
+        _split.cache_clear()
         yield
-    attention._split.cache_clear()
+    _split.cache_clear()
 
 
 @pytest.fixture
@@ -81,7 +83,7 @@ def test_gradients_match_finite_differences(small_blocks, queries, keys, axes, k
 def test_the_backward_pass_drops_what_the_forward_pass_dropped(small_blocks, causal, queries):
     def attend(*operands):
         random.seed(3)
-        return attention_with_dropout(*operands, causal, 0.25)
+        return attention_with_dropout(operands, causal, 0.25, default_generator)
 
     query, key, _, mask = operands = operands_of(queries, 17, "b11k")
     # With the identity for values, the result is the weights that were kept.
@@ -129,7 +131,7 @@ def test_memory_is_linear_in_the_length(small_blocks, new_device, how):
         if how in ("eager", "decomposed"):
             y = functional.attention(x, x, x, causal=True)
         else:
-            y = attention_with_dropout(x, x, x, None, True, 0.1)
+            y = attention_with_dropout((x, x, x, None), True, 0.1, default_generator)
         fc.sum(y).backward()
 
     peaks = []

@@ -9,8 +9,8 @@ from support import models
 
 import device_sdk as sdk
 import framework_core as fc
+from framework_core.lowering.windows import Axis
 from framework_core.onnx import backend, load
-from framework_core.onnx.operators.windows import Axis
 
 brief = settings(max_examples=25)
 
@@ -113,27 +113,57 @@ CASES = [
     ("GatherElements", 11, [X, ints([[-1], [2]])], {"axis": 2}),
     ("GatherND", 12, [X, ints([[-1, 3]], [[0, -4]])], {"batch_dims": 1}),
     ("Scatter", 9, [X, ints([[3, 0]]), floats(1, 1, 2)], {"axis": 2}),
-    ("ScatterElements", 18, [X[0], ints([1, 1, -3, 2]), floats(1, 4)],
-     {"axis": 1, "reduction": "mul"}),
+    (
+        "ScatterElements",
+        18,
+        [X[0], ints([1, 1, -3, 2]), floats(1, 4)],
+        {"axis": 1, "reduction": "mul"},
+    ),
     ("ScatterND", 18, [X, ints([1, 2], [0, 0], [-1, -1]), floats(3, 4)], {"reduction": "max"}),
     ("Compress", 9, [X, np.array([False, True])], {"axis": 1}),
     ("NonZero", 9, [X > 0], {}),
     ("CumSum", 11, [X, np.int64(1)], {"exclusive": 1, "reverse": 1}),
     ("ReverseSequence", 10, [X, ints(3, 1)], {"batch_axis": 0, "time_axis": 1}),
-    ("Col2Im", 18, [floats(2, 12, 6), ints(4, 5), ints(2, 3)],
-     {"strides": [2, 2], "pads": [0, 1, 1, 1]}),
+    (
+        "Col2Im",
+        18,
+        [floats(2, 12, 6), ints(4, 5), ints(2, 3)],
+        {"strides": [2, 2], "pads": [0, 1, 1, 1]},
+    ),
     ("QuantizeLinear", 10, [X * 2, SCALE, I8], {}),
     ("DequantizeLinear", 13, [small("u1", 2, 3), f32(1, 2), small("u1", 2)], {"axis": 0}),
     ("DequantizeLinear", 21, [small("i1", 2, 5), abs(floats(2, 2))], {"block_size": 3}),
     ("DynamicQuantizeLinear", 11, [X], {"outputs": 3}),
     ("MatMulInteger", 10, [small("u1", 2, 3, 600), small("u1", 600, 4), U8, small("u1", 4)], {}),
-    ("ConvInteger", 10, [small("u1", 1, 40, 4, 4), small("u1", 2, 40, 3, 3), U8],
-     {"pads": [1] * 4}),
-    ("QLinearConv", 10, [small("u1", 1, 2, 5), SCALE, U8, small("u1", 2, 2, 3), f32(0.01, 0.003),
-                         np.full(2, U8), SCALE * 3, U8, np.int32([900, -50])], {}),
-    ("Attention", 23, [floats(2, 4, 3, 8), floats(2, 2, 3, 8), floats(2, 2, 3, 6)],
-     {"is_causal": 1}),
-]  # fmt: skip
+    (
+        "ConvInteger",
+        10,
+        [small("u1", 1, 40, 4, 4), small("u1", 2, 40, 3, 3), U8],
+        {"pads": [1] * 4},
+    ),
+    (
+        "QLinearConv",
+        10,
+        [
+            small("u1", 1, 2, 5),
+            SCALE,
+            U8,
+            small("u1", 2, 2, 3),
+            f32(0.01, 0.003),
+            np.full(2, U8),
+            SCALE * 3,
+            U8,
+            np.int32([900, -50]),
+        ],
+        {},
+    ),
+    (
+        "Attention",
+        23,
+        [floats(2, 4, 3, 8), floats(2, 2, 3, 8), floats(2, 2, 3, 6)],
+        {"is_causal": 1},
+    ),
+]
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,14 @@ def test_an_integer_convolution_of_any_rank_pads_with_the_zero_point(rank, requa
     kind = "uint8" if requantized else "int32"
     proto = with_weights(
         f"(uint8[{','.join('?' * (rank + 2))}] x) => ({kind}[] y) {{ y = {call} }}",
-        w=integers(np.uint8, 4, 3, *[3] * rank), xz=np.uint8(99), wz=np.uint8(140),
-        xs=np.float32(2**-6), ws=np.float32([1, 2, 4, 1]) / 256, ys=np.float32(2**-2),
+        w=integers(np.uint8, 4, 3, *[3] * rank),
+        xz=np.uint8(99),
+        wz=np.uint8(140),
+        xs=np.float32(2**-6),
+        ws=np.float32([1, 2, 4, 1]) / 256,
+        ys=np.float32(2**-2),
         bias=np.int32([0, 9000, -9000, 5]),
-    )  # fmt: skip
+    )
     feed = {"x": integers(np.uint8, 2, 6, *[4] * rank)}
     model = load(proto)
     np.testing.assert_array_equal(model.run(feed)["y"], models.onnxruntime_outputs(proto, feed)[0])
@@ -69,8 +73,9 @@ def test_matmul_integer_takes_every_form_of_zero_point(a, b, a_zero, b_zero, is_
     feed = {"a": integers(np.uint8, *a), "b": integers(np.int8, *b)}
     proto = with_weights(
         "(uint8[] a, int8[] b) => (int32[] y) { y = MatMulInteger(a, b, az, bz) }",
-        az=integers(np.uint8, *a_zero), bz=integers(np.int8, *b_zero),
-    )  # fmt: skip
+        az=integers(np.uint8, *a_zero),
+        bz=integers(np.int8, *b_zero),
+    )
     model = load(proto)
     np.testing.assert_array_equal(
         model.run(feed)["y"], ReferenceEvaluator(proto).run(None, feed)[0]
@@ -84,9 +89,13 @@ def test_qgemm_scales_its_bias_by_alpha(transposed):
     proto = with_weights(
         f"(uint8[4, 4] a) => (float[4, 4] y) "
         f"{{ y = com.microsoft.QGemm <{flags}> (a, as, az, b, bs, bz, c) }}",
-        **{"as": np.float32(0.1)}, az=np.uint8(7), b=integers(np.uint8, 4, 4),
-        bs=np.float32([0.1, 0.2, 0.3, 0.4]), bz=integers(np.uint8, 4), c=np.int32([9, -900, 0, 50]),
-    )  # fmt: skip
+        **{"as": np.float32(0.1)},
+        az=np.uint8(7),
+        b=integers(np.uint8, 4, 4),
+        bs=np.float32([0.1, 0.2, 0.3, 0.4]),
+        bz=integers(np.uint8, 4),
+        c=np.int32([9, -900, 0, 50]),
+    )
     feed, model = {"a": integers(np.uint8, 4, 4)}, load(proto)
     expected = models.onnxruntime_outputs(proto, feed)[0]
     np.testing.assert_allclose(model.run(feed)["y"], expected, rtol=1e-5, atol=1e-4)
@@ -105,9 +114,14 @@ def test_qgemm_scales_its_bias_by_alpha(transposed):
 def test_a_node_of_onnx_runtimes_domain_gives_its_answer(call):
     proto = with_weights(
         f"(uint8[1, 3, 3, 2] x) => (uint8[] y) {{ y = com.microsoft.{call} }}",
-        s=np.float32(0.0213), t=np.float32(0.0171), z=np.uint8(100), mask=[True, False],
-        other=integers(np.uint8, 1, 3, 3, 2), share=np.float32(1 / 256), none=np.uint8(0),
-    )  # fmt: skip
+        s=np.float32(0.0213),
+        t=np.float32(0.0171),
+        z=np.uint8(100),
+        mask=[True, False],
+        other=integers(np.uint8, 1, 3, 3, 2),
+        share=np.float32(1 / 256),
+        none=np.uint8(0),
+    )
     feed = {"x": integers(np.uint8, 1, 3, 3, 2)}
     expected = models.onnxruntime_outputs(proto, feed)[0]
     np.testing.assert_array_equal(load(proto).run(feed)["y"], expected, strict=True)
@@ -165,8 +179,11 @@ def small_network():
             logits = MatMul(r3, w7)
             shares = Softmax(logits)
         }""",
-        low=np.float32(0), high=np.float32(6), shape=[4, 16, 16], **weights,
-    )  # fmt: skip
+        low=np.float32(0),
+        high=np.float32(6),
+        shape=[4, 16, 16],
+        **weights,
+    )
 
 
 def quantized_by_onnx_runtime(path, form, signed, per_channel, feed):

@@ -1,10 +1,13 @@
-"""Paddle's kernels, lowered to catalogue ops. `table` says what a lowering takes and returns."""
+"""Paddle's kernels, lowered to catalogue ops. `table` says what a lowering takes and returns.
+
+Importing a family adds its lowerings to the table.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from device_sdk.host import UnsupportedError, dtypes
-from framework_core.bridges.paddle.kernels import (
+from framework_core.bridges.paddle.kernels import (  # noqa: F401
     convolution,
     creation,
     elementwise,
@@ -17,20 +20,7 @@ from framework_core.bridges.paddle.kernels import (
 )
 from framework_core.bridges.paddle.kernels.table import LOWERINGS, Lowering
 
-__all__ = [
-    "SHARING",
-    "computes",
-    "convolution",
-    "creation",
-    "elementwise",
-    "entries",
-    "indexing",
-    "layers",
-    "movement",
-    "norms",
-    "optimizers",
-    "reductions",
-]
+__all__ = ["SHARING", "computes", "entries"]
 
 #: A program runs these on the CPU whatever its device: they pass tensors in and out of it.
 _PLUMBING = re.compile(

@@ -1,151 +1,103 @@
 """Convolution and pooling in two dimensions."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from device_sdk.host import dtypes
-from framework_core.array_api.manipulation import moveaxis
-from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, lower_all, lowers
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.bridges.paddle.kernels.table import (
+    Group,
+    Ints,
+    Outs,
+    channels_first,
+    in_order,
+    lowers,
+)
+from framework_core.core.tensor import Tensor, op
+from framework_core.lowering import pooling
+from framework_core.lowering.convolution import Convolution
+from framework_core.lowering.windows import Axis, planar, sliding
+
+_PLAIN = "strides pads algorithm dilations groups order"
+_DEPTHWISE = "strides pads algorithm groups dilations order"
+_TRANSPOSED = "strides pads extra size algorithm groups dilations order"
+_POOL = "kernel strides pads ceil exclusive order kind whole adaptive algorithm"
 
 
-def _planar(x: Tensor, order: str) -> Tensor:
-    return moveaxis(x, 3, 1) if order == "NHWC" else x
+def _axes(size: Ints, kernel: Ints, how: Group, dilations: Ints = (1, 1)) -> list[Axis]:
+    """Paddle lists both ends of one axis together, and ignores the dilations under SAME."""
+    if how.algorithm == "SAME":
+        return [axis.same() for axis in sliding(size, kernel, how.strides)]
+    pads = (0, 0) if how.algorithm == "VALID" else how.pads
+    before, after = (pads, pads) if len(pads) == 2 else (pads[::2], pads[1::2])
+    return sliding(size, kernel, how.strides, dilations, before, after)
 
 
-def _restored(x: Any, order: str) -> Any:
-    return moveaxis(x, 1, 3) if order == "NHWC" and x is not None else x
+def _described(size: Ints, weight: Tensor, how: Group) -> Convolution:
+    return Convolution(_axes(size, weight.shape[2:], how, how.dilations), how.groups)
 
 
-def _padding(size: Ints, kernel: Ints, strides: Ints, pads: Ints, algorithm: str) -> Ints:
-    """(top, left, bottom, right). Paddle lists both ends of one axis together."""
-    if algorithm == "VALID":
-        return (0, 0, 0, 0)
-    if algorithm != "SAME":
-        return (*pads, *pads) if len(pads) == 2 else (*pads[::2], *pads[1::2])
-    sums = [
-        max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(size, kernel, strides, strict=True)
-    ]
-    return (*(n // 2 for n in sums), *(n - n // 2 for n in sums))
+@lowers("conv2d", grouped=_PLAIN)
+@lowers("depthwise_conv2d", grouped=_DEPTHWISE)
+def _conv(x: Tensor, weight: Tensor, how: Group) -> Any:
+    x = channels_first(x, how.order)
+    y = _described(x.shape[2:], weight, how).forward(x, weight, using=op.conv2d)
+    return in_order(y, how.order)
 
 
-def _steps(
-    x: Tensor,
-    weight: Tensor,
-    strides: Ints,
-    pads: Ints,
-    algorithm: str,
-    dilations: Ints,
-    groups: int,
-) -> dict[str, Any]:
-    padding = _padding(x.shape[2:], weight.shape[2:], strides, pads, algorithm)
-    dilation = 1 if algorithm == "SAME" else dilations
-    return {"stride": strides, "padding": padding, "dilation": dilation, "groups": groups}
-
-
-@lowers("conv2d")
-def _conv(
-    x: Tensor, weight: Tensor, strides: Ints, pads: Ints, algorithm: str, dilations: Ints,
-    groups: int, order: str,
-) -> Any:  # fmt: skip
-    x = _planar(x, order)
-    steps = _steps(x, weight, strides, pads, algorithm, dilations, groups)
-    return _restored(o.conv2d(x, weight, **steps), order)
-
-
-@lowers("conv2d_grad")
-def _conv_grad(
-    x: Tensor, weight: Tensor, g: Tensor, strides: Ints, pads: Ints, algorithm: str,
-    dilations: Ints, groups: int, order: str, *, outs: Outs,
-) -> Any:  # fmt: skip
-    x = _planar(x, order)
-    steps = _steps(x, weight, strides, pads, algorithm, dilations, groups)
-    dx, dweight = backward("conv2d", _planar(g, order), [x, weight], outs, **steps)
-    return _restored(dx, order), dweight
-
-
-@lowers("conv2d_transpose")
-def _transposed(
-    x: Tensor, weight: Tensor, strides: Ints, pads: Ints, extra: Ints, size: Ints, algorithm: str,
-    groups: int, dilations: Ints, order: str, *, outs: Outs,
-) -> Any:  # fmt: skip
-    if algorithm == "SAME" or outs[0] is None:
+@lowers("conv2d_transpose", grouped=_TRANSPOSED)
+def _transposed(x: Tensor, weight: Tensor, how: Group, *, outs: Outs) -> Any:
+    if how.algorithm == "SAME" or outs[0] is None:
         return "its padding is SAME"
-    x, size = _planar(x, order), outs[0].shape[1:3] if order == "NHWC" else outs[0].shape[2:]
-    steps = _steps(x, weight, strides, pads, algorithm, dilations, groups)
-    return _restored(o.conv2d_input_grad(x, weight, input_size=size, **steps), order)
+    size = outs[0].shape[1:3] if how.order == "NHWC" else outs[0].shape[2:]
+    y = _described(size, weight, how).transposed(channels_first(x, how.order), weight)
+    return in_order(y, how.order)
 
 
-@lowers("conv2d_transpose_grad")
-def _transposed_grad(
-    x: Tensor, weight: Tensor, g: Tensor, strides: Ints, pads: Ints, extra: Ints, size: Ints,
-    algorithm: str, groups: int, dilations: Ints, order: str, *, outs: Outs,
-) -> Any:  # fmt: skip
-    if algorithm == "SAME":
+@lowers("conv2d_grad", grouped=_PLAIN)
+@lowers("depthwise_conv2d_grad", grouped=_DEPTHWISE)
+@lowers("conv2d_transpose_grad", grouped=_TRANSPOSED)
+def _conv_grad(x: Tensor, weight: Tensor, g: Tensor, how: Group, *, outs: Outs) -> Any:
+    transposed, wanted = hasattr(how, "extra"), [out is not False for out in outs]
+    if transposed and how.algorithm == "SAME":
         return "its padding is SAME"
-    x = _planar(x, order)
-    steps = _steps(x, weight, strides, pads, algorithm, dilations, groups)
-    dx, dweight = backward("conv2d_input_grad", _planar(g, order), [x, weight], outs, **steps)
-    return _restored(dx, order), dweight
+    x, g = channels_first(x, how.order), channels_first(g, how.order)
+    convolution = _described((g if transposed else x).shape[2:], weight, how)
+    if transposed and tuple(axis.windows for axis in convolution.axes) != x.shape[2:]:
+        return "its output padding reaches the stride"
+    of_x, of_weight = convolution.gradients(g, x, weight, wanted, transposed=transposed)
+    return in_order(of_x, how.order), of_weight
 
 
-# These have the groups before the dilations.
-# fmt: off
-lower_all(dtypes.FLOATS, {
-    "depthwise_conv2d": lambda x, weight, strides, pads, algorithm, groups, dilations, order: _conv(
-        x, weight, strides, pads, algorithm, dilations, groups, order),
-    "depthwise_conv2d_grad": (
-        lambda x, weight, g, strides, pads, algorithm, groups, dilations, order, *, outs:
-        _conv_grad(x, weight, g, strides, pads, algorithm, dilations, groups, order, outs=outs)),
-})
-# fmt: on
-
-
-def _pooling(size: Ints, attributes: Sequence[Any]) -> tuple[str, dict[str, Any]] | str:
-    """The catalogue's op and its keywords, or why there is none."""
-    kernel, strides, pads, ceil, exclusive, _, kind, whole, adaptive, algorithm = attributes
-    if whole or adaptive:
-        parts = (1, 1) if whole else kernel
-        if any(not count or n % count for n, count in zip(size, parts, strict=True)):
+def _pool_axes(x: Tensor, how: Group) -> list[Axis] | str:
+    """Or why the call is left to the CPU."""
+    size = channels_first(x, how.order).shape[2:]
+    if how.whole or how.adaptive:
+        pairs = list(zip(size, (1, 1) if how.whole else how.kernel, strict=True))
+        if any(not count or n % count for n, count in pairs):
             return "its windows differ in size"
-        kernel = strides = tuple(n // count for n, count in zip(size, parts, strict=True))
-        algorithm = "VALID"
-    padding = list(_padding(size, kernel, strides, pads, algorithm))
-    for axis in (0, 1) if ceil else ():
-        extra = -(size[axis] + padding[axis] + padding[axis + 2] - kernel[axis]) % strides[axis]
-        if extra and kind == "avg" and not exclusive:
-            return "it counts the padding of a window that overhangs"
-        padding[axis + 2] += extra
-    if any(pad >= extent for pad, extent in zip(padding, kernel * 2, strict=True)):
+        axes = [Axis(n, n // count, n // count) for n, count in pairs]
+    else:
+        axes = [a.ceiled(always=True) if how.ceil else a for a in _axes(size, how.kernel, how)]
+    if how.kind == "avg" and not how.exclusive and any(axis.overhang for axis in axes):
+        return "it counts the padding of a window that overhangs"
+    if any(max(a.before, a.after + a.overhang) >= a.kernel for a in axes):
         return "a window holds only padding"
-    keywords = {"kernel_size": kernel, "stride": strides, "padding": tuple(padding)}
-    if kind == "max":
-        return "max_pool2d", keywords
-    return "avg_pool2d", {**keywords, "count_include_pad": not exclusive}
+    return axes
 
 
-@lowers("pool2d")
-def _pool(
-    x: Tensor, kernel: Ints, strides: Ints, pads: Ints, ceil: bool, exclusive: bool, order: str,
-    kind: str, whole: bool, adaptive: bool, algorithm: str,
-) -> Any:  # fmt: skip
-    x = _planar(x, order)
-    attributes = (kernel, strides, pads, ceil, exclusive, order, kind, whole, adaptive, algorithm)
-    found = _pooling(x.shape[2:], attributes)
-    if isinstance(found, str):
-        return found
-    return _restored(getattr(o, found[0])(x, **found[1]), order)
+@lowers("pool2d", grouped=_POOL)
+def _pool(x: Tensor, how: Group) -> Any:
+    if isinstance(axes := _pool_axes(x, how), str):
+        return axes
+    x = channels_first(x, how.order)
+    if how.kind == "max":
+        return in_order(pooling.max_pool(x, axes), how.order)
+    return in_order(pooling.average_pool(x, axes, not how.exclusive), how.order)
 
 
-@lowers("pool2d_grad")
-def _pool_grad(
-    x: Tensor, out: Tensor, g: Tensor, kernel: Ints, strides: Ints, pads: Ints, ceil: bool,
-    exclusive: bool, order: str, kind: str, whole: bool, adaptive: bool, algorithm: str,
-) -> Any:  # fmt: skip
-    x = _planar(x, order)
-    attributes = (kernel, strides, pads, ceil, exclusive, order, kind, whole, adaptive, algorithm)
-    found = _pooling(x.shape[2:], attributes)
-    if isinstance(found, str):
-        return found
-    return _restored(backward(found[0], _planar(g, order), [x], **found[1])[0], order)
+@lowers("pool2d_grad", grouped=_POOL)
+def _pool_grad(x: Tensor, out: Tensor, g: Tensor, how: Group) -> Any:
+    if isinstance(axes := _pool_axes(x, how), str):
+        return axes
+    x, g = channels_first(x, how.order), channels_first(g, how.order)
+    if how.kind == "max":
+        return in_order(op.max_pool2d_grad(x, g, **planar(axes, "kernel_size")), how.order)
+    return in_order(pooling.average_pool_grad(g, axes, not how.exclusive), how.order)

@@ -7,19 +7,15 @@ import numpy as np
 
 import framework_core as fc
 from device_sdk.host import Device, DType, InvalidArgumentError, dtypes
+from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.bridges.paddle.kernels.checks import Refusal, checked, is_probability
-from framework_core.bridges.paddle.kernels.table import (
-    Ints,
-    cast,
-    filled,
-    lower_all,
-    lowers,
-    number,
-)
+from framework_core.bridges.paddle.kernels.table import Group, Ints, filled, lowers, number
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
+from framework_core.lowering.basics import cast
+from framework_core.lowering.checks import guarded, is_probability, require
+from framework_core.lowering.random import integers, rescaled
 
 
 @lowers("full", dtypes.ALL)
@@ -52,15 +48,15 @@ def _assign_value(shape: Ints, dtype: DType, values: Any, *, device: Device) -> 
     return fc.asarray(np.array(values).astype(dtype).reshape(shape), device=device)
 
 
-def _steps(start: Any, end: Any, step: Any, dtype: DType, device: Device) -> Any:
+@lowers("arange", dtypes.REAL_NUMBERS)
+def _arange(start: Any, end: Any, step: Any, *, dtype: DType, device: Device) -> Any:
     """Paddle rounds the bounds to the working type, and finds the length in that type."""
     working = dtypes.float32 if dtype in dtypes.HALVES else dtype
     with np.errstate(all="ignore"):
         if not np.isfinite([start, end]).all():
             raise InvalidArgumentError(f"arange: the bounds must be finite, not {start} and {end}")
         start, end, step = (np.array(x).astype(working) for x in (start, end, step))
-        if step == 0:
-            raise InvalidArgumentError("arange: the step cannot be 0")
+        require(step != 0, "arange: the step cannot be 0")
         if dtype in dtypes.INTEGERS:
             length = -((int(start) - int(end)) // int(step))
         else:
@@ -74,21 +70,19 @@ def _eye(rows: int, columns: int, dtype: DType, *, device: Device) -> Any:
     return fc.eye(int(rows), int(rows if columns == -1 else columns), dtype=dtype, device=device)
 
 
-# fmt: off
-lower_all(dtypes.ALL, {
-    "full_with_tensor": lambda value, shape, dtype: fc.broadcast_to(
-        cast(fc.reshape(value, ()), dtype), shape),
-})
-lower_all(dtypes.REAL_NUMBERS, {
-    "arange": lambda start, end, step, *, dtype, device: _steps(start, end, step, dtype, device),
-    "arange_tensor": lambda start, end, step: _steps(
-        start.item(), end.item(), step.item(), start.dtype, start.device),
-})
-lower_all(dtypes.FLOATS, {
-    "linspace": lambda start, stop, count, dtype: fc.linspace(
-        start.item(), stop.item(), count.item(), dtype=dtype, device=start.device),
-})
-# fmt: on
+@lowers("full_with_tensor", dtypes.ALL)
+def _full_with_tensor(value: Tensor, shape: Ints, dtype: DType) -> Any:
+    return fc.broadcast_to(cast(fc.reshape(value, ()), dtype), shape)
+
+
+@lowers("arange_tensor", dtypes.REAL_NUMBERS)
+def _arange_tensor(start: Tensor, end: Tensor, step: Tensor) -> Any:
+    return _arange(start.item(), end.item(), step.item(), dtype=start.dtype, device=start.device)
+
+
+@lowers("linspace")
+def _linspace(start: Tensor, stop: Tensor, count: Tensor, dtype: DType) -> Any:
+    return fc.linspace(start.item(), stop.item(), count.item(), dtype=dtype, device=start.device)
 
 
 def _drawn(draw: Any, shape: Ints, dtype: DType, key: int, device: Device) -> Any:
@@ -113,12 +107,11 @@ def _gaussian(
     return cast(_drawn(random.normal, shape, dtype, seed or key, device) * std + mean, dtype)
 
 
-@lowers("uniform_inplace")
+@lowers("uniform_inplace", grouped="diagonal step value")
 def _uniform_inplace(
-    x: Tensor, low: float, high: float, seed: int, diagonal: int, step: int, value: float, *,
-    key: int,
-) -> Any:  # fmt: skip
-    if diagonal:
+    x: Tensor, low: float, high: float, seed: int, rest: Group, *, key: int
+) -> Any:
+    if rest.diagonal:
         return "it sets a diagonal"
     return _uniform(x.shape, x.dtype, low, high, seed, key=key, device=x.device)
 
@@ -130,15 +123,13 @@ def _gaussian_inplace(x: Tensor, mean: float, std: float, seed: int, *, key: int
 
 @lowers("randint", dtypes.SIGNED)
 def _randint(low: int, high: int, shape: Ints, dtype: DType, *, key: int, device: Device) -> Any:
-    """From 63 bits, so that the remainder has no bias to speak of."""
-    upper, lower = cast(random.Generator(key).bits((2, *shape), device=device), dtypes.int64)
-    return cast(((upper >> 1 << 32) | lower) % (high - low) + low, dtype)
+    return cast(integers(random.Generator(key).bits((2, *shape), device=device), low, high), dtype)
 
 
 @lowers("bernoulli")
 def _bernoulli(x: Tensor, *, key: int) -> Any:
     drawn = _drawn(random.uniform, x.shape, x.dtype, key, x.device) < x
-    return cast(checked(drawn, is_probability(x), Refusal.PROBABILITY), x.dtype)
+    return cast(guarded(drawn, is_probability(x), Check.PROBABILITY), x.dtype)
 
 
 def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
@@ -146,22 +137,18 @@ def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
     upscales = mode == "upscale_in_train"
     if mask is None:
         return x if upscales else cast(widened(x) * (1 - p), x.dtype)
-    scaled = cast(widened(x) * (1 / (1 - p)), x.dtype) if upscales and p < 1 else x
-    return o.where(mask, scaled, 0.0)
+    return o.where(mask, rescaled(x, p) if upscales else x, 0.0)
 
 
-@lowers("dropout")
-def _dropout(
-    x: Tensor, given: Tensor | None, p: float, is_test: bool, mode: str, seed: int,
-    is_fixed: bool, *, key: int,
-) -> Any:  # fmt: skip
-    if is_test:
-        return _kept(x, None, p, mode), None
-    key = given.item() if given is not None else seed if is_fixed else key
+@lowers("dropout", grouped="is_test mode seed is_fixed")
+def _dropout(x: Tensor, given: Tensor | None, p: float, how: Group, *, key: int) -> Any:
+    if how.is_test:
+        return _kept(x, None, p, how.mode), None
+    key = given.item() if given is not None else how.seed if how.is_fixed else key
     mask = random.bernoulli(
         x.shape, 1 - p, device=x.device, generator=random.Generator(key % 2**64)
     )
-    return _kept(x, mask, p, mode), cast(mask, fc.uint8)
+    return _kept(x, mask, p, how.mode), cast(mask, fc.uint8)
 
 
 @lowers("dropout_grad")

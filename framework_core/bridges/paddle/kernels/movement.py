@@ -8,11 +8,12 @@ import numpy as np
 
 import framework_core as fc
 from device_sdk.host import dtypes
+from framework_core.array_api.manipulation import along
 from framework_core.bridges.paddle.kernels.table import (
+    Group,
     Ints,
     Outs,
-    along,
-    cast,
+    Table,
     filled,
     lower_all,
     lowers,
@@ -21,6 +22,8 @@ from framework_core.bridges.paddle.kernels.table import (
 from framework_core.core.formula import reshaped, sum_to
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
+from framework_core.lowering.basics import cast
+from framework_core.lowering.padding import padded
 
 
 @lowers("strided_copy", dtypes.ALL)
@@ -46,7 +49,7 @@ def _spread(x: Tensor, g: Tensor, *window: Ints) -> Any:
 def _pieces(x: Tensor, extents: Sequence[int], axis: int) -> list[Tensor]:
     extents = [x.shape[axis] - sum(extents) - 1 if n == -1 else n for n in extents]
     edges = itertools.pairwise([0, *itertools.accumulate(extents)])
-    return [x[along(axis, x.ndim, slice(*pair))] for pair in edges]
+    return [along(x, axis % x.ndim, slice(*pair)) for pair in edges]
 
 
 def _concat(xs: Sequence[Tensor], axis: int) -> Any:
@@ -63,6 +66,7 @@ def _expand(x: Tensor, shape: Ints) -> Any:
     return fc.broadcast_to(x, tuple(a if b == -1 else b for a, b in zip(own, shape, strict=True)))
 
 
+@lowers("tile_grad")
 def _tile_grad(x: Tensor, g: Tensor, repeats: Ints) -> Any:
     shape, repeats = ((*[1] * (g.ndim - len(each)), *each) for each in (x.shape, repeats))
     for axis, (count, extent) in enumerate(zip(repeats, shape, strict=True)):
@@ -77,27 +81,21 @@ def _roll(x: Tensor, shifts: Ints, axes: Ints) -> Any:
     return fc.roll(x, shifts, axis=axes) if axes else fc.roll(x, shifts[0])
 
 
-def _inside(padded: Tensor, pads: Ints) -> Tensor:
-    edges = zip(pads[::2], pads[1::2], padded.shape, strict=True)
-    return padded[tuple(slice(before, n - after) for before, after, n in edges)]
-
-
-def _pad(x: Tensor, pads: Ints, value: Any) -> Any:
+def _pad(x: Tensor, pads: Ints, value: Any, sign: int) -> Any:
+    """With a sign of -1 it crops, which is its gradient."""
     if min(pads, default=0) < 0:
         return "a padding is negative"
-    result = filled(x, value, tuple(map(sum, zip(x.shape, pads[::2], pads[1::2], strict=True))))
-    _inside(result, pads)[...] = x
-    return result
+    widths = {axis: (sign * pads[2 * axis], sign * pads[2 * axis + 1]) for axis in range(x.ndim)}
+    return padded(x, widths, number(value, x.dtype))
 
 
-def _unpad(g: Tensor, pads: Ints) -> Any:
-    return "a padding is negative" if min(pads, default=0) < 0 else _inside(g, pads)
-
-
-def _all_pads(pads: Ints, order: str) -> Ints:
-    """pad3d lists the last spatial axis first."""
+def _pad3d(x: Tensor, pads: Ints, mode: str, value: Any, order: str, sign: int) -> Any:
+    """It lists the last spatial axis first."""
+    if mode != "constant":
+        return f"its mode is {mode}"
     spatial = (*pads[4:], *pads[2:4], *pads[:2])
-    return (0, 0, 0, 0, *spatial) if order == "NCDHW" else (0, 0, *spatial, 0, 0)
+    pads = (0, 0, 0, 0, *spatial) if order == "NCDHW" else (0, 0, *spatial, 0, 0)
+    return _pad(x, pads, value, sign)
 
 
 def _sliced(x: Tensor, window: Sequence[Ints], dropped: Ints) -> Tensor:
@@ -106,55 +104,42 @@ def _sliced(x: Tensor, window: Sequence[Ints], dropped: Ints) -> Tensor:
     return reshaped(view, tuple(n for axis, n in enumerate(view.shape) if axis not in dropped))
 
 
-def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
-    while value.ndim > rank and value.shape[0] == 1:
-        value = value[0]
-    return value
+_SLICE = "starts ends steps axes dropped added"
 
 
-@lowers("set_value_with_tensor", dtypes.REAL)
-def _set_value_with_tensor(
-    x: Tensor, value: Any, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints,
-    added: Ints, *, in_place: bool,
-) -> Any:  # fmt: skip
-    if added:
+@lowers("set_value_with_tensor", dtypes.REAL, _SLICE)
+def _set_value_with_tensor(x: Tensor, value: Any, key: Group, *, in_place: bool) -> Any:
+    if key.added:
         return "its index adds an axis"
     result = x if in_place else o.copy(x)
-    target = _sliced(result, (starts, ends, steps, axes), dropped)
+    target = _sliced(result, (key.starts, key.ends, key.steps, key.axes), key.dropped)
     if target.size:
-        is_tensor = isinstance(value, Tensor)
-        target[...] = _without_leading_ones(value, target.ndim) if is_tensor else value
+        target[...] = value
     return result
 
 
-@lowers("set_value", dtypes.REAL)
-def _set_value(
-    x: Tensor, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints, added: Ints,
-    shape: Ints, values: Sequence[Any], *, in_place: bool,
-) -> Any:  # fmt: skip
-    if not values:
+@lowers("set_value", dtypes.REAL, f"{_SLICE} shape values")
+def _set_value(x: Tensor, rest: Group, *, in_place: bool) -> Any:
+    if not rest.values:
         return x
-    if len(values) == 1:
-        value = number(values[0], x.dtype)
+    if len(rest.values) == 1:
+        value = number(rest.values[0], x.dtype)
     else:
-        value = fc.asarray(np.array(values).astype(x.dtype).reshape(shape), device=x.device)
-    window = (starts, ends, steps, axes, dropped, added)
-    return _set_value_with_tensor(x, value, *window, in_place=in_place)
+        values = np.array(rest.values).astype(x.dtype).reshape(rest.shape)
+        value = fc.asarray(values, device=x.device)
+    return _set_value_with_tensor(x, value, rest, in_place=in_place)
 
 
-@lowers("set_value_grad")
-def _set_value_grad(
-    g: Tensor, starts: Ints, ends: Ints, steps: Ints, axes: Ints, dropped: Ints, added: Ints, *,
-    outs: Outs,
-) -> Any:  # fmt: skip
-    if added:
+@lowers("set_value_grad set_value_with_scalar_grad", grouped=_SLICE)
+def _set_value_grad(g: Tensor, key: Group, *, outs: Outs) -> Any:
+    if key.added:
         return "its index adds an axis"
-    window = (starts, ends, steps, axes)
+    window = (key.starts, key.ends, key.steps, key.axes)
     rest = o.copy(g)
     _sliced(rest, window, ())[...] = 0.0
     if len(outs) == 1 or not outs[1]:
         return [rest]
-    part, shape = _sliced(g, window, dropped), outs[1].shape
+    part, shape = _sliced(g, window, key.dropped), outs[1].shape
     return rest, reshaped(sum_to(part, shape[max(len(shape) - part.ndim, 0) :]), shape)
 
 
@@ -163,23 +148,27 @@ def _reshape_grad(x: Tensor, g: Tensor, *axes: Ints, outs: Outs) -> Tensor:
     return reshaped(g, outs[0].shape if outs[0] else x.shape)
 
 
-# fmt: off
-lower_all(dtypes.ALL, {
+_OF_ANY_TYPE: Table = {
     "contiguous assign assign_raw": lambda x: x,
     "squeeze unsqueeze": lambda x, axes, *, outs: (
-        reshaped(x, outs[0].shape) if outs[0] else "its shape is not known"),
+        reshaped(x, outs[0].shape) if outs[0] else "its shape is not known"
+    ),
     "squeeze_grad unsqueeze_grad": _reshape_grad,
     "cast": cast,
     "transpose": lambda x, axes: fc.permute_dims(x, axes),
     "transpose_grad": lambda g, axes: fc.permute_dims(
-        g, tuple(sorted(range(g.ndim), key=lambda i: axes[i] % g.ndim))),
+        g, tuple(sorted(range(g.ndim), key=lambda i: axes[i] % g.ndim))
+    ),
     "slice": lambda x, axes, starts, ends, flags, dropped: _sliced(
-        x, (starts, ends, (), axes), dropped),
+        x, (starts, ends, (), axes), dropped
+    ),
     "slice_grad": lambda x, g, axes, starts, ends, flags, dropped: _spread(
-        x, g, axes, starts, ends),
+        x, g, axes, starts, ends
+    ),
     "strided_slice": lambda x, axes, starts, ends, steps: _window(x, axes, starts, ends, steps),
     "strided_slice_grad": lambda x, g, axes, starts, ends, steps: _spread(
-        x, g, axes, starts, ends, steps),
+        x, g, axes, starts, ends, steps
+    ),
     "concat": _concat,
     "concat_grad": _concat_grad,
     "split": _pieces,
@@ -194,20 +183,15 @@ lower_all(dtypes.ALL, {
     "flip": lambda x, axes: fc.flip(x, axis=axes) if x.ndim else x,
     "roll": _roll,
     "roll_grad": lambda x, g, shifts, axes: _roll(g, tuple(-n for n in shifts), axes),
-})
-lower_all(dtypes.REAL, {
+}
+lower_all(_OF_ANY_TYPE, dtypes.ALL)
+_OF_REALS: Table = {
     "tril tril_grad": lambda x, diagonal: fc.tril(x, k=diagonal),
     "triu triu_grad": lambda x, diagonal: fc.triu(x, k=diagonal),
-    "pad": _pad,
-    "pad_grad": lambda g, pads, value: _unpad(g, pads),
-    "pad3d": lambda x, pads, mode, value, order: (
-        _pad(x, _all_pads(pads, order), value) if mode == "constant" else f"its mode is {mode}"),
-    "pad3d_grad": lambda x, g, pads, mode, value, order: (
-        _unpad(g, _all_pads(pads, order)) if mode == "constant" else f"its mode is {mode}"),
-})
-lower_all(dtypes.FLOATS, {
-    "expand_grad expand_as_grad": lambda x, g, shape: sum_to(g, x.shape),
-    "tile_grad": _tile_grad,
-    "set_value_with_scalar_grad": lambda g, *window: _set_value_grad(g, *window, outs=[None]),
-})
-# fmt: on
+    "pad": lambda x, pads, value: _pad(x, pads, value, 1),
+    "pad_grad": lambda g, pads, value: _pad(g, pads, value, -1),
+    "pad3d": lambda x, pads, mode, value, order: _pad3d(x, pads, mode, value, order, 1),
+    "pad3d_grad": lambda x, g, pads, mode, value, order: _pad3d(g, pads, mode, value, order, -1),
+}
+lower_all(_OF_REALS, dtypes.REAL)
+lowers("expand_grad expand_as_grad")(lambda x, g, shape: sum_to(g, x.shape))

@@ -1,149 +1,96 @@
 """Layer, batch, group and instance normalisation."""
 
-import math
 from typing import Any
 
-from framework_core.array_api.manipulation import moveaxis
-from framework_core.bridges.paddle.kernels.table import Ints, Outs, backward, cast, filled, lowers
-from framework_core.core.formula import reshaped, widened
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
-
-
-def _moments(x: Tensor, axes: Ints) -> tuple[Any, Any]:
-    wide = widened(x)
-    mean = o.mean(wide, axes=axes, keepdims=True)
-    centred = wide - mean
-    return mean, o.mean(centred * centred, axes=axes, keepdims=True)
-
-
-def _as_rows(x: Tensor, first: int, *parameters: Tensor | None) -> list[Any]:
-    rows = reshaped(x, (math.prod(x.shape[:first]), math.prod(x.shape[first:])))
-    return [rows, *(p if p is None else reshaped(p, (p.size,)) for p in parameters)]
-
-
-def _like(results: Any, operands: Any) -> list[Any]:
-    pairs = zip(results, operands, strict=True)
-    return [y if y is None else cast(reshaped(y, x.shape), x.dtype) for y, x in pairs]
+from framework_core.bridges.paddle.kernels.table import (
+    Group,
+    Outs,
+    backward,
+    channels_first,
+    filled,
+    in_order,
+    lowers,
+)
+from framework_core.core.tensor import Tensor, op
+from framework_core.lowering import normalization as norms
+from framework_core.lowering.basics import cast, like_operands, merged
 
 
 @lowers("layer_norm")
-def _layer_norm(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, first: int
-) -> Any:
-    operands = _as_rows(x, first, scale, bias)
-    (y,) = _like([o.layer_norm(*operands, epsilon=epsilon)], [x])
-    return y, *(reshaped(each, x.shape[:first]) for each in _moments(operands[0], (1,)))
+def _layer_norm(x: Tensor, scale: Any, bias: Any, epsilon: float, first: int) -> Any:
+    y = norms.layer_norm(x, first, scale, bias, epsilon)
+    return y, *norms.moments(x, tuple(range(first, x.ndim)))
 
 
-@lowers("layer_norm_grad")
-def _layer_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
-    g: Tensor, epsilon: float, first: int, *, outs: Outs,
-) -> Any:  # fmt: skip
-    operands, g = _as_rows(x, first, scale, bias), _as_rows(g, first)[0]
-    return _like(backward("layer_norm", g, operands, outs, epsilon=epsilon), (x, scale, bias))
+@lowers("layer_norm_grad", grouped="mean variance g epsilon first")
+def _layer_norm_grad(x: Tensor, scale: Any, bias: Any, rest: Group, *, outs: Outs) -> Any:
+    statistics = rest.mean, op.rsqrt(rest.variance + rest.epsilon)
+    g, rows = merged(rest.g, rest.first), merged(x, rest.first)
+    found = norms.layer_norm_grad(g, rows, scale, statistics, [out is not False for out in outs])
+    return like_operands(found, (x, scale, bias))
 
 
-def _channels_first(x: Tensor, order: str) -> Tensor:
-    return moveaxis(x, -1, 1) if order.endswith("C") and x.ndim > 2 else x
+def _uses_batch(x: Tensor, how: Group) -> bool:
+    return bool(x.size and not how.is_frozen and (how.is_trained or not how.is_test))
 
 
-def _restored(x: Any, order: str) -> Any:
-    return moveaxis(x, 1, -1) if x is not None and order.endswith("C") and x.ndim > 2 else x
-
-
-@lowers("batch_norm")
-def _batch_norm(
-    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, bias: Tensor | None,
-    is_test: bool, momentum: float, epsilon: float, order: str, is_frozen: bool, is_trained: bool,
-) -> Any:  # fmt: skip
+@lowers("batch_norm", grouped="is_test momentum epsilon order is_frozen is_trained")
+def _batch_norm(x: Tensor, mean: Any, variance: Any, scale: Any, bias: Any, how: Group) -> Any:
     """It also gives the running statistics, and the batch's mean and inverse deviation."""
-    x, nothing = _channels_first(x, order), mean[:0]
-    used, statistics = [mean, variance], [mean, variance, nothing, nothing]
-    if x.size and not is_frozen and (is_trained or not is_test):
+    x, nothing = channels_first(x, how.order), mean[:0]
+    used, statistics = (mean, variance), [mean, variance, nothing, nothing]
+    if _uses_batch(x, how):
         if x.size == mean.size:  # Paddle passes a single value for each channel through
-            return _restored(x, order), mean, variance, filled(mean), filled(mean), nothing
-        used = [reshaped(each, mean.shape) for each in _moments(x, (0, *range(2, x.ndim)))]
+            return in_order(x, how.order), mean, variance, filled(mean), filled(mean), nothing
+        used = norms.batch_moments(x)
         pairs = zip((mean, variance), used, strict=True)
-        running = [cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
-        statistics = [*running, used[0], o.rsqrt(used[1] + epsilon)]
-    y = cast(o.batch_norm(x, *used, scale, bias, epsilon=epsilon), x.dtype)
-    return _restored(y, order), *statistics, nothing
+        running = [norms.moving_average(old, new, how.momentum) for old, new in pairs]
+        statistics = [*running, used[0], op.rsqrt(used[1] + how.epsilon)]
+    y = cast(op.batch_norm(x, *used, scale, bias, epsilon=how.epsilon), x.dtype)
+    return in_order(y, how.order), *statistics, nothing
 
 
-@lowers("batch_norm_grad")
-def _batch_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
-    batch_mean: Tensor, inverse: Tensor, reserve: Any, g: Tensor, momentum: float, epsilon: float,
-    order: str, is_test: bool, is_frozen: bool, is_trained: bool, *, outs: Outs,
-) -> Any:  # fmt: skip
-    x, g = _channels_first(x, order), _channels_first(g, order)
-    if not x.size or is_frozen or (is_test and not is_trained):
+_SAVED = "mean variance batch_mean inverse reserve"
+
+
+@lowers(
+    "batch_norm_grad", grouped=f"{_SAVED} g momentum epsilon order is_test is_frozen is_trained"
+)
+def _batch_norm_grad(x: Tensor, scale: Any, bias: Any, rest: Group, *, outs: Outs) -> Any:
+    x, g = channels_first(x, rest.order), channels_first(rest.g, rest.order)
+    if not _uses_batch(x, rest):
+        operands = [x, rest.mean, rest.variance, scale, bias]
         wanted = (outs[0], False, False, *outs[1:])
-        dx, _, _, *rest = backward(
-            "batch_norm", g, [x, mean, variance, scale, bias], wanted, epsilon=epsilon
-        )
-        return _restored(dx, order), *rest
+        dx, _, _, *others = backward("batch_norm", g, operands, wanted, epsilon=rest.epsilon)
+        return in_order(dx, rest.order), *others
     if x.size == x.shape[1]:
-        return _restored(g, order), filled(inverse), filled(inverse)
-    axes, each = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
-    normal = (widened(x) - reshaped(batch_mean, each)) * reshaped(inverse, each)
-    g = widened(g)
-    moment, total = o.sum(g * normal, axes=axes), o.sum(g, axes=axes)
-    share = x.shape[1] / x.size
-    centred = g - reshaped(total * share, each) - normal * reshaped(moment * share, each)
-    dx = centred * reshaped(inverse if scale is None else inverse * scale, each)
-    return _restored(cast(dx, x.dtype), order), moment, total
-
-
-def _as_groups(x: Tensor, groups: int) -> Tensor:
-    """One row for each group of each sample."""
-    return reshaped(x, (x.shape[0] * groups, math.prod(x.shape[1:]) // groups))
-
-
-def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return reshaped(parameter, (parameter.size, *[1] * (x.ndim - 2)))
+        return in_order(g, rest.order), filled(rest.inverse), filled(rest.inverse)
+    dx, *others = norms.batch_norm_grad(g, x, scale, rest.batch_mean, rest.inverse)
+    return in_order(cast(dx, x.dtype), rest.order), *others
 
 
 @lowers("group_norm")
-def _group_norm(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, groups: int, order: str
-) -> Any:
-    dtype, x = x.dtype, _channels_first(widened(x), order)
-    rows = _as_groups(x, groups)
-    y = reshaped(o.layer_norm(rows, epsilon=epsilon), x.shape)
-    y = y if scale is None else y * _per_channel(scale, x)
-    y = y if bias is None else y + _per_channel(bias, x)
-    moments = (reshaped(each, (x.shape[0], groups)) for each in _moments(rows, (1,)))
-    return _restored(cast(y, dtype), order), *moments
+def _group_norm(x: Tensor, scale: Any, bias: Any, epsilon: float, groups: int, order: str) -> Any:
+    x = channels_first(x, order)
+    y = norms.group_norm(x, groups, scale, bias, epsilon)
+    return in_order(y, order), *norms.moments(norms.grouped(x, groups), (2,))
 
 
-@lowers("group_norm_grad")
-def _group_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, y: Any, mean: Any, variance: Any,
-    g: Tensor, epsilon: float, groups: int, order: str,
-) -> Any:  # fmt: skip
-    x, g = _channels_first(x, order), _channels_first(widened(g), order)
-    rows, axes = _as_groups(widened(x), groups), (0, *range(2, x.ndim))
-    normal = reshaped(o.layer_norm(rows, epsilon=epsilon), x.shape)
-    inner = _as_groups(g if scale is None else g * _per_channel(scale, x), groups)
-    found = [*backward("layer_norm", inner, [rows], epsilon=epsilon)]
-    found += [None if scale is None else o.sum(g * normal, axes=axes)]
-    found += [None if bias is None else o.sum(g, axes=axes)]
-    dx, *rest = _like(found, (x, scale, bias))
-    return _restored(dx, order), *rest
+@lowers("group_norm_grad", grouped="y mean variance g epsilon groups order")
+def _group_norm_grad(x: Tensor, scale: Any, bias: Any, rest: Group) -> Any:
+    x, g = channels_first(x, rest.order), channels_first(rest.g, rest.order)
+    found = norms.group_norm_grad(g, x, rest.groups, scale, rest.epsilon)
+    dx, *others = like_operands(found, (x, scale, bias))
+    return in_order(dx, rest.order), *others
 
 
 @lowers("instance_norm")
-def _instance_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
+def _instance_norm(x: Tensor, scale: Any, bias: Any, epsilon: float) -> Any:
     y, mean, variance = _group_norm(x, scale, bias, epsilon, x.shape[1], "NCHW")
-    return y, *(reshaped(each, (mean.size,)) for each in (mean, o.rsqrt(variance + epsilon)))
+    return y, merged(mean), merged(op.rsqrt(variance + epsilon))
 
 
-@lowers("instance_norm_grad")
-def _instance_norm_grad(
-    x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Any, inverse: Any, g: Tensor,
-    epsilon: float,
-) -> Any:  # fmt: skip
-    return _group_norm_grad(x, scale, bias, None, None, None, g, epsilon, x.shape[1], "NCHW")
+@lowers("instance_norm_grad", grouped="mean inverse g epsilon")
+def _instance_norm_grad(x: Tensor, scale: Any, bias: Any, rest: Group) -> Any:
+    found = norms.group_norm_grad(rest.g, x, x.shape[1], scale, rest.epsilon)
+    return like_operands(found, (x, scale, bias))

@@ -11,24 +11,31 @@ It may also ask, by keyword-only parameters, for:
 - `in_place`: whether the first output is the first input;
 - `key`: the next 64 bits of Paddle's random generator;
 - `target`: the view that `strided_copy` writes to.
+
+A kernel with many arguments names the last ones in `grouped`, and gets them as one `Group`.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from device_sdk.host import DType, Layout, dtypes
+from framework_core.array_api.manipulation import moveaxis
 from framework_core.autograd import rules
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
+from framework_core.lowering.basics import cast
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 Outs = Sequence[Any]
 Ints = tuple[int, ...]
+Table = dict[str, Function]
+Group = SimpleNamespace
 
 
 class Lowering(NamedTuple):
@@ -36,11 +43,11 @@ class Lowering(NamedTuple):
     dtypes: frozenset[str]  # for the others, Paddle's CPU kernel runs
     arity: int | None  # None if it takes any number
     keywords: tuple[str, ...]
-    takes_views: bool  # else Paddle makes each input dense first. Such a lowering cannot decline.
-    is_wide: bool  # it gets half types as float32, so that its results are rounded only once
+    takes_views: bool = False  # else Paddle makes each input dense first. It cannot then decline.
+    wide: bool = False  # it gets half types as float32, so that its results are rounded only once
 
     def for_halves(self) -> "Lowering":
-        if not self.is_wide:
+        if not self.wide:
             return self
         function, takes_dtype = self.function, "dtype" in self.keywords
 
@@ -68,42 +75,47 @@ def _narrowed(x: Any, dtype: DType) -> Any:
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lower_all(
-    served: Sequence[DType],
-    lowerings: Mapping[str, Function],
-    takes_views: bool = False,
-    wide: bool = False,
-) -> None:
-    """A key may hold several names."""
-    for names, function in lowerings.items():
-        arity, keywords = None, []
+def _grouping(function: Function, names: list[str]) -> Function:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        group = Group(**dict(zip(names, arguments[-len(names) :], strict=True)))
+        return function(*arguments[: -len(names)], group, **keywords)
+
+    return call
+
+
+def lowers(
+    names: str, served: Sequence[DType] = dtypes.FLOATS, grouped: str = "", **traits: bool
+) -> Callable[[F], F]:
+    """`names` are those of one or more kernels, and `traits` are fields of `Lowering`."""
+
+    def add(function: F) -> F:
+        arity, keywords, fields = None, [], grouped.split()
         if inspect.isfunction(function):
             spec = inspect.getfullargspec(function)
-            arity, keywords = None if spec.varargs else len(spec.args), spec.kwonlyargs
+            arity = None if spec.varargs else len(spec.args) + max(len(fields) - 1, 0)
+            keywords = spec.kwonlyargs
+        call = _grouping(function, fields) if fields else function
+        types = frozenset(x.name for x in served)
         for name in names.split():
-            LOWERINGS[name] = Lowering(
-                function,
-                frozenset(x.name for x in served),
-                arity,
-                tuple(keywords),
-                takes_views,
-                wide,
-            )
-
-
-def lowers(names: str, served: Sequence[DType] = dtypes.FLOATS, **traits: bool) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        lower_all(served, {names: function}, **traits)
+            LOWERINGS[name] = Lowering(call, types, arity, tuple(keywords), **traits)
         return function
 
-    return decorate
+    return add
+
+
+def lower_all(table: Table, served: Sequence[DType], **traits: bool) -> None:
+    for names, function in table.items():
+        lowers(names, served, "", **traits)(function)
 
 
 def backward(
-    name: str, g: Tensor, operands: Sequence[Any], outs: Outs = (None,), out: Tensor | None = None,
-    **keywords: Any,
-) -> list[Tensor | None]:  # fmt: skip
-    """By the catalogue op's gradient rule, the gradient of each operand that `outs` wants."""
+    name: str, g: Tensor, operands: Sequence[Any], outs: Outs = (None,), **keywords: Any
+) -> list[Tensor | None]:
+    """By the catalogue op's gradient rule, the gradient of each operand that `outs` wants.
+
+    The keyword `out` is the op's result, for a rule that reads it.
+    """
+    out = keywords.pop("out", None)
     wanted = [i for i, x in enumerate(outs) if x is not False and operands[i] is not None]
     found = dict(
         zip(wanted, rules.gradients(name, g, operands, keywords, out, wanted), strict=True)
@@ -119,27 +131,15 @@ def number(value: Any, dtype: DType) -> Any:
         return np.array(value).astype(dtype).item()
 
 
-def cast(x: Tensor, dtype: DType | None) -> Any:
-    return x if dtype is None or x.dtype == dtype else o.cast(x, dtype=dtype)
-
-
 def filled(like: Tensor, value: Any = 0, shape: Ints | None = None) -> Any:
     shape = like.shape if shape is None else shape
     return o.copy(number(value, like.dtype), shape=shape, dtype=like.dtype, device=like.device)
 
 
-def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
-    """An index that applies `key` to one axis."""
-    return (*[slice(None)] * (axis % rank), key)
+def channels_first(x: Tensor, order: str) -> Tensor:
+    return moveaxis(x, -1, 1) if order.endswith("C") and x.ndim > 2 else x
 
 
-def at_least_1d(x: Tensor) -> Tensor:
-    """Paddle lets axis 0 or -1 name the one element of a 0-d tensor."""
-    return x if x.ndim else x[None]
-
-
-def unwrapped(indices: Tensor, extent: int) -> Any:
-    """Indices of which the negative ones are out of range. An op would count them from the end."""
-    if indices.dtype not in (dtypes.int32, dtypes.int64):
-        indices = cast(indices, dtypes.int64)
-    return o.where(indices < 0, indices - extent, indices)
+def in_order(x: Any, order: str) -> Any:
+    """Undoes `channels_first`, for a tensor or None."""
+    return moveaxis(x, 1, -1) if x is not None and order.endswith("C") and x.ndim > 2 else x

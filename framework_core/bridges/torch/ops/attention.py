@@ -1,26 +1,23 @@
 """Scaled dot-product attention, for the calls that `choose_attention` in the shim keeps whole."""
 
-import math
 from typing import Any
 
 import framework_core as fc
 from device_sdk.host import Layout, dtypes
-from framework_core.autograd.attention import Attention, Dropout
 from framework_core.bridges.torch.ops.random import _Source
 from framework_core.bridges.torch.ops.table import cast, filled, lowers, working
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.attention import Attention, Dropout, blind_queries
+from framework_core.lowering.basics import like_operands
 
 
 def _unblinded(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """A query that sees no key gives 0 in PyTorch, and NaN in the catalogue.
-
-    Returns a mask in which such queries see all keys, and which they are.
-    """
+    """A mask in which the queries that see no key see all keys, and which queries those are."""
     if mask is None:
         return None, None
     repeats = zip(mask._layout.strides, mask.shape, strict=True)
     mask = mask[tuple(slice(1 if n > 1 and not stride else None) for stride, n in repeats)]
-    blind = op.max(mask, axes=-1, keepdims=True) == -math.inf
+    blind = blind_queries(mask)
     return op.where(blind, 0.0, mask), blind
 
 
@@ -47,16 +44,8 @@ def _output(query: Tensor, width: int) -> Tensor:
 
 
 @lowers("_scaled_dot_product_fused_attention_overrideable")
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    debug: bool,
-    scale: float | None,
-) -> Any:
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+    dropout, causal, _, scale = rest
     result = _output(query, value.shape[-1])
     q, k, v, mask, out = _grouped(query, key, value, mask, result)
     mask, blind = _unblinded(mask)
@@ -93,7 +82,4 @@ def _attention_backward(
     draws = Dropout(dropout, *(cast(x, dtypes.uint64) for x in (seed, offset))) if dropout else None
     wanted = [position for position, is_needed in enumerate(needed) if is_needed]
     gradients = Attention(q, k, v, bias, scale=scale, causal=causal).gradients(g, wanted, draws)
-    return tuple(
-        None if gradient is None else fc.reshape(cast(gradient, x.dtype), x.shape)
-        for gradient, x in zip(gradients, (query, key, value, mask), strict=True)
-    )
+    return like_operands(gradients, (query, key, value, mask))

@@ -8,37 +8,32 @@ import framework_core as fc
 from device_sdk.host import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import along
-from framework_core.bridges.torch.checks import Check
 from framework_core.bridges.torch.ops.table import (
     LOWERINGS,
     Declined,
+    as_mask,
     axis_of,
     cast,
     filled,
     fitted,
-    iota,
-    lifted,
     lowers,
     promoted,
     same_dtype,
-    wide,
     writer,
 )
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering import indexing
+from framework_core.lowering.basics import at_least_1d, iota
+from framework_core.lowering.checks import require
 
 _ALL = slice(None)
 
 
 def _unsigned(indices: Tensor, extent: int) -> Tensor:
-    """A negative index stays an error, where the catalogue would count from the end."""
     if indices.size and indices.dtype not in (dtypes.int32, dtypes.int64):
         raise DTypeError("indices are int32 or int64")
-    refused = min(Check.NEGATIVE_INDEX.code, -1 - extent)
-    return op.where(indices < 0, refused, indices) if indices.size else _none(indices)
-
-
-def _none(indices: Tensor) -> Tensor:
-    return filled(0, indices.shape, indices, dtypes.int64)
+    return indexing.nonnegative(indices, extent)
 
 
 def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
@@ -74,22 +69,22 @@ def _index_put(x: Tensor, indices: list[Any], values: Any, accumulate: bool, *_:
 def _index_select(x: Tensor, dim: int, indices: Tensor) -> Any:
     if indices.ndim > 1 or (not x.shape and indices.size != 1):
         raise InvalidArgumentError("the indices must be a vector")
-    axis, source = axis_of(x, dim), lifted(x)
-    result = op.take(source, _unsigned(lifted(indices), source.shape[axis]), axis=axis)
+    axis, source = axis_of(x, dim), at_least_1d(x)
+    result = op.take(source, _unsigned(at_least_1d(indices), source.shape[axis]), axis=axis)
     return result if x.shape else result[0]
 
 
 @writer("index_add")
 def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> None:
     same_dtype(x, source)
-    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    axis, target, source = axis_of(x, dim), at_least_1d(x), at_least_1d(source)
     if indices.ndim > 1 or source.shape != with_extent(target.shape, axis, indices.size):
         raise InvalidArgumentError("the source must have a slice for each index")
-    column = fc.reshape(indices, with_extent((1,) * target.ndim, axis, indices.size))
     total = target
     if alpha != 1:
-        total, source = wide(target), wide(source) * cast(alpha, x.dtype)
-    op.scatter_add(total, _unsigned(column, target.shape[axis]), source, axis=axis, out=total)
+        total, source = widened(target), widened(source) * cast(alpha, x.dtype)
+    add = functools.partial(op.scatter_add, out=total)
+    indexing.scatter_slices(add, total, _unsigned(indices, target.shape[axis]), source, axis)
     if total is not target:
         op.cast(total, dtype=x.dtype, out=target)
 
@@ -97,11 +92,11 @@ def _index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any)
 @writer("index_copy")
 def _index_copy(x: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
     same_dtype(x, source)
-    axis, target, source = axis_of(x, dim), lifted(x), lifted(source)
+    axis, target, source = axis_of(x, dim), at_least_1d(x), at_least_1d(source)
     fits = indices.ndim <= 1 and source.shape == with_extent(target.shape, axis, indices.size)
     if not fits or indices.dtype != dtypes.int64:
         raise InvalidArgumentError("the source must have a slice for each index, which is int64")
-    key = [*[None] * axis, _unsigned(lifted(indices), target.shape[axis])]
+    key = [*[None] * axis, _unsigned(at_least_1d(indices), target.shape[axis])]
     _index_put(target, key, source, False)
 
 
@@ -124,14 +119,13 @@ def _index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> None:
     is_one = not (isinstance(value, Tensor) and value.shape)
     if indices.ndim > 1 or indices.dtype != dtypes.int64 or not is_one:
         raise InvalidArgumentError("it takes a vector of int64 and one value")
-    key = [*[None] * axis_of(x, dim), lifted(indices)]
-    _index_put(lifted(x), key, fitted(value, x.dtype), False)
+    key = [*[None] * axis_of(x, dim), at_least_1d(indices)]
+    _index_put(at_least_1d(x), key, fitted(value, x.dtype), False)
 
 
 @lowers("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
-    if weight.ndim != 2:
-        raise InvalidArgumentError("the weight must be 2-d")
+    require(weight.ndim == 2, "the weight must be 2-d")
     return op.take(weight, _unsigned(indices, weight.shape[0]), axis=0)
 
 
@@ -139,19 +133,8 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
 def _embedding_backward(g: Tensor, indices: Tensor, count: int, padding: int, scaled: bool) -> Any:
     if scaled:
         raise Declined("it scales by frequency")
-    column = fc.reshape(indices, (indices.size, 1))
-    g = fc.reshape(g, (indices.size, g.shape[-1]))
-    if padding >= 0:
-        g = op.where(column == padding, 0.0, g)
-    return op.scatter_add(filled(0, (count, g.shape[1]), g), column, g, axis=0)
-
-
-def _covered(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
-    """The part of `x` that the indices reach across, which is all of `axis`."""
-    pairs = list(zip(indices.shape, x.shape, strict=False))
-    if indices.ndim != x.ndim or any(n > m for a, (n, m) in enumerate(pairs) if a != axis):
-        raise InvalidArgumentError("the indices do not fit the tensor")
-    return x[tuple(_ALL if a == axis else slice(n) for a, n in enumerate(indices.shape))]
+    g = indexing.without_padding(fc.reshape(g, (*indices.shape, g.shape[-1])), indices, padding)
+    return indexing.take_grad(g, indices, (count, g.shape[-1]), 0)
 
 
 @lowers("gather")
@@ -159,19 +142,22 @@ def _gather(x: Tensor, dim: int, indices: Tensor, *_: Any) -> Any:
     axis = axis_of(x, dim)
     if not indices.size:
         return filled(0, indices.shape, x)
-    source = _covered(lifted(x), lifted(indices), axis)
-    result = op.gather(source, _unsigned(lifted(indices), source.shape[axis]), axis=axis)
+    source = indexing.corner(at_least_1d(x), at_least_1d(indices), axis)
+    result = op.gather(source, _unsigned(at_least_1d(indices), source.shape[axis]), axis=axis)
     return fc.reshape(result, indices.shape)
 
 
 def _scatter_into(scatter: Any, x: Tensor, dim: int, indices: Tensor, source: Any) -> None:
-    axis, indices = axis_of(x, dim), lifted(indices)
+    axis, indices = axis_of(x, dim), at_least_1d(indices)
     if not indices.size:
         return
     if isinstance(source, Tensor):
         same_dtype(x, source)
-        source = _covered(lifted(source), indices, None)
-    part, source = _covered(lifted(x), indices, axis), cast(fitted(source, x.dtype), x.dtype)
+        source = indexing.corner(at_least_1d(source), indices, None)
+    part, source = (
+        indexing.corner(at_least_1d(x), indices, axis),
+        cast(fitted(source, x.dtype), x.dtype),
+    )
     scatter(part, _unsigned(indices, part.shape[axis]), source, axis=axis, out=part)
 
 
@@ -188,7 +174,9 @@ def _scatter_reduce(
         raise Declined(f"the catalogue has no scatter by {how}")
     if how == "mean" and x.dtype in dtypes.HALVES:
         same_dtype(x, source)
-        return cast(_scatter_reduce(wide(x), dim, indices, wide(source), how, with_self), x.dtype)
+        return cast(
+            _scatter_reduce(widened(x), dim, indices, widened(source), how, with_self), x.dtype
+        )
     total = _scatter_add(x if with_self else _scatter(x, dim, indices, 0), dim, indices, source)
     if how != "mean":
         return total
@@ -198,24 +186,19 @@ def _scatter_reduce(
 
 @lowers("nonzero")
 def _nonzero(x: Tensor) -> Any:
-    found = fc.stack(fc.nonzero(lifted(x)), axis=1) if x.size else filled(0, (0, x.ndim), x)
+    found = fc.stack(fc.nonzero(at_least_1d(x)), axis=1) if x.size else filled(0, (0, x.ndim), x)
     return cast(along(found, 1, slice(x.ndim)), dtypes.int64)
 
 
 @lowers("masked_select")
 def _masked_select(x: Tensor, mask: Tensor) -> Any:
-    if mask.dtype != dtypes.bool_:
-        raise DTypeError("a mask holds bools")
-    x, mask = fc.broadcast_arrays(lifted(x), mask)
-    return x[mask]
+    return indexing.masked_select(x, as_mask(mask))
 
 
 @lowers("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     same_dtype(x, source)
-    if mask.dtype != dtypes.bool_:
-        raise DTypeError("a mask holds bools")
-    x, mask = fc.broadcast_arrays(x, mask)
+    x, mask = fc.broadcast_arrays(x, as_mask(mask))
     flat = fc.reshape(mask, mask.size)
     # Position 0 is for the elements that stay. Too short a source is an index out of range.
     padded = fc.concat([filled(0, (1,), x), fc.reshape(source, source.size)])

@@ -1,6 +1,5 @@
 """Softmax and the norms."""
 
-import math
 from typing import Any
 
 import framework_core as fc
@@ -13,17 +12,19 @@ from framework_core.bridges.torch.ops.table import (
     cast,
     filled,
     floating,
-    lifted,
-    lower_all,
     lowers,
-    wide,
 )
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.activations import log_softmax_grad, softmax_grad
+from framework_core.lowering.basics import at_least_1d, like_operands, merged
+from framework_core.lowering.checks import require
+from framework_core.lowering.normalization import layer_norm, layer_norm_grad, layer_statistics
 
 
 def _along(function: Function) -> Function:
     def lowered(x: Tensor, dim: int, to_float: bool = False) -> Any:
-        given = lifted(wide(floating(x)) if to_float else floating(x))
+        given = at_least_1d(widened(floating(x)) if to_float else floating(x))
         result = function(given, axis=axis_of(x, dim))
         return result if x.shape else result[0]
 
@@ -31,68 +32,36 @@ def _along(function: Function) -> Function:
 
 
 def _backward(formula: Function) -> Function:
-    def lowered(g: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
-        axes = axes_of(g, dim)
-        return cast(formula(wide(g), wide(y), lambda x: op.sum(x, axes=axes, keepdims=True)), dtype)
-
-    return lowered
+    return lambda g, y, dim, dtype: cast(formula(widened(g), widened(y), axes_of(g, dim)), dtype)
 
 
-lower_all(
-    {
-        "_softmax": _along(op.softmax),
-        "_log_softmax": _along(op.log_softmax),
-        "_softmax_backward_data": _backward(lambda g, y, total: y * (g - total(g * y))),
-        "_log_softmax_backward_data": _backward(lambda g, y, total: g - op.exp(y) * total(g)),
-    }
-)
+lowers("_softmax")(_along(op.softmax))
+lowers("_log_softmax")(_along(op.log_softmax))
+lowers("_softmax_backward_data")(_backward(softmax_grad))
+lowers("_log_softmax_backward_data")(_backward(log_softmax_grad))
 
 
-def _rows(x: Tensor, shape: list[int]) -> Tensor:
-    """With the normalised axes as one."""
-    if not shape or list(x.shape[-len(shape) :]) != shape:
-        raise InvalidArgumentError("the normalised shape is not that of the last axes")
-    return x if len(shape) == 1 else fc.reshape(x, (*x.shape[: -len(shape)], math.prod(shape)))
-
-
-def _row_mean(x: Tensor) -> Tensor:
-    return op.mean(x, axes=-1, keepdims=True)
+def _first_axis(x: Tensor, shape: list[int]) -> int:
+    fits = shape and list(x.shape[-len(shape) :]) == shape
+    require(fits, "the normalised shape is not that of the last axes")
+    return x.ndim - len(shape)
 
 
 @lowers("native_layer_norm")
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> Any:
     if not x.size or any(p is not None and list(p.shape) != shape for p in (weight, bias)):
         raise InvalidArgumentError("it is empty, or a parameter has another shape")
-    flat = _rows(floating(x), shape)
-    factors = [None if p is None else _rows(p, shape) for p in (weight, bias)]
-    result = cast(op.layer_norm(flat, *factors, epsilon=float(epsilon)), x.dtype)
-    flat = wide(flat)
-    mean = _row_mean(flat)
-    centred = flat - mean
-    inverse = op.rsqrt(_row_mean(centred * centred) + epsilon)
-    kept = (*x.shape[: -len(shape)], *[1] * len(shape))
-    return fc.reshape(result, x.shape), fc.reshape(mean, kept), fc.reshape(inverse, kept)
+    first, epsilon = _first_axis(floating(x), shape), float(epsilon)
+    return layer_norm(x, first, weight, bias, epsilon), *layer_statistics(x, first, epsilon)
 
 
 @lowers("native_layer_norm_backward")
-def _layer_norm_backward(
-    g: Tensor, x: Tensor, shape: list[int], mean: Tensor, inverse: Tensor, weight: Any, bias: Any,
-    wanted: list[bool],
-) -> Any:  # fmt: skip
-    g, flat = wide(_rows(g, shape)), wide(_rows(x, shape))
-    mean, inverse = (wide(fc.reshape(s, (*flat.shape[:-1], 1))) for s in (mean, inverse))
-    normal = (flat - mean) * inverse
-    of_x = None
-    if wanted[0]:
-        h = g if weight is None else g * wide(_rows(weight, shape))
-        of_x = (h - _row_mean(h) - normal * _row_mean(h * normal)) * inverse
-        of_x = fc.reshape(cast(of_x, x.dtype), x.shape)
-
-    def total(terms: Tensor, like: Tensor) -> Tensor:
-        return fc.reshape(cast(op.sum(terms, axes=tuple(range(g.ndim - 1))), like.dtype), shape)
-
-    of_weight = total(g * normal, weight) if wanted[1] and weight is not None else None
-    return of_x, of_weight, total(g, bias) if wanted[2] and bias is not None else None
+def _layer_norm_backward(g: Tensor, x: Tensor, shape: list[int], *rest: Any) -> Any:
+    *statistics, weight, bias, wanted = rest
+    rows = [merged(y, _first_axis(y, shape)) for y in (g, x)]
+    statistics = [fc.reshape(s, rows[1].shape[:-1]) for s in statistics]
+    found = layer_norm_grad(rows[0], rows[1], weight, statistics, wanted)
+    return like_operands(found, (x, weight, bias))
 
 
 @lowers("_native_batch_norm_legit_no_training")

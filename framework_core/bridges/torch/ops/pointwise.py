@@ -6,13 +6,13 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import DTypeError, InvalidArgumentError, dtypes, views
+from device_sdk.host.ops import Check
 from framework_core.array_api import creation
-from framework_core.autograd.layer_rules import _gelu, _gelu_tanh
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.checks import Check, require
 from framework_core.bridges.torch.ops.table import (
     LOWERINGS,
     Function,
+    as_mask,
     cast,
     default_float,
     filled,
@@ -22,6 +22,9 @@ from framework_core.bridges.torch.ops.table import (
     working,
 )
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering import activations
+from framework_core.lowering.arithmetic import clamp, floor_divide, fmod, truncated_divide
+from framework_core.lowering.checks import guarded, require
 
 
 def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence[Any] = ()) -> Any:
@@ -84,40 +87,18 @@ def _subtract(a: Any, b: Any, alpha: Any = 1) -> Any:
     return a - _scaled(b, alpha, a)
 
 
-def _dividing(function: Function) -> Function:
+def _dividing(function: Function, *, takes_numbers: bool = False) -> Function:
     """The catalogue gives 0 for an integer that is divided by zero, and PyTorch raises."""
 
     def checked(a: Any, b: Any) -> Any:
         if promoted([a, b]) in dtypes.INTEGERS and not (isinstance(a, Tensor) and not a.size):
             if isinstance(b, Tensor):
-                b = require(b != 0, Check.ZERO_DIVISOR, b)
+                b = guarded(b, b != 0, Check.DIVISOR)
             elif not b:
                 raise InvalidArgumentError("the divisor is 0")
-        return function(a, b)
+        return function(a, b) if takes_numbers else function(*creation.promoted(a, b))
 
     return checked
-
-
-def _fmod(a: Any, b: Any) -> Any:
-    if promoted([a, b]) in dtypes.FLOATS:
-        return fc.copysign(op.remainder(abs(a), abs(b)), a)
-    rest = op.remainder(a, b)
-    return op.where((rest != 0) & op.not_equal(a < 0, b < 0), rest - b, rest)
-
-
-def _truncated(a: Any, b: Any) -> Any:
-    whole = promoted([a, b]) in dtypes.BITS
-    return op.floor_divide(a - _fmod(a, b), b) if whole else op.trunc(a / b)
-
-
-def _floored(a: Any, b: Any) -> Any:
-    quotient = op.floor_divide(a, b)
-    if quotient.dtype not in dtypes.FLOATS or (isinstance(b, float) and not b):
-        return quotient
-    # At infinities PyTorch follows Python, and the catalogue the Array API.
-    a, b = fc.broadcast_arrays(*creation.promoted(a, b))
-    quotient = op.where(fc.isinf(b) & (a * b < 0), -1.0, quotient)
-    return op.where(fc.isinf(a) & (b != 0), math.nan, quotient)
 
 
 def _power(a: Any, b: Any) -> Any:
@@ -131,9 +112,7 @@ def _power(a: Any, b: Any) -> Any:
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     if low is None and high is None:
         raise InvalidArgumentError("it needs a bound")
-    if low is None or high is None:
-        return op.minimum(x, high) if low is None else op.maximum(x, low)
-    return op.clip(x, low, high)
+    return clamp(x, low, high)
 
 
 def _lerp(a: Any, b: Any, weight: Any) -> Any:
@@ -163,8 +142,7 @@ def _finite(x: Tensor, nan: Any, above: Any, below: Any) -> Any:
 
 
 def _form(approximate: str, exact: Function, tanh: Function) -> Function:
-    if approximate not in ("none", "tanh"):
-        raise InvalidArgumentError("approximate is none or tanh")
+    require(approximate in ("none", "tanh"), "approximate is none or tanh")
     return tanh if approximate == "tanh" else exact
 
 
@@ -177,29 +155,37 @@ def _same_names(names: str) -> dict[str, Function]:
 
 
 # By the number of operands, and by what becomes of integers.
-# fmt: off
 _TABLES: dict[tuple[int, str], dict[str, Function]] = {
     (1, "to float"): {
-        **_same_names("acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p "
-                      "log2 rsqrt sigmoid sin sinh sqrt tan tanh"),
+        **_same_names(
+            "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p "
+            "log2 rsqrt sigmoid sin sinh sqrt tan tanh"
+        ),
         "exp2": lambda x: op.pow(2.0, x),
         "reciprocal": lambda x: 1.0 / x,
         "signbit": op.signbit,
         "angle": lambda x: op.where(op.isnan(x), x, cast(x < 0, x.dtype) * math.pi),
     },
-    (1, "whole stay"): {**_same_names("ceil floor round trunc")},
+    (1, "whole stay"): _same_names("ceil floor round trunc"),
     (1, "any"): {
-        "abs": op.abs, "neg": op.negative, "relu": op.relu, "bitwise_not": op.bitwise_invert,
-        "sign sgn": _sign, "isnan": fc.isnan, "isinf": fc.isinf, "logical_not": fc.logical_not,
+        "abs": op.abs,
+        "neg": op.negative,
+        "relu": op.relu,
+        "bitwise_not": op.bitwise_invert,
+        "sign sgn": _sign,
+        "isnan": fc.isnan,
+        "isinf": fc.isinf,
+        "logical_not": fc.logical_not,
         "hardtanh": _clamp,
         "threshold": lambda x, limit, value: op.where(x <= limit, cast(value, x.dtype), x),
     },
     (1, "floats"): {
         "gelu": lambda x, form: _form(form, op.gelu, op.gelu_tanh)(x),
-        "silu": lambda x: x * op.sigmoid(x),
-        "leaky_relu": lambda x, slope: op.where(x > 0, x, x * slope),
+        "silu": activations.silu,
+        "leaky_relu": activations.leaky_relu,
         "elu": lambda x, alpha, scale, inner: op.where(
-            x > 0, x * scale, op.expm1(x * inner) * (alpha * scale)),
+            x > 0, x * scale, op.expm1(x * inner) * (alpha * scale)
+        ),
         "round.decimals": _rounded,
     },
     (2, "any"): {
@@ -207,9 +193,11 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         _both("sub"): _subtract,
         _both("rsub"): lambda a, b, alpha: _subtract(b, a, alpha),
         _both("mul"): lambda a, b: a & b if _is_bool(a, b) else a * b,
-        _both("fmod"): _dividing(_fmod),
-        _both("remainder") + " remainder.Scalar_Tensor": _dividing(op.remainder),
-        "floor_divide": _dividing(_floored),
+        _both("fmod"): _dividing(fmod),
+        _both("remainder") + " remainder.Scalar_Tensor": _dividing(
+            op.remainder, takes_numbers=True
+        ),
+        "floor_divide": _dividing(floor_divide),
         "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
         **_same_names("maximum minimum"),
         "clamp_min clamp_min.Tensor": op.maximum,
@@ -219,20 +207,30 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         **{_both(name): getattr(op, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
         "bitwise_left_shift.Tensor " + _both("__lshift__"): op.bitwise_left_shift,
         "bitwise_right_shift.Tensor " + _both("__rshift__"): op.bitwise_right_shift,
-        "logical_and": fc.logical_and, "logical_or": fc.logical_or, "logical_xor": fc.logical_xor,
+        "logical_and": fc.logical_and,
+        "logical_or": fc.logical_or,
+        "logical_xor": fc.logical_xor,
     },
     (2, "compared"): {
-        _both("eq"): op.equal, _both("ne"): op.not_equal, _both("lt"): op.less,
-        _both("le"): op.less_equal, _both("gt"): op.greater, _both("ge"): op.greater_equal,
+        _both("eq"): op.equal,
+        _both("ne"): op.not_equal,
+        _both("lt"): op.less,
+        _both("le"): op.less_equal,
+        _both("gt"): op.greater,
+        _both("ge"): op.greater_equal,
         "nextafter": op.nextafter,
     },
     (2, "to float"): {
-        _both("div"): op.divide, _both("copysign"): fc.copysign, "atan2": op.atan2,
+        _both("div"): op.divide,
+        _both("copysign"): fc.copysign,
+        "atan2": op.atan2,
     },
     (2, "floats"): {
         **_same_names("hypot logaddexp"),
-        "gelu_backward": lambda g, x, form: _form(form, _gelu, _gelu_tanh)(g, x),
-        "sigmoid_backward": lambda g, y: g * y * (1 - y),
+        "gelu_backward": lambda g, x, form: _form(
+            form, activations.gelu_grad, activations.gelu_tanh_grad
+        )(g, x),
+        "sigmoid_backward": activations.sigmoid_grad,
         "tanh_backward": lambda g, y: g * (1 - y * y),
         "lerp.Scalar": _lerp,
     },
@@ -245,7 +243,6 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         "lerp.Tensor": _lerp,
     },
 }
-# fmt: on
 
 for (_count, _domain), _table in _TABLES.items():
     for _names, _function in _table.items():
@@ -282,33 +279,26 @@ lowers("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x
 
 _DIVISIONS = {
     None: _pointwise(op.divide, 2, "to float"),
-    "trunc": _pointwise(_dividing(_truncated), 2, "any"),
-    "floor": _pointwise(_dividing(_floored), 2, "any"),
+    "trunc": _pointwise(_dividing(truncated_divide), 2, "any"),
+    "floor": _pointwise(_dividing(floor_divide), 2, "any"),
 }
 
 
 @lowers("div.Tensor_mode div.Scalar_mode", is_pointwise=True)
 def _divide(a: Any, b: Any, mode: str | None) -> Any:
-    if mode not in _DIVISIONS:
-        raise InvalidArgumentError("the rounding mode is unknown")
+    require(mode in _DIVISIONS, "the rounding mode is unknown")
     return _DIVISIONS[mode](a, b)
-
-
-def _mask(x: Tensor) -> Tensor:
-    if x.dtype != dtypes.bool_:
-        raise DTypeError("a mask holds bools")
-    return x
 
 
 @lowers("where.self")
 def _where(condition: Tensor, a: Any, b: Any) -> Any:
     dtype = promoted([a, b])
     a = cast(a, dtype) if isinstance(a, Tensor) else filled(a, (), condition, dtype)
-    return _in_memory_order(op.where, [_mask(condition), a, cast(b, dtype)])
+    return _in_memory_order(op.where, [as_mask(condition), a, cast(b, dtype)])
 
 
 @lowers("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(value, Tensor) and value.shape:
         raise InvalidArgumentError("the value must be 0-d")
-    return op.where(_mask(mask), cast(fitted(value, x.dtype), x.dtype), x)
+    return op.where(as_mask(mask), cast(fitted(value, x.dtype), x.dtype), x)

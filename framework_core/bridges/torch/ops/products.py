@@ -4,14 +4,8 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
-from framework_core.bridges.torch.ops.table import (
-    Function,
-    cast,
-    lower_all,
-    lowers,
-    same_dtype,
-    wide,
-)
+from framework_core.bridges.torch.ops.table import Function, cast, lower_all, lowers, same_dtype
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 
 
@@ -27,8 +21,8 @@ def _scaled_sum(multiply: Function) -> Function:
 
     def lowered(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
         same_dtype(x, a, b)
-        total = multiply(wide(a), wide(b))
-        term = fc.broadcast_to(wide(x), total.shape)
+        total = multiply(widened(a), widened(b))
+        term = fc.broadcast_to(widened(x), total.shape)
         total = total if alpha == 1 else total * cast(alpha, x.dtype)
         if beta != 0:
             total = total + (term if beta == 1 else term * cast(beta, x.dtype))
@@ -46,14 +40,13 @@ def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
     return _scaled_sum(lambda a, b: _product(a, b, 2, 2))(x, a, b, beta, alpha)
 
 
-lower_all(
-    {
-        "mm": lambda a, b: _product(a, b, 2, 2),
-        "bmm": lambda a, b: _product(a, b, 3, 3),
-        "mv": lambda a, b: _product(a, b, 2, 1),
-        "dot vdot": lambda a, b: _product(a, b, 1, 1),
-        "addmv": _scaled_sum(lambda a, b: _product(a, b, 2, 1)),
-        "baddbmm": _scaled_sum(lambda a, b: _product(a, b, 3, 3)),
-        "addbmm": _scaled_sum(lambda a, b: op.sum(_product(a, b, 3, 3), axes=0)),
-    }
-)
+_PRODUCTS: dict[str, Function] = {
+    "mm": lambda a, b: _product(a, b, 2, 2),
+    "bmm": lambda a, b: _product(a, b, 3, 3),
+    "mv": lambda a, b: _product(a, b, 2, 1),
+    "dot vdot": lambda a, b: _product(a, b, 1, 1),
+    "addmv": _scaled_sum(lambda a, b: _product(a, b, 2, 1)),
+    "baddbmm": _scaled_sum(lambda a, b: _product(a, b, 3, 3)),
+    "addbmm": _scaled_sum(lambda a, b: op.sum(_product(a, b, 3, 3), axes=0)),
+}
+lower_all(_PRODUCTS)

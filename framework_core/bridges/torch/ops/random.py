@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 import framework_core as fc
-from device_sdk.host import InvalidArgumentError, dtypes
+from device_sdk.host import dtypes
+from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.bridges.torch.checks import Check, require
-from framework_core.bridges.torch.ops.table import cast, floating, lowers, wide, working
+from framework_core.bridges.torch.ops.table import cast, floating, lowers, working
 from framework_core.bridges.torch.tensors import is_ours
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.checks import guarded, is_probability, require
+from framework_core.lowering.random import integers
 
 _lock = threading.Lock()
 
@@ -52,8 +55,7 @@ def _fractions(x: Tensor, generator: Any, dtype: Any = dtypes.float32) -> Tensor
 
 
 def _require(condition: bool) -> None:
-    if not condition:
-        raise InvalidArgumentError("a parameter of the distribution is out of range")
+    require(condition, "a parameter of the distribution is out of range")
 
 
 @lowers("uniform")
@@ -63,7 +65,7 @@ def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Any:
     fractions = _fractions(x, generator, x.dtype)
     if (low, high) == (0, 1):
         return fractions
-    values = cast(wide(fractions) * (high - low) + low, x.dtype)
+    values = cast(widened(fractions) * (high - low) + low, x.dtype)
     return op.where(values == high, low, values)  # rounding may reach the open end
 
 
@@ -80,7 +82,7 @@ def _normal_around(mean: Any, deviation: Any, generator: Any) -> Any:
     like = fc.broadcast_arrays(*given)[0]
     dtype = working(like.dtype)
     if isinstance(deviation, Tensor):
-        deviation = require(deviation >= 0, Check.DEVIATION, deviation)
+        deviation = guarded(deviation, deviation >= 0, Check.DEVIATION)
     else:
         _require(deviation >= 0)
     values = random.normal(like.shape, dtype=dtype, **_from(like, generator))
@@ -99,8 +101,8 @@ def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
 @lowers("bernoulli.p bernoulli.Tensor")
 def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
     if isinstance(chance, Tensor):
-        chance = fc.broadcast_to(wide(floating(chance)), x.shape)
-        chance = require((chance >= 0) & (chance <= 1), Check.CHANCE, chance)
+        chance = fc.broadcast_to(widened(floating(chance)), x.shape)
+        chance = guarded(chance, is_probability(chance), Check.PROBABILITY)
         return cast(_fractions(x, generator) < chance, x.dtype)
     return cast(random.bernoulli(x.shape, chance, **_from(x, generator)), x.dtype)
 
@@ -119,10 +121,8 @@ def _integers(x: Tensor, low: int, high: int | None, generator: Any) -> Any:
         least, most = (0, 1) if x.dtype == dtypes.bool_ else _limits(x.dtype)
     high = most + 1 if high is None else high
     _require(least <= low < high <= most + 1 and high - low <= 2**63)
-    source = _Source(generator, x.device.index)
-    upper, lower = cast(source.bits((2, *x.shape), device=x.device), dtypes.int64)
-    values = (upper >> 1) << 32 | lower
-    return cast((values if high - low == 2**63 else values % (high - low)) + low, x.dtype)
+    bits = _Source(generator, x.device.index).bits((2, *x.shape), device=x.device)
+    return cast(integers(bits, low, high), x.dtype)
 
 
 def _limits(dtype: Any) -> tuple[int, int]:
@@ -137,10 +137,10 @@ lowers("random")(lambda x, generator: _integers(x, 0, None, generator))
 def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) -> Any:
     """The class whose exponential clock, at a rate of its weight, rings first."""
     _require(weights.ndim in (1, 2) and count > 0 and (replacement or count <= weights.shape[-1]))
-    weights = wide(floating(weights))
+    weights = widened(floating(weights))
     _require(weights.shape[-1] > 0)
-    sound = require((weights >= 0) & (weights < math.inf), Check.WEIGHTS, weights)
-    weights = require(op.any(sound > 0, axes=-1), Check.TOTAL_WEIGHT, sound)
+    sound = guarded(weights, (weights >= 0) & (weights < math.inf), Check.WEIGHTS)
+    weights = guarded(sound, op.any(sound > 0, axes=-1), Check.TOTAL_WEIGHT)
     if replacement and count > 1:
         ends = op.cumsum(weights, axis=-1)
         draws = _fractions(fc.broadcast_to(ends[..., :1], (*ends.shape[:-1], count)), generator)
@@ -160,7 +160,7 @@ def _multinomial(weights: Tensor, count: int, replacement: bool, generator: Any)
 @lowers("native_dropout_backward")
 def _kept(x: Tensor, mask: Tensor, scale: float) -> Any:
     return cast(
-        wide(floating(x)) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype
+        widened(floating(x)) * op.where(cast(mask, dtypes.bool_), _scale(x, scale), 0.0), x.dtype
     )
 
 

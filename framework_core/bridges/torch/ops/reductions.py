@@ -13,15 +13,16 @@ from framework_core.bridges.torch.ops.table import (
     axis_of,
     cast,
     floating,
-    iota,
-    lifted,
     lower_all,
     lowers,
     promoted,
-    wide,
     working,
 )
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import at_least_1d, iota
+from framework_core.lowering.checks import require
+from framework_core.lowering.reductions import top_k
 
 
 def _accumulated(x: Tensor, dtype: Any) -> Any:
@@ -68,7 +69,7 @@ def _extreme(reduce: Function, find: Function) -> Function:
 
 def _variance(x: Tensor, dims: Any, correction: float | None, keep: bool) -> tuple[Any, Any]:
     """With the mean. Both are in the working dtype."""
-    x, axes = wide(floating(x)), axes_of(x, dims)
+    x, axes = widened(floating(x)), axes_of(x, dims)
     mean = op.mean(x, axes=axes, keepdims=True)
     centred = x - mean
     freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
@@ -92,12 +93,12 @@ def _running_product(x: Tensor, axis: int, dtype: Any) -> Tensor:
 
 def _scan(scan: Function) -> Function:
     return lambda x, dim, dtype: fc.reshape(
-        scan(lifted(x), axis=axis_of(x, dim), dtype=_accumulated(x[None][:0], dtype).dtype), x.shape
+        scan(at_least_1d(x), axis=axis_of(x, dim), dtype=_accumulated(x[None][:0], dtype).dtype),
+        x.shape,
     )
 
 
-# fmt: off
-lower_all({
+_REDUCTIONS: dict[str, Function] = {
     "sum.dim_IntList": _total(op.sum),
     "prod.dim_int": _total(product),
     "mean.dim": _mean,
@@ -119,13 +120,13 @@ lower_all({
     "cumsum": _scan(fc.cumulative_sum),
     "cumprod": _scan(_running_product),
     "_local_scalar_dense": lambda x: x[(0,) * x.ndim].item(),
-})
-# fmt: on
+}
+lower_all(_REDUCTIONS)
 
 
 @lowers("equal")
 def _equal(a: Tensor, b: Tensor) -> bool:
-    dtype = promoted([lifted(a), lifted(b)])
+    dtype = promoted([at_least_1d(a), at_least_1d(b)])
     return a.shape == b.shape and bool(op.all(cast(a, dtype) == cast(b, dtype)))
 
 
@@ -135,34 +136,26 @@ def _assert(x: Tensor, message: str = "Expected a tensor with one nonzero value"
         raise RuntimeError(message)
 
 
-def _ordered(x: Tensor, dim: int, descending: bool, part: slice) -> tuple[Tensor, Tensor]:
-    axis = axis_of(x, dim)
-    order = along(fc.argsort(lifted(x), axis=axis, descending=bool(descending)), axis, part)
-    values = op.gather(lifted(x), order, axis=axis)
+def _ordered(x: Tensor, dim: int, descending: bool, count: int | None) -> tuple[Tensor, Tensor]:
+    values, order = top_k(at_least_1d(x), count, dim, largest=bool(descending))
     return (values, order) if x.shape else (values[0], order[0])
 
 
-@lowers("sort.stable")
-def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> Any:
-    return _ordered(x, dim, descending, slice(None))
-
-
-@lowers("sort")
-def _sort_unstably(x: Tensor, dim: int, descending: bool) -> Any:
-    return _sort(x, True, dim, descending)
+lowers("sort")(lambda x, dim, descending: _ordered(x, dim, descending, None))
+lowers("sort.stable")(lambda x, stable, dim, descending: _ordered(x, dim, descending, None))
 
 
 @lowers("topk")
 def _topk(x: Tensor, k: int, dim: int, largest: bool, in_order: bool) -> Any:
-    if not (0 if x.shape else 1) <= k <= lifted(x).shape[axis_of(x, dim)]:
+    if not (0 if x.shape else 1) <= k <= at_least_1d(x).shape[axis_of(x, dim)]:
         raise InvalidArgumentError("k is out of range")
-    return _ordered(x, dim, largest, slice(k))
+    return _ordered(x, dim, largest, k)
 
 
 @lowers("_logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Any:
     """Each pass doubles the number of terms in an element."""
-    axis, result, reach = axis_of(x, dim), wide(lifted(floating(x))), 1
+    axis, result, reach = axis_of(x, dim), widened(at_least_1d(floating(x))), 1
     while reach < result.shape[axis]:
         later, earlier = (along(result, axis, s) for s in (slice(reach, None), slice(-reach)))
         joined = op.logaddexp(later, earlier)
@@ -173,9 +166,7 @@ def _logcumsumexp(x: Tensor, dim: int) -> Any:
 
 @lowers("repeat_interleave.Tensor")
 def _repeat_interleave(counts: Tensor, size: int | None) -> Any:
-    if counts.ndim != 1:
-        raise InvalidArgumentError("the counts must be 1-d")
+    require(counts.ndim == 1, "the counts must be 1-d")
     result = fc.repeat(iota(counts.size, counts), counts)
-    if size not in (None, result.size):
-        raise InvalidArgumentError("output_size is not the sum of the counts")
+    require(size in (None, result.size), "output_size is not the sum of the counts")
     return cast(result, counts.dtype)

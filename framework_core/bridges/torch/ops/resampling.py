@@ -15,8 +15,12 @@ import framework_core as fc
 from device_sdk.host import HostArray, InvalidArgumentError, Shape, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.ops.table import Function, cast, filled, floating, lowers, wide
-from framework_core.core.tensor import Tensor, op
+from framework_core.bridges.torch.ops.table import Function, cast, floating, lowers
+from framework_core.core.formula import widened
+from framework_core.core.tensor import Tensor
+from framework_core.lowering.checks import require
+from framework_core.lowering.indexing import take_grad
+from framework_core.lowering.resampling import resampled
 
 #: With at least this many channels last, or at most this height plus width, the CPU has a kernel
 #: that rounds differently.
@@ -51,7 +55,7 @@ def _sources(
     return np.array(resize(numbered, sizes, *scales)[line].long().numpy())
 
 
-def _positions(name: str, x: Tensor, extents: Shape, sizes: Shape, scales: Any) -> list[Tensor]:
+def _positions(name: str, x: Tensor, extents: Shape, sizes: Shape, scales: Any) -> list[HostArray]:
     if not x.ndim - 2 == len(extents) == len(sizes) == len(scales) or 0 in x.shape[1:]:
         raise InvalidArgumentError("the rank is wrong, or an axis is empty")
     if min(*extents, *sizes) < 1:
@@ -59,16 +63,13 @@ def _positions(name: str, x: Tensor, extents: Shape, sizes: Shape, scales: Any) 
     strides = x._layout.strides
     vectorised = x.ndim > 3 and x.shape[1] >= _CHANNELS and strides[1] == 1
     how = (sizes, scales, vectorised, x.dtype == dtypes.float64)
-    return [
-        fc.asarray(_sources(name, axis, extent, *how), device=x.device)
-        for axis, extent in enumerate(extents)
-    ]
+    return [_sources(name, axis, extent, *how) for axis, extent in enumerate(extents)]
 
 
 def _nearest(name: str) -> Function:
     def lowered(x: Tensor, sizes: list[int], *scales: float | None) -> Any:
         for axis, sources in enumerate(_positions(name, x, x.shape[2:], tuple(sizes), scales), 2):
-            x = op.take(x, sources, axis=axis)
+            x = resampled(x, axis, sources)
         return x
 
     return lowered
@@ -76,13 +77,11 @@ def _nearest(name: str) -> Function:
 
 def _nearest_backward(name: str) -> Function:
     def lowered(g: Tensor, sizes: list[int], shape: list[int], *scales: float | None) -> Any:
-        if list(g.shape) != shape[:2] + sizes:
-            raise InvalidArgumentError("the gradient has another shape")
-        total = wide(floating(g))
+        require(list(g.shape) == shape[:2] + sizes, "the gradient has another shape")
+        total = widened(floating(g))
         for axis, targets in enumerate(_positions(name, g, (*shape[2:],), (*sizes,), scales), 2):
-            zeros = filled(0, with_extent(total.shape, axis, shape[axis]), total)
-            column = fc.reshape(targets, with_extent((1,) * g.ndim, axis, targets.size))
-            total = op.scatter_add(zeros, column, total, axis=axis)
+            source = with_extent(total.shape, axis, shape[axis])
+            total = take_grad(total, fc.asarray(targets, device=g.device), source, axis)
         return cast(total, g.dtype)
 
     return lowered

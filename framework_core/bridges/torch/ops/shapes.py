@@ -17,7 +17,6 @@ from framework_core.bridges.torch.ops.table import (
     default_float,
     filled,
     fitted,
-    lifted,
     lower_all,
     lowers,
     number_type,
@@ -25,39 +24,33 @@ from framework_core.bridges.torch.ops.table import (
     working,
 )
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import at_least_1d
+from framework_core.lowering.checks import require
+from framework_core.lowering.padding import padded
 
 
 @lowers("cat")
 def _cat(parts: list[Tensor], dim: int) -> Any:
-    dtype = promoted(map(lifted, parts))
+    dtype = promoted(map(at_least_1d, parts))
     kept = [x for x in parts if x.shape != (0,)]  # which PyTorch allows beside any shape
-    if not all(x.shape for x in parts):
-        raise InvalidArgumentError("a 0-d tensor cannot be concatenated")
+    require(all(x.shape for x in parts), "a 0-d tensor cannot be concatenated")
     return fc.concat([cast(x, dtype) for x in kept], axis=dim) if kept else cast(parts[0], dtype)
 
 
 @lowers("constant_pad_nd")
-def padded(x: Tensor, widths: list[int], value: Any) -> Tensor:
+def _pad(x: Tensor, widths: list[int], value: Any) -> Tensor:
     """`widths` has the last axis's first. A negative one crops."""
-    if len(widths) % 2 or len(widths) > 2 * x.ndim:
-        raise InvalidArgumentError("there must be two widths for each axis")
-    pairs = [(0, 0)] * (x.ndim - len(widths) // 2)
-    pairs += reversed(list(zip(widths[::2], widths[1::2], strict=True)))
-    axes = list(zip(x.shape, pairs, strict=True))
-    if any(n + min(a, 0) + min(b, 0) < 0 for n, (a, b) in axes):
-        raise InvalidArgumentError("it crops more than there is")
-    kept = x[tuple(slice(max(-a, 0), n + min(b, 0)) for n, (a, b) in axes)]
-    if max(widths, default=0) <= 0:
-        return kept
-    result = filled(fitted(value, x.dtype), [n + a + b for n, (a, b) in axes], x)
-    result[tuple(slice(max(a, 0), n + a + min(b, 0)) for n, (a, b) in axes)] = kept
-    return result
+    require(len(widths) in range(0, 2 * x.ndim + 1, 2), "there must be two widths for each axis")
+    pairs = {x.ndim - 1 - i // 2: (widths[i], widths[i + 1]) for i in range(0, len(widths), 2)}
+    fits = all(x.shape[axis] + min(a, 0) + min(b, 0) >= 0 for axis, (a, b) in pairs.items())
+    require(fits, "it crops more than there is")
+    adds = max(widths, default=0) > 0
+    return padded(x, pairs, cast(fitted(value, x.dtype), x.dtype) if adds else 0)
 
 
 @lowers("roll")
 def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Any:
-    if len(shifts) != max(len(dims), 1):
-        raise InvalidArgumentError("there must be a shift for each dimension")
+    require(len(shifts) == max(len(dims), 1), "there must be a shift for each dimension")
     return fc.roll(x, shifts, axis=dims or None) if x.size else x
 
 
@@ -72,14 +65,10 @@ def _fill(x: Tensor, value: Any = 0) -> Any:
     return filled(_filler(value, x.shape, x.dtype), x.shape, x)
 
 
-lower_all(
-    {
-        "fill.Scalar fill.Tensor zero": _fill,
-        "flip": lambda x, dims: fc.flip(x, axis=axes_of(x, dims)) if dims else x,
-        "tril": lambda x, k: fc.tril(x, k=k),
-        "triu": lambda x, k: fc.triu(x, k=k),
-    }
-)
+lowers("fill.Scalar fill.Tensor zero")(_fill)
+lowers("flip")(lambda x, dims: fc.flip(x, axis=axes_of(x, dims)) if dims else x)
+lowers("tril")(lambda x, k: fc.tril(x, k=k))
+lowers("triu")(lambda x, k: fc.triu(x, k=k))
 
 
 def _arange(start: Any, end: Any, step: Any, dtype: Any, _: Any, device: Device, *__: Any) -> Any:
@@ -157,8 +146,11 @@ def _or(dtype: Any, default: Any) -> Any:
     return default if dtype is None else dtype
 
 
-# fmt: off
-lower_all({
+def _full_of_floats(shape: Any, value: Any, dtype: Any, *rest: Any) -> Any:
+    return _full(shape, value, _or(dtype, default_float()), *rest)
+
+
+_IN_GRAPHS: dict[str, Function] = {
     "view _unsafe_view": fc.reshape,
     "permute": fc.permute_dims,
     "unsqueeze": fc.expand_dims,
@@ -178,17 +170,15 @@ lower_all({
     "repeat": fc.tile,
     "full": _full,
     "full_like": lambda x, value, dtype, *_: _full(
-        x.shape, value, _or(dtype, x.dtype), None, x.device),
-    "scalar_tensor": lambda value, dtype, *rest: _full(
-        [], value, _or(dtype, default_float()), *rest),
-    "empty.memory_format": lambda shape, dtype, *rest: _full(
-        shape, 0, _or(dtype, default_float()), *rest),
-    "empty_permuted empty_strided": lambda shape, _, dtype, *rest: _full(
-        shape, 0, _or(dtype, default_float()), *rest),
+        x.shape, value, _or(dtype, x.dtype), None, x.device
+    ),
+    "scalar_tensor": lambda *given: _full_of_floats([], *given),
+    "empty.memory_format": lambda shape, *rest: _full_of_floats(shape, 0, *rest),
+    "empty_permuted empty_strided": lambda shape, _, *rest: _full_of_floats(shape, 0, *rest),
     "arange.start_step": _arange,
     "sym_size.int": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: x.size,
     "_assert_tensor_metadata": lambda *_: None,
-}, is_eager=False)
-# fmt: on
+}
+lower_all(_IN_GRAPHS, is_eager=False)
 lowers("clone lift_fresh_copy", is_eager=False, is_pointwise=True)(lambda x, *_: op.copy(x))

@@ -128,13 +128,15 @@ def working(dtype: DType) -> DType:
     return dtypes.float32 if dtype in dtypes.HALVES else dtype
 
 
-def wide(x: Any) -> Any:
-    return x if x is None else cast(x, working(x.dtype))
-
-
 def floating(x: Tensor) -> Tensor:
     if x.dtype not in dtypes.FLOATS:
         raise DTypeError(f"it is not defined for {x.dtype}")
+    return x
+
+
+def as_mask(x: Tensor) -> Tensor:
+    if x.dtype != dtypes.bool_:
+        raise DTypeError("a mask holds bools")
     return x
 
 
@@ -152,14 +154,6 @@ def axes_of(x: Tensor, dims: Any) -> Shape:
     """None and no dimensions both mean all."""
     axes = views.normalize_axes(None if dims in (None, []) else dims, max(x.ndim, 1))
     return axes if x.ndim else ()
-
-
-def lifted(x: Tensor) -> Tensor:
-    return x if x.shape else x[None]
-
-
-def iota(length: int, like: Tensor) -> Tensor:
-    return op.iota(length=length, dtype=dtypes.int64, device=like.device)
 
 
 def filled(value: Any, shape: Iterable[int], like: Tensor, dtype: DType | None = None) -> Tensor:

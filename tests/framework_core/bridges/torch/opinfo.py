@@ -15,14 +15,13 @@ import warnings
 from pathlib import Path
 
 #: Their values are random or were never written, so only shapes and dtypes are compared.
-BY_SHAPE = {
-    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
-    "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal",
-    "rand_like", "randint", "randint_like", "randn", "randn_like", "uniform",
-    "nn.functional.alpha_dropout", "nn.functional.dropout", "nn.functional.dropout2d",
-    "nn.functional.dropout3d", "nn.functional.feature_alpha_dropout.with_train",
-    "normal.in_place", "normal.number_mean",
-}  # fmt: skip
+BY_SHAPE = """
+    empty empty_like empty_permuted empty_strided new_empty new_empty_strided bernoulli cauchy
+    exponential geometric log_normal multinomial normal rand_like randint randint_like randn
+    randn_like uniform nn.functional.alpha_dropout nn.functional.dropout nn.functional.dropout2d
+    nn.functional.dropout3d nn.functional.feature_alpha_dropout.with_train normal.in_place
+    normal.number_mean
+"""
 #: Relative and absolute. It is 1e-4 for the other inexact types.
 BOUNDS = {"torch.float16": 1e-2, "torch.bfloat16": 5e-2}
 
@@ -37,7 +36,7 @@ def is_random(name, sample):
         return keywords.get("_random_samples") is None
     if name in ("svd_lowrank", "pca_lowrank"):
         return True
-    return name in BY_SHAPE or keywords.get("dropout_p", 0) > 0
+    return name in BY_SHAPE.split() or keywords.get("dropout_p", 0) > 0
 
 
 def moved(x, device):

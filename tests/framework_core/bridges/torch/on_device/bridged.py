@@ -39,11 +39,12 @@ def compiled(function, **how):
 BLIND = torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
 IMAGE, HEADS = (2, 4, 7, 6), [(2, 2, 3, 4)] * 3
 attend = F.scaled_dot_product_attention
-# fmt: off
 LAYERS = {
     "conv1d": (lambda x, w: F.conv1d(x, w, stride=2, padding=1), [(2, 3, 9), (4, 3, 3)]),
     "conv2d": (lambda *x: F.conv2d(*x, padding=(1, 0), groups=2), [IMAGE, (6, 2, 3, 2), (6,)]),
     "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), [IMAGE, (4, 2, 3, 3), (2,)]),
+    "conv3d": (lambda *x: F.conv3d(*x, 2, 1, groups=2), [(2, 4, 5, 4, 3), (6, 2, 3, 2, 2), (6,)]),
+    "transposed3d": (lambda *x: F.conv_transpose3d(*x, None, 2, 1, 1), [(2, 2, 3, 2, 3)] * 2),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [IMAGE]),
     "avg_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), [IMAGE]),
     "avg_pool_ceil": (lambda x: F.avg_pool2d(x, 2, ceil_mode=True), [IMAGE]),
@@ -54,13 +55,14 @@ LAYERS = {
     "causal": (lambda *x: attend(*x, is_causal=True, scale=0.3), HEADS),
     "blind_query": (lambda *x: attend(*x, BLIND.to(x[0].device)), HEADS),
     "learnt_mask": (attend, [*HEADS, (3, 3)]),
-    "grouped_heads": (lambda *x: attend(*x, BLIND.to(x[0].device), enable_gqa=True),
-                      [(2, 6, 3, 4), *HEADS[1:]]),
+    "grouped_heads": (
+        lambda *x: attend(*x, BLIND.to(x[0].device), enable_gqa=True),
+        [(2, 6, 3, 4), *HEADS[1:]],
+    ),
     "gelu": (lambda x: F.gelu(x) * F.gelu(x, approximate="tanh").softmax(1), [IMAGE]),
     "indexing": (lambda x: x[[0, 0, 1], :, [1, 1, 2]].cumsum(1).amax(2), [IMAGE]),
     "loss": (lambda x: F.cross_entropy(x, torch.tensor([2, -100, 0], device=x.device)), [(3, 4)]),
 }
-# fmt: on
 
 
 def network():

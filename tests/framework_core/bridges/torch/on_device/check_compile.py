@@ -138,19 +138,42 @@ def test_a_view_follows_a_write_after_a_break():
 
 # Each keeps the rank at 2, and takes extents of at least 2 to extents of at least 1.
 VIEWS = [
-    "{0}.t()", "{0}[-2:]", "{0}[:, ::2]", "{0}[0][None]", "{0}.diagonal()[None]", "{0}.detach()",
-    "{0}.reshape(1, -1)", "{0}.contiguous()", "{0}.chunk(2, 1)[-1]", "{0}.unbind(1)[0][:, None]",
-    "{0}.unfold(1, 1, 2)[..., 0]", "{0}.to(torch.float32)",
-]  # fmt: skip
+    "{0}.t()",
+    "{0}[-2:]",
+    "{0}[:, ::2]",
+    "{0}[0][None]",
+    "{0}.diagonal()[None]",
+    "{0}.detach()",
+    "{0}.reshape(1, -1)",
+    "{0}.contiguous()",
+    "{0}.chunk(2, 1)[-1]",
+    "{0}.unbind(1)[0][:, None]",
+    "{0}.unfold(1, 1, 2)[..., 0]",
+    "{0}.to(torch.float32)",
+]
 FRESH = [
-    "{0} * 2", "{0} * 1", "{0} + {1}.sum()", "{0}.clone()", "{0}.flip(0)", "{0}.t().abs()",
-    "{0}.cumsum(1)", "{0}.max(0, keepdim=True)[0]", "torch.cat([{0}, {0}])", "{0}.roll(0)",
-    "torch.ones_like({0})", "{0}.where({0} > 2, -{0})", "{0}.cpu().to({0}.device, copy=True)",
-]  # fmt: skip
+    "{0} * 2",
+    "{0} * 1",
+    "{0} + {1}.sum()",
+    "{0}.clone()",
+    "{0}.flip(0)",
+    "{0}.t().abs()",
+    "{0}.cumsum(1)",
+    "{0}.max(0, keepdim=True)[0]",
+    "torch.cat([{0}, {0}])",
+    "{0}.roll(0)",
+    "torch.ones_like({0})",
+    "{0}.where({0} > 2, -{0})",
+    "{0}.cpu().to({0}.device, copy=True)",
+]
 WRITES = [
-    "{0}.mul_(-2)", "{0}.add_({1}.max())", "{0}[0] = 7", "{0}[:, -1] += 1", "{0}.clamp_(max=3)",
+    "{0}.mul_(-2)",
+    "{0}.add_({1}.max())",
+    "{0}[0] = 7",
+    "{0}[:, -1] += 1",
+    "{0}.clamp_(max=3)",
     "{0}.copy_({0}.flip(1))",
-]  # fmt: skip
+]
 
 
 def program(seed):

@@ -13,7 +13,6 @@ import device_sdk as sdk
 
 # Half precision. Each has a step that float16 cannot hold, and a result that it can.
 
-# fmt: off
 WIDE_STEPS = {
     "addmm": lambda x: torch.addmm(x[:, :4], x, x.t(), alpha=1 / 64),
     "addmm_cancelling": lambda x: torch.addmm(x[:, :4], x, x.t(), beta=-6000),
@@ -36,7 +35,6 @@ WIDE_STEPS = {
     "adaptive_pool": lambda x: F.adaptive_avg_pool2d(x[None] * 600, (3, 5)),
     "transposed": lambda x: F.conv_transpose1d(x[None] * 2, x[:, :1, None], x[0, :1] * -600),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("name", WIDE_STEPS)
@@ -93,7 +91,6 @@ def test_nearest_interpolation_takes_the_cpus_elements(mode, shape, size, channe
 
 # Values that the CPU refuses.
 
-# fmt: off
 REFUSED = {
     "floor_divide": (lambda t: t(4) // t(2, 0), "ZeroDivisionError"),
     "by_a_number": (lambda t: t(4) % 0, "ZeroDivisionError"),
@@ -125,7 +122,6 @@ REFUSED = {
     "beta": (lambda t: F.smooth_l1_loss(t(1.0), t(1.0), beta=-1), "negative values"),
     "pad": (lambda t: F.pad(t(1.0).half(), (1, 1), value=1e9), "overflow"),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -197,11 +193,11 @@ def kernel(x):
     return torch.ones(4, 4, 3, 3, device=x.device)
 
 
-# fmt: off
 FORMATS = {
     "conv": lambda x: F.conv2d(x, kernel(x)),
     "conv_by_its_weight": lambda x: F.conv2d(
-        x.contiguous(), kernel(x).contiguous(memory_format=torch.channels_last)),
+        x.contiguous(), kernel(x).contiguous(memory_format=torch.channels_last)
+    ),
     "transposed": lambda x: F.conv_transpose2d(x, kernel(x), channels(x), 2),
     "max_pool": lambda x: F.max_pool2d(x, 2),
     "avg_pool": lambda x: F.avg_pool2d(x, 2),
@@ -220,7 +216,6 @@ FORMATS = {
     "where": lambda x: torch.where(x > 0, x, 0.0),
     "flip": lambda x: x.flip(3).roll(1, 2),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("batch", [1, 2])
