@@ -10,6 +10,7 @@ Two rules decide what code reaches. A chain from a global, an enclosing variable
 it. So each attribute name that is applied to an unknown value is looked up on all that has escaped.
 """
 
+import abc
 import collections
 import functools
 import sys
@@ -57,6 +58,12 @@ _AMBIENT: list[tuple[Any, str, Callable[[], Any]]] = [
     (default_device, "the default device", default_device),
     (engine.backward, "whether DataParallel averages", lambda: engine.pass_settings()),
 ]
+#: Attributes of functions and classes that can be assigned, but are in no `__dict__`.
+_TITLES = ("__name__", "__qualname__")
+
+
+def _has_titles(x: Any) -> bool:
+    return type(x) is types.FunctionType or (is_a(x, type) and is_heap_type(x))
 
 
 def _array_contents(x: Any) -> tuple[Any, ...]:
@@ -266,6 +273,7 @@ class Reach:
             names = set(self._names)
         else:
             names = set(self._attribute_names(x, label, private=True))
+            names.update(_TITLES if _has_titles(x) else ())
         for name in names:
             if name in self._names:
                 self._work.append((self._follow, x, (name,), label))
@@ -386,6 +394,10 @@ class Reach:
                         self._member(found, receiver, (), label, f"{label}.{name}")
 
     def _class(self, kind: type, label: str) -> None:
+        if is_a(kind, abc.ABCMeta):  # whose `register` changes what `isinstance` says
+            for check in (abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__):
+                what = "which classes are registered with an abstract class"
+                self._when(check.__code__, self._ambient, abc.get_cache_token, what)
         if allowlist.is_inert(kind):
             self._has_numpy |= allowlist.is_numpy(kind)
         elif not issubclass(kind, Tensor | Device) and self._is_opaque(kind):
@@ -402,6 +414,9 @@ class Reach:
             self._special_methods(type(x), x, label)
         for key, item in self._items(x, label):
             self._escape(item, f"{label}[{key}]")
+        if is_a(x, types.SimpleNamespace):  # whose `==` and `repr` read every attribute, in C
+            for name in list(members_of(x) or ()):
+                self._escape(self._own_attribute(x, name, label), f"{label}.{name}")
         if is_a(x, functools.partial):
             self._escape((x.func, x.args, x.keywords), label)
         elif is_a(x, collections.defaultdict):
@@ -463,6 +478,9 @@ class Reach:
         if not escapes and not rest and is_method_in_c(kind, name):
             return ABSENT
         is_class = is_a(x, type)
+        if name in _TITLES and _has_titles(x):
+            field = vars(type if is_class else kind)[name]
+            self._read(slot_value, x, field, f"the name of {label}")
         is_plain = kind is types.FunctionType or is_class or not self._is_opaque(kind)
         if not is_plain or allowlist.is_pure(x) or not allowlist.is_safe_name(name):
             return self._unknown(x, path, label)

@@ -89,6 +89,27 @@ HOLDERS = {
     ),
     "dataclass": Holder("@ = dataclasses.make_dataclass('K', ['v'])(1.0)", "@.v"),
     "namespace": Holder("@ = types.SimpleNamespace(v=1.0)", "@.v"),
+    "compared namespace": Holder(
+        "@ = types.SimpleNamespace(v=1.0)",
+        "(1.0 + (@ == types.SimpleNamespace(v=3.0)))",
+        "@.v = $",
+    ),
+    "namespace within a compared one": Holder(
+        "N@ = types.SimpleNamespace\n@ = N@(a=N@(_v=1.0))",
+        "(1.0 + [N@(a=N@(_v=3.0))].count(@))",
+        "@.a._v = $",
+    ),
+    "shown namespace": Holder(
+        "class K@(types.SimpleNamespace): pass\n@ = K@(v=1.0)",
+        "float(f'{@}'.partition('=')[2][:-1])",
+        "@.v = $",
+    ),
+    "function's name": Holder(
+        "def @(): pass\n@.__name__ = '1.0'", "float(@.__name__)", "@.__name__ = str($)"
+    ),
+    "class's name": Holder(
+        "@ = type('1.0', (), {})()", "float(type(@).__qualname__)", "type(@).__qualname__ = str($)"
+    ),
     "function attribute": Holder("def @(): pass\n@.v = 1.0", "@.v"),
     "default": Holder("def @(v=1.0): return v", "@()", "@.__defaults__ = ($,)"),
     "mutable default": Holder("def @(v=[1.0]): return v", "@()[0]"),

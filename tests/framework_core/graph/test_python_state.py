@@ -1,5 +1,7 @@
 """Programs that read and change Python state do under to_static what they do without it."""
 
+import abc
+import numbers
 import os
 import sys
 import types
@@ -55,6 +57,18 @@ def test_state_is_followed_by_every_route(route):
 @pytest.mark.parametrize("source", stateful.SOURCES)
 def test_a_source_of_new_values_is_not_frozen(source):
     compare([(source, "scales", "call")], EVENTS)
+
+
+@pytest.mark.parametrize("base", [abc.ABCMeta("Base", (), {}), numbers.Number])
+@pytest.mark.parametrize("check", [isinstance, issubclass])
+def test_registering_with_an_abstract_class_is_noticed(base, check):
+    kind = type("Kind", (), {})
+    subject = kind() if check is isinstance else kind
+    f = fc.to_static(lambda x: x * (2 if check(subject, base) else 3))
+    assert [f(fc.ones(())).item() for _ in range(2)] == [3, 3]
+    base.register(kind)
+    assert [f(fc.ones(())).item() for _ in range(2)] == [2, 2]
+    assert f.trace_count == 2, f.trace_reason
 
 
 @pytest.mark.parametrize("seed", range(60))
