@@ -22,7 +22,7 @@ import numpy as np
 
 from device_sdk.host import Device
 from device_sdk.host.backends import default_device
-from framework_core import optim
+from framework_core import optim, random
 from framework_core.autograd import composite as custom_gradients
 from framework_core.autograd import engine
 from framework_core.core import custom, dlpack, hooks
@@ -603,7 +603,16 @@ class Reach:
                     if not is_a(vars(value).get(use.path[0]), types.ModuleType):
                         self._follow(value, use.path[:1], use.name)
                 elif names["__name__"] in allowlist.PUBLIC and use.name in names["__all__"]:
-                    self._escape(self._read(dict.get, names, use.name, use.name), use.name)
+                    self._public(self._read(dict.get, names, use.name, use.name), use.name)
+
+    def _public(self, x: Any, label: str) -> None:
+        """What trusted code finds under a name that users may replace."""
+        if type(x) is random.Generator:
+            # It is handed to no other code. If it escaped, any `getattr` with a computed name
+            # would guard its counter, which every draw changes.
+            self._attribute_names(x, label, private=False)
+        else:
+            self._escape(x, label)
 
     def _frame(self, function: Any, code: types.CodeType, variables: Variables) -> None:
         """For a function's own code, or code that is defined within it."""

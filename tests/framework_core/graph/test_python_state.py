@@ -12,6 +12,7 @@ import pytest
 from support import SAMPLED, stateful
 
 import framework_core as fc
+from framework_core import functional, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::framework_core.graph.RetraceWarning")
 
@@ -69,6 +70,33 @@ def test_registering_with_an_abstract_class_is_noticed(base, check):
     base.register(kind)
     assert [f(fc.ones(())).item() for _ in range(2)] == [2, 2]
     assert f.trace_count == 2, f.trace_reason
+
+
+def test_a_computed_attribute_name_does_not_stop_the_replay_of_random_draws(monkeypatch):
+    layers = [types.SimpleNamespace(rate=0.5)]
+
+    def drop(x, name="rate"):
+        return functional.dropout(x, getattr(layers[0], name))
+
+    def draws(function):
+        monkeypatch.setattr(random, "default_generator", random.Generator(1))
+        return [function(fc.ones(64)).tolist() for _ in range(3)]
+
+    f = fc.to_static(drop)
+    for traces in (1, 2):
+        assert draws(f) == draws(drop)
+        assert f.trace_count == traces, f.trace_reason
+
+
+def test_a_generator_that_is_read_by_a_computed_name_is_not_frozen():
+    def draw(x, name="counter"):
+        return x * getattr(random.default_generator, name) + random.uniform(())
+
+    def draws(function):
+        random.seed(1)
+        return [function(fc.ones(())).item() for _ in range(3)]
+
+    assert draws(fc.to_static(draw)) == draws(draw)
 
 
 @pytest.mark.parametrize("seed", range(60))
