@@ -1,5 +1,6 @@
 """The kernels. Each module prepares the calls of the OpenCL C files that it names."""
 
+from device_sdk.plugin import Accepts, Kernel
 from device_sdk_opencl_gpu.kernels import (
     attention,
     convolution,
@@ -28,4 +29,8 @@ _FAMILIES = (
     integer_products,
 )
 
-KERNELS = tuple(kernel for family in _FAMILIES for kernel in family.KERNELS)
+KERNELS = tuple(
+    Kernel(f"dsdk.{op}", prepare, accepts=~Accepts.DENSE)
+    for family in _FAMILIES
+    for op, prepare in family.KERNELS.items()
+)

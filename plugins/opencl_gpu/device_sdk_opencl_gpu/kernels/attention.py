@@ -53,4 +53,4 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, made, count * partials * computed.itemsize)
 
 
-KERNELS = steps.kernels(["attention"], _prepare)
+KERNELS = {"attention": _prepare}

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable, Tensor
 from device_sdk_opencl_gpu.kernels import shares, sources, steps, windows
+from device_sdk_opencl_gpu.kernels.products import even_tile, tile_shape
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
 from device_sdk_opencl_gpu.kernels.windows import Layer, WindowAxis, strides_of
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
 TILES = {
@@ -36,13 +37,6 @@ class _Product(NamedTuple):
     along_terms: bool = False
 
 
-def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
-    if variant == "cpu":
-        return tiles.span * tiles.rows, tiles.vectors * width
-    across = min(tiles.span, tiles.group)
-    return tiles.group // across * tiles.rows, across * width
-
-
 def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
     """The tiles, made small enough for the device."""
     width = profile.width(itemsize)
@@ -50,7 +44,7 @@ def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
         group = min(tiles.group, profile.group)
         tiles = tiles._replace(group=group, span=1 << group.bit_length() // 2)
     while True:
-        rows, columns = _tile_shape(profile.variant, tiles, width)
+        rows, columns = tile_shape(profile.variant, tiles, width)
         if profile.variant == "cpu":
             size = ((tiles.depth + rows) * columns + tiles.rows * tiles.depth) * itemsize
             span, vectors = ceil_div(tiles.span, 2), ceil_div(tiles.vectors, 2)
@@ -66,14 +60,6 @@ def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
         tiles = smaller
 
 
-def even_tile(profile: Profile, program: Program, tiles: Tiles, rows: int) -> tuple[int, int]:
-    """The rows and columns of each tile, for a product with so many rows."""
-    height, width = _tile_shape(profile.variant, tiles._replace(group=program.group), program.width)
-    if profile.variant == "cpu":  # tiles of equal height, in whole blocks
-        height = ceil_div(rows, ceil_div(rows, height) * tiles.rows) * tiles.rows
-    return height, width
-
-
 def reach(tensor: Tensor) -> list[int]:
     """The lowest and the highest offset of an element."""
     ends = [stride * (n - 1) for n, stride in zip(tensor.shape, strides_of(tensor), strict=True)]
@@ -84,15 +70,14 @@ def _executable(device: OpenCLDevice, layer: Layer, products: Sequence[_Product]
     """In all three ops the second input is the factor, and the first has the images."""
     variant, itemsize = device.profile.variant, sources.computed(layer.x.dtype).itemsize
     tiles = fitted(device.profile, TILES[variant], itemsize)
-    shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
     files = ("pixels.cl", "places.cl", "convolution.cl", f"convolution_{variant}.cl")
-    program = layer.program(device, sources.Source(files, shape, tiles.group))
+    program = layer.program(device, sources.Source(files, tiles.constants, tiles.group))
     results = (2 if layer.bias else ABSENT, OUT, WORKSPACE)
     made, partials = [], 0
     for product in products:
         columns, terms = Space(simplify(product.columns), 1), Space(simplify(product.terms), 1)
         groups, rows = product.groups.extent, product.rows.extent
-        height, width = even_tile(device.profile, program, tiles, rows)
+        height, width = even_tile(program, tiles, rows)
         items = groups * ceil_div(rows, height) * ceil_div(columns.runs, width) * program.group
         outputs = groups * rows * columns.runs
         share, count = shares.split(device.profile, items, outputs, terms.runs)
@@ -206,8 +191,4 @@ def _input_grad(device: OpenCLDevice, call: Call) -> Executable:
     return _executable(device, layer, products)
 
 
-KERNELS = [
-    *steps.kernels(["conv2d"], _forward),
-    *steps.kernels(["conv2d_input_grad"], _input_grad),
-    *steps.kernels(["conv2d_weight_grad"], _weight_grad),
-]
+KERNELS = {"conv2d": _forward, "conv2d_input_grad": _input_grad, "conv2d_weight_grad": _weight_grad}

@@ -2,7 +2,6 @@
 
 from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
-from device_sdk_opencl_gpu.kernels.space import Space, axes_of, simplify
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
 _CHEAP = (
@@ -32,12 +31,10 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     dtype = inputs[0].dtype
     source = sources.Source((*files(op, dtype), "map.cl"), CONSTANTS)
     program = sources.program(device, source, dtype, call)
-    space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
     operands = (steps.OUT, *range(len(inputs)), *[steps.ABSENT] * (3 - len(inputs)))
-    plan = [*space.fields(), OPS.index(op), out.dtype != dtype]
-    return steps.executable(
-        device, call, [steps.independent(program, "map", space.runs, operands, plan)]
-    )
+    plan = [OPS.index(op), out.dtype != dtype]
+    step = steps.per_element(program, "map", (out, *inputs), operands, plan)
+    return steps.executable(device, call, [step])
 
 
-KERNELS = steps.kernels(OPS, _prepare)
+KERNELS = dict.fromkeys(OPS, _prepare)

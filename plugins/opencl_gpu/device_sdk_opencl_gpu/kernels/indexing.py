@@ -54,9 +54,8 @@ def _gather(device: OpenCLDevice, call: Call) -> Executable:
     (x, indices), out = steps.required(call, 2), call.outputs[0]
     if steps.op_name(call) == "take":
         indices = broadcast(indices, out.shape, call.attributes["axis"])
-    return steps.executable(
-        device, call, [_moving_step(device, call, "gather", (out, x, indices), (OUT, _X))]
-    )
+    step = _moving_step(device, call, "gather", (out, x, indices), (OUT, _X))
+    return steps.executable(device, call, [step])
 
 
 def _on_a_copy(
@@ -172,8 +171,4 @@ def _scatter_add(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, widened, size)
 
 
-KERNELS = [
-    *steps.kernels(["gather", "take"], _gather),
-    *steps.kernels(["scatter"], _scatter),
-    *steps.kernels(["scatter_add"], _scatter_add),
-]
+KERNELS = {"gather": _gather, "take": _gather, "scatter": _scatter, "scatter_add": _scatter_add}

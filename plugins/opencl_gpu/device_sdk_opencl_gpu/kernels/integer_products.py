@@ -70,9 +70,10 @@ def _layer(call: Call, terms: Sequence[Axis], window: Layer | None = None) -> li
 
 def _source(profile: Profile) -> tuple[sources.Source, Tiles]:
     tiles = convolution.fitted(profile, _TILES[profile.variant], FLOAT32.itemsize)
-    shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
     files = (*_FILES, "places.cl", "integer_product.cl", f"integer_product_{profile.variant}.cl")
-    return sources.Source(files, products.ACTIVATION_CONSTANTS | shape, tiles.group), tiles
+    return sources.Source(
+        files, products.ACTIVATION_CONSTANTS | tiles.constants, tiles.group
+    ), tiles
 
 
 def _tiled(
@@ -80,7 +81,7 @@ def _tiled(
 ) -> Executable:
     profile, rows = device.profile, product.rows.extent
     matrices, results = Space(simplify(product.matrices), 1), Space(product.results, 1)
-    height, width = convolution.even_tile(profile, program, tiles, rows)
+    height, width = products.even_tile(program, tiles, rows)
     stacked = matrices.runs * ceil_div(rows, height)
     if profile.variant == "cpu":  # narrower tiles, until every core has some
         while width > _PANEL and stacked * ceil_div(results.runs, width) < profile.parallelism:
@@ -158,7 +159,9 @@ def _convolve(device: OpenCLDevice, call: Call) -> Executable:
     return _tiled(device, call, layer.program(device, source, FLOAT32), tiles, product)
 
 
-KERNELS = [
-    *steps.kernels(["integer_matmul", "quantized_linear"], _multiply),
-    *steps.kernels(["integer_conv2d", "quantized_conv2d"], _convolve),
-]
+KERNELS = {
+    "integer_matmul": _multiply,
+    "quantized_linear": _multiply,
+    "integer_conv2d": _convolve,
+    "quantized_conv2d": _convolve,
+}

@@ -60,9 +60,7 @@ def cast_step(
 ) -> Step:
     sources.require_real(device.profile, out.dtype)
     program = sources.program(device, _CAST, x.dtype, call)
-    space = Space(simplify(axes_of(out.shape, out, x)), program.width)
-    plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
-    return steps.independent(program, "cast", space.runs, operands, plan)
+    return steps.per_element(program, "cast", (out, x), operands, [_TARGETS.index(out.dtype.name)])
 
 
 def copy(device: OpenCLDevice, call: Call) -> Executable:
@@ -78,8 +76,7 @@ def _cast(device: OpenCLDevice, call: Call) -> Executable:
 def _where(device: OpenCLDevice, call: Call) -> Executable:
     out, *inputs = as_words(call.outputs[0], *steps.required(call, 3))
     program = sources.program(device, _movement(device), out.dtype, call)
-    space = Space(simplify(axes_of(out.shape, out, *inputs)), program.width)
-    step = steps.independent(program, "where", space.runs, (OUT, 0, 1, 2), space.fields())
+    step = steps.per_element(program, "where", (out, *inputs), (OUT, 0, 1, 2))
     return steps.executable(device, call, [step])
 
 
@@ -87,11 +84,8 @@ def _iota(device: OpenCLDevice, call: Call) -> Executable:
     out = call.outputs[0]
     sources.require_real(device.profile, out.dtype)
     program = sources.program(device, _CAST, np.dtype(np.int64), call)
-    space = Space(simplify(axes_of(out.shape, out)), program.width)
-    plan = [*space.fields(), _TARGETS.index(out.dtype.name)]
-    return steps.executable(
-        device, call, [steps.independent(program, "iota", space.runs, (OUT,), plan)]
-    )
+    step = steps.per_element(program, "iota", (out,), (OUT,), [_TARGETS.index(out.dtype.name)])
+    return steps.executable(device, call, [step])
 
 
 def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
@@ -99,15 +93,8 @@ def _random_bits(device: OpenCLDevice, call: Call) -> Executable:
     program = sources.program(device, _RANDOM, out.dtype, call)
     (axis,) = axes_of(out.shape, out)
     blocks, plan = ceil_div(axis.extent, 4), [axis.extent, axis.strides[0]]
-    return steps.executable(
-        device, call, [steps.independent(program, "random_bits", blocks, (OUT, 0, 1), plan)]
-    )
+    step = steps.independent(program, "random_bits", blocks, (OUT, 0, 1), plan)
+    return steps.executable(device, call, [step])
 
 
-KERNELS = [
-    *steps.kernels(["copy"], copy),
-    *steps.kernels(["cast"], _cast),
-    *steps.kernels(["where"], _where),
-    *steps.kernels(["iota"], _iota),
-    *steps.kernels(["random_bits"], _random_bits),
-]
+KERNELS = {"copy": copy, "cast": _cast, "where": _where, "iota": _iota, "random_bits": _random_bits}

@@ -26,9 +26,8 @@ def _softmax(device: OpenCLDevice, call: Call) -> Executable:
     walk = axes_of(x.shape, x, call.outputs[0])
     rows = _rows(program, walk, call.attributes["axis"])
     plan = [*rows.fields(), steps.op_name(call) == "log_softmax"]
-    return steps.executable(
-        device, call, [steps.step(program, "softmax", rows.items, (0, OUT), plan)]
-    )
+    step = steps.step(program, "softmax", rows.items, (0, OUT), plan)
+    return steps.executable(device, call, [step])
 
 
 def _layer_norm(device: OpenCLDevice, call: Call) -> Executable:
@@ -43,7 +42,4 @@ def _layer_norm(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, [step])
 
 
-KERNELS = [
-    *steps.kernels(["softmax", "log_softmax"], _softmax),
-    *steps.kernels(["layer_norm"], _layer_norm),
-]
+KERNELS = {"softmax": _softmax, "log_softmax": _softmax, "layer_norm": _layer_norm}

@@ -8,7 +8,7 @@ from device_sdk.plugin import Call, Executable, Launch, Operand, Tensor
 from device_sdk_opencl_gpu.kernels import packing, shares, sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, broadcast, ceil_div, simplify
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
 DEFAULT_TILES = {
@@ -26,7 +26,7 @@ def files(variant: str) -> tuple[str, ...]:
     return ("activations.cl", "activate.cl", "teams.cl", "products.cl", f"matmul_{variant}.cl")
 
 
-def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
+def tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
     """The most rows and columns that a work-group computes."""
     if variant == "cpu":
         return tiles.span * tiles.rows, tiles.vectors * width
@@ -34,12 +34,21 @@ def _tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
     return tiles.group // across * tiles.rows, across * tiles.vectors * width
 
 
+def even_tile(program: Program, tiles: Tiles, rows: int) -> tuple[int, int]:
+    """The rows and columns of each tile, for a product with so many rows."""
+    variant = program.profile.variant
+    height, width = tile_shape(variant, tiles._replace(group=program.group), program.width)
+    if variant == "cpu":  # tiles of equal height, in whole blocks
+        height = ceil_div(rows, ceil_div(rows, height) * tiles.rows) * tiles.rows
+    return height, width
+
+
 def fitted(profile: Profile, tiles: Tiles, itemsize: int) -> Tiles:
     """The tiles, made small enough for the device."""
     width = profile.width(itemsize)
     tiles = tiles._replace(group=min(tiles.group, profile.group))
     while True:
-        rows, columns = _tile_shape(profile.variant, tiles, width)
+        rows, columns = tile_shape(profile.variant, tiles, width)
         if profile.variant == "cpu":
             elements = (tiles.depth + rows) * columns + tiles.rows * max(tiles.depth, width)
         else:
@@ -68,7 +77,7 @@ def _tiles_for(device: OpenCLDevice, out: Tensor, terms: int, itemsize: int) -> 
     tiles = fitted(profile, tuned or DEFAULT_TILES[profile.variant], itemsize)
     if profile.variant == "cpu":
         return tiles
-    (*batch, m, n), (rows, columns) = out.shape, _tile_shape("gpu", tiles, profile.width(itemsize))
+    (*batch, m, n), (rows, columns) = out.shape, tile_shape("gpu", tiles, profile.width(itemsize))
     groups = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)
     groups *= shares.split(profile, groups * tiles.group * _ITEM_WEIGHT, out.size, terms)[1]
     is_small = 2 * m <= rows or groups < profile.compute_units
@@ -82,8 +91,7 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     tiles = fitted(
         device.profile, tiles or _tiles_for(device, out, a.shape[-1], itemsize), itemsize
     )
-    shape = {"SPAN": tiles.span, "ROWS": tiles.rows, "VECTORS": tiles.vectors, "DEPTH": tiles.depth}
-    source = sources.Source(files(variant), _CONSTANTS | shape, group=tiles.group)
+    source = sources.Source(files(variant), _CONSTANTS | tiles.constants, group=tiles.group)
     program = sources.program(device, source, dtype, call)
 
     bias, residual = (*call.inputs, None, None)[2:4]
@@ -93,9 +101,7 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     m, n = _with_stride(m, 1, 0), _with_stride(n, 0, 0)
     operands = (0, 1, 2 if bias else ABSENT, 3 if residual else ABSENT, OUT)
     activation = ACTIVATIONS.index(call.attributes.get("activation", "none"))
-    rows, columns = _tile_shape(variant, tiles._replace(group=program.group), program.width)
-    if variant == "cpu":  # tiles of equal height, in whole blocks
-        rows = ceil_div(m.extent, ceil_div(m.extent, rows) * tiles.rows) * tiles.rows
+    rows, columns = even_tile(program, tiles, m.extent)
 
     def tiled(n: Axis, k: Axis, panel_stride: int) -> Executable:
         stack = Space(simplify(batch), 1)
@@ -157,7 +163,4 @@ def _feed_forward(device: OpenCLDevice, call: Call) -> Executable:
     return Executable(launch, workspace_size=start + hidden.size * itemsize)
 
 
-KERNELS = [
-    *steps.kernels(["matmul", "linear"], prepare),
-    *steps.kernels(["feed_forward"], _feed_forward),
-]
+KERNELS = {"matmul": prepare, "linear": prepare, "feed_forward": _feed_forward}

@@ -7,7 +7,7 @@ import numpy as np
 
 from device_sdk.plugin import Call, Executable, Tensor
 from device_sdk_opencl_gpu.kernels import sources, steps, teams
-from device_sdk_opencl_gpu.kernels.space import Space, axes_of, broadcast, simplify
+from device_sdk_opencl_gpu.kernels.space import axes_of, broadcast
 from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, Ints, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
@@ -23,9 +23,8 @@ def flip(tensor: Tensor) -> int:
 def _conversion(program: Program, name: str, tensors: Sequence[Tensor | None], given: Ints) -> Step:
     """`tensors` are the output and the input, then any scale and zero point that are not 0-d."""
     out, x = filter(None, tensors[:2])
-    space = Space(simplify(axes_of(x.shape, *tensors)), program.width)
-    plan = [*space.fields(), flip(out) | flip(x), x.dtype == np.int32]
-    return steps.independent(program, name, space.runs, given, plan)
+    plan = [flip(out) | flip(x), x.dtype == np.int32]
+    return steps.per_element(program, name, tensors, given, plan)
 
 
 def _convert(device: OpenCLDevice, call: Call) -> Executable:
@@ -52,7 +51,4 @@ def _dynamic_quantize(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, made, room)
 
 
-KERNELS = [
-    *steps.kernels(["quantize", "dequantize"], _convert),
-    *steps.kernels(["dynamic_quantize"], _dynamic_quantize),
-]
+KERNELS = {"quantize": _convert, "dequantize": _convert, "dynamic_quantize": _dynamic_quantize}

@@ -44,8 +44,9 @@ def _cumsum(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, passes, teams.workspace_size(formed))
 
 
-KERNELS = [
-    *steps.kernels(_FOLDS, _reduce),
-    *steps.kernels(["argmax", "argmin"], _find_extreme),
-    *steps.kernels(["cumsum"], _cumsum),
-]
+KERNELS = {
+    **dict.fromkeys(_FOLDS, _reduce),
+    "argmax": _find_extreme,
+    "argmin": _find_extreme,
+    "cumsum": _cumsum,
+}

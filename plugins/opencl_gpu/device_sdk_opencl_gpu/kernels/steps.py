@@ -2,22 +2,20 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from device_sdk.plugin import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor, TraceKind
-from device_sdk_opencl_gpu.kernels.space import ceil_div
+from device_sdk.plugin import Call, Executable, Launch, Operand, Tensor, TraceKind
+from device_sdk_opencl_gpu.kernels.space import Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.runtime import bursts, limits
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 from device_sdk_opencl_gpu.runtime.reports import error_of_call
 
 # A step names each of its operands by an input's position, or by one of these. Output N is OUT - N.
 OUT, WORKSPACE, ABSENT, FAULT = -4, -3, -2, -1
-
-_EVERYTHING = ~Accepts.DENSE
 
 Ints = Sequence[int]
 
@@ -28,12 +26,6 @@ class Step(NamedTuple):
     local_size: tuple[int]
     operands: Sequence[int]
     plan: cl.Buffer
-
-
-def kernels(
-    ops: Iterable[str], prepare: Callable[[OpenCLDevice, Call], Executable]
-) -> list[Kernel]:
-    return [Kernel(f"dsdk.{op}", prepare, accepts=_EVERYTHING) for op in ops]
 
 
 def op_name(call: Call) -> str:
@@ -59,6 +51,15 @@ def step(program: Program, name: str, items: int, operands: Ints, plan: Ints) ->
 def independent(program: Program, name: str, runs: int, operands: Ints, plan: Ints) -> Step:
     """A step of a kernel that loops with FOR_RUNS."""
     return step(program, name, ceil_div(runs, program.profile.stint), operands, plan)
+
+
+def per_element(
+    program: Program, name: str, tensors: Sequence[Tensor | None], operands: Ints, plan: Ints = ()
+) -> Step:
+    """A step over the elements of the first tensor. `plan` follows the Space of all of them."""
+    assert tensors[0] is not None
+    space = Space(simplify(axes_of(tensors[0].shape, *tensors)), program.width)
+    return independent(program, name, space.runs, operands, [*space.fields(), *plan])
 
 
 def launcher(

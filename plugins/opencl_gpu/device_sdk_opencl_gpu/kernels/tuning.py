@@ -5,7 +5,6 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
 
 import numpy as np
 import pyopencl as cl
@@ -72,7 +71,10 @@ def _search(device: OpenCLDevice) -> Tiles:
     done, total = 0, sum(len(settings) for _, settings in choices)
     _show(f"{device.found.name}, {size}x{size} float32, from {trial.describe(best, shortest)}")
     for fields, settings in choices:
-        for tiles in list(_varied(device, best, fields, settings)):
+        start = best
+        for values in settings:
+            changed = start._replace(**dict(zip(fields, values, strict=True)))
+            tiles = products.fitted(device.profile, changed, 4)
             seconds = math.inf
             with contextlib.suppress(DeviceError, cl.Error):  # too much for the device
                 seconds = trial.seconds(tiles)
@@ -82,14 +84,6 @@ def _search(device: OpenCLDevice) -> Tiles:
                 best, shortest = tiles, seconds
     _show(f"keeping {trial.describe(best, shortest)}")
     return best
-
-
-def _varied(
-    device: OpenCLDevice, tiles: Tiles, fields: tuple[str, ...], settings: list[tuple[int, ...]]
-) -> Iterator[Tiles]:
-    for values in settings:
-        changed = tiles._replace(**dict(zip(fields, values, strict=True)))
-        yield products.fitted(device.profile, changed, 4)
 
 
 def _show(progress: str) -> None:

@@ -136,9 +136,8 @@ def _pool(device: OpenCLDevice, call: Call) -> Executable:
 
 def _average_grad(device: OpenCLDevice, call: Call) -> Executable:
     layer = Layer(call, call.outputs[0], steps.required(call, 1)[0])
-    return steps.executable(
-        device, call, *_steps(device, layer, "spread", _kind(call), (0, ABSENT, OUT))
-    )
+    made = _steps(device, layer, "spread", _kind(call), (0, ABSENT, OUT))
+    return steps.executable(device, call, *made)
 
 
 def _maximum_grad(device: OpenCLDevice, call: Call) -> Executable:
@@ -158,9 +157,8 @@ def depthwise(device: OpenCLDevice, layer: Layer) -> Executable:
 
 
 def depthwise_input_grad(device: OpenCLDevice, layer: Layer) -> Executable:
-    return steps.executable(
-        device, layer.call, *_steps(device, layer, "spread", "filter", (0, 1, OUT))
-    )
+    made = _steps(device, layer, "spread", "filter", (0, 1, OUT))
+    return steps.executable(device, layer.call, *made)
 
 
 def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
@@ -182,8 +180,9 @@ def depthwise_weight_grad(device: OpenCLDevice, layer: Layer) -> Executable:
     return teams.reduction(device, layer.call, formed, "filter_grad", (0, 1, OUT), plan)
 
 
-KERNELS = [
-    *steps.kernels(["max_pool2d", "avg_pool2d"], _pool),
-    *steps.kernels(["max_pool2d_grad"], _maximum_grad),
-    *steps.kernels(["avg_pool2d_grad"], _average_grad),
-]
+KERNELS = {
+    "max_pool2d": _pool,
+    "avg_pool2d": _pool,
+    "max_pool2d_grad": _maximum_grad,
+    "avg_pool2d_grad": _average_grad,
+}

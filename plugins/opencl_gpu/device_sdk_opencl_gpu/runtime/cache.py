@@ -1,6 +1,5 @@
 """Entries on disk, which processes share."""
 
-import contextlib
 import hashlib
 import logging
 import os
@@ -46,8 +45,7 @@ class Cache:
                     file.write(_seal(path, contents))
                 Path(name).replace(path)
             finally:
-                with contextlib.suppress(FileNotFoundError):
-                    Path(name).unlink()
+                Path(name).unlink(missing_ok=True)
         except OSError as error:
             if not self._has_complained:
                 self._has_complained = True

@@ -28,10 +28,8 @@ class Found:
 
     @property
     def type(self) -> DeviceType:
-        is_cpu, is_gpu = (
-            self.device.type & cl.device_type.CPU,
-            self.device.type & cl.device_type.GPU,
-        )
+        is_cpu = self.device.type & cl.device_type.CPU
+        is_gpu = self.device.type & cl.device_type.GPU
         if is_cpu and is_gpu:  # only a simulator claims to be both
             return DeviceType.SIMULATED
         return DeviceType.GPU if is_gpu else DeviceType.CPU if is_cpu else DeviceType.ACCELERATOR

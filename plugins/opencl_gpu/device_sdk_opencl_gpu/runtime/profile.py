@@ -17,6 +17,10 @@ class Tiles(NamedTuple):
     vectors: int
     depth: int
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"SPAN": self.span, "ROWS": self.rows, "VECTORS": self.vectors, "DEPTH": self.depth}
+
 
 def rounds_correctly(device: cl.Device) -> bool:
     """Whether float32 division and square root can be built to round as in IEEE 754."""
