@@ -186,12 +186,12 @@ class Write(Node):
 
 
 class Move(Node):
-    """A copy to another device."""
+    """A copy in another place, which is another device unless a subclass says otherwise."""
 
     __slots__ = ("device", "edge")
 
-    def __init__(self, source: Tensor, result: Tensor) -> None:
-        super().__init__("to_device", result)
+    def __init__(self, source: Tensor, result: Tensor, name: str = "to_device") -> None:
+        super().__init__(name, result)
         self.edge, self.device = Edge.of(source, self.name), source.device
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:

@@ -16,16 +16,10 @@ from framework_core.distributed.collectives import (
 from framework_core.distributed.data_parallel import DataParallel
 from framework_core.distributed.groups import Group, Pending
 from framework_core.distributed.job import init, new_group, rank, world_size
-from framework_core.distributed.sharding import (
-    Mesh,
-    Partial,
-    Replicate,
-    Shard,
-    ShardedTensor,
-    from_local,
-    shard_module,
-    shard_tensor,
-)
+from framework_core.distributed.sharding.annotations import from_local, shard_module, shard_tensor
+from framework_core.distributed.sharding.mesh import Mesh
+from framework_core.distributed.sharding.placements import Partial, Replicate, Shard
+from framework_core.distributed.sharding.tensor import ShardedTensor
 
 __all__ = [
     "DataParallel",

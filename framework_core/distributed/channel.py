@@ -77,8 +77,9 @@ def _reduced(parts: HostArray, reduction: int) -> HostArray:
 _abandoned: list[list[MPI.Request]] = []
 
 
-def complete(tasks: Sequence[Task], timeout: float, what: object) -> None:
-    """Runs tasks together, until none has made progress for `timeout` seconds."""
+def complete(tasks: Sequence[Task], timeout: float, what: object) -> list[Any]:
+    """Runs tasks together, for their results. It fails if none moves for `timeout` seconds."""
+    results = dict.fromkeys(tasks)
     waiting: dict[Task, list[MPI.Request]] = {task: [] for task in tasks}
     moved = time.monotonic()
     try:
@@ -87,7 +88,8 @@ def complete(tasks: Sequence[Task], timeout: float, what: object) -> None:
             for task in ready:
                 try:
                     waiting[task] = next(task)
-                except StopIteration:
+                except StopIteration as end:
+                    results[task] = end.value
                     del waiting[task]
             if ready:
                 moved = time.monotonic()
@@ -101,6 +103,7 @@ def complete(tasks: Sequence[Task], timeout: float, what: object) -> None:
         raise DeviceError(f"{what} failed in MPI: {error}") from None
     finally:
         _abandoned.extend(waiting.values())
+    return list(results.values())
 
 
 class Channel:
@@ -130,9 +133,8 @@ class Channel:
 
     def share(self, values: HostArray, timeout: float) -> HostArray:
         """Every rank's small array."""
-        result = np.empty((self._size, values.size), values.dtype)
-        complete([self.all_gather(values, result)], timeout, Fingerprint(JOIN))
-        return result
+        parts: HostArray = complete([self._gathered(values)], timeout, Fingerprint(JOIN))[0]
+        return parts
 
     def _gathered(self, part: HostArray) -> Task:
         parts = np.empty((self._size, part.size), part.dtype)
@@ -144,7 +146,37 @@ class Channel:
         yield [self._comm.Ialltoall(_raw(np.ascontiguousarray(parts)), _raw(result))]
         return result
 
-    def all_reduce(self, values: HostArray, reduction: int) -> Task:
+    def run(self, call: Fingerprint, values: HostArray) -> Task:
+        """Gives what this rank is left with. It may overwrite `values`, which are flat."""
+        if call.kind not in (Kind.SEND, Kind.RECEIVE):
+            yield from self.agree(call)
+        result, stacked = values, (self._size, call.length)
+        match call.kind:
+            case Kind.ALL_REDUCE | Kind.REDUCE:
+                yield from self._all_reduce(values, call.reduction)
+            case Kind.BROADCAST:
+                for piece in _pieces(values):
+                    yield [self._comm.Ibcast(_raw(values[piece]), call.peer)]
+            case Kind.ALL_GATHER:
+                result = np.empty(stacked, values.dtype)
+                for piece in _pieces(result):
+                    result[:, piece] = yield from self._gathered(values[piece])
+            case Kind.REDUCE_SCATTER:
+                result, parts = np.empty(call.length, values.dtype), values.reshape(stacked)
+                for piece in _pieces(parts):
+                    terms = yield from self._swapped(parts[:, piece])
+                    result[piece] = _reduced(terms, call.reduction)
+            case Kind.ALL_TO_ALL:
+                result = values.reshape(stacked)
+                for piece in _pieces(result):
+                    result[:, piece] = yield from self._swapped(result[:, piece])
+            case Kind.SEND:
+                yield from self._send(call, values)
+            case Kind.RECEIVE:
+                yield from self._receive(call, values)
+        return result
+
+    def _all_reduce(self, values: HostArray, reduction: int) -> Task:
         """In place. Each rank reduces one slice of each piece."""
         small = values.nbytes * self._size <= _SMALL_BYTES
         even = 0 if small else values.size - values.size % self._size
@@ -156,30 +188,13 @@ class Channel:
         if tail.size:
             tail[...] = _reduced((yield from self._gathered(tail)), reduction)
 
-    def broadcast(self, values: HostArray, root: int) -> Task:
-        for piece in _pieces(values):
-            yield [self._comm.Ibcast(_raw(values[piece]), root)]
-
-    def all_gather(self, part: HostArray, parts: HostArray) -> Task:
-        for piece in _pieces(parts):
-            parts[:, piece] = yield from self._gathered(part[piece])
-
-    def reduce_scatter(self, parts: HostArray, part: HostArray, reduction: int) -> Task:
-        for piece in _pieces(parts):
-            part[piece] = _reduced((yield from self._swapped(parts[:, piece])), reduction)
-
-    def all_to_all(self, parts: HostArray) -> Task:
-        """In place."""
-        for piece in _pieces(parts):
-            parts[:, piece] = yield from self._swapped(parts[:, piece])
-
-    def send(self, call: Fingerprint, values: HostArray) -> Task:
+    def _send(self, call: Fingerprint, values: HostArray) -> Task:
         """It waits for the receiver at any size, so a small test finds a program's deadlock."""
         yield [self._comm.Issend(_raw(np.array(call, np.uint64)), call.peer)]
         for piece in _pieces(values):
             yield [self._comm.Isend(_raw(values[piece]), call.peer)]
 
-    def receive(self, call: Fingerprint, values: HostArray) -> Task:
+    def _receive(self, call: Fingerprint, values: HostArray) -> Task:
         header = np.empty(len(call), np.uint64)
         yield [self._comm.Irecv(_raw(header), call.peer)]
         theirs = Fingerprint._make(header.tolist())

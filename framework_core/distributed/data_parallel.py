@@ -12,11 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from device_sdk.host import CaptureError, DTypeError, Error, HostArray, InvalidArgumentError, views
-from device_sdk.host.interception import EVERY_OP, RECORDING, current_tracer, intercepting
+from device_sdk.host.interception import current_tracer
 from framework_core.array_api.conversion import asarray
 from framework_core.autograd import engine
 from framework_core.autograd.engine import Totals
 from framework_core.autograd.graph import Edge, Gradient
+from framework_core.core.formula import unrecorded
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf, Scaling
 from framework_core.distributed import job
@@ -48,7 +49,7 @@ class DataParallel(Module):
         if views.as_int(bucket_bytes, "bucket_bytes") < 1:
             raise InvalidArgumentError(f"bucket_bytes must be at least 1, not {bucket_bytes}")
         chosen = job.group_or_world(group)
-        tensors = {name: x for name, x in plain._arrays().items() if isinstance(x, Tensor)}
+        tensors = plain._arrays()
         for name, x in tensors.items():
             if x._is_sharded:
                 raise InvalidArgumentError(
@@ -57,7 +58,7 @@ class DataParallel(Module):
                 )
         self._adopt(module, chosen, bucket_bytes)
         if chosen.size > 1:
-            with intercepting(RECORDING | EVERY_OP, 0):
+            with unrecorded():
                 _broadcast_state(tensors, chosen)
 
     def _adopt(self, module: Module, group: Group, bucket_bytes: int) -> None:
@@ -88,7 +89,7 @@ class DataParallel(Module):
         """Averages every `grad` now. It is for steps whose backward passes all accumulated."""
         if self._plan.group.size > 1:
             _refuse_capture()
-            with intercepting(RECORDING | EVERY_OP, 0):
+            with unrecorded():
                 Averaging(self._plan.buckets(self.named_parameters(), {}), {}).finish({})
 
     # The rest makes the wrapper invisible to optimisers and checkpoints.

@@ -6,19 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from device_sdk.host import (
-    Array,
-    Device,
-    DeviceError,
-    Event,
-    HostArray,
-    Stream,
-    dtypes,
-    transfer,
-)
+from device_sdk.host import Array, Device, DeviceError, Event, HostArray, Stream, dtypes, transfer
 from device_sdk.host.collectives import Collective, Kind
 from device_sdk.host.tools import annotate
-from framework_core.distributed.channel import BARRIER, Channel, Fingerprint, Task, complete
+from framework_core.distributed.channel import BARRIER, Channel, Fingerprint, complete
 
 _SCATTERS = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
 
@@ -78,13 +69,16 @@ class Staging:
     def _move(self, group: Sequence[Collective], history: int) -> None:
         if not group:
             call = Fingerprint(BARRIER, history=history)
-            return complete([self.channel.agree(call)], self._timeout, call)
+            complete([self.channel.agree(call)], self._timeout, call)
+            return
         calls = [self._fingerprint(each, history) for each in group]
-        results: list[tuple[Array, HostArray]] = []
-        tasks = [self._task(*pair, results) for pair in zip(group, calls, strict=True)]
-        complete(tasks, self._timeout, " with ".join(map(str, calls)))
-        for target, values in results:
-            transfer.write(target, values.reshape(target.shape))
+        # All is downloaded first, so that the time-out counts only the wait for other ranks.
+        pairs = zip(group, calls, strict=True)
+        tasks = [self.channel.run(call, _downloaded(each.src, call)) for each, call in pairs]
+        results = complete(tasks, self._timeout, " with ".join(map(str, calls)))
+        for each, values in zip(group, results, strict=True):
+            if each.dst is not None:
+                transfer.write(each.dst, values.reshape(each.dst.shape))
 
     def _fingerprint(self, collective: Collective, history: int) -> Fingerprint:
         kind, src, dst, reduction, peer = collective
@@ -93,43 +87,10 @@ class Staging:
         length = like.size // (self._size if kind in _SCATTERS else 1)
         return Fingerprint(kind, dtypes.ALL.index(like.dtype), length, reduction, peer, history)
 
-    def _task(
-        self, collective: Collective, call: Fingerprint, results: list[tuple[Array, HostArray]]
-    ) -> Task:
-        """Downloads at once, so that the time-out counts only the wait for other ranks."""
-        if collective.src is None:
-            values = np.empty(call.length, dtypes.ALL[call.dtype])
-        else:
-            values = transfer.read(collective.src)
-            values = (values if collective.src._layout.contiguous else values.copy()).reshape(-1)
 
-        def task() -> Task:
-            result = yield from self._communicate(call, values)
-            if collective.dst is not None:
-                results.append((collective.dst, result))
-
-        return task()
-
-    def _communicate(self, call: Fingerprint, values: HostArray) -> Task:
-        channel, stacked = self.channel, (self._size, call.length)
-        if call.kind not in (Kind.SEND, Kind.RECEIVE):
-            yield from channel.agree(call)
-        result = values
-        match call.kind:
-            case Kind.ALL_REDUCE | Kind.REDUCE:
-                yield from channel.all_reduce(values, call.reduction)
-            case Kind.BROADCAST:
-                yield from channel.broadcast(values, call.peer)
-            case Kind.ALL_GATHER:
-                result = np.empty(stacked, values.dtype)
-                yield from channel.all_gather(values, result)
-            case Kind.REDUCE_SCATTER:
-                result = np.empty(call.length, values.dtype)
-                yield from channel.reduce_scatter(values.reshape(stacked), result, call.reduction)
-            case Kind.ALL_TO_ALL:
-                yield from channel.all_to_all(values.reshape(stacked))
-            case Kind.SEND:
-                yield from channel.send(call, values)
-            case Kind.RECEIVE:
-                yield from channel.receive(call, values)
-        return result
+def _downloaded(source: Array | None, call: Fingerprint) -> HostArray:
+    """The flat values that a rank starts with, or room for those that it only receives."""
+    if source is None:
+        return np.empty(call.length, dtypes.ALL[call.dtype])
+    values = transfer.read(source)
+    return (values if source._layout.contiguous else values.copy()).reshape(-1)

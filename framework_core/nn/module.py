@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from device_sdk.host import Device, DTypeError, dtypes
 from framework_core.core.tensor import Tensor, ops
-from framework_core.io.state import State, Stateful
+from framework_core.io.state import Stateful
 
 
 def unwrapped(value: Any) -> Any:
@@ -56,7 +56,7 @@ class Module(Stateful):
             if not (name.startswith("_") and isinstance(x, Tensor) and not x.is_leaf)
         }
 
-    def _arrays(self) -> State:
+    def _arrays(self) -> dict[str, Tensor]:
         return {name: x for name, x in _walk(self) if isinstance(x, Tensor)}
 
     def named_parameters(self) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import numpy as np
 
 import framework_core as fc
 from framework_core import functional, nn, optim, random
-from framework_core.distributed.sharding import Replicate, Shard, shard_module
+from framework_core.distributed import Replicate, Shard, shard_module
 
 #: Three ranks divide neither the heads, the hidden width nor the length; two not the batch.
 BATCH, LENGTH, WIDTH, HEADS, HIDDEN, WORDS = 3, 7, 24, 4, 40, 11

@@ -136,7 +136,7 @@ def shard_module(
     if not isinstance(module, Module) or unwrapped(module) is not module:
         raise DTypeError(f"shard_module takes a module, not {type(module).__name__}")
     _check_mesh(mesh)
-    tensors = {name: x for name, x in module._arrays().items() if isinstance(x, Tensor)}
+    tensors = module._arrays()
     modules = named_modules(module)
     chosen = _matched("parameters", parameters, tensors)
     sides = {"inputs": inputs, "outputs": outputs}

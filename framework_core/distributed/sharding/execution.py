@@ -1,19 +1,18 @@
 """Runs a planned op on this rank's parts of its operands."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from device_sdk.host import Device, DType, Layout, Shape, dtypes
 from device_sdk.host.ops import CATALOGUE
 from framework_core.array_api.manipulation import broadcast_to
 from framework_core.core.tensor import Tensor, op
+from framework_core.distributed import collectives
 from framework_core.distributed.sharding.geometry import WHOLE, local_shape, outermost_first
 from framework_core.distributed.sharding.mesh import Mesh
 from framework_core.distributed.sharding.planning import Plan
 from framework_core.distributed.sharding.resharding import zeros
+from framework_core.lowering.basics import cast, extreme_value, trailing
 
 
 class Request(NamedTuple):
@@ -26,13 +25,11 @@ class Request(NamedTuple):
     keywords: dict[str, Any]
 
 
-def _identity(name: str, dtype: DType) -> float:
+def _identity(name: str, dtype: DType) -> Any:
     """What a rank with an empty shard contributes to a reduction."""
-    if name not in ("max", "min") or dtype == dtypes.bool_:
-        return name in ("prod", "all", "min")
-    if dtype in dtypes.INTEGERS:
-        return np.iinfo(dtype).min if name == "max" else np.iinfo(dtype).max
-    return -math.inf if name == "max" else math.inf
+    if name in ("max", "min"):
+        return extreme_value(dtype, highest=name == "min")
+    return name in ("prod", "all")
 
 
 def _reduced(request: Request, plan: Plan, x: Tensor, combination: str) -> Tensor:
@@ -42,7 +39,7 @@ def _reduced(request: Request, plan: Plan, x: Tensor, combination: str) -> Tenso
     reduce = getattr(op, combination)
     part: Tensor
     if x.size:
-        part = reduce(x if x.dtype == wide else op.cast(x, dtype=wide), **request.keywords)
+        part = reduce(cast(x, wide), **request.keywords)
     else:
         shape = local_shape(plan.result.shape, plan.spread, mesh.position)
         part = op.copy(_identity(combination, wide), shape=shape, dtype=wide, device=x.device)
@@ -50,7 +47,7 @@ def _reduced(request: Request, plan: Plan, x: Tensor, combination: str) -> Tenso
         part = part / (request.operands[0].size // plan.result.size)
     for dim in plan.contracted:
         if plan.spread[dim] is WHOLE:
-            part = reduce(mesh._all_gather(part, dim), axes=0)
+            part = reduce(collectives.all_gather(part, group=mesh._groups[dim]), axes=0)
     return part if wide == dtype else op.cast(part, dtype=dtype)
 
 
@@ -69,7 +66,7 @@ def _taken(plan: Plan, mesh: Mesh, x: Tensor, indices: Tensor, whole: Shape, axi
             mine = mine & (within >= 0) & (within < split.share(rank))
             positions = positions // split.period * split.share(rank) + within
     taken = op.take(x, op.where(mine, positions, 0), axis=axis)
-    return op.where(mine[(..., *[None] * (x.ndim - axis - 1))], taken, False)
+    return op.where(trailing(mine, x.ndim - axis - 1), taken, False)
 
 
 def run(request: Request, plan: Plan, parts: Sequence[Any], out: Tensor | None) -> Tensor:

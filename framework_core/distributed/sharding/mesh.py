@@ -1,4 +1,4 @@
-"""The mesh: the job's ranks as a grid, and the collectives along each of its axes."""
+"""The mesh: the job's ranks as a grid, and the groups along each of its axes."""
 
 import math
 from typing import Any, Self
@@ -36,6 +36,7 @@ class Mesh:
         grid: Any = np.arange(ranks).reshape(self.shape)
         own = self.position
         lines = (grid[(*own[:dim], slice(None), *own[dim + 1 :])] for dim in range(grid.ndim))
+        #: For each axis, the ranks whose positions differ from this one's along that alone.
         self._groups = [
             job.new_group(line.tolist()) if line.size < ranks else None for line in lines
         ]
@@ -59,22 +60,6 @@ class Mesh:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-    # Each gives a new tensor.
-
-    def _all_reduce(self, x: Tensor, dim: int) -> Tensor:
-        total = op.copy(x)
-        collectives.all_reduce(total, group=self._groups[dim])
-        return total
-
-    def _all_gather(self, x: Tensor, dim: int) -> Tensor:
-        return collectives.all_gather(x, group=self._groups[dim])
-
-    def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
-        return collectives.reduce_scatter(x, group=self._groups[dim])
-
-    def _all_to_all(self, x: Tensor, dim: int) -> Tensor:
-        return collectives.all_to_all(x, group=self._groups[dim])
 
     def _from_first(self, x: Tensor) -> Tensor:
         result = op.copy(x)

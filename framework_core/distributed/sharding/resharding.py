@@ -9,6 +9,7 @@ from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import permute_dims
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
+from framework_core.distributed import collectives
 from framework_core.distributed.sharding.geometry import (
     TERMS,
     WHOLE,
@@ -123,26 +124,29 @@ class _Ranges:
 
 def _exchanged(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Split, new: Split) -> Tensor:
     """From a split of one axis to a split of another."""
-    rank, before = mesh.position[dim], _Ranges(shape, old)
+    rank, group, before = mesh.position[dim], mesh._groups[dim], _Ranges(shape, old)
     sent = _Ranges(before.part_shape(before.widest), new)
-    received = sent.trimmed(mesh._all_to_all(sent.stacked(before.padded(x, rank)), dim), rank)
+    stack = collectives.all_to_all(sent.stacked(before.padded(x, rank)), group=group)
+    received = sent.trimmed(stack, rank)
     mine = _Ranges(shape, new).part_shape(new.share(rank))
     return _Ranges(mine, old).joined(received) if received.size else zeros(mine, x)
 
 
 def _changed(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Part, new: Part) -> Tensor:
     """One dim's change. `shape` is what the ranks along that dim hold together."""
-    rank = mesh.position[dim]
+    rank, group = mesh.position[dim], mesh._groups[dim]
     if isinstance(old, Split):
         if isinstance(new, Split) and new.axis != old.axis:
             return _exchanged(x, mesh, dim, shape, old, new)
         ranges = _Ranges(shape, old)
-        x = ranges.joined(mesh._all_gather(ranges.padded(x, rank), dim))
+        x = ranges.joined(collectives.all_gather(ranges.padded(x, rank), group=group))
     elif old is TERMS:
         if isinstance(new, Split):
             ranges = _Ranges(shape, new)
-            return ranges.trimmed(mesh._reduce_scatter(ranges.stacked(x), dim), rank)
-        return mesh._all_reduce(x, dim)
+            return ranges.trimmed(collectives.reduce_scatter(ranges.stacked(x), group=group), rank)
+        x = op.copy(x)
+        collectives.all_reduce(x, group=group)
+        return x
     if isinstance(new, Split):
         return _Ranges(shape, new).part(x, rank)
     return zeros(shape, x) if new is TERMS and rank else x

@@ -2,25 +2,19 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self, TypeVar
 
 from device_sdk.host import Array, CaptureError, Device, DType, HostArray, Layout, views
 from device_sdk.host.backends import Backend
-from device_sdk.host.interception import (
-    EVERY_OP,
-    RECORDING,
-    check_outs,
-    current_tracer,
-    intercepting,
-    interception_flags,
-)
+from device_sdk.host.interception import RECORDING, check_outs, current_tracer, interception_flags
 from device_sdk.host.ops import CATALOGUE
-from framework_core.autograd.graph import Edge, Flow, Gradient, Node
+from framework_core.autograd.graph import Flow, Gradient, Move
 from framework_core.core import dlpack
+from framework_core.core.formula import unrecorded
 from framework_core.core.tensor import Tensor, op, ops
-from framework_core.core.variable import Leaf, Variable
+from framework_core.core.variable import Variable
 from framework_core.distributed.sharding import execution, planning
 from framework_core.distributed.sharding.geometry import TERMS, Spread, local_shape, summed
 from framework_core.distributed.sharding.mesh import Mesh
@@ -41,7 +35,7 @@ def _refuse_capture() -> None:
 def locally() -> Iterator[None]:
     """For work on a rank's parts, which neither autograd nor autocast may see."""
     _refuse_capture()
-    with intercepting(RECORDING | EVERY_OP, 0):
+    with unrecorded():
         yield
 
 
@@ -230,20 +224,16 @@ def _fitted(mesh: Mesh, spread: Spread, gradient: Tensor) -> Tensor:
     return placed(gradient, mesh, spread)
 
 
-class _Reshard(Node):
+class _Reshard(Move):
     """The gradient goes back to where the source was. That of each term is the sum's."""
 
-    __slots__ = ("edge", "home")
+    __slots__ = ("home",)
 
     def __init__(self, source: Tensor, result: Tensor) -> None:
-        super().__init__("shard_tensor", result)
-        self.edge = Edge.of(source, self.name)
+        super().__init__(source, result, "shard_tensor")
         self.home = (
             (source.mesh, summed(source._spread)) if isinstance(source, ShardedTensor) else None
         )
-
-    def targets(self) -> Iterable[Node | Leaf]:
-        return [self.edge.target]
 
     def backward(self, gradient: Gradient, retain: bool) -> Flow:
         given = gradient.value

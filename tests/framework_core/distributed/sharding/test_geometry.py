@@ -11,7 +11,8 @@ from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.ops import CATALOGUE
-from framework_core.distributed.sharding import Partial, Replicate, Shard, geometry
+from framework_core.distributed import Partial, Replicate, Shard
+from framework_core.distributed.sharding import geometry
 from framework_core.distributed.sharding.placements import describe, resolve
 
 MESHES = st.sampled_from([(2,), (3,), (2, 2), (3, 2), (2, 1, 2)])

@@ -13,7 +13,7 @@ import device_sdk as sdk
 import framework_core as fc
 from framework_core import distributed, functional, nn, optim, random
 from framework_core.autograd import AutogradError
-from framework_core.distributed.sharding import (
+from framework_core.distributed import (
     Mesh,
     Partial,
     Replicate,

@@ -8,8 +8,14 @@ import numpy as np
 
 import framework_core as fc
 from framework_core import distributed
-from framework_core.distributed import collectives
-from framework_core.distributed.sharding import Partial, Replicate, Shard, from_local, shard_tensor
+from framework_core.distributed import (
+    Partial,
+    Replicate,
+    Shard,
+    collectives,
+    from_local,
+    shard_tensor,
+)
 
 
 def random_placements(rng, shape, mesh, *, partial=True):
@@ -85,7 +91,7 @@ def main(jobs):
     """Runs `DEVICE MESH JOB[=ARGUMENT]...`, and prints what the jobs return on rank 0, as JSON."""
     device, shape, *wanted = sys.argv[1:]
     distributed.init(device, timeout=120)
-    mesh = distributed.sharding.Mesh([int(n) for n in shape.split("x")])
+    mesh = distributed.Mesh([int(n) for n in shape.split("x")])
     results = {}
     with fc.fallback("error"):
         for name, _, argument in (word.partition("=") for word in wanted):

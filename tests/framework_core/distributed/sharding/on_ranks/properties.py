@@ -12,7 +12,7 @@ from device_sdk import dtypes
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.sampling import Draw
 from framework_core.core.tensor import ops
-from framework_core.distributed.sharding import Partial, Replicate, Shard, shard_tensor
+from framework_core.distributed import Partial, Replicate, Shard, shard_tensor
 
 
 def seeds(argument):

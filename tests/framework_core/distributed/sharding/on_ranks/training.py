@@ -13,7 +13,7 @@ from support.transformer import BATCH, DROPOUT, HIDDEN, LENGTH, WIDTH
 import framework_core as fc
 from device_sdk import files
 from framework_core import amp, distributed, io, optim, random
-from framework_core.distributed.sharding import shard_tensor
+from framework_core.distributed import shard_tensor
 
 
 def losses(mesh, steps):
