@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from device_sdk.host import DTypeError, HostArray, InvalidArgumentError, dtypes
-from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting
-from framework_core.core.formula import widened
+from framework_core.core.formula import unrecorded, widened
 from framework_core.core.per_call import changing, per_call
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError
@@ -104,7 +103,7 @@ class Optimizer(Stateful):
                     f"parameter {name} would never be trained: its module was moved or converted "
                     "after the optimiser was made. Make the optimiser last."
                 )
-        with intercepting(RECORDING | EVERY_OP, 0):
+        with unrecorded():
             for name, x, grad in active:
                 value = widened(x)
                 self.update(value, widened(grad), _private_state(self, name) or self._state(name))

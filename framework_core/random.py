@@ -19,6 +19,7 @@ from framework_core.core.arguments import DeviceLike, ShapeLike
 from framework_core.core.per_call import changing
 from framework_core.core.tensor import Tensor, ops
 from framework_core.io.state import Stateful
+from framework_core.lowering.basics import cast
 from framework_core.lowering.random import check_probability, chosen
 
 __all__ = ["Generator", "bernoulli", "default_generator", "normal", "seed", "uniform"]
@@ -116,8 +117,7 @@ def normal(
     dtype = _float_type(dtype)
     working = dtypes.float32 if dtype in dtypes.HALVES else dtype
     radial, angular = _fractions((2, *views.as_shape(shape)), working, device, generator)
-    result: Tensor = ops.sqrt(ops.log1p(-radial) * -2) * ops.cos(angular * math.tau)
-    return result if dtype == working else ops.cast(result, dtype=dtype)
+    return cast(ops.sqrt(ops.log1p(-radial) * -2) * ops.cos(angular * math.tau), dtype)
 
 
 def bernoulli(

@@ -13,6 +13,7 @@ from framework_core.core.custom import custom_op
 from framework_core.core.formula import sum_to, widened, zeros
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
+from framework_core.lowering.basics import cast
 
 #: The gradients that reached a call's outputs, by position.
 Shares = Mapping[int, Tensor]
@@ -131,8 +132,7 @@ class _OpNode(SavingNode):
             raise AutogradError(f"{what} is {given}, which does not fit {own}")
         if partial.shape != operand.shape:
             partial = sum_to(widened(partial), operand.shape)
-        fitted: Tensor = partial.detach()
-        return fitted if fitted.dtype == operand.dtype else ops.cast(fitted, dtype=operand.dtype)
+        return cast(partial.detach(), operand.dtype)
 
 
 def _function_of(op: OpDef) -> Any:

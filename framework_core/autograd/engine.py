@@ -4,10 +4,10 @@ import heapq
 from collections.abc import Callable
 
 from device_sdk.host import Layout, UnsupportedError, views
-from device_sdk.host.interception import EVERY_OP, RECORDING, current_tracer, intercepting
+from device_sdk.host.interception import current_tracer
 from framework_core.array_api.manipulation import permute_dims
 from framework_core.autograd.graph import Edge, Flow, Gradient, Node, Window
-from framework_core.core.formula import reshaped, sum_to, zeros
+from framework_core.core.formula import reshaped, sum_to, unrecorded, zeros
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import Leaf, Scaling
 
@@ -100,7 +100,7 @@ def flow_back(
     totals: Totals = {}
     waiting: list[tuple[int, Node]] = []
     tracer = None if since else current_tracer()
-    with intercepting(RECORDING | EVERY_OP, 0):
+    with unrecorded():
         while True:
             for (target, window), part in flow:
                 total = totals.get(target)
@@ -129,7 +129,7 @@ pass_settings: Callable[[], object] = tuple
 
 def backward(root: Tensor, seed: Tensor | None, retain: bool) -> None:
     """Leaves change only if every node succeeds."""
-    with intercepting(RECORDING | EVERY_OP, 0):
+    with unrecorded():
         if seed is None:
             seed = ops.copy(1.0, shape=root.shape, dtype=root.dtype, device=root.device)
         totals = run_pass(Edge.of(root, "backward"), Gradient(seed, False), retain)

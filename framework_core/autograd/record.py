@@ -71,12 +71,10 @@ def _recorded(name: str, operands: Sequence[Any], keywords: dict[str, Any]) -> A
         if node is not None:
             result._tracker = node
         return result
-    if isinstance(out, tuple):
-        if len(out) > 1:  # no op with a rule has several
-            return getattr(ops, name)(*operands, **keywords, out=out)
-        _written(name, operands, keywords, out[0])
-    else:
-        _written(name, operands, keywords, out)
+    targets = out if isinstance(out, tuple) else (out,)
+    if len(targets) > 1:  # no op with a rule has several
+        return getattr(ops, name)(*operands, **keywords, out=out)
+    _written(name, operands, keywords, targets[0])
     return out
 
 

@@ -20,13 +20,15 @@ from framework_core.autograd import composite, layer_rules
 from framework_core.core.formula import Rule, reshaped, unrecorded, zeros
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
+from framework_core.lowering.basics import cast
+from framework_core.lowering.indexing import take_grad
 
 
 def _like(x: Any, g: Tensor) -> Any:
     """An operand, which may be a scalar, as a tensor of the gradient's dtype."""
     if not isinstance(x, Tensor):
         return o.copy(x, dtype=g.dtype, device=g.device)
-    return x if x.dtype == g.dtype else o.cast(x, dtype=g.dtype)
+    return cast(x, g.dtype)
 
 
 def _pow_base(g: Tensor, a: Tensor, b: Any) -> Any:
@@ -92,12 +94,8 @@ def _gather(g: Tensor, indices: Tensor, axis: int, layouts: Any) -> Any:
     return o.scatter_add(zeros(shape, g), indices, g, axis=axis)
 
 
-def _take(g: Tensor, indices: Tensor, axis: int, layouts: Any) -> Any:
-    shape = layouts[0].shape
-    axis %= len(shape)
-    positions = reshaped(indices, with_extent((1,) * len(shape), axis, indices.size))
-    slices = reshaped(g, with_extent(shape, axis, indices.size))
-    return o.scatter_add(zeros(shape, g), positions, slices, axis=axis)
+def _take(g: Tensor, indices: Tensor, axis: int, layouts: Any) -> Tensor:
+    return take_grad(g, indices, layouts[0].shape, axis)
 
 
 def _scattered(g: Tensor, indices: Tensor, updates: Tensor, out: Tensor, axis: int) -> Any:

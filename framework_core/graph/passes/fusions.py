@@ -13,7 +13,9 @@ from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
 
 ACTIVATIONS = [name for name in ops.ACTIVATIONS if name != "none"]
-_WINDOW = ("stride", "padding", "dilation", "groups")
+_WINDOW_KEYS = ("stride", "padding", "dilation", "groups")
+#: A convolution's attributes in a pattern, each bound to its own name.
+WINDOW = ", ".join(f"{key}={key}" for key in _WINDOW_KEYS)
 _WIDE = (dtypes.float32, dtypes.float64)
 
 
@@ -104,14 +106,13 @@ def _normalized_convolution(
     scale = o.divide(1.0 if gain is None else gain, o.sqrt(o.add(variance, e)))
     bias = o.multiply(o.subtract(0.0 if b is None else b, mean), scale)
     by_filter = o.graph.view(scale, Layout(w.layout.dtype, (*scale.layout.shape, 1, 1, 1)))
-    w, window = o.multiply(w, by_filter), {key: names[key] for key in _WINDOW}
+    w, window = o.multiply(w, by_filter), {key: names[key] for key in _WINDOW_KEYS}
     return o.conv2d(x, w, bias if shift is None else o.add(bias, shift), **window)
 
 
 @functools.cache
 def convolutions() -> list[Rule]:
-    window = ", ".join(f"{key}={key}" for key in _WINDOW)
-    match = f"batch_norm(conv2d(x, w, b, {window}), mean, variance, gain, shift, epsilon=e)"
+    match = f"batch_norm(conv2d(x, w, b, {WINDOW}), mean, variance, gain, shift, epsilon=e)"
     return [rule(match, _normalized_convolution, takes=on_the_device)]
 
 
@@ -196,13 +197,12 @@ def scales() -> list[Rule]:
 
 @functools.cache
 def convolution_layers() -> list[Rule]:
-    window = ", ".join(f"{key}={key}" for key in _WINDOW)
-    forms = [(f"add(conv2d(x, w, b, {window}), r)", f"fused_conv2d(x, w, b, r, {window})")]
+    forms = [(f"add(conv2d(x, w, b, {WINDOW}), r)", f"fused_conv2d(x, w, b, r, {WINDOW})")]
     for name in ACTIVATIONS:
-        last = f"{window}, activation={name!r}"
+        last = f"{WINDOW}, activation={name!r}"
         forms += [
-            (f"{name}(conv2d(x, w, b, {window}))", f"fused_conv2d(x, w, b, {last})"),
-            (f"{name}(fused_conv2d(x, w, b, r, {window}))", f"fused_conv2d(x, w, b, r, {last})"),
+            (f"{name}(conv2d(x, w, b, {WINDOW}))", f"fused_conv2d(x, w, b, {last})"),
+            (f"{name}(fused_conv2d(x, w, b, r, {WINDOW}))", f"fused_conv2d(x, w, b, r, {last})"),
         ]
     return [rule(*form, when=lambda r=None, **_: r is None or is_tensor(r)) for form in forms]
 

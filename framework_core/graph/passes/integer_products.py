@@ -13,14 +13,13 @@ from device_sdk.host.ops import saturated
 from framework_core.graph.ir import Graph, Operation, Value
 from framework_core.graph.passes import simplify
 from framework_core.graph.passes.editing import sweep
-from framework_core.graph.passes.fusions import are_constant, is_tensor, on_the_device
+from framework_core.graph.passes.fusions import WINDOW, are_constant, is_tensor, on_the_device
 from framework_core.graph.passes.matching import number_of
 from framework_core.graph.passes.rewriting import NATIVE, Emitter, Rule, always, rewrite, rule
 
 #: Each integer product, and the layer that scales it.
 LAYERS = {"dsdk.integer_matmul": "quantized_linear", "dsdk.integer_conv2d": "quantized_conv2d"}
 _PRODUCTS = frozenset((*LAYERS, *(f"dsdk.{name}" for name in LAYERS.values())))
-_WINDOW = ", ".join(f"{key}={key}" for key in ("stride", "padding", "dilation", "groups"))
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -147,16 +146,16 @@ def _looked_up(o: Emitter, table: Any, indices: Value, axis: int) -> Value | Non
     return o.graph.view(rows, Layout(dtypes.float32, shape))
 
 
-def _grid(scale: Any, zero: Value | None) -> tuple[float, int] | None:
+def _constant_qparams(scale: Any, zero: Value | None) -> tuple[float, int] | None:
     """A constant scale and zero point, whose products with 8-bit values are normal numbers."""
     step, origin = number_of(scale), 0 if zero is None else number_of(zero)
     return (step, origin) if step and 1e-30 < step < 1e30 and origin is not None else None
 
 
 def _round_trip(o: Emitter, x: Any, scale: Value, zero: Any, axis: int) -> Value | None:
-    """Quantising what was dequantised, on the same grid, gives the integers back."""
-    found, grid = _quantized(o, x), _grid(scale, zero)
-    if not found or not grid or grid != _grid(found.scale, found.zero):
+    """Quantising what was dequantised, with the same parameters, gives the integers back."""
+    found, qparams = _quantized(o, x), _constant_qparams(scale, zero)
+    if not found or not qparams or qparams != _constant_qparams(found.scale, found.zero):
         return None
     return found.values if found.values.layout.contiguous else o.copy(found.values)
 
@@ -165,19 +164,19 @@ def _unclipped(
     o: Emitter, x: Any, scale: Value, zero: Any, axis: int, low: Any = 0, high: Any = math.inf
 ) -> Value | None:
     """Saturation does the work of limits that lie outside the quantised range."""
-    grid, limits = _grid(scale, zero), [number_of(low), number_of(high)]
-    if not grid or None in limits or not is_tensor(x):
+    qparams, limits = _constant_qparams(scale, zero), [number_of(low), number_of(high)]
+    if not qparams or None in limits or not is_tensor(x):
         return None
     dtype = BYTES[0] if zero is None else zero.layout.dtype
     with np.errstate(over="ignore"):
-        ends = saturated(np.array(limits, np.float32) / np.float32(grid[0]), grid[1], dtype)
+        ends = saturated(np.array(limits, np.float32) / np.float32(qparams[0]), qparams[1], dtype)
     covered = ends.tolist() == [np.iinfo(dtype).min, np.iinfo(dtype).max]
     return o.quantize(x, scale, zero) if covered and not np.isnan(limits).any() else None
 
 
 @functools.cache
 def _rules() -> list[Rule]:
-    products = ("matmul(x, w)", "linear(x, w, b, r, activation=a)", f"conv2d(x, w, b, {_WINDOW})")
+    products = ("matmul(x, w)", "linear(x, w, b, r, activation=a)", f"conv2d(x, w, b, {WINDOW})")
     builders: Sequence[Callable[..., Any]] = (_fused, _in_steps)
     clips = ("relu(x)", "maximum(x, low)", "clip(x, low, high)", "minimum(maximum(x, low), high)")
     return [
