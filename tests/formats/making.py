@@ -93,7 +93,7 @@ def perceptron(mesh=None):
     model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
     model.load_state_dict({name: waves(*x.shape) for name, x in model.state_dict().items()})
     if mesh is not None:
-        from framework_core.distributed.sharding import Shard, shard_module
+        from framework_core.distributed import Shard, shard_module
 
         shard_module(model, mesh, {"0.*": [Shard(0)], "1.weight": [Shard(1)]})
     return {"model": model, "optimizer": optim.SGD(model.named_parameters(), 0.1, momentum=0.5)}
@@ -111,7 +111,7 @@ def on_ranks(count, statements, *arguments):
 import sys
 from formats import making
 from framework_core import distributed, io
-from framework_core.distributed.sharding import Mesh
+from framework_core.distributed import Mesh
 distributed.init()
 parts = making.perceptron(Mesh(distributed.world_size()))
 """

@@ -10,7 +10,7 @@ import framework_core as fc
 from device_sdk.ops import CATALOGUE
 from framework_core import amp, distributed
 from framework_core.core.tensor import ops
-from framework_core.distributed.sharding import Mesh, Replicate, Shard, shard_tensor
+from framework_core.distributed import Mesh, Replicate, Shard, shard_tensor
 
 # With an epsilon of 11, the rows' lengths are 6 and 4.
 X, GAIN, WEIGHTS = np.array([[3.0, 4], [1, -2]]), np.array([2.0, -1]), np.array([[1.0, 2], [3, 4]])
