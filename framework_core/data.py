@@ -19,10 +19,10 @@ from device_sdk.host import (
     views,
 )
 from device_sdk.host.ops import CATALOGUE
+from framework_core import random
 from framework_core.array_api.conversion import asarray
 from framework_core.core.tensor import Tensor
 from framework_core.io.state import CheckpointError, State, Stateful
-from framework_core.random import checked_seed, default_generator
 
 __all__ = ["DataLoader"]
 
@@ -121,8 +121,8 @@ class DataLoader(Stateful):
         self._shuffle, self._drop_last = shuffle, drop_last
         self._stream = get_device(device).create_stream()
         if seed is None and shuffle:
-            seed = int(default_generator.bits(2, device=device).numpy().view(np.uint64)[0])
-        self.seed = checked_seed(seed or 0)
+            seed = int(random.default_generator.bits(2, device=device).numpy().view(np.uint64)[0])
+        self.seed = random.checked_seed(seed or 0)
         self.epoch = 0  # that of the next batch
         self.position = 0  # how many of its samples have been handed out, to all ranks
         self._resuming = False

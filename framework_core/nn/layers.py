@@ -14,7 +14,6 @@ from framework_core.core.tensor import Tensor, ops
 from framework_core.functional import Size
 from framework_core.nn.init import fill_uniform
 from framework_core.nn.module import Module
-from framework_core.random import default_generator
 
 
 def _parameter(shape: Shape, value: float, dtype: Any, device: DeviceLike) -> Tensor:
@@ -76,9 +75,14 @@ class Conv2d(Module):
         return functional.conv2d(x, self.weight, self.bias, **conv_settings(self))
 
 
-def conv_settings(layer: Module) -> dict[str, Any]:
-    """The keywords for a convolution, from a layer's attributes."""
-    return {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
+def conv_settings(layer: Any) -> dict[str, Any]:
+    """The keywords for a convolution. With `getattr`, `to_static` would guard every attribute."""
+    return {
+        "stride": layer.stride,
+        "padding": layer.padding,
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+    }
 
 
 class BatchNorm(Module):
@@ -206,7 +210,8 @@ class MultiheadAttention(Module):
         elif mask is not None and mask.dtype not in dtypes.FLOATS:
             raise DTypeError(f"a mask must hold bools or floats, not {mask.dtype}")
         if self.training and self.dropout:
-            y = attention_with_dropout((q, k, v, mask), causal, self.dropout, default_generator)
+            generator = random.default_generator
+            y = attention_with_dropout((q, k, v, mask), causal, self.dropout, generator)
         else:
             y = functional.attention(q, k, v, mask, causal=causal)
         y = permute_dims(y, (*range(y.ndim - 3), -2, -3, -1))

@@ -68,6 +68,14 @@ def test_without_a_seed_the_default_generator_decides():
     assert orders[0] == orders[1] != orders[2]
 
 
+def test_a_replaced_default_generator_decides_the_order(monkeypatch):
+    orders = []
+    for seed in (1, 1, 2):
+        monkeypatch.setattr(random, "default_generator", random.Generator(seed))
+        orders.append(epoch(DataLoader(range(20), 20, shuffle=True)))
+    assert orders[0] == orders[1] != orders[2]
+
+
 @given(st.integers(0, 8))
 def test_a_restored_loader_carries_on_even_within_an_epoch(taken):
     def batches(loader):

@@ -87,6 +87,12 @@ def transformer_step():
 
 
 @case
+def convolution_before_attention_with_dropout():
+    convolution, attention = nn.Conv2d(2, 2, 1), nn.MultiheadAttention(4, 2, dropout=0.5)
+    return lambda x: attention(convolution(x[None])[0])
+
+
+@case
 def own_optimizer():
     class Sign(optim.Optimizer):
         def new_state(self, parameter):

@@ -159,3 +159,11 @@ def test_a_gain_restores_the_second_moment(activation):
     squares = getattr(functional, activation)(fc.asarray(z)).numpy() ** 2
     moment = np.trapezoid(squares * np.exp(-(z**2) / 2), z) / math.sqrt(math.tau)
     assert nn.init.gain(activation) == pytest.approx(moment**-0.5, abs=1e-4)
+
+
+def test_attention_dropout_draws_from_a_replaced_default_generator(monkeypatch):
+    layer, x, results = nn.MultiheadAttention(8, 2, dropout=0.5), random.normal((1, 4, 8)), []
+    for seed in (1, 1, 2):
+        monkeypatch.setattr(random, "default_generator", random.Generator(seed))
+        results.append(layer(x).tolist())
+    assert results[0] == results[1] != results[2]
