@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import click
 
 from device_sdk import dtypes
-from device_sdk.compiler import planner
 from device_sdk.errors import InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE, PRIMITIVES
 from device_sdk.ops.definition import Input, OpDef
+from device_sdk.ops.evaluation import primitives_of
 from device_sdk.ops.sampling import Draw
 from device_sdk.runtime.discovery import open_target
 
@@ -52,7 +52,7 @@ def _parts(op: OpDef) -> str:
     """What its decomposition uses, over a few samples."""
     dtype = dtypes.float32 if dtypes.float32 in op.dtypes else op.dtypes[0]
     samples = (op.sample(Draw([turn], "small", "plain", turn), dtype) for turn in range(12))
-    used = set[str]().union(*(planner.primitives_of(op, *sample) for sample in samples))
+    used = set[str]().union(*(primitives_of(op, *sample) for sample in samples))
     return f"{', '.join(sorted(used))} (in {dtype})"
 
 

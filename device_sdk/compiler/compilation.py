@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import device_sdk
@@ -15,11 +15,12 @@ from device_sdk import status
 from device_sdk._native import Array, Compilation, Executable, Layout
 from device_sdk.compiler import binary_cache, kernels
 from device_sdk.compiler.constants import constant_of
-from device_sdk.compiler.partitioning import Partition, View
+from device_sdk.compiler.partitioning import Partition
 from device_sdk.compiler.steps import Step
 from device_sdk.ops.values import Value
 from device_sdk.runtime import discovery
 from device_sdk.runtime.device import Device
+from device_sdk.runtime.tables import Compiler
 
 _NO_VALUE = 2**32 - 1
 #: Seconds after which a compilation that is still going on gets a progress bar.
@@ -69,18 +70,17 @@ def records_of(device: Device, partition: Partition) -> Records:
         name, version = step.op.qualified_name, step.op.version
         nodes.append(_Node(name, version, tuple(operands), attributes, tuple(numbers), outputs))
     boundary = (*partition.inputs.values(), *partition.outputs.values())
-    wanted: list[View] = list(partition.outputs)
     return Records(
         tuple(nodes),
         tuple(kernels.operand(device, x) for x in boundary),
         len(given),
-        tuple(made[key[0]][0] for key in wanted),
-        tuple(given.get(key, _NO_VALUE) for key in wanted),
+        tuple(made[key[0]][0] for key in partition.outputs),
+        tuple(given.get(key, _NO_VALUE) for key in partition.outputs),
     )
 
 
 def compile_partition(
-    device: Device, partition: Partition, constants: Mapping[int, Array]
+    device: Device, compiler: Compiler, partition: Partition, constants: Mapping[int, Array]
 ) -> Step | str:
     """The step that runs a partition, or the reason why the compiler declined it.
 
@@ -106,14 +106,12 @@ def compile_partition(
         operands += records.operands[len(operands) :]
         executable = Executable(status.label_of(step.name), len(inputs), tuple(operands), ())
         compilation = _compilation(device, executable, records, ids)
-        compiler = device._plugin.compiler
         executable.checks_indices = any(
-            compiler and node.op and kernels.checks_indices(compiler, node.op)
-            for node in partition.nodes
+            node.op and kernels.checks_indices(compiler, node.op) for node in partition.nodes
         )
         for array, _ in filter(None, fixed):
             array._await()  # the compiler may read it
-        name = _binary_name(device, records, fixed) if device._plugin.stores_binaries else ""
+        name = _binary_name(device, records, fixed) if compiler.loads else ""
         binary = binary_cache.read(device._plugin.name, name) if name else None
         loaded = binary is not None and compilation.run(binary) is None
         if not loaded:
@@ -160,14 +158,9 @@ def _plain(item: Any) -> Any:
 def _binary_name(
     device: Device, records: Records, fixed: Sequence[tuple[Array, Value] | None]
 ) -> str:
-    plugin = device._plugin
+    plugin, info = device._plugin, device.info
     contents = [x and (constant_of(x[0]).digest, x[0]._offset + x[1].offset) for x in fixed]
-    versions = (
-        device_sdk.__version__,
-        plugin.version,
-        device.info.name,
-        device.info.driver_version,
-    )
+    versions = (device_sdk.__version__, plugin.version, info.name, info.driver_version)
     code = discovery.code_stamps.get(plugin.table_address)
     key = (versions, code, sorted(device.options.items()), _plain(records), contents)
     return hashlib.sha256(repr(key).encode()).hexdigest()
@@ -186,22 +179,14 @@ def run(compilation: Compilation, title: str) -> str | None:
     thread = threading.Thread(target=work, name="device-sdk compiler", daemon=True)
     try:
         thread.start()
-        if not _ends(outcome, PROGRESS_DELAY):
+        if wait([outcome], PROGRESS_DELAY).not_done:
             _show_progress(compilation, outcome, title)
     except BaseException:
         compilation.cancel()
         if thread.ident is not None:
-            _ends(outcome, PROGRESS_DELAY)  # a compiler that cannot stop finishes on its own
+            wait([outcome], PROGRESS_DELAY)  # a compiler that cannot stop finishes on its own
         raise
     return outcome.result()
-
-
-def _ends(outcome: Future[Any], seconds: float) -> bool:
-    try:
-        outcome.exception(seconds)
-    except TimeoutError:
-        return False
-    return True
 
 
 def _show_progress(compilation: Compilation, outcome: Future[Any], title: str) -> None:
@@ -213,5 +198,5 @@ def _show_progress(compilation: Compilation, outcome: Future[Any], title: str) -
     hidden = not console.is_terminal
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
         task = bar.add_task(escape(title), total=1.0)
-        while not _ends(outcome, 0.05):
+        while wait([outcome], 0.05).not_done:
             bar.update(task, completed=compilation.fraction)

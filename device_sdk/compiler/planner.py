@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Any, cast
 
-from device_sdk._native import Array, Layout, Program
+from device_sdk._native import Array, Program
 from device_sdk.compiler import memory_planning, observers, partitioning, validation
-from device_sdk.compiler.selection import OpNamespace, Selector
-from device_sdk.compiler.steps import Claim, KernelCall, Keywords, Plan, Route, Step
+from device_sdk.compiler.selection import Selector
+from device_sdk.compiler.steps import Claim, Keywords, Plan, Step
 from device_sdk.errors import InvalidArgumentError
-from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
@@ -103,7 +102,7 @@ class Builder(Selector):
         first, *others = partition.nodes
         if self.captured and not others and (steps := self.reselect(first)):
             return steps
-        compiled = compilation.compile_partition(self.device, partition, self._constants)
+        compiled = compilation.compile_partition(self.device, compiler, partition, self._constants)
         if isinstance(compiled, Step):
             fixed = (self._constants.get(x.slot) for x in partition.inputs.values())
             self._kept += [constants.constant_of(x) for x in fixed if x is not None]
@@ -131,29 +130,3 @@ def plan(
     values = builder.arguments
     results = builder.emit(op, values[: len(operands)], keywords, values[len(operands) :])
     return builder.finish(() if outs else results)
-
-
-class _PrimitiveRecorder(Selector):
-    def __init__(self, argument_count: int) -> None:
-        super().__init__(cast(Device, None), argument_count)
-        self.primitives: set[str] = set()
-
-    def op(self, name: str) -> OpDef:
-        return CATALOGUE[name]
-
-    def select(self, call: KernelCall) -> Route:
-        if call.op.decomposition is None:
-            self.primitives.add(call.op.name)
-        else:
-            call.op.decomposition(OpNamespace(self), *call.inputs, **call.signature.attributes)
-        return "decomposition"
-
-
-def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Keywords) -> set[str]:
-    """The primitives that a call on these NumPy arrays decomposes into."""
-    recorder = _PrimitiveRecorder(len(operands))
-    values = [
-        x if x is None else Value(Layout(x.dtype, x.shape), i) for i, x in enumerate(operands)
-    ]
-    recorder.emit(op, values, keywords)
-    return recorder.primitives

@@ -19,7 +19,7 @@ from device_sdk.compiler.steps import Claim, KernelCall, Keywords, Route, Select
 from device_sdk.dtypes import DType
 from device_sdk.errors import DTypeError, InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef, Operand, Signature
+from device_sdk.ops.definition import OpDef, Operand, Signature, as_tuple
 from device_sdk.ops.values import IDENTICAL, OVERLAPPING, Scalar, Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.fallback import Fallback
@@ -69,7 +69,7 @@ class Selector:
     ) -> None:
         self.device = device
         self.argument_count = argument_count
-        self.compiler = device._plugin.compiler if device else None
+        self.compiler = device._plugin.compiler
         self.compiler_first = compiler_first
         self.forced = forced_ops()
         self.overlaps: dict[tuple[int, int], int] = {}  # of an output's slot and an input's
@@ -124,7 +124,7 @@ class Selector:
         operands = [
             x if isinstance(x, Value | Scalar | None) else Scalar(type(x), -1, x) for x in arguments
         ]
-        has_float64 = self.device is None or self.device.info.has_float64
+        has_float64 = self.device.info.has_float64
         signature = op.signature([_described(x) for x in operands], keywords, has_float64)
         converted = [self._convert(x, signature, i) for i, x in enumerate(operands)]
         if any(new is not old for new, old in zip(converted, operands, strict=True)):
@@ -235,7 +235,7 @@ class Selector:
         if op.decomposition is not None:
             start, first = len(self.steps), self.argument_count + len(self.temporaries)
             results = op.decomposition(OpNamespace(self), *call.inputs, **call.signature.attributes)
-            self._deliver(results if isinstance(results, tuple) else (results,), call, start, first)
+            self._deliver(as_tuple(results), call, start, first)
             if not (missing := self._missing(start)):
                 return "decomposition", reason
             reason = reason or f"its decomposition needs {', '.join(missing)}"

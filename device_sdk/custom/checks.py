@@ -1,6 +1,5 @@
 """Checks the expressions in a plugin's op table, before any of them runs."""
 
-import inspect
 from collections.abc import Collection, Mapping, Sequence
 
 from device_sdk.custom.decomposition import VIEWS
@@ -18,10 +17,10 @@ def calls_in(*terms: Term) -> list[Apply]:
 
 def check_call(call: Apply, ops: Mapping[str, OpDef], *, views: bool) -> None:
     if views and call.op in VIEWS:
-        rule, least, most = VIEWS[call.op], 1, 1
+        known, least, most = VIEWS[call.op].__kwdefaults__ or {}, 1, 1
     elif call.op in ops:
         op = ops[call.op]
-        rule, most = op.rule, len(op.inputs)  # type: ignore[assignment]
+        known, most = op.keywords, len(op.inputs)
         least = max((i + 1 for i, x in enumerate(op.inputs) if not x.optional), default=0)
         if len(op.outputs) > 1:
             raise InvalidArgumentError(f"{call.op} has several outputs, and a call needs one")
@@ -34,10 +33,8 @@ def check_call(call: Apply, ops: Mapping[str, OpDef], *, views: bool) -> None:
     for operand in call.operands:
         if isinstance(operand, str | tuple):
             raise InvalidArgumentError(f"{operand!r} cannot be an operand of {call.op}")
-    parameters = inspect.signature(rule).parameters.values()
-    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     for name in call.attributes:
-        if name not in known and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        if name not in known:
             hint = suggestion(name, known)
             raise InvalidArgumentError(f"{call.op} has no attribute {name!r}. {hint}")
 

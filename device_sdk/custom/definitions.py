@@ -1,7 +1,6 @@
 """Turns what a plugin declares into entries like the catalogue's, and into patterns."""
 
 import functools
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.abi import C
-from device_sdk.custom import checks, functions, samples, signature
+from device_sdk.custom import checks, functions, samples, signature, table
 from device_sdk.custom.decomposition import Decomposition
 from device_sdk.custom.intervals import Intervals
 from device_sdk.custom.signature import UNKNOWN
@@ -20,7 +19,7 @@ from device_sdk.custom.tolerance import CustomBound, Errors
 from device_sdk.dtypes import HostArray
 from device_sdk.errors import DTypeError, InvalidArgumentError, PluginLoadError
 from device_sdk.ops import CATALOGUE, expression
-from device_sdk.ops.definition import Input, Maybe, OpDef, Signature
+from device_sdk.ops.definition import Input, Maybe, OpDef, Signature, as_tuple
 from device_sdk.ops.evaluation import Numbers, Types
 from device_sdk.ops.values import Value
 
@@ -52,15 +51,10 @@ class CustomOp:
             raise InvalidArgumentError("it has neither a decomposition nor a reference")
         elif not declared.infer and any(None in x.extents for x in form.outputs):
             raise InvalidArgumentError("an output has a ?, which needs infer or a decomposition")
-        kinds = inspect.Parameter
-        self.__signature__ = inspect.Signature(
-            [kinds(x.name, kinds.POSITIONAL_ONLY) for x in form.inputs]
-            + [kinds(n, kinds.KEYWORD_ONLY, default=x.default) for n, x in form.attributes.items()]
-        )
 
     def __call__(self, /, *operands: Layout | None, **keywords: Any) -> Signature:
         form = self.form
-        attributes = form.attribute_values(keywords)
+        attributes = {name: x.normalized(keywords[name]) for name, x in form.attributes.items()}
         names, batch = form.bind(operands, attributes)
         shared = form.shared_dtype(operands)
         inputs = form.views(operands, shared, batch)
@@ -129,8 +123,7 @@ class CustomOp:
     ) -> Errors:
         o = Intervals(self._siblings, *device)
         values = [None if x is None else o.hold(x.dtype, x) for x in inputs]
-        results = self._parts(o, *values, **attributes)
-        intervals = map(o.interval_of, results if isinstance(results, tuple) else (results,))
+        intervals = map(o.interval_of, as_tuple(self._parts(o, *values, **attributes)))
         return [(x.exact, x.radius) for x in intervals]
 
     def entry(self, steps: int) -> OpDef:
@@ -156,6 +149,7 @@ class CustomOp:
             inputs=tuple(Input(x.name, x.optional) for x in form.inputs),
             dtypes=form.dtypes,
             rule=self,
+            defaults=form.defaults,
             reference=self._reference,
             sample=functools.partial(samples.sample, declared.name, form, self, accumulates),
             bound=bound,
@@ -178,7 +172,7 @@ def _check_decomposition(op: CustomOp, terms: Sequence[Any], known: Mapping[str,
             raise InvalidArgumentError(f"it calls {call.op}, so it needs DSDK_OP_SIDE_EFFECTS too")
 
 
-def define_ops(namespace: str, declared: Sequence[Declared]) -> dict[str, OpDef]:
+def _define_ops(namespace: str, declared: Sequence[Declared]) -> dict[str, OpDef]:
     entries: dict[str, OpDef] = {}
     ops: dict[str, CustomOp] = {}
     for each in declared:
@@ -202,7 +196,7 @@ def define_ops(namespace: str, declared: Sequence[Declared]) -> dict[str, OpDef]
     return entries
 
 
-def define_patterns(
+def _define_patterns(
     texts: Sequence[tuple[str, str]], ops: Mapping[str, OpDef]
 ) -> tuple[expression.Pattern, ...]:
     known, patterns = {**CATALOGUE, **ops}, []
@@ -217,3 +211,13 @@ def define_patterns(
                     raise InvalidArgumentError(f"{call.op} has side effects")
             patterns.append(pattern)
     return tuple(patterns)
+
+
+def read(plugin: table.Owner) -> tuple[dict[str, OpDef], tuple[expression.Pattern, ...]]:
+    """The plugin's ops by full name, and its patterns."""
+    try:
+        declared, texts = table.read(plugin)
+        ops = _define_ops(plugin.name, declared)
+        return ops, _define_patterns(texts, ops)
+    except InvalidArgumentError as error:
+        raise PluginLoadError(f"the op table of {plugin} is wrong: {error}") from None

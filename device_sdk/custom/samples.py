@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from device_sdk import dtypes
@@ -37,10 +38,9 @@ def _shapes(form: Form, names: dict[str, Any], batch: Shape, unnamed: int) -> li
 
 def _attempts(form: Form, draw: Draw) -> Iterator[Callable[[], _Attempt]]:
     free = sorted(set().union(*(x.names for x in form.inputs)) - form.attributes.keys())
-    defaults = {name: x.default for name, x in form.attributes.items()}
 
     def drawn(number: int, multiple: int) -> _Attempt:
-        keywords = defaults
+        keywords = form.defaults
         if number % 3 < 2:
             keywords = {name: draw.choice(_candidates(x)) for name, x in form.attributes.items()}
         axes = list(draw.extents(len(free), minimum=int(number > 0)))
@@ -54,15 +54,14 @@ def _attempts(form: Form, draw: Draw) -> Iterator[Callable[[], _Attempt]]:
         return [shape if keep else None for shape, keep in zip(shapes, kept, strict=True)], keywords
 
     def uniform(extent: int, rank: int) -> _Attempt:
-        return _shapes(
-            form, defaults | dict.fromkeys(free, extent), (extent,) * rank, extent
-        ), defaults
+        names = form.defaults | dict.fromkeys(free, extent)
+        return _shapes(form, names, (extent,) * rank, extent), form.defaults
 
     for number, multiple in enumerate(_MULTIPLES):
-        yield lambda number=number, multiple=multiple: drawn(number, multiple)  # type: ignore[misc]
+        yield partial(drawn, number, multiple)
     for extent in (2, 3, 4, 8, 16, 32, 64, 128, 1):
         for rank in range(5):
-            yield lambda extent=extent, rank=rank: uniform(extent, rank)  # type: ignore[misc]
+            yield partial(uniform, extent, rank)
 
 
 def _index_limit(form: Form, layouts: list[Layout | None]) -> int | None:
@@ -107,6 +106,5 @@ def sample(
             return draw.rng.integers(limit, size=layout.shape, dtype=layout.dtype)
         return draw.array(layout.shape, layout.dtype, tame=tame)
 
-    return Sample(
-        [x and array(x, p) for x, p in zip(layouts, positions, strict=True)], dict(keywords)
-    )
+    operands = [x and array(x, p) for x, p in zip(layouts, positions, strict=True)]
+    return Sample(operands, keywords)

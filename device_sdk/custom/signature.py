@@ -144,10 +144,9 @@ class Form:
         named = (x.names for x in self.inputs if not x.optional)
         return set().union(*named) - self.attributes.keys()
 
-    def attribute_values(self, keywords: Mapping[str, Any]) -> dict[str, AttributeValue]:
-        for name in keywords.keys() - self.attributes.keys():
-            raise DTypeError(f"it has no attribute {name!r}. {suggestion(name, self.attributes)}")
-        return {n: a.normalized(keywords.get(n, a.default)) for n, a in self.attributes.items()}
+    @property
+    def defaults(self) -> dict[str, AttributeValue]:
+        return {name: x.default for name, x in self.attributes.items()}
 
     def bind(
         self, operands: Sequence[Any], attributes: Mapping[str, Any]

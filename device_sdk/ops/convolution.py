@@ -16,11 +16,13 @@ from device_sdk.ops import rules, windows
 from device_sdk.ops.bounds import Bound, Precision, conditioned
 from device_sdk.ops.definition import Maybe, OpDef, Signature, named
 from device_sdk.ops.labels import Labeler, einsum
-from device_sdk.ops.products import ACTIVATIONS
+from device_sdk.ops.products import ACTIVATIONS, activation_attribute, plus
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.ops.windows import Window, reshaped
 
 _STEPS = ("stride", "padding", "dilation")
+ATTRIBUTES: dict[str, str] = {**dict.fromkeys(_STEPS, "ints"), "groups": "int"}
+DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 def _weight_shape(weight: Layout) -> Shape:
@@ -37,9 +39,7 @@ def _checked_groups(groups: int, **counts: int) -> int:
     return groups
 
 
-def forward_rule(
-    *operands: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
-) -> Signature:
+def forward_rule(*operands: Any, groups: int, **steps: Any) -> Signature:
     x, weight, bias = operands
     dtype = rules.common_dtype(operands, dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
@@ -51,27 +51,20 @@ def forward_rule(
         )
     if bias is not None and bias.shape != (filters,):
         raise InvalidArgumentError(f"bias must be [{filters}], one value for each filter")
-    window = Window.checked(size, kernel_size, stride, padding, dilation)
+    window = Window.checked(size, kernel_size, **steps)
     inputs = [x and rules.view(x, dtype) for x in operands]
     out = Layout(dtype, (batch, filters, *window.output_size))
     return Signature(inputs, [out], {**window.attributes(*_STEPS), "groups": groups})
 
 
 def _input_grad_rule(
-    grad: Layout,
-    weight: Layout,
-    *,
-    input_size: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
+    grad: Layout, weight: Layout, *, input_size: Any, groups: int, **steps: Any
 ) -> Signature:
     dtype = rules.common_dtype((grad, weight), dtypes.FLOATS)
     batch = windows.image_shape(grad, "grad")[0]
     filters, depth, *kernel_size = _weight_shape(weight)
     groups = _checked_groups(groups, filters=filters)
-    window = Window.checked(input_size, kernel_size, stride, padding, dilation)
+    window = Window.checked(input_size, kernel_size, **steps)
     window.check_grad(grad, batch, filters)
     out = Layout(dtype, (batch, depth * groups, *window.input_size))
     attributes = window.attributes("input_size", *_STEPS)
@@ -80,20 +73,13 @@ def _input_grad_rule(
 
 
 def _weight_grad_rule(
-    x: Layout,
-    grad: Layout,
-    *,
-    kernel_size: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
+    x: Layout, grad: Layout, *, kernel_size: Any, groups: int, **steps: Any
 ) -> Signature:
     dtype = rules.common_dtype((x, grad), dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
     filters = windows.image_shape(grad, "grad")[1]
     groups = _checked_groups(groups, channels=channels, filters=filters)
-    window = Window.checked(size, kernel_size, stride, padding, dilation)
+    window = Window.checked(size, kernel_size, **steps)
     window.check_grad(grad, batch, filters)
     out = Layout(dtype, (filters, channels // groups, *window.kernel_size))
     attributes = window.attributes("kernel_size", *_STEPS)
@@ -220,27 +206,18 @@ def _weight_grad_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([images, factor], {"kernel_size": window.kernel_size, **keywords})
 
 
-def _fused_rule(
-    *operands: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    activation: str = "none",
-) -> Signature:
+def _fused_rule(*operands: Any, activation: str = "none", **geometry: Any) -> Signature:
     x, weight, bias, residual = operands
     dtype = rules.common_dtype(operands, dtypes.FLOATS)
-    steps = {"stride": stride, "padding": padding, "dilation": dilation}
-    plain = forward_rule(rules.view(x, dtype), weight, bias, groups=groups, **steps)
+    plain = forward_rule(rules.view(x, dtype), weight, bias, **geometry)
     added = rules.optional_view(residual, dtype, plain.outputs[0].shape)
-    chosen = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
+    chosen = activation_attribute(activation)
     return Signature([*plain.inputs, added], plain.outputs, {**plain.attributes, **chosen})
 
 
 def _fused(*operands: Any, activation: str, **geometry: Any) -> Any:
     x, weight, bias, residual = operands
-    y = forward(x, weight, bias, **geometry)
-    return ACTIVATIONS[activation](y if residual is None else y + residual)
+    return ACTIVATIONS[activation](plus(forward(x, weight, bias, **geometry), residual))
 
 
 @rules.in_float32
@@ -270,30 +247,28 @@ def _fused_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([*operands, residual], {**keywords, "activation": activation})
 
 
-ATTRIBUTES: dict[str, str] = {**dict.fromkeys(_STEPS, "ints"), "groups": "int"}
 #: With groups, channels and filters stay whole.
 labels: partial[Labeler] = partial(einsum, whole=lambda groups=1, **_: "" if groups == 1 else "cf")
+_convolution = partial(OpDef, attributes=ATTRIBUTES, defaults=DEFAULTS, precision="half")
 _ACCUMULATES = " Half types accumulate in float32."
 
 # A kernel may multiply padding or skip it, as vendors' libraries do, and 0 * infinity is NaN.
 OPS = (
-    OpDef(
+    _convolution(
         name="conv2d",
         doc="The cross-correlation of x[n, c, h, w], padded with zeros, with weight[f, c / groups, "
         "kh, kw], plus bias[f]. stride and dilation are (height, width), and padding is (top, "
         "left, bottom, right). Whether a weight that is not finite makes NaN of padding is "
         "unspecified." + _ACCUMULATES,
         inputs=named("x weight bias?"),
-        attributes=ATTRIBUTES,
         rule=forward_rule,
         reference=forward,
         sample=_forward_sample,
         bound=_bound(forward, "conv2d(|x|, |weight|, |bias|)", lambda x, w, _: math.prod(w[1:])),
         decomposition=forward_parts,
         labels=labels("nc.. fc.. f -> nf..", added=(2,)),
-        precision="half",
     ),
-    OpDef(
+    _convolution(
         name="fused_conv2d",
         doc="activation(conv2d(x, weight, bias) + residual[n, f, oh, ow]), with the activations of "
         "linear. Unlike there, the residual is added before the activation." + _ACCUMULATES,
@@ -305,9 +280,8 @@ OPS = (
         bound=conditioned(2, _fused_error, "the errors of conv2d, add and the activation"),
         decomposition=_fused_parts,
         labels=labels("n... f... f nf.. -> nf.."),
-        precision="half",
     ),
-    OpDef(
+    _convolution(
         name="conv2d_input_grad",
         doc="The gradient of conv2d with respect to an x of input_size (h, w), which is a "
         "transposed convolution. 0 for a pixel in no window. Whether a weight that is not finite "
@@ -324,9 +298,8 @@ OPS = (
         ),
         decomposition=_input_grad_parts,
         labels=labels("nf.. fc.. -> nc.."),
-        precision="half",
     ),
-    OpDef(
+    _convolution(
         name="conv2d_weight_grad",
         doc="The gradient of conv2d with respect to a weight of kernel_size (kh, kw). 0 for an "
         "empty batch. Whether a grad that is not finite makes NaN of padding is unspecified."
@@ -341,5 +314,6 @@ OPS = (
         ),
         decomposition=_weight_grad_parts,
         labels=labels("nc.. nf.. -> fc.."),
+        precision=None,
     ),
 )

@@ -1,5 +1,7 @@
 """What an entry of the op catalogue is made of."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
@@ -10,7 +12,7 @@ from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
-from device_sdk.errors import DTypeError, Error
+from device_sdk.errors import DTypeError, Error, suggestion
 from device_sdk.ops.bounds import EXACT, Bound
 from device_sdk.ops.labels import Labeler, Labels
 from device_sdk.ops.sampling import Draw, Sample
@@ -38,6 +40,11 @@ def named(names: str, **flags: str) -> tuple[Input, ...]:
         for word in names.split()
         for name in [word.removesuffix("?")]
     )
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """What a reference or a decomposition returned: one result comes bare."""
+    return results if isinstance(results, tuple) else (results,)
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,7 @@ class OpDef:
     attributes: Mapping[str, str] = field(default_factory=dict)  # name to ABI type, in order
     dtypes: tuple[DType, ...] = dtypes.FLOATS
     rule: Callable[..., Signature]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the rule's `**keywords`
     reference: Callable[..., Any]
     sample: Callable[[Draw, DType], Sample]
     bound: Bound = EXACT
@@ -132,6 +140,12 @@ class OpDef:
         """Whether the last output holds the true extent of the first."""
         return self.outputs[-1] == "count"
 
+    @functools.cached_property
+    def keywords(self) -> dict[str, Any]:
+        """What a caller may give by name, with the default, or else `inspect.Parameter.empty`."""
+        own = inspect.signature(self.rule).parameters.values()
+        return {**self.defaults, **{p.name: p.default for p in own if p.kind is p.KEYWORD_ONLY}}
+
     def label_axes(
         self, ranks: Sequence[int], rank: int, keywords: Mapping[str, Any]
     ) -> Labels | None:
@@ -158,7 +172,9 @@ class OpDef:
                     raise DTypeError(f"the operand {spec.name} is missing")
                 if isinstance(operand, type) and not spec.scalar:
                     raise DTypeError(f"the operand {spec.name} must be a tensor")
-            signature = self.rule(*padded, **keywords)
+            for name in keywords.keys() - self.keywords.keys():
+                raise DTypeError(f"it has no attribute {name!r}. {suggestion(name, self.keywords)}")
+            signature = self.rule(*padded, **{**self.defaults, **keywords})
             if has_float64 or self.kind == "custom" or keywords.get("dtype") is not None:
                 return signature
             return _in_single_precision(signature, operands)
@@ -174,7 +190,7 @@ class OpDef:
         with np.errstate(all="ignore"):
             wide = (None if x is None else dtypes.widen(x) for x in inputs)
             results = self.reference(*wide, **attributes)
-        return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
+        return [np.asarray(x) for x in as_tuple(results)]
 
     def lower(
         self, operands: Sequence[Any], keywords: Mapping[str, Any]
@@ -196,9 +212,5 @@ class OpDef:
         """What a call returns, computed on the host."""
         signature, inputs = self.lower(operands, keywords)
         wide = self.compute(inputs, signature.attributes)
-        results = [
-            dtypes.convert(x, out.dtype) for x, out in zip(wide, signature.outputs, strict=True)
-        ]
-        if signature.result_shape is not None:
-            results[0] = results[0].reshape(signature.result_shape)
-        return results
+        outputs = zip(wide, signature.outputs, signature.result_shapes, strict=True)
+        return [dtypes.convert(x, out.dtype).reshape(shape) for x, out, shape in outputs]

@@ -11,7 +11,7 @@ from device_sdk import layout as views
 from device_sdk._native import Array, Layout
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.definition import OpDef, Operand, Signature
+from device_sdk.ops.definition import OpDef, Operand, Signature, as_tuple
 from device_sdk.ops.indexing import check_indices
 from device_sdk.ops.values import Value
 from device_sdk.ops.windows import reshaped
@@ -71,6 +71,28 @@ class Types:
 
     def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
         return [Value(layout) for layout in signature.outputs]
+
+
+class _Primitives(Types):
+    """Follows decompositions to the end, and notes the ops that have none."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.names: set[str] = set()
+
+    def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
+        if op.decomposition is None:
+            self.names.add(op.name)
+        else:
+            op.decomposition(self, *inputs, **signature.attributes)
+        return super()._apply(op, signature, inputs)
+
+
+def primitives_of(op: OpDef, operands: Sequence[Any], keywords: Mapping[str, Any]) -> set[str]:
+    """The primitives that a call on these NumPy arrays decomposes into."""
+    o = _Primitives()
+    o._call(op, [x if x is None else Value(Layout(x.dtype, x.shape)) for x in operands], keywords)
+    return o.names
 
 
 class Numbers(Types):
@@ -152,8 +174,7 @@ class _Arrays(Types):
 
     def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
         assert op.decomposition is not None
-        parts = op.decomposition(self, *inputs, **signature.attributes)
-        results = parts if isinstance(parts, tuple) else (parts,)
+        results = as_tuple(op.decomposition(self, *inputs, **signature.attributes))
         return [*map(functools.partial(reshaped, self), results, signature.result_shapes)]
 
 
@@ -166,4 +187,4 @@ def decompose(
     """
     o = _Arrays(next(x.device for x in operands if isinstance(x, Array)), run)
     results = o._call(op, [*map(o.hold, operands)], keywords)
-    return [*map(o.array_of, results if isinstance(results, tuple) else (results,))]
+    return [*map(o.array_of, as_tuple(results))]

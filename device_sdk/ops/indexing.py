@@ -173,11 +173,6 @@ def _nonzero_parts(o: Any, x: Any) -> Any:
 
 
 def _sorting(name: str, doc: str, *, positions: bool) -> OpDef:
-    def rule(x: Layout, *, axis: int = -1) -> Signature:
-        dtype = rules.common_dtype([x], dtypes.REAL)
-        out = Layout(dtypes.int64 if positions else dtype, x.shape)
-        return Signature([x], [out], {"axis": views.normalize_axis(axis, len(x.shape))})
-
     def sample(draw: Draw, dtype: DType) -> Sample:
         shape = draw.shape(1)
         return Sample([draw.array(shape, dtype)], {"axis": draw.axis(shape)})
@@ -189,7 +184,7 @@ def _sorting(name: str, doc: str, *, positions: bool) -> OpDef:
         inputs=named("x"),
         attributes={"axis": "int"},
         dtypes=dtypes.REAL,
-        rule=rule,
+        rule=rules.keeping_shape(dtypes.REAL, dtypes.int64 if positions else None),
         reference=partial(np.argsort, kind="stable") if positions else np.sort,
         sample=sample,
         bound=EXACT if positions else EXACT_BUT_FOR_ZEROS,

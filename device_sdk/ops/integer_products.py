@@ -108,10 +108,8 @@ def _conv_layer_rule(*operands: Any, activation: str = "none", **geometry: Any) 
     shape, residual = product.outputs[0].shape, operands[_RESIDUAL]
     residual = residual and rules.view(as_float32(residual, "residual"), dtypes.float32, shape)
     rest, out = _scaling(shape, operands, residual)
-    activation = rules.one_of(activation, list(products.ACTIVATIONS), "activation")
-    return Signature(
-        [*product.inputs, *rest], out, {**product.attributes, "activation": activation}
-    )
+    attributes = {**product.attributes, **products.activation_attribute(activation)}
+    return Signature([*product.inputs, *rest], out, attributes)
 
 
 # References. Doubles hold every sum exactly, and NumPy multiplies them far faster than integers.
@@ -289,12 +287,8 @@ def _layer_sample(draw: Draw, dtype: DType, shapes: list[Shape], out: Shape, key
     optional = [draw.choice((None, bias, bias)), draw.choice((None, residual))]
     floats = [x_scale, weight_scale, *optional, None if kind == "float" else out_scale]
     out_zero = None if kind == "float" else draw_bytes(draw, (), draw.choice((BYTES[0], *BYTES)))
-    operands = [
-        *factors,
-        *(x if x is None else np.asarray(x, np.float32) for x in floats),
-        out_zero,
-    ]
-    return Sample(operands, {**keywords, "activation": activation})
+    floats = [x if x is None else np.asarray(x, np.float32) for x in floats]
+    return Sample([*factors, *floats, out_zero], {**keywords, "activation": activation})
 
 
 _LAYER_INPUTS = named(
@@ -342,6 +336,7 @@ OPS = (
         "padding of x holds x_zero." + _FACTORS,
         inputs=_LAYER_INPUTS[:4],
         attributes=convolution.ATTRIBUTES,
+        defaults=convolution.DEFAULTS,
         rule=_conv_rule,
         reference=_conv,
         sample=_conv_sample,
@@ -367,6 +362,7 @@ OPS = (
         doc="quantized_linear with integer_conv2d as its product. weight_zero, weight_scale and "
         "bias have one element for each filter, and residual has the shape of the output.",
         attributes={**convolution.ATTRIBUTES, "activation": "string"},
+        defaults=convolution.DEFAULTS,
         rule=_conv_layer_rule,
         sample=lambda draw, dtype: _layer_sample(draw, dtype, *_draw_images(draw)),
         labels=convolution.labels("n... f... . f . f f nf.. . . -> nf.."),

@@ -17,12 +17,6 @@ from device_sdk.ops.labels import along_axis, einsum
 from device_sdk.ops.sampling import Draw, Sample
 
 
-def _softmax_rule(x: Layout, *, axis: int = -1) -> Signature:
-    dtype = rules.common_dtype([x], dtypes.FLOATS)
-    attributes = {"axis": views.normalize_axis(axis, len(x.shape))}
-    return Signature([rules.view(x, dtype)], [Layout(dtype, x.shape)], attributes)
-
-
 def _shifted(x: HostArray, axis: int) -> Any:
     return x - x.max(axis, keepdims=True, initial=-np.inf)
 
@@ -129,7 +123,7 @@ _softmax_op = partial(
     OpDef,
     inputs=named("x", in_place="x"),
     attributes={"axis": "int"},
-    rule=_softmax_rule,
+    rule=rules.keeping_shape(dtypes.FLOATS),
     sample=_softmax_sample,
     labels=along_axis,
     precision="float32",

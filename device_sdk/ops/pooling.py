@@ -38,17 +38,12 @@ def _checked(size: Any, kernel_size: Any, stride: Any, padding: Any, dilation: A
 
 
 def _maximum_rule(
-    x: Layout,
-    *grad: Layout,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: Layout, *grad: Layout, kernel_size: Any, dilation: Any = 1, **steps: Any
 ) -> Signature:
     """Of the pooling, or with `grad` of its gradient."""
     dtype = rules.common_dtype((x, *grad), dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
-    window = _checked(size, kernel_size, stride, padding, dilation)
+    window = _checked(size, kernel_size, dilation=dilation, **steps)
     if grad:
         window.check_grad(grad[0], batch, channels)
     out = Layout(dtype, x.shape if grad else (batch, channels, *window.output_size))
@@ -57,33 +52,22 @@ def _maximum_rule(
 
 
 def _average_rule(
-    x: Layout,
-    *,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    count_include_pad: bool = True,
+    x: Layout, *, kernel_size: Any, count_include_pad: bool = True, **steps: Any
 ) -> Signature:
     dtype = rules.common_dtype([x], dtypes.FLOATS)
     batch, channels, *size = windows.image_shape(x, "x")
-    window = _checked(size, kernel_size, stride, padding)
+    window = _checked(size, kernel_size, **steps)
     out = Layout(dtype, (batch, channels, *window.output_size))
     counting = {"count_include_pad": int(bool(count_include_pad))}
     return Signature([rules.view(x, dtype)], [out], {**window.attributes(*_AVERAGE), **counting})
 
 
 def _average_grad_rule(
-    grad: Layout,
-    *,
-    input_size: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    count_include_pad: bool = True,
+    grad: Layout, *, input_size: Any, kernel_size: Any, count_include_pad: bool = True, **steps: Any
 ) -> Signature:
     dtype = rules.common_dtype([grad], dtypes.FLOATS)
     batch, channels, *_ = windows.image_shape(grad, "grad")
-    window = _checked(input_size, kernel_size, stride, padding)
+    window = _checked(input_size, kernel_size, **steps)
     window.check_grad(grad, batch, channels)
     out = Layout(dtype, (batch, channels, *window.input_size))
     counting = {"count_include_pad": int(bool(count_include_pad))}
@@ -225,7 +209,8 @@ def _average_grad_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(out, dtype, tame=True)], keywords)
 
 
-_pooling = partial(OpDef, labels=einsum("nc.. nc.. -> nc.."))
+_DEFAULTS = {"stride": None, "padding": 0}  # the stride is then the kernel's size
+_pooling = partial(OpDef, defaults=_DEFAULTS, labels=einsum("nc.. nc.. -> nc.."))
 _max_pooling = partial(_pooling, attributes=dict.fromkeys(_MAXIMUM, "ints"), rule=_maximum_rule)
 _AVERAGE_ATTRIBUTES = {**dict.fromkeys(_AVERAGE, "ints"), "count_include_pad": "int"}
 _WINDOWS = (

@@ -26,6 +26,10 @@ ACTIVATIONS: dict[str, Callable[[HostArray], Any]] = {
 }
 
 
+def activation_attribute(activation: Any) -> dict[str, str]:
+    return {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
+
+
 def check_inner(left: int, right: int) -> None:
     if left != right:
         raise InvalidArgumentError(f"the inner extents {left} and {right} differ")
@@ -101,8 +105,7 @@ def layers_rule(x: Layout, *others: Any, activation: str = "none") -> Signature:
         if copied and math.prod(given) != math.prod(result):
             residual = _repeated_columns(given, result, dtype)
         dense += copied
-    attributes = {"activation": rules.one_of(activation, list(ACTIVATIONS), "activation")}
-    return Signature([*inputs, residual], [out], attributes, result, dense)
+    return Signature([*inputs, residual], [out], activation_attribute(activation), result, dense)
 
 
 def _repeated_columns(given: Shape, result: Shape, dtype: DType) -> Layout:

@@ -139,11 +139,6 @@ def _position(name: str, function: Callable[..., Any], which: str) -> OpDef:
     )
 
 
-def _cumsum_rule(x: Layout, *, axis: int = -1) -> Signature:
-    out = Layout(rules.common_dtype([x], dtypes.NUMBERS), x.shape)
-    return Signature([x], [out], {"axis": views.normalize_axis(axis, len(x.shape))})
-
-
 def _cumsum_sample(draw: Draw, dtype: DType) -> Sample:
     shape = draw.shape(1)
     return Sample([draw.array(shape, dtype, tame=True)], {"axis": draw.axis(shape)})
@@ -208,7 +203,7 @@ OPS = (
         inputs=named("x"),
         attributes={"axis": "int"},
         dtypes=dtypes.NUMBERS,
-        rule=_cumsum_rule,
+        rule=rules.keeping_shape(dtypes.NUMBERS),
         reference=np.cumsum,
         sample=_cumsum_sample,
         bound=conditioned(1, _cumsum_error, "S(n) cumsum |x|"),

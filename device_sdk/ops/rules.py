@@ -9,7 +9,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError
-from device_sdk.ops.definition import Operand
+from device_sdk.ops.definition import Operand, Signature
 
 
 def common_dtype(operands: Sequence[Operand], allowed: tuple[DType, ...]) -> DType:
@@ -47,6 +47,18 @@ def one_of(value: Any, choices: Sequence[str], what: str) -> str:
     if value not in choices:
         raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
     return str(value)
+
+
+def keeping_shape(allowed: tuple[DType, ...], result: DType | None = None) -> Callable[..., Any]:
+    """The rule of an op that works along one axis, and whose result has its operand's shape."""
+
+    def rule(x: Layout, *, axis: int = -1) -> Signature:
+        dtype = common_dtype([x], allowed)
+        out = Layout(dtype if result is None else result, x.shape)
+        attributes = {"axis": views.normalize_axis(axis, len(x.shape))}
+        return Signature([view(x, dtype)], [out], attributes)
+
+    return rule
 
 
 def in_float32(decomposition: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from device_sdk.ops.definition import OpDef, Signature, named
 from device_sdk.ops.indexing import _index_view
 from device_sdk.ops.labels import einsum
 from device_sdk.ops.normalization import _log_error, _log_softmax
+from device_sdk.ops.quantization import along
 from device_sdk.ops.sampling import Draw, Sample
 
 
@@ -28,15 +29,11 @@ def _batch_norm_rule(x: Layout, *others: Layout | None, epsilon: float = 1e-5) -
     return Signature(inputs, [Layout(dtype, x.shape)], {"epsilon": float(epsilon)})
 
 
-def _along_channels(values: Any, x: Any) -> Any:
-    return values[(..., *[None] * (len(x.shape) - 2))]
-
-
 def _batch_norm(x: HostArray, *others: Any, epsilon: float) -> Any:
     mean, variance, weight, bias = others
     scale = (1 if weight is None else weight) / np.sqrt(variance + epsilon)
-    y = (x - _along_channels(mean, x)) * _along_channels(scale, x)
-    return y if bias is None else y + _along_channels(bias, x)
+    y = (x - along(mean, 1, x.ndim)) * along(scale, 1, x.ndim)
+    return y if bias is None else y + along(bias, 1, x.ndim)
 
 
 def _batch_norm_error(p: Precision, result: HostArray, *operands: Any, epsilon: float) -> Any:
@@ -59,8 +56,8 @@ def _batch_norm_sample(draw: Draw, dtype: DType) -> Sample:
 def _batch_norm_parts(o: Any, x: Any, *others: Any, epsilon: float) -> Any:
     mean, variance, weight, bias = others
     scale = o.divide(1.0 if weight is None else weight, o.sqrt(o.add(variance, epsilon)))
-    y = o.multiply(o.subtract(x, _along_channels(mean, x)), _along_channels(scale, x))
-    return y if bias is None else o.add(y, _along_channels(bias, x))
+    y = o.multiply(o.subtract(x, along(mean, 1, len(x.shape))), along(scale, 1, len(x.shape)))
+    return y if bias is None else o.add(y, along(bias, 1, len(x.shape)))
 
 
 def _cross_entropy_rule(logits: Layout, target: Layout) -> Signature:

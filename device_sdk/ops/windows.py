@@ -145,14 +145,14 @@ class Window:
     def positions(self, o: Any) -> Any:
         """[taps, windows]: the number of the pixel under each tap, or `pixels` for padding."""
         dtype = dtypes.int32 if math.prod(self.padded_size) < _LIMIT else dtypes.int64
+
+        def multiples(count: int, step: int) -> Any:
+            return o.multiply(o.iota(length=count, dtype=dtype), step)
+
         lines = []
         for axis in range(2):
-            taps = o.multiply(
-                o.iota(length=self.kernel_size[axis], dtype=dtype), self.dilation[axis]
-            )
-            starts = o.multiply(
-                o.iota(length=self.output_size[axis], dtype=dtype), self.stride[axis]
-            )
+            taps = multiples(self.kernel_size[axis], self.dilation[axis])
+            starts = multiples(self.output_size[axis], self.stride[axis])
             line = o.add(taps[:, None], o.subtract(starts, self.padding[axis]))
             lines.append(line[:, None, :, None] if axis == 0 else line[:, None])
         positions = o.add(o.multiply(lines[0], self.input_size[1]), lines[1])

@@ -10,6 +10,7 @@ from device_sdk.ops.definition import OpDef
 from device_sdk.ops.expression import Pattern
 
 _THREADING = ("serialised", "concurrent", "dedicated")
+_OpTable = tuple[Mapping[str, OpDef], tuple[Pattern, ...]]
 
 
 class OptionSpec(NamedTuple):
@@ -52,6 +53,7 @@ class PluginTables(_native.Plugin):
         self.features: frozenset[str] = frozenset()
         self.kernels: dict[tuple[str, int], list[Kernel]] = {}
         self.compiler: Compiler | None = None
+        self._op_table: _OpTable | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -70,23 +72,21 @@ class PluginTables(_native.Plugin):
         for kernel in map(Kernel._make, self._kernels()):
             self.kernels.setdefault((kernel.op, kernel.version), []).append(kernel)
 
-    @property
-    def stores_binaries(self) -> bool:
-        return bool(self.compiler and self.compiler.loads)
+    def _custom(self) -> _OpTable:
+        """Read on first use, since that needs cffi. A mistake in the table is a PluginLoadError."""
+        if "ops" in self.features and self._op_table is None:
+            from device_sdk.custom import definitions
+
+            self._op_table = definitions.read(self)
+        return self._op_table or ({}, ())
 
     def custom_ops(self) -> Mapping[str, OpDef]:
-        if "ops" not in self.features:
-            return {}
-        from device_sdk import custom  # which needs cffi
-
-        return custom.ops_of(self)
+        """The plugin's own ops, by full name."""
+        return self._custom()[0]
 
     def patterns(self) -> tuple[Pattern, ...]:
-        if "ops" not in self.features:
-            return ()
-        from device_sdk import custom
-
-        return custom.patterns_of(self)
+        """The plugin's fusion patterns, in the order in which they are tried."""
+        return self._custom()[1]
 
     def op(self, name: str) -> OpDef:
         """An op of the catalogue, or one of this plugin's own by its full name."""

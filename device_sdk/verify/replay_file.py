@@ -1,6 +1,5 @@
 """The replay file: a zip of `replay.json`, and of `inputs/N` with the bytes that input N spans."""
 
-import inspect
 import json
 import os
 import zipfile
@@ -171,11 +170,8 @@ def _check_call(node: Node) -> None:
 
     The op's rule, given a kernel's operands, leaves them as they are. It computes nothing.
     """
-    parameters = inspect.signature(node.op.rule).parameters
-    keywords: dict[str, Any] = dict(node.attributes)
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        implied = {"keepdims": True, "dtype": node.outputs[0].dtype}
-        keywords = {key: x for key, x in (implied | keywords).items() if key in parameters}
+    given = {"keepdims": True, "dtype": node.outputs[0].dtype, **node.attributes}
+    keywords = {key: x for key, x in given.items() if key in node.op.keywords}
     ruled = node.op.signature(node.signature.inputs, keywords)
 
     def types(layouts: Sequence[Layout | None]) -> list[Any]:

@@ -6,7 +6,6 @@ ties share the gradient evenly.
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -196,10 +195,8 @@ def find(name: str, keywords: Mapping[str, Any]) -> Rule:
 def _interface(name: str) -> tuple[tuple[str, ...], dict[str, Any]]:
     """An op's operand names, and the defaults of its keywords."""
     op = CATALOGUE[name]
-    parameters = inspect.signature(op.rule).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     operands = tuple(spec.name for spec in op.inputs)
-    return operands, defaults | dict.fromkeys(operands)
+    return operands, op.keywords | dict.fromkeys(operands)
 
 
 def arguments(

@@ -8,7 +8,7 @@ from support import SAMPLED, abi_record, building, device_sdk, frozen
 
 import device_sdk as sdk
 import framework_core as fc
-from device_sdk import custom, profiler
+from device_sdk import profiler
 from device_sdk.abi import HEADER, C
 from device_sdk.conformance import cases
 from device_sdk.runtime.collectives import Collective, Communicator, Kind, create_unique_id
@@ -77,7 +77,7 @@ def test_every_extension_works(create, request, built, abi, kind):
     with profiler.profile(device) as profile:
         frozen.exercise(device)
     assert {"add", "take"} <= {x.name for x in profile.events if x.kind == "kernel"}
-    assert len(custom.patterns_of(plugin)) == 1
+    assert len(plugin.patterns()) == 1
 
     x = fc.asarray([1, 2], dtype=fc.float32, device=device)
     with Communicator(device, create_unique_id(device), 0, 3, timeout=5) as ranks:
@@ -103,7 +103,7 @@ def test_fields_past_a_smaller_size_are_absent(create, tmp_path):
         0,
     )
     assert plugin.features == {"copy", "streams", "ops", "graph", "profiler"}
-    assert custom.patterns_of(plugin) == ()
+    assert plugin.patterns() == ()
     with profiler.profile(device) as profile:
         frozen.exercise(device)
     assert "add" in {x.name for x in profile.events if x.kind == "kernel"}

@@ -11,7 +11,7 @@ import pytest
 from support import SAMPLED, frozen, fuzzing
 
 import device_sdk as sdk
-from device_sdk import _native, custom, profiler
+from device_sdk import _native, profiler
 from device_sdk.abi import EXTENSIONS, ffi
 from device_sdk.runtime.collectives import Communicator, create_unique_id
 from device_sdk.runtime.plugin import Plugin
@@ -112,7 +112,7 @@ def use_damaged(rng, folder):
         device = plugin.create(dict.fromkeys(plugin.option_specs, "simulated")).device()
         with sdk.fallback("allow"), profiler.profile(device, capacity=100):
             frozen.exercise(device)
-        custom.patterns_of(plugin)
+        plugin.patterns()
         Communicator(device, create_unique_id(device), 0, 2, timeout=5).close()
     except sdk.OutOfMemoryError as error:
         if "the largest allocation is" not in str(error):  # the device's limit, not the cap

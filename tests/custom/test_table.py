@@ -9,7 +9,7 @@ from support.vendor import op
 
 from device_sdk import InvalidArgumentError, PluginLoadError
 from device_sdk.abi import ffi
-from device_sdk.custom import ops_of, patterns_of, signature
+from device_sdk.custom import signature
 
 NEGATE = op("negate", "x -> out", "negative(x)")
 PATTERN = {"match": "subtract(0, x)", "replacement": "acme.negate(x)"}
@@ -21,13 +21,13 @@ def test_an_entry_describes_the_op(vendor):
         "f", text, "sum(x), sum(x)", doc="Text.", dtypes="float32, int8", version=3, flags=1
     )
     plugin = vendor(declared, NEGATE, patterns=[PATTERN])
-    entry = ops_of(plugin)["acme.f"]
+    entry = plugin.custom_ops()["acme.f"]
     assert (entry.qualified_name, entry.kind, entry.doc) == ("acme.f", "custom", "Text.")
     assert (entry.version, entry.side_effects, entry.outputs) == (3, True, ("p", "q"))
     assert [(x.name, x.optional) for x in entry.inputs] == [("x", False), ("w", True), ("i", False)]
     assert entry.attributes == {"a": "int", "b": "float", "c": "string", "d": "ints"}
     assert entry.dtypes == ("float32", "int8")
-    assert [x.text for x in patterns_of(plugin)] == ["subtract(0, x) -> acme.negate(x)"]
+    assert [x.text for x in plugin.patterns()] == ["subtract(0, x) -> acme.negate(x)"]
     assert plugin.op("acme.f") is entry
 
 
@@ -36,8 +36,11 @@ def test_fields_past_a_structs_size_read_as_zero(vendor):
     newer = op("newer", "x -> out", "abs(x)", size=ffi.sizeof("dsdk_op") + 64, ulps=9)
     size = ffi.offsetof("dsdk_op_table", "pattern_count")
     plugin = vendor(older, newer, patterns=[PATTERN], size=size)
-    assert [(x.side_effects, x.bound.ulps) for x in ops_of(plugin).values()] == [(0, 0), (0, 9)]
-    assert patterns_of(plugin) == ()
+    assert [(x.side_effects, x.bound.ulps) for x in plugin.custom_ops().values()] == [
+        (0, 0),
+        (0, 9),
+    ]
+    assert plugin.patterns() == ()
 
 
 def chain(length, template):
@@ -104,7 +107,7 @@ MISTAKES = [
 @pytest.mark.parametrize(("ops", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
 def test_a_wrong_op_is_refused_with_its_cause(vendor, ops, message):
     with pytest.raises(PluginLoadError, match="op table of acme is wrong: .*" + re.escape(message)):
-        ops_of(vendor(*ops))
+        vendor(*ops).custom_ops()
 
 
 @pytest.mark.parametrize(
@@ -122,12 +125,12 @@ def test_a_wrong_op_is_refused_with_its_cause(vendor, ops, message):
 def test_a_wrong_pattern_is_refused_with_its_cause(vendor, pattern, message):
     plugin = vendor(NEGATE, NEGATE | {"name": "acme.loud", "flags": 1}, patterns=[pattern])
     with pytest.raises(PluginLoadError, match=message):
-        patterns_of(plugin)
+        plugin.patterns()
 
 
 def test_a_count_past_the_limit_is_refused_before_the_list_is_read(vendor):
     with pytest.raises(PluginLoadError, match="4294967295 ops, and the limit is 4096"):
-        ops_of(vendor(NEGATE, op_count=2**32 - 1))
+        vendor(NEGATE, op_count=2**32 - 1).custom_ops()
 
 
 PIECES = [

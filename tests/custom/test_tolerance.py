@@ -10,7 +10,6 @@ from support.vendor import Vendor, op
 from device_sdk import dtypes
 from device_sdk.conformance.cases import VARIANTS
 from device_sdk.conformance.harness.kernel_tests import KernelParams, KernelTest
-from device_sdk.custom import ops_of
 from device_sdk.ops.sampling import VALUES, Draw
 from device_sdk.verify import compare
 
@@ -63,7 +62,7 @@ def plugin():
 def run_on_device(plugin, name, dtype, turns, seed=0):
     for turn in turns:
         params = KernelParams(
-            ops_of(plugin)[f"acme.{name}"], np.dtype(dtype), VARIANTS[turn], (seed, turn)
+            plugin.custom_ops()[f"acme.{name}"], np.dtype(dtype), VARIANTS[turn], (seed, turn)
         )
         test = KernelTest(params, plugin.device())
         test.upload()
@@ -116,7 +115,7 @@ def test_it_is_so_for_any_expression(text, dtype, seed):
 
 def rejections(plugin, name, kernel):
     """The classes of values in which a float32 kernel, written in NumPy, is found wrong."""
-    definition, found = ops_of(plugin)[f"acme.{name}"], set()
+    definition, found = plugin.custom_ops()[f"acme.{name}"], set()
     for seed, values in enumerate(VALUES * 2):
         operands, keywords = definition.sample(Draw([seed], "prime", values), dtypes.float32)
         signature, inputs = definition.lower(operands, keywords)
@@ -191,6 +190,6 @@ def test_a_wrong_kernel_is_caught(plugin, name, kernel):
 def test_the_bound_of_an_activation_is_a_few_ulps(plugin):
     x = np.linspace(-1, 1, 1000, dtype=np.float32)
     exact = x / (1 + np.exp(-x.astype(np.float64)))
-    bound = ops_of(plugin)["acme.swish"].bound
+    bound = plugin.custom_ops()["acme.swish"].bound
     allowed = bound.tolerance(dtypes.float32, exact, [x], {"beta": 1.0})
     assert 8 < np.max(allowed / np.spacing(np.abs(exact).astype(np.float32))) < 32

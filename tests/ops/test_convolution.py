@@ -42,6 +42,8 @@ def image(rows):
         ("conv2d", (X, WEIGHT[0]), {}, r"weight must be \[filters,"),
         ("conv2d", (X, WEIGHT), {"groups": 2}, "x has 4 channels, but weight takes 8"),
         ("conv2d", (X, WEIGHT[:, :1]), {"groups": 4}, "6 filters do not divide into 4 groups"),
+        ("conv2d", (X, WEIGHT), {"strides": 2}, "no attribute 'strides'. Did you mean 'stride'"),
+        ("avg_pool2d", (X,), {"kernel_size": 2, "dilation": 2}, "no attribute 'dilation'"),
         ("conv2d", (X, WEIGHT), {"groups": 0}, "groups must be at least 1"),
         ("conv2d", (X, WEIGHT, np.ones(1)), {}, r"bias must be \[6\]"),
         ("conv2d", (X, WEIGHT), {"stride": (1, 0)}, "stride must be at least 1"),
