@@ -44,6 +44,12 @@ CODES: dict[DType, int] = {
     for dtype in ALL
 }
 PACKED_CODES = {dtype: code << 8 | dtype.itemsize * 8 for dtype, code in CODES.items()}
+BY_CODE = {(code, dtype.itemsize * 8): dtype for dtype, code in CODES.items()}
+
+
+def to_abi(dtype: DType) -> tuple[int, int, int]:
+    """The fields of a dsdk_dtype: code, bits and lanes."""
+    return CODES[dtype], dtype.itemsize * 8, 1
 
 
 def as_dtype(value: Any) -> DType:

@@ -20,7 +20,6 @@ Results = dict[str, ResultType]
 Attributes = Mapping[str, AttributeValue]
 
 _SINK_BYTES = 1024
-_BY_CODE = {(code, dtype.itemsize * 8): dtype for dtype, code in dtypes.CODES.items()}
 
 
 class _Arena:
@@ -41,8 +40,8 @@ class _Arena:
             return ffi.NULL
         shape, strides = (self.array("int64_t", x) for x in (layout.shape, layout.strides))
         fields = {"rank": len(shape), "shape": shape, "strides": strides, "memory": address}
-        dtype = layout.dtype
-        return self.struct("dsdk_tensor", dtype=_c_dtype(dtype), alignment=dtype.itemsize, **fields)
+        dtype, alignment = dtypes.to_abi(layout.dtype), layout.dtype.itemsize
+        return self.struct("dsdk_tensor", dtype=dtype, alignment=alignment, **fields)
 
     def host_tensor(self, x: HostArray | None) -> Any:
         return ffi.NULL if x is None else self.tensor(Layout(x.dtype, x.shape), x.ctypes.data)
@@ -81,13 +80,9 @@ class _Arena:
             raise status.exception(result, ffi.string(text).decode(errors="replace"), where, 0, 0)
 
 
-def _c_dtype(dtype: DType) -> tuple[int, int, int]:
-    return dtypes.CODES[dtype], dtype.itemsize * 8, 1
-
-
 def _answer(name: str, given: ResultType, answer: Any) -> ResultType:
     """What `infer` left of one output. Only one with a `?` may change."""
-    dtype = _BY_CODE.get((answer.dtype.code, answer.dtype.bits))
+    dtype = dtypes.BY_CODE.get((answer.dtype.code, answer.dtype.bits))
     if dtype is None or answer.rank > C.DSDK_MAX_RANK:
         raise PluginLoadError(f"infer gave {name} an invalid dtype, or the rank {answer.rank}")
     shape = tuple(answer.shape[0 : answer.rank])
@@ -103,7 +98,7 @@ def infer(
 ) -> Results:
     arena = _Arena()
     answers = [
-        arena.struct("dsdk_result_type", dtype=_c_dtype(dtype), rank=len(shape), shape=shape)
+        arena.struct("dsdk_result_type", dtype=dtypes.to_abi(dtype), rank=len(shape), shape=shape)
         for dtype, shape in outputs.values()
     ]
     call = arena.call(op, list(map(arena.tensor, inputs)), [], attributes)

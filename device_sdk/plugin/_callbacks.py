@@ -52,33 +52,38 @@ class Arena:
     def __init__(self) -> None:
         self._kept: list[Any] = []
 
-    def new(self, ctype: str, value: Any) -> Any:
-        self._kept.append(ffi.new(ctype, value))
-        return self._kept[-1]
+    def keep(self, item: T) -> T:
+        self._kept.append(item)
+        return item
 
-    def string(self, text: str) -> Any:
-        if not isinstance(text, str) or "\0" in text:
-            raise errors.PluginLoadError(f"it declares {text!r} where a text without NUL is due")
-        return self.new("char[]", text.encode(errors="replace"))
-
-    def struct(self, ctype: str, /, **fields: Any) -> Any:
-        """A struct that starts with its size. A Python function becomes a callback."""
-        for key, field in ffi.typeof(ctype).fields:
-            if field.type.kind == "function" and key in fields:
-                fields[key] = _callback(field.type, fields[key])
-                self._kept.append(fields[key])
-        struct = self.new(f"{ctype} *", {"size": ffi.sizeof(ctype)})
-        assign(struct, **fields)
+    def struct(self, ctype: str, /, *slots: Callable[..., Any], **fields: Any) -> Any:
+        """A struct that starts with its size. Each of `slots` goes into the field of its name."""
+        struct = self.keep(ffi.new(f"{ctype} *", {"size": ffi.sizeof(ctype)}))
+        self.assign(struct, **{slot.__name__: slot for slot in slots}, **fields)
         return struct
 
+    def assign(self, struct: Any, /, **fields: Any) -> None:
+        """Sets fields to what a plugin declared, and names the one that cannot hold its value."""
+        declared = dict(ffi.typeof(struct).item.fields)
+        for key, value in fields.items():
+            try:
+                setattr(struct, key, self._in_c(declared[key].type, value))
+            except (TypeError, OverflowError):
+                raise errors.PluginLoadError(f"its {key} cannot be {value!r}") from None
 
-def assign(struct: Any, /, **fields: Any) -> None:
-    """Sets fields to what a plugin declared, and names the one that cannot hold its value."""
-    for key, value in fields.items():
-        try:
-            setattr(struct, key, value)
-        except (TypeError, OverflowError):
-            raise errors.PluginLoadError(f"its {key} cannot be {value!r}") from None
+    def _in_c(self, ctype: Any, value: Any) -> Any:
+        """A function becomes a callback, and a text or a list of structs an array."""
+        if ctype.kind == "function":
+            return self.keep(_callback(ctype, value)) if value else ffi.NULL
+        if ctype is ffi.typeof("char *"):
+            if not isinstance(value, str) or "\0" in value:
+                raise errors.PluginLoadError(
+                    f"it declares {value!r} where a text without NUL is due"
+                )
+            return self.keep(ffi.new("char[]", value.encode(errors="replace")))
+        if ctype.kind == "pointer" and isinstance(value, list):
+            return self.keep(ffi.new(ffi.getctype(ctype.item, "[]"), value))
+        return value
 
 
 def text_of(pointer: Any) -> str:

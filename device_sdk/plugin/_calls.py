@@ -8,8 +8,6 @@ from device_sdk.errors import UnsupportedError
 from device_sdk.plugin._callbacks import text_of
 from device_sdk.plugin._kernels import Call, Tensor
 
-_DTYPES = {(code, dtype.itemsize * 8): dtype for dtype, code in dtypes.CODES.items()}
-
 
 def read_call(call: Any, op: str, op_version: int, *, outputs: bool = True) -> Call:
     inputs = (call.inputs[i] for i in range(call.input_count))
@@ -29,9 +27,9 @@ def read_ints(pointer: Any, count: int) -> tuple[int, ...]:
 
 def read_dtype(dtype: Any) -> dtypes.DType:
     code, bits, lanes = dtype.code, dtype.bits, dtype.lanes
-    if (code, bits) not in _DTYPES or lanes != 1:
+    if (code, bits) not in dtypes.BY_CODE or lanes != 1:
         raise UnsupportedError(f"the dtype with code {code}, {bits} bits, {lanes} lanes is unknown")
-    return _DTYPES[code, bits]
+    return dtypes.BY_CODE[code, bits]
 
 
 def read_tensor(tensor: Any) -> Tensor:

@@ -29,15 +29,8 @@ def table(device_class: DeviceClass, arena: Arena) -> Any:
     methods = ("create_unique_id", "create_communicator")
     if not offers(device_class, methods, "the collectives extension"):
         return None
-    return arena.struct(
-        "dsdk_collective_table",
-        unique_id_bytes=_PREFIX + _LONGEST_ID,
-        create_unique_id=create_unique_id,
-        create_communicator=create_communicator,
-        destroy_communicator=destroy_communicator,
-        launch=launch,
-        abort=abort,
-    )
+    slots = (create_unique_id, create_communicator, destroy_communicator, launch, abort)
+    return arena.struct("dsdk_collective_table", *slots, unique_id_bytes=_PREFIX + _LONGEST_ID)
 
 
 def create_unique_id(device: Any, out: Any, sink: Any) -> int:

@@ -21,7 +21,7 @@ from device_sdk.plugin import (
     _profiler_table,
     _stream_table,
 )
-from device_sdk.plugin._callbacks import Arena, Handles, assign, fit, text_of
+from device_sdk.plugin._callbacks import Arena, Handles, fit, text_of
 from device_sdk.plugin._config import Config, Host, Option, Threading
 from device_sdk.plugin._devices import Device, DeviceInfo
 from device_sdk.plugin._objects import (
@@ -94,33 +94,23 @@ def table_address(plugin_class: type[Served]) -> int:
     if not re.fullmatch("[a-z][a-z0-9_]{0,62}", plugin_class.name):
         raise PluginLoadError(f"the name {plugin_class.name!r} must match [a-z][a-z0-9_]{{0,62}}")
     options = [
-        _for_ever.struct(
-            "dsdk_option_spec",
-            per_device=option.per_device,
-            key=_for_ever.string(option.key),
-            help=_for_ever.string(option.help),
-        )
-        for option in listed(plugin_class.options, Option, "options")
+        _for_ever.struct("dsdk_option_spec", key=x.key, help=x.help, per_device=x.per_device)
+        for x in listed(plugin_class.options, Option, "options")
     ]
+    management = (destroy_plugin, get_extension, describe_device, open_device, close_device)
+    memory = (allocate, deallocate, upload, download)
     table = _for_ever.struct(
         "dsdk_core_table",
+        *management,
+        *memory,
         abi_major=C.DSDK_ABI_MAJOR,
         abi_minor=C.DSDK_ABI_MINOR,
-        name=_for_ever.string(plugin_class.name),
-        version=_for_ever.string(plugin_class.version),
+        name=plugin_class.name,
+        version=plugin_class.version,
         threading=plugin_class.threading,
         option_count=len(options),
-        options=_for_ever.new("dsdk_option_spec *[]", options),
+        options=options,
         create_plugin=functools.partial(create_plugin, plugin_class),
-        destroy_plugin=destroy_plugin,
-        describe_device=describe_device,
-        open_device=open_device,
-        close_device=close_device,
-        allocate=allocate,
-        deallocate=deallocate,
-        upload=upload,
-        download=download,
-        get_extension=get_extension,
     )
     return int(ffi.cast("uintptr_t", table))
 
@@ -199,7 +189,7 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     ours.driver_version = fit(info.driver_version, len(ours.driver_version))
     ours.uuid = list((info.uuid or derived).bytes)
     for field in ("type", "alignment", "max_allocation", "matmul_fraction_bits"):
-        assign(ours, **{field: getattr(info, field)})
+        created.arena.assign(ours, **{field: getattr(info, field)})
     ours.flags = flags
     ours.index_bits = 32 if info.index_bits == 32 else 0
     ffi.memmove(out, ours, min(out.size, ffi.sizeof("dsdk_device_info")))

@@ -47,20 +47,19 @@ def table(compiler: object, arena: Arena) -> Any:
         raise PluginLoadError(
             f"compiler must be an instance of a Compiler subclass, not {compiler!r}"
         )
-    slots: dict[str, Any] = {"claim": claim, "compile": compile_graph, "load": load}
-    if type(compiler).load is Compiler.load:
-        del slots["load"]
-    bound = {key: functools.partial(slot, compiler) for key, slot in slots.items()}
+    loads = type(compiler).load is not Compiler.load
     return arena.struct(
         "dsdk_graph_table",
+        _executables.launch,
+        _executables.release,
         flags=0 if compiler.views else C.DSDK_GRAPH_NO_VIEWS,
         accepts=accepted(compiler.accepts, "the compiler"),
         alignment=compiler.alignment,
         max_nodes=compiler.max_nodes,
         max_operands=compiler.max_operands,
-        launch=_executables.launch,
-        release=_executables.release,
-        **bound,
+        claim=functools.partial(claim, compiler),
+        compile=functools.partial(compile_graph, compiler),
+        load=functools.partial(load, compiler) if loads else None,
     )
 
 
@@ -100,9 +99,8 @@ def _graph(graph: Any) -> Graph:
 
 
 def claim(compiler: Compiler, device: Any, node: Any, group: Any, sink: Any) -> int:
-    answer = compiler.claim(
-        devices[device], read_call(node.call, text_of(node.op), node.op_version)
-    )
+    call = read_call(node.call, text_of(node.op), node.op_version)
+    answer = compiler.claim(devices[device], call)
     # False would be group 0, and so read as a claim.
     if type(answer) is not int or not 0 <= answer < 2**64:
         raise TypeError(

@@ -4,7 +4,7 @@ from typing import Any
 
 from device_sdk.abi import ffi
 from device_sdk.plugin import _executables
-from device_sdk.plugin._callbacks import Arena, assign
+from device_sdk.plugin._callbacks import Arena
 from device_sdk.plugin._calls import read_call
 from device_sdk.plugin._kernels import Executable, Kernel
 from device_sdk.plugin._objects import OK, accepted, checked, devices, listed
@@ -22,15 +22,12 @@ def table(declared: object, arena: Arena) -> Any:
         _executables.add(executable, described, prepared)
         return OK
 
-    shared = arena.struct(
-        "dsdk_kernel", prepare=prepare, launch=_executables.launch, release=_executables.release
-    )
+    shared = arena.struct("dsdk_kernel", prepare, _executables.launch, _executables.release)
     entries = []
     for position, kernel in enumerate(kernels):
-        entry = arena.new("dsdk_kernel *", shared[0])
-        entry.op, entry.accepts = arena.string(kernel.op), accepted(kernel.accepts, kernel.op)
-        assign(entry, op_version=kernel.op_version, alignment=kernel.alignment)
+        entry = arena.keep(ffi.new("dsdk_kernel *", shared[0]))
+        arena.assign(entry, op=kernel.op, op_version=kernel.op_version, alignment=kernel.alignment)
+        entry.accepts = accepted(kernel.accepts, kernel.op)
         entry.data = ffi.cast("void *", position)
         entries.append(entry)
-    pointers = arena.new("dsdk_kernel *[]", entries)
-    return arena.struct("dsdk_kernel_table", kernel_count=len(entries), kernels=pointers)
+    return arena.struct("dsdk_kernel_table", kernel_count=len(entries), kernels=entries)

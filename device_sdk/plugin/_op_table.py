@@ -8,6 +8,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk.abi import C, ffi
 from device_sdk.dtypes import HostArray
+from device_sdk.ops.definition import as_tuple
 from device_sdk.plugin._callbacks import Arena
 from device_sdk.plugin._calls import read_call, read_dtype
 from device_sdk.plugin._kernels import Tensor
@@ -18,33 +19,24 @@ from device_sdk.plugin._ops import Op, Pattern, ResultType
 def table(declared_ops: object, declared_patterns: object, arena: Arena) -> Any:
     ops = [_entry(op, arena) for op in listed(declared_ops, Op, "ops")]
     patterns = [
-        arena.struct(
-            "dsdk_pattern", match=arena.string(x.match), replacement=arena.string(x.replacement)
-        )
+        arena.struct("dsdk_pattern", match=x.match, replacement=x.replacement)
         for x in listed(declared_patterns, Pattern, "patterns")
     ]
     if not ops and not patterns:
         return None
-    return arena.struct(
-        "dsdk_op_table",
-        op_count=len(ops),
-        ops=arena.new("dsdk_op *[]", ops),
-        pattern_count=len(patterns),
-        patterns=arena.new("dsdk_pattern *[]", patterns),
-    )
+    counts = {"op_count": len(ops), "pattern_count": len(patterns)}
+    return arena.struct("dsdk_op_table", ops=ops, patterns=patterns, **counts)
 
 
 def _entry(op: Op, arena: Arena) -> Any:
-    fields = {
-        name: arena.string(text)
-        for name in ("name", "doc", "signature", "dtypes", "decomposition")
-        if (text := getattr(op, name)) is not None
-    }
+    names = ("name", "version", "doc", "signature", "dtypes", "decomposition", "ulps")
+    fields = {name: getattr(op, name) for name in names}
+    if op.decomposition is None:
+        del fields["decomposition"]
     for slot in (infer, reference):
         if function := getattr(op, slot.__name__):
             fields[slot.__name__] = functools.partial(slot, op, function)
-    flags = C.DSDK_OP_SIDE_EFFECTS * op.side_effects
-    return arena.struct("dsdk_op", version=op.version, flags=flags, ulps=op.ulps, **fields)
+    return arena.struct("dsdk_op", flags=C.DSDK_OP_SIDE_EFFECTS * op.side_effects, **fields)
 
 
 def infer(op: Op, function: Any, call: Any, outputs: Any, count: int, sink: Any) -> int:
@@ -57,8 +49,7 @@ def infer(op: Op, function: Any, call: Any, outputs: Any, count: int, sink: Any)
     for target, result in zip(targets, results, strict=True):
         if len(result.shape) > C.DSDK_MAX_RANK:
             raise ValueError(f"infer returned rank {len(result.shape)}, above {C.DSDK_MAX_RANK}")
-        dtype = dtypes.as_dtype(result.dtype)
-        target.dtype = (dtypes.CODES[dtype], dtype.itemsize * 8, 1)
+        target.dtype = dtypes.to_abi(dtypes.as_dtype(result.dtype))
         target.rank, target.shape = len(result.shape), list(result.shape)
     return OK
 
@@ -77,7 +68,7 @@ def reference(op: Op, function: Any, call: Any, sink: Any) -> int:
     # Copies, since the vendor's function or a traceback may keep them beyond this call.
     inputs = [x and _array(x, call.inputs[i]).copy() for i, x in enumerate(described.inputs)]
     returned = function(*inputs, **described.attributes)
-    results = returned if isinstance(returned, tuple) else (returned,)
+    results = as_tuple(returned)
     if returned is None or len(results) != len(described.outputs):
         raise TypeError(f"reference must return {len(described.outputs)} arrays, not {returned!r}")
     for position, (tensor, result) in enumerate(zip(described.outputs, results, strict=True)):

@@ -13,9 +13,7 @@ _METHODS = ("start_profiling", "stop_profiling", "collect_records", "read_clock"
 def table(device_class: DeviceClass, arena: Arena) -> Any:
     if not offers(device_class, _METHODS, "a profiler"):
         return None
-    return arena.struct(
-        "dsdk_profiler_table", start=start, stop=stop, collect=collect, read_clock=read_clock
-    )
+    return arena.struct("dsdk_profiler_table", start, stop, collect, read_clock)
 
 
 def start(device: Any, capacity: int, sink: Any) -> int:

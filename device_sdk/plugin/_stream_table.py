@@ -14,18 +14,10 @@ _LONGEST_WAIT = 1e6
 def table(device_class: DeviceClass, arena: Arena) -> Any:
     if not overrides(device_class, "create_stream"):
         return None
-    lists = overrides(device_class, "next_failure")
-    return arena.struct(
-        "dsdk_stream_table",
-        create_stream=create_stream,
-        destroy_stream=destroy_stream,
-        wait_stream=wait_stream,
-        record_event=record_event,
-        destroy_event=destroy_event,
-        wait_event=wait_event,
-        order_after=order_after,
-        **({"next_failure": next_failure} if lists else {}),
-    )
+    of_streams = (create_stream, destroy_stream, wait_stream, order_after)
+    of_events = (record_event, destroy_event, wait_event)
+    failures = next_failure if overrides(device_class, "next_failure") else None
+    return arena.struct("dsdk_stream_table", *of_streams, *of_events, next_failure=failures)
 
 
 def seconds(timeout_ns: int) -> float:
