@@ -16,8 +16,9 @@ from device_sdk import dtypes
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import UnsupportedError
 from device_sdk.ops.bounds import Bound, ulp
-from device_sdk.ops.definition import Maybe, OpDef, Signature
+from device_sdk.ops.definition import Maybe, OpDef, Signature, as_tuple
 from device_sdk.ops.evaluation import Numbers
+from device_sdk.ops.movement import does_not_fit
 from device_sdk.ops.values import Value
 
 #: Ops that round, although their bound has no ULP: it demands the nearest value.
@@ -90,15 +91,28 @@ def _stored(x: Interval, dtype: DType) -> Interval:
     return hull(x.exact, [*ends, *(np.where(np.abs(end) < tiny, 0.0, end) for end in x[1:])])
 
 
-def _corners(x: Interval | None) -> list[Maybe]:
-    """The points at which a function that is monotone on each side of 0 takes its extremes."""
+def _corners(x: Interval | None, turns: Sequence[float]) -> list[Maybe]:
+    """The points at which a function that is monotone between `turns` takes its extremes."""
     if x is None or not np.any(x.uncertain):
         return [x and x.exact]
     points: list[Maybe] = [x.low, x.high]
-    if x.low.dtype.kind in "if" and np.any(inside := (x.low < 0) & (x.high > 0)):
-        zeros = np.array([-0.0, 0.0]).astype(x.low.dtype)
-        points += [np.where(inside, zero, x.exact) for zero in zeros]
+    for turn in turns:
+        if np.any(inside := (x.low < turn) & (x.high > turn)):
+            points.append(np.where(inside, np.array(turn).astype(x.low.dtype), x.exact))
     return points
+
+
+def _irregular(op: OpDef, signature: Signature, given: Sequence[Any], corners: Any) -> Any:
+    """Where an elementwise op is not monotone between its corners, and so may give anything."""
+    dtype = signature.outputs[0].dtype
+    if op.turns is None:  # only a bool has no values besides its corners
+        return np.any([x.uncertain & (x.exact.dtype != bool) for x in given], 0)
+    if dtype not in dtypes.INTEGERS or dtypes.float64 not in op.dtypes:
+        return False
+    # Integers wrap, which the same op on floats shows.
+    unwrapped = (op.compute([x.astype(np.float64) for x in corner], {})[0] for corner in corners)
+    wraps = np.any([does_not_fit(x, dtype) for x in unwrapped], 0)
+    return wraps & np.any([x.uncertain for x in given], 0)
 
 
 class Intervals(Numbers):
@@ -134,11 +148,11 @@ class Intervals(Numbers):
             carried = [Interval(x, x, x) for x in exact]
         elif op.monotone:
             carried = [self._monotone(op, signature, given, exact[0])]
-        elif op.elementwise:
+        elif op.elementwise and (op.turns is not None or op.decomposition is None):
             carried = [self._elementwise(op, signature, given, exact[0])]
         elif op.decomposition is not None:
             parts = op.decomposition(self, *inputs, **signature.attributes)
-            pairs = zip(exact, parts if isinstance(parts, tuple) else (parts,), strict=True)
+            pairs = zip(exact, as_tuple(parts), strict=True)
             carried = [hull(x, self.interval_of(part)[1:]) for x, part in pairs]
         else:
             carried = [_other(op.name, [x for x in given if x], signature, exact[0])]
@@ -177,8 +191,9 @@ class Intervals(Numbers):
         if op.name in ("sin", "cos"):
             reach = given[0].radius
             return _around(exact, np.minimum(reach, 2.0)).untamed(np.isinf(reach))
-        corners = itertools.product(*map(_corners, given))
+        corners = list(itertools.product(*(_corners(x, op.turns or ()) for x in given)))
         result = hull(exact, [self._exact(op, signature, corner)[0] for corner in corners])
+        result = result.untamed(_irregular(op, signature, given, corners))
         if op.name in ("equal", "not_equal"):
             a, b = given
             return result.untamed(

@@ -124,6 +124,7 @@ class OpDef:
     commutative: bool = False
     linear: tuple[int, ...] = ()  # it is linear in these operands, taken together
     monotone: bool = False  # no result falls when an element of an operand rises
+    turns: tuple[float, ...] | None = None  # if elementwise: it is monotone between these points
     jumps: bool = False  # it has a float result that is not continuous
     combine: str | None = None  # of a reduction: the one that joins the results for its parts
     labels: Labeler | None = None  # along which axes it can be split

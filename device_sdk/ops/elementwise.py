@@ -37,6 +37,9 @@ from device_sdk.ops.bounds import (
 from device_sdk.ops.definition import OpDef, Operand, Signature, named
 from device_sdk.ops.sampling import Draw, Sample
 
+#: Most ops are monotone in each operand on either side of 0. The others state their own `turns`.
+ZEROS = (-0.0, 0.0)
+
 
 def _real_part(dtype: DType) -> DType:
     return np.dtype(dtypes.finfo(dtype).dtype) if dtype in dtypes.COMPLEX else dtype
@@ -97,7 +100,7 @@ def _entry(
         sample=sample,
         bound=bound,
         elementwise=True,
-        **{"kind": "primitive", **traits},
+        **{"kind": "primitive", "turns": ZEROS, **traits},
     )
 
 
@@ -107,7 +110,7 @@ predicate = partial(unary, result=lambda _: dtypes.bool_, zero_gradient=True)
 _comparison = partial(binary, **predicate.keywords)
 _equality = partial(_comparison, commutative=True)
 _step = partial(unary, zero_gradient=True, jumps=True)
-_bitwise = partial(binary, zero_gradient=True)
+_bitwise = partial(binary, zero_gradient=True, turns=None)
 _extreme = partial(binary, bound=EXACT_BUT_FOR_ZEROS, commutative=True)
 
 
@@ -187,11 +190,15 @@ def _where_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(shape, d) for d in (dtypes.bool_, dtype, dtype)])
 
 
-_GELU = conditioned(4, lambda p, y, x: 12 * p.compute * np.abs(x), "12 eps |x|")
+def _gelu(name: str, reference: Callable[..., Any], doc: str, lowest_at: float) -> Elementwise:
+    bound = conditioned(4, lambda p, y, x: 12 * p.compute * np.abs(x), "12 eps |x|")
+    doc += " NaN at minus infinity."
+    return unary(name, FLOATS, reference, doc, bound, turns=(lowest_at,))
+
+
 _SIGMOID = conditioned(8, lambda p, y, x: underflow(p), "the smallest normal")
 _WRAPS = " Integers wrap."
 _NAN = " NaN propagates. Of two zeros, either may be chosen."
-_GELU_NAN = " NaN at minus infinity."
 _SHIFT = " A count that is negative, or the width or more, gives 0"
 _RIGHT_SHIFT = f"a >> b, keeping the sign.{_SHIFT}, or -1 for a negative a."
 _FLOOR_DIVIDE = (
@@ -207,7 +214,7 @@ _POW = (
     "they give 0, unless a is 1 or -1."
 )
 _CLIP = "minimum(maximum(x, low), high). NaN in any operand propagates."
-_GELU_TANH = "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))." + _GELU_NAN
+_GELU_TANH = "x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))."
 _ATAN2 = "The angle of the point (x, y)."
 
 # The ULP bounds are those that OpenCL's full profile demands of its built-in functions.
@@ -253,6 +260,7 @@ OPS = (
         sample=_where_sample,
         bound=MOVED,
         elementwise=True,
+        turns=(),
     ),
     _equality("not_equal", ALL, np.not_equal, "a != b, as bool. True for NaN.").made_of(
         lambda o, a, b: o.bitwise_xor(o.equal(a, b), True)
@@ -290,10 +298,10 @@ OPS = (
     unary("sigmoid", FLOATS, sigmoid, "1 / (1 + exp(-x)).", _SIGMOID).made_of(
         lambda o, x: o.divide(1.0, o.add(o.exp(o.negative(x)), 1.0))
     ),
-    unary("gelu", FLOATS, gelu, "x / 2 * (1 + erf(x / sqrt(2)))." + _GELU_NAN, _GELU).made_of(
+    _gelu("gelu", gelu, "x / 2 * (1 + erf(x / sqrt(2))).", lowest_at=-0.75179152).made_of(
         lambda o, x: o.multiply(o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, 0.5**0.5)), 1.0))
     ),
-    unary("gelu_tanh", FLOATS, gelu_tanh, _GELU_TANH, _GELU).made_of(_gelu_tanh_parts),
+    _gelu("gelu_tanh", gelu_tanh, _GELU_TANH, lowest_at=-0.75246142).made_of(_gelu_tanh_parts),
     unary("asin", INEXACT, np.arcsin, "The inverse sine.", 4, kind="host"),
     unary("acos", INEXACT, np.arccos, "The inverse cosine.", 4, kind="host"),
     unary("atan", INEXACT, np.arctan, "The inverse tangent.", 5, kind="host"),

@@ -116,6 +116,7 @@ OPS = (
         sample=_cast_sample,
         bound=_ROUNDS,
         elementwise=True,
+        turns=(0.0,),
     ),
     _generator(
         name="iota",
