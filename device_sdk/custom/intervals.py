@@ -102,17 +102,18 @@ def _corners(x: Interval | None, turns: Sequence[float]) -> list[Maybe]:
     return points
 
 
-def _irregular(op: OpDef, signature: Signature, given: Sequence[Any], corners: Any) -> Any:
-    """Where an elementwise op is not monotone between its corners, and so may give anything."""
+def _may_wrap(op: OpDef, signature: Signature, corners: Sequence[Sequence[Any]]) -> Any:
+    """Where an integer result is unsure and may leave its range, as the op on floats shows."""
     dtype = signature.outputs[0].dtype
-    if op.turns is None:  # only a bool has no values besides its corners
-        return np.any([x.uncertain & (x.exact.dtype != bool) for x in given], 0)
     if dtype not in dtypes.INTEGERS or dtypes.float64 not in op.dtypes:
         return False
-    # Integers wrap, which the same op on floats shows.
-    unwrapped = (op.compute([x.astype(np.float64) for x in corner], {})[0] for corner in corners)
-    wraps = np.any([does_not_fit(x, dtype) for x in unwrapped], 0)
-    return wraps & np.any([x.uncertain for x in given], 0)
+    results = []
+    for corner in corners:
+        pairs = zip(op.inputs, corner, strict=True)
+        floats = [x if spec.indexes else x.astype(np.float64) for spec, x in pairs]
+        results.append(op.compute(floats, signature.attributes)[0])
+    unsure = np.any([(x != results[0]) & ~np.isnan(x) for x in results], 0)
+    return unsure & np.any([does_not_fit(x, dtype) for x in results], 0)
 
 
 class Intervals(Numbers):
@@ -193,7 +194,9 @@ class Intervals(Numbers):
             return _around(exact, np.minimum(reach, 2.0)).untamed(np.isinf(reach))
         corners = list(itertools.product(*(_corners(x, op.turns or ()) for x in given)))
         result = hull(exact, [self._exact(op, signature, corner)[0] for corner in corners])
-        result = result.untamed(_irregular(op, signature, given, corners))
+        result = result.untamed(_may_wrap(op, signature, corners))
+        if op.turns is None:  # only a bool has no values besides its corners
+            result = result.untamed(np.any([x.uncertain for x in given if x.low.dtype != bool], 0))
         if op.name in ("equal", "not_equal"):
             a, b = given
             return result.untamed(
@@ -217,6 +220,7 @@ class Intervals(Numbers):
         pairs = list(zip(op.inputs, given, strict=True))
         ends = [[x.exact if spec.indexes else x[end] for spec, x in pairs] for end in (1, 2)]
         result = hull(exact, [self._exact(op, signature, end)[0] for end in ends])
+        result = result.untamed(_may_wrap(op, signature, ends))
         for unsure in (x.uncertain for spec, x in pairs if spec.indexes):
             result = result.untamed(unsure if op.name == "gather" else np.any(unsure))
         return result

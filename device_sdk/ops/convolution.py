@@ -22,7 +22,7 @@ from device_sdk.ops.windows import Window, reshaped
 
 _STEPS = ("stride", "padding", "dilation")
 ATTRIBUTES: dict[str, str] = {**dict.fromkeys(_STEPS, "ints"), "groups": "int"}
-DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+DEFAULTS: dict[str, int] = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 def _weight_shape(weight: Layout) -> Shape:

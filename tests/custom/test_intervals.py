@@ -36,3 +36,10 @@ def test_the_interval_of_gelu_reaches_its_minimum_and_no_further(name):
     o = Intervals({}, 0, 1)
     x = o.hold(dtypes.float32, *np.array([[-1.5], [-2.0], [-0.1]]))
     assert o.interval_of(getattr(o, name)(x)).low == pytest.approx(-0.17, abs=1e-4)
+
+
+def test_a_sum_that_may_wrap_may_be_anything():
+    o = Intervals({}, 0, 1)
+    low, high = np.array([[60, 60], [1, 2]]), np.array([[70, 70], [3, 4]])
+    interval = o.interval_of(o.sum(o.hold(np.dtype("int8"), low, low, high), axes=1))
+    assert (interval.low.tolist(), interval.high.tolist()) == ([-128, 3], [127, 7])
