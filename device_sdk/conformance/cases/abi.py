@@ -1,7 +1,6 @@
 """ABI hygiene: struct sizes, older and newer hosts, statuses and leaks."""
 
 import contextlib
-import itertools
 import resource
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from device_sdk.abi import EXTENSIONS, C, ffi
 from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance.harness import executables, ranks
 from device_sdk.conformance.harness.context import Context
-from device_sdk.conformance.harness.driver import CANARY, MIB, RawDevice, status_name
+from device_sdk.conformance.harness.driver import CANARY, MIB, Driver, RawDevice, status_name
 from device_sdk.conformance.harness.registry import case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.errors import suggestion
@@ -43,31 +42,29 @@ def device_info(context: Context) -> None:
         expect(again == uuids, "the UUIDs changed from one instance to the next")
 
 
-@case("abi")
-def unknown_extension(context: Context) -> None:
+@case_with("abi", Context.driver)
+def unknown_extension(context: Context, driver: Driver) -> None:
     """get_extension answers NULL for a name or a version that it does not know."""
-    with context.driver() as driver:
-        asked = [(b"dsdk.unheard_of", 1), (b"", 1)]
-        for name, version in EXTENSIONS.values():
-            asked += [(name, version + 1000), (name, 0), (name + b".next", version)]
-        for name, version in asked:
-            found = driver.find_extension(name, version)
-            expect(not found, f"it returned a table for {name.decode()!r}, version {version}")
+    asked = [(b"dsdk.unheard_of", 1), (b"", 1)]
+    for name, version in EXTENSIONS.values():
+        asked += [(name, version + 1000), (name, 0), (name + b".next", version)]
+    for name, version in asked:
+        found = driver.find_extension(name, version)
+        expect(not found, f"it returned a table for {name.decode()!r}, version {version}")
 
 
-@case("abi")
-def older_host(context: Context) -> None:
+@case_with("abi", Context.driver)
+def older_host(context: Context, driver: Driver) -> None:
     """describe_device writes nothing past the size of a smaller dsdk_device_info."""
-    with context.driver() as driver:
-        size = ffi.offsetof("dsdk_device_info", "flags")
-        storage = np.full(ffi.sizeof("dsdk_device_info") + 64, CANARY, np.uint8)
-        storage[:size] = 0
-        info = ffi.cast("dsdk_device_info *", storage.ctypes.data)
-        info.size = size
-        driver.call(driver.core, "describe_device", driver.handle, driver.index, info)
-        expect((storage[size:] == CANARY).all(), "it wrote past the struct's size")
-        expect(info.size == size, "it changed the struct's size")
-        expect(info.alignment == driver.describe().alignment, "it left out a field that fits")
+    size = ffi.offsetof("dsdk_device_info", "flags")
+    storage = np.full(ffi.sizeof("dsdk_device_info") + 64, CANARY, np.uint8)
+    storage[:size] = 0
+    info = ffi.cast("dsdk_device_info *", storage.ctypes.data)
+    info.size = size
+    driver.call(driver.core, "describe_device", driver.handle, driver.index, info)
+    expect((storage[size:] == CANARY).all(), "it wrote past the struct's size")
+    expect(info.size == size, "it changed the struct's size")
+    expect(info.alignment == driver.describe().alignment, "it left out a field that fits")
 
 
 @case("abi")
@@ -77,17 +74,16 @@ def newer_host(context: Context) -> None:
         device = driver.open()
         data = context.noise(1000)
         expect_bytes(device.read(device.allocate_with(data), data.size), data, "a round trip")
-        for compiled, count in ((False, 12), (True, 1)):
-            calls = executables.simple_calls(device, context.entropy(), compiled=compiled)
-            for executable, operands in itertools.islice(calls, count):
-                (node,) = executable.graph.nodes
-                profile = context.profile(node.op, dtypes.float32)
-                results = executable.run(operands)
-                arrays = [x and operands.arrays[x.value] for x in node.inputs]
-                mismatch = compare.check(node.op, node.signature, arrays, results, profile)
-                if mismatch and not context.config.expects_failure(f"{node.op.name}/float32/0"):
-                    question = "Is it right with structs of today's size?"
-                    raise CaseFailed(f"{node.op.name}: {mismatch.summary}. {question}")
+        calls = executables.simple_calls(device, context.entropy(), kernels=12, graphs=1)
+        for executable, operands in calls:
+            (node,) = executable.graph.nodes
+            profile = context.profile(node.op, dtypes.float32)
+            results = executable.run(operands)
+            arrays = [x and operands.arrays[x.value] for x in node.inputs]
+            mismatch = compare.check(node.op, node.signature, arrays, results, profile)
+            if mismatch and not context.config.expects_failure(f"{node.op.name}/float32/0"):
+                question = "Is it right with structs of today's size?"
+                raise CaseFailed(f"{node.op.name}: {mismatch.summary}. {question}")
 
 
 @case_with("abi", Context.opened)

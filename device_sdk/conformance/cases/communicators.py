@@ -133,8 +133,7 @@ def between_kernels(team: Team) -> None:
     device, broadcast = member.device, member.accepted.get("broadcast")
     if not broadcast or broadcast.dtype != dtypes.float32:
         raise CaseUnsupported("a broadcast of float32 is declined")
-    found = (executables.simple_calls(device, (0,), compiled=way) for way in (False, True))
-    for executable, sample in itertools.chain.from_iterable(found):
+    for executable, sample in executables.simple_calls(device, (0,), kernels=None, graphs=None):
         ends = (sample.inputs[0] if sample.inputs else None, *sample.outputs)
         if len(ends) == 2 and all(x and x.layout.dtype == dtypes.float32 for x in ends):
             (expected,), workspace = executable.run(sample), executable.workspace()

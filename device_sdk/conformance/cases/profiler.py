@@ -42,7 +42,7 @@ class Session:
     """A device with its profiler, and work that has an id for each call."""
 
     def __init__(self, context: Context, device: RawDevice, ids: Iterator[int]) -> None:
-        self.context, self.device, self.driver, self._ids = context, device, device.driver, ids
+        self.device, self.driver, self._ids = device, device.driver, ids
         self.table = self.driver.extension("PROFILER")
         if not self.table:
             raise CaseUnsupported("the plugin has no profiler")
@@ -53,15 +53,14 @@ class Session:
         self.dropped = 0  # as the last collect said
 
     def start(self, capacity: int = _AMPLE) -> None:
-        answer = self.driver.attempt(self.table, "start", self.device.handle, capacity)
-        answer.require("start", may_decline=True)
+        self.device.attempt("start", capacity, table=self.table).require("start", may_decline=True)
 
     def stop(self) -> None:
-        self.driver.call(self.table, "stop", self.device.handle)
+        self.device.call("stop", table=self.table)
 
     def clock(self) -> int:
         ticks = ffi.new("uint64_t *")
-        self.driver.call(self.table, "read_clock", self.device.handle, ticks)
+        self.device.call("read_clock", ticks, table=self.table)
         return int(ticks[0])
 
     def collect(self) -> list[Record]:
@@ -74,9 +73,8 @@ class Session:
 
         dropped = ffi.new("uint64_t *", 2**63)
         with Arena(self.driver.growth) as arena:
-            collector = arena.struct("dsdk_collector")
-            collector.record = arena.callback(collector.record, receive)
-            self.driver.call(self.table, "collect", self.device.handle, collector, dropped)
+            collector = arena.struct("dsdk_collector", record=receive)
+            self.device.call("collect", collector, dropped, table=self.table)
         expect(dropped[0] < 2**63, "collect did not set *dropped")
         self.dropped = dropped[0]
         for r in records:
@@ -105,18 +103,16 @@ class Session:
 
     def of_every_kind(self) -> Callable[[], list[Work]]:
         """Gets ready, and returns what queues each copy and launch that the plugin has."""
-        launches = []
-        for compiled in (False, True):
-            calls = executables.simple_calls(self.device, (0,), compiled=compiled)
-            for executable, operands in itertools.islice(calls, 1 if compiled else 3):
-                what = f"launch of {executable.graph.nodes[0]}" + " as a graph" * compiled
-                launches.append((what, executable, operands, executable.workspace()))
+        calls = executables.simple_calls(self.device, (0,), kernels=3, graphs=1)
+        launches = [(each, operands, each.workspace()) for each, operands in calls]
         first, second = self._memory
         target = ffi.from_buffer(self.driver.keep(self._data.copy()))
 
         def queue() -> list[Work]:
             queued = [self.upload()]
-            for what, executable, operands, workspace in launches:
+            for executable, operands, workspace in launches:
+                graph = executable.graph
+                what = f"launch of {graph.nodes[0]}" + " as a graph" * graph.compiled
                 queued.append(Work(what, C.DSDK_TRACE_KERNEL, next(self._ids)))
                 executable.attempt(operands, workspace, None, queued[-1].id).require("launch")
             for slot, source in (("copy", (first, 0)), ("fill", (7,))):

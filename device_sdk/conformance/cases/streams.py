@@ -10,7 +10,7 @@ import numpy as np
 from device_sdk.abi import C
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
-from device_sdk.conformance.harness.driver import MIB, Answer, RawDevice, status_name
+from device_sdk.conformance.harness.driver import Answer, Driver, RawDevice, status_name
 from device_sdk.conformance.harness.registry import case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.ops import CATALOGUE
@@ -73,13 +73,11 @@ def fill_in_order(context: Context) -> None:
 def _complete_means_done(context: Context, slot: str) -> None:
     """Polls a stream or an event, and looks at a download as soon as it is said to be done."""
     with context.opened() as device:
-        ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
-        big, memory = device.allocate(ballast.size), device.allocate(_SIZE)
+        large_uploads, memory = stall.large_uploads(device), device.allocate(_SIZE)
         device.create_stream()
         for timeout_ns in (0, 0, 50_000, 50_000, 10**9):
             data, into = context.noise(_SIZE), np.zeros(_SIZE, np.uint8)
-            for _ in range(4):
-                device.upload(big, ballast)
+            large_uploads(4)
             device.upload(memory, data)
             device.download(memory, into)
             awaited = device.record() if slot == "wait_event" else device.stream
@@ -105,15 +103,13 @@ def event_completion(context: Context) -> None:
 def timeouts(context: Context, device: RawDevice) -> None:
     """Waits give up at their time-out, and queries do not block."""
     device.create_stream()
-    ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
-    memory = device.allocate(ballast.size)
+    large_uploads = stall.large_uploads(device)
     for slot in ("wait_stream", "wait_event"):
         for timeout_ns in (0, 100_000):
             blocked = 0
             for count in (8, 32, 96):
                 start = time.perf_counter()
-                for _ in range(count):
-                    device.upload(memory, ballast)
+                large_uploads(count)
                 awaited = device.record() if slot == "wait_event" else device.stream
                 queued = time.perf_counter()
                 done = device.is_done(slot, awaited, timeout_ns)
@@ -209,20 +205,16 @@ class _Lookups:
         for name, table in ways:
             if name in ("dsdk.gather", "dsdk.take") and table.accepts & C.DSDK_ACCEPTS_BAD_INDICES:
                 with contextlib.suppress(CaseUnsupported):
-                    self._prepare(name.removeprefix("dsdk."), table, compiled=table is compiler)
+                    self._prepare(name.removeprefix("dsdk."), None if table is compiler else table)
                     return
         raise CaseUnsupported(_NEVER_FAILS)
 
-    def _prepare(self, name: str, table: Any, *, compiled: bool) -> None:
+    def _prepare(self, name: str, kernel: Any) -> None:
         op, device = CATALOGUE[name], self.device
-        x, indices = np.arange(5, dtype=np.float32), np.array([[3], [5]], np.int32)
-        graph = Subgraph.of_call(op, op.lower([x, indices[0]], {})[0], compiled=compiled)
-        self.good, self.bad = (executables.Operands(device, graph, [x, each]) for each in indices)
-        if compiled:
-            executables.Compiler(device).claim(graph, 0)
-            self._executable = executables.Compiler(device).build(self.good)
-        else:
-            self._executable = executables.prepare(device, table, graph)
+        x, (good, bad) = np.arange(5, dtype=np.float32), np.array([[3], [5]], np.int32)
+        graph = Subgraph.of_call(op, op.lower([x, good], {})[0], compiled=kernel is None)
+        self._executable, self.good = executables.prepare(device, kernel, graph, [x, good])
+        self.bad = executables.Operands(device, graph, [x, bad])
         self._workspace = self._executable.workspace()
 
     def queue(self, operands: executables.Operands, correlation_id: int) -> None:
@@ -282,19 +274,18 @@ def failure_passes_through_events(context: Context, device: RawDevice) -> None:
         _expect_failure(answer, _ID, what)
 
 
-@case("streams")
-def failures_are_listed(context: Context) -> None:
+@case_with("streams", Context.driver)
+def failures_are_listed(context: Context, driver: Driver) -> None:
     """next_failure reports every failure once and in order, and the work behind them has run."""
-    with context.driver() as driver:
-        if not (driver.streams and driver.streams.next_failure):
-            raise CaseUnsupported("the plugin has no next_failure")
-        lookups = _Lookups(device := driver.open())
-        failed = range(_ID, _ID + 200, 2)
-        for correlation_id in failed:
-            lookups.fail(correlation_id)
-        lookups.wait("wait_stream", device.stream)
-        for correlation_id in failed:
-            answer = device.attempt("next_failure")
-            _expect_failure(answer, correlation_id, "next_failure")
-        device.call("next_failure")
-        expect(lookups.good.results()[0].tolist() == [3], "the work behind a failure did not run")
+    if not (driver.streams and driver.streams.next_failure):
+        raise CaseUnsupported("the plugin has no next_failure")
+    lookups = _Lookups(device := driver.open())
+    failed = range(_ID, _ID + 200, 2)
+    for correlation_id in failed:
+        lookups.fail(correlation_id)
+    lookups.wait("wait_stream", device.stream)
+    for correlation_id in failed:
+        answer = device.attempt("next_failure")
+        _expect_failure(answer, correlation_id, "next_failure")
+    device.call("next_failure")
+    expect(lookups.good.results()[0].tolist() == [3], "the work behind a failure did not run")

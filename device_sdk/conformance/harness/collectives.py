@@ -10,6 +10,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk.abi import C
 from device_sdk.conformance.harness.driver import Arena, RawDevice, pointer
+from device_sdk.conformance.harness.result import CaseFailed
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.runtime.guard_bytes import GUARD, POISONS
 
@@ -46,9 +47,8 @@ class Collective(NamedTuple):
     def __str__(self) -> str:
         words = [f"{self.kind} of {self.length} {self.dtype}", self.reduction]
         words += ["in place" if self.is_in_place else "at offsets" * (self.layout != "apart")]
-        words += [f"{'from' if self.kind == 'send' else 'root'} {self.root}"] * (
-            self.kind in ROOTED
-        )
+        if self.kind in ROOTED:
+            words.append(f"{'from' if self.kind == 'send' else 'root'} {self.root}")
         return ", ".join(filter(None, words))
 
 
@@ -99,11 +99,6 @@ class _Region(NamedTuple):
 
     def of(self, images: list[HostArray]) -> HostArray:
         return images[self.allocation][self.offset : self.offset + self.size]
-
-
-class Diagnosis(NamedTuple):
-    message: str
-    fault: str
 
 
 class CollectiveTest:
@@ -206,7 +201,7 @@ class CollectiveTest:
         shared = self.what.kind == "all_reduce"
         return zlib.crc32(self._dst.of(self._seen).data) if self._dst and shared else 0
 
-    def diagnosis(self) -> Diagnosis | None:
+    def failure(self) -> CaseFailed | None:
         """What is wrong with the memory, as it was downloaded."""
         for allocation, (seen, image) in enumerate(zip(self._seen, self._images, strict=True)):
             changed = seen != image
@@ -216,17 +211,17 @@ class CollectiveTest:
                 return self._stray(allocation, int(changed.argmax()))
         return self._mismatch(self._dst) if self._dst else None
 
-    def _stray(self, allocation: int, byte: int) -> Diagnosis:
+    def _stray(self, allocation: int, byte: int) -> CaseFailed:
         src, dst = self._src, self._dst
         if src and src.allocation == allocation and 0 <= byte - src.offset < src.size:
-            return Diagnosis(
+            return CaseFailed(
                 f"it changed byte {byte - src.offset} of src", "an input is overwritten"
             )
         near = dst and dst.allocation == allocation
         where = f", at byte {byte - dst.offset} from its start" if dst and near else ""
-        return Diagnosis(f"it wrote outside dst{where}", "a stray write, or an ignored offset")
+        return CaseFailed(f"it wrote outside dst{where}", "a stray write, or an ignored offset")
 
-    def _mismatch(self, dst: _Region) -> Diagnosis | None:
+    def _mismatch(self, dst: _Region) -> CaseFailed | None:
         assert self._exact is not None
         dtype, stored = self.what.dtype, dst.of(self._seen)
         expected = self._spread(dtypes.convert(self._exact, dtype))
@@ -248,7 +243,7 @@ class CollectiveTest:
             f"dst[{first}] is {shown[first]!s}, expected {expected[first]!s}"
         )
         untouched = actual.view(bits) == dst.of(self._images).view(bits)
-        return Diagnosis(message, self._likely_fault(wrong, untouched, actual, expected))
+        return CaseFailed(message, self._likely_fault(wrong, untouched, actual, expected))
 
     def _likely_fault(
         self, wrong: HostArray, untouched: HostArray, actual: HostArray, expected: HostArray

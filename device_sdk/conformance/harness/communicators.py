@@ -52,7 +52,7 @@ class Member:
     def unique_id(self) -> bytes:
         size = self.table.unique_id_bytes
         written = ffi.new("char[]", bytes([CANARY]) * (size + 256))
-        answer = self.driver.attempt(self.table, "create_unique_id", self.device.handle, written)
+        answer = self.device.attempt("create_unique_id", written, table=self.table)
         if answer.status == C.DSDK_UNSUPPORTED:
             raise CaseUnsupported(f"create_unique_id: {answer.text}")
         succeeded(answer, "create_unique_id")
@@ -80,8 +80,9 @@ class Member:
         with Arena(self.driver.growth) as arena:
             membership = arena.struct("dsdk_membership", unique_id=unique_id, timeout_ns=timeout_ns)
             membership.rank, membership.rank_count, membership.machine_count = rank, len(ranks), 1
-            arguments = (self.device.handle, membership, handle)
-            answer = self.driver.attempt(self.table, "create_communicator", *arguments)
+            answer = self.device.attempt(
+                "create_communicator", membership, handle, table=self.table
+            )
         communicator = Communicator(self, handle[0], rank, len(ranks))
         if answer.status == C.DSDK_OK:
             self.device.executables.append(communicator.destroy)
@@ -136,8 +137,8 @@ class Member:
         """Every rank calls this once its calls are downloaded. It judges and releases them."""
         own = None
         for call in self.calls:
-            if not own and (diagnosis := call.diagnosis()):
-                own = [f"{call.what}{conditions}: {diagnosis.message}", fault or diagnosis.fault]
+            if not own and (failure := call.failure()):
+                own = [f"{call.what}{conditions}: {failure}", fault or failure.fault]
         digests = {c.name: [digest, str(c.what)] for c in self.calls if (digest := c.digest)}
         self.discard()
         everyone = self.team.exchange([own, digests])
@@ -185,16 +186,14 @@ class Communicator:
         self, calls: Iterable[Any], stream: Any = None, correlation_id: int = 0
     ) -> Answer | None:
         """Launches one group, unless this rank has no part in it."""
-        member, device = self.member, self.member.device
-        with Arena(member.driver.growth) as arena:
+        device, table = self.member.device, self.member.table
+        with Arena(device.driver.growth) as arena:
             records = [record for call in calls for record in call.records(arena)]
             if not records:
                 return None
             listed = arena.array("dsdk_collective *", records)
-            arguments = (device.handle, stream or device.stream, self.handle, listed, len(records))
-            return member.driver.attempt(
-                member.table, "launch", *arguments, correlation_id=correlation_id
-            )
+            arguments = (stream or device.stream, self.handle, listed, len(records))
+            return device.attempt("launch", *arguments, table=table, correlation_id=correlation_id)
 
     def launch(self, *calls: Any, stream: Any = None) -> None:
         if answer := self.attempt(calls, stream):
@@ -225,15 +224,11 @@ class Communicator:
         self.member.verify()
 
     def abort(self) -> None:
-        member = self.member
-        member.driver.invoke(member.table, "abort", member.device.handle, self.handle)
+        self.member.device.invoke("abort", self.handle, table=self.member.table)
 
     def destroy(self) -> None:
-        member = self.member
-        member.device.executables.remove(self.destroy)
-        member.driver.invoke(
-            member.table, "destroy_communicator", member.device.handle, self.handle
-        )
+        self.member.device.executables.remove(self.destroy)
+        self.member.device.invoke("destroy_communicator", self.handle, table=self.member.table)
 
 
 @contextlib.contextmanager

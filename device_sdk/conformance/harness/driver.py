@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -76,16 +77,22 @@ class Arena:
         return array
 
     def struct(self, kind: str, /, **fields: Any) -> Any:
-        """A zeroed struct with its size set."""
+        """A zeroed struct with its size set.
+
+        The arena also owns the arrays that bytes and lists become, and functions' callbacks.
+        """
         storage = self.array("char", ffi.sizeof(kind) + self.growth)
         struct = ffi.cast(f"{kind} *", storage)
         struct.size = len(storage)
         for name, value in fields.items():
-            setattr(struct, name, self.array("char", value) if type(value) is bytes else value)
+            if isinstance(value, bytes):
+                value = self.array("char", value)
+            elif isinstance(value, list):
+                value = self.array(ffi.typeof(getattr(struct, name)).item.cname, value)
+            elif isinstance(value, FunctionType | MethodType):
+                value = self.keep(ffi.callback(ffi.typeof(getattr(struct, name)), value))
+            setattr(struct, name, value)
         return struct
-
-    def callback(self, slot: Any, function: Callable[..., Any]) -> Any:
-        return self.keep(ffi.callback(ffi.typeof(slot), function))
 
 
 class Driver(Arena):
@@ -114,9 +121,8 @@ class Driver(Arena):
     def _config(self, options: Mapping[str, str]) -> Any:
         pairs = options.items()
         items = [self.struct("dsdk_option", key=k.encode(), value=v.encode()) for k, v in pairs]
-        listed = self.array("dsdk_option *", items)
         return self.struct(
-            "dsdk_config", option_count=len(items), options=listed, cache_dir=self._cache
+            "dsdk_config", option_count=len(items), options=items, cache_dir=self._cache
         )
 
     def _host(self) -> Any:
@@ -131,17 +137,15 @@ class Driver(Arena):
             if address and (tail is None or (tail != CANARY).any()):
                 self._misuse = "it overran host memory, or returned some that it did not hold"
 
-        host = self.struct("dsdk_host", abi_major=C.DSDK_ABI_MAJOR)
-        host.abi_minor = C.DSDK_ABI_MINOR + bool(self.growth)
-        services: dict[str, Callable[..., Any]] = {
-            "allocate": allocate,
-            "deallocate": deallocate,
-            "log": lambda *_: None,
-            "report_device_lost": lambda *_: None,
-        }
-        for name, function in services.items():
-            setattr(host, name, self.callback(getattr(host, name), function))
-        return host
+        return self.struct(
+            "dsdk_host",
+            abi_major=C.DSDK_ABI_MAJOR,
+            abi_minor=C.DSDK_ABI_MINOR + bool(self.growth),
+            allocate=allocate,
+            deallocate=deallocate,
+            log=lambda *_: None,
+            report_device_lost=lambda *_: None,
+        )
 
     def invoke(self, table: Any, slot: str, *arguments: Any) -> Any:
         """Calls a function that takes no sink."""
@@ -152,10 +156,10 @@ class Driver(Arena):
         self, table: Any, slot: str, *arguments: Any, capacity: int = 2048, correlation_id: int = 0
     ) -> Answer:
         text = ffi.new("char[]", b"\0" + bytes([CANARY]) * (capacity + 255))
-        storage = ffi.new("char[]", ffi.sizeof("dsdk_sink") + self.growth)
-        sink = ffi.cast("dsdk_sink *", storage)
-        sink.size, sink.capacity, sink.text = len(storage), capacity, text
-        sink.correlation_id = correlation_id
+        arena = Arena(self.growth)
+        sink = arena.struct(
+            "dsdk_sink", capacity=capacity, text=text, correlation_id=correlation_id
+        )
         status = self.invoke(table, slot, *arguments, sink)
         written = ffi.unpack(text, capacity + 256)
         if written[capacity:] != bytes([CANARY]) * 256:
@@ -242,15 +246,19 @@ class RawDevice:
         tables = (self.driver.core, self.driver.memory, self.driver.streams)
         return next(table for table in tables if hasattr(table, slot))
 
-    def invoke(self, slot: str, *arguments: Any) -> None:
-        """This and the next two are the driver's, for a core, memory or stream function."""
-        self.driver.invoke(self._table_of(slot), slot, self.handle, *arguments)
+    def invoke(self, slot: str, *arguments: Any, table: Any = None) -> None:
+        """This and the next two are the driver's, with the device as the first argument.
 
-    def attempt(self, slot: str, *arguments: Any, **keywords: int) -> Answer:
-        return self.driver.attempt(self._table_of(slot), slot, self.handle, *arguments, **keywords)
+        A core, memory or stream function needs no `table`.
+        """
+        self.driver.invoke(table or self._table_of(slot), slot, self.handle, *arguments)
 
-    def call(self, slot: str, *arguments: Any, **keywords: int) -> None:
-        self.driver.call(self._table_of(slot), slot, self.handle, *arguments, **keywords)
+    def attempt(self, slot: str, *arguments: Any, table: Any = None, **keywords: int) -> Answer:
+        table = table or self._table_of(slot)
+        return self.driver.attempt(table, slot, self.handle, *arguments, **keywords)
+
+    def call(self, slot: str, *arguments: Any, table: Any = None, **keywords: int) -> None:
+        self.driver.call(table or self._table_of(slot), slot, self.handle, *arguments, **keywords)
 
     @functools.cached_property
     def largest_alignment(self) -> int:

@@ -3,7 +3,7 @@
 What the plugin is given is overwritten as soon as each call returns, as the ABI allows.
 """
 
-import functools
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -132,7 +132,7 @@ class _Records(Arena):
     def _attribute(self, name: str, kind: str, value: Any) -> Any:
         fields = {f"{kind}_value": value.encode() if kind == "string" else value}
         if kind == "ints":
-            fields = {"ints": self.array("int64_t", value), "int_count": len(value)}
+            fields = {"ints": list(value), "int_count": len(value)}
         return self.struct(
             "dsdk_attribute", name=name.encode(), type=ATTRIBUTE_TYPES[kind], **fields
         )
@@ -140,11 +140,10 @@ class _Records(Arena):
     def _call(self, inputs: list[Any], outputs: list[Any], node: Node | None) -> Any:
         kinds = node.op.attributes.items() if node else ()
         attributes = [self._attribute(x, kind, node.attributes[x]) for x, kind in kinds if node]
-        call = self.struct("dsdk_call", input_count=len(inputs), output_count=len(outputs))
-        call.inputs = self.array("dsdk_tensor *", [*inputs, ffi.NULL])
-        call.outputs = self.array("dsdk_tensor *", [*outputs, ffi.NULL])
+        ends = {"inputs": [*inputs, ffi.NULL], "outputs": [*outputs, ffi.NULL]}
+        call = self.struct("dsdk_call", **ends, attributes=attributes)
+        call.input_count, call.output_count = len(inputs), len(outputs)
         call.attribute_count = len(attributes)
-        call.attributes = self.array("dsdk_attribute *", attributes)
         return call
 
     def _whole(self, value: int, memory: Memory | None = None) -> Any:
@@ -183,16 +182,17 @@ class _Records(Arena):
 
     def whole_graph(self, constants: dict[int, Memory]) -> Any:
         graph = self.graph
-        record = self.struct("dsdk_graph", node_count=len(graph.nodes))
-        record.value_count, record.call = len(graph.layouts), self.call(known=constants)
-        nodes = [self.node(position, linked=True) for position in range(len(graph.nodes))]
-        record.nodes = self.array("dsdk_node *", nodes)
-        record.outputs = self.array("uint32_t", [x.value for x in graph.outputs])
-        aliases = [C.DSDK_NO_VALUE if x.alias is None else x.alias for x in graph.outputs]
-        record.aliases = self.array("uint32_t", aliases)
         ids = [constants[i].constant_id if i in constants else 0 for i in range(len(graph.inputs))]
-        record.constant_ids = self.array("uint64_t", ids)
-        return record
+        return self.struct(
+            "dsdk_graph",
+            call=self.call(known=constants),
+            nodes=[self.node(position, linked=True) for position in range(len(graph.nodes))],
+            node_count=len(graph.nodes),
+            value_count=len(graph.layouts),
+            outputs=[x.value for x in graph.outputs],
+            aliases=[C.DSDK_NO_VALUE if x.alias is None else x.alias for x in graph.outputs],
+            constant_ids=ids,
+        )
 
 
 def _accepted(answer: Answer, what: str) -> None:
@@ -230,8 +230,7 @@ class Executable:
                 call.kernel_data = self._table.data
             if workspace:
                 call.workspace, call.workspace_offset = workspace.handle, workspace.offset
-            arguments = (self._table, "launch", device.handle, call)
-            return device.driver.attempt(*arguments, correlation_id=correlation_id)
+            return device.attempt("launch", call, table=self._table, correlation_id=correlation_id)
 
     def run(self, operands: Operands) -> list[HostArray]:
         workspace = self.workspace()
@@ -245,7 +244,7 @@ class Executable:
         """Its work must have finished."""
         self.device.executables.remove(self.release)
         if self._handle and self._table.release:
-            self.device.driver.invoke(self._table, "release", self.device.handle, self._handle)
+            self.device.invoke("release", self._handle, table=self._table)
 
 
 class Compilation:
@@ -268,10 +267,7 @@ class Compilation:
         self.binary = ffi.buffer(binary, size)[:]
 
     def record(self, arena: Arena) -> Any:
-        record = arena.struct("dsdk_compilation")
-        record.progress = arena.callback(record.progress, self._progress)
-        record.store = arena.callback(record.store, self._store)
-        return record
+        return arena.struct("dsdk_compilation", progress=self._progress, store=self._store)
 
 
 class Compiler:
@@ -288,7 +284,7 @@ class Compiler:
         device, group = self.device, ffi.new("uint64_t *")
         with _Records(device, graph) as records:
             node = records.node(position, linked=False)
-            answer = device.driver.attempt(self.table, "claim", device.handle, node, group)
+            answer = device.attempt("claim", node, group, table=self.table)
         _accepted(answer, f"claim of {graph.nodes[position]}")
         return int(group[0])
 
@@ -303,8 +299,8 @@ class Compiler:
             else:
                 slot, given = "compile", [source.record(records)]
             prepared = records.struct("dsdk_prepared")
-            arguments = (device.handle, records.whole_graph(constants), *given, prepared)
-            answer = device.driver.attempt(self.table, slot, *arguments)
+            whole = records.whole_graph(constants)
+            answer = device.attempt(slot, whole, *given, prepared, table=self.table)
             built = answer.status == C.DSDK_OK
             return answer, Executable(device, graph, self.table, prepared) if built else None
 
@@ -316,37 +312,42 @@ class Compiler:
         return executable
 
 
-def prepare(device: RawDevice, kernel: Any, graph: Subgraph) -> Executable:
+def prepare(
+    device: RawDevice, kernel: Any, graph: Subgraph, arrays: Arrays
+) -> tuple[Executable, Operands]:
+    """One call, by `kernel` or by the compiler if that is None, and its operands on the device."""
+    if kernel is None:
+        compiler = Compiler(device)
+        compiler.claim(graph, 0)
+        return compiler.build(operands := Operands(device, graph, arrays)), operands
     with _Records(device, graph) as records:
         call, prepared = records.call(), records.struct("dsdk_prepared")
         call.kernel_data = kernel.data
-        answer = device.driver.attempt(kernel, "prepare", device.handle, call, prepared)
+        answer = device.attempt("prepare", call, prepared, table=kernel)
         _accepted(answer, f"prepare of {graph.nodes[0]}")
-        return Executable(device, graph, kernel, prepared)
+        return Executable(device, graph, kernel, prepared), Operands(device, graph, arrays)
 
 
 def simple_calls(
-    device: RawDevice, entropy: Sequence[int], *, compiled: bool
+    device: RawDevice, entropy: Sequence[int], kernels: int | None, graphs: int | None
 ) -> Iterator[tuple[Executable, Operands]]:
-    """Small dense float32 calls that the plugin takes: by its kernels, or as one-op graphs."""
-    if not compiled:
-        ways = [(name, kernel, kernel.op_version) for name, kernel in device.driver.kernels()]
-    elif device.driver.extension("GRAPH"):
-        ways = [(op.qualified_name, None, op.version) for op in CATALOGUE.values()]
-    else:
-        return
-    for name, kernel, version in ways:
-        op = CATALOGUE.get(name.removeprefix("dsdk."))
-        if not op or op.version != version or dtypes.float32 not in op.dtypes:
-            continue
-        signature, arrays = op.lower(*op.sample(Draw(entropy, "small", "plain"), dtypes.float32))
-        graph = Subgraph.of_call(op, signature, compiled=compiled)
-        operands = functools.partial(Operands, device, graph, [x for x in arrays if x is not None])
-        try:
-            if compiled:
-                Compiler(device).claim(graph, 0)
-                yield Compiler(device).build(given := operands()), given
-            else:
-                yield prepare(device, kernel, graph), operands()
-        except CaseUnsupported:
-            continue
+    """Small dense float32 calls that the plugin takes: by its kernels, then as one-op graphs.
+
+    There are at most `kernels` of the first kind, and `graphs` of the second. None is no limit.
+    """
+
+    def taken(ways: Iterable[tuple[str, Any, int]]) -> Iterator[tuple[Executable, Operands]]:
+        for name, kernel, version in ways:
+            op = CATALOGUE.get(name.removeprefix("dsdk."))
+            if op and op.version == version and dtypes.float32 in op.dtypes:
+                sample = op.sample(Draw(entropy, "small", "plain"), dtypes.float32)
+                signature, arrays = op.lower(*sample)
+                graph = Subgraph.of_call(op, signature, compiled=kernel is None)
+                with contextlib.suppress(CaseUnsupported):
+                    yield prepare(device, kernel, graph, [x for x in arrays if x is not None])
+
+    by_kernel = ((name, kernel, kernel.op_version) for name, kernel in device.driver.kernels())
+    yield from itertools.islice(taken(by_kernel), kernels)
+    if device.driver.extension("GRAPH"):
+        by_compiler = ((op.qualified_name, None, op.version) for op in CATALOGUE.values())
+        yield from itertools.islice(taken(by_compiler), graphs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from device_sdk._native import Array, Layout, Program
+from device_sdk._native import Array, Layout
 from device_sdk.compiler import planner
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import MIB, RawDevice
@@ -19,6 +19,18 @@ NEVER_BUSY = "the stream could not be stalled: its work is done by the time that
 UPLOADS = (8, 24, 64)
 
 
+def large_uploads(device: RawDevice) -> Callable[[int], None]:
+    """Gets ready, and returns what queues a number of them on the device's first stream."""
+    ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
+    memory = device.allocate(ballast.size)
+
+    def queue(count: int) -> None:
+        for _ in range(count):
+            device.upload(memory, ballast)
+
+    return queue
+
+
 def behind_uploads(device: RawDevice, scenario: Callable[[Callable[[], None]], None]) -> None:
     """Runs `scenario(confirm)` behind large uploads on the device's first stream.
 
@@ -27,11 +39,9 @@ def behind_uploads(device: RawDevice, scenario: Callable[[Callable[[], None]], N
     """
     if not device.driver.streams:
         raise CaseUnsupported("the plugin has no streams")
-    ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
-    memory = device.allocate(ballast.size)
+    stall = large_uploads(device)
     for count in UPLOADS:
-        for _ in range(count):
-            device.upload(memory, ballast)
+        stall(count)
         marker, confirmed = device.record(), []
         scenario(lambda: confirmed.append(not device.is_done("wait_event", marker)))  # noqa: B023
         device.wait()
@@ -41,7 +51,7 @@ def behind_uploads(device: RawDevice, scenario: Callable[[Callable[[], None]], N
 
 
 @functools.cache
-def _big_copy(device: Device) -> tuple[Program, Array, Array] | None:
+def _big_copy(device: Device) -> Callable[[], object] | None:
     layout = Layout(np.dtype(np.float32), (2 * MIB,))
     try:
         source, target = (Array._allocate(device, layout) for _ in range(2))
@@ -50,23 +60,21 @@ def _big_copy(device: Device) -> tuple[Program, Array, Array] | None:
     source._upload(np.ones(layout.shape, layout.dtype))
     device.synchronize()
     plan = planner.plan(CATALOGUE["copy"], device, [source], [target], {})
-    return None if plan.fallbacks else (plan.program, source, target)
+    return None if plan.fallbacks else functools.partial(plan.program.run, device, source, target)
 
 
-def behind_copies(
-    context: Context, stream: Stream, queue: Callable[[], object], attempts: int = 3
-) -> None:
+def behind_copies(context: Context, stream: Stream, queue: Callable[[], object]) -> None:
     """Calls `queue` behind large copies, and again behind more if they were over too soon."""
     device = stream.device
     big = _big_copy(device) if "streams" in device._plugin.features else None
-    for attempt in range(attempts):
-        count = context.stall_copies * 3**attempt
+    for factor in (1, 3, 9):
+        count = context.stall_copies * factor
         stream.synchronize()
         if big is None:
             queue()
             return
         for _ in range(count):
-            big[0].run(device, *big[1:])
+            big()
         marker = stream.record()
         queue()
         if not marker.query():
