@@ -19,11 +19,10 @@ _MAX_TEXT = 200
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         tidy = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+        hint = f" Try {tidy}." if _NAME.fullmatch(tidy) else ""
         raise InvalidArgumentError(
             f"{name!r} cannot name a plugin. Use at most 63 lower-case letters, digits and "
-            "underscores; start with a letter, and end with a letter or a digit."
-            + f" Try {tidy}."
-            * bool(_NAME.fullmatch(tidy))
+            f"underscores; start with a letter, and end with a letter or a digit.{hint}"
         )
     if distribution("device-sdk").entry_points.select(group=ENTRY_POINT_GROUP, name=name):
         raise InvalidArgumentError(f"{name} is the name of a plugin that comes with the SDK")

@@ -123,9 +123,9 @@ class _Pool:
 
 
 def _result_of(case: str, answer: Mapping[str, Any]) -> Result:
-    return (
-        Result(case, "failed", answer["error"]) if "error" in answer else Result(**answer["result"])
-    )
+    if "error" in answer:
+        return Result(case, "failed", answer["error"])
+    return Result(**answer["result"])
 
 
 def _result_of_death(case: str, death: WorkerDied) -> Result:

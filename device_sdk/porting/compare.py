@@ -5,8 +5,9 @@ import itertools
 import os
 import re
 import shlex
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,8 @@ from device_sdk.runtime.discovery import registry
 from device_sdk.verify import propagation, replay, replay_file
 from device_sdk.verify.compare import NumericProfile
 
-
-class _Thread(threading.local):
-    is_narrowing = False  # it plans programs of its own, which are not to be checked again
-
-
-_thread = _Thread()
+#: Narrowing plans programs of its own, which are not to be checked again.
+_narrowing = ContextVar("narrowing", default=False)
 
 
 class MismatchError(DeviceError):
@@ -45,11 +42,9 @@ def _claim_path(folder: Path, op: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         path = folder / f"{stem}{f'-{number}' * (number > 1)}.replay"
-        try:
+        with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
-        except FileExistsError:
-            continue
-        return path
+            return path
     raise AssertionError
 
 
@@ -69,9 +64,7 @@ class Comparison(Tool):
             launch = observers.as_function(device, step)
             return step._replace(action=functools.partial(self._check, device, step, launch))
 
-        return [
-            checked(step) if step.is_launch and not _thread.is_narrowing else step for step in steps
-        ]
+        return [checked(x) if x.is_launch and not _narrowing.get() else x for x in steps]
 
     def _check(
         self, device: Device, step: Step, launch: Callable[..., None], *operands: Any
@@ -97,11 +90,11 @@ class Comparison(Tool):
         # Bounds grow loose through products, so such a partition's nodes are tried singly too.
         is_deep = not all(node.op and node.op.elementwise for node in step.nodes)
         if len(step.nodes) > 1 and (finding or is_deep):
-            _thread.is_narrowing = True
+            _narrowing.set(True)
             try:
                 snapshot, finding = replay.narrow(device, snapshot, profile) or (snapshot, finding)
             finally:
-                _thread.is_narrowing = False
+                _narrowing.set(False)
         if finding:
             name = finding.node.op.name if len(snapshot.graph.nodes) == 1 else step.name
             raise self._mismatch(device, snapshot, name, finding.node.origin, finding.summary)

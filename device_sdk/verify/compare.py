@@ -73,9 +73,8 @@ def _flushed(x: HostArray | None) -> HostArray | None:
     if x is None or x.dtype not in dtypes.FLOATS:
         return x
     wide = dtypes.widen(x)
-    return np.where(np.abs(wide) < float(dtypes.finfo(x.dtype).tiny), wide * 0, wide).astype(
-        x.dtype
-    )
+    subnormal = np.abs(wide) < float(dtypes.finfo(x.dtype).tiny)
+    return np.where(subnormal, wide * 0, wide).astype(x.dtype)
 
 
 def _close(actual: HostArray, exact: HostArray, tolerance: Any, signed_zeros: bool) -> Any:

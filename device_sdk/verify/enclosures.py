@@ -209,13 +209,9 @@ def _stored(exact: HostArray, reach: Any, rounded: HostArray, dtype: DType) -> I
     unknown = ~np.isfinite(reach)
     reach = np.where(np.isfinite(exact) & ~unknown, reach, 0)
     low, high = np.minimum(exact - reach, rounded), np.maximum(exact + reach, rounded)
-    info = dtypes.finfo(dtype)
-    low = np.where(
-        low < -float(info.max), -np.inf, np.where(low > 0, low * (low >= float(info.tiny)), low)
-    )
-    high = np.where(
-        high > float(info.max), np.inf, np.where(high < 0, high * (high <= -float(info.tiny)), high)
-    )
+    largest, tiny = float(dtypes.finfo(dtype).max), float(dtypes.finfo(dtype).tiny)
+    low = np.where(low < -largest, -np.inf, np.where(low > 0, low * (low >= tiny), low))
+    high = np.where(high > largest, np.inf, np.where(high < 0, high * (high <= -tiny), high))
     return Interval(exact, low, high).untamed(unknown)
 
 

@@ -39,17 +39,16 @@ def _described(layout: Layout) -> dict[str, Any]:
 
 def _manifest(calls: Subgraph) -> dict[str, Any]:
     def node(x: Node) -> dict[str, Any]:
-        kinds = x.op.attributes.items()
+        # As text, a float may be NaN or infinite.
+        attributes = {
+            name: str(x.attributes[name]) if kind == "float" else x.attributes[name]
+            for name, kind in x.op.attributes.items()
+        }
         return {
             "op": x.op.qualified_name,
             "version": x.op.version,
             "origin": x.origin,
-            # As text, a float may be NaN or infinite.
-            "attributes": {
-                name: str(value) if kind == "float" else value
-                for name, kind in kinds
-                for value in [x.attributes[name]]
-            },
+            "attributes": attributes,
             "inputs": [r and r._asdict() | {"layout": _described(r.layout)} for r in x.inputs],
             "outputs": [_described(layout) for layout in x.outputs],
         }
@@ -97,10 +96,8 @@ def _integers(entry: Any, key: str) -> tuple[int, ...]:
 
 
 def _layout(entry: Any) -> Layout:
-    name, shape, strides = (
-        _field(entry, "dtype", str),
-        *(_integers(entry, k) for k in ("shape", "strides")),
-    )
+    name = _field(entry, "dtype", str)
+    shape, strides = _integers(entry, "shape"), _integers(entry, "strides")
     _require(name in _DTYPES, f"there is no dtype {name!r:.40}")
     _require(len(shape) == len(strides), "a shape and its strides differ in length")
     return Layout(_DTYPES[name], shape, strides)

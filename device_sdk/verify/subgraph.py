@@ -1,6 +1,7 @@
 """Kernel-level calls as a plugin sees them: one for a kernel, several for a compiled graph."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -125,11 +126,9 @@ class Subgraph:
     @functools.cached_property
     def results(self) -> list[range]:
         """The values that each node defines."""
-        ranges, first = [], len(self.inputs)
-        for node in self.nodes:
-            ranges.append(range(first, first + len(node.outputs)))
-            first += len(node.outputs)
-        return ranges
+        counts = (len(node.outputs) for node in self.nodes)
+        starts = itertools.accumulate(counts, initial=len(self.inputs))
+        return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
     def is_view(self, read: Read) -> bool:
         return bool(read.offset) or read.layout != self.layouts[read.value]
@@ -170,16 +169,11 @@ class Subgraph:
             for value, x in enumerate(self.inputs)
         ]
         for node, results in zip(self.nodes, self.results, strict=True):
-            arguments = [
-                *map(operand, node.inputs),
-                *(f"{k}={v}" for k, v in node.attributes.items()),
-            ]
-            lines.append(
-                f"{', '.join(f'%{value}' for value in results)} = "
-                f"{node.op.name}({', '.join(arguments)}): {'; '.join(map(stored, node.outputs))}"
-                + f"  # {node.origin}"
-                * bool(node.origin)
-            )
+            names = ", ".join(f"%{value}" for value in results)
+            keywords = (f"{key}={value}" for key, value in node.attributes.items())
+            call = f"{node.op.name}({', '.join([*map(operand, node.inputs), *keywords])})"
+            origin = f"  # {node.origin}" if node.origin else ""
+            lines.append(f"{names} = {call}: {'; '.join(map(stored, node.outputs))}{origin}")
         for x in self.outputs:
             where = aligned(x.alignment) if x.alias is None else f"in place of %{x.alias}"
             lines.append(f"output %{x.value} {where}".rstrip())

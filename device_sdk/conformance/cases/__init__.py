@@ -29,8 +29,8 @@ AREAS = (*CORE_AREAS, "graph", "custom", "profiler", ranks.AREA)
 #: Each worker ends with this case, after it has used the plugin for the others.
 EXIT_CASE = "abi/clean_exit"
 REPLAY_CASE = "replay/file"
-_COMMON_DTYPES = (dtypes.float32,)
-_SECOND_DTYPES = (dtypes.float16, dtypes.int32, dtypes.bool_)
+#: A quick run tries an op thoroughly in the first of these that it has.
+_COMMON_DTYPES = (dtypes.float32, dtypes.float16, dtypes.int32, dtypes.bool_)
 
 
 def dtypes_of(name: str, custom: CustomOps) -> Sequence[dtypes.DType]:
@@ -40,8 +40,7 @@ def dtypes_of(name: str, custom: CustomOps) -> Sequence[dtypes.DType]:
 def _selected(name: str, custom: CustomOps, quick: bool, huge: bool) -> Iterator[str]:
     own = dtypes_of(name, custom)
     indexes = name in CATALOGUE and any(spec.indexes for spec in CATALOGUE[name].inputs)
-    # An op without float32 is thoroughly tried in the first of the other dtypes that it has.
-    common = next((d for d in _COMMON_DTYPES + _SECOND_DTYPES if d in own), own[0])
+    common = next((d for d in _COMMON_DTYPES if d in own), own[0])
     for dtype, (number, variant) in itertools.product(own, enumerate(VARIANTS)):
         if variant.is_huge:
             wanted = huge and dtype.itemsize <= 4

@@ -99,9 +99,8 @@ def _bindings(pattern: Pattern, ops: Mapping[str, OpDef], draw: Draw) -> dict[st
     """A guess at what a pattern's names may stand for, mostly from its ops' own samples."""
     calls = calls_in(pattern.replacement) + calls_in(pattern.match)
     numbers = {x.name for call in calls for x in call.attributes.values() if isinstance(x, Name)}
-    taken = [d for d in ops[calls[0].op].dtypes if d not in dtypes.HALVES] or ops[
-        calls[0].op
-    ].dtypes
+    offered = ops[calls[0].op].dtypes
+    taken = [d for d in offered if d not in dtypes.HALVES] or offered
     dtype = dtypes.float32 if dtypes.float32 in taken else draw.choice(taken)
     extent = draw.choice((2, 3, 4))
     names: dict[str, Any] = {}
@@ -153,9 +152,8 @@ def check_pattern(
             names = _bindings(pattern, ops, draw)
             (old_type, old), (new_type, new) = _sides(pattern, custom_ops, names)
             if old_type != new_type:  # the host leaves such a match alone
-                mistyped = "its match gives {}, and its replacement {}".format(
-                    *map(views.describe, (old_type, new_type))
-                )
+                first, second = views.describe(old_type), views.describe(new_type)
+                mistyped = f"its match gives {first}, and its replacement {second}"
                 continue
             finite = np.isfinite(old)
             wrong = finite & (old != new)
@@ -183,10 +181,6 @@ def patterns(context: Context) -> None:
     listed = context.device._plugin.patterns() if context.table_is_sound else ()
     if not listed:
         raise CaseUnsupported("the plugin has no patterns")
-    untested = [
-        pattern
-        for pattern in listed
-        if not check_pattern(pattern, context.custom_ops, context.entropy())
-    ]
+    untested = [x for x in listed if not check_pattern(x, context.custom_ops, context.entropy())]
     if untested:
         raise CaseUnsupported(f"no operands were found for {untested[0].text}")

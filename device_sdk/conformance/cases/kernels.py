@@ -46,8 +46,8 @@ def is_core(test: KernelTest) -> bool:
     return not test.params.variant.is_huge and all(dtype in CORE_DTYPES for dtype in involved)
 
 
-def profile_of(context: Context, params: KernelParams) -> NumericProfile:
-    return context.profile(params.op, params.dtype)
+def _profile(context: Context, test: KernelTest) -> NumericProfile:
+    return context.profile(test.op, test.params.dtype)
 
 
 @functools.cache
@@ -77,22 +77,16 @@ def _divides_inexactly(device: Device) -> bool:
     )
 
 
-def _excuse_inexact_division(test: KernelTest, route: str, failure: Failure | None) -> None:
+def _excuse_inexact_division(test: KernelTest, route: str) -> None:
     """The bound of divide allows what that of quantize does not, so neither kernel is at fault."""
     rounds = test.op.name in ("quantize", "dynamic_quantize")
-    if (
-        rounds
-        and failure
-        and failure.mismatch
-        and route == "decomposition"
-        and _divides_inexactly(test.device)
-    ):
+    if rounds and route == "decomposition" and _divides_inexactly(test.device):
         raise CaseUnsupported("its decomposition needs a correctly rounded divide")
 
 
 def _run_once(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
     plan.program.run(test.device, *test.arguments())
-    return test.judge(profile_of(context, test.params))
+    return test.judge(_profile(context, test))
 
 
 def _siblings(test: KernelTest, count: int) -> list[KernelTest]:
@@ -129,7 +123,7 @@ def _stalled(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
     test.device.synchronize()
     with test.device.create_stream() as stream:
         stall.behind_copies(context, stream, queue)
-        return test.judge(profile_of(context, test.params))
+        return test.judge(_profile(context, test))
 
 
 def _concurrent(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
@@ -141,7 +135,7 @@ def _concurrent(context: Context, test: KernelTest, plan: Plan) -> Failure | Non
             arguments = own.arguments()
             for _ in range(6):
                 plan.program.run(test.device, *arguments)
-            return own.judge(profile_of(context, test.params))
+            return own.judge(_profile(context, test))
 
     with ThreadPoolExecutor(2) as threads:
         failures = list(threads.map(work, [test, *_siblings(test, 1)]))
@@ -160,7 +154,7 @@ def _bad_index(context: Context, test: KernelTest, plan: Plan) -> Failure | None
 
 
 def _huge(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
-    return huge.run(test, profile_of(context, test.params))
+    return huge.run(test, _profile(context, test))
 
 
 _MODES = {
@@ -193,7 +187,8 @@ def run(context: Context, test: KernelTest) -> Outcome:
         if route == "trivial" and (reason := _ordinary_call_declined(*key)):
             raise CaseUnsupported(reason)
         failure = _MODES[params.variant.mode](context, test, plan)
-        _excuse_inexact_division(test, route, failure)
+        if failure and failure.mismatch:
+            _excuse_inexact_division(test, route)
         if failure is None and params.pick + 1 < test.picks:
             following = dataclasses.replace(params, pick=params.pick + 1)
             return run(context, KernelTest(following, test.device))

@@ -65,8 +65,8 @@ def wrong_elements(mismatch: Mismatch, operands: Mapping[str, object]) -> str:
     places = np.flatnonzero(wrong)
     errors = np.abs(actual[wrong].astype(np.complex128) - expected[wrong].astype(np.complex128))
     chosen = sorted({*places[: _LISTED - 2], places[np.argmax(errors)], places[-1]})
-    ends = (np.flatnonzero(wrong.any(axis=others)) for others in _other_axes(wrong.ndim))
-    box = ", ".join(f"{along[0]}:{along[-1] + 1}" for along in ends)
+    along_axes = np.nonzero(wrong) if wrong.ndim else ()
+    box = ", ".join(f"{along.min()}:{along.max() + 1}" for along in along_axes)
     within = f", which lie within [{box}]" if box else ""
     lines = [f"{len(chosen)} of the {len(places)} wrong elements{within}:"]
     alike = {
@@ -79,7 +79,3 @@ def wrong_elements(mismatch: Mismatch, operands: Mapping[str, object]) -> str:
         given = "".join(f"; {name} is {x[index]!s}" for name, x in [*alike.items()][:_LISTED])
         lines.append(f"  {list(index)} is {actual[index]!s}, expected {expected[index]!s}{given}")
     return "\n".join(lines)
-
-
-def _other_axes(rank: int) -> list[tuple[int, ...]]:
-    return [tuple(other for other in range(rank) if other != axis) for axis in range(rank)]

@@ -1,5 +1,6 @@
 """The runner's handle on one worker process, and a worker's on another rank."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -101,12 +102,10 @@ class Worker:
 
     def send(self, message: object) -> None:
         assert self._process.stdin
-        try:
-            data = memoryview(json.dumps(message).encode() + b"\n")
+        data = memoryview(json.dumps(message).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError):  # receive says why
             while data:
                 data = data[self._process.stdin.write(data) :]
-        except BrokenPipeError:
-            pass  # receive says why
 
     def has_answered(self, seconds: float) -> bool:
         """Whether `receive` would have an answer, or a death, at once."""

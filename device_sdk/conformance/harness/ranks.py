@@ -18,7 +18,7 @@ from device_sdk.errors import Error
 AREA = "collectives"
 SIZES = (2, 3)
 ABSENT = "the plugin has no collectives"
-_forks: list[Worker] = []
+_forks: list[Worker] = []  # the ranks from 1 on
 
 
 class WrongResult(CaseFailed):
@@ -64,14 +64,13 @@ class Team:
 class _Leader(Team):
     def __init__(self, context: Context) -> None:
         super().__init__(context, 0)
-        self._peers = _forks
         self._used = 0  # how many of them have had a case
         self._early: dict[int, Any] = {}  # messages that have been read, but not yet awaited
 
     @contextlib.contextmanager
     def _talking_to(self, rank: int) -> Iterator[Worker]:
         try:
-            yield self._peers[rank - 1]
+            yield _forks[rank - 1]
         except WorkerDied as death:
             message = f"rank {rank} of {self.size}: {death}"
             raise _PeerFailed(message, death.fault, death.details) from None
@@ -94,19 +93,19 @@ class _Leader(Team):
 
     def exchange(self, value: Any = None) -> list[Any]:
         values = [value, *self._await("value")]
-        for peer in self._peers[: self.size - 1]:
+        for peer in _forks[: self.size - 1]:
             peer.send(values)
         return values
 
     def look_for_failures(self, seconds: float = 0) -> None:
-        for rank, peer in enumerate(self._peers[: self.size - 1], 1):
+        for rank, peer in enumerate(_forks[: self.size - 1], 1):
             if rank not in self._early and peer.has_answered(seconds):
                 self._early[rank] = self._read(rank)
 
     def run(self, case: str, size: int) -> None:
         self.size, self._used = size, max(self._used, size - 1)
         with self._ending_on_failure():
-            for peer in self._peers[: size - 1]:
+            for peer in _forks[: size - 1]:
                 peer.send([case, size])
             self.exchange()
             try:
@@ -137,7 +136,7 @@ class _Leader(Team):
         """Every rank releases what it has kept, and the others exit."""
         self.size = self._used + 1
         with self._ending_on_failure():
-            for peer in self._peers[: self._used]:
+            for peer in _forks[: self._used]:
                 peer.send(None)
             self.forget_all()
             self._await("ended")
@@ -148,8 +147,8 @@ class _Leader(Team):
 
     def _end(self) -> None:
         self._early, self._used = {}, 0
-        while self._peers:
-            self._peers.pop().close()
+        while _forks:
+            _forks.pop().close()
 
 
 class _PeerFailed(CaseFailed):

@@ -163,17 +163,12 @@ class Report:
 
     @property
     def _level_met(self) -> bool:
-        return (
-            not (self._invocation.required and self.level)
-            or self._invocation.required in self.levels
-        )
+        required = self._invocation.required
+        return not (required and self.level) or required in self.levels
 
     @property
     def ok(self) -> bool:
         return not self.failed and not self.skipped and self._level_met
-
-    def _failures(self) -> list[Result]:
-        return [result for result in self._results if result.status == "failed"]
 
     def _command(self, case: str) -> str:
         """The command that repeats one case."""
@@ -191,10 +186,6 @@ class Report:
         cells = self._cells.get(waiver.op or cases.group_of(waiver.case), {}).values()
         return Counter(r.status for cell in cells for r in cell.results if waiver.covers(r.case))
 
-    def _unexpected_passes(self) -> list[Waiver]:
-        tallies = ((waiver, self._tally(waiver)) for waiver in self._config.expected_failures)
-        return [w for w, tally in tallies if tally["passed"] and not tally["expected_failure"]]
-
     def _idle_kernels(self) -> list[str]:
         """Ops whose kernel declined every case, so that nothing is known of it."""
         idle = []
@@ -208,6 +199,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """The document that `--json` writes."""
         run = self._invocation
+        declared = [(waiver, self._tally(waiver)) for waiver in self._config.expected_failures]
 
         def cells(kernels: bool) -> dict[str, Any]:
             return {
@@ -243,14 +235,12 @@ class Report:
             },
             **self._description,
             "declared_failures": [
-                {
-                    "subject": w.subject,
-                    "reason": w.reason,
-                    "cases": self._tally(w)["expected_failure"],
-                }
-                for w in self._config.expected_failures
+                {"subject": w.subject, "reason": w.reason, "cases": n["expected_failure"]}
+                for w, n in declared
             ],
-            "unexpected_passes": [waiver.subject for waiver in self._unexpected_passes()],
+            "unexpected_passes": [
+                w.subject for w, n in declared if n["passed"] and not n["expected_failure"]
+            ],
             "wider_bounds": [
                 {"subject": w.subject, "reason": w.reason, "factor": w.factor, "ulps": w.ulps}
                 for w in self._config.wider_bounds
@@ -265,6 +255,7 @@ class Report:
                     "details": result.details,
                     "command": self._command(result.case),
                 }
-                for result in self._failures()
+                for result in self._results
+                if result.status == "failed"
             ],
         }
