@@ -19,7 +19,7 @@ from device_sdk.custom.definitions import CustomOp
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError, suggestion
 from device_sdk.ops import CATALOGUE, expression
-from device_sdk.ops.definition import OpDef
+from device_sdk.ops.definition import OpDef, as_tuple
 from device_sdk.ops.evaluation import Numbers
 from device_sdk.ops.expression import Apply, Name, Pattern
 from device_sdk.ops.sampling import VALUES, Draw
@@ -60,10 +60,7 @@ def _disagreement(context: Context, op: OpDef, draw: Draw, dtype: DType) -> Case
     assert op.decomposition
     held = [None if x is None else o.hold(x.dtype, x) for x in inputs]
     parts = op.decomposition(o, *held, **signature.attributes)
-    results = [
-        dtypes.convert(o.stack_of(x)[0], x.dtype)
-        for x in (parts if isinstance(parts, tuple) else (parts,))
-    ]
+    results = [dtypes.convert(o.stack_of(x)[0], x.dtype) for x in as_tuple(parts)]
     if not (mismatch := compare.check(op, signature, inputs, results, compare.NumericProfile())):
         return None
     details = [f"{name}={value}" for name, value in signature.attributes.items()]

@@ -55,7 +55,7 @@ class Collective(NamedTuple):
 def record(arena: Arena, kind: str, dtype: DType, **fields: Any) -> Any:
     struct = arena.struct("dsdk_collective", **fields)
     struct.kind = getattr(C, f"DSDK_COLLECTIVE_{kind.upper()}")
-    struct.dtype = (dtypes.CODES[dtype], dtype.itemsize * 8, 1)
+    struct.dtype = dtypes.to_abi(dtype)
     return struct
 
 

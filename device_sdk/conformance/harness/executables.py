@@ -120,7 +120,7 @@ class _Records(Arena):
         layout, spec = read.layout, self._specs.get(read.value, Input(read.layout))
         tensor = self.struct("dsdk_tensor", rank=len(layout.shape), offset=read.offset % 2**64)
         tensor.flags = C.DSDK_TENSOR_SCALAR * spec.scalar | C.DSDK_TENSOR_CONSTANT * spec.constant
-        tensor.dtype = (dtypes.CODES[layout.dtype], layout.dtype.itemsize * 8, 1)
+        tensor.dtype = dtypes.to_abi(layout.dtype)
         bits = spec.alignment | abs(read.offset) | self._largest_alignment
         tensor.alignment = max(bits & -bits, layout.dtype.itemsize)
         tensor.shape = self.array("int64_t", layout.shape)
