@@ -7,8 +7,7 @@ from typing import Any
 from device_sdk.host import Layout
 from framework_core.autograd import attention
 from framework_core.core.formula import Formula, Rule, reshaped, widened
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import activations
 from framework_core.lowering.basics import channel_sum, per_channel
 from framework_core.lowering.losses import cross_entropy_grad
@@ -16,7 +15,7 @@ from framework_core.lowering.normalization import normalized_grad, row_mean
 
 
 def _cross_entropy(g: Tensor, logits: Tensor, target: Tensor) -> Any:
-    return cross_entropy_grad(g[:, None], o.softmax(logits), target[:, None], 1)
+    return cross_entropy_grad(g[:, None], op.softmax(logits), target[:, None], 1)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -58,7 +57,7 @@ def _before_activation(g: Tensor, x: Tensor, weight: Tensor, bias: Any, activati
     """The gradient of x @ weight + bias, which is computed again."""
     if activation == "none":
         return g
-    return o.cast(_SLOPES[activation](g, widened(o.linear(x, weight, bias))), dtype=g.dtype)
+    return op.cast(_SLOPES[activation](g, widened(op.linear(x, weight, bias))), dtype=g.dtype)
 
 
 def _before_relu(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Any, layouts: Any) -> Any:
@@ -96,11 +95,11 @@ def _convolution(*partials: Formula, **shared: Formula) -> Rule:
 
 
 def _input_grad(grad: Tensor, weight: Tensor, x: Layout, steps: dict[str, Any]) -> Any:
-    return o.conv2d_input_grad(grad, weight, input_size=x.shape[2:], **steps)
+    return op.conv2d_input_grad(grad, weight, input_size=x.shape[2:], **steps)
 
 
 def _weight_grad(x: Tensor, grad: Tensor, weight: Layout, steps: dict[str, Any]) -> Any:
-    return o.conv2d_weight_grad(x, grad, kernel_size=weight.shape[2:], **steps)
+    return op.conv2d_weight_grad(x, grad, kernel_size=weight.shape[2:], **steps)
 
 
 def _window(kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
@@ -124,7 +123,7 @@ RULES: dict[str, Any] = {
         lambda g, hidden, layouts: _weight(g, hidden, layouts[3]),
         lambda g: g,
         lambda g: g,
-        hidden=lambda x, weight1, bias1, activation: o.linear(
+        hidden=lambda x, weight1, bias1, activation: op.linear(
             x, weight1, bias1, activation=activation
         ),
         inner=lambda g, x, weight1, bias1, weight2, activation: _before_activation(
@@ -137,7 +136,7 @@ RULES: dict[str, Any] = {
         lambda g, normal: g * normal,
         lambda g: g,
         centred=lambda x: x - row_mean(x),
-        inverse=lambda centred, epsilon: o.rsqrt(row_mean(centred * centred) + epsilon),
+        inverse=lambda centred, epsilon: op.rsqrt(row_mean(centred * centred) + epsilon),
         normal=lambda centred, inverse: centred * inverse,
         wide=True,
     ),
@@ -147,7 +146,7 @@ RULES: dict[str, Any] = {
         lambda moment, scale, inverse: moment * scale * (inverse * inverse * -0.5),
         lambda moment, inverse: moment * inverse,
         lambda total: total,
-        inverse=lambda variance, epsilon: o.rsqrt(variance + epsilon),
+        inverse=lambda variance, epsilon: op.rsqrt(variance + epsilon),
         scale=lambda inverse, weight: inverse if weight is None else inverse * weight,
         total=channel_sum,
         moment=lambda g, x, mean: channel_sum(g * (x - per_channel(mean, g))),
@@ -159,15 +158,15 @@ RULES: dict[str, Any] = {
         channel_sum,
     ),
     "conv2d_input_grad": _convolution(
-        lambda g, weight, steps: o.conv2d(g, weight, **steps),
+        lambda g, weight, steps: op.conv2d(g, weight, **steps),
         lambda g, grad, layouts, steps: _weight_grad(g, grad, layouts[1], steps),
     ),
     "max_pool2d": Rule(
-        lambda g, x, window, dilation: o.max_pool2d_grad(x, g, dilation=dilation, **window),
+        lambda g, x, window, dilation: op.max_pool2d_grad(x, g, dilation=dilation, **window),
         window=_window,
     ),
     "avg_pool2d": Rule(
-        lambda g, layouts, window, count_include_pad: o.avg_pool2d_grad(
+        lambda g, layouts, window, count_include_pad: op.avg_pool2d_grad(
             g, input_size=layouts[0].shape[2:], count_include_pad=count_include_pad, **window
         ),
         window=_window,

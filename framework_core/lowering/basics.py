@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,14 +10,25 @@ from device_sdk.host import DType, dtypes
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op, ops
 
+T = TypeVar("T")
+
 
 def run_op(name: str, *operands: Any, **keywords: Any) -> Any:
     """The default for a parameter `run`, in whose place ONNX passes one that takes host arrays."""
     return getattr(ops, name)(*operands, **keywords)
 
 
-def cast(x: Tensor, dtype: DType | None) -> Tensor:
-    return x if dtype is None or x.dtype == dtype else op.cast(x, dtype=dtype)
+def cast(x: T, dtype: DType | None) -> T:
+    """A tensor, a number or None. A number becomes the Python type that goes with the dtype."""
+    if isinstance(x, Tensor):
+        return x if dtype is None or x.dtype == dtype else ops.cast(x, dtype=dtype)
+    kind: Any = float if dtype in dtypes.FLOATS else int if dtype in dtypes.INTEGERS else bool
+    return x if x is None else kind(x)
+
+
+def working(dtype: DType) -> DType:
+    """A result of several steps is rounded to a half type once."""
+    return dtypes.float32 if dtype in dtypes.HALVES else dtype
 
 
 def like_operands(gradients: Iterable[Any], operands: Iterable[Any]) -> tuple[Any, ...]:
@@ -26,6 +37,11 @@ def like_operands(gradients: Iterable[Any], operands: Iterable[Any]) -> tuple[An
         None if g is None or x is None else reshaped(cast(g, x.dtype), x.shape)
         for g, x in zip(gradients, operands, strict=True)
     )
+
+
+def filled(value: Any, shape: Iterable[int], like: Tensor, dtype: DType | None = None) -> Tensor:
+    dtype = like.dtype if dtype is None else dtype
+    return op.copy(cast(value, dtype), shape=tuple(shape), dtype=dtype, device=like.device)
 
 
 def iota(length: int, like: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def moving_average(old: Tensor, new: Tensor, kept: float) -> Tensor:
-    return cast(widened(old) * kept + new * (1 - kept), old.dtype)
+    return cast(new * (1 - kept) + widened(old) * kept, old.dtype)
 
 
 def batch_norm_grad(

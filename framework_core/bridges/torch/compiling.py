@@ -19,19 +19,12 @@ from framework_core.bridges.torch import (
     decompositions,
     formats,
     kernels,
+    segments,
     strides,
     tensors,
     weights,
 )
-from framework_core.bridges.torch.segments import (
-    LOWERINGS,
-    Refusal,
-    Segment,
-    is_random,
-    is_view,
-    results_of,
-    steps_of,
-)
+from framework_core.bridges.torch.segments import LOWERINGS, Refusal, Segment
 
 Node = Any
 
@@ -70,7 +63,7 @@ class _Eager:
         self._node, self.inputs = node, node.all_input_nodes
         source = node.args[0] if node.target is operator.getitem else node
         schema = getattr(source.target, "_schema", None)
-        is_new = schema is not None and not (schema.is_mutable or is_view(node))
+        is_new = schema is not None and not (schema.is_mutable or segments.is_view(node))
         example = node.meta.get("val")
         self._planned = strides.planned(example) if is_new else None
 
@@ -96,7 +89,7 @@ class _Traced:
         segment = self._segment
         if self._parts is None:
             try:
-                values.update(results_of(segment, [values[node] for node in self.inputs]))
+                values.update(segments.results_of(segment, [values[node] for node in self.inputs]))
                 return
             except Refusal as refusal:
                 self._parts = _Steps(segment.cut_at(refusal.node), [*self.inputs, *segment.outputs])
@@ -142,7 +135,7 @@ class _Program:
             nodes = list(run)
             members = set(nodes)
             needed = [x for x in nodes if not members.issuperset(x.users)]
-            steps += nodes if place is None else steps_of(nodes, needed, place, frozen)
+            steps += nodes if place is None else segments.steps_of(nodes, needed, place, frozen)
         self._run = kernels.entry(_Steps(steps, self._output.all_input_nodes).run)
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -155,7 +148,7 @@ class _Program:
 def _partition(joint: Any, *given: Any, **keywords: Any) -> Any:
     """Under checkpointing, random values are kept: PyTorch cannot draw this device's again."""
     for node in joint.graph.nodes:
-        if must_recompute(node) and is_random(node):
+        if must_recompute(node) and segments.is_random(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return default_partition(joint, *given, **keywords)
 

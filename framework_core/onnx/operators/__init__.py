@@ -4,24 +4,22 @@ from framework_core.onnx.context import Operator
 from framework_core.onnx.operators import (
     attention,
     control,
-    convolution,
     elementwise,
     indexing,
     microsoft,
     normalization,
-    pooling,
     products,
     quantization,
     random,
     recurrent,
     reductions,
     resampling,
-    searching,
     shaping,
+    windows,
 )
 
-_GENERAL = (attention, control, elementwise, indexing, products, random, reductions, searching)
-_LAYERS = (convolution, normalization, pooling, recurrent, resampling, shaping)
+_GENERAL = (attention, control, elementwise, indexing, products, random, reductions)
+_LAYERS = (normalization, recurrent, resampling, shaping, windows)
 _QUANTIZED = (microsoft, quantization)
 
 OPERATORS = {

@@ -17,10 +17,10 @@ from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.activations import leaky_relu
 from framework_core.lowering.checks import require
 from framework_core.onnx.context import Context, Lowering, Operator
-from framework_core.onnx.operators import elementwise, normalization, pooling, products
+from framework_core.onnx.operators import elementwise, normalization, products, windows
 
 DOMAIN = "com.microsoft"
-_STANDARD = elementwise.LOWERINGS | normalization.LOWERINGS | pooling.LOWERINGS | products.LOWERINGS
+_STANDARD = elementwise.LOWERINGS | normalization.LOWERINGS | windows.LOWERINGS | products.LOWERINGS
 
 
 def _standard(kind: str, ctx: Context, *inputs: Tensor | None) -> Any:

@@ -13,7 +13,7 @@ from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.checks import require
 from framework_core.onnx.context import Context, Lowering, Value
-from framework_core.onnx.operators.convolution import convolve
+from framework_core.onnx.operators.windows import convolve
 
 
 def _along(values: Tensor, axis: int, rank: int) -> Tensor:

@@ -79,7 +79,8 @@ def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
     assert not [found for found in results if found.startswith("wrong")]
     counts = {found: sum(map(is_plain, group)) for found, group in results.items()}
     print(f"Of {sum(counts.values())} cases on plain tensors: {counts}")
-    assert counts["passed"] >= 1880
+    assert counts["passed"] >= 1891
+    assert counts["passed"] + counts.get("passed with host fallback", 0) >= 1914
     ran = results["passed"] + results["passed with host fallback"] + results["random"]
     exercised = {library.full_name(node) for case in ran for node in case.model.graph.node}
     assert exercised >= (OPERATORS.keys() | library.TYPED_FUNCTIONS) - WITHOUT_CASES

@@ -2,14 +2,8 @@
 
 from typing import Any
 
-from framework_core.bridges.paddle.kernels.table import (
-    Group,
-    Ints,
-    Outs,
-    channels_first,
-    in_order,
-    lowers,
-)
+from framework_core.bridges.paddle.kernels.common import Ints, channels_first, in_order
+from framework_core.bridges.paddle.kernels.table import Group, Outs, lowers
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import pooling
 from framework_core.lowering.convolution import Convolution

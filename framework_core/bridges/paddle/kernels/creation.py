@@ -9,18 +9,18 @@ import framework_core as fc
 from device_sdk.host import Device, DType, InvalidArgumentError, dtypes
 from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.bridges.paddle.kernels.table import Group, Ints, filled, lowers, number
+from framework_core.bridges.paddle.kernels.common import Ints, number
+from framework_core.bridges.paddle.kernels.table import Group, lowers
 from framework_core.core.formula import widened
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
-from framework_core.lowering.basics import cast
+from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import cast, working
 from framework_core.lowering.checks import guarded, is_probability, require
 from framework_core.lowering.random import integers, rescaled
 
 
 @lowers("full", dtypes.ALL)
 def _full(shape: Ints, value: Any, dtype: DType, *, device: Device) -> Any:
-    return o.copy(number(value, dtype), shape=shape, dtype=dtype, device=device)
+    return op.copy(number(value, dtype), shape=shape, dtype=dtype, device=device)
 
 
 @lowers("fill", dtypes.ALL)
@@ -28,8 +28,8 @@ def _fill(x: Tensor, value: Any, *, in_place: bool) -> Any:
     if value != value:
         raise InvalidArgumentError("fill: the value cannot be NaN")
     if in_place:
-        return o.copy(number(value, x.dtype), shape=x.shape, dtype=x.dtype, out=x)
-    return filled(x, value)
+        return op.copy(number(value, x.dtype), shape=x.shape, dtype=x.dtype, out=x)
+    return _full(x.shape, value, x.dtype, device=x.device)
 
 
 @lowers("full_like", dtypes.ALL)
@@ -51,17 +51,16 @@ def _assign_value(shape: Ints, dtype: DType, values: Any, *, device: Device) -> 
 @lowers("arange", dtypes.REAL_NUMBERS)
 def _arange(start: Any, end: Any, step: Any, *, dtype: DType, device: Device) -> Any:
     """Paddle rounds the bounds to the working type, and finds the length in that type."""
-    working = dtypes.float32 if dtype in dtypes.HALVES else dtype
     with np.errstate(all="ignore"):
         if not np.isfinite([start, end]).all():
             raise InvalidArgumentError(f"arange: the bounds must be finite, not {start} and {end}")
-        start, end, step = (np.array(x).astype(working) for x in (start, end, step))
+        start, end, step = (np.array(x).astype(working(dtype)) for x in (start, end, step))
         require(step != 0, "arange: the step cannot be 0")
         if dtype in dtypes.INTEGERS:
             length = -((int(start) - int(end)) // int(step))
         else:
             length = math.ceil((end - start) / step)
-    counts = o.iota(length=max(length, 0), dtype=working, device=device)
+    counts = op.iota(length=max(length, 0), dtype=working(dtype), device=device)
     return cast(counts * step.item() + start.item(), dtype)
 
 
@@ -86,18 +85,15 @@ def _linspace(start: Tensor, stop: Tensor, count: Tensor, dtype: DType) -> Any:
 
 
 def _drawn(draw: Any, shape: Ints, dtype: DType, key: int, device: Device) -> Any:
-    """Half types are drawn as float32."""
-    working = dtypes.float32 if dtype in dtypes.HALVES else dtype
-    return draw(shape, dtype=working, device=device, generator=random.Generator(key % 2**64))
+    return draw(shape, dtype=working(dtype), device=device, generator=random.Generator(key % 2**64))
 
 
 @lowers("uniform")
 def _uniform(
     shape: Ints, dtype: DType, low: float, high: float, seed: int, *, key: int, device: Device
 ) -> Any:
-    return cast(
-        _drawn(random.uniform, shape, dtype, seed or key, device) * (high - low) + low, dtype
-    )
+    fractions = _drawn(random.uniform, shape, dtype, seed or key, device)
+    return cast(fractions * (high - low) + low, dtype)
 
 
 @lowers("gaussian")
@@ -137,7 +133,7 @@ def _kept(x: Tensor, mask: Tensor | None, p: float, mode: str) -> Any:
     upscales = mode == "upscale_in_train"
     if mask is None:
         return x if upscales else cast(widened(x) * (1 - p), x.dtype)
-    return o.where(mask, rescaled(x, p) if upscales else x, 0.0)
+    return op.where(mask, rescaled(x, p) if upscales else x, 0.0)
 
 
 @lowers("dropout", grouped="is_test mode seed is_fixed")
@@ -145,9 +141,8 @@ def _dropout(x: Tensor, given: Tensor | None, p: float, how: Group, *, key: int)
     if how.is_test:
         return _kept(x, None, p, how.mode), None
     key = given.item() if given is not None else how.seed if how.is_fixed else key
-    mask = random.bernoulli(
-        x.shape, 1 - p, device=x.device, generator=random.Generator(key % 2**64)
-    )
+    generator = random.Generator(key % 2**64)
+    mask = random.bernoulli(x.shape, 1 - p, device=x.device, generator=generator)
     return _kept(x, mask, p, how.mode), cast(mask, fc.uint8)
 
 

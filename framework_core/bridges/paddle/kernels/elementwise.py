@@ -10,19 +10,10 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
 from device_sdk.host.ops import Check
-from framework_core.bridges.paddle.kernels.table import (
-    Function,
-    Outs,
-    Table,
-    backward,
-    filled,
-    lower_all,
-    lowers,
-    number,
-)
+from framework_core.bridges.paddle.kernels.common import backward, number
+from framework_core.bridges.paddle.kernels.table import Function, Outs, Table, lower_all, lowers
 from framework_core.core.formula import sum_to
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import activations
 from framework_core.lowering.arithmetic import floor_divide
 from framework_core.lowering.basics import cast
@@ -31,7 +22,7 @@ from framework_core.lowering.checks import guarded
 
 def _same(names: str) -> dict[str, Function]:
     """The kernels that are catalogue ops of the same name."""
-    return {name: getattr(o, name) for name in names.split()}
+    return {name: getattr(op, name) for name in names.split()}
 
 
 def _from_input(name: str) -> Function:
@@ -55,13 +46,13 @@ def _aligned_grad(name: str) -> Function:
     return lowered
 
 
-def _compared(op: Function) -> Function:
+def _compared(function: Function) -> Function:
     """In `x.equal_(x)` Paddle relabels the second operand as bool. Its CPU kernel then raises."""
-    return lambda x, y: op(x, y) if x.dtype == y.dtype else "its operands differ in dtype"
+    return lambda x, y: function(x, y) if x.dtype == y.dtype else "its operands differ in dtype"
 
 
-def _logical(op: Function) -> Function:
-    return _compared(lambda x, y: op(cast(x, dtypes.bool_), cast(y, dtypes.bool_)))
+def _logical(function: Function) -> Function:
+    return _compared(lambda x, y: function(cast(x, dtypes.bool_), cast(y, dtypes.bool_)))
 
 
 def _dividing(divide: Function) -> Function:
@@ -89,15 +80,15 @@ def _clip(x: Tensor, low: Any, high: Any) -> Any:
     if x.dtype in dtypes.INTEGERS:  # a bound that was left out is far beyond the type's range
         limits = np.iinfo(x.dtype)
         low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (low, high))
-    return o.clip(x, low, high)
+    return op.clip(x, low, high)
 
 
 def _within(x: Tensor, low: float, high: float, g: Tensor) -> Any:
-    return o.where((x > low) & (x < high), g, 0.0)
+    return op.where((x > low) & (x < high), g, 0.0)
 
 
 def _softplus(x: Tensor, beta: float, threshold: float) -> Any:
-    return o.where(x * beta > threshold, x, o.log1p(o.exp(x * beta)) / beta)
+    return op.where(x * beta > threshold, x, op.log1p(op.exp(x * beta)) / beta)
 
 
 def _gelu(approximate: bool) -> str:
@@ -111,22 +102,22 @@ _OF_FLOATS: Table = {
     **_same(f"{_BY_INPUT} {_BY_OUTPUT} tan expm1 floor ceil trunc divide atan2"),
     "abs_grad": _from_input("abs"),
     **{f"{x}_grad": _binary_grad(x) for x in ("maximum", "minimum")},
-    "elementwise_pow": o.pow,
+    "elementwise_pow": op.pow,
     "add_grad": _aligned_grad("add"),
     "subtract_grad": _aligned_grad("subtract"),
-    "round": lambda x, decimals: "it rounds to decimals" if decimals else o.round(x),
-    "floor_grad ceil_grad round_grad trunc_grad": lambda g: filled(g),
+    "round": lambda x, decimals: "it rounds to decimals" if decimals else op.round(x),
+    "floor_grad ceil_grad round_grad trunc_grad": lambda g: fc.zeros_like(g),
     "reciprocal": lambda x: 1.0 / x,
     "clip_grad": lambda x, g, low, high: backward("clip", g, [x, low, high]),
     "where_grad": lambda condition, x, y, g, *, outs: backward(
         "where", g, [condition, x, y], (False, *outs)
     )[1:],
-    "gelu": lambda x, approximate: getattr(o, _gelu(approximate))(x),
-    "relu": lambda x: o.where(x > 0, x, 0.0),  # Paddle makes 0 of NaN, and the catalogue does not
+    "gelu": lambda x, approximate: getattr(op, _gelu(approximate))(x),
+    "relu": lambda x: op.where(x > 0, x, 0.0),  # Paddle makes 0 of NaN, and the catalogue does not
     "relu_grad": lambda out, g: activations.relu_grad(g, out),
-    "relu6": lambda x: o.clip(x, 0.0, 6.0),
+    "relu6": lambda x: op.clip(x, 0.0, 6.0),
     "relu6_grad": lambda out, g: _within(out, 0, 6, g),
-    "hardtanh": o.clip,
+    "hardtanh": op.clip,
     "hardtanh_grad": lambda x, g, low, high: _within(x, low, high, g),
 }
 lower_all(_OF_FLOATS, dtypes.FLOATS)
@@ -140,7 +131,7 @@ _OF_FLOATS_WIDENED: Table = {
     "pow": lambda x, exponent: x * x if exponent == 2 else x**exponent,
     "pow_grad": lambda x, g, exponent: backward("pow", g, [x, exponent]),
     "multiply_grad": _aligned_grad("multiply"),
-    "tan_grad": lambda x, g: backward("tan", g, [x], out=o.tan(x)),
+    "tan_grad": lambda x, g: backward("tan", g, [x], out=op.tan(x)),
     "expm1_grad": lambda out, g: g * (out + 1),
     "div_scale": lambda x, divisor: x / divisor,
     "reciprocal_grad": lambda out, g: -g * out * out,
@@ -150,19 +141,19 @@ _OF_FLOATS_WIDENED: Table = {
     "silu_grad": lambda x, out, g: activations.silu_grad(g, x),
     "swish_grad": lambda x, g: activations.silu_grad(g, x),
     "leaky_relu": activations.leaky_relu,
-    "leaky_relu_grad": lambda x, g, slope: o.where(x < 0, g * slope, g),
+    "leaky_relu_grad": lambda x, g, slope: op.where(x < 0, g * slope, g),
     "hardsigmoid": activations.hard_sigmoid,
     "hardsigmoid_grad": lambda out, g, slope, offset: _within(out, 0, 1, g * slope),
-    "hardswish": lambda x: x * o.clip(x + 3, 0.0, 6.0) / 6,
-    "hardswish_grad": lambda x, g: o.where(x < 3, _within(x, -3, 3, g * (x / 3 + 0.5)), g),
+    "hardswish": lambda x: x * op.clip(x + 3, 0.0, 6.0) / 6,
+    "hardswish_grad": lambda x, g: op.where(x < 3, _within(x, -3, 3, g * (x / 3 + 0.5)), g),
     "elu": activations.elu,
-    "elu_grad": lambda x, out, g, alpha: o.where(x > 0, g, g * (out + alpha)),
+    "elu_grad": lambda x, out, g, alpha: op.where(x > 0, g, g * (out + alpha)),
     "softplus": _softplus,
-    "softplus_grad": lambda x, g, beta, limit: o.where(
-        x * beta > limit, g, g * o.sigmoid(x * beta)
+    "softplus_grad": lambda x, g, beta, limit: op.where(
+        x * beta > limit, g, g * op.sigmoid(x * beta)
     ),
-    "logsigmoid": lambda x: -o.logaddexp(-x, 0.0),
-    "logsigmoid_grad": lambda x, g: g * o.sigmoid(-x),
+    "logsigmoid": lambda x: -op.logaddexp(-x, 0.0),
+    "logsigmoid_grad": lambda x, g: g * op.sigmoid(-x),
 }
 lower_all(_OF_FLOATS_WIDENED, dtypes.FLOATS, wide=True)
 _OF_NUMBERS_WIDENED: Table = {
@@ -173,7 +164,7 @@ _OF_NUMBERS_WIDENED: Table = {
 lower_all(_OF_NUMBERS_WIDENED, dtypes.REAL_NUMBERS, wide=True)
 _OF_NUMBERS: Table = {
     **_same("add subtract multiply maximum minimum abs sign"),
-    "remainder": _dividing(o.remainder),
+    "remainder": _dividing(op.remainder),
     "floor_divide": _dividing(floor_divide),
     "square": lambda x: x * x,
     "clip": _clip,
@@ -183,19 +174,19 @@ _OF_NUMBERS: Table = {
 }
 lower_all(_OF_NUMBERS, dtypes.REAL_NUMBERS)
 _OF_REALS: Table = {
-    **{x: _compared(op) for x, op in _same("equal not_equal less_equal greater_equal").items()},
-    "less_than": _compared(o.less),
-    "greater_than": _compared(o.greater),
-    "where": o.where,
-    "logical_and": _logical(o.bitwise_and),
-    "logical_or": _logical(o.bitwise_or),
-    "logical_xor": _logical(o.bitwise_xor),
+    **{x: _compared(f) for x, f in _same("equal not_equal less_equal greater_equal").items()},
+    "less_than": _compared(op.less),
+    "greater_than": _compared(op.greater),
+    "where": op.where,
+    "logical_and": _logical(op.bitwise_and),
+    "logical_or": _logical(op.bitwise_or),
+    "logical_xor": _logical(op.bitwise_xor),
     "logical_not": lambda x: ~cast(x, dtypes.bool_),
-    "masked_fill": lambda x, mask, value: o.where(mask, cast(value, x.dtype), x),
+    "masked_fill": lambda x, mask, value: op.where(mask, cast(value, x.dtype), x),
 }
 lower_all(_OF_REALS, dtypes.REAL)
 lower_all(_same("bitwise_and bitwise_or bitwise_xor"), dtypes.BITS)
-lowers("bitwise_not", dtypes.BITS)(o.bitwise_invert)
+lowers("bitwise_not", dtypes.BITS)(op.bitwise_invert)
 
 
 @lowers("divide_grad", wide=True)
@@ -218,5 +209,5 @@ def _masked_fill_grad(x: Tensor, mask: Tensor, value: Tensor, g: Tensor, *, outs
 @lowers("check_finite_and_unscale", wide=True)
 def _check_finite_and_unscale(xs: tuple[Tensor, ...], scale: Tensor) -> Any:
     inverse = 1.0 / fc.reshape(scale, ())
-    finite = (o.all(o.abs(x) < math.inf) for x in xs)
+    finite = (op.all(op.abs(x) < math.inf) for x in xs)
     return [x * inverse for x in xs], ~functools.reduce(operator.and_, finite)

@@ -5,16 +5,16 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import Layout, dtypes
-from framework_core.bridges.paddle.kernels.table import Table, filled, lower_all, lowers, number
+from framework_core.bridges.paddle.kernels.common import number
+from framework_core.bridges.paddle.kernels.table import Table, lower_all, lowers
 from framework_core.core.formula import reshaped
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import indexing
 from framework_core.lowering.basics import at_least_1d, cast, iota, merged, trailing
 
 
 def _take(x: Tensor, indices: Tensor, axis: int) -> Any:
-    return o.take(at_least_1d(x), merged(indices), axis=axis)
+    return op.take(at_least_1d(x), merged(indices), axis=axis)
 
 
 def _take_grad(x: Tensor, indices: Tensor, g: Tensor, axis: int) -> Any:
@@ -23,12 +23,12 @@ def _take_grad(x: Tensor, indices: Tensor, g: Tensor, axis: int) -> Any:
 
 @lowers("index_add", dtypes.REAL_NUMBERS)
 def _add_slices(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Any:
-    return indexing.scatter_slices(o.scatter_add, x, indices, updates, axis)
+    return indexing.scatter_slices(op.scatter_add, x, indices, updates, axis)
 
 
 @lowers("scatter_nd_add", dtypes.REAL_NUMBERS)
 def _scatter_nd_add(x: Tensor, indices: Tensor, updates: Tensor) -> Any:
-    return indexing.scatter_nd(o.scatter_add, x, indices, updates)
+    return indexing.scatter_nd(op.scatter_add, x, indices, updates)
 
 
 @lowers("scatter", dtypes.REAL_NUMBERS)
@@ -36,15 +36,15 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, overwrite: bool) -> An
     places = reshaped(indices, (indices.size, *[1] * (x.ndim - 1)))
     updates = updates[: indices.size] if updates.ndim == x.ndim else updates[None]
     if overwrite:
-        return o.scatter(x, places, updates, axis=0)
-    return o.scatter_add(o.scatter(x, places, 0, axis=0), places, updates, axis=0)
+        return op.scatter(x, places, updates, axis=0)
+    return op.scatter_add(op.scatter(x, places, 0, axis=0), places, updates, axis=0)
 
 
 @lowers("take_along_axis_grad")
 def _take_along_axis_grad(x: Tensor, indices: Tensor, g: Tensor, axis: int) -> Any:
-    result = filled(x)
+    result = fc.zeros_like(x)
     part = indexing.corner(result, indices, axis)
-    o.scatter_add(part, indices, g, axis=axis, out=part)
+    op.scatter_add(part, indices, g, axis=axis, out=part)
     return result
 
 
@@ -54,10 +54,10 @@ def _put_along_axis(
 ) -> Any:
     if reduce not in ("assign", "add") or not include_self:
         return f"it reduces by {reduce}{'' if include_self else ' without the input'}"
-    result = o.copy(x)
+    result = op.copy(x)
     part, put = (
         indexing.corner(result, indices, axis),
-        o.scatter_add if reduce == "add" else o.scatter,
+        op.scatter_add if reduce == "add" else op.scatter,
     )
     put(part, indices, values[tuple(map(slice, indices.shape))], axis=axis, out=part)
     return result
@@ -66,7 +66,7 @@ def _put_along_axis(
 @lowers("embedding")
 def _embedding(ids: Tensor, weight: Tensor, padding: int) -> Any:
     return indexing.without_padding(
-        o.take(weight, indexing.nonnegative(ids, len(weight)), axis=0), ids, padding
+        op.take(weight, indexing.nonnegative(ids, len(weight)), axis=0), ids, padding
     )
 
 
@@ -80,14 +80,14 @@ def _embedding_grad(ids: Tensor, weight: Tensor, g: Tensor, padding: int) -> Any
 @lowers("one_hot", dtypes.SIGNED)
 def _one_hot(ids: Tensor, classes: int) -> Any:
     blank = fc.zeros((*ids.shape, classes), dtype=dtypes.float32, device=ids.device)
-    return o.scatter(blank, indexing.nonnegative(ids, classes)[..., None], 1.0, axis=-1)
+    return op.scatter(blank, indexing.nonnegative(ids, classes)[..., None], 1.0, axis=-1)
 
 
 @lowers("masked_select_grad")
 def _masked_select_grad(x: Tensor, mask: Tensor, g: Tensor) -> Any:
     if x.shape != mask.shape:
         return "it broadcasts"
-    result = filled(x)
+    result = fc.zeros_like(x)
     merged(result)[merged(mask)] = g
     return result
 
@@ -107,7 +107,7 @@ def _places(x: Tensor, indices: Sequence[Tensor], *selection: Any) -> Any:
     """
     shape, strides, extents, steps, offset = selection[:5]
     size, rank = x.dtype.itemsize, len(shape)
-    places = o.copy((offset - x._layout.low) // size, dtype=dtypes.int64, device=x.device)
+    places = op.copy((offset - x._layout.low) // size, dtype=dtypes.int64, device=x.device)
     valid = places >= 0
     for k, (index, step) in enumerate(zip(indices, steps, strict=True)):
         first = len(indices) + k * (rank + 1) + 1
@@ -118,13 +118,13 @@ def _places(x: Tensor, indices: Sequence[Tensor], *selection: Any) -> Any:
     for axis, (extent, stride) in enumerate(zip(shape, strides, strict=True)):
         if stride:
             places = places + trailing(iota(extent, x) * stride, rank - axis - 1)
-    return fc.broadcast_to(o.where(valid, places, _span(x).size), shape)
+    return fc.broadcast_to(op.where(valid, places, _span(x).size), shape)
 
 
 def _get_grad(x: Tensor, indices: Sequence[Tensor], g: Tensor, *selection: Any) -> Any:
-    result = filled(x)
+    result = fc.zeros_like(x)
     places = merged(_places(result, indices, *selection))
-    o.scatter_add(_span(result), places, merged(g), axis=0, out=_span(result))
+    op.scatter_add(_span(result), places, merged(g), axis=0, out=_span(result))
     return result
 
 
@@ -136,7 +136,7 @@ def _put(x: Tensor, indices: Sequence[Tensor], value: Any, *selection: Any, in_p
         value = merged(fc.broadcast_to(cast(value, x.dtype), places.shape))
     else:
         value = number(value, x.dtype)
-    span = o.scatter(_span(x), merged(places), value, axis=0, out=_span(x) if in_place else None)
+    span = op.scatter(_span(x), merged(places), value, axis=0, out=_span(x) if in_place else None)
     return None if in_place and x.size else span._view(x._layout, -x._layout.low)
 
 
@@ -144,7 +144,7 @@ def _put(x: Tensor, indices: Sequence[Tensor], value: Any, *selection: Any, in_p
 def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool) -> Any:
     if accumulate:
         return "it accumulates"
-    result = o.copy(x)
+    result = op.copy(x)
     result[tuple(indices)] = cast(value, x.dtype)
     return result
 
@@ -155,17 +155,17 @@ def _scatter_grad(indices: Tensor, updates: Tensor, g: Tensor, overwrite: bool) 
     rows = _take(g, indices, 0)
     if rows.size != updates.size:
         return "it has more updates than indices"
-    return o.scatter(g, places, 0.0, axis=0), rows
+    return op.scatter(g, places, 0.0, axis=0), rows
 
 
 _OF_REALS: Table = {
     "gather index_select": _take,
     "gather_nd": lambda x, indices: indexing.gather_nd(x, indices),
-    "index_sample": lambda x, indices: o.gather(
+    "index_sample": lambda x, indices: op.gather(
         x, indexing.nonnegative(indices, x.shape[1]), axis=1
     ),
     "repeat_interleave": lambda x, count, axis, size: fc.repeat(x, count, axis=axis),
-    "index_elementwise_get": lambda x, indices, *selection: o.take(
+    "index_elementwise_get": lambda x, indices, *selection: op.take(
         _span(x), _places(x, indices, *selection), axis=0
     ),
     "take_along_axis": indexing.gather_elements,
@@ -179,10 +179,10 @@ _OF_FLOATS: Table = {
     "gather_grad index_select_grad": _take_grad,
     "index_elementwise_get_grad": _get_grad,
     "index_sample_grad": lambda x, indices, g: _take_along_axis_grad(x, indices, g, 1),
-    "repeat_interleave_grad": lambda x, g, count, axis, size: o.sum(
+    "repeat_interleave_grad": lambda x, g, count, axis, size: op.sum(
         reshaped(g, (*x.shape[: axis % x.ndim + 1], count, *x.shape[axis % x.ndim + 1 :])),
         axes=axis % x.ndim + 1,
     ),
-    "gather_nd_grad": lambda x, indices, g: _scatter_nd_add(filled(x), indices, g),
+    "gather_nd_grad": lambda x, indices, g: _scatter_nd_add(fc.zeros_like(x), indices, g),
 }
 lower_all(_OF_FLOATS, dtypes.FLOATS)

@@ -5,18 +5,17 @@ from typing import Any
 from device_sdk.host import dtypes
 from device_sdk.host.ops import Check
 from device_sdk.host.views import with_extent
+from framework_core.bridges.paddle.kernels.common import backward
 from framework_core.bridges.paddle.kernels.table import (
     Function,
     Group,
     Outs,
     Table,
-    backward,
     lower_all,
     lowers,
 )
 from framework_core.core.formula import reshaped, sum_to, widened
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import losses
 from framework_core.lowering.activations import log_softmax_grad, softmax_grad
 from framework_core.lowering.basics import at_least_1d, cast
@@ -43,7 +42,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor, transposed: bool) -> Any:
     weight = _turned(weight, transposed)
     is_plain = x.ndim > 1 and weight.ndim == 2 and bias.shape == weight.shape[1:]
     if is_plain:
-        return o.linear(x, weight, bias)
+        return op.linear(x, weight, bias)
     return cast(widened(x) @ widened(weight) + bias, x.dtype)
 
 
@@ -57,8 +56,8 @@ def _linear_grad(
 
 def _log_softmax(x: Tensor, axis: int) -> Any:
     """Paddle raises each logit to within 64 of the largest, so that no logarithm is infinite."""
-    logs = o.log_softmax(at_least_1d(x), axis=axis)
-    return o.maximum(logs, o.max(logs, axes=axis, keepdims=True) - 64) if x.size else logs
+    logs = op.log_softmax(at_least_1d(x), axis=axis)
+    return op.maximum(logs, op.max(logs, axes=axis, keepdims=True) - 64) if x.size else logs
 
 
 def _bce_loss(x: Tensor, label: Tensor) -> Any:
@@ -69,9 +68,9 @@ def _along(formula: Function) -> Function:
     return lambda out, g, axis: formula(at_least_1d(g), at_least_1d(out), axis)
 
 
-lowers("bmm mv")(o.matmul)
+lowers("bmm mv")(op.matmul)
 lowers("bmm_grad mv_grad")(lambda x, y, g, *, outs: backward("matmul", g, [x, y], outs))
-lowers("softmax")(lambda x, axis: o.softmax(at_least_1d(x), axis=axis))
+lowers("softmax")(lambda x, axis: op.softmax(at_least_1d(x), axis=axis))
 _OF_FLOATS_WIDENED: Table = {
     "addmm": lambda c, x, y, beta, alpha: (x @ y) * alpha + (c * beta if beta else 0.0),
     "addmm_grad": lambda c, x, y, g, alpha, beta, *, outs: (
@@ -83,8 +82,8 @@ _OF_FLOATS_WIDENED: Table = {
     ),
     "label_smooth_grad": lambda g, share: g * (1 - share),
     "bce_loss": _bce_loss,
-    "bce_loss_grad": lambda x, label, g: g * (x - label) / o.maximum((1 - x) * x, 1e-12),
-    "dot": lambda x, y: o.sum(x * y, axes=-1),
+    "bce_loss_grad": lambda x, label, g: g * (x - label) / op.maximum((1 - x) * x, 1e-12),
+    "dot": lambda x, y: op.sum(x * y, axes=-1),
     "dot_grad": lambda x, y, g, *, outs: backward("multiply", g[..., None], [x, y], outs),
     "log_softmax": _log_softmax,
     "softmax_grad": _along(softmax_grad),
@@ -108,9 +107,9 @@ def _cross_entropy(logits: Tensor, label: Tensor, how: Group) -> Any:
         return "its input is probabilities"
     logs = _log_softmax(logits, how.axis)
     if how.soft:
-        return o.exp(logs), -o.sum(logs * label, axes=how.axis, keepdims=True)
+        return op.exp(logs), -op.sum(logs * label, axes=how.axis, keepdims=True)
     counted, classes = _classes(label, logits, how)
-    return o.exp(logs), o.where(counted, -o.gather(logs, classes, axis=how.axis), 0.0)
+    return op.exp(logs), op.where(counted, -op.gather(logs, classes, axis=how.axis), 0.0)
 
 
 @lowers("cross_entropy_with_softmax_grad", grouped=_CROSS_ENTROPY, wide=True)
@@ -120,21 +119,21 @@ def _cross_entropy_grad(label: Tensor, softmax: Tensor, g: Tensor, how: Group) -
     if how.soft:
         return g * (softmax - label)
     counted, classes = _classes(label, softmax, how)
-    return o.where(counted, losses.cross_entropy_grad(g, softmax, classes, how.axis), 0.0)
+    return op.where(counted, losses.cross_entropy_grad(g, softmax, classes, how.axis), 0.0)
 
 
 @lowers("sigmoid_cross_entropy_with_logits", wide=True)
 def _logistic_loss(x: Tensor, label: Tensor, weight: Any, normalize: bool, ignored: int) -> Any:
     if weight is not None or normalize:
         return "it is weighted or normalised"
-    return o.where(label == ignored, 0.0, losses.logistic_loss(x, label))
+    return op.where(label == ignored, 0.0, losses.logistic_loss(x, label))
 
 
 @lowers("sigmoid_cross_entropy_with_logits_grad", grouped="normalize ignored", wide=True)
 def _logistic_loss_grad(x: Tensor, label: Tensor, weight: Any, g: Tensor, how: Group) -> Any:
     if weight is not None or how.normalize:
         return "it is weighted or normalised"
-    return o.where(label == how.ignored, 0.0, g * (o.sigmoid(x) - label))
+    return op.where(label == how.ignored, 0.0, g * (op.sigmoid(x) - label))
 
 
 @lowers("huber_loss", wide=True)
@@ -145,5 +144,5 @@ def _huber_loss(x: Tensor, label: Tensor, delta: float) -> Any:
 
 @lowers("huber_loss_grad", wide=True)
 def _huber_loss_grad(residual: Tensor, g: Tensor, delta: float) -> Any:
-    slope = g * o.clip(residual, -delta, delta)
+    slope = g * op.clip(residual, -delta, delta)
     return -slope, slope

@@ -9,20 +9,11 @@ import numpy as np
 import framework_core as fc
 from device_sdk.host import dtypes
 from framework_core.array_api.manipulation import along
-from framework_core.bridges.paddle.kernels.table import (
-    Group,
-    Ints,
-    Outs,
-    Table,
-    filled,
-    lower_all,
-    lowers,
-    number,
-)
+from framework_core.bridges.paddle.kernels.common import Ints, number
+from framework_core.bridges.paddle.kernels.table import Group, Outs, Table, lower_all, lowers
 from framework_core.core.formula import reshaped, sum_to
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
-from framework_core.lowering.basics import cast
+from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import cast, filled
 from framework_core.lowering.padding import padded
 
 
@@ -40,7 +31,7 @@ def _window(x: Tensor, axes: Ints, starts: Ints, ends: Ints, steps: Ints = ()) -
 
 def _spread(x: Tensor, g: Tensor, *window: Ints) -> Any:
     """The gradient of a window of x."""
-    result = filled(g, 0, x.shape)
+    result = filled(0, x.shape, g)
     target = _window(result, *window)
     target[...] = reshaped(g, target.shape)
     return result
@@ -58,7 +49,7 @@ def _concat(xs: Sequence[Tensor], axis: int) -> Any:
 
 def _concat_grad(xs: Sequence[Tensor], g: Tensor, axis: int) -> Any:
     pieces = _pieces(g, [x.shape[axis] if x.ndim == g.ndim else 0 for x in xs], axis)
-    return [piece if x.size else filled(x) for x, piece in zip(xs, pieces, strict=True)]
+    return [piece if x.size else fc.zeros_like(x) for x, piece in zip(xs, pieces, strict=True)]
 
 
 def _expand(x: Tensor, shape: Ints) -> Any:
@@ -71,9 +62,8 @@ def _tile_grad(x: Tensor, g: Tensor, repeats: Ints) -> Any:
     shape, repeats = ((*[1] * (g.ndim - len(each)), *each) for each in (x.shape, repeats))
     for axis, (count, extent) in enumerate(zip(repeats, shape, strict=True)):
         if count != 1:
-            g = o.sum(
-                reshaped(g, (*g.shape[:axis], count, extent, *g.shape[axis + 1 :])), axes=axis
-            )
+            split = (*g.shape[:axis], count, extent, *g.shape[axis + 1 :])
+            g = op.sum(reshaped(g, split), axes=axis)
     return reshaped(g, x.shape)
 
 
@@ -98,9 +88,9 @@ def _pad3d(x: Tensor, pads: Ints, mode: str, value: Any, order: str, sign: int) 
     return _pad(x, pads, value, sign)
 
 
-def _sliced(x: Tensor, window: Sequence[Ints], dropped: Ints) -> Tensor:
-    """The window (starts, ends, steps, axes), without the axes that an integer has indexed."""
-    view = _window(x, window[3], *window[:3])
+def _sliced(x: Tensor, dropped: Ints, *window: Ints) -> Tensor:
+    """The window, without the axes that an integer has indexed."""
+    view = _window(x, *window)
     return reshaped(view, tuple(n for axis, n in enumerate(view.shape) if axis not in dropped))
 
 
@@ -111,8 +101,8 @@ _SLICE = "starts ends steps axes dropped added"
 def _set_value_with_tensor(x: Tensor, value: Any, key: Group, *, in_place: bool) -> Any:
     if key.added:
         return "its index adds an axis"
-    result = x if in_place else o.copy(x)
-    target = _sliced(result, (key.starts, key.ends, key.steps, key.axes), key.dropped)
+    result = x if in_place else op.copy(x)
+    target = _sliced(result, key.dropped, key.axes, key.starts, key.ends, key.steps)
     if target.size:
         target[...] = value
     return result
@@ -134,12 +124,12 @@ def _set_value(x: Tensor, rest: Group, *, in_place: bool) -> Any:
 def _set_value_grad(g: Tensor, key: Group, *, outs: Outs) -> Any:
     if key.added:
         return "its index adds an axis"
-    window = (key.starts, key.ends, key.steps, key.axes)
-    rest = o.copy(g)
-    _sliced(rest, window, ())[...] = 0.0
+    window = (key.axes, key.starts, key.ends, key.steps)
+    rest = op.copy(g)
+    _window(rest, *window)[...] = 0.0
     if len(outs) == 1 or not outs[1]:
         return [rest]
-    part, shape = _sliced(g, window, key.dropped), outs[1].shape
+    part, shape = _sliced(g, key.dropped, *window), outs[1].shape
     return rest, reshaped(sum_to(part, shape[max(len(shape) - part.ndim, 0) :]), shape)
 
 
@@ -159,13 +149,11 @@ _OF_ANY_TYPE: Table = {
     "transpose_grad": lambda g, axes: fc.permute_dims(
         g, tuple(sorted(range(g.ndim), key=lambda i: axes[i] % g.ndim))
     ),
-    "slice": lambda x, axes, starts, ends, flags, dropped: _sliced(
-        x, (starts, ends, (), axes), dropped
-    ),
+    "slice": lambda x, axes, starts, ends, flags, dropped: _sliced(x, dropped, axes, starts, ends),
     "slice_grad": lambda x, g, axes, starts, ends, flags, dropped: _spread(
         x, g, axes, starts, ends
     ),
-    "strided_slice": lambda x, axes, starts, ends, steps: _window(x, axes, starts, ends, steps),
+    "strided_slice": _window,
     "strided_slice_grad": lambda x, g, axes, starts, ends, steps: _spread(
         x, g, axes, starts, ends, steps
     ),

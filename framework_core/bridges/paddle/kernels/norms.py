@@ -2,15 +2,9 @@
 
 from typing import Any
 
-from framework_core.bridges.paddle.kernels.table import (
-    Group,
-    Outs,
-    backward,
-    channels_first,
-    filled,
-    in_order,
-    lowers,
-)
+from framework_core.array_api.creation import zeros_like
+from framework_core.bridges.paddle.kernels.common import backward, channels_first, in_order
+from framework_core.bridges.paddle.kernels.table import Group, Outs, lowers
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import normalization as norms
 from framework_core.lowering.basics import cast, like_operands, merged
@@ -41,7 +35,14 @@ def _batch_norm(x: Tensor, mean: Any, variance: Any, scale: Any, bias: Any, how:
     used, statistics = (mean, variance), [mean, variance, nothing, nothing]
     if _uses_batch(x, how):
         if x.size == mean.size:  # Paddle passes a single value for each channel through
-            return in_order(x, how.order), mean, variance, filled(mean), filled(mean), nothing
+            return (
+                in_order(x, how.order),
+                mean,
+                variance,
+                zeros_like(mean),
+                zeros_like(mean),
+                nothing,
+            )
         used = norms.batch_moments(x)
         pairs = zip((mean, variance), used, strict=True)
         running = [norms.moving_average(old, new, how.momentum) for old, new in pairs]
@@ -64,7 +65,7 @@ def _batch_norm_grad(x: Tensor, scale: Any, bias: Any, rest: Group, *, outs: Out
         dx, _, _, *others = backward("batch_norm", g, operands, wanted, epsilon=rest.epsilon)
         return in_order(dx, rest.order), *others
     if x.size == x.shape[1]:
-        return in_order(g, rest.order), filled(rest.inverse), filled(rest.inverse)
+        return in_order(g, rest.order), zeros_like(rest.inverse), zeros_like(rest.inverse)
     dx, *others = norms.batch_norm_grad(g, x, scale, rest.batch_mean, rest.inverse)
     return in_order(cast(dx, x.dtype), rest.order), *others
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from framework_core.bridges.paddle.kernels.table import Group, lowers
 from framework_core.core.formula import reshaped, widened
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
+from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.basics import cast
 
 
@@ -52,9 +51,9 @@ def _adamw(param: Tensor, grad: Tensor, rate: Tensor, a: Group) -> Any:
         value = value * (1 - rate * a.decay)
     first = widened(a.first) * a.beta1 + grad * (1 - a.beta1)
     second = widened(a.second) * a.beta2 + grad * grad * (1 - a.beta2)
-    peak = o.maximum(a.peak, second) if a.amsgrad else None
+    peak = op.maximum(a.peak, second) if a.amsgrad else None
     bias1, bias2 = (1 - cast(reshaped(x, ()), value.dtype) for x in (a.power1, a.power2))
-    deviation = o.sqrt((second if peak is None else peak) / bias2)
+    deviation = op.sqrt((second if peak is None else peak) / bias2)
     value = value - first / (deviation + a.epsilon) * (rate / bias1)
     powers: list[Tensor | None] = [None, None]
     if not a.shares_powers:

@@ -6,19 +6,11 @@ from typing import Any
 import framework_core as fc
 from device_sdk.host import DType, InvalidArgumentError, dtypes
 from framework_core.array_api.statistics import product
-from framework_core.bridges.paddle.kernels.table import (
-    Function,
-    Ints,
-    Table,
-    backward,
-    filled,
-    lower_all,
-    lowers,
-)
+from framework_core.bridges.paddle.kernels.common import Ints, backward
+from framework_core.bridges.paddle.kernels.table import Function, Table, lower_all, lowers
 from framework_core.core.formula import reshaped
-from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
-from framework_core.lowering.basics import at_least_1d, cast, merged
+from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import at_least_1d, cast, filled, merged
 from framework_core.lowering.reductions import log_sum_exp, scanned, top_k
 
 
@@ -36,20 +28,22 @@ def _kept_shape(x: Tensor, axes: Ints, everything: bool = False) -> Ints:
 
 def _of_nothing(x: Tensor, axes: Ints) -> Any:
     """What Paddle gives for an empty tensor, where the catalogue has no element to choose."""
-    return filled(x, 0, _kept_shape(x, axes))
+    return filled(0, _kept_shape(x, axes), x)
 
 
-def _reduce(op: Function, x: Tensor, axes: Ints, keep: bool, everything: bool = False) -> Any:
-    return op(x, axes=_over(x, axes, everything), keepdims=keep)
+def _reduce(function: Function, x: Tensor, axes: Ints, keep: bool, everything: bool = False) -> Any:
+    return function(x, axes=_over(x, axes, everything), keepdims=keep)
 
 
-def _extreme(op: Function) -> Function:
-    return lambda x, axes, keep: _reduce(op, x, axes, keep) if x.size else _of_nothing(x, axes)
+def _extreme(function: Function) -> Function:
+    return lambda x, axes, keep: (
+        _reduce(function, x, axes, keep) if x.size else _of_nothing(x, axes)
+    )
 
 
 def _sum(x: Tensor, axes: Ints, dtype: DType | None, keep: bool) -> Any:
     dtype = dtype or (dtypes.int64 if x.dtype in (dtypes.bool_, dtypes.int32) else x.dtype)
-    return cast(_reduce(o.sum, cast(x, dtype), axes, keep), dtype)
+    return cast(_reduce(op.sum, cast(x, dtype), axes, keep), dtype)
 
 
 def _grad(name: str, x: Tensor, out: Any, g: Tensor, axes: Ints, everything: bool) -> Any:
@@ -58,17 +52,17 @@ def _grad(name: str, x: Tensor, out: Any, g: Tensor, axes: Ints, everything: boo
 
 def _shared_grad(name: str) -> Function:
     return lambda x, out, g, axes, keep, everything: (
-        _grad(name, x, out, g, axes, everything) if x.size else filled(x)
+        _grad(name, x, out, g, axes, everything) if x.size else fc.zeros_like(x)
     )
 
 
-def _position(op: Function, loser: float) -> Function:
+def _position(function: Function, loser: float) -> Function:
     def lowered(x: Tensor, axis: int, keep: bool, flatten: bool, dtype: DType | None) -> Any:
         if flatten or not x.ndim:
             x, axis = merged(x), 0
         if x.dtype in dtypes.FLOATS:  # Paddle passes over NaN
-            x = o.where(o.isnan(x), loser, x)
-        return cast(op(x, axis=axis) if x.size else _of_nothing(x, (axis,)), dtype)
+            x = op.where(op.isnan(x), loser, x)
+        return cast(function(x, axis=axis) if x.size else _of_nothing(x, (axis,)), dtype)
 
     return lowered
 
@@ -87,15 +81,15 @@ def _logsumexp(x: Tensor, axes: Ints, keep: bool, everything: bool) -> Any:
 @lowers("logsumexp_grad", wide=True)
 def _logsumexp_grad(x: Tensor, out: Tensor, g: Tensor, axes: Ints, keep: bool, whole: bool) -> Any:
     kept = _kept_shape(x, axes, whole)
-    return reshaped(g, kept) * o.exp(x - reshaped(out, kept))
+    return reshaped(g, kept) * op.exp(x - reshaped(out, kept))
 
 
 @lowers("p_norm", wide=True)
 def _p_norm(x: Tensor, p: float, axis: int, epsilon: float, keep: bool, whole: bool) -> Any:
     if p not in (1, 2):
         return f"its order is {p}"
-    total = _reduce(o.sum, o.abs(x) if p == 1 else x * x, (axis,), keep, whole)
-    return total if p == 1 else o.sqrt(total)
+    total = _reduce(op.sum, op.abs(x) if p == 1 else x * x, (axis,), keep, whole)
+    return total if p == 1 else op.sqrt(total)
 
 
 @lowers("p_norm_grad", wide=True)
@@ -105,7 +99,7 @@ def _p_norm_grad(
     if p not in (1, 2):
         return f"its order is {p}"
     g, out = (reshaped(y, _kept_shape(x, (axis,), whole)) for y in (g, out))
-    return g * (o.sign(x) if p == 1 else o.where(out == 0, 0.0, x / out))
+    return g * (op.sign(x) if p == 1 else op.where(out == 0, 0.0, x / out))
 
 
 def _topk(x: Tensor, count: int, axis: int, largest: bool, ordered: bool) -> Any:
@@ -121,16 +115,16 @@ def _unsorted(x: Tensor, order: Tensor, g: Tensor, axis: int) -> Any:
 
 _OF_REALS: Table = {
     "sum": _sum,
-    "any": lambda x, axes, keep: _reduce(o.any, cast(x, dtypes.bool_), axes, keep),
-    "all": lambda x, axes, keep: _reduce(o.all, cast(x, dtypes.bool_), axes, keep),
+    "any": lambda x, axes, keep: _reduce(op.any, cast(x, dtypes.bool_), axes, keep),
+    "all": lambda x, axes, keep: _reduce(op.all, cast(x, dtypes.bool_), axes, keep),
 }
 lower_all(_OF_REALS, dtypes.REAL)
 _OF_NUMBERS: Table = {
-    "max amax": _extreme(o.max),
-    "min amin": _extreme(o.min),
+    "max amax": _extreme(op.max),
+    "min amin": _extreme(op.min),
     "prod": lambda x, axes, keep, whole: cast(_reduce(product, x, axes, keep, whole), x.dtype),
-    "argmax": _position(o.argmax, -math.inf),
-    "argmin": _position(o.argmin, math.inf),
+    "argmax": _position(op.argmax, -math.inf),
+    "argmin": _position(op.argmin, math.inf),
     "cumsum": _cumsum,
     "argsort": lambda x, axis, descending, stable: top_k(
         at_least_1d(x), None, axis, largest=descending
@@ -138,11 +132,11 @@ _OF_NUMBERS: Table = {
     "topk": _topk,
 }
 lower_all(_OF_NUMBERS, dtypes.REAL_NUMBERS)
-lowers("squared_l2_norm", wide=True)(lambda x: o.sum(x * x))
+lowers("squared_l2_norm", wide=True)(lambda x: op.sum(x * x))
 lowers("squared_l2_norm_grad", wide=True)(lambda x, g: x * (reshaped(g, ()) * 2))
 _OF_FLOATS: Table = {
-    "mean": lambda x, axes, keep: _reduce(o.mean, x, axes, keep),
-    "mean_all": lambda x: o.mean(x),
+    "mean": lambda x, axes, keep: _reduce(op.mean, x, axes, keep),
+    "mean_all": lambda x: op.mean(x),
     "sum_grad": lambda x, g, axes, keep, whole: _grad("sum", x, None, g, axes, whole),
     "mean_grad": lambda x, g, axes, keep, whole: _grad("mean", x, None, g, axes, whole),
     "mean_all_grad": lambda x, g: _grad("mean", x, None, g, (), True),

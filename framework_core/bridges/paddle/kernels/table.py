@@ -1,4 +1,4 @@
-"""The table of lowerings, one for each Paddle kernel, and what they share.
+"""The table of lowerings, one for each Paddle kernel.
 
 A lowering is a function of the Paddle kernel's inputs and then its attributes, whose types the shim
 reads from Paddle's registry. It returns a tensor for each output (None leaves one alone, and a list
@@ -20,20 +20,14 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from device_sdk.host import DType, Layout, dtypes
-from framework_core.array_api.manipulation import moveaxis
-from framework_core.autograd import rules
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
-from framework_core.core.tensor import ops as o
 from framework_core.lowering.basics import cast
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 Outs = Sequence[Any]
-Ints = tuple[int, ...]
 Table = dict[str, Function]
 Group = SimpleNamespace
 
@@ -106,40 +100,3 @@ def lowers(
 def lower_all(table: Table, served: Sequence[DType], **traits: bool) -> None:
     for names, function in table.items():
         lowers(names, served, "", **traits)(function)
-
-
-def backward(
-    name: str, g: Tensor, operands: Sequence[Any], outs: Outs = (None,), **keywords: Any
-) -> list[Tensor | None]:
-    """By the catalogue op's gradient rule, the gradient of each operand that `outs` wants.
-
-    The keyword `out` is the op's result, for a rule that reads it.
-    """
-    out = keywords.pop("out", None)
-    wanted = [i for i, x in enumerate(outs) if x is not False and operands[i] is not None]
-    found = dict(
-        zip(wanted, rules.gradients(name, g, operands, keywords, out, wanted), strict=True)
-    )
-    return [found.get(i) for i in range(len(outs))]
-
-
-def number(value: Any, dtype: DType) -> Any:
-    """A Python number, converted as C++ would convert it to the dtype."""
-    if dtype in dtypes.INEXACT:
-        return value
-    with np.errstate(invalid="ignore"):
-        return np.array(value).astype(dtype).item()
-
-
-def filled(like: Tensor, value: Any = 0, shape: Ints | None = None) -> Any:
-    shape = like.shape if shape is None else shape
-    return o.copy(number(value, like.dtype), shape=shape, dtype=like.dtype, device=like.device)
-
-
-def channels_first(x: Tensor, order: str) -> Tensor:
-    return moveaxis(x, -1, 1) if order.endswith("C") and x.ndim > 2 else x
-
-
-def in_order(x: Any, order: str) -> Any:
-    """Undoes `channels_first`, for a tensor or None."""
-    return moveaxis(x, 1, -1) if x is not None and order.endswith("C") and x.ndim > 2 else x

@@ -3,8 +3,7 @@
 from framework_core.bridges.torch.ops import (  # noqa: F401
     attention,
     indexing,
-    losses,
-    normalization,
+    layers,
     pointwise,
     products,
     random,

@@ -5,10 +5,10 @@ from typing import Any
 import framework_core as fc
 from device_sdk.host import Layout, dtypes
 from framework_core.bridges.torch.ops.random import _Source
-from framework_core.bridges.torch.ops.table import cast, filled, lowers, working
+from framework_core.bridges.torch.ops.table import lowers
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.attention import Attention, Dropout, blind_queries
-from framework_core.lowering.basics import like_operands
+from framework_core.lowering.basics import cast, filled, like_operands, working
 
 
 def _unblinded(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

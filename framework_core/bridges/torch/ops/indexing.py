@@ -8,23 +8,12 @@ import framework_core as fc
 from device_sdk.host import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import along
-from framework_core.bridges.torch.ops.table import (
-    LOWERINGS,
-    Declined,
-    as_mask,
-    axis_of,
-    cast,
-    filled,
-    fitted,
-    lowers,
-    promoted,
-    same_dtype,
-    writer,
-)
+from framework_core.bridges.torch.ops.rules import as_mask, axis_of, fitted, promoted, same_dtype
+from framework_core.bridges.torch.ops.table import LOWERINGS, Declined, lowers, writer
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import indexing
-from framework_core.lowering.basics import at_least_1d, iota
+from framework_core.lowering.basics import at_least_1d, cast, filled, iota
 from framework_core.lowering.checks import require
 
 _ALL = slice(None)

@@ -9,21 +9,12 @@ from device_sdk.host import DTypeError, InvalidArgumentError, dtypes, views
 from device_sdk.host.ops import Check
 from framework_core.array_api import creation
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.ops.table import (
-    LOWERINGS,
-    Function,
-    as_mask,
-    cast,
-    default_float,
-    filled,
-    fitted,
-    lowers,
-    promoted,
-    working,
-)
+from framework_core.bridges.torch.ops.rules import as_mask, default_float, fitted, promoted
+from framework_core.bridges.torch.ops.table import LOWERINGS, Function, lowers
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import activations
 from framework_core.lowering.arithmetic import clamp, floor_divide, fmod, truncated_divide
+from framework_core.lowering.basics import cast, filled, working
 from framework_core.lowering.checks import guarded, require
 
 
@@ -150,8 +141,8 @@ def _both(names: str) -> str:
     return " ".join(f"{name}.Tensor {name}.Scalar" for name in names.split())
 
 
-def _same_names(names: str) -> dict[str, Function]:
-    return {name: getattr(op, name) for name in names.split()}
+def _same_names(names: str, source: Any = op) -> dict[str, Function]:
+    return {name: getattr(source, name) for name in names.split()}
 
 
 # By the number of operands, and by what becomes of integers.
@@ -168,14 +159,11 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
     },
     (1, "whole stay"): _same_names("ceil floor round trunc"),
     (1, "any"): {
-        "abs": op.abs,
+        **_same_names("abs relu"),
+        **_same_names("isnan isinf logical_not", fc),
         "neg": op.negative,
-        "relu": op.relu,
         "bitwise_not": op.bitwise_invert,
         "sign sgn": _sign,
-        "isnan": fc.isnan,
-        "isinf": fc.isinf,
-        "logical_not": fc.logical_not,
         "hardtanh": _clamp,
         "threshold": lambda x, limit, value: op.where(x <= limit, cast(value, x.dtype), x),
     },
@@ -207,9 +195,7 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         **{_both(name): getattr(op, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
         "bitwise_left_shift.Tensor " + _both("__lshift__"): op.bitwise_left_shift,
         "bitwise_right_shift.Tensor " + _both("__rshift__"): op.bitwise_right_shift,
-        "logical_and": fc.logical_and,
-        "logical_or": fc.logical_or,
-        "logical_xor": fc.logical_xor,
+        **_same_names("logical_and logical_or logical_xor", fc),
     },
     (2, "compared"): {
         _both("eq"): op.equal,

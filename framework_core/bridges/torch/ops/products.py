@@ -4,9 +4,11 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
-from framework_core.bridges.torch.ops.table import Function, cast, lower_all, lowers, same_dtype
+from framework_core.bridges.torch.ops.rules import same_dtype
+from framework_core.bridges.torch.ops.table import Function, lower_all, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import cast
 
 
 def _product(a: Tensor, b: Tensor, *ranks: int) -> Tensor:

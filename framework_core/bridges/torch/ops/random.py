@@ -4,17 +4,18 @@ import math
 import threading
 from typing import Any
 
-import numpy as np
 import torch
 
 import framework_core as fc
 from device_sdk.host import dtypes
 from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.bridges.torch.ops.table import cast, floating, lowers, working
+from framework_core.bridges.torch.ops.rules import floating
+from framework_core.bridges.torch.ops.table import lowers
 from framework_core.bridges.torch.tensors import is_ours
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
+from framework_core.lowering.basics import cast, extreme_value, working
 from framework_core.lowering.checks import guarded, is_probability, require
 from framework_core.lowering.random import integers
 
@@ -118,15 +119,11 @@ def _integers(x: Tensor, low: int, high: int | None, generator: Any) -> Any:
         most = 2 ** (int(dtypes.finfo(x.dtype).nmant) + 1)
         least = -most
     else:
-        least, most = (0, 1) if x.dtype == dtypes.bool_ else _limits(x.dtype)
+        least, most = (int(extreme_value(x.dtype, highest=end)) for end in (False, True))
     high = most + 1 if high is None else high
     _require(least <= low < high <= most + 1 and high - low <= 2**63)
     bits = _Source(generator, x.device.index).bits((2, *x.shape), device=x.device)
     return cast(integers(bits, low, high), x.dtype)
-
-
-def _limits(dtype: Any) -> tuple[int, int]:
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 lowers("random.to")(lambda x, high, generator: _integers(x, 0, high, generator))

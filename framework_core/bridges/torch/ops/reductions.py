@@ -7,20 +7,11 @@ import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
 from framework_core.array_api.manipulation import along
 from framework_core.array_api.statistics import product, running_product
-from framework_core.bridges.torch.ops.table import (
-    Function,
-    axes_of,
-    axis_of,
-    cast,
-    floating,
-    lower_all,
-    lowers,
-    promoted,
-    working,
-)
+from framework_core.bridges.torch.ops.rules import axes_of, axis_of, floating, promoted
+from framework_core.bridges.torch.ops.table import Function, lower_all, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.lowering.basics import at_least_1d, iota
+from framework_core.lowering.basics import at_least_1d, cast, iota, working
 from framework_core.lowering.checks import require
 from framework_core.lowering.reductions import top_k
 

@@ -15,9 +15,11 @@ import framework_core as fc
 from device_sdk.host import HostArray, InvalidArgumentError, Shape, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.ops.table import Function, cast, floating, lowers
+from framework_core.bridges.torch.ops.rules import floating
+from framework_core.bridges.torch.ops.table import Function, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
+from framework_core.lowering.basics import cast
 from framework_core.lowering.checks import require
 from framework_core.lowering.indexing import take_grad
 from framework_core.lowering.resampling import resampled

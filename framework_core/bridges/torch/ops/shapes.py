@@ -7,24 +7,17 @@ from typing import Any
 import framework_core as fc
 from device_sdk.host import Device, InvalidArgumentError, Layout, dtypes
 from framework_core.array_api.manipulation import along
-from framework_core.bridges.torch.ops.table import (
-    FILLS,
-    Declined,
-    Function,
+from framework_core.bridges.torch.ops.rules import (
     axes_of,
     axis_of,
-    cast,
     default_float,
-    filled,
     fitted,
-    lower_all,
-    lowers,
     number_type,
     promoted,
-    working,
 )
+from framework_core.bridges.torch.ops.table import FILLS, Declined, Function, lower_all, lowers
 from framework_core.core.tensor import Tensor, op
-from framework_core.lowering.basics import at_least_1d
+from framework_core.lowering.basics import at_least_1d, cast, filled, working
 from framework_core.lowering.checks import require
 from framework_core.lowering.padding import padded
 

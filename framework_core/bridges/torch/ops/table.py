@@ -1,24 +1,16 @@
-"""The table of lowerings, and PyTorch's rules for dtypes and dimensions.
+"""The table of lowerings.
 
 A lowering takes all of its op's arguments, by position and in the schema's order, with our tensors
 and dtypes in place of PyTorch's. It writes to none of them, and it may return a view of one.
 """
 
-import functools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
-from device_sdk.host import DType, DTypeError, InvalidArgumentError, Shape, dtypes, views
-from framework_core.bridges.torch.tensors import DTYPES, TORCH_DTYPES
 from framework_core.core.tensor import Tensor, op
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
-
-_LEAST_MAXIMUM = 65504  # of any float dtype: float16's
 
 
 class Declined(Exception):
@@ -67,95 +59,3 @@ def writer(names: str, **traits: bool) -> Callable[[F], F]:
 def lower_all(table: dict[str, Function], **traits: bool) -> None:
     for names, function in table.items():
         lowers(names, **traits)(function)
-
-
-def default_float() -> DType:
-    return DTYPES[torch.get_default_dtype()]
-
-
-def _category(dtype: DType) -> int:
-    return 2 if dtype in dtypes.FLOATS else int(dtype in dtypes.INTEGERS)
-
-
-@functools.cache
-def _promoted(operands: frozenset[tuple[int, DType]]) -> DType:
-    result = None
-    for rank in sorted({rank for rank, _ in operands}):
-        group = [TORCH_DTYPES[dtype] for each, dtype in operands if each == rank]
-        dtype = DTYPES[functools.reduce(torch.promote_types, group)]
-        if result is None or _category(dtype) > _category(result):
-            result = dtype
-    assert result is not None
-    return result
-
-
-def number_type(x: Any) -> DType:
-    if isinstance(x, float):
-        return default_float()
-    return dtypes.bool_ if isinstance(x, bool) else dtypes.int64
-
-
-def promoted(operands: Iterable[Any]) -> DType:
-    """0-d tensors, and after them numbers, count only if they are of a higher category."""
-    return _promoted(
-        frozenset(
-            (int(not x.shape), x.dtype) if isinstance(x, Tensor) else (2, number_type(x))
-            for x in operands
-            if x is not None
-        )
-    )
-
-
-def cast(x: Any, dtype: DType) -> Any:
-    """A tensor, a number or None."""
-    if isinstance(x, Tensor):
-        return x if x.dtype == dtype else op.cast(x, dtype=dtype)
-    return x if x is None else (bool, int, float)[_category(dtype)](x)
-
-
-def fitted(x: Any, dtype: DType) -> Any:
-    """Refuses a number that the dtype cannot hold. The host checks the range of integers."""
-    if isinstance(x, float) and dtype in dtypes.INTEGERS and not math.isfinite(x):
-        raise InvalidArgumentError(f"{x} does not fit {dtype}")
-    is_large = type(x) in (int, float) and _LEAST_MAXIMUM < abs(x) < math.inf
-    if is_large and dtype in dtypes.FLOATS and abs(x) > float(dtypes.finfo(dtype).max):
-        raise InvalidArgumentError(f"{x} does not fit {dtype}")
-    return x
-
-
-def working(dtype: DType) -> DType:
-    """A result of several steps is rounded to a half type once."""
-    return dtypes.float32 if dtype in dtypes.HALVES else dtype
-
-
-def floating(x: Tensor) -> Tensor:
-    if x.dtype not in dtypes.FLOATS:
-        raise DTypeError(f"it is not defined for {x.dtype}")
-    return x
-
-
-def as_mask(x: Tensor) -> Tensor:
-    if x.dtype != dtypes.bool_:
-        raise DTypeError("a mask holds bools")
-    return x
-
-
-def same_dtype(*operands: Tensor | None) -> None:
-    if len({x.dtype for x in operands if x is not None}) > 1:
-        raise DTypeError("the dtypes differ")
-
-
-def axis_of(x: Tensor, dim: int) -> int:
-    """A 0-d tensor counts as having one dimension."""
-    return views.normalize_axis(dim, max(x.ndim, 1))
-
-
-def axes_of(x: Tensor, dims: Any) -> Shape:
-    """None and no dimensions both mean all."""
-    axes = views.normalize_axes(None if dims in (None, []) else dims, max(x.ndim, 1))
-    return axes if x.ndim else ()
-
-
-def filled(value: Any, shape: Iterable[int], like: Tensor, dtype: DType | None = None) -> Tensor:
-    dtype = like.dtype if dtype is None else dtype
-    return op.copy(cast(value, dtype), shape=tuple(shape), dtype=dtype, device=like.device)

@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 import framework_core as fc
-from framework_core.bridges.torch.ops.table import Declined, Function, floating, lowers, same_dtype
+from framework_core.bridges.torch.ops.rules import floating, same_dtype
+from framework_core.bridges.torch.ops.table import Declined, Function, lowers
 from framework_core.core.formula import zeros
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import pooling

@@ -127,7 +127,7 @@ def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
     for record in records:
         assert record["verdict"] == EXCEPTIONS.get(record["name"], ["match"])[0], record
     whole = [x for x in records if x["verdict"] == "match" and not x["fallbacks"]]
-    assert len(whole) / len(records) >= 380 / 677
+    assert len(whole) >= (47 if SAMPLED else 482)
 
 
 @pytest.mark.heavy

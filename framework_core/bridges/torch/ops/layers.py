@@ -1,25 +1,21 @@
-"""Softmax and the norms."""
+"""Softmax, the norms, and the loss whose decomposition does not do what PyTorch's kernel does."""
 
 from typing import Any
 
 import framework_core as fc
 from device_sdk.host import InvalidArgumentError, dtypes
-from framework_core.bridges.torch.ops.table import (
-    Declined,
-    Function,
-    axes_of,
-    axis_of,
-    cast,
-    filled,
-    floating,
-    lowers,
-)
+from device_sdk.host.ops import Check
+from framework_core.bridges.torch.ops.rules import axes_of, axis_of, floating, same_dtype
+from framework_core.bridges.torch.ops.table import Declined, Function, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.activations import log_softmax_grad, softmax_grad
-from framework_core.lowering.basics import at_least_1d, like_operands, merged
-from framework_core.lowering.checks import require
+from framework_core.lowering.basics import at_least_1d, cast, filled, like_operands, merged
+from framework_core.lowering.checks import guarded, is_probability, require
+from framework_core.lowering.losses import binary_cross_entropy
 from framework_core.lowering.normalization import layer_norm, layer_norm_grad, layer_statistics
+
+_MEAN, _SUM = 1, 2
 
 
 def _along(function: Function) -> Function:
@@ -80,3 +76,19 @@ def _batch_norm(
     if training:
         raise Declined("it is training")
     return _batch_norm_of(x, weight, bias, mean, variance, *rest)
+
+
+@lowers("binary_cross_entropy")
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int) -> Any:
+    same_dtype(floating(x), target)
+    require(x.shape == target.shape, "the shapes differ")
+    p, t = (
+        guarded(widened(y), is_probability(y), check)
+        for y, check in ((x, Check.BCE_INPUT), (target, Check.BCE_TARGET))
+    )
+    loss = binary_cross_entropy(p, t)
+    if weight is not None:
+        loss = loss * cast(weight, loss.dtype)
+    if reduction in (_MEAN, _SUM):
+        loss = op.mean(loss) if reduction == _MEAN else op.sum(loss)
+    return cast(loss, x.dtype)
