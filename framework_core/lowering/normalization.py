@@ -65,7 +65,8 @@ def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def moving_average(old: Tensor, new: Tensor, kept: float) -> Tensor:
-    return cast(new * (1 - kept) + widened(old) * kept, old.dtype)
+    average: Tensor = widened(old) * kept + new * (1 - kept)
+    return cast(average, old.dtype)
 
 
 def batch_norm_grad(

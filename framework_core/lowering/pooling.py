@@ -10,7 +10,7 @@ from framework_core.array_api.conversion import asarray
 from framework_core.array_api.manipulation import broadcast_to, moveaxis
 from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor, op
-from framework_core.lowering.basics import cast, extreme_value, iota, trailing
+from framework_core.lowering.basics import cast, extreme_value, iota, merged, trailing
 from framework_core.lowering.checks import require
 from framework_core.lowering.windows import Axes, Axis, folded, on_planes, planar, unfolded
 
@@ -29,7 +29,11 @@ def max_pool(x: Tensor, axes: Axes) -> Tensor:
         return on_planes(op.max_pool2d, [x], **planar(axes, "kernel_size", "dilation"))
     if len(axes) <= 2 and x.dtype in dtypes.BYTES:  # exact, and much faster
         return cast(max_pool(cast(x, dtypes.float32), axes), x.dtype)
-    return op.max(_contenders(x, axes), axes=tuple(range(-len(axes), 0)))
+    y = op.max(_contenders(x, axes), axes=tuple(range(-len(axes), 0)))
+    if x.requires_grad:  # as with the catalogue's op, one of equal pixels gets all the gradient
+        positions = max_pool_positions(x.detach(), axes, y.detach())
+        y = reshaped(op.gather(merged(x, 2), merged(positions, 2), axis=2), y.shape)
+    return y
 
 
 def max_pool_positions(x: Tensor, axes: Axes, largest: Tensor) -> Tensor:

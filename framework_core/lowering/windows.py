@@ -7,6 +7,7 @@ import numpy as np
 
 from device_sdk.host import HostArray, Layout, Shape, UnsupportedError
 from framework_core.array_api.conversion import asarray
+from framework_core.array_api.manipulation import moveaxis
 from framework_core.core.formula import zeros
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.basics import merged
@@ -115,11 +116,16 @@ def on_planes(
 
 
 def unfolded(x: Tensor, axes: Axes, fill: Any = 0, first: int = 2) -> Tensor:
-    """A view with windows in place of the axes from `first` on, and their taps as new last axes."""
+    """x with windows in place of the axes from `first` on, and their taps as new last axes."""
     for axis in axes:
         require(axis.windows > 0, f"the kernel spans {axis.span}, more than the padded image")
         check_taps(axis.before + axis.after)
     x = padded(x, {i: (a.before, a.after + a.overhang) for i, a in enumerate(axes, first)}, fill)
+    if x.requires_grad:  # no gradient flows through a view that overlaps itself
+        for i, axis in enumerate(axes, first):
+            taps = asarray(axis.taps() + axis.before, device=x.device)
+            x = moveaxis(op.take(x, taps, axis=i), i + 1, -1)
+        return x
     shape, strides = list(x.shape), list(x._layout.strides)
     for i, axis in enumerate(axes, first):
         shape.append(axis.kernel)

@@ -85,3 +85,14 @@ def test_padding_may_count_in_an_average_but_an_overhang_never_does():
     x = fc.asarray(np.float32([[[3, 6, 9, 12]]]))
     y = pooling.average_pool(x, [Axis(4, 3, 2, 1, 1, 1).ceiled()], True)
     assert y.tolist() == [[[(0 + 3 + 6) / 3, (6 + 9 + 12) / 3, (12 + 0) / 2]]]
+
+
+@pytest.mark.parametrize(
+    ("pool", "expected"),
+    [(pooling.sum_pool, [1, 2, 2, 1]), (pooling.max_pool, [0, 2, 1, 0])],
+)
+def test_gradients_flow_through_windows_that_overlap(pool, expected):
+    x = fc.asarray(np.float32([1, 5, 5, 2]).reshape(1, 1, 4, 1, 1))
+    x.requires_grad = True
+    fc.sum(pool(x, [Axis(4, 2), Axis(), Axis()])).backward()
+    assert x.grad.numpy().ravel().tolist() == expected
