@@ -176,8 +176,8 @@ flags = paddle.base.core.globals()
 print(sorted((key, str(flags[key])) for key in flags.keys()))
 print(sorted(item for item in os.environ.items() if item[0].startswith("FLAGS_")))
 layer = paddle.nn.TransformerEncoderLayer(8, 2, 16)
-for (x,) in paddle.io.DataLoader(paddle.io.TensorDataset([paddle.rand([4, 3, 8])]), batch_size=2,
-                                 num_workers=1):
+samples = paddle.io.TensorDataset([paddle.rand([4, 3, 8]).numpy()])  # a tensor crashes a worker
+for (x,) in paddle.io.DataLoader(samples, batch_size=2, num_workers=1):
     with paddle.profiler.Profiler(on_trace_ready=lambda _: None):
         layer(x).square().sum().backward()
     print(x.place, layer.linear1.weight.grad.tolist())
@@ -196,7 +196,7 @@ paddle.enable_static()
 x = paddle.static.data("x", [2, 1, 3])
 x.stop_gradient = False
 ys = [x.squeeze(1), x.unsqueeze([0, -1]), x.reshape([3, 2]), x.flatten(), x.transpose([2, 0, 1])]
-fetched = paddle.static.gradients(paddle.add_n([(y * y).sum() for y in ys]), x)
+fetched = paddle.static.gradients([y * y for y in ys], x)
 values = np.arange(6, dtype="float32").reshape(2, 1, 3)
 executor = paddle.static.Executor(paddle.CustomPlace("custom_cpu", 0))
 (got,) = executor.run(None, {{"x": values}}, fetched)
