@@ -13,14 +13,6 @@ def open_library(path: str | os.PathLike[str], /) -> int:
 def close_at_exit(plugin: Plugin, /) -> bool:
     """False if Ctrl-C, now or earlier, made it leave the plugin's queued work unfinished."""
 
-def set_interceptor(
-    function: Callable[[str, tuple[Any, ...], dict[str, Any], int], Any], /
-) -> None:
-    """`function(op_name, operands, keywords, flags)` takes the place of intercepted ops.
-
-    It gets the thread's interception flags, which are 0 while it runs.
-    """
-
 def swap_interception(mask: int, flags: int, /) -> int:
     """Sets this thread's flags within `mask`, and returns all the previous ones.
 
@@ -249,7 +241,15 @@ class Program:
         /,
     ) -> Self: ...
     def run(self, device: Device, /, *arguments: Any) -> Any: ...
-    def replay(self, device: Device, kind: type[Array], arguments: tuple[Any, ...], /) -> Any: ...
+    def replay(
+        self,
+        device: Device,
+        kind: type[Array],
+        arguments: tuple[Any, ...],
+        layouts: tuple[Layout | None, ...] = (),
+        /,
+    ) -> Any:
+        """Refuses an argument that does not have its layout."""
 
 @final
 class Op:

@@ -57,7 +57,7 @@ def record(name: str, operands: Sequence[Any], keywords: dict[str, Any], flags: 
     return result
 
 
-set_interceptor(record)
+set_interceptor(Tensor, record)
 
 
 def gradient(y: Tensor, x: Tensor, seed: Tensor) -> Any:

@@ -3,7 +3,7 @@
 A call goes to the interceptor first, then to the thread's tracer, and only then to the device.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,6 @@ from device_sdk._native import (
     Array,
     current_tracer,
     first_in_doubt,
-    set_interceptor,
     swap_interception,
     swap_tracer,
 )
@@ -36,6 +35,14 @@ __all__ = [
 
 #: Which of a thread's ops the interceptor gets: those on an array with a `_tracker`, or all.
 RECORDING, EVERY_OP = 1, 2
+
+
+def set_interceptor(kind: type[Array], function: Callable[..., Any]) -> None:
+    """`function(name, operands, keywords, flags)` takes the place of the ops bound to `kind`.
+
+    It gets only the calls that the thread's flags ask for. Those are 0 while it runs.
+    """
+    setattr(kind, "_intercept", function)  # noqa: B010 - which the native op looks up
 
 
 def interception_flags() -> int:

@@ -33,8 +33,9 @@ A = TypeVar("A", bound=Array)
 class Program:
     """From `ProgramBuilder.finish`. Any threads may run it at once."""
 
-    def __init__(self, device: Device, plan: Plan, generation: int) -> None:
-        self._device, self._plan, self._generation = device, plan, generation
+    def __init__(self, builder: planner.Builder, plan: Plan, generation: int) -> None:
+        self._device, self._plan, self._generation = builder.device, plan, generation
+        self._layouts = tuple(x.layout if isinstance(x, Value) else None for x in builder.arguments)
         self._replay = plan.program.replay
 
     @property
@@ -49,7 +50,7 @@ class Program:
 
     def run(self, kind: type[A], arguments: tuple[Any, ...]) -> tuple[A, ...]:
         """Queues the work on the current stream, and gives the results as `kind`."""
-        results = self._replay(self._device, kind, arguments)
+        results = self._replay(self._device, kind, arguments, self._layouts)
         return results if type(results) is tuple else () if results is None else (results,)
 
 
@@ -103,7 +104,7 @@ class ProgramBuilder:
 
     def finish(self, results: Sequence[Value]) -> Program:
         """Compiles what the plugin has claimed. The program returns `results`."""
-        return Program(self._builder.device, self._builder.finish(results), self._generation)
+        return Program(self._builder, self._builder.finish(results), self._generation)
 
 
 def route(

@@ -129,5 +129,5 @@ def _intercept(name: str, operands: Sequence[Array], keywords: dict[str, Any], f
     return mode(run, name, operands, keywords) if mode else run(name, operands, keywords)
 
 
-set_interceptor(_intercept)
+set_interceptor(Tensor, _intercept)
 hooks.record_step = _step

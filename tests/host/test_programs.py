@@ -55,3 +55,16 @@ def test_a_target_names_a_backend_and_perhaps_a_device():
     assert Backend.find("opencl_gpu") != backend
     with pytest.raises(InvalidArgumentError, match="is not a device"):
         parse_target("custom_cpu:first")
+
+
+@pytest.mark.parametrize("other", [X[:1], X.astype("f8"), 2.0, "elsewhere"], ids=str)
+def test_an_argument_unlike_its_example_is_refused(other):
+    device = get_device("custom_cpu")
+    builder = ProgramBuilder(device, [transfer.from_host(Array, device, X)], varying=[0])
+    program = builder.finish(builder.call("negative", builder.arguments))
+    if isinstance(other, str):
+        other = transfer.from_host(Array, get_device("opencl_gpu"), X)
+    elif isinstance(other, np.ndarray):
+        other = transfer.from_host(Array, device, other)
+    with pytest.raises(InvalidArgumentError, match="argument 0 must have"):
+        program.run(Array, (other,))

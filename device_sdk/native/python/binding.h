@@ -149,7 +149,6 @@ PyObject *first_in_doubt(PyObject *module, PyObject *const *args, Py_ssize_t cou
 /* Which of this thread's ops go to the interceptor: those on a tracked array, all, or none. */
 enum { INTERCEPT_TRACKED = 1, INTERCEPT_ALL = 2 };
 extern _Thread_local int interception;
-PyObject *set_interceptor(PyObject *module, PyObject *function);
 PyObject *swap_interception(PyObject *module, PyObject *args);
 
 /* profile.c */

@@ -63,7 +63,6 @@ PyMODINIT_FUNC PyInit__native(void) {
   static PyMethodDef functions[] = {
       {"open_library", open_library, METH_O, NULL},
       {"close_at_exit", close_at_exit, METH_VARARGS, NULL},
-      {"set_interceptor", set_interceptor, METH_O, NULL},
       {"swap_interception", swap_interception, METH_VARARGS, NULL},
       {"set_device_observer", set_device_observer, METH_O, NULL},
       {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},

@@ -224,13 +224,7 @@ static PyObject *find_program(Op *self, Call *call, PyObject *names, PyObject *c
   return program;
 }
 
-static PyObject *interceptor;
 _Thread_local int interception = INTERCEPT_TRACKED;
-
-PyObject *set_interceptor(PyObject *module, PyObject *function) {
-  Py_XSETREF(interceptor, Py_NewRef(function));
-  Py_RETURN_NONE;
-}
 
 PyObject *swap_interception(PyObject *module, PyObject *args) {
   int mask, flags, previous = interception;
@@ -240,20 +234,19 @@ PyObject *swap_interception(PyObject *module, PyObject *args) {
 }
 
 /* The interceptor sees every call in the form of a function's, however it was written. */
-static PyObject *intercept(Op *self, Call *call, PyObject *names, PyObject *const *values) {
+static PyObject *intercept(Op *self, PyObject *function, Call *call, PyObject *names,
+                           PyObject *const *values) {
   PyObject *keywords = dict_of(names, values);
   if (keywords && call->out && PyDict_SetItemString(keywords, "out", call->out) < 0) {
     Py_CLEAR(keywords);
   }
   if (!keywords) return NULL;
   int flags = interception;
-  PyObject *function = Py_NewRef(interceptor);
   interception = 0;
   PyObject *result =
       PyObject_CallFunction(function, "ONOi", self->name,
                             tuple_of(call->arguments, call->operand_count), keywords, flags);
   interception = flags;
-  Py_DECREF(function);
   Py_DECREF(keywords);
   return result;
 }
@@ -276,8 +269,15 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
     return PyObject_CallFunction(self->normalize, "ONN", self, tuple_of(args, count),
                                  dict_of(names, args + count));
   }
-  if (interceptor && interception & (INTERCEPT_ALL | (call.tracked ? INTERCEPT_TRACKED : 0))) {
-    return intercept(self, &call, names, args + count);
+  if (interception & (INTERCEPT_ALL | (call.tracked ? INTERCEPT_TRACKED : 0))) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("_intercept"))) return NULL;
+    PyObject *function = PyObject_GetAttr((PyObject *)self->result_type, name);
+    if (function) {
+      Py_SETREF(function, intercept(self, function, &call, names, args + count));
+      return function;
+    }
+    PyErr_Clear(); /* its class has no interceptor */
   }
   PyObject *program = NULL;
   if (call.fake && !PyObject_HasAttrString(call.fake, "_stand_in")) call.fake = NULL;

@@ -257,12 +257,27 @@ static PyObject *program_call(Program *self, PyObject *const *args, Py_ssize_t c
   return program_run(self, (Device *)args[0], args + 1, &ArrayType);
 }
 
+/* With any other layout, a step would reach outside its operand. */
+static bool check_layouts(Device *device, PyObject *arguments, PyObject *layouts) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(layouts) && i < PyTuple_GET_SIZE(arguments); i++) {
+    PyObject *layout = PyTuple_GET_ITEM(layouts, i);
+    if (!Py_IS_TYPE(layout, &LayoutType)) continue;
+    Array *array = (Array *)PyTuple_GET_ITEM(arguments, i);
+    if (!PyObject_TypeCheck(array, &ArrayType) || array->device != device ||
+        !layout_equal(array->layout, (Layout *)layout)) {
+      return raise_error("InvalidArgumentError", "the program's argument %zd must have %R on %S", i,
+                         layout, device);
+    }
+  }
+  return true;
+}
+
 static PyObject *program_replay(Program *self, PyObject *args) {
   Device *device;
   PyTypeObject *type;
-  PyObject *arguments;
-  if (!PyArg_ParseTuple(args, "O!O!O!", &DeviceType, &device, &PyType_Type, &type, &PyTuple_Type,
-                        &arguments)) {
+  PyObject *arguments, *layouts = NULL;
+  if (!PyArg_ParseTuple(args, "O!O!O!|O!", &DeviceType, &device, &PyType_Type, &type, &PyTuple_Type,
+                        &arguments, &PyTuple_Type, &layouts)) {
     return NULL;
   }
   if (PyTuple_GET_SIZE(arguments) != (Py_ssize_t)self->host.argument_count ||
@@ -270,6 +285,7 @@ static PyObject *program_replay(Program *self, PyObject *args) {
     return raise_error("DTypeError", "a program takes a type of array and %u arguments",
                        self->host.argument_count);
   }
+  if (layouts && !check_layouts(device, arguments, layouts)) return NULL;
   for (Py_ssize_t i = 0; self->written && i < PyTuple_GET_SIZE(self->written); i++) {
     PyObject *array =
         PyTuple_GetItem(arguments, PyLong_AsSsize_t(PyTuple_GET_ITEM(self->written, i)));
