@@ -15,10 +15,13 @@ import numpy as np, framework_core as fc
 a = fc.asarray(np.full((4096, 4096), 1 / 4096, np.float32))
 for _ in range(900): b = a @ a
 later = fc.ones(1, dtype=fc.float32) + fc.asarray(np.ones(1, np.float32))
-def press():
-    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-    timer.daemon = True
-    timer.start()
+asked = threading.Event()  # since Python 3.12 starts no thread during the exit
+def press_when_asked():
+    asked.wait()
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGINT)
+threading.Thread(target=press_when_asked, daemon=True).start()
+press = asked.set
 """
 ENDINGS = {
     "in a read": ("press(); later.numpy()", -signal.SIGINT),
