@@ -8,8 +8,8 @@ from framework_core.array_api.conversion import astype
 from framework_core.array_api.data_types import result_type
 from framework_core.array_api.elementwise import conj
 from framework_core.array_api.manipulation import moveaxis, permute_dims, reshape
-from framework_core.array_api.statistics import widened
 from framework_core.core.arguments import checked
+from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 
 matmul = op.matmul

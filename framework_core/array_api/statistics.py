@@ -13,7 +13,7 @@ from framework_core.array_api.data_types import default_dtype
 from framework_core.array_api.elementwise import imag, real
 from framework_core.array_api.manipulation import along, broadcast_to, concat, reshape
 from framework_core.core.arguments import Axes, checked
-from framework_core.core.formula import Rule, as_one_step, unrecorded
+from framework_core.core.formula import Rule, as_one_step, unrecorded, widened
 from framework_core.core.tensor import Tensor, op
 
 
@@ -26,11 +26,6 @@ def _accumulated(x: Tensor, dtype: Any) -> Tensor:
 
 def _inexact(x: Tensor) -> Tensor:
     return astype(x, default_dtype(float, x.device)) if x.dtype in dtypes.BITS else x
-
-
-def widened(x: Tensor) -> Tensor:
-    """A half type as float32, so that a result of several steps is rounded once."""
-    return astype(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
 
 
 @checked
