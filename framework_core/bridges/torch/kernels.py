@@ -31,6 +31,13 @@ Kernel = Callable[..., Any]
 _libraries: list[Any] = []
 #: In-place ops that are not named after their functional form.
 _IN_PLACE = {"normal_functional": "normal_"}
+#: Elementwise ops cast their result to the dtype of `out`, and others do not, except for these.
+_CASTING = "cat logsumexp std var"
+_NOT_CASTING = """
+    abs bitwise_not ceil elu floor frac gelu hardshrink hardsigmoid hardswish hardtanh heaviside
+    isneginf isposinf leaky_relu mish nan_to_num neg round sgn sign signbit silu softplus softshrink
+    trunc where
+"""
 
 
 class _Thread(threading.local):
@@ -198,19 +205,29 @@ def _resized(target: Any, result: Any) -> Any:
     return target
 
 
-def _with_outputs(functional: Kernel, variant: Any) -> Kernel:
+def _casts(aten: Any) -> bool:
+    name = aten.overloadpacket.__name__
+    if torch.Tag.pointwise in aten.tags:
+        return name not in _NOT_CASTING.split()
+    return name in _CASTING.split()
+
+
+def _with_outputs(functional: Kernel, variant: Any, *, casts: bool) -> Kernel:
     names = [x.name for x in variant._schema.arguments if x.is_out]
     types_result = any(x.name == "dtype" and x.kwarg_only for x in variant._schema.arguments)
+    types_result &= "norm" not in variant.name()  # whose `dtype` does not default to that of `out`
 
     def kernel(*given: Any, **keywords: Any) -> Any:
-        targets = [keywords.pop(name) for name in names]
+        outputs = {name: keywords.pop(name) for name in names}
+        targets = list(outputs.values())
         if types_result and keywords.get("dtype") is None:
             keywords["dtype"] = targets[0].dtype
         results = functional(*given, **keywords)
-        stored = tuple(
-            _store(result, _resized(target, result))
-            for result, target in zip(results if names[1:] else [results], targets, strict=True)
-        )
+        pairs = list(zip(results if names[1:] else [results], targets, strict=True))
+        if not casts and any(x.dtype != y.dtype and x.device == y.device for x, y in pairs):
+            reason = "an output has another dtype than its result"
+            return fallback.run(variant, given, keywords | outputs, reason, valid=False)
+        stored = tuple(_store(result, _resized(target, result)) for result, target in pairs)
         return stored if names[1:] else stored[0]
 
     return kernel
@@ -248,7 +265,7 @@ def _variants(
                 continue
             if other is not aten and arguments.is_dispatched(other) and has_kernel(other, "CPU"):
                 if packet == name:
-                    yield other, _with_outputs(formatted, other)
+                    yield other, _with_outputs(formatted, other, casts=_casts(aten))
                 else:
                     kernel = _in_place(functional, other)
                     yield other, _writing(lowering, other, kernel) if lowering else kernel

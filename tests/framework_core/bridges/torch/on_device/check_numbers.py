@@ -133,6 +133,41 @@ def test_a_value_that_the_cpu_refuses_raises_as_it_does(name):
         work(lambda *values: torch.tensor(values, device=DEVICE)).tolist()
 
 
+WITH_OUT = {
+    "aminmax": lambda x, out: torch.aminmax(x, dim=0, out=(x[0].clone(), out)),
+    "gather": lambda x, out: torch.gather(x, 0, x.long(), out=out),
+    "index_select": lambda x, out: torch.index_select(x, 0, x[0].long(), out=out),
+    "multinomial": lambda x, out: torch.multinomial(x, 1, out=out),
+    "argmax": lambda x, out: torch.argmax(x, 0, out=out),
+    "mm": lambda x, out: torch.mm(x, x, out=out),
+    "neg": lambda x, out: torch.neg(x, out=out),
+    "norm": lambda x, out: torch.linalg.vector_norm(x, out=out),
+}
+
+
+@pytest.mark.parametrize("name", WITH_OUT)
+def test_an_output_of_a_dtype_that_the_cpu_refuses_raises(name):
+    for device in ("cpu", DEVICE):
+        x = torch.ones(2, 2, device=device)
+        with sdk.fallback("error"), pytest.raises(RuntimeError, match=r"(?i)double|same .*type"):
+            WITH_OUT[name](x, x.new_empty(0, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, out: torch.add(x, x, out=out),
+        lambda x, out: torch.lt(x, 2, out=out),
+        lambda x, out: torch.cat([x, x], out=out),
+        lambda x, out: torch.sum(x, 0, out=out),
+        lambda x, out: torch.var(x, 0, out=out),
+    ],
+)
+def test_an_op_that_casts_to_its_output_does_so_on_the_device(call):
+    with sdk.fallback("error"):
+        agrees(call, torch.arange(4.0), torch.empty(0, dtype=torch.float16))
+
+
 def test_waiting_for_the_device_names_the_refused_value():
     x = torch.zeros(2, dtype=torch.int64, device=DEVICE)
     x // x
