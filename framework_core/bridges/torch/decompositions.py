@@ -30,10 +30,32 @@ def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
-def _checking_beta(function: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(x: Any, target: Any, reduction: int = 1, beta: float = 1.0) -> Any:
-        torch._check(beta >= 0, lambda: "smooth_l1_loss does not support negative values for beta.")
-        return function(x, target, reduction, beta)
+def _reflects(x: Any, widths: list[int]) -> bool:
+    return len(widths) <= 2 * x.ndim and all(w < x.shape[-1 - i // 2] for i, w in enumerate(widths))
+
+
+def _plain_labels(x: Any, labels: Any, weight: Any, *_: Any) -> bool:
+    return labels.dtype == torch.int64 and (weight is None or weight.dtype == x.dtype)
+
+
+def _norm_parameters(x: Any, weight: Any, bias: Any, *_: Any) -> bool:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return all(p is None or p.dtype in (x.dtype, wide) for p in (weight, bias))
+
+
+#: What a decomposition takes for granted. Any other call is for the CPU to serve or to refuse.
+_ASSUMED: dict[str, Callable[..., Any]] = {
+    "native_group_norm": _norm_parameters,
+    "nll_loss_forward nll_loss2d_forward": _plain_labels,
+    "nll_loss_backward nll_loss2d_backward": lambda g, *rest: _plain_labels(*rest),
+    "reflection_pad1d reflection_pad2d reflection_pad3d": _reflects,
+    "smooth_l1_loss": lambda x, target, reduction=1, beta=1.0: beta >= 0,
+}
+
+
+def _only_if(holds: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*given: Any, **keywords: Any) -> Any:
+        return function(*given, **keywords) if holds(*given, **keywords) else NotImplemented
 
     return checked
 
@@ -45,8 +67,12 @@ def table() -> dict[Any, Callable[..., Any]]:
     found = _core_aten_decompositions_post_autograd() | more
     for op in (getattr(torch.ops.aten, name).default for name in _IN_FLOAT32.split()):
         found[op] = _in_float32(found[op])
-    smooth = torch.ops.aten.smooth_l1_loss.default
-    found[smooth] = _checking_beta(found[smooth])
+    # Its mean would divide by the size of an empty input.
+    mse = found[op := torch.ops.aten.mse_loss_backward.default]
+    found[op] = lambda g, x, target, reduction: mse(g, x, target, reduction if x.numel() else 0)
+    for names, holds in _ASSUMED.items():
+        for op in (getattr(torch.ops.aten, name).default for name in names.split()):
+            found[op] = _only_if(holds, found[op])
     return {
         op: function
         for op, function in found.items()

@@ -27,6 +27,13 @@ def _unsigned(indices: Tensor, extent: int) -> Tensor:
 
 def _key(indices: list[Tensor | None]) -> tuple[Any, ...]:
     byte = dtypes.UNSIGNED[0]
+    if {x.dtype for x in indices if x is not None} - {
+        dtypes.int32,
+        dtypes.int64,
+        dtypes.bool_,
+        byte,
+    }:
+        raise DTypeError("indices are int32 or int64, and masks hold bools or bytes")
     return tuple(_ALL if x is None else x != 0 if x.dtype == byte else x for x in indices)
 
 

@@ -10,7 +10,7 @@ from framework_core.bridges.torch.ops.table import Declined, Function, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.activations import log_softmax_grad, softmax_grad
-from framework_core.lowering.basics import at_least_1d, cast, filled, like_operands, merged
+from framework_core.lowering.basics import at_least_1d, cast, filled, like_operands, merged, working
 from framework_core.lowering.checks import guarded, is_probability, require
 from framework_core.lowering.losses import binary_cross_entropy
 from framework_core.lowering.normalization import layer_norm, layer_norm_grad, layer_statistics
@@ -43,10 +43,16 @@ def _first_axis(x: Tensor, shape: list[int]) -> int:
     return x.ndim - len(shape)
 
 
+def _check_parameters(x: Tensor, *parameters: Tensor | None) -> None:
+    fits = all(p is None or p.dtype in (x.dtype, working(x.dtype)) for p in parameters)
+    require(fits, "a parameter has another dtype")
+
+
 @lowers("native_layer_norm")
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> Any:
     if not x.size or any(p is not None and list(p.shape) != shape for p in (weight, bias)):
         raise InvalidArgumentError("it is empty, or a parameter has another shape")
+    _check_parameters(x, weight, bias)
     first, epsilon = _first_axis(floating(x), shape), float(epsilon)
     return layer_norm(x, first, weight, bias, epsilon), *layer_statistics(x, first, epsilon)
 
@@ -64,6 +70,7 @@ def _layer_norm_backward(g: Tensor, x: Tensor, shape: list[int], *rest: Any) -> 
 def _batch_norm_of(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, epsilon: float
 ) -> Any:
+    _check_parameters(x, weight, bias, mean, variance)
     result = op.batch_norm(floating(x), mean, variance, weight, bias, epsilon=float(epsilon))
     dtype = dtypes.float32 if mean.dtype != x.dtype else x.dtype
     return cast(result, x.dtype), filled(0, (0,), x, dtype), filled(0, (0,), x, dtype)
@@ -73,7 +80,9 @@ def _batch_norm_of(
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
 ) -> Any:
+    require((mean is None) == (variance is None), "it has only one of the running statistics")
     if training:
+        _check_parameters(x, weight, bias)
         raise Declined("it is training")
     return _batch_norm_of(x, weight, bias, mean, variance, *rest)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from bridged import DEVICE, MODULE, agrees, close
+from bridged import DEVICE, MODULE, agrees, close, compiled, gradients
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -121,6 +121,13 @@ REFUSED = {
     "uniform": (lambda t: t(1.0).half().uniform_(0, 1e6), "out of bounds"),
     "beta": (lambda t: F.smooth_l1_loss(t(1.0), t(1.0), beta=-1), "negative values"),
     "pad": (lambda t: F.pad(t(1.0).half(), (1, 1), value=1e9), "overflow"),
+    "reflection": (lambda t: F.pad(t(1.0, 2.0)[None], (0, 2), "reflect"), "Padding size"),
+    "label_dtype": (lambda t: F.nll_loss(t(1.0)[None], t(0).int()), "Long"),
+    "class_weight": (lambda t: F.nll_loss(t(1.0)[None], t(0), t(1.0).double()), "Double"),
+    "short_index": (lambda t: t(1.0)[t(0).short()], "used as indices"),
+    "layer_norm": (lambda t: F.layer_norm(t(1.0), (1,), t(1.0).double()), "mixed dtype"),
+    "group_norm": (lambda t: F.group_norm(t(1.0, 2.0)[:, None], 1, t(1.0).double()), "mixed dtype"),
+    "batch_norm": (lambda t: F.batch_norm(t(1.0)[None], *[t(1.0).double()] * 2), "mixed dtype"),
 }
 
 
@@ -131,6 +138,19 @@ def test_a_value_that_the_cpu_refuses_raises_as_it_does(name):
         work(lambda *values: torch.tensor(values))
     with pytest.raises(on_cpu.type, match=words):
         work(lambda *values: torch.tensor(values, device=DEVICE)).tolist()
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_an_empty_loss_has_a_gradient(mode):
+    x = torch.ones(0)
+    actual = gradients(mode(F.mse_loss), x.to(DEVICE), x.to(DEVICE))
+    close(actual, gradients(F.mse_loss, x, x), equal_nan=True)
+
+
+def test_labels_may_be_bytes():
+    labels = torch.tensor([2, 0], dtype=torch.uint8)
+    with sdk.fallback("allow"):
+        agrees(lambda *x: gradients(F.cross_entropy, *x), torch.randn(2, 3), labels)
 
 
 WITH_OUT = {
