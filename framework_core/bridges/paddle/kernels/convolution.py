@@ -70,7 +70,9 @@ def _pool_axes(x: Tensor, how: Group) -> list[Axis] | str:
         axes = [Axis(n, n // count, n // count) for n, count in pairs]
     else:
         axes = [a.ceiled(always=True) if how.ceil else a for a in _axes(size, how.kernel, how)]
-    if how.kind == "avg" and not how.exclusive and any(axis.overhang for axis in axes):
+    # The CPU counts no more padding after the image than there is before it.
+    overhangs = any(a.overhang or a.after > a.before for a in axes)
+    if how.kind == "avg" and not how.exclusive and overhangs:
         return "it counts the padding of a window that overhangs"
     if any(max(a.before, a.after + a.overhang) >= a.kernel for a in axes):
         return "a window holds only padding"

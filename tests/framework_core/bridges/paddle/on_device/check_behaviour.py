@@ -138,6 +138,8 @@ def test_paddles_fallback_is_right_counted_and_warned_of_once():
         lambda x: F.prelu(x - 2, x[0, :1]),
         lambda x: F.interpolate(x.reshape([1, 1, 4, 6]), scale_factor=2, mode="bilinear"),
         lambda x: F.adaptive_avg_pool2d(x.reshape([1, 1, 4, 6]), 3),
+        lambda x: F.avg_pool2d(x.reshape([1, 1, 4, 6]), 3, 2, "SAME", exclusive=False),
+        lambda x: F.avg_pool2d(x.reshape([1, 1, 4, 6]), 3, 1, [1, 2, 0, 1], exclusive=False),
         lambda x: paddle.einsum("ij,kj->ik", x, x),
         lambda x: paddle.add_n(paddle.meshgrid(x[0], x[1])),
         lambda x: paddle.kthvalue(x, 2)[0],
