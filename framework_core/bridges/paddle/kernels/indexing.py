@@ -11,6 +11,7 @@ from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import indexing
 from framework_core.lowering.basics import at_least_1d, cast, iota, merged, trailing
+from framework_core.lowering.padding import padded
 
 
 def _take(x: Tensor, indices: Tensor, axis: int) -> Any:
@@ -153,8 +154,8 @@ def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: 
 def _scatter_grad(indices: Tensor, updates: Tensor, g: Tensor, overwrite: bool) -> Any:
     places = reshaped(indices, (indices.size, *[1] * (g.ndim - 1)))
     rows = _take(g, indices, 0)
-    if rows.size != updates.size:
-        return "it has more updates than indices"
+    if updates.ndim == g.ndim:  # it may have more rows than there are indices
+        rows = padded(rows, {0: (0, len(updates) - indices.size)})
     return op.scatter(g, places, 0.0, axis=0), rows
 
 

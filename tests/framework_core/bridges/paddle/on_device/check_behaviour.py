@@ -159,6 +159,12 @@ def test_kernels_of_any_signature_fall_back_with_their_gradients(call):
     assert paddle_fallbacks() != before
 
 
+def test_updates_that_scatter_does_not_use_have_no_gradient():
+    updates = paddle.to_tensor(X, stop_gradient=False)
+    paddle.scatter(paddle.to_tensor(X), paddle.to_tensor([2]), updates).sum().backward()
+    np.testing.assert_array_equal(updates.grad.numpy(), [[1] * 6] + [[0] * 6] * 3)
+
+
 def test_a_failure_of_paddles_cpu_kernel_reaches_the_caller():
     with sdk.fallback("allow"), pytest.raises(ValueError, match="Cholesky"):
         paddle.linalg.cholesky(-paddle.eye(2))
