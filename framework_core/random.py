@@ -117,7 +117,8 @@ def normal(
     dtype = _float_type(dtype)
     working = dtypes.float32 if dtype in dtypes.HALVES else dtype
     radial, angular = _fractions((2, *views.as_shape(shape)), working, device, generator)
-    return cast(ops.sqrt(ops.log1p(-radial) * -2) * ops.cos(angular * math.tau), dtype)
+    values: Tensor = ops.sqrt(ops.log1p(-radial) * -2) * ops.cos(angular * math.tau)
+    return cast(values, dtype)
 
 
 def bernoulli(

@@ -132,7 +132,8 @@ class _OpNode(SavingNode):
             raise AutogradError(f"{what} is {given}, which does not fit {own}")
         if partial.shape != operand.shape:
             partial = sum_to(widened(partial), operand.shape)
-        return cast(partial.detach(), operand.dtype)
+        gradient: Tensor = partial.detach()
+        return cast(gradient, operand.dtype)
 
 
 def _function_of(op: OpDef) -> Any:
