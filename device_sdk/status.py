@@ -25,6 +25,9 @@ _labels = ["", "upload", "download", "memory copy", *COLLECTIVES]
 _numbers = {name: number for number, name in enumerate(_labels)}
 _lock = threading.Lock()
 
+#: Its `error` is what a signal handler raised inside a plugin, which has cancelled that call.
+interruption = threading.local()
+
 
 def label_of(name: str) -> int:
     """The number that stands for an op in correlation ids; 0 once their 16 bits are used up."""
@@ -35,8 +38,11 @@ def label_of(name: str) -> int:
         return _numbers.get(name, 0)
 
 
-def exception(status: int, text: str, where: object, label: int, queued: int) -> errors.Error:
+def exception(status: int, text: str, where: object, label: int, queued: int) -> BaseException:
     kind = _CLASSES.get(status, errors.DeviceError)
+    if kind is errors.CancelledError and "error" in vars(interruption):
+        raised: BaseException = vars(interruption).pop("error")
+        return raised
     what = _labels[label] if label < len(_labels) else ""
     message = text or "the plugin gave no reason"
     if kind is errors.OutOfRangeError and (reason := value_checks.explained(message)) != message:

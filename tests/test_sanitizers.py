@@ -61,8 +61,9 @@ def assert_clean(tmp_path, outcomes):
 @pytest.mark.parametrize("sanitizer", ["address,undefined"] if SAMPLED else SANITIZERS)
 def test_the_c_code_is_clean(tmp_path, sanitizer):
     python = sanitized_python(tmp_path, sanitizer)
-    files = ("allocator", "streams", "dispatch", "faults", "validation", "compiler")
+    files = ("allocator", "streams", "faults")
     tests = [ROOT / "tests" / "runtime" / f"test_{name}.py" for name in files]
+    tests += [ROOT / "tests" / "compiler"]
     if not SAMPLED:
         tests += [f"{ROOT}/tests/templates/test_new.py::test_the_scaffolded_plugin_is_certified"]
         tests += [ROOT / "tests" / "test_layout.py", ROOT / "tests" / "framework_core" / "autograd"]

@@ -4,13 +4,14 @@ import _thread
 import ctypes
 import itertools
 import logging
+import signal
 import threading
 import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
-from device_sdk import errors
+from device_sdk import errors, status
 from device_sdk.abi import C, ffi
 from device_sdk.plugin._streams import QueuedError
 
@@ -106,8 +107,17 @@ def _callback(ctype: Any, function: Callable[..., Any]) -> Any:
     return ffi.callback(ctype, function, onerror=_warn)
 
 
+def _is_from_signal_handler(trace: TracebackType) -> bool:
+    """Python runs the application's handlers within whatever code is running, a plugin's too."""
+    handlers = {getattr(signal.getsignal(x), "__code__", None) for x in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(trace))
+
+
 def _fail(kind: type, error: BaseException, trace: TracebackType) -> int:
     sink = trace.tb_frame.f_locals["sink"]
+    if not isinstance(error, errors.Error | QueuedError) and _is_from_signal_handler(trace):
+        status.interruption.error = error
+        return int(C.DSDK_CANCELLED)
     if isinstance(error, QueuedError):
         sink.correlation_id = error.correlation_id
         error = error.error
@@ -115,7 +125,7 @@ def _fail(kind: type, error: BaseException, trace: TracebackType) -> int:
         error = error.with_traceback(trace.tb_next or trace)
     message = _explain(error, sink.capacity) + b"\0"
     ffi.memmove(sink.text, message, len(message))
-    return next((status for known, status in _STATUSES if isinstance(error, known)), C.DSDK_FAILED)
+    return next((code for known, code in _STATUSES if isinstance(error, known)), C.DSDK_FAILED)
 
 
 def _explain(error: BaseException, capacity: int) -> bytes:

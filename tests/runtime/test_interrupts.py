@@ -5,6 +5,9 @@ import signal
 import pytest
 from support import python
 
+import framework_core as fc
+from device_sdk.plugin import Executable, Kernel
+
 #: It queues many minutes of work, so a process that waits for it meets the test's time-out.
 BUSY = """
 import atexit, os, signal, sys, threading, time
@@ -46,7 +49,10 @@ CASES = [
 def test_one_ctrl_c_ends_a_busy_process_and_loses_no_file(device, ending, tmp_path):
     source, status = ENDINGS[ending]
     env = {"DEVICE_SDK_DEVICE": device}
-    done = python(BUSY + source, tmp_path / "log", env=env, status=status, timeout=90)
+    done = python(BUSY + source, tmp_path / "log", env=env, status=None, timeout=90)
+    # Inside a plugin's Python it is a CancelledError, and Python exits with 1 for any subclass.
+    is_cancelled = status == -signal.SIGINT and "errors.CancelledError" in done.stderr
+    assert done.returncode == (1 if is_cancelled else status), done.stderr
     assert f"interrupted: {device} has unfinished work" in done.stderr
     assert (tmp_path / "log").read_text() == "kept"
 
@@ -61,3 +67,20 @@ except KeyboardInterrupt: print((x + x).tolist(), signal.getsignal(signal.SIGINT
 """
     done = python(source)
     assert (done.stdout, done.stderr) == ("[2.0, 2.0] default_int_handler\n", "")
+
+
+def test_a_handlers_exception_passes_through_a_python_plugin_unchanged(open_device):
+    def expire(number, frame):
+        raise TimeoutError("the application's own")
+
+    def prepare(device, call):
+        return Executable(lambda on: signal.raise_signal(signal.SIGUSR1))
+
+    x = fc.asarray([1.0], device=open_device(kernels=[Kernel("dsdk.negative", prepare)]))
+    previous = signal.signal(signal.SIGUSR1, expire)
+    try:
+        with pytest.raises(TimeoutError, match="the application's own"):
+            fc.negative(x)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert x.tolist() == [1.0]

@@ -74,7 +74,7 @@ static bool is_moderate(float x) {
 static bool count_in_steps(column_block *block) {
   int fits = block->out_scale > 0 && is_moderate(block->out_scale);
   for (int64_t i = 0; i < block->count; i++) {
-    fits &= is_moderate(block->scales[i]) & is_moderate(block->bias[i]);
+    fits &= (int)is_moderate(block->scales[i]) & is_moderate(block->bias[i]);
   }
   if (!fits) return false;
   float divisor = block->out_scale;

@@ -27,6 +27,9 @@ INLINE mask_v take_apart(mask_v bits, mask_v *exponent) {
   return ((bits << shift) & (LEADING_ONE - 1)) | LEADING_ONE;
 }
 
+/* Oclgrind applies the scalar bounds of an integer clamp to the first lane alone. */
+INLINE mask_v within(mask_v x, int low, int high) { return clamp(x, (mask_v)low, (mask_v)high); }
+
 /* (whole << shift) - a * b, where that is small although both terms overflow. */
 INLINE mask_v shortfall(mask_v whole, uint shift, mask_v a, mask_v b) {
   return AS(int, (AS(uint, whole) << shift) - AS(uint, a) * AS(uint, b));
@@ -46,9 +49,9 @@ INLINE value_v divide(value_v a, value_v b) {
   digits = 2 * (digits + (rest < 0)) - (rest != 0);
 
   /* To nearest even. A subnormal keeps fewer bits, and a carry goes on into the exponent. */
-  mask_v dropped = clamp(3 - exponent, 2, 27);
+  mask_v dropped = within(3 - exponent, 2, 27);
   digits += ((mask_v)1 << (dropped - 1)) - 1 + ((digits >> dropped) & 1);
-  mask_v bits = (clamp(exponent - 1, 0, 253) << 23) + (digits >> dropped);
+  mask_v bits = (within(exponent - 1, 0, 253) << 23) + (digits >> dropped);
   bits = (exponent > 254 ? (mask_v)INFINITE_BITS : bits) | ((AS(int, a) ^ AS(int, b)) & SIGN_BIT);
   return (is_ordinary(a_bits) & is_ordinary(b_bits)) ? AS(float, bits) : device_quotient(a, b);
 }

@@ -11,7 +11,7 @@ from support import transformer
 from support.transformer import BATCH, DROPOUT, HIDDEN, LENGTH, WIDTH
 
 import framework_core as fc
-from device_sdk import files
+from device_sdk.host import files
 from framework_core import amp, distributed, io, optim, random
 from framework_core.distributed import shard_tensor
 
