@@ -4,9 +4,11 @@ Values are small whole numbers, so that most results are exact in every dtype an
 `python cases.py VARIANT INDEX_BITS DTYPE...` runs them, and prints the kernels that ran.
 """
 
+import dataclasses
 import math
 import sys
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -165,7 +167,9 @@ def products(driver, dtype):
     for layout in range(2):  # aligned vectors along either axis, and terms in several shares
         a, b = (draw(s, dtype, -1, 2) for s in [(2, 12, 524), (2, 524, 8)])
         a, b = (x.swapaxes(1, 2).copy().swapaxes(1, 2) if layout else x for x in (a, b))
-        check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
+        larger = dataclasses.replace(driver.device.profile, compute_units=64)
+        with mock.patch.object(driver.device, "profile", larger):  # which two tiles cannot fill
+            check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)
     a, b = draw((2, 5, 3), dtype), np.broadcast_to(draw((6, 3), dtype).T, (2, 3, 6))
     check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype, out=views((2, 5, 6), dtype)[2])
     for m, weight in zip((1, 9, 2), views((7, 70), dtype, low=-1, high=2), strict=True):

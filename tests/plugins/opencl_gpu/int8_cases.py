@@ -38,6 +38,16 @@ def around_ties(shape, scale):
     return (ties.view(int32) + rng.integers(-2, 3, shape, int32) * np.isfinite(ties)).view(float32)
 
 
+def check_ties(driver):
+    """With scales of every size, whose reciprocals may be infinite or subnormal."""
+    scale = np.exp2(rng.uniform(-140, 128, 2000)).astype(float32) * rng.choice(
+        np.int8([-1, 1]), 2000
+    )
+    x, zero = around_ties((100, 2000), scale), whole_range((2000,), int8)
+    expected = quantized(x, scale, zero)
+    check(driver, "quantize", [x, scale, zero], expected, int8, axis=1)
+
+
 def conversions(driver):
     for layout, dtype in enumerate((int8, uint8, int8)):
         shape = (3, 19)

@@ -10,7 +10,7 @@ from device_sdk_opencl_gpu.runtime import programs
 from plugins.opencl_gpu.driver import Driver
 
 from device_sdk import dtypes
-from plugins.opencl_gpu import cases
+from plugins.opencl_gpu import cases, int8_cases
 
 f32 = dtypes.float32
 #: Moves a finite result by 1 to 16 ulps, either way, as its own bits decide.
@@ -118,6 +118,9 @@ class TestWithoutCorrectRounding:
         expected = np.array([round(Fraction(n, 2)) for n in range(-255, 255)])
         inputs = [x, np.array(scale), None]
         cases.check(sloppy, "quantize", inputs, expected, np.dtype("int8"), axis=0)
+
+    def test_quantize_near_ties_with_scales_of_every_size(self, sloppy):
+        int8_cases.check_ties(sloppy)
 
     def test_equal_values_are_their_own_mean(self, sloppy):
         values = np.arange(1, 50, dtype=f32)[:, None]

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from device_sdk_opencl_gpu.kernels import sources
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plugins.opencl_gpu.cases import check, rng
+from plugins.opencl_gpu.cases import check
 from plugins.opencl_gpu.driver import Constant, Driver
 from plugins.opencl_gpu.int8_cases import float32, int8, int32, uint8
 from support import SAMPLED, windows
@@ -29,29 +28,8 @@ def test_conversions_agree_with_numpy(driver):
     cases.ranges(driver)
 
 
-def check_ties(driver):
-    """With scales of every size, whose reciprocals may be infinite or subnormal."""
-    scale = np.exp2(rng.uniform(-140, 128, 2000)).astype(float32) * rng.choice(
-        np.int8([-1, 1]), 2000
-    )
-    x, zero = cases.around_ties((100, 2000), scale), cases.whole_range((2000,), int8)
-    expected = cases.quantized(x, scale, zero)
-    check(driver, "quantize", [x, scale, zero], expected, int8, axis=1)
-
-
 def test_quotients_near_ties_round_as_ieee_division_does(driver):
-    check_ties(driver)
-
-
-@pytest.mark.heavy
-@whole_job_only
-@pytest.mark.parametrize("ulps", [-3, 3])
-def test_ties_survive_a_device_whose_division_is_inexact(monkeypatch, ulps):
-    exact, text = "1.0f / scale", sources.text
-    assert exact in text("bytes.cl")
-    inexact = f"({exact}) * (1 + {ulps} * FLT_EPSILON)"
-    monkeypatch.setattr(sources, "text", lambda file: text(file).replace(exact, inexact))
-    check_ties(Driver(variant="cpu"))
+    cases.check_ties(driver)
 
 
 @given(st.lists(st.floats(width=32), min_size=1, max_size=20))

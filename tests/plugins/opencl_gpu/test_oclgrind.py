@@ -21,6 +21,15 @@ KERNEL_NAMES = {
     for file in Path(kernels.__file__).parent.glob("*.cl")
     for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)
 }
+#: These share out long axes, which the cpu variant has no need to.
+GPU_ONLY = {
+    "add_products",
+    "join_shares",
+    "list_entries",
+    "merge_entries",
+    "total_blocks",
+    "add_segments",
+}
 SMALL_DEVICE = ("--max-wgsize", "24", "--local-mem-size", "2048")
 
 CHOSEN = [
@@ -64,7 +73,8 @@ def test_the_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_
     device, launched = output.splitlines()
     assert "Oclgrind" in device
     if dtype.startswith("float"):
-        assert set(launched.split()) == KERNEL_NAMES - int8_cases.KERNELS
+        unused = int8_cases.KERNELS | (GPU_ONLY if variant == "cpu" else set())
+        assert set(launched.split()) == KERNEL_NAMES - unused
 
 
 @pytest.mark.parametrize(("variant", "index_bits", "flags"), INT8)
