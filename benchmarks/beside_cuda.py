@@ -99,7 +99,7 @@ def whole_model(make, device, peer):
         module.to(peer)
 
         def ours(model=model, x=x):
-            return model.run({model.inputs[0]: x.numpy()})[model.outputs[0]].numpy()
+            return model.run(dict.fromkeys(model.inputs, x.numpy()))[model.outputs[0]].numpy()
 
         def theirs(x=x):
             return module(x.to(peer)).cpu().numpy()

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, run, sample
 
 from device_sdk.conformance import cases
 
@@ -100,3 +100,12 @@ def test_a_command_and_its_children_end_with_the_step(machine):
     assert status is None
     while (stat := Path(f"/proc/{child}/cmdline")).exists() and stat.read_bytes():
         time.sleep(0.01)  # the test's own time-out fails it
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("job", sample(["minilm", "resnet"], 1))
+def test_a_model_matches_pytorch_and_is_timed(job):
+    env = {"DEVICE_SDK_OPTIONS": "opencl_gpu.device=cpu", "DEVICE_SDK_FALLBACK": "error"}
+    assert (
+        "x the time" in run(sys.executable, ROOT / "benchmarks/beside_cuda.py", job, env=env).stdout
+    )
