@@ -4,14 +4,18 @@ from device_sdk.ops import (
     attention,
     convolution,
     elementwise,
+    gating,
+    grouped_attention,
     indexing,
     integer_products,
     movement,
+    nbits,
     normalization,
     pooling,
     products,
     quantization,
     reductions,
+    rotary,
     special,
     training,
 )
@@ -31,6 +35,10 @@ _FAMILIES = (
     training,
     quantization,
     integer_products,
+    nbits,
+    rotary,
+    gating,
+    grouped_attention,
 )
 
 CATALOGUE: dict[str, OpDef] = {op.name: op for family in _FAMILIES for op in family.OPS}

@@ -20,7 +20,7 @@ from device_sdk.ops.sampling import Draw, Sample
 #: A block of this many scores costs little memory, and enough time to hide that of its launches.
 _BLOCK_SCORES = 1 << 20
 #: Up to this many queries the decomposition is one block, which a graph compiler can take whole.
-_UNSPLIT_QUERIES = 512
+UNSPLIT_QUERIES = 512
 
 
 def default_scale(depth: int) -> float:
@@ -120,7 +120,7 @@ def _attention_parts(o: Any, *operands: Any, scale: float, causal: int) -> Any:
         return o.matmul(o.softmax(scores), value)
 
     height = block_rows(tuple(batch), keys, depth)
-    if queries <= max(height, _UNSPLIT_QUERIES):
+    if queries <= max(height, UNSPLIT_QUERIES):
         result = attend(slice(None))
     else:
         result = o.copy(0.0, shape=(*batch, queries, value.shape[-1]), dtype=value.dtype)

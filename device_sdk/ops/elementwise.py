@@ -152,6 +152,10 @@ def sigmoid(x: HostArray) -> Any:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
+def silu(x: HostArray) -> Any:
+    return x * sigmoid(x)
+
+
 def gelu(x: HostArray) -> Any:
     return x / 2 * _erf(-x / math.sqrt(2), complement=True)
 
@@ -197,6 +201,7 @@ def _gelu(name: str, reference: Callable[..., Any], doc: str, lowest_at: float) 
 
 
 _SIGMOID = conditioned(8, lambda p, y, x: underflow(p), "the smallest normal")
+_SILU = conditioned(10, lambda p, y, x: underflow(p) * (1 + np.abs(x)), "the smallest normal |x|")
 _WRAPS = " Integers wrap."
 _NAN = " NaN propagates. Of two zeros, either may be chosen."
 _SHIFT = " A count that is negative, or the width or more, gives 0"
@@ -302,6 +307,9 @@ OPS = (
         lambda o, x: o.multiply(o.multiply(x, 0.5), o.add(o.erf(o.multiply(x, 0.5**0.5)), 1.0))
     ),
     _gelu("gelu_tanh", gelu_tanh, _GELU_TANH, lowest_at=-0.75246142).made_of(_gelu_tanh_parts),
+    unary(
+        "silu", FLOATS, silu, "x * sigmoid(x). NaN at minus infinity.", _SILU, turns=(-1.27846454,)
+    ).made_of(lambda o, x: o.multiply(x, o.sigmoid(x))),
     unary("asin", INEXACT, np.arcsin, "The inverse sine.", 4, kind="host"),
     unary("acos", INEXACT, np.arccos, "The inverse cosine.", 4, kind="host"),
     unary("atan", INEXACT, np.arctan, "The inverse tangent.", 5, kind="host"),

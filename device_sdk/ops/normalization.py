@@ -1,4 +1,4 @@
-"""Softmax and layer norm."""
+"""Softmax, layer norm and RMS norm."""
 
 from functools import partial
 from typing import Any
@@ -118,6 +118,27 @@ def _layer_norm_parts(o: Any, x: Any, weight: Any, bias: Any, *, epsilon: float)
     return y if bias is None else o.add(y, bias)
 
 
+def _rms_norm(x: HostArray, weight: Maybe, *, epsilon: float) -> Any:
+    return x / np.sqrt(_row_mean(x**2) + epsilon) * (1 if weight is None else weight)
+
+
+def _rms_norm_sample(draw: Draw, dtype: DType) -> Sample:
+    (x, weight, _), keywords = _layer_norm_sample(draw, dtype)
+    if draw.values == "stress":  # squares that a half type cannot hold
+        x = dtypes.convert(draw.rng.normal(0, 2000, x.shape), dtype)
+    return Sample([x, weight], keywords)
+
+
+def _rms_norm_error(p: Precision, result: HostArray, x: HostArray, *_: Maybe, **__: float) -> Any:
+    return (p.summing_at_worst(x.shape[-1]) / 2 + 8 * p.compute) * np.abs(result)
+
+
+@rules.in_float32
+def _rms_norm_parts(o: Any, x: Any, weight: Any, *, epsilon: float) -> Any:
+    y = o.divide(x, o.sqrt(o.add(o.mean(o.multiply(x, x), axes=-1, keepdims=True), epsilon)))
+    return y if weight is None else o.multiply(y, weight)
+
+
 _ROWS = " A row with NaN or plus infinity, or with only minus infinity, is all NaN."
 _softmax_op = partial(
     OpDef,
@@ -160,6 +181,20 @@ OPS = (
         ),
         decomposition=_layer_norm_parts,
         labels=einsum("*. . . -> *."),
+        precision="float32",
+    ),
+    OpDef(
+        name="rms_norm",
+        doc="x / sqrt(mean(x^2) + epsilon) * weight over the last axis. weight is 1-d. Half types "
+        "are squared in float32.",
+        inputs=named("x weight?", in_place="x"),
+        attributes={"epsilon": "float"},
+        rule=_layer_norm_rule,
+        reference=_rms_norm,
+        sample=_rms_norm_sample,
+        bound=conditioned(4, _rms_norm_error, "(n / 4 + 12) eps |result|"),
+        decomposition=_rms_norm_parts,
+        labels=einsum("*. . -> *."),
         precision="float32",
     ),
 )

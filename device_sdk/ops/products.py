@@ -68,7 +68,7 @@ def _matmul_sample(draw: Draw, dtype: DType) -> Sample:
     return Sample([draw.array(batch + shape, dtype, tame=True) for shape in ((m, k), (k, n))])
 
 
-def _matmul_error(p: Precision, result: HostArray, a: HostArray, b: HostArray) -> Any:
+def matmul_error(p: Precision, result: HostArray, a: HostArray, b: HostArray) -> Any:
     return (p.summing(a.shape[-1] + 1) + 2 * p.product) * (np.abs(a) @ np.abs(b))
 
 
@@ -97,15 +97,21 @@ def layers_rule(x: Layout, *others: Any, activation: str = "none") -> Signature:
         out = Layout(dtype, (_rows_of(out, weight, dtype)[0].shape[0], weight.shape[1]))
         inputs += [rules.view(weight, dtype), rules.optional_view(bias, dtype, out.shape[1:])]
     result = (*x.shape[:-1], out.shape[1])
-    if residual is not None:
-        given = residual.shape
-        residual, copied = rules.flattened(
-            rules.view(residual, dtype, result), out.shape, len(inputs)
-        )
-        if copied and math.prod(given) != math.prod(result):
-            residual = _repeated_columns(given, result, dtype)
-        dense += copied
-    return Signature([*inputs, residual], [out], activation_attribute(activation), result, dense)
+    residual, copied = residual_rows(residual, out, result, len(inputs))
+    attributes = activation_attribute(activation)
+    return Signature([*inputs, residual], [out], attributes, result, dense + copied)
+
+
+def residual_rows(
+    residual: Layout | None, out: Layout, result: Shape, position: int
+) -> tuple[Layout | None, tuple[int, ...]]:
+    """A residual as a matrix like `out`, and its position if that takes a dense copy first."""
+    if residual is None:
+        return None, ()
+    flat, copied = rules.flattened(rules.view(residual, out.dtype, result), out.shape, position)
+    if copied and residual.size != math.prod(result):
+        flat = _repeated_columns(residual.shape, result, out.dtype)
+    return flat, copied
 
 
 def _repeated_columns(given: Shape, result: Shape, dtype: DType) -> Layout:
@@ -126,14 +132,14 @@ def _linear(x: HostArray, weight: HostArray, bias: Maybe, residual: Maybe, activ
     return plus(ACTIVATIONS[activation](plus(x @ weight, bias)), residual)
 
 
-def _perhaps(draw: Draw, shape: Shape, dtype: DType) -> HostArray | None:
+def perhaps(draw: Draw, shape: Shape, dtype: DType) -> HostArray | None:
     return draw.choice((None, *[draw.array(shape, dtype, tame=True)] * 2))
 
 
 def _linear_sample(draw: Draw, dtype: DType) -> Sample:
     m, k, n = matrix_extents(draw)
     x, weight = (draw.array(shape, dtype, tame=True) for shape in ((m, k), (k, n)))
-    bias = _perhaps(draw, (n,), dtype)
+    bias = perhaps(draw, (n,), dtype)
     residual = draw.array((m, n), dtype, tame=True) if draw.flag() else None
     return Sample([x, weight, bias, residual], {"activation": draw.in_turn(list(ACTIVATIONS))})
 
@@ -143,7 +149,7 @@ def _linear_error(p: Precision, result: HostArray, *operands: Any, activation: s
     # Each step's result may be stored before the next step, and GELU's slope is 1.13.
     stored = np.abs(x @ weight) + (0 if bias is None else np.abs(bias))
     rounding = p.storage * (1 if residual is None else 2) + 12 * p.compute
-    return 1.2 * (_matmul_error(p, result, x, weight) + rounding * stored)
+    return 1.2 * (matmul_error(p, result, x, weight) + rounding * stored)
 
 
 def _linear_parts(o: Any, x: Any, weight: Any, bias: Any, residual: Any, *, activation: str) -> Any:
@@ -169,7 +175,7 @@ def _feed_forward_sample(draw: Draw, dtype: DType) -> Sample:
     # hidden value rounds to zero would decide between infinity and NaN.
     weight1 = dtypes.convert(dtypes.widen(weight1) / math.sqrt(max(k, 1)), dtype)
     weight2 = dtypes.convert(draw.rng.normal(0, max(h, 1) ** -0.5, (h, n)), dtype)
-    bias1, bias2, residual = (_perhaps(draw, shape, dtype) for shape in ((h,), (n,), (m, n)))
+    bias1, bias2, residual = (perhaps(draw, shape, dtype) for shape in ((h,), (n,), (m, n)))
     keywords = {"activation": draw.in_turn(list(ACTIVATIONS))}
     return Sample([x, weight1, bias1, weight2, bias2, residual], keywords)
 
@@ -207,7 +213,7 @@ OPS = (
         rule=matmul_rule,
         reference=np.matmul,
         sample=_matmul_sample,
-        bound=conditioned(1, _matmul_error, "(S(k) + 2 P) |a| @ |b|"),
+        bound=conditioned(1, matmul_error, "(S(k) + 2 P) |a| @ |b|"),
         labels=matmul_labels,
         precision="half",
     ),

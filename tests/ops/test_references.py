@@ -111,6 +111,8 @@ def peers(torch):
         "argsort": lambda x, axis: x.argsort(dim=axis, stable=True),
         "linear": linear,
         "feed_forward": feed_forward,
+        "silu": functional.silu,
+        "rms_norm": lambda x, w, epsilon: functional.rms_norm(x, x.shape[-1:], w, epsilon),
         "attention": attention,
         "layer_norm": lambda x, w, b, epsilon: functional.layer_norm(
             x, x.shape[-1:], w, b, epsilon
@@ -129,7 +131,7 @@ def test_the_reference_agrees_with_pytorch(name):
     for dtype in kinds:
         for turn in range(24):
             sizes, values = ("small", "prime", "rank")[turn % 3], ("plain", "special")[turn % 2]
-            if name.startswith(("gelu", "linear", "feed")):  # its GELU of infinity is NaN
+            if name.startswith(("gelu", "silu", "linear", "feed")):  # its GELU of infinity is NaN
                 values = "plain"
             if name in ("floor_divide", "remainder") and dtype == dtypes.float64:
                 values = "plain"  # its vectorised fmod gives NaN for huge quotients

@@ -1,6 +1,10 @@
 """ONNX models for tests."""
 
+import contextlib
 import math
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +13,7 @@ import onnx.parser
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_INT8 = "model_quantized.onnx"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
     "A chip vendor writes the backend once.",
     "Hi.",
@@ -139,3 +144,23 @@ def onnxruntime_outputs(model, feed, *, optimize=True):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def smollm(precision):
+    """The folder to which ONNX Runtime's builder has exported SmolLM2, in "int4" or "fp32".
+
+    The export is made once, and kept in the user's cache folder.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE).parents[1] / "device-sdk-tests" / f"smollm2-{precision}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOLLM]
+            places = ["-o", f"{scratch}/model", "-c", HF_HUB_CACHE]
+            options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
+            subprocess.run([*builder, *places, *options], check=True, stdout=subprocess.DEVNULL)
+            with contextlib.suppress(OSError):  # another process was faster
+                Path(scratch, "model").rename(folder)
+    return folder
