@@ -1,65 +1,31 @@
 """The dtypes that a device can hold, in groups, and how they promote. Each is NumPy's object."""
 
-from device_sdk.dtypes import (
-    ALL,
-    BITS,
-    BYTES,
-    CODES,
-    COMPLEX,
-    FLOATS,
-    HALVES,
-    INEXACT,
-    INTEGERS,
-    NUMBERS,
-    REAL,
-    REAL_NUMBERS,
-    SIGNED,
-    UNSIGNED,
-    as_dtype,
-    bfloat16,
-    bool_,
-    convert,
-    finfo,
-    float16,
-    float32,
-    float64,
-    in_single_precision,
-    int32,
-    int64,
-    promote,
-    uint32,
-    uint64,
-    widen,
-)
-
-__all__ = [
-    "ALL",
-    "BITS",
-    "BYTES",
-    "CODES",
-    "COMPLEX",
-    "FLOATS",
-    "HALVES",
-    "INEXACT",
-    "INTEGERS",
-    "NUMBERS",
-    "REAL",
-    "REAL_NUMBERS",
-    "SIGNED",
-    "UNSIGNED",
-    "as_dtype",
-    "bfloat16",
-    "bool_",
-    "convert",
-    "finfo",
-    "float16",
-    "float32",
-    "float64",
-    "in_single_precision",
-    "int32",
-    "int64",
-    "promote",
-    "uint32",
-    "uint64",
-    "widen",
-]
+from device_sdk.dtypes import ALL as ALL
+from device_sdk.dtypes import BITS as BITS
+from device_sdk.dtypes import BYTES as BYTES
+from device_sdk.dtypes import CODES as CODES
+from device_sdk.dtypes import COMPLEX as COMPLEX
+from device_sdk.dtypes import FLOATS as FLOATS
+from device_sdk.dtypes import HALVES as HALVES
+from device_sdk.dtypes import INEXACT as INEXACT
+from device_sdk.dtypes import INTEGERS as INTEGERS
+from device_sdk.dtypes import NUMBERS as NUMBERS
+from device_sdk.dtypes import REAL as REAL
+from device_sdk.dtypes import REAL_NUMBERS as REAL_NUMBERS
+from device_sdk.dtypes import SIGNED as SIGNED
+from device_sdk.dtypes import UNSIGNED as UNSIGNED
+from device_sdk.dtypes import as_dtype as as_dtype
+from device_sdk.dtypes import bfloat16 as bfloat16
+from device_sdk.dtypes import bool_ as bool_
+from device_sdk.dtypes import convert as convert
+from device_sdk.dtypes import finfo as finfo
+from device_sdk.dtypes import float16 as float16
+from device_sdk.dtypes import float32 as float32
+from device_sdk.dtypes import float64 as float64
+from device_sdk.dtypes import in_single_precision as in_single_precision
+from device_sdk.dtypes import int32 as int32
+from device_sdk.dtypes import int64 as int64
+from device_sdk.dtypes import promote as promote
+from device_sdk.dtypes import uint32 as uint32
+from device_sdk.dtypes import uint64 as uint64
+from device_sdk.dtypes import widen as widen

@@ -1,4 +1,4 @@
-"""Elementwise functions. Most are the catalogue's native ops themselves."""
+"""The elementwise functions that are more than one op of the catalogue."""
 
 import math
 from typing import Any
@@ -11,56 +11,6 @@ from framework_core.array_api.creation import full_like, promoted, zeros_like
 from framework_core.array_api.data_types import result_type
 from framework_core.core.arguments import checked
 from framework_core.core.tensor import Tensor, op
-
-abs = op.abs
-acos = op.acos
-acosh = op.acosh
-add = op.add
-asin = op.asin
-asinh = op.asinh
-atan = op.atan
-atan2 = op.atan2
-atanh = op.atanh
-bitwise_and = op.bitwise_and
-bitwise_invert = op.bitwise_invert
-bitwise_left_shift = op.bitwise_left_shift
-bitwise_or = op.bitwise_or
-bitwise_right_shift = op.bitwise_right_shift
-bitwise_xor = op.bitwise_xor
-cos = op.cos
-cosh = op.cosh
-divide = op.divide
-equal = op.equal
-erf = op.erf
-exp = op.exp
-expm1 = op.expm1
-floor_divide = op.floor_divide
-greater = op.greater
-greater_equal = op.greater_equal
-hypot = op.hypot
-less = op.less
-less_equal = op.less_equal
-log = op.log
-log1p = op.log1p
-log2 = op.log2
-log10 = op.log10
-logaddexp = op.logaddexp
-maximum = op.maximum
-minimum = op.minimum
-multiply = op.multiply
-negative = op.negative
-nextafter = op.nextafter
-not_equal = op.not_equal
-pow = op.pow
-remainder = op.remainder
-signbit = op.signbit
-sin = op.sin
-sinh = op.sinh
-sqrt = op.sqrt
-subtract = op.subtract
-tan = op.tan
-tanh = op.tanh
-where = op.where
 
 
 def _part(x: Tensor, which: int) -> Tensor:
@@ -115,10 +65,10 @@ def sign(x: Tensor, /) -> Tensor:
     if x.dtype not in dtypes.COMPLEX:
         return op.sign(x) + 0 if x.dtype in dtypes.FLOATS else op.sign(x)  # a kernel may keep -0
     # Scaled first, because the magnitude of a finite number may overflow.
-    larger = maximum(abs(real(x)), abs(imag(x)))
+    larger = op.maximum(op.abs(real(x)), op.abs(imag(x)))
     a, b = real(x) / larger, imag(x) / larger
-    size = hypot(a, b)
-    return _complex_like(x, *(where(larger == 0, 0.0, part / size) for part in (a, b)))
+    size = op.hypot(a, b)
+    return _complex_like(x, *(op.where(larger == 0, 0.0, part / size) for part in (a, b)))
 
 
 @checked
@@ -126,7 +76,7 @@ def copysign(x1: Tensor | float, x2: Tensor | float, /) -> Tensor:
     a, b = promoted(x1, x2)
     if a.dtype in dtypes.BITS:
         a = astype(a, result_type(a, dtypes.float16))
-    return where(signbit(a) == signbit(b), a, -a)
+    return op.where(op.signbit(a) == op.signbit(b), a, -a)
 
 
 @checked
@@ -162,14 +112,14 @@ def isnan(x: Tensor, /) -> Tensor:
 def isinf(x: Tensor, /) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return isinf(real(x)) | isinf(imag(x))
-    return zeros_like(x, dtype=bool) if x.dtype in dtypes.BITS else abs(x) == math.inf
+    return zeros_like(x, dtype=bool) if x.dtype in dtypes.BITS else op.abs(x) == math.inf
 
 
 @checked
 def isfinite(x: Tensor, /) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return isfinite(real(x)) & isfinite(imag(x))
-    return full_like(x, True, dtype=bool) if x.dtype in dtypes.BITS else abs(x) < math.inf
+    return full_like(x, True, dtype=bool) if x.dtype in dtypes.BITS else op.abs(x) < math.inf
 
 
 def _truth(x: Any) -> Tensor | bool:
@@ -182,22 +132,22 @@ def _truth(x: Any) -> Tensor | bool:
 
 @checked
 def logical_and(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
-    return bitwise_and(_truth(x1), _truth(x2))
+    return op.bitwise_and(_truth(x1), _truth(x2))
 
 
 @checked
 def logical_or(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
-    return bitwise_or(_truth(x1), _truth(x2))
+    return op.bitwise_or(_truth(x1), _truth(x2))
 
 
 @checked
 def logical_xor(x1: Tensor | bool, x2: Tensor | bool, /) -> Tensor:
-    return bitwise_xor(_truth(x1), _truth(x2))
+    return op.bitwise_xor(_truth(x1), _truth(x2))
 
 
 @checked
 def logical_not(x: Tensor, /) -> Tensor:
-    return bitwise_invert(_truth(x))
+    return op.bitwise_invert(_truth(x))
 
 
 @checked
@@ -210,8 +160,8 @@ def clip(
         min = None if isinstance(min, int) and min <= limits.min else min
         max = None if isinstance(max, int) and max >= limits.max else max
     if min is None:
-        result = op.copy(x) if max is None else minimum(x, max)
+        result = op.copy(x) if max is None else op.minimum(x, max)
     else:
-        result = maximum(x, min) if max is None else op.clip(x, min, max)
+        result = op.maximum(x, min) if max is None else op.clip(x, min, max)
     same_kind = (result.dtype in dtypes.FLOATS) == (x.dtype in dtypes.FLOATS)
     return astype(result, x.dtype, copy=False) if same_kind else result

@@ -12,8 +12,6 @@ from framework_core.core.arguments import checked
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 
-matmul = op.matmul
-
 
 @checked
 def matrix_transpose(x: Tensor, /) -> Tensor:

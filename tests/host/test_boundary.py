@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -34,10 +35,16 @@ def private_members(package):
     return {name for name in found if re.match("_[a-z]", name)}
 
 
+def exports(module):
+    """A module that only passes names on lists them once, in its imports."""
+    public = [name for name, x in vars(module).items() if not inspect.ismodule(x)]
+    return getattr(module, "__all__", [name for name in public if not name.startswith("_")])
+
+
 def test_every_name_of_the_layer_is_on_its_page():
     names = [f"{host.__name__}.{each.name}" for each in pkgutil.iter_modules(host.__path__)]
     modules = [host, *map(importlib.import_module, names)]
-    assert {name for module in modules for name in module.__all__} - DOCUMENTED == set()
+    assert {name for module in modules for name in exports(module)} - DOCUMENTED == set()
 
 
 def test_the_framework_uses_only_documented_members_of_the_sdks_objects():
