@@ -11,7 +11,7 @@ from onnx import FunctionProto, NodeProto
 from onnx.defs import OpSchema
 
 from device_sdk.host import DType, InvalidArgumentError, Shape, UnsupportedError
-from framework_core.onnx.operators import OPERATORS, microsoft
+from framework_core.onnx.operators import OPERATORS, SCHEMAS
 
 OLDEST_OPSET, NEWEST_OPSET = 9, min(29, onnx.defs.onnx_opset_version())
 _MAX_NODES, _MAX_DEPTH = 1_000_000, 64
@@ -23,7 +23,7 @@ _SPARE_NODES, _GROWTH, _NODE_BYTES = 100_000, 100, 256
 #: only those are admitted that are known to be made of supported operators.
 TYPED_FUNCTIONS = frozenset(
     """CausalConvWithState Celu CenterCropPad GeGLU GroupedMatMul LinearAttention LogCumSumExp
-    NegativeLogLikelihoodLoss Pack RMSNormalization RotaryEmbedding SoftmaxCrossEntropyLoss Unpack
+    NegativeLogLikelihoodLoss Pack SoftmaxCrossEntropyLoss Unpack
     ai.onnx.preview.FlexAttention""".split()  # noqa: SIM905
 )
 
@@ -32,7 +32,7 @@ TYPED_FUNCTIONS = frozenset(
 IN_FLOAT32 = frozenset(
     """AffineGrid Celu Col2Im Elu GRU GeGLU GroupNormalization GroupedMatMul HardSigmoid
     HardSwish InstanceNormalization LSTM LeakyRelu LogCumSumExp Mean Mish NegativeLogLikelihoodLoss
-    RNN ReduceSumSquare RotaryEmbedding Selu SoftmaxCrossEntropyLoss Softsign Sum SwiGLU Swish
+    RNN ReduceSumSquare Selu SoftmaxCrossEntropyLoss Softsign Sum SwiGLU Swish
     ai.onnx.preview.FlexAttention""".split()  # noqa: SIM905
 )
 
@@ -75,8 +75,8 @@ def opsets_in(body: FunctionProto, outer: Opsets) -> Opsets:
 
 
 def _schema(kind: str, domain: str, opset: int) -> OpSchema | None:
-    if domain == microsoft.DOMAIN:
-        return microsoft.SCHEMAS.get(kind) if opset == 1 else None
+    if own := SCHEMAS.get(f"{domain}.{kind}" if domain else kind):
+        return own if opset == 1 or not domain else None
     try:
         return onnx.defs.get_schema(kind, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the latter for a damaged name or version

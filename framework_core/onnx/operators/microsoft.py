@@ -9,8 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import helper
-from onnx.defs import OpSchema
 
 import framework_core as fc
 from framework_core.core.tensor import Tensor, op
@@ -18,8 +16,8 @@ from framework_core.lowering.activations import leaky_relu
 from framework_core.lowering.checks import require
 from framework_core.onnx.context import Context, Lowering, Operator
 from framework_core.onnx.operators import elementwise, normalization, products, windows
+from framework_core.onnx.schemas import INT, INTS, MICROSOFT, schema
 
-DOMAIN = "com.microsoft"
 _STANDARD = elementwise.LOWERINGS | normalization.LOWERINGS | windows.LOWERINGS | products.LOWERINGS
 
 
@@ -92,46 +90,24 @@ def _on_the_device(lowering: Lowering) -> Lowering:
     return lambda ctx, *inputs: lowering(ctx, *ctx.tensors(inputs, len(inputs)))
 
 
-def _schema(kind: str, inputs: str, attributes: dict[str, Any]) -> OpSchema:
-    """In `inputs`, ? marks an optional one and * any number. An attribute is given by its default,
-    or else by its type and whether it is required."""
-    options = OpSchema.FormalParameterOption
-    marks = {"?": options.Optional, "*": options.Variadic}
-    formal = [
-        OpSchema.FormalParameter(
-            name.rstrip("?*"), "tensor(float)", param_option=marks.get(name[-1], options.Single)
-        )
-        for name in inputs.split()
-    ]
-    declared = [
-        OpSchema.Attribute(name, given[0], required=given[1])
-        if isinstance(given, tuple)
-        else OpSchema.Attribute(name, helper.make_attribute(name, given))
-        for name, given in attributes.items()
-    ]
-    output = OpSchema.FormalParameter("y", "tensor(float)")
-    return OpSchema(kind, DOMAIN, 1, inputs=formal, outputs=[output], attributes=declared)
-
-
-_INT, _INTS = OpSchema.AttrType.INT, OpSchema.AttrType.INTS
 _ONE = "x x_scale x_zero_point? y_scale y_zero_point?"
 _TWO = "a a_scale a_zero_point? b b_scale b_zero_point? y_scale y_zero_point?"
 _GEMM = "a a_scale a_zero_point b b_scale b_zero_point c? y_scale? y_zero_point?"
-_WINDOW = {"kernel_shape": (_INTS, True), "pads": (_INTS, False), "strides": (_INTS, False)}
+_WINDOW = {"kernel_shape": (INTS, True), "pads": (INTS, False), "strides": (INTS, False)}
 _AVERAGING = {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0, "channels_last": 0}
 
 _TABLE: dict[str, tuple[Lowering, str, dict[str, Any]]] = {
     "QGemm": (_gemm, _GEMM, {"alpha": 1.0, "transA": 0, "transB": 0}),
     "QLinearAdd": (_binary("Add"), _TWO, {}),
     "QLinearAveragePool": (_pool("AveragePool"), _ONE, {**_WINDOW, **_AVERAGING}),
-    "QLinearConcat": (_concat, "y_scale y_zero_point inputs*", {"axis": (_INT, True)}),
+    "QLinearConcat": (_concat, "y_scale y_zero_point inputs*", {"axis": (INT, True)}),
     "QLinearGlobalAveragePool": (_pool("GlobalAveragePool"), _ONE, {"channels_last": 0}),
     "QLinearLeakyRelu": (_unary(lambda ctx, x: leaky_relu(x, ctx["alpha"])), _ONE, {"alpha": 0.01}),
     "QLinearMul": (_binary("Mul"), _TWO, {}),
     "QLinearSigmoid": (_unary(lambda ctx, x: op.sigmoid(x)), _ONE, {}),
-    "QLinearSoftmax": (_unary(_softmax), _ONE, {"axis": -1, "opset": (_INT, True)}),
+    "QLinearSoftmax": (_unary(_softmax), _ONE, {"axis": -1, "opset": (INT, True)}),
     "QLinearWhere": (_where, f"condition {_TWO}", {}),
 }
 
-LOWERINGS = {f"{DOMAIN}.{kind}": _on_the_device(entry[0]) for kind, entry in _TABLE.items()}
-SCHEMAS = {kind: _schema(kind, *entry[1:]) for kind, entry in _TABLE.items()}
+LOWERINGS = {f"{MICROSOFT}.{kind}": _on_the_device(entry[0]) for kind, entry in _TABLE.items()}
+SCHEMAS = {name: schema(name, *_TABLE[name.rpartition(".")[2]][1:]) for name in LOWERINGS}

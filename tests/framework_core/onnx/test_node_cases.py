@@ -13,13 +13,13 @@ import device_sdk as sdk
 import framework_core as fc
 from device_sdk import dtypes
 from framework_core.onnx import backend, library
-from framework_core.onnx.operators import OPERATORS, microsoft
+from framework_core.onnx.operators import OPERATORS, SCHEMAS
 
 # The expected values of the former come from NumPy's generator. ONNX's own evaluator fails the
 # latter, which a test below confirms.
 RANDOM = r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
 FAULTY = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
-WITHOUT_CASES = {"RandomNormal", "RandomNormalLike", "RandomUniform", *microsoft.LOWERINGS}
+WITHOUT_CASES = {"RandomNormal", "RandomNormalLike", "RandomUniform", *SCHEMAS}
 
 pytestmark = pytest.mark.heavy
 
