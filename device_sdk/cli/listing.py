@@ -6,6 +6,7 @@ import textwrap
 
 import click
 
+from device_sdk.runtime.device import deviations_text
 from device_sdk.runtime.probe import probe_plugins
 
 
@@ -25,6 +26,8 @@ def list_plugins(as_json: bool) -> None:
             click.secho(textwrap.indent(f"unavailable: {plugin.error}", "  "), fg="red")
         for name, info in plugin.devices.items():
             click.echo(f"  {name}  {info.name} ({info.type}), driver {info.driver_version}")
+            if declared := deviations_text(dataclasses.asdict(info)):
+                click.echo(f"    declares: {declared}")
         for name, error in plugin.device_errors.items() if plugin.devices else ():
             click.secho(textwrap.indent(f"{name}  unavailable: {error}", "  "), fg="red")
         if plugin.extensions:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from device_sdk._native import Array, Program
-from device_sdk.compiler import memory_planning, observers, partitioning, validation
+from device_sdk.compiler import memory_planning, observers, partitioning, routing, validation
 from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Claim, Keywords, Plan, Step
 from device_sdk.errors import InvalidArgumentError
@@ -29,7 +29,8 @@ class Builder(Selector):
 
     If `captured`, the plugin's compiler comes before its kernels, temporaries share buffers, and
     the program relies on each frozen array to be that very one. At the positions in `varying` it
-    may be another, and an offset that is not 0 may be any.
+    may be another, and an offset that is not 0 may be any. A `cautious` program is the slow path of
+    another, whose range check has failed.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Builder(Selector):
         *,
         captured: bool = False,
         varying: Collection[int] = (),
+        cautious: bool = False,
     ) -> None:
         super().__init__(device, len(arguments), compiler_first=captured)
         self.captured = captured
@@ -53,14 +55,21 @@ class Builder(Selector):
             if isinstance(x, Array) and x._constant and slot not in varying
         }
         self._kept: list[object] = []
+        self.defers, self._cautious = captured, cautious
 
     def finish(self, results: Sequence[Value] = ()) -> Plan:
         """Compiles what was claimed. The program returns `results`."""
         first, wanted = self.argument_count, {x.slot for x in results}
-        steps = self.steps
+        steps, router = self.steps, None
+        if self.deviations and not self.is_judged:
+            router = routing.Router(
+                self, self._constants, self._kept, Builder, cautious=self._cautious
+            )
         if (compiler := self.compiler) and any(isinstance(s.action, Claim) for s in steps):
             self.compiler_first = False
-            steps = self._partitioned(steps, compiler, wanted.union(range(first)))
+            steps = self._partitioned(steps, compiler, wanted.union(range(first)), router)
+        if router:
+            steps = router.checked(steps)
         touched = {x.slot for step in steps for x in step.values if x}
         if unmade := [x for x in results if x.slot >= first and x.slot not in touched]:
             steps = [*steps, Step(_nothing, (), unmade)]
@@ -86,20 +95,33 @@ class Builder(Selector):
         )
         return Plan(program, self.route, steps, self._kept)
 
-    def _partitioned(self, steps: Sequence[Step], compiler: Compiler, kept: set[int]) -> list[Step]:
+    def _partitioned(
+        self,
+        steps: Sequence[Step],
+        compiler: Compiler,
+        kept: set[int],
+        router: routing.Router | None,
+    ) -> list[Step]:
         aliases = partitioning.Aliases(self.overlaps, self.is_whole)
         result: list[Step] = []
         for item in partitioning.find_partitions(steps, compiler, aliases, kept):
             if isinstance(item, Step):
                 result.append(item)
             elif item.outputs:
-                result += self._compiled(item, compiler)
+                result += self._compiled(item, compiler, router)
         return result
 
-    def _compiled(self, partition: partitioning.Partition, compiler: Compiler) -> list[Step]:
+    def _compiled(
+        self, partition: partitioning.Partition, compiler: Compiler, router: routing.Router | None
+    ) -> list[Step]:
         from device_sdk.compiler import compilation, constants  # which few eager programs need
 
-        first, *others = partition.nodes
+        first, *others = nodes = partition.nodes
+        wanted = {x.slot for x in partition.outputs.values()}
+        if router:
+            if isinstance(prepared := router.prepare(partition, compiler), list):
+                return self._partitioned(prepared, compiler, wanted, router)
+            partition = prepared
         if self.captured and not others and (steps := self.reselect(first)):
             return steps
         compiled = compilation.compile_partition(self.device, compiler, partition, self._constants)
@@ -109,10 +131,8 @@ class Builder(Selector):
             return [compiled]
         if not others:
             return self.reselect(first, refusal=compiled)
-        smaller = compiler._replace(max_nodes=len(partition.nodes) // 2)
-        return self._partitioned(
-            partition.nodes, smaller, {x.slot for x in partition.outputs.values()}
-        )
+        smaller = compiler._replace(max_nodes=len(nodes) // 2)
+        return self._partitioned(nodes, smaller, wanted, router)
 
 
 def plan(

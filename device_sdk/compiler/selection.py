@@ -4,22 +4,24 @@ Casts, and copies that adapt operands to a kernel, are steps of the same program
 call is replayed from C however it was planned.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from device_sdk import layout as views
 from device_sdk._native import Layout
-from device_sdk.compiler import host_steps, kernels
+from device_sdk.compiler import host_steps, kernels, restoring
 from device_sdk.compiler.kernels import Accepts
 from device_sdk.compiler.steps import Claim, KernelCall, Keywords, Route, Selection, Step
 from device_sdk.dtypes import DType
 from device_sdk.errors import DTypeError, InvalidArgumentError, suggestion
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef, Operand, Signature, as_tuple
+from device_sdk.ops.deviations import Deviations
 from device_sdk.ops.values import IDENTICAL, OVERLAPPING, Scalar, Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.fallback import Fallback
@@ -64,6 +66,9 @@ class OpNamespace:
 class Selector:
     """Turns ops into steps, and remembers the route that it selected for each."""
 
+    #: Whether the caller's ops go to the device as they are, whatever it declares, to be judged.
+    is_judged = False
+
     def __init__(
         self, device: Device, argument_count: int, *, compiler_first: bool = False
     ) -> None:
@@ -72,6 +77,10 @@ class Selector:
         self.compiler = device._plugin.compiler
         self.compiler_first = compiler_first
         self.forced = forced_ops()
+        self.deviations = Deviations.of(device.info)
+        self.is_judged |= device._is_under_test
+        self.defers = False  # whether a claimed node that loses NaN is left for `restore`
+        self._outer: KernelCall | None = None  # the caller's op that is being worked out
         self.overlaps: dict[tuple[int, int], int] = {}  # of an output's slot and an input's
         self.temporaries: list[int] = []
         self.scalars: list[tuple[int, DType, Any]] = []
@@ -165,7 +174,7 @@ class Selector:
     def select(self, call: KernelCall) -> Route:
         if self._current >= 0:
             return self._select(call)[0]
-        self._current = len(self.selections)
+        self._current, self._outer = len(self.selections), call
         self.selections.append(Selection(call, *self._select(call)))
         self._current = -1
         return self.selections[-1].route
@@ -183,7 +192,59 @@ class Selector:
             self._by_plugin(claimed.call)
         steps, (self.steps, self.compiler) = self.steps, outer
         self._refusal, self._current = "", -1
+        return [step._replace(restored=True) for step in steps] if claimed.restored else steps
+
+    @contextlib.contextmanager
+    def aside(self, origin: str) -> Iterator[list[Step]]:
+        """Gathers the steps of the block apart from the program's, for the compiler if possible."""
+        outer = self.steps, self.compiler_first, self.defers
+        self.steps, self.compiler_first, self.defers, self.origin = [], True, False, origin
+        yield self.steps
+        self.steps, self.compiler_first, self.defers = outer
+
+    def restore(self, claimed: Step) -> list[Step]:
+        """Steps that give a claimed one's NaN and infinities too. Empty if the device has none."""
+        self._current = claimed.selection
+        with self.aside(claimed.origin) as steps:
+            self._restore(claimed.call)
+        self._current = -1
         return steps
+
+    def _restore(self, call: KernelCall) -> Route | None:
+        """Adds a rewrite of a call that the device would get wrong, or else its decomposition."""
+        start, first, op = len(self.steps), self.argument_count + len(self.temporaries), call.op
+        route: Route = "decomposition"
+        if rewrite := restoring.rewrite_of(self.deviations, call):
+            declared, self.deviations = self.deviations, Deviations()
+            results, route = rewrite(OpNamespace(self)), "adapted"
+            self.deviations = declared
+            self.steps[start:] = [step._replace(restored=True) for step in self.steps[start:]]
+        elif op.decomposition is not None:
+            results = op.decomposition(OpNamespace(self), *call.inputs, **call.signature.attributes)
+        else:
+            return None
+        self._deliver(as_tuple(results), call, start, first)
+        if self._missing(start):
+            del self.steps[start:]
+            return None
+        return route
+
+    def _kept_right(self, call: KernelCall, route: Route, start: int) -> tuple[Route, str]:
+        """Replaces the steps from `start` on, if the plugin has taken a call that it may get wrong.
+
+        Where nothing better is found they stay, and get a range check when the program is finished.
+        """
+        as_it_is = call is self._outer if self.is_judged else self.defers and route == "graph"
+        if as_it_is or not any(restoring.losses(self.deviations, call)):
+            return route, ""
+        plain, self.steps[start:] = self.steps[start:], []
+        reason = "it may lose a NaN or an infinity"
+        if other := self._restore(call):
+            return (other, reason) if other == "decomposition" else (route, "")
+        if self.is_judged:  # nothing would check it, and the composite has declared nothing
+            return self._on_host(call, reason), reason
+        self.steps += plain
+        return route, ""
 
     def _add(self, action: Any, call: KernelCall, **fields: Any) -> None:
         step = Step(action, call.inputs, call.outputs, call.op, call.signature.attributes, **fields)
@@ -225,9 +286,10 @@ class Selector:
         if op.name in self.forced:
             reason = "DEVICE_SDK_FORCE_HOST names it"
             return self._on_host(call, reason, forced=True), reason
+        start = len(self.steps)
         route, reasons, through_host = self._by_plugin(call)
         if route:
-            return route, ""
+            return self._kept_right(call, route, start) if self.deviations else (route, "")
         if self._from_empty(call):
             return "trivial", ""
         reason = "; ".join(dict.fromkeys(reasons))

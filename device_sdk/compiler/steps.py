@@ -31,9 +31,12 @@ class Claim(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A launch, or a Python function that is called with the inputs and then the outputs."""
+    """A launch, or a Python function that is called with the inputs and then the outputs.
 
-    action: Executable | Claim | Callable[..., None]
+    The function may return how many of the following steps are to be skipped.
+    """
+
+    action: Executable | Claim | Callable[..., Any]
     inputs: Sequence[Value | None]
     outputs: Sequence[Value] = ()
     op: OpDef | None = None  # None for a check, and for a compiled partition
@@ -43,6 +46,7 @@ class Step(NamedTuple):
     is_launch: bool = False  # whether the plugin does it, whatever has since been put around that
     fallback: Fallback | None = None
     nodes: tuple["Step", ...] = ()  # of a compiled partition; their slots are numbered as before
+    restored: bool = False  # whether later steps put back the NaN and infinities that it loses
 
     @property
     def values(self) -> tuple[Value | None, ...]:

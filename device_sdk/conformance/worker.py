@@ -91,6 +91,7 @@ def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, A
     if function and result.status == "failed":
         result.details.append(f"What must hold: {function.__doc__}")
     result.carry, result.route = context.carry, result.route or context.route
+    result.needed = sorted(context.needed)
     result.seconds = round(time.perf_counter() - start, 5)
     return {"result": vars(result), "tainted": tainted}
 

@@ -40,7 +40,7 @@ extern "C" {
 
 /* The host loads a plugin of its own major version, and of any minor version. */
 #define DSDK_ABI_MAJOR 1
-#define DSDK_ABI_MINOR 1
+#define DSDK_ABI_MINOR 2
 
 /* ---- Statuses ------------------------------------------------------------------------------ */
 
@@ -136,6 +136,10 @@ typedef struct dsdk_config {
 #define DSDK_DEVICE_NO_CACHING 1         /* the host must not keep freed memory for reuse */
 #define DSDK_DEVICE_FLUSHES_SUBNORMALS 2 /* arithmetic may read and write subnormals as zero */
 #define DSDK_DEVICE_NO_FLOAT64 4         /* it only stores float64; float32 is its default (1.1) */
+/* Kernels and graphs, `copy` too, may pass int64 and uint64 through int32. An element is then
+ * unspecified if it, an operand that it depends on or a partial result does not fit. The host
+ * computes those itself. Uploads, downloads and copies of memory still keep every bit. (1.2) */
+#define DSDK_DEVICE_NARROWS_INT64 8
 
 typedef struct dsdk_device_info {
   uint32_t size;
@@ -153,6 +157,11 @@ typedef struct dsdk_device_info {
    * or more. Else 64, or 0, which means the same. */
   uint32_t index_bits;
   uint32_t reserved;
+  /* The ops whose result is unspecified where it should be NaN, or is chosen by a NaN, with spaces
+   * between them: "maximum relu argmax". An activation's name also stands for the layers that
+   * apply it. The host restores those elements, unless it can prove that there are none. (1.2) */
+  char drops_nan[512];
+  char drops_infinity[512]; /* the same for infinities (1.2) */
 } dsdk_device_info;
 
 /* ---- The core table ------------------------------------------------------------------------ */

@@ -441,8 +441,9 @@ typedef struct host_program {
   const host_step *steps;
   const uint64_t *slot_bytes;
   const uint32_t *last_step;
+  /* It may set `skipped` to a number of following steps that are not to run. */
   dsdk_status (*callback)(const struct host_program *program, uint32_t step, const host_slot *slots,
-                          const host_cell *cells, host_error *error);
+                          const host_cell *cells, uint32_t *skipped, host_error *error);
 } host_program;
 
 dsdk_status host_prepare(host_device *device, host_executable *executable, host_error *error);

@@ -117,15 +117,19 @@ static dsdk_status launch(const host_step *step, host_stream *stream, const host
 dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
                      const host_cell *cells, host_error *error) {
   HOST_TRY(device_check(stream->device, error));
-  for (uint32_t index = 0; index < program->step_count; index++) {
+  for (uint32_t index = 0, skipped = 0; index < program->step_count; index++) {
     const host_step *step = &program->steps[index];
     for (uint32_t i = 0; i < step->place_count; i++) {
       int32_t slot = step->places[i].slot;
       if (slot < (int32_t)program->argument_count || slots[slot].block) continue;
       HOST_TRY(host_allocate(stream, program->slot_bytes[slot], &slots[slot].block, error));
     }
-    HOST_TRY(step->executable ? launch(step, stream, slots, cells, error)
-                              : program->callback(program, index, slots, cells, error));
+    if (skipped) {
+      skipped--;
+    } else {
+      HOST_TRY(step->executable ? launch(step, stream, slots, cells, error)
+                                : program->callback(program, index, slots, cells, &skipped, error));
+    }
     for (uint32_t i = 0; i < step->place_count; i++) {
       int32_t slot = step->places[i].slot;
       if (slot < (int32_t)program->argument_count || program->last_step[slot] != index) continue;

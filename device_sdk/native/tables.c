@@ -95,6 +95,10 @@ dsdk_status read_core(const dsdk_core_table *table, dsdk_core_table *core, host_
 dsdk_status check_device_info(dsdk_device_info *info, host_error *error) {
   info->name[sizeof info->name - 1] = '\0';
   info->driver_version[sizeof info->driver_version - 1] = '\0';
+  REFUSE_IF(!memchr(info->drops_nan, 0, sizeof info->drops_nan) ||
+                !memchr(info->drops_infinity, 0, sizeof info->drops_infinity),
+            "its drops_nan or drops_infinity does not end within %zu bytes",
+            sizeof info->drops_nan);
   REFUSE_IF(info->alignment == 0,
             "its alignment, 0, is not a power of two; does its dsdk_device_info state its size?");
   HOST_TRY(check_alignment(info->alignment, "device", error));

@@ -183,6 +183,7 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     flags = C.DSDK_DEVICE_NO_CACHING * (not info.cacheable)
     flags |= C.DSDK_DEVICE_FLUSHES_SUBNORMALS * info.flushes_subnormals
     flags |= C.DSDK_DEVICE_NO_FLOAT64 * (not info.has_float64)
+    flags |= C.DSDK_DEVICE_NARROWS_INT64 * info.narrows_int64
     ours = ffi.new("dsdk_device_info *")
     ours.size = out.size
     ours.name = fit(info.name, len(ours.name))
@@ -191,6 +192,8 @@ def describe_device(handle: Any, index: int, out: Any, sink: Any) -> int:
     for field in ("type", "alignment", "max_allocation", "matmul_fraction_bits"):
         created.arena.assign(ours, **{field: getattr(info, field)})
     ours.flags = flags
+    ours.drops_nan = " ".join(info.drops_nan).encode()
+    ours.drops_infinity = " ".join(info.drops_infinity).encode()
     ours.index_bits = 32 if info.index_bits == 32 else 0
     ffi.memmove(out, ours, min(out.size, ffi.sizeof("dsdk_device_info")))
     return OK

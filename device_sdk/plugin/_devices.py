@@ -14,6 +14,8 @@ from device_sdk.plugin._kernels import Memory
 from device_sdk.plugin._streams import QueuedError, Stream, Submission
 from device_sdk.plugin._traces import TraceRecord
 
+_LIST_BYTES = 512  # of dsdk_device_info.drops_nan
+
 
 class DeviceType(enum.IntEnum):
     ACCELERATOR = C.DSDK_DEVICE_ACCELERATOR
@@ -38,12 +40,21 @@ class DeviceInfo:
     matmul_fraction_bits: int = 0  # that products keep of a float32: 10 for TF32, 0 for all
     index_bits: int = 64  # with 32, kernels get no operand that spans 2^31 elements or more
     has_float64: bool = True  # in arithmetic; without it, float32 is the default dtype
+    narrows_int64: bool = False  # whether ops may pass int64 and uint64 through int32
+    drops_nan: tuple[str, ...] = ()  # the ops that may lose a NaN
+    drops_infinity: tuple[str, ...] = ()  # and those that may get an infinity wrong
 
     def __post_init__(self) -> None:
         if self.alignment < 1 or self.alignment.bit_count() != 1:
             raise InvalidArgumentError(f"alignment must be a power of two, not {self.alignment}")
         if self.index_bits not in (32, 64):
             raise InvalidArgumentError(f"index_bits must be 32 or 64, not {self.index_bits}")
+        for field in ("drops_nan", "drops_infinity"):
+            names = getattr(self, field)
+            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+                raise InvalidArgumentError(f"{field} must be a tuple of op names, not {names!r}")
+            if len(" ".join(names).encode()) >= _LIST_BYTES:
+                raise InvalidArgumentError(f"{field} must take fewer than {_LIST_BYTES} bytes")
 
 
 class Device(ABC, Generic[Memory]):

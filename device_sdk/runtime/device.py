@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -29,6 +30,33 @@ class DeviceInfo:
     matmul_fraction_bits: int  # 0 for all
     index_bits: int
     has_float64: bool = True  # in arithmetic; without it, float32 is the default dtype
+    narrows_int64: bool = False  # whether ops may pass int64 and uint64 through int32
+    drops_nan: tuple[str, ...] = ()  # the ops that may lose a NaN
+    drops_infinity: tuple[str, ...] = ()  # and those that may get an infinity wrong
+
+
+def declarations(info: Mapping[str, Any]) -> list[str]:
+    """Each way in which a device departs from the catalogue, by the fields of its info."""
+    listed = [name for name in ("flushes_subnormals", "narrows_int64") if info.get(name)]
+    listed += ["matmul_fraction_bits"] * (0 < info["matmul_fraction_bits"] < 23)
+    return listed + [
+        f"{x}: {op}" for x in ("drops_nan", "drops_infinity") for op in info.get(x, ())
+    ]
+
+
+def deviations_text(info: Mapping[str, Any]) -> str:
+    """The same in words. It is empty if the device declares none."""
+    bits, nan, infinity = (
+        info.get(x) for x in ("matmul_fraction_bits", "drops_nan", "drops_infinity")
+    )
+    parts = {
+        "subnormals flushed": info["flushes_subnormals"],
+        f"matrix products keep {bits} fraction bits": bits not in (0, 23),
+        "int64 computed in 32 bits": info.get("narrows_int64"),
+        f"NaN dropped by {', '.join(nan or ())}": nan,
+        f"infinities dropped by {', '.join(infinity or ())}": infinity,
+    }
+    return "; ".join(text for text, holds in parts.items() if holds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +88,7 @@ class Device(_native.Device):
         self._fallbacks: Counter[str] = Counter()
         self._fallback_reasons: dict[str, str] = {}
         self._warned: set[str] = set()
+        self._is_under_test = False  # then the host does not make up for what it has declared
 
     def __str__(self) -> str:
         return self._name

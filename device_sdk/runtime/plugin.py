@@ -17,6 +17,10 @@ from device_sdk.runtime.tables import PluginTables
 _DEVICE_TYPES = {1: "cpu", 2: "gpu", 3: "simulated"}
 
 
+def _op_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x.removeprefix("dsdk.") for x in text.replace(",", " ").split()))
+
+
 class Plugin(PluginTables):
     """Construction only checks the core table. `create` makes the first call into the plugin."""
 
@@ -52,7 +56,8 @@ class Plugin(PluginTables):
         return self
 
     def describe(self, index: int) -> DeviceInfo:
-        name, kind, driver, identity, alignment, largest, flags, bits, width = self._describe(index)
+        described = self._describe(index)
+        name, kind, driver, identity, alignment, largest, flags, bits, width, nan, inf = described
         return DeviceInfo(
             name=name,
             type=_DEVICE_TYPES.get(kind, "accelerator"),
@@ -65,6 +70,9 @@ class Plugin(PluginTables):
             has_float64=not flags & 4,
             matmul_fraction_bits=bits,
             index_bits=width or 64,
+            narrows_int64=bool(flags & 8),
+            drops_nan=_op_names(nan),
+            drops_infinity=_op_names(inf),
         )
 
     def device(self, index: int = 0) -> Device:

@@ -57,7 +57,11 @@ def _attempt(failures: dict[int, tuple[str | None, str]]) -> tuple[list[Any], st
 
 
 def _restored(fields: dict[str, Any]) -> PluginInfo:
-    devices = {name: DeviceInfo(**info) for name, info in fields["devices"].items()}
+    def restored(info: dict[str, Any]) -> DeviceInfo:
+        lists: Any = {key: tuple(x) for key, x in info.items() if isinstance(x, list)}
+        return DeviceInfo(**info | lists)
+
+    devices = {name: restored(info) for name, info in fields["devices"].items()}
     fields.update(extensions=tuple(fields["extensions"]), devices=devices)
     return PluginInfo(**fields)
 

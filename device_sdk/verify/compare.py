@@ -1,8 +1,9 @@
 """Judges a device's outputs against the reference, within the op's bound."""
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, final
 
 import numpy as np
@@ -12,10 +13,12 @@ from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.bounds import Bound, ulp
 from device_sdk.ops.definition import OpDef, Signature
+from device_sdk.ops.deviations import NARROWS_INT64, Deviations, entry, is_long, names_of
 from device_sdk.ops.movement import does_not_fit
 from device_sdk.runtime.device import DeviceInfo
 
 Operands = Sequence[HostArray | None]
+_MOST_CANDIDATES = 24  # each costs another judgement
 
 
 class NumericProfile(NamedTuple):
@@ -26,10 +29,13 @@ class NumericProfile(NamedTuple):
     factor: float = 1.0
     extra_ulps: float = 0.0
     repeats: int = 1  # of one element, in the operand that is broadcast most
+    deviations: Deviations = Deviations()
+    needed: set[str] | None = None  # gathers the declarations without which a result was wrong
 
     @classmethod
     def of(cls, info: DeviceInfo, factor: float = 1.0, extra_ulps: float = 0.0) -> Self:
-        return cls(info.flushes_subnormals, info.matmul_fraction_bits, factor, extra_ulps)
+        rounding = info.flushes_subnormals, info.matmul_fraction_bits, factor, extra_ulps
+        return cls(*rounding, deviations=Deviations.of(info))
 
     @property
     def is_widened(self) -> bool:
@@ -55,6 +61,7 @@ class Mismatch:
     expected: HostArray
     actual: HostArray
     tolerance: HostArray
+    advice: str = ""  # what the device could declare to be within bounds
 
     @property
     def summary(self) -> str:
@@ -66,7 +73,7 @@ class Mismatch:
             f"{np.count_nonzero(self.wrong)} of {self.wrong.size} elements differ; "
             f"{self.name}{list(index)} is {actual[index]!s}, "
             f"expected {self.expected[index]!s}{margin}"
-        )
+        ) + f"; {self.advice}" * bool(self.advice)
 
 
 def _flushed(x: HostArray | None) -> HostArray | None:
@@ -109,6 +116,123 @@ def _within(
     return good, tolerance
 
 
+def _mismatch(
+    op: OpDef,
+    signature: Signature,
+    inputs: Operands,
+    results: Sequence[HostArray],
+    outputs: Operands,
+    profile: NumericProfile,
+) -> Mismatch | None:
+    def judge(given: Operands, exact: HostArray, actual: HostArray) -> tuple[Any, Any]:
+        device = profile.matmul_fraction_bits, profile.repeats
+        tolerance = op.bound.tolerance(actual.dtype, exact, given, signature.attributes, *device)
+        return _within(op.bound, exact, actual, tolerance, profile)
+
+    for position, (exact, actual) in enumerate(zip(results, outputs, strict=True)):
+        if actual is None:
+            continue
+        good, tolerance = judge(inputs, exact, actual)
+        if profile.flushes_subnormals and op.bound.arithmetic and not np.all(good):
+            flushed = [_flushed(x) for x in inputs]
+            other = op.compute(flushed, signature.attributes)[position]
+            good |= judge(flushed, other, actual)[0]
+        if op.name == "cast" and inputs[0] is not None:
+            good |= does_not_fit(inputs[0], actual.dtype)
+        if op.counted and position == 0:
+            good[int(results[-1]) :] = True
+        if profile.deviations and not np.all(good):
+            masks = profile.deviations.covered(
+                op, signature.attributes, inputs, exact, actual.dtype
+            )
+            for name, mask in masks.items():
+                if profile.needed is not None and np.any(mask & ~good):
+                    profile.needed.add(name)
+                good = good | mask
+        if not np.all(good):
+            expected = dtypes.convert(exact, actual.dtype)
+            wrong, allowed = np.asarray(~good), np.asarray(tolerance)
+            return Mismatch(op.outputs[position], wrong, expected, actual, allowed)
+    return None
+
+
+#: A declaration's name, and what adds it to a profile.
+_Candidate = tuple[str, Callable[[NumericProfile], NumericProfile]]
+
+
+def _candidates(
+    calls: Sequence[tuple[OpDef, Mapping[str, Any]]], kinds: set[DType]
+) -> Iterator[_Candidate]:
+    """What might explain a failure of these calls, the narrowest claim first."""
+
+    def setting(**fields: Any) -> Callable[[NumericProfile], NumericProfile]:
+        return lambda p: p._replace(**fields)
+
+    def listing(field: str, name: str) -> Callable[[NumericProfile], NumericProfile]:
+        def add(p: NumericProfile) -> NumericProfile:
+            longer: Any = {field: (*getattr(p.deviations, field), name)}
+            return p._replace(deviations=p.deviations._replace(**longer))
+
+        return add
+
+    if any(map(is_long, kinds)):
+        yield NARROWS_INT64, lambda p: p._replace(deviations=Deviations(True, *p.deviations[1:]))
+    if kinds.isdisjoint(dtypes.FLOATS):
+        return
+    yield "flushes_subnormals", setting(flushes_subnormals=True)
+    for field in ("drops_nan", "drops_infinity"):
+        for name in dict.fromkeys(name for call in calls for name in names_of(*call)):
+            yield entry(field, name), listing(field, name)
+    if any(op.precision == "half" for op, _ in calls):
+        for bits in (10, 7):  # the last setting holds
+            yield f"matmul_fraction_bits={bits}", setting(matmul_fraction_bits=bits)
+
+
+def advice(
+    calls: Sequence[tuple[OpDef, Mapping[str, Any]]],
+    kinds: set[DType],
+    passes: Callable[[Callable[[NumericProfile], NumericProfile]], bool],
+) -> str:
+    """Names the fewest declarations with which a failure of calls in these dtypes would pass.
+
+    `passes(change)` judges again, with the profile changed.
+    """
+
+    def suffice(chosen: Sequence[_Candidate]) -> bool:
+        def change(profile: NumericProfile) -> NumericProfile:
+            for _, declare in chosen:
+                profile = declare(profile)
+            return profile._replace(needed=None)
+
+        return passes(change)
+
+    chosen = list(_candidates(calls, kinds))
+    if not 0 < len(chosen) <= _MOST_CANDIDATES or not suffice(chosen):
+        return ""
+    for candidate in chosen[::-1]:
+        if suffice(fewer := [x for x in chosen if x is not candidate]):
+            chosen = fewer
+    names = " and ".join(f"`{name}`" for name, _ in chosen)
+    return f"if that is by design, declare {names} in the device's profile" * bool(chosen)
+
+
+def _is_single_precision(
+    op: OpDef, signature: Signature, inputs: Operands, outputs: Operands, profile: NumericProfile
+) -> bool:
+    """Whether float64 results are those of a sound computation in float32."""
+
+    def single(x: HostArray | None) -> HostArray | None:
+        return dtypes.convert(x, dtypes.float32) if x is not None and x.dtype == np.float64 else x
+
+    doubles = [x for x in outputs if x is not None and x.dtype == np.float64]
+    if not doubles or not all(np.array_equal(x, x.astype(np.float32), True) for x in doubles):
+        return False
+    given, seen = [*map(single, inputs)], [*map(single, outputs)]
+    results = op.compute(given, signature.attributes)
+    return not _mismatch(op, signature, given, results, seen, profile._replace(needed=None))
+
+
+@np.errstate(all="ignore")
 def check(
     op: OpDef, signature: Signature, inputs: Operands, outputs: Operands, profile: NumericProfile
 ) -> Mismatch | None:
@@ -116,28 +240,18 @@ def check(
 
     An output that is None is not judged.
     """
-
-    def judge(given: Operands, exact: HostArray, actual: HostArray) -> tuple[Any, Any]:
-        device = profile.matmul_fraction_bits, profile.repeats
-        tolerance = op.bound.tolerance(actual.dtype, exact, given, signature.attributes, *device)
-        return _within(op.bound, exact, actual, tolerance, profile)
-
-    with np.errstate(all="ignore"):
-        results = op.compute(inputs, signature.attributes)
-        for position, (exact, actual) in enumerate(zip(results, outputs, strict=True)):
-            if actual is None:
-                continue
-            good, tolerance = judge(inputs, exact, actual)
-            if profile.flushes_subnormals and op.bound.arithmetic and not np.all(good):
-                flushed = [_flushed(x) for x in inputs]
-                other = op.compute(flushed, signature.attributes)[position]
-                good |= judge(flushed, other, actual)[0]
-            if op.name == "cast" and inputs[0] is not None:
-                good |= does_not_fit(inputs[0], actual.dtype)
-            if op.counted and position == 0:
-                good[int(results[-1]) :] = True
-            if not np.all(good):
-                expected = dtypes.convert(exact, actual.dtype)
-                wrong, allowed = np.asarray(~good), np.asarray(tolerance)
-                return Mismatch(op.outputs[position], wrong, expected, actual, allowed)
+    results = op.compute(inputs, signature.attributes)
+    judged = functools.partial(_mismatch, op, signature, inputs, results, outputs)
+    if mismatch := judged(profile):
+        kinds = {x.dtype for x in (*inputs, *outputs) if x is not None}
+        text = advice([(op, signature.attributes)], kinds, lambda more: not judged(more(profile)))
+        if not text and _is_single_precision(op, signature, inputs, outputs, profile):
+            text = "if it computes in float32, decline float64 and declare `has_float64=False`"
+        return replace(mismatch, advice=text)
+    if profile.needed is not None:
+        for field in ("flushes_subnormals", "matmul_fraction_bits"):
+            applies = op.precision == "half" or field == "flushes_subnormals"
+            if applies and getattr(profile, field) and field not in profile.needed:
+                without: Any = {field: 0, "needed": None}
+                profile.needed.update([field] * bool(judged(profile._replace(**without))))
     return None

@@ -147,7 +147,31 @@ class NodeBounds(Intervals):
                 interval = Interval(exact, exact, exact).untamed(np.ones(exact.shape, bool))
                 yield Enclosure(interval, _at_the_ends(interval, rng))
             else:
-                yield self._result(exact, carried[position] if carried else None, samples, out)
+                result = self._result(exact, carried[position] if carried else None, samples, out)
+                yield self._as_declared(result, out.dtype) if self.profile.deviations else result
+
+    def _as_declared(self, result: Enclosure, dtype: DType) -> Enclosure:
+        """With nothing known of the elements that the device's declarations may cover."""
+        node, interval = self.node, result.interval
+        masks: list[HostArray] = []
+        for end in range(3) if self.uncertain else (0,):
+            given = [
+                x and (x.interval.exact if spec.indexes else x.interval[end])
+                for x, spec in zip(self.given, node.op.inputs, strict=True)
+            ]
+            deviations = self.profile.deviations
+            masks += deviations.covered(
+                node.op, node.attributes, given, interval[end], dtype
+            ).values()
+        if not np.any(covered := np.any(masks, 0)):
+            return result
+        if dtype not in dtypes.FLOATS:
+            interval = interval.untamed(covered)
+            return Enclosure(interval, _at_the_ends(interval, self.rng))
+        # Were the centre still NaN, later nodes would demand NaN.
+        exact = np.where(covered, 0.0, interval.exact)
+        samples = tuple(np.where(covered, np.nan, x) for x in result.samples)
+        return Enclosure(interval._replace(exact=exact).untamed(covered), samples, result.steps)
 
     def _result(
         self, exact: HostArray, carried: Interval | None, samples: list[HostArray], out: Layout

@@ -1,5 +1,6 @@
 """Judges a subgraph's outputs from its inputs alone, by carrying the ops' bounds through it."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from device_sdk.verify.subgraph import Node, Read, Subgraph
 
 #: One for all nodes, or what gives each its own.
 Profiles = NumericProfile | Callable[[Node], NumericProfile]
+_ADVISED_NODES = 8  # a larger graph is narrowed down before a declaration is suggested
 
 
 class Finding(NamedTuple):
@@ -98,6 +100,26 @@ def judge(
 
     A node that reads only inputs is judged exactly as a kernel is.
     """
+    finding = _first_finding(graph, inputs, outputs, profile)
+    if not finding or finding.mismatch.advice or len(graph.nodes) == 1:
+        return finding
+
+    def passes(change: Callable[[NumericProfile], NumericProfile]) -> bool:
+        def changed(node: Node) -> NumericProfile:
+            return change(profile if isinstance(profile, NumericProfile) else profile(node))
+
+        return not _first_finding(graph, inputs, outputs, changed)
+
+    # A shorter product shows in one node. In a graph it would only make every bound too loose.
+    calls = [(x.op, x.attributes) for x in graph.nodes if x.op.precision != "half"]
+    small = len(graph.nodes) <= _ADVISED_NODES
+    advice = compare.advice(calls, {x.dtype for x in graph.layouts}, passes) if small else ""
+    return finding._replace(mismatch=dataclasses.replace(finding.mismatch, advice=advice))
+
+
+def _first_finding(
+    graph: Subgraph, inputs: Sequence[HostArray], outputs: Sequence[HostArray], profile: Profiles
+) -> Finding | None:
     actual = {x.value: values for x, values in zip(graph.outputs, outputs, strict=True)}
     with np.errstate(all="ignore"):
         allowed = intervals(graph, inputs, profile)

@@ -67,6 +67,7 @@ class _Rebuilder(Builder):
         whole = value.layout.contiguous and not value.offset and value.slot in self.defined
         return whole or super().is_whole(value)
 
+    is_judged = True
     defined: Sequence[int] = ()  # the arguments that are outputs
 
     def reselect(self, claimed: Step, refusal: str = "") -> list[Step]:

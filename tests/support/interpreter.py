@@ -50,10 +50,11 @@ def compute(call, inputs):
     return [dtypes.convert(x, out.dtype) for x, out in zip(results, call.outputs, strict=True)]
 
 
-def prepare(device, call):
+def prepare(device, call, instead=None):
     def launch(on):
         inputs = [t and elements(t, x) for t, x in zip(call.inputs, on.inputs, strict=True)]
-        for tensor, x, values in zip(call.outputs, on.outputs, compute(call, inputs), strict=True):
+        results = (instead or compute)(call, inputs)
+        for tensor, x, values in zip(call.outputs, on.outputs, results, strict=True):
             elements(tensor, x)[...] = values
 
     return Executable(launch)
@@ -63,6 +64,7 @@ class Interpreter(Compiler):
     """`group(call)` gives a node's group, or None to decline it."""
 
     accepts = ANYTHING
+    instead = None  # of `compute`
 
     def __init__(self, group=lambda call: 0, **declared):
         vars(self).update(declared)
@@ -111,7 +113,9 @@ class Interpreter(Compiler):
         for node in graph.nodes:
             reads = zip(node.call.inputs, node.inputs, node.offsets, strict=True)
             inputs = [t and self.read(graph, values, t, n, offset) for t, n, offset in reads]
-            for number, result in zip(node.outputs, compute(node.call, inputs), strict=True):
+            for number, result in zip(
+                node.outputs, (self.instead or compute)(node.call, inputs), strict=True
+            ):
                 values.append(result.copy())
                 if number in graph.results:
                     targets[graph.results.index(number)][...] = result

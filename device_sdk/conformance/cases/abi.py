@@ -35,6 +35,12 @@ def device_info(context: Context) -> None:
             expect(info.alignment.bit_count() == 1, "alignment is not a power of two")
             expect(info.index_bits in (0, 32, 64), "index_bits is not 0, 32 or 64")
             expect(info.matmul_fraction_bits in (0, *range(7, 24)), "matmul_fraction_bits is odd")
+        own = context.device.info
+        for name in (*own.drops_nan, *own.drops_infinity):
+            known = name in CATALOGUE or name in context.custom_ops
+            expect(
+                known, f"its profile names {name!r}, which is no op. {suggestion(name, CATALOGUE)}"
+            )
         expect(all(map(any, uuids)), "a UUID is all zero")
         expect(len(set(uuids)) == len(uuids), "two devices have one UUID")
     with context.driver() as driver:

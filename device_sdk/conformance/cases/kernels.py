@@ -84,6 +84,13 @@ def _excuse_inexact_division(test: KernelTest, route: str) -> None:
         raise CaseUnsupported("its decomposition needs a correctly rounded divide")
 
 
+def _excuse_narrowed_bits(test: KernelTest, route: str) -> None:
+    """In use, the host's range check would send it to the host."""
+    as_int64 = test.op.name == "signbit" and test.params.dtype == dtypes.float64
+    if as_int64 and route == "decomposition" and test.device.info.narrows_int64:
+        raise CaseUnsupported("its decomposition needs all 64 bits of an int64")
+
+
 def _run_once(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
     plan.program.run(test.device, *test.arguments())
     return test.judge(_profile(context, test))
@@ -189,6 +196,7 @@ def run(context: Context, test: KernelTest) -> Outcome:
         failure = _MODES[params.variant.mode](context, test, plan)
         if failure and failure.mismatch:
             _excuse_inexact_division(test, route)
+            _excuse_narrowed_bits(test, route)
         if failure is None and params.pick + 1 < test.picks:
             following = dataclasses.replace(params, pick=params.pick + 1)
             return run(context, KernelTest(following, test.device))

@@ -20,7 +20,7 @@ _CPU_SECONDS, _SECONDS = 1.5, 10
 
 _BY_MODE = {
     "bad_index": "an index out of range goes unnoticed, or touches memory",
-    "huge": "a 32-bit index or launch grid overflows",
+    "huge": "a 32-bit index or launch grid overflows; if by design, declare `index_bits=32`",
     "repeated": "an executable remembers a scalar, handle or offset of an earlier launch",
     "stalled": "the kernel does not wait its turn on the stream, or keeps a pointer into the call",
     "concurrent": "launches of one executable share state",

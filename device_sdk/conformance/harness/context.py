@@ -32,12 +32,14 @@ class Context:
         self.carried = ""  # from the same case in an earlier process
         self.carry = ""  # which a case sets to be run again in a later one
         self.route = ""  # which a case sets to say how it ran
+        self.needed: set[str] = set()  # the declarations that have excused a result so far
         self.stall_copies = 2  # as many as last kept a stream busy for long enough
 
     @functools.cached_property
     def device(self) -> Device:
         """The device as the host serves it."""
         device = get_device(f"{self.plugin.name}:{self.index}")
+        device._is_under_test = True
         if compiler := self.plugin.compiler:  # a binary on disk may be an earlier build's
             self.plugin.compiler = compiler._replace(loads=False)
         return device
@@ -57,7 +59,8 @@ class Context:
 
     def profile(self, op: OpDef, dtype: DType) -> NumericProfile:
         """The device's numeric profile, and the vendor's widening of this bound."""
-        return NumericProfile.of(self._info, *self.config.widening(op.name, str(dtype)))
+        profile = NumericProfile.of(self._info, *self.config.widening(op.name, str(dtype)))
+        return profile._replace(needed=self.needed)
 
     def profile_of(self, node: Node) -> NumericProfile:
         """A waiver names the dtype of the operands' values: of the first that is no bool."""

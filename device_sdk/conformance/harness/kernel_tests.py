@@ -118,7 +118,8 @@ class KernelTest:
         extent = self.op.lower(self.operands, self.keywords)[0].indexed_extent
         indices = next(x for s, x in zip(self.op.inputs, self.operands, strict=True) if s.indexes)
         # The last two look valid to a kernel that narrows an index, or wraps it more than once.
-        far = 2**32 if indices.dtype == dtypes.int64 else np.iinfo(np.int32).min
+        is_wide = indices.dtype == dtypes.int64 and not self.device.info.narrows_int64
+        far = 2**32 if is_wide else np.iinfo(np.int32).min
         bad = (extent, -extent - 1, extent, far, 2 * extent, -2 * extent)[self.params.turn % 6]
         indices.flat[self._rng.choice((indices.size - 1, self._rng.integers(indices.size)))] = bad
 

@@ -15,6 +15,7 @@ class Result:
     core: bool = False  # every operand has one of the dtypes that the kernels level demands
     fault: str = ""  # the likely kind
     details: list[str] = field(default_factory=list)  # the input, and the values that differ
+    needed: list[str] = field(default_factory=list)  # the declarations that its worker has needed
     seconds: float = 0.0
     carry: str = ""  # if not empty, the case goes on with this in another process
 

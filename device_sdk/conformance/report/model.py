@@ -18,6 +18,7 @@ from device_sdk.conformance.harness.collectives import KINDS
 from device_sdk.conformance.harness.result import Result
 from device_sdk.conformance.harness.waivers import LEVELS, Config, Waiver
 from device_sdk.ops import PRIMITIVES, PRIMITIVES_VERSION
+from device_sdk.runtime.device import declarations
 
 SCHEMA = 1
 Document = Mapping[str, Any]
@@ -196,10 +197,16 @@ class Report:
             idle += [op] * (has_kernel and len(results) > 1 and not ran)
         return idle
 
+    def _unneeded(self, declared: Sequence[str]) -> list[str]:
+        """The declarations that excused no result. A part of the suite cannot tell."""
+        needed = {name for result in self._results for name in result.needed}
+        return [x for x in declared if x not in needed and self._invocation.mode != "partial"]
+
     def to_json(self) -> dict[str, Any]:
         """The document that `--json` writes."""
         run = self._invocation
         declared = [(waiver, self._tally(waiver)) for waiver in self._config.expected_failures]
+        profile = declarations(self._description["device"])
 
         def cells(kernels: bool) -> dict[str, Any]:
             return {
@@ -234,6 +241,8 @@ class Report:
                 "platform": platform.platform(),
             },
             **self._description,
+            "declarations": profile,
+            "unneeded_declarations": self._unneeded(profile),
             "declared_failures": [
                 {"subject": w.subject, "reason": w.reason, "cases": n["expected_failure"]}
                 for w, n in declared

@@ -10,6 +10,7 @@ from device_sdk import dtypes
 from device_sdk.conformance import cases
 from device_sdk.conformance.report.model import Document, Report
 from device_sdk.ops import CATALOGUE
+from device_sdk.runtime.device import deviations_text
 
 _SHOWN = 8  # failures that the terminal shows in full
 _WAYS = {
@@ -41,12 +42,10 @@ def first_of_each(failures: Iterable[Document]) -> list[Document]:
 
 
 def profile_text(device: Document) -> str:
-    bits = device["matmul_fraction_bits"]
-    return (
-        f"subnormals {'flushed' if device['flushes_subnormals'] else 'kept'}, "
-        f"matrix products {f'keep {bits} fraction bits' if bits else 'in full precision'}, "
-        f"{device['index_bits']}-bit indices"
-    )
+    parts = ["subnormals kept"] * (not device["flushes_subnormals"])
+    parts += ["matrix products in full precision"] * (device["matmul_fraction_bits"] in (0, 23))
+    parts += [f"{device['index_bits']}-bit indices", deviations_text(device)]
+    return "; ".join(filter(None, parts))
 
 
 def _names(label: str, names: Iterable[str]) -> Iterator[str]:
@@ -75,7 +74,8 @@ def level_text(document: Document) -> str:
     """`graph (also memory, kernels)`. The graph level does not imply the two below it."""
     also = f" (also {', '.join(document['levels'][:-1])})" * (document["level"] == "graph")
     required = f" (required: {document['required_level']})" * bool(document["required_level"])
-    return f"{document['level']}{also}{required}"
+    declared = deviations_text(document["device"])
+    return f"{document['level']}{also}{required}" + f", with {declared}" * bool(declared)
 
 
 def collectives_text(document: Document) -> str:
@@ -128,6 +128,7 @@ def _summary(document: Document) -> Iterator[str]:
         yield f"Wider bound: {entry['subject']}, {widening}: {entry['reason']}"
     for subject in document["unexpected_passes"]:
         yield f"UNEXPECTED PASS: {subject} is declared to fail, and did not"
+    yield from _names("DECLARED, AND NEVER NEEDED IN THIS RUN", document["unneeded_declarations"])
     if document["level"]:
         yield from _names("The kernels level needs", document["missing_primitives"])
         yield f"Level: {level_text(document)}"
@@ -160,8 +161,9 @@ def as_junit(report: Report) -> str:
     suite = ElementTree.Element("testsuite", name=f"device-sdk check {document['device']['id']}")
     properties = ElementTree.SubElement(suite, "properties")
     facts = {key: document[key] for key in ("seed", "mode", "level")} | document["versions"]
+    facts |= {key: ", ".join(document[key]) for key in ("declarations", "unneeded_declarations")}
     for name, value in facts.items():
-        ElementTree.SubElement(properties, "property", name=name, value=str(value))
+        ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
 
     def add(group: str, name: str, seconds: float, tag: str, message: str, text: str = "") -> None:
         test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)

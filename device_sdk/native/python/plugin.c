@@ -105,9 +105,10 @@ static PyObject *plugin_describe(Plugin *self, PyObject *args) {
   dsdk_device_info info;
   CALL_HOST(self->host, host_describe(self->host, index, &info, &error))
   if (status != DSDK_OK) return raise_status(status, &error, NULL);
-  return Py_BuildValue("NINy#KKIII", text(info.name), info.type, text(info.driver_version),
+  return Py_BuildValue("NINy#KKIIINN", text(info.name), info.type, text(info.driver_version),
                        info.uuid, (Py_ssize_t)sizeof info.uuid, info.alignment, info.max_allocation,
-                       info.flags, info.matmul_fraction_bits, info.index_bits);
+                       info.flags, info.matmul_fraction_bits, info.index_bits, text(info.drops_nan),
+                       text(info.drops_infinity));
 }
 
 static PyObject *plugin_kernels(Plugin *self, PyObject *unused) {

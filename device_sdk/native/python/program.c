@@ -58,7 +58,7 @@ static PyObject *places_to_python(PyObject *described, const host_place *places,
 }
 
 static dsdk_status call_python(const host_program *host, uint32_t index, const host_slot *slots,
-                               const host_cell *cells, host_error *error) {
+                               const host_cell *cells, uint32_t *skipped, host_error *error) {
   const Program *self = (const Program *)((const char *)host - offsetof(Program, host));
   PyEval_RestoreThread(error->caller);
   PyObject *step = PyTuple_GET_ITEM(self->steps, index);
@@ -66,6 +66,7 @@ static dsdk_status call_python(const host_program *host, uint32_t index, const h
                                       ((Run *)error)->device, slots, cells, &ArrayType);
   PyObject *result = values ? PyObject_Call(PyTuple_GET_ITEM(step, 0), values, NULL) : NULL;
   dsdk_status status = result ? DSDK_OK : HOST_INTERRUPTED;
+  if (result && PyLong_CheckExact(result)) *skipped = (uint32_t)PyLong_AsUnsignedLongMask(result);
   Py_XDECREF(values);
   Py_XDECREF(result);
   PyEval_SaveThread();
