@@ -7,14 +7,23 @@ import textwrap
 import click
 
 from device_sdk.runtime.device import deviations_text
-from device_sdk.runtime.probe import probe_plugins
+from device_sdk.runtime.probe import TIMEOUT, probe_plugins
 
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def list_plugins(as_json: bool) -> None:
+@click.option(
+    "--timeout",
+    type=float,
+    default=TIMEOUT,
+    show_default=True,
+    help="Seconds for a plugin to load.",
+)
+def list_plugins(as_json: bool, timeout: float) -> None:
     """Show the plugins and their devices, or why one has none."""
-    plugins = probe_plugins()
+    if not timeout > 0:
+        raise click.BadParameter("it must be more than 0 seconds", param_hint="--timeout")
+    plugins = probe_plugins(timeout)
     if as_json:
         document = {"schema": 1, "plugins": [dataclasses.asdict(plugin) for plugin in plugins]}
         click.echo(json.dumps(document, indent=2))

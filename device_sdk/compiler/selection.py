@@ -275,6 +275,7 @@ class Selector:
             if reason and not (isinstance(candidate, Compiler) and self.device._plugin.kernels):
                 reasons.append(reason)
             elif not reason and not through_host:
+                reasons.append("its operands need copies that the device cannot make")
                 through_host = self.steps[start:]
             del self.steps[start:]
         return None, reasons, through_host

@@ -115,7 +115,7 @@ def route(
     The answer is "host" if any part of it would run there, even a cast of an operand.
     """
     selector = selection.Selector(device, len(operands), compiler_first=True)
-    selector.forced = frozenset()
+    selector.forced, selector.defers = frozenset(), True
     selector.emit(selector.op(name), operands, attributes)
     return "host" if any(step.fallback for step in selector.steps) else selector.route
 

@@ -29,6 +29,7 @@ class _CallKey(NamedTuple):
     dtype: str
     call: str
     missing: tuple[str, ...]
+    has_kernel: bool = False  # even if it has declined this call
 
 
 #: The calls that one step serves, each with the part of it that the step is.
@@ -81,7 +82,10 @@ def _kind(device: Device, selection: Selection, steps: Sequence[Step]) -> _CallK
     )
     call = f"{' '.join(shapes)} -> [{','.join(map(str, outputs[0].shape))}]".lstrip()
     missing = [name for x in fallbacks for name in x.missing or (x.op,) if name != op.name]
-    return _CallKey(str(device), op.name, route, reason, str(first.dtype), call, tuple(missing))
+    has_kernel = (op.qualified_name, op.version) in device._plugin.kernels
+    return _CallKey(
+        str(device), op.name, route, reason, str(first.dtype), call, tuple(missing), has_kernel
+    )
 
 
 class Coverage(Tool):
@@ -187,7 +191,9 @@ class Coverage(Tool):
                         calls=sum(tally.calls for _, tally in slow),
                         dtypes=tuple(dict.fromkeys(kind.dtype for kind in kinds)),
                         shapes=tuple(dict.fromkeys(kind.call for kind in kinds))[:MAX_SHAPES],
-                        has_kernel=any(kind.route in ("native", "adapted") for kind, _ in group),
+                        has_kernel=any(
+                            x.has_kernel or x.route in ("native", "adapted") for x, _ in group
+                        ),
                         alternative=tuple(dict.fromkeys(x for kind in kinds for x in kind.missing)),
                     )
                 )

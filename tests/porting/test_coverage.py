@@ -57,8 +57,22 @@ def test_each_op_has_its_route_and_reason(open_device, captured):
     by_op = {each.op: each for each in report.suggestions}
     assert by_op.keys() == {"add", "relu", "sin", "softmax"}
     assert (by_op["sin"].dtypes, by_op["sin"].shapes) == (("float32",), ("[3,4] -> [3,4]",))
+    assert {op for op in by_op if by_op[op].has_kernel} == {"add", "sin"}
+    assert "sin, for more kinds of call" in str(report)
     assert by_op["softmax"].alternative == ("sum",)
     assert "interpreter:0: 3 of 18 calls ran natively, and 9 on the host." in str(report)
+
+
+def test_a_kernel_whose_operands_cannot_be_adapted_is_not_called_missing(open_device):
+    device = open_device(kernels=["maximum", Kernel("dsdk.relu", interpreter.prepare)])
+    with porting.coverage() as report:
+        functional.relu(fc.asarray(X, device=device).T)
+    (row,) = report.ops
+    assert (row.route, row.reason) == (
+        "decomposition",
+        "its operands need copies that the device cannot make",
+    )
+    assert report.suggestions[0].has_kernel
 
 
 def test_the_ranking_follows_the_time_on_the_host(open_device, monkeypatch):

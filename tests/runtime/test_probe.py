@@ -1,8 +1,10 @@
 """`device-sdk list` outlives plugins that crash, exit or hang."""
 
+import json
 import os
 
 import pytest
+from support import ROOT, device_sdk, python
 
 import device_sdk as sdk
 from device_sdk.runtime import discovery, probe
@@ -60,12 +62,26 @@ def test_the_entries_are_those_of_list_plugins_and_prints_stay_out_of_stdout(
     registry.plugin("specimen").close()
 
 
-@pytest.mark.heavy
-def test_a_plugin_that_hangs_is_given_up(provide, monkeypatch):
-    monkeypatch.setattr(probe, "_SECONDS", 5)
-    provide(hangs="import time; time.sleep(600)")
+def test_a_plugin_that_hangs_is_given_up_and_costs_only_its_entry(provide, specimen):
+    provide(specimen, hangs="import time; time.sleep(600)")
+    entry, sound = probe.probe_plugins(timeout=2)
+    assert entry.error.startswith("while it loaded, the process gave no answer within 2 s")
+    assert (sound.error, len(sound.devices)) == (None, 2)
+
+
+def test_a_plugin_that_hangs_at_exit_is_listed_all_the_same(provide):
+    provide(stays="import atexit, time; atexit.register(time.sleep, 600)")
     (entry,) = probe.probe_plugins()
-    assert entry.error == "while it loaded, the process hung: there was no answer within 5 s"
+    assert "must set `plugin`" in entry.error
+
+
+@pytest.mark.heavy
+def test_a_slow_plugin_can_be_listed_with_patience_and_is_used_without_any_limit(provide):
+    sound = (ROOT / "examples" / "memory_plugin.py").read_text()
+    provide(slow=f"{sound}\nimport time; time.sleep({probe.TIMEOUT + 1})")
+    assert "list it with --timeout" in device_sdk("list").stdout
+    name = json.loads(device_sdk("list", "--json", "--timeout", "60").stdout)["plugins"][0]["name"]
+    assert python(f"import device_sdk as d; print(d.get_device({name!r}))").stdout == f"{name}:0\n"
 
 
 def test_a_death_that_no_plugin_caused_is_an_error(provide, tmp_path):
