@@ -16,6 +16,7 @@ NAMES = (
     "int8",
     "resnet",
     "decoding",
+    "language_models",
     "lengths",
     "starting",
     "scaling",

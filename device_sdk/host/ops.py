@@ -6,6 +6,7 @@ from device_sdk.ops import CATALOGUE
 from device_sdk.ops.attention import block_rows, default_scale
 from device_sdk.ops.definition import OpDef, Operand, Signature
 from device_sdk.ops.evaluation import decompose
+from device_sdk.ops.gating import GATES
 from device_sdk.ops.indexing import check_indices
 from device_sdk.ops.labels import Axes, Labels
 from device_sdk.ops.products import ACTIVATIONS
@@ -15,6 +16,7 @@ from device_sdk.value_checks import Check
 __all__ = [
     "ACTIVATIONS",
     "CATALOGUE",
+    "GATES",
     "Axes",
     "Check",
     "Labels",

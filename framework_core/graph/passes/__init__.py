@@ -11,6 +11,7 @@ from device_sdk.host.backends import Backend
 from device_sdk.host.programs import is_validating
 from framework_core.graph.ir import Graph
 from framework_core.graph.passes import (
+    decoders,
     fusions,
     integer_layers,
     integer_products,
@@ -45,9 +46,12 @@ PASSES = (
     _rewriting("identities", fusions.identities),
     Pass("integer-products", integer_products.use_integers),
     _rewriting("layer-norm-and-gelu", fusions.recognitions),
+    _rewriting("rms-norm-and-rotary", decoders.recognitions),
     _rewriting("convolution-with-batch-norm", fusions.convolutions),
     Pass("plugin-patterns", _plugin_patterns),
     _rewriting("attention", fusions.attentions),
+    _rewriting("repeated-heads", decoders.repeated_heads),
+    _rewriting("gated-layers", decoders.gated_layers),
     Pass("integer-layers", integer_layers.fuse_layers),
     _rewriting("scale-into-matmul", lambda: (*fusions.scales(), *fusions.linears()[:1])),
     _rewriting("linear", fusions.linears),

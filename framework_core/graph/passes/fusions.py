@@ -127,7 +127,7 @@ def _attention(
     return o.attention(q, key, v, mask, scale=float(scale))
 
 
-def _with_residual(op: str, operands: str, attributes: str = "") -> Rule:
+def with_residual(op: str, operands: str, attributes: str = "") -> Rule:
     """An add after `op`. The residual gets the result's shape, which any kernel can walk."""
     named = [f"{key}={key}" for key in attributes.split()]
     inner = ", ".join([*operands.split(), *named])
@@ -152,7 +152,7 @@ def attentions() -> list[Rule]:
         for scores in (f"multiply({product}, times)", f"divide({product}, over)", product):
             for logits in (f"add({scores}, mask)", scores):
                 rules.append(rule(f"matmul(softmax({logits}, axis=-1), v)", _attention))
-    return [*rules, _with_residual("attention", "q k v mask", "scale causal")]
+    return [*rules, with_residual("attention", "q k v mask", "scale causal")]
 
 
 def _biased(o: Emitter, x: Any, w: Any, b: Any) -> Value | None:
@@ -169,7 +169,7 @@ def linears() -> list[Rule]:
     for name in ACTIVATIONS:
         rules.append(rule(f"{name}(matmul(x, w))", f"linear(x, w, activation={name!r})"))
         rules.append(rule(f"{name}(linear(x, w, b))", f"linear(x, w, b, activation={name!r})"))
-    rules.append(_with_residual("linear", "x w b", "activation"))
+    rules.append(with_residual("linear", "x w b", "activation"))
     return [*rules, rule("add(matmul(x, w), residual)", "linear(x, w, None, residual)")]
 
 
@@ -215,4 +215,4 @@ def feed_forwards() -> list[Rule]:
         (f"matmul({hidden}, w2)", "feed_forward(x, w1, b1, w2, activation=a)"),
     )
     rules = [rule(match, new, when=lambda a, **_: a != "none") for match, new in forms]
-    return [*rules, _with_residual("feed_forward", "x w1 b1 w2 b2", "activation")]
+    return [*rules, with_residual("feed_forward", "x w1 b1 w2 b2", "activation")]
