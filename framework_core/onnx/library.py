@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 from device_sdk.host import DType, InvalidArgumentError, Shape, UnsupportedError
 from framework_core.onnx.operators import OPERATORS, SCHEMAS
 
-OLDEST_OPSET, NEWEST_OPSET = 9, min(29, onnx.defs.onnx_opset_version())
+OLDEST_OPSET, NEWEST_OPSET = 7, min(29, onnx.defs.onnx_opset_version())
 _MAX_NODES, _MAX_DEPTH = 1_000_000, 64
 #: A small file must not unfold into hours of work: it may expand to so many nodes, and so many more
 #: for each that it holds. In a function, every `_NODE_BYTES` count as a node too.
@@ -77,6 +77,8 @@ def opsets_in(body: FunctionProto, outer: Opsets) -> Opsets:
 def _schema(kind: str, domain: str, opset: int) -> OpSchema | None:
     if own := SCHEMAS.get(f"{domain}.{kind}" if domain else kind):
         return own if opset == 1 or not domain else None
+    if (domain, kind) == ("", "LayerNormalization"):  # which ONNX Runtime writes in any opset
+        opset = max(opset, 17)
     try:
         return onnx.defs.get_schema(kind, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the latter for a damaged name or version

@@ -26,7 +26,15 @@ from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
 from framework_core.onnx.library import Library
 from framework_core.onnx.operators import OPERATORS, WIDEN
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
+_TYPE_ATTRIBUTES = (
+    "to",
+    "dtype",
+    "output_dtype",
+    "output_datatype",
+    "precision",
+    "softmax_precision",
+    "stash_type",
+)
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MAX_SCALES = 8  # so many floats may be a shape's factors
 

@@ -7,6 +7,8 @@ from onnx.defs import OpSchema
 
 MICROSOFT = "com.microsoft"
 INT, INTS = OpSchema.AttrType.INT, OpSchema.AttrType.INTS
+FLOAT, FLOATS = OpSchema.AttrType.FLOAT, OpSchema.AttrType.FLOATS
+STRING, STRINGS = OpSchema.AttrType.STRING, OpSchema.AttrType.STRINGS
 
 
 def _formal(names: str) -> list[OpSchema.FormalParameter]:

@@ -5,7 +5,10 @@ from framework_core.onnx.operators import (
     attention,
     control,
     decoders,
+    detection,
     elementwise,
+    encoders,
+    fused,
     indexing,
     microsoft,
     nbits,
@@ -17,19 +20,20 @@ from framework_core.onnx.operators import (
     reductions,
     resampling,
     shaping,
+    signals,
     windows,
 )
 
-_GENERAL = (attention, control, elementwise, indexing, products, random, reductions)
-_LAYERS = (decoders, normalization, recurrent, resampling, shaping, windows)
-_QUANTIZED = (microsoft, nbits, quantization)
+_GENERAL = (attention, control, elementwise, indexing, products, random, reductions, signals)
+_LAYERS = (detection, normalization, recurrent, resampling, shaping, windows)
+_MICROSOFT = (decoders, encoders, fused, microsoft, nbits)
 
 OPERATORS = {
     kind: Operator(lowering)
-    for family in (*_GENERAL, *_LAYERS, *_QUANTIZED)
+    for family in (*_GENERAL, *_LAYERS, *_MICROSOFT, quantization)
     for kind, lowering in family.LOWERINGS.items()
 }
 #: For the operators that the onnx package does not know.
-SCHEMAS = decoders.SCHEMAS | microsoft.SCHEMAS | nbits.SCHEMAS
+SCHEMAS = {name: schema for family in _MICROSOFT for name, schema in family.SCHEMAS.items()}
 #: No operator of the standard: it makes a half type float32, and passes any other on.
 WIDEN = Operator(lambda ctx, x: ctx.widened(x))

@@ -14,6 +14,7 @@ import framework_core as fc
 from device_sdk.host import HostArray, UnsupportedError, dtypes
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.checks import require
+from framework_core.lowering.padding import padded
 from framework_core.onnx.context import Context, Lowering, Value, leave_trace, node_by_node, setting
 
 _TRUE = np.array(True)
@@ -80,22 +81,58 @@ def _oriented(ctx: Context, side: str, count: int) -> list[tuple[int, int]]:
     return [(axis, -1 if back else 1) for axis, back in zip(axes, backwards, strict=True)]
 
 
-def _scan(ctx: Context, *inputs: Value) -> Any:
-    body, carried, steps = _Body(ctx), len(inputs) - ctx["num_scan_inputs"], []
-    require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
-    state, scanned = inputs[:carried], inputs[carried:]
-    sequences = [
-        fc.moveaxis(ctx.tensor(x), axis, 0)[::step]
-        for x, (axis, step) in zip(scanned, _oriented(ctx, "input", len(scanned)), strict=True)
-    ]
+def _scanned(
+    ctx: Context, body: _Body, state: Sequence[Value], sequences: Sequence[Tensor]
+) -> tuple[Sequence[Value], list[Tensor]]:
+    """The last state, and the other outputs with the iterations on their first axis."""
     require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
+    carried, steps = len(state), []
     for items in zip(*sequences, strict=True):
         results = body(*map(ctx.tensor, state), *map(op.copy, items))
-        state = tuple(results[:carried])
+        state = results[:carried]
         steps.append(results[carried:])
-    stacks = _stacked(ctx, steps, carried)
+    return state, _stacked(ctx, steps, carried)
+
+
+def _divided(ctx: Context, inputs: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The state, and the inputs that are scanned."""
+    carried, tensors = len(inputs) - ctx["num_scan_inputs"], [*map(ctx.tensor, inputs)]
+    require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
+    return tensors[:carried], tensors[carried:]
+
+
+def _batched_scan(ctx: Context, body: _Body, lengths: Any, *inputs: Value) -> Any:
+    """In opset 8, everything has a first axis for a batch. Past a sequence's end, outputs are 0."""
+    state, scanned = _divided(ctx, inputs)
+    batch, longest = scanned[0].shape[:2]
+    fits = all(len(x) == batch for x in state) and all(
+        x.shape[:2] == (batch, longest) for x in scanned
+    )
+    require(fits and batch, "its inputs must agree on a batch that is not empty, and on a length")
+    lengths = (longest,) * batch if lengths is None else ctx.ints(lengths)
+    require(len(lengths) == batch, "it needs a length for each sequence")
+    require(min(lengths) >= 0 and max(lengths) <= longest, f"a length must be from 0 to {longest}")
+    steps = [-1 if back else 1 for back in ctx.get("directions", [0] * len(scanned))]
+    rows = []
+    for i, length in enumerate(lengths):
+        sequences = [x[i, :length][::step] for x, step in zip(scanned, steps, strict=True)]
+        last, stacks = _scanned(ctx, body, [op.copy(x[i]) for x in state], sequences)
+        rows.append([*last, *(padded(y, {0: (0, longest - length)}) for y in stacks)])
+    return tuple(_stacked(ctx, rows, 0))
+
+
+def _scan(ctx: Context, *inputs: Value) -> Any:
+    body = _Body(ctx)
+    if ctx.version < 9:
+        return _batched_scan(ctx, body, *inputs)
+    state, scanned = _divided(ctx, inputs)
+    sequences = [
+        fc.moveaxis(x, axis, 0)[::step]
+        for x, (axis, step) in zip(scanned, _oriented(ctx, "input", len(scanned)), strict=True)
+    ]
+    last, stacks = _scanned(ctx, body, state, sequences)
     pairs = zip(stacks, _oriented(ctx, "output", len(stacks)), strict=True)
-    return *state, *(fc.moveaxis(y[::step], 0, axis) for y, (axis, step) in pairs)
+    return *last, *(fc.moveaxis(y[::step], 0, axis) for y, (axis, step) in pairs)
 
 
 LOWERINGS: dict[str, Lowering] = {"If": _if, "Loop": _loop, "Scan": _scan}

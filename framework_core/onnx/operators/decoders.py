@@ -73,13 +73,13 @@ def _not_negative(positions: Tensor) -> Tensor:
     return guarded(positions, positions >= 0, Check.POSITION)
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     require(x.ndim == 3, f"{x.shape} is not [batch, tokens, heads * depth]")
     require(heads > 0 and x.shape[2] % heads == 0, f"{x.shape[2]} values make no {heads} heads")
     return fc.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
-def _swapped(x: Tensor) -> Tensor:
+def swapped(x: Tensor) -> Tensor:
     """Between [batch, tokens, heads, depth] and [batch, heads, tokens, depth]."""
     return fc.permute_dims(x, (0, 2, 1, 3))
 
@@ -89,12 +89,12 @@ def _rotary(
 ) -> Tensor:
     require(cos.ndim and cos.shape[-1], "cos_cache must have a column for each pair")
     count = ctx.get("num_heads") or x.shape[-1] // (2 * cos.shape[-1])
-    heads = _swapped(x) if x.ndim == 4 else _split_heads(x, count)
+    heads = swapped(x) if x.ndim == 4 else split_heads(x, count)
     pairs = (ctx["rotary_embedding_dim"] or heads.shape[3]) // 2
     require(cos.shape[-1] >= pairs, f"cos_cache must have {pairs} columns")
     positions = None if positions is None else _not_negative(positions)
     y = _rotated(heads, cos[..., :pairs], sin[..., :pairs], positions, ctx["interleaved"])
-    return _swapped(y) if x.ndim == 4 else fc.reshape(y, x.shape)
+    return swapped(y) if x.ndim == 4 else fc.reshape(y, x.shape)
 
 
 def _microsoft_rotary(ctx: Context, x: Tensor, ids: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -127,10 +127,10 @@ def _heads(
     require((extras.q_norm is None) == (extras.k_norm is None), "the norms' weights go together")
     require(heads > 0 and groups > 0, "num_heads and kv_num_heads must be positive")
     if k is None or v is None:
-        packed = _split_heads(q, heads + 2 * groups)
+        packed = split_heads(q, heads + 2 * groups)
         parts, v = [packed[:, :, : heads + groups]], packed[:, :, heads + groups :]
     else:
-        parts, v = [_split_heads(q, heads), _split_heads(k, groups)], _split_heads(v, groups)
+        parts, v = [split_heads(q, heads), split_heads(k, groups)], split_heads(v, groups)
 
     def apart() -> list[Tensor]:
         return parts if len(parts) == 2 else [parts[0][:, :, :heads], parts[0][:, :, heads:]]
@@ -184,7 +184,7 @@ def _checked_extras(
 
 def _present(past: Tensor | None, rows: Tensor, positions: Tensor, total: int) -> Tensor:
     """A copy of the cache, with `rows` at their positions."""
-    rows = _swapped(rows)
+    rows = swapped(rows)
     past = rows[:, :, :0] if past is None else past
     expected = (*rows.shape[:2], "any", rows.shape[3])
     fits = past.ndim == 4 and (*past.shape[:2], "any", past.shape[3]) == expected
@@ -225,7 +225,7 @@ def _group_query_attention(
     return _attended(ctx, query, key, value, seen, extras), key, value
 
 
-def _padding_bias(ctx: Context, mask: Tensor, batch: int, keys: int, like: Tensor) -> Tensor:
+def padding_bias(ctx: Context, mask: Tensor, batch: int, keys: int, like: Tensor) -> Tensor:
     """From lengths, from ends followed by starts, or from a 1 for each key that counts."""
     if mask.ndim == 1:
         columns = ctx.arange(keys)
@@ -249,18 +249,18 @@ def _multi_head_attention(ctx: Context, q: Tensor, *optional: Value | None) -> A
         if x.ndim == 5:
             parts += fc.unstack(x, axis=3)
         else:
-            parts.append(_swapped(x) if x.ndim == 4 else _split_heads(x, ctx["num_heads"]))
+            parts.append(swapped(x) if x.ndim == 4 else split_heads(x, ctx["num_heads"]))
     require(len(parts) == 3, "it needs a query, a key and a value, apart or packed")
     if bias is not None:
         start = 0
         for i, x in enumerate(parts[: 1 if k is not None and k.ndim == 4 else 3]):
             stop = start + x.shape[2] * x.shape[3]
             parts[i], start = x + fc.reshape(bias[start:stop], x.shape[2:]), stop
-    query, key, value = parts[0], _swapped(parts[1]), _swapped(parts[2])
+    query, key, value = parts[0], swapped(parts[1]), swapped(parts[2])
     if past_key is not None:
         key, value = fc.concat([past_key, key], axis=2), fc.concat([past_value, value], axis=2)
     if mask is not None:
-        padding = _padding_bias(ctx, mask, query.shape[0], key.shape[2], query)
+        padding = padding_bias(ctx, mask, query.shape[0], key.shape[2], query)
         added = padding if added is None else added + padding
     tokens, keys, causal = query.shape[1], key.shape[2], ctx["unidirectional"]
     if causal and parts[1].shape[1] != tokens:

@@ -71,6 +71,8 @@ def _grouped(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 def _batch(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Any:
     images = x[:, None] if x.ndim == 1 else x
+    if not ctx.get("spatial", 1):  # before opset 9, each pixel may have statistics of its own
+        images, scale, bias, mean, var = merged(images, 1), *map(merged, (scale, bias, mean, var))
     running: list[Tensor] = []
     if ctx.get("training_mode"):
         current = normalization.batch_moments(images)

@@ -103,6 +103,16 @@ def _matmul_integer(
     return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
 
 
+def scaled_product(ctx: Context, a: Tensor, b: Tensor, *others: Any) -> Tensor:
+    """In float32. `others` are the scales of a and b, then their zero points, then a bias."""
+    a_scale, b_scale, a_zero, b_zero, bias = others
+    if b.ndim == 2 and _are_single(a_scale, a_zero) and _are_vectors(b_scale, b_zero):
+        return op.quantized_linear(a, b, a_zero, b_zero, a_scale, b_scale, bias)
+    sums = fc.astype(_matmul_integer(ctx, a, b, a_zero, b_zero), dtypes.float32)
+    y: Tensor = sums * (_along(widened(a_scale), -1, 2) * _along(widened(b_scale), -1, 2))
+    return y if bias is None else y + bias
+
+
 def _conv_integer(
     ctx: Context, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Any:

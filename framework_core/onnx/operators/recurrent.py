@@ -5,35 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import framework_core as fc
-from device_sdk.host.arguments import one_of
 from framework_core.core.tensor import Tensor, op
-from framework_core.lowering.activations import elu, hard_sigmoid, leaky_relu
 from framework_core.lowering.checks import require
 from framework_core.onnx.context import Context, Lowering, Value, leave_trace
+from framework_core.onnx.operators.activations import activation
 from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
 
 _MAX_UNROLLED = 32  # steps in a trace, whose compilation takes time for each
 
-#: Each function, and the defaults of the alpha and beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "relu": (op.relu, ()),
-    "tanh": (op.tanh, ()),
-    "sigmoid": (op.sigmoid, ()),
-    "affine": (lambda a, b, x: x * a + b, (1.0, 0.0)),
-    "leakyrelu": (lambda a, x: leaky_relu(x, a), (0.01,)),
-    "thresholdedrelu": (lambda a, x: op.where(x > a, x, 0.0), (1.0,)),
-    "scaledtanh": (lambda a, b, x: op.tanh(x * b) * a, (1.0, 1.0)),
-    "hardsigmoid": (lambda a, b, x: hard_sigmoid(x, a, b), (0.2, 0.5)),
-    "elu": (lambda a, x: elu(x, a), (1.0,)),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (lambda x: op.logaddexp(x, 0.0), ()),
-}
+#: For a direction's number, x, its weight[inputs, outputs] and a bias: x @ weight + bias.
+Product = Callable[[int, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def _linear(direction: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return op.linear(x, weight, bias)
 
 
 class _Cell(NamedTuple):
     """One direction's recurrent part. A step takes the projected input and the state."""
 
     ctx: Context
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     weight: Tensor  # [hidden, gates * hidden]
     bias: Tensor | None
     peepholes: Tensor | None
@@ -44,7 +36,7 @@ class _Cell(NamedTuple):
         return self.activations[which](x if limit is None else op.clip(x, -limit, limit))
 
     def recur(self, h: Tensor, part: slice = slice(None)) -> Tensor:
-        return op.linear(h, self.weight[:, part], None if self.bias is None else self.bias[part])
+        return self.linear(h, self.weight[:, part], None if self.bias is None else self.bias[part])
 
     def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
         return [self.gate(0, x + self.recur(h))]
@@ -80,12 +72,7 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
 def _activations(ctx: Context, defaults: Sequence[str]) -> list[Callable[[Tensor], Tensor]]:
     """Each takes the next alpha and the next beta, if it has any use for them."""
     given = [iter(ctx.get(name, ())) for name in ("activation_alpha", "activation_beta")]
-    functions: list[Callable[[Tensor], Tensor]] = []
-    for name in ctx.get("activations") or defaults:
-        function, fallbacks = _ACTIVATIONS[
-            one_of(name.lower(), list(_ACTIVATIONS), "an activation")
-        ]
-        functions.append(functools.partial(function, *map(next, given, fallbacks)))
+    functions = [activation(name, *given) for name in ctx.get("activations") or defaults]
     require(len(functions) >= len(defaults), f"it needs {len(defaults)} activations")
     return functions
 
@@ -108,7 +95,14 @@ def _unrolled(
 
 
 def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence[str]) -> Lowering:
-    def run(ctx: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Value | None) -> Any:
+    def run(
+        ctx: Context,
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        *optional: Value | None,
+        products: tuple[Product, Product] = (_linear, _linear),
+    ) -> Any:
         b, lengths, h, c, peepholes = ctx.tensors(optional, 5)
 
         def reverse(y: Tensor) -> Tensor:
@@ -131,10 +125,11 @@ def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence
         for d, backward in enumerate(backwards):
             biases = (None, None) if b is None else _parts(b[d], 2)
             peek = None if peepholes is None else peepholes[d]
-            cell = _Cell(ctx, r[d].T, biases[1], peek, activations[d * len(defaults) :])
+            linear = functools.partial(products[1], d)
+            cell = _Cell(ctx, linear, r[d].T, biases[1], peek, activations[d * len(defaults) :])
             initial = (h, c) if step is _Cell.lstm else (h,)
             state = [zeros if s is None else fc.moveaxis(s, layout, 0)[d] for s in initial]
-            inputs = op.linear(x, w[d].T, biases[0])
+            inputs = products[0](d, x, w[d].T, biases[0])
             inputs = reverse(inputs) if backward else inputs
             y, *state = _unrolled(functools.partial(step, cell), inputs, state, lengths)
             results.append([reverse(y) if backward else y, *state])

@@ -105,7 +105,7 @@ def _resize(
     sizes: HostArray | None = None,
 ) -> Any:
     if ctx.version < 11:
-        roi, scales = None, roi
+        roi, scales = None, np.array(ctx["scales"], np.float32) if ctx.version < 9 else roi
     axes = normalize_axes(ctx.get("axes"), x.ndim)
     given = [t for t in (scales, sizes) if t is not None and t.size]
     require(

@@ -139,3 +139,20 @@ def test_an_error_names_the_way_to_its_node():
     model = load(chain(1, 1, "y = Transpose <perm = [1, 0]> (x)"))
     with pytest.raises(sdk.Error, match=r"node 0 \(F0\): node 0 \(F1\): node 0 \(Transpose\): "):
         model.run({"x": [1, 2]})
+
+
+@pytest.mark.parametrize("lengths", [[3, 3], [2, 3], [1, 1]])
+@pytest.mark.parametrize("backwards", [0, 1])
+def test_scan_has_a_batch_in_opset_8(lengths, backwards):
+    text = f"""(int64[2] n, float[2, 2] s, float[2, 3, 2] x) => (last, all) {{
+        last, all = Scan <num_scan_inputs = 1, directions = [{backwards}], body = b
+            (float[2] t, float[2] item) => (float[2] u, float[2] v) {{
+                u = Add(t, item)
+                v = Mul(u, item)
+            }}> (n, s, x)
+    }}"""
+    x = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
+    model, feed = parsed(text, 8), {"n": np.array(lengths), "s": x[:, 1].copy(), "x": x}
+    expected = models.onnxruntime_outputs(model, feed)
+    for actual, wanted in zip(load(model).run(feed).values(), expected, strict=True):
+        np.testing.assert_array_equal(actual.numpy(), wanted, strict=True)

@@ -19,6 +19,8 @@ from framework_core.onnx.operators import OPERATORS, SCHEMAS
 # latter, which a test below confirms.
 RANDOM = r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
 FAULTY = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
+# These expect float32's rounding errors where the answer is 0, which a test below confirms too.
+NOISY = r"test_dft_inverse(_opset19)?"
 WITHOUT_CASES = {"RandomNormal", "RandomNormalLike", "RandomUniform", *SCHEMAS}
 
 pytestmark = pytest.mark.heavy
@@ -74,7 +76,9 @@ def verdict(case, optimize):
 def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
     results = defaultdict(list)
     for case in cases:
-        found = "faulty" if re.fullmatch(FAULTY, case.name) else verdict(case, optimize)
+        found = (
+            "faulty" if re.fullmatch(f"{FAULTY}|{NOISY}", case.name) else verdict(case, optimize)
+        )
         results[found].append(case)
     assert not [found for found in results if found.startswith("wrong")]
     counts = {found: sum(map(is_plain, group)) for found, group in results.items()}
@@ -97,3 +101,15 @@ def test_onnxs_own_evaluator_fails_the_cases_that_are_set_apart(cases):
             check(
                 case, lambda x, e=evaluator: e.run(None, dict(zip(e.input_names, x, strict=True)))
             )
+
+
+def test_the_noisy_cases_pass_against_the_exact_answer_which_fails_them(cases):
+    noisy = [case for case in cases if re.fullmatch(NOISY, case.name)]
+    assert noisy
+    for case in noisy:
+        ((inputs, (stored,)),) = case.data_sets
+        spectrum = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+        exact = np.stack([spectrum.real, spectrum.imag], -1)
+        assert not np.allclose(exact, stored, case.rtol, case.atol)
+        (result,) = backend.run_model(case.model, inputs)
+        np.testing.assert_allclose(result, exact, case.rtol, case.atol)
