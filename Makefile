@@ -51,7 +51,7 @@ test: install $(VENV)/.pocl
 # With TEST_SAMPLE=1 each heavy job runs a seeded sample of itself.
 test-all: test test-heavy
 
-test-heavy: install $(VENV)/.pocl $(VENV)/.peers
+test-heavy: install $(VENV)/.pocl $(VENV)/.peers $(VENV)/.openvino
 	$(PYTEST) -m heavy --durations=20
 
 lint: install

@@ -54,6 +54,13 @@ def _literal(what: str, text: str) -> str:
     show_default=True,
     help="python: a synchronous prototype of that kind, with no build step.",
 )
+@click.option(
+    "--compiler",
+    type=click.Choice(["own", "onnx"], case_sensitive=False),
+    default="own",
+    show_default=True,
+    help="onnx: for a toolchain that takes ONNX models. It needs --kind ipu --language python.",
+)
 @click.option("--vendor", help="Who holds the copyright.  [default: The NAME authors]")
 @click.option("--license", help="The licence's name.  [default: Proprietary]")
 @click.option(
@@ -62,12 +69,16 @@ def _literal(what: str, text: str) -> str:
     default=".",
     help="Where the folder NAME is made.",
 )
-def new(name: str, kind: str, language: str, output_dir: Path, **texts: str | None) -> None:
+def new(
+    name: str, kind: str, language: str, compiler: str, output_dir: Path, **texts: str | None
+) -> None:
     """Write the project of a new plugin, ready to install."""
     from cookiecutter.main import cookiecutter
 
     _check_name(name)
-    answers = {"name": name, "kind": kind, "language": language}
+    if compiler == "onnx" and (kind, language) != ("ipu", "python"):
+        raise InvalidArgumentError("--compiler onnx needs --kind ipu --language python")
+    answers = {"name": name, "kind": kind, "language": language, "compiler": compiler}
     answers |= {what: _literal(what, text) for what, text in texts.items() if text is not None}
     project = output_dir / name
     if project.exists() or project.is_symlink():

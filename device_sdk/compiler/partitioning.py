@@ -60,6 +60,12 @@ class Partition:
             (x for x in written if self.aliases.view(x)[0] == self.aliases.view(value)[0]), None
         )
 
+    def _may_view(self, step: Step, x: Value, maker: Value, compiler: Compiler) -> bool:
+        if not compiler.inner_copies:
+            return compiler.takes_views and self.aliases.is_whole(maker)
+        allowed = compiler.takes_views or step.name == "copy"
+        return allowed and x.dtype == maker.dtype and self.aliases.is_whole(maker)
+
     def admits(self, step: Step, compiler: Compiler) -> bool:
         view, storage = self.aliases.view, self.aliases.storage
         fresh = set()
@@ -67,7 +73,7 @@ class Partition:
             if x.is_scalar or storage(x) not in self.written:
                 fresh.add(view(x))
             elif not (maker := self.maker_of(x)) or not (
-                view(maker) == view(x) or (compiler.takes_views and self.aliases.is_whole(maker))
+                view(maker) == view(x) or self._may_view(step, x, maker, compiler)
             ):
                 return False
         if any(key in self.written for key in self.aliases.writes(step)):

@@ -4,7 +4,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from device_sdk._native import Array, Program
-from device_sdk.compiler import memory_planning, observers, partitioning, routing, validation
+from device_sdk.compiler import (
+    inner_copies,
+    memory_planning,
+    observers,
+    partitioning,
+    routing,
+    validation,
+)
 from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Claim, Keywords, Plan, Step
 from device_sdk.errors import InvalidArgumentError
@@ -66,8 +73,10 @@ class Builder(Selector):
                 self, self._constants, self._kept, Builder, cautious=self._cautious
             )
         if (compiler := self.compiler) and any(isinstance(s.action, Claim) for s in steps):
-            self.compiler_first = False
-            steps = self._partitioned(steps, compiler, wanted.union(range(first)), router)
+            self.compiler_first, kept = False, wanted.union(range(first))
+            if compiler.inner_copies:
+                steps = inner_copies.rewrite(self, self.arguments, kept)
+            steps = self._partitioned(steps, compiler, kept, router)
         if router:
             steps = router.checked(steps)
         touched = {x.slot for step in steps for x in step.values if x}

@@ -195,19 +195,21 @@ class Selector:
         return [step._replace(restored=True) for step in steps] if claimed.restored else steps
 
     @contextlib.contextmanager
-    def aside(self, origin: str) -> Iterator[list[Step]]:
-        """Gathers the steps of the block apart from the program's, for the compiler if possible."""
-        outer = self.steps, self.compiler_first, self.defers
+    def aside(self, origin: str, selection: int = -1) -> Iterator[list[Step]]:
+        """Gathers the steps of the block apart from the program's, for the compiler if possible.
+
+        They serve one of the caller's ops, or else count as further ones.
+        """
+        outer = self.steps, self.compiler_first, self.defers, self._last, self._current
+        self._current = selection
         self.steps, self.compiler_first, self.defers, self.origin = [], True, False, origin
         yield self.steps
-        self.steps, self.compiler_first, self.defers = outer
+        self.steps, self.compiler_first, self.defers, self._last, self._current = outer
 
     def restore(self, claimed: Step) -> list[Step]:
         """Steps that give a claimed one's NaN and infinities too. Empty if the device has none."""
-        self._current = claimed.selection
-        with self.aside(claimed.origin) as steps:
+        with self.aside(claimed.origin, claimed.selection) as steps:
             self._restore(claimed.call)
-        self._current = -1
         return steps
 
     def _restore(self, call: KernelCall) -> Route | None:
@@ -272,7 +274,8 @@ class Selector:
                 launches = sum(bool(step.outputs) for step in self.steps[start:])
                 return "kernel" if launches <= 1 else "adapted", [], []
             # Where there are kernels too, the compiler's reason is mostly that it is not for this.
-            if reason and not (isinstance(candidate, Compiler) and self.device._plugin.kernels):
+            has_kernels = any(name != "dsdk.copy" for name, _ in self.device._plugin.kernels)
+            if reason and not (isinstance(candidate, Compiler) and has_kernels):
                 reasons.append(reason)
             elif not reason and not through_host:
                 reasons.append("its operands need copies that the device cannot make")

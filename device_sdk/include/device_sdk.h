@@ -571,6 +571,10 @@ typedef struct dsdk_compilation {
 
 /* No node reads another's output through a view, so that elementwise nodes can share a loop. */
 #define DSDK_GRAPH_NO_VIEWS 1
+/* Copies do not end a graph. With DSDK_GRAPH_NO_VIEWS, a dsdk.copy may still read a view, and does
+ * so for the other nodes. A write into a part of a tensor arrives as a flat dsdk.scatter, whose
+ * indices are a copy of that part's view of a dsdk.iota. No view changes the dtype. (1.1) */
+#define DSDK_GRAPH_INNER_COPIES 8
 
 /* In a captured graph, claimed nodes are compiled together, and the rest run as kernels or on
  * the host. An op that stands alone takes a kernel if it has one, and else a graph of its own.

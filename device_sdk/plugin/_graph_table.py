@@ -47,19 +47,20 @@ def table(compiler: object, arena: Arena) -> Any:
         raise PluginLoadError(
             f"compiler must be an instance of a Compiler subclass, not {compiler!r}"
         )
-    loads = type(compiler).load is not Compiler.load
+    flags = C.DSDK_GRAPH_NO_VIEWS * (not compiler.views)
+    flags |= C.DSDK_GRAPH_INNER_COPIES * compiler.inner_copies
     return arena.struct(
         "dsdk_graph_table",
         _executables.launch,
         _executables.release,
-        flags=0 if compiler.views else C.DSDK_GRAPH_NO_VIEWS,
+        flags=flags,
         accepts=accepted(compiler.accepts, "the compiler"),
         alignment=compiler.alignment,
         max_nodes=compiler.max_nodes,
         max_operands=compiler.max_operands,
         claim=functools.partial(claim, compiler),
         compile=functools.partial(compile_graph, compiler),
-        load=functools.partial(load, compiler) if loads else None,
+        load=functools.partial(load, compiler) if compiler._loads() else None,
     )
 
 

@@ -72,6 +72,7 @@ class Compiler(ABC):
     accepts: Accepts = Accepts.DENSE
     alignment: int = 0
     views: bool = True  # whether a node may read another's output through a view
+    inner_copies: bool = False  # whether copies of views, and writes into parts, stay in a graph
     max_nodes: int = 0  # of one graph; 0 for no limit
     max_operands: int = 0  # inputs and outputs of a graph of several nodes; 0 for no limit
 
@@ -96,3 +97,6 @@ class Compiler(ABC):
         host compiles again.
         """
         raise UnsupportedError("the compiler cannot load a binary")
+
+    def _loads(self) -> bool:
+        return type(self).load is not Compiler.load

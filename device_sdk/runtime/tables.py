@@ -41,6 +41,10 @@ class Compiler(NamedTuple):
     def takes_views(self) -> bool:
         return not self.flags & 1
 
+    @property
+    def inner_copies(self) -> bool:
+        return bool(self.flags & 8)
+
 
 class PluginTables(_native.Plugin):
     """All that planning needs of a plugin. Its extensions are empty until it has been created."""

@@ -11,6 +11,9 @@ PARTS = {
     ("python", "mlu"): ["python", "python_eager"],
     ("python", "ipu"): ["python", "python_ipu"],
 }["{{ cookiecutter.language }}", "{{ cookiecutter.kind }}"]
+COMPILER = "{{ cookiecutter.compiler }}"
+if COMPILER == "onnx":
+    PARTS = ["python_onnx"]
 
 for part in PARTS:
     shutil.copytree(Path("parts", part), Path(), dirs_exist_ok=True)

@@ -95,7 +95,8 @@ class Interpreter(Compiler):
                 node.call.inputs, node.inputs, node.offsets, strict=True
             ):
                 assert value is None or value < node.outputs[0]
-                if tensor and (value < len(graph.inputs) or not self.views):
+                may_view = self.views or (self.inner_copies and node.call.op == "dsdk.copy")
+                if tensor and (value < len(graph.inputs) or not may_view):
                     assert (layout_of(tensor), offset) == (layout_of(graph.values[value]), 0)
             if node.call.op != "dsdk.copy" and Accepts.STRIDES not in self.accepts:
                 tensors = [t for t in node.call.outputs + node.call.inputs if t and not t.is_scalar]

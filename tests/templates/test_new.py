@@ -16,6 +16,7 @@ from device_sdk.cli import main
 
 BAD_NAMES = ["Acme-NPU", "9lives", "a b", "acme_", "../up", "x" * 64, "{{ 7 * 7 }}", '"); x = ("']
 VARIANTS = [(kind, language) for language in ("c", "python") for kind in ("npu", "mlu", "ipu")]
+VARIANTS += [("ipu", "python", "--compiler=onnx")]
 # Each piece ends a string or a comment, or is markup, in one of the project's languages.
 VENDOR = 'O\'Brien & "Sons", Inc. */ /* {{ 7 * 7 }} {% x %} {# <b>[a](b)</b> `c` 寒武纪 🚀 ??/ \\'
 LICENSE = "\"\"\" coding: nonesuch */*/ $(id) ${X} _a_ &amp; \\n '''"
@@ -28,8 +29,9 @@ def new(folder, *arguments):
 @pytest.fixture(scope="module", params=VARIANTS, ids="-".join)
 def project(request, tmp_path_factory):
     """Of each kind and language, with the longest name and the most awkward texts."""
-    (kind, language), folder, name = request.param, tmp_path_factory.mktemp("new"), "a__" + "b" * 60
-    texts = ("--vendor", VENDOR, "--license", LICENSE)
+    kind, language, *others = request.param
+    folder, name = tmp_path_factory.mktemp("new"), "a__" + "b" * 60
+    texts = ("--vendor", VENDOR, "--license", LICENSE, *others)
     result = new(folder, name, "--kind", kind, "--language", language, *texts)
     assert result.exit_code == 0, result.output
     return folder / name
@@ -132,6 +134,12 @@ def test_the_memory_level_example_is_at_most_120_lines_and_is_certified(tmp_path
     flags = ("-shared", "-fPIC", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
     building.build("cc", *flags, f"-I{HEADER.parent}", source, "-o", library)
     device_sdk("check", library, "--quick", "--require", "memory")
+
+
+def test_an_onnx_compiler_needs_an_ipu_in_python(tmp_path):
+    result = new(tmp_path / "out", "acme", "--compiler", "onnx")
+    assert (result.exit_code, "needs --kind ipu --language python" in result.output) == (2, True)
+    assert not any(tmp_path.iterdir())
 
 
 def test_an_existing_folder_is_left_alone(tmp_path):

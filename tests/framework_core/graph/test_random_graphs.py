@@ -4,16 +4,19 @@ import zlib
 
 import numpy as np
 import pytest
-from support import interpreter, sample
+from support import interpreter, models, sample, toolchain
 from support.programs import Program
 
 import framework_core as fc
+import framework_core.onnx
 from device_sdk.ops import CATALOGUE
 from device_sdk.plugin import Accepts
 
 
-def check(seed, device, *, static=True):
+def check(seed, device, *, static=True, dense=False):
     program = Program(seed)
+    if dense:
+        program.layouts[:5] = [0] * 5  # the tensors that it may write to
     values = program.arrays(1)
     theirs = [program.placed(np, values[i], i, None) for i in range(3, 7)]
     ours = [program.placed(fc, values[i], i, device) for i in range(3, 7)]
@@ -54,6 +57,7 @@ def random_compiler(seed):
     for flag in (Accepts.STRIDES, Accepts.OFFSETS, Accepts.SCALARS, Accepts.ALIASING):
         accepts |= flag if rng.random() < 0.7 else Accepts.DENSE
     limits = {"max_nodes": int(rng.choice((0, 0, 3))), "max_operands": int(rng.choice((0, 0, 5)))}
+    limits["inner_copies"] = seed % 2 == 1
     return interpreter.Interpreter(group, accepts=accepts, views=bool(rng.integers(2)), **limits)
 
 
@@ -84,6 +88,27 @@ def test_a_device_with_no_kernel_runs_them_eagerly_and_captured():
     device = interpreter.create(interpreter.Interpreter(accepts=Accepts.DENSE))
     for seed in range(200, 210):
         check(seed, device, static=seed % 2)
+    device._plugin.close()
+
+
+def test_each_is_one_model_for_a_compiler_that_takes_onnx():
+    compiler = toolchain.OnOnnxRuntime()
+    device = toolchain.create(compiler)
+    for seed in range(400, 420):
+        compiler.models = []
+        check(seed, device, dense=seed % 2)
+        assert len(compiler.models) == 1 or not seed % 2
+    device._plugin.close()
+
+
+def test_dense_operands_without_views_give_one_graph_if_copies_stay_inside():
+    compiler = interpreter.Interpreter(accepts=Accepts.DENSE, views=False, inner_copies=True)
+    device = interpreter.create(compiler)
+    feed = {"ids": np.arange(10).reshape(2, 5)}
+    result = framework_core.onnx.load(models.tiny_encoder(), device).run(feed)["hidden"].numpy()
+    (expected,) = models.onnxruntime_outputs(models.tiny_encoder(), feed)
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+    assert len(compiler.graphs) == 1
     device._plugin.close()
 
 
