@@ -1,6 +1,8 @@
 """MiniLM with a sequence length that it has never seen on every call, against repeated lengths."""
 
+import mmap
 import time
+from pathlib import Path
 
 import numpy as np
 from harness import Timing, report
@@ -8,9 +10,8 @@ from peers import minilm, session, tokens
 
 import framework_core as fc
 import framework_core.onnx
-from framework_core.onnx.shapes import PATIENCE, REPEATS
 
-ROUNDS, CALLS = 9, 4
+ROUNDS, CALLS = 10, 5
 
 
 def timed(model, feed):
@@ -19,36 +20,39 @@ def timed(model, feed):
     return time.perf_counter() - start, result
 
 
-def compare(work, path, peer=None, **target):
-    changing, fixed = (framework_core.onnx.load(path, "custom_cpu") for _ in range(2))
-    lengths = iter(np.random.default_rng(0).permutation(np.arange(64, 193)).tolist())
-    warm_up = [timed(changing, tokens(1, next(lengths)))[0] for _ in range(PATIENCE + 1)]
-    print(f"{work}: the first lengths take", ", ".join(f"{s:.2f} s" for s in warm_up))
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
 
-    timings = {"a new length": Timing([]), "the same lengths, repeated": Timing([])}
-    new, repeated = (timing.rounds for timing in timings.values())
+
+def compare(work, path, device, shortest, peer=None):
+    model = framework_core.onnx.load(path, device)
+    count = ROUNDS * CALLS
+    lengths = iter((shortest + np.random.default_rng(0).permutation(count)).tolist())
+    waking = tokens(1, shortest + count)
+    first = timed(model, waking)[0]
+    timings = {"a new length": Timing([]), "the same length again": Timing([])}
+    memory, results = [resident_mib()], []
     for _ in range(ROUNDS):
-        waking, *feeds = (tokens(1, next(lengths)) for _ in range(1 + CALLS))
-        for feed in feeds:  # until each has a program of its own
-            for _ in range(REPEATS):
-                timed(fixed, feed)
         time.sleep(0.25)
-        timed(changing, waking)
-        seconds, results = zip(*(timed(changing, feed) for feed in feeds), strict=True)
-        new.append(sum(seconds) / CALLS)
-        time.sleep(0.25)
-        runs = [[timed(fixed, feed) for _ in range(2)][-1] for feed in feeds]
-        repeated.append(sum(seconds for seconds, _ in runs) / CALLS)
-        for feed, result, (_, own) in zip(feeds, results, runs, strict=True):
-            expected = peer.run(None, feed)[0] if peer else own
-            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
-    report(f"{work} at 64 to 192 tokens", timings, **target)
+        timed(model, waking)
+        feeds = [tokens(1, next(lengths)) for _ in range(CALLS)]
+        runs = [[timed(model, feed) for _ in range(2)] for feed in feeds]
+        for position, timing in enumerate(timings.values()):
+            timing.rounds.append(sum(pair[position][0] for pair in runs) / CALLS)
+        results.append((feeds[0], runs[0][0][1]))
+        memory.append(resident_mib())
+    for feed, result in results if peer else ():
+        np.testing.assert_allclose(result, peer.run(None, feed)[0], rtol=0, atol=1e-4)
+    report(f"{work} at {shortest} to {shortest + count - 1} tokens", timings, time_at_most=1.1)
+    growth = ", ".join(f"{memory[i]:.0f}" for i in (0, ROUNDS // 2, ROUNDS))
+    print(f"  first run {first:.2f} s; MiB after 1, {count // 2} and {count} lengths: {growth}")
 
 
-def main() -> None:
-    compare("MiniLM", minilm(), session(minilm()), time_at_most=1.3)
-    # ONNX Runtime rounds some activations the other way, so this is held to our own program.
-    compare("MiniLM int8", minilm("model_quantized"))
+def main(device: str = "custom_cpu") -> None:
+    peer = session(minilm())
+    for shortest in (8, 100):
+        compare("MiniLM", minilm(), device, shortest, peer)
+    compare("MiniLM int8", minilm("model_quantized"), device, 8)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,11 @@ def first_in_doubt(places: tuple[Any, ...], start: int, known: tuple[Any, Any, A
     stands for none, `dict.get` and `getattr`.
     """
 
+def run_recipe(
+    calls: tuple[Any, ...], registers: tuple[Any, ...], wanted: int, inputs: tuple[Any, ...], /
+) -> Any:
+    """One register after the calls, with the inputs in the first ones. None if one gave False."""
+
 def swap_tracer(tracer: Any, /) -> Any:
     """Sets this thread's tracer, or None, and returns the previous one.
 
@@ -57,6 +62,8 @@ class Layout:
     contiguous: bool
     low: int  # the bytes spanned are [low, high), relative to the first element
     high: int
+    is_symbolic: bool  # whether some of those integers are SymInts
+    example: Layout  # with their examples in their place
     def __new__(cls, dtype: DType, shape: Shape, strides: Shape = ..., /) -> Self: ...
 
 class Plugin:
@@ -69,7 +76,7 @@ class Plugin:
     ) -> tuple[str, int, str, bytes, int, int, int, int, int, str, str]: ...
     def _kernels(self) -> list[tuple[int, str, int, int, int]]: ...
     def _features(self) -> dict[str, int]: ...
-    def _compiler(self) -> tuple[int, int, int, int, int, bool] | None: ...
+    def _compiler(self) -> tuple[int, int, int, int, int, bool, bool] | None: ...
     def _extension(self, name: str, version: int, /) -> int:
         """The address of an extension's table, or 0."""
     def _host_allocations(self) -> int: ...
@@ -186,7 +193,8 @@ class Communicator:
     def close(self) -> None:
         """Waits for its groups and destroys it. Their failure stays with their results."""
 
-#: A layout, an alignment and flags; in a graph also an offset, and the constant that it is within.
+#: A layout, an alignment and flags. In a graph also an offset, the constant that it is within or
+#: None, and its packed expressions.
 _Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]
 
 @final
@@ -199,11 +207,15 @@ class Executable:
         label: int,
         input_count: int,
         operands: tuple[_Operand | None, ...],
-        attributes: tuple[tuple[str, int, int | float | str | bytes], ...],
+        attributes: tuple[tuple[str, int, *tuple[int | float | str | bytes, ...]], ...],
         /,
     ) -> Self: ...
     def prepare(self, device: Device, kernel: int, /) -> str | None:
         """The reason, if the kernel declined."""
+    def resized(
+        self, device: Device, operands: Any, attributes: Any, values: bytes = ..., /
+    ) -> Self | bool:
+        """The kernel prepared anew, or with `values` the symbolic graph specialised; or False."""
     def claim(self, device: Device, op: str, version: int, /) -> int | str:
         """The group, or the reason why the compiler declined."""
 
@@ -222,6 +234,9 @@ class Compilation:
         outputs: bytes,
         aliases: bytes,
         constant_ids: bytes,
+        symbols: tuple[tuple[str, int, int, int], ...] = ...,
+        expression_count: int = ...,
+        expressions: bytes = ...,
         /,
     ) -> Self: ...
     def run(self, binary: bytes | None, /) -> str | None:

@@ -1,4 +1,7 @@
-"""View arithmetic: reshaping, transposing, slicing and broadcasting without moving data."""
+"""View arithmetic: reshaping, transposing, slicing and broadcasting without moving data.
+
+Any extent may be symbolic. No function asks whether it is 1 unless the result depends on that.
+"""
 
 import math
 import operator
@@ -10,6 +13,7 @@ import numpy as np
 from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+from device_sdk.symbolic.integers import SymInt, example, quotient, same
 
 
 def describe(layout: Layout) -> str:
@@ -19,7 +23,7 @@ def describe(layout: Layout) -> str:
 
 def as_int(value: Any, what: str) -> int:
     try:
-        return operator.index(value)
+        return value if type(value) is SymInt else operator.index(value)  # type: ignore[return-value]
     except TypeError:
         raise DTypeError(f"{what} must be an integer, not {value!r}") from None
 
@@ -51,25 +55,34 @@ def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
+def _is_one(extent: int) -> bool:
+    return extent == 1 if type(extent) is int else same(extent, 1)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            if _is_one(result[axis]):
                 result[axis] = extent
-            elif extent not in (1, result[axis]):
+            elif _is_one(extent) or extent == result[axis] or extent == 1:
+                continue
+            elif result[axis] == 1:
+                result[axis] = extent
+            else:
                 listed = " and ".join(map(str, shapes))
                 raise InvalidArgumentError(f"shapes {listed} do not broadcast")
     return tuple(result)
 
 
 def broadcast_to(layout: Layout, shape: Shape) -> Layout:
-    if layout.shape == shape:
+    if same(layout.shape, shape):
         return layout
     added = len(shape) - len(layout.shape)
-    if added < 0 or any(n not in (1, m) for n, m in zip(layout.shape, shape[added:], strict=True)):
+    pairs = zip(layout.shape, shape[max(added, 0) :], strict=False)
+    if added < 0 or not all(_is_one(n) or n in (m, 1) for n, m in pairs):
         raise InvalidArgumentError(f"shape {layout.shape} does not broadcast to {shape}")
-    kept = (0 if n == 1 else stride for n, stride in zip(layout.shape, layout.strides, strict=True))
+    kept = (0 if _is_one(n) else step for n, step in zip(layout.shape, layout.strides, strict=True))
     return Layout(layout.dtype, shape, (0,) * added + tuple(kept))
 
 
@@ -87,7 +100,7 @@ def resolve_shape(layout: Layout, shape: Shape) -> Shape:
     known = math.prod(extent for extent in shape if extent != -1)
     if shape.count(-1) == 1 and known > 0:
         resolved = tuple(layout.size // known if extent == -1 else extent for extent in shape)
-    if min(resolved, default=0) < 0 or math.prod(resolved) != layout.size:
+    if any(extent < 0 for extent in resolved) or math.prod(resolved) != layout.size:
         raise InvalidArgumentError(f"cannot reshape {describe(layout)} to {shape}")
     return resolved
 
@@ -100,18 +113,18 @@ def reshape(layout: Layout, shape: Shape) -> Layout | None:
     # Merge axes that step evenly into runs; each new axis must then lie within one run.
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(layout.shape, layout.strides, strict=True):
-        if extent > 1:
-            outer = runs.pop()[0] if runs and runs[-1][1] == extent * stride else 1
+        if not _is_one(extent):
+            outer = runs.pop()[0] if runs and same(runs[-1][1], extent * stride) else 1
             runs.append((outer * extent, stride))
     strides = []
     left, step = 1, 0
     for extent in reversed(shape):
-        if left == 1 and extent > 1:
+        if runs and _is_one(left) and not _is_one(extent):
             left, step = runs.pop()
-        if left % extent:
+        if (left := quotient(left, extent)) is None:
             return None
         strides.append(step)
-        left, step = left // extent, step * extent
+        step *= extent
     return Layout(layout.dtype, shape, tuple(reversed(strides)))
 
 
@@ -132,22 +145,43 @@ def index(layout: Layout, key: Any) -> tuple[Layout, int]:
             result += [axes.pop() for _ in range(unnamed)]
         elif isinstance(item, slice):
             extent, stride = axes.pop()
-            taken = _slice_range(item, extent)
-            offset += taken.start * stride
-            result.append((len(taken), stride * taken.step if len(taken) > 1 else 0))
+            start, count, step = _slice_range(item, extent)
+            offset += start * stride
+            result.append((count, 0 if type(count) is int and count < 2 else stride * step))
         else:
             extent, stride = axes.pop()
             position = as_int(item, "an index")
             if not -extent <= position < extent:
                 raise OutOfRangeError(f"index {position} is out of range for an axis of {extent}")
-            offset += position % extent * stride
+            offset += (position + extent if position < 0 else position) * stride
     view = Layout(layout.dtype, tuple(n for n, _ in result), tuple(s for _, s in result))
     return view, offset * layout.dtype.itemsize if view.size else 0
 
 
-def _slice_range(item: slice, extent: int) -> range:
+def _symbolic_range(item: slice, extent: int) -> tuple[int, int, int]:
+    """As `range` has it. Where an end lies on the limit, the guard allows the usual case."""
+    step = range(0)[:: item.step].step
+    first, last = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(end: Any, default: int) -> int:
+        if end is None:
+            return default
+        end = as_int(end, "a slice's end")
+        return max(end + extent, first) if end < 0 else min(end, last)
+
+    start, stop = (first, last) if step > 0 else (last, first)
+    start, stop = clamped(item.start, start), clamped(item.stop, stop)
+    distance = stop - start if step > 0 else start - stop
+    return start, (distance - 1) // abs(step) + 1 if distance > 0 else 0, step
+
+
+def _slice_range(item: slice, extent: int) -> tuple[int, int, int]:
+    """The first position, how many there are, and the step."""
     try:
-        return range(extent)[item]
+        if SymInt in (type(extent), type(item.start), type(item.stop)):
+            return _symbolic_range(item, extent)
+        taken = range(extent)[item]
+        return taken.start, len(taken), taken.step
     except ValueError as error:
         raise InvalidArgumentError(str(error)) from None
     except TypeError as error:
@@ -156,9 +190,11 @@ def _slice_range(item: slice, extent: int) -> range:
 
 def may_overlap_itself(layout: Layout) -> bool:
     """False only if no two elements share an address."""
-    reach = 0
-    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
-        if extent > 1 and stride <= reach:
+    if layout.contiguous:
+        return False
+    reach, axes = 0, zip(map(abs, layout.strides), layout.shape, strict=True)
+    for stride, extent in sorted(axes, key=lambda axis: (example(axis[0]), example(axis[1]))):
+        if not _is_one(extent) and stride <= reach and extent > 1:
             return layout.size > 0
         reach += stride * (extent - 1)
     return False

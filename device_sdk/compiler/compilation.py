@@ -1,4 +1,4 @@
-"""Turns a partition into the ABI's records, and those into an executable."""
+"""Has the plugin compile a partition: once for all extents if it can, and else for each."""
 
 import hashlib
 import os
@@ -8,21 +8,23 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import device_sdk
 from device_sdk import status
-from device_sdk._native import Array, Compilation, Executable, Layout
+from device_sdk._native import Array, Compilation, Executable
 from device_sdk.compiler import binary_cache, kernels
 from device_sdk.compiler.constants import constant_of
 from device_sdk.compiler.partitioning import Partition
+from device_sdk.compiler.records import Records, records_of, with_expressions
 from device_sdk.compiler.steps import Step
 from device_sdk.ops.values import Value
 from device_sdk.runtime import discovery
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.tables import Compiler
+from device_sdk.symbolic.integers import Symbols, example, same
+from device_sdk.symbolic.recipes import Deferred, substitute
 
-_NO_VALUE = 2**32 - 1
 #: Seconds after which a compilation that is still going on gets a progress bar.
 PROGRESS_DELAY = 0.5
 
@@ -30,88 +32,45 @@ PROGRESS_DELAY = 0.5
 _executables: weakref.WeakValueDictionary[Any, Executable] = weakref.WeakValueDictionary()
 
 
-class _Node(NamedTuple):
-    op: str
-    version: int
-    operands: tuple[Any, ...]
-    attributes: tuple[Any, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+class _Graph:
+    """A partition, with all that is needed to compile it at any extents."""
 
-
-class Records(NamedTuple):
-    """A partition with no reference to a program's slots."""
-
-    nodes: tuple[_Node, ...]
-    operands: tuple[Any, ...]  # the inputs, then the outputs
-    input_count: int
-    outputs: tuple[int, ...]
-    aliases: tuple[int, ...]
-
-
-def records_of(device: Device, partition: Partition) -> Records:
-    view = partition.aliases.view
-    given = {key: number for number, key in enumerate(partition.inputs)}
-    made: dict[int, tuple[int, Value]] = {}  # by slot
-    count = len(given)
-    nodes = []
-    for step in partition.nodes:
-        assert step.op is not None
-        numbers, operands = [], []
-        for x in step.inputs:
-            number, maker = made.get(view(x)[0], (None, x)) if x else (_NO_VALUE, None)
-            numbers.append(given[view(x)] if x and number is None else number or 0)
-            operands.append(x and maker and (*kernels.operand(device, x), x.offset - maker.offset))
-        outputs = tuple(range(count, count + len(step.outputs)))
-        count += len(outputs)
-        made.update({view(x)[0]: (n, x) for n, x in zip(outputs, step.outputs, strict=True)})
-        operands += [(*kernels.operand(device, x), 0) for x in step.outputs]
-        attributes = kernels.typed_attributes(step.op, step.attributes)
-        name, version = step.op.qualified_name, step.op.version
-        nodes.append(_Node(name, version, tuple(operands), attributes, tuple(numbers), outputs))
-    boundary = (*partition.inputs.values(), *partition.outputs.values())
-    return Records(
-        tuple(nodes),
-        tuple(kernels.operand(device, x) for x in boundary),
-        len(given),
-        tuple(made[key[0]][0] for key in partition.outputs),
-        tuple(given.get(key, _NO_VALUE) for key in partition.outputs),
-    )
-
-
-def compile_partition(
-    device: Device, compiler: Compiler, partition: Partition, constants: Mapping[int, Array]
-) -> Step | str:
-    """The step that runs a partition, or the reason why the compiler declined it.
-
-    `constants` has the slots that will hold the same frozen array at every launch.
-    """
-    inputs = list(partition.inputs.values())
-    step = partition.as_step()
-    records = records_of(device, partition)
-    fixed = [
-        (constants[x.slot], x) if x.slot in constants and x.layout.size else None for x in inputs
-    ]
-    ids = tuple(
-        constant_of(pair[0]).id_of(pair[1].layout, pair[0]._offset + pair[1].offset) if pair else 0
-        for pair in fixed
-    )
-    key = (device, records, repr([node.attributes for node in records.nodes]), ids)
-    executable = _executables.get(key)
-    if executable is None:
-        operands: list[Any] = [
-            (*operand, pair[1].offset, pair[0]) if pair else operand
-            for operand, pair in zip(records.operands, fixed, strict=False)
+    def __init__(
+        self,
+        device: Device,
+        compiler: Compiler,
+        partition: Partition,
+        constants: Mapping[int, Array],
+    ) -> None:
+        self.device, self.compiler, self.name = device, compiler, partition.as_step().name
+        self.fixed = [
+            (constants[x.slot], x) if x.slot in constants and _is_one_view(x) else None
+            for x in partition.inputs.values()
         ]
-        operands += records.operands[len(operands) :]
-        executable = Executable(status.label_of(step.name), len(inputs), tuple(operands), ())
-        compilation = _compilation(device, executable, records, ids)
-        executable.checks_indices = any(
+        self.ids = tuple(
+            constant_of(x[0]).id_of(x[1].layout, x[0]._offset + int(x[1].offset)) if x else 0
+            for x in self.fixed
+        )
+        self.first: Executable | None = None
+        self.checks_indices = any(
             node.op and kernels.checks_indices(compiler, node.op) for node in partition.nodes
         )
-        for array, _ in filter(None, fixed):
-            array._await()  # the compiler may read it
-        name = _binary_name(device, records, fixed) if compiler.loads else ""
+
+    def executable(self, records: Records) -> Executable | str:
+        """Or the reason why the compiler declined."""
+        key = (self.device, records, repr([node.attributes for node in records.nodes]), self.ids)
+        if (executable := _executables.get(key)) is not None:
+            return executable
+        device, operands = self.device, list(records.operands)
+        for position, pair in enumerate(self.fixed):
+            if pair:
+                pair[0]._await()  # the compiler may read it
+                own = operands[position]
+                operands[position] = (*own[:3], pair[1].offset, pair[0], *own[5:])
+        executable = Executable(status.label_of(self.name), records.input_count, (*operands,), ())
+        executable.checks_indices = self.checks_indices
+        compilation = _compilation(device, executable, records, self.ids)
+        name = _binary_name(device, records, self.fixed) if self.compiler.loads else ""
         binary = binary_cache.read(device._plugin.name, name) if name else None
         loaded = binary is not None and compilation.run(binary) is None
         if not loaded:
@@ -122,9 +81,58 @@ def compile_partition(
                 binary_cache.write(device._plugin.name, name, binary)
         if os.environ.get("DEVICE_SDK_LOG") == "debug":
             how = "loaded from the cache" if loaded else "compiled"
-            print(f"{device}: {step.name} was {how}", file=sys.stderr)
+            print(f"{device}: {self.name} was {how}", file=sys.stderr)
         _executables[key] = executable
-    return step._replace(action=executable)
+        return executable
+
+    def at_new_extents(self, records: Records) -> Executable | bool:
+        """False unless the compiler claims the nodes for one group there too, and compiles them."""
+        groups = {
+            kernels.claim_request(self.device, node.op, node.version, node.request)
+            for node in records.nodes
+        }
+        if len(groups) > 1 or isinstance(groups.pop(), str):
+            return False
+        executable = self.executable(records)
+        return isinstance(executable, Executable) and executable
+
+    def for_all_extents(self, records: Records, symbols: Symbols) -> Deferred | None:
+        """None if the compiler declines it, or its example."""
+        described, values = with_expressions(records, symbols)
+        if not described.symbols or isinstance(generic := self.executable(described), str):
+            return None
+        packed = Deferred(struct.Struct(f"{len(values)}q").pack, *values)
+        action = Deferred(Executable.resized, generic, self.device, records.operands, (), packed)
+        return action if substitute(action, symbols, symbols.examples) else None
+
+
+def _is_one_view(x: Value) -> bool:
+    return not x.layout.is_symbolic and x.layout.size > 0 and same(x.offset, example(x.offset))
+
+
+def compile_partition(
+    device: Device,
+    compiler: Compiler,
+    partition: Partition,
+    constants: Mapping[int, Array],
+    symbols: Symbols | None = None,
+) -> Step | str:
+    """The step that runs a partition, or the reason why the compiler declined it.
+
+    `constants` has the slots that will hold the same frozen array at every launch.
+    """
+    step, graph = partition.as_step(), _Graph(device, compiler, partition, constants)
+    records = records_of(device, partition)
+    first = substitute(records, symbols, symbols.examples) if symbols else records
+    is_wanted = first is not records and compiler.is_symbolic
+    if symbols and is_wanted and (action := graph.for_all_extents(records, symbols)):
+        return step._replace(action=action)
+    if isinstance(executable := graph.executable(first), str):
+        return executable
+    if first is records:
+        return step._replace(action=executable)
+    graph.first = executable  # so that the first run finds it
+    return step._replace(action=Deferred(graph.at_new_extents, records))
 
 
 def _packed(numbers: Sequence[int], code: str = "I") -> bytes:
@@ -146,13 +154,8 @@ def _compilation(
     )
     count = records.input_count + sum(len(node.outputs) for node in records.nodes)
     lists = _packed(records.outputs), _packed(records.aliases), _packed(ids, "Q")
-    return Compilation(device, call, nodes, count, *lists)
-
-
-def _plain(item: Any) -> Any:
-    if isinstance(item, Layout):
-        return item.dtype.name, item.shape, item.strides
-    return [_plain(x) for x in item] if isinstance(item, tuple) else item
+    table = records.symbols, records.expression_count, records.expressions
+    return Compilation(device, call, nodes, count, *lists, *table)
 
 
 def _binary_name(
@@ -162,7 +165,7 @@ def _binary_name(
     contents = [x and (constant_of(x[0]).digest, x[0]._offset + x[1].offset) for x in fixed]
     versions = (device_sdk.__version__, plugin.version, info.name, info.driver_version)
     code = discovery.code_stamps.get(plugin.table_address)
-    key = (versions, code, sorted(device.options.items()), _plain(records), contents)
+    key = (versions, code, sorted(device.options.items()), records.identity, contents)
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 

@@ -15,6 +15,7 @@ from device_sdk.compiler.steps import Keywords
 from device_sdk.errors import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.discovery import get_device
+from device_sdk.symbolic.integers import SymInt
 
 #: How many programs are kept, over all ops and devices. The oldest goes first.
 CACHE_SIZE = 4096
@@ -63,6 +64,8 @@ def _planner(name: str) -> Callable[..., Program]:
 
 def _plain_scalar(value: Any) -> Any:
     """A NumPy scalar, or a subclass of a Python number, as the Python number."""
+    if type(value) is SymInt:
+        return value if current_tracer() else int(value)
     if isinstance(value, np.generic):
         value = value.item()
     kind = next((k for k in (bool, int, float, complex, str) if isinstance(value, k)), None)
@@ -76,7 +79,7 @@ def _plain_keyword(op: str, name: str, value: Any) -> Any:
         raise CaptureError(f"{op}: {name} cannot change from one call of a graph to the next")
     several = isinstance(value, tuple | list)
     items = [_plain_scalar(item) for item in (value if several else [value])]
-    whole = all(type(item) is int and abs(item) < 2**63 for item in items)
+    whole = all(type(n) is SymInt or (type(n) is int and abs(n) < 2**63) for n in items)
     if several and whole and len(items) <= 32:
         return tuple(items)
     if not several and (whole or isinstance(items[0], bool | float | None)):

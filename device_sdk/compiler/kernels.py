@@ -14,6 +14,8 @@ from device_sdk.ops.definition import AttributeValue, OpDef
 from device_sdk.ops.values import Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.tables import Compiler, Kernel
+from device_sdk.symbolic.integers import SymInt, example, simplified
+from device_sdk.symbolic.recipes import Deferred
 
 
 class Accepts(enum.IntEnum):
@@ -29,7 +31,7 @@ class Accepts(enum.IntEnum):
     CHANNELS_LAST = 128
 
 
-_TENSOR_SCALAR, _TENSOR_CONSTANT = 1, 2
+TENSOR_SCALAR, _TENSOR_CONSTANT = 1, 2
 _NARROW = "it indexes with 32 bits"
 ATTRIBUTE_TYPES = {"int": 0, "float": 1, "string": 2, "ints": 3}
 
@@ -63,20 +65,40 @@ def _needs_wide_indices(value: Value) -> bool:
 def operand(device: Device, value: Value) -> tuple[Layout, int, int]:
     """A value's layout, alignment and flags, as the plugin is told of them."""
     cap = device._alignment_cap
-    flags = _TENSOR_SCALAR * value.is_scalar | _TENSOR_CONSTANT * value.constant
+    flags = TENSOR_SCALAR * value.is_scalar | _TENSOR_CONSTANT * value.constant
     return value.layout, min(value.alignment or cap, cap), flags
 
 
 def typed_attributes(op: OpDef, attributes: Mapping[str, AttributeValue]) -> tuple[Any, ...]:
+    """At their examples."""
     kinds = op.attributes.items()
     return tuple((name, ATTRIBUTE_TYPES[kind], _packed(attributes[name])) for name, kind in kinds)
+
+
+def integers_of(attribute: AttributeValue) -> tuple[Any, ...]:
+    """An attribute's integers if any of them is symbolic, and otherwise none."""
+    listed = tuple(map(simplified, attribute if type(attribute) is tuple else (attribute,)))
+    return listed if any(type(n) is SymInt for n in listed) else ()
+
+
+def deferred_attributes(op: OpDef, attributes: Mapping[str, AttributeValue]) -> tuple[Any, ...]:
+    """As `typed_attributes`, for a recipe."""
+
+    def deferred(value: Any) -> Any:
+        is_list = type(value) is tuple
+        return Deferred(struct.Struct(f"{len(value)}q").pack, *value) if is_list else value
+
+    return tuple(
+        (name, kind, deferred(attributes[name]) if integers_of(attributes[name]) else fixed)
+        for name, kind, fixed in typed_attributes(op, attributes)
+    )
 
 
 def quoted(reason: str) -> str:
     return f'"{reason}"' if reason else "it declined without a reason"
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """A call as the plugin is told of it."""
 
     input_count: int
@@ -88,17 +110,17 @@ class _Request(NamedTuple):
         return Executable(label, self.input_count, self.operands, self.attributes)
 
 
-def _request(device: Device, call: KernelCall) -> _Request | None:
+def _request(device: Device, call: KernelCall) -> Request | None:
     """None if the device's indices are too narrow."""
     values = (*call.inputs, *call.outputs)
     if device.info.index_bits < 64 and any(v and _needs_wide_indices(v) for v in values):
         return None
-    operands = tuple(v and operand(device, v) for v in values)
+    operands = tuple(v and (v.layout.example, *operand(device, v)[1:]) for v in values)
     typed = typed_attributes(call.op, call.signature.attributes)
-    return _Request(len(call.inputs), operands, typed, repr(typed))
+    return Request(len(call.inputs), operands, typed, repr(typed))
 
 
-def prepare(device: Device, kernel: Kernel, call: KernelCall) -> Executable | str:
+def prepare(device: Device, kernel: Kernel, call: KernelCall) -> Executable | Deferred | str:
     """The executable for this call, or the reason why there is none."""
     if (request := _request(device, call)) is None:
         return _NARROW
@@ -110,20 +132,34 @@ def prepare(device: Device, kernel: Kernel, call: KernelCall) -> Executable | st
             return quoted(reason)
         executable.checks_indices = checks_indices(kernel, call.op)
         _executables[key] = executable
+    values, attributes = (*call.inputs, *call.outputs), call.signature.attributes
+    if any(v and v.layout.is_symbolic for v in values) or any(
+        map(integers_of, attributes.values())
+    ):
+        operands = tuple(v and operand(device, v) for v in values)
+        typed = deferred_attributes(call.op, attributes)
+        return Deferred(Executable.resized, executable, device, operands, typed)
     return executable
 
 
 def claim(device: Device, call: KernelCall) -> int | str:
     """The group in which the compiler wants this call, or the reason why it does not."""
     request = _request(device, call)
-    return _claim(device, call.op.qualified_name, call.op.version, request) if request else _NARROW
+    return (
+        claim_request(device, call.op.qualified_name, call.op.version, request)
+        if request
+        else _NARROW
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _claim(device: Device, op: str, version: int, request: _Request) -> int | str:
+def claim_request(device: Device, op: str, version: int, request: Request) -> int | str:
     answer = request.executable(0).claim(device, op, version)
     return quoted(answer) if isinstance(answer, str) else answer
 
 
 def _packed(value: AttributeValue) -> int | float | str | bytes:
-    return struct.pack(f"{len(value)}q", *value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return struct.pack(f"{len(value)}q", *map(example, value))
+    fixed: int | float | str = example(value)
+    return fixed

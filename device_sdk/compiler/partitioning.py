@@ -6,7 +6,7 @@ work is linear in the number of steps.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from device_sdk._native import Layout
@@ -14,9 +14,10 @@ from device_sdk.compiler.kernels import Accepts
 from device_sdk.compiler.steps import Claim, Step
 from device_sdk.ops.values import IDENTICAL, Value
 from device_sdk.runtime.tables import Compiler
+from device_sdk.symbolic import integers
 
 #: Identifies the elements of a view: a slot, a cell, a byte offset and a layout.
-View: TypeAlias = tuple[int, int, int, Layout]
+View: TypeAlias = tuple[int, int, Hashable, Layout]
 _OVERLAPPING, _EFFECTS = -2, -3  # stand for slots
 
 
@@ -34,7 +35,12 @@ class Aliases:
         return _OVERLAPPING if value.slot in self._shared else value.slot
 
     def view(self, value: Value) -> View:
-        return self._twins.get(value.slot, value.slot), value.cell, value.offset, value.layout
+        return (
+            self._twins.get(value.slot, value.slot),
+            value.cell,
+            integers.key(value.offset),
+            value.layout,
+        )
 
     def reads(self, step: Step) -> list[int]:
         return [self.storage(x) for x in step.inputs if x and not x.is_scalar]

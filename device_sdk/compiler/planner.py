@@ -1,9 +1,9 @@
 """Plans ops as a program: one call for the eager path, or all those of a captured graph."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, cast
+from typing import Any
 
-from device_sdk._native import Array, Program
+from device_sdk._native import Array, Layout, Program
 from device_sdk.compiler import (
     inner_copies,
     memory_planning,
@@ -14,16 +14,19 @@ from device_sdk.compiler import (
 )
 from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Claim, Keywords, Plan, Step
-from device_sdk.errors import InvalidArgumentError
+from device_sdk.errors import DeviceError, InvalidArgumentError
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.tables import Compiler
+from device_sdk.symbolic.integers import Symbols
+from device_sdk.symbolic.recipes import Deferred, Recipe, substitute
 
 
-def _argument(position: int, operand: Any) -> Any:
+def _argument(position: int, operand: Any, *, is_symbolic: bool) -> Any:
     if isinstance(operand, Array):
-        return Value(operand._layout, position, -1, 0, operand._alignment, operand._constant)
+        layout = operand._layout if is_symbolic else operand._layout.example
+        return Value(layout, position, -1, 0, operand._alignment, operand._constant)
     return None if operand is None else Scalar(type(operand), position)
 
 
@@ -37,7 +40,7 @@ class Builder(Selector):
     If `captured`, the plugin's compiler comes before its kernels, temporaries share buffers, and
     the program relies on each frozen array to be that very one. At the positions in `varying` it
     may be another, and an offset that is not 0 may be any. A `cautious` program is the slow path of
-    another, whose range check has failed.
+    another, whose range check has failed. Layouts may hold the `symbols`.
     """
 
     def __init__(
@@ -48,14 +51,15 @@ class Builder(Selector):
         captured: bool = False,
         varying: Collection[int] = (),
         cautious: bool = False,
+        symbols: Symbols | None = None,
     ) -> None:
         super().__init__(device, len(arguments), compiler_first=captured)
         self.captured = captured
-        self.arguments = [_argument(position, x) for position, x in enumerate(arguments)]
+        self.symbols, self.validate = symbols, validation.is_enabled()
+        self.arguments = [_argument(*x, is_symbolic=bool(symbols)) for x in enumerate(arguments)]
         for slot in varying:
             if isinstance(x := self.arguments[slot], Value) and x.base_alignment:
                 x.base_alignment = x.dtype.itemsize
-        self.validate = validation.is_enabled()
         self._constants = {
             slot: x
             for slot, x in enumerate(arguments if captured and not self.validate else ())
@@ -83,6 +87,10 @@ class Builder(Selector):
         if unmade := [x for x in results if x.slot >= first and x.slot not in touched]:
             steps = [*steps, Step(_nothing, (), unmade)]
         final = steps
+        if self.symbols and (self.validate or observers.active):  # the tools deal in numbers
+            self.symbols.pin()
+            given = steps, self.selections
+            final, self.selections = substitute(given, self.symbols, self.symbols.examples)
         if self.validate:
             final = [validation.guarded(self.device, s) if s.is_launch else s for s in final]
         for observer in observers.active:
@@ -94,15 +102,27 @@ class Builder(Selector):
             slots, sizes = memory_planning.share(final, sizes, first, wanted)
             final, ready = [step.renamed(slots) for step in final], ready.renamed(slots)
         written = {x.slot for step in steps for x in step.outputs if x.slot < first}
-        program = Program(
+        parts: Any = (
             first,
             tuple(sizes),
             tuple(self.scalars),
-            tuple((cast(Any, s.action), tuple(x and x.place() for x in s.values)) for s in final),
+            tuple((s.action, tuple(x and x.place() for x in s.values)) for s in final),
             tuple(x.place() for x in ready.outputs),
             tuple(written),
         )
-        return Plan(program, self.route, steps, self._kept)
+        if self.symbols is None:
+            return Plan(Program(*parts), self.route, steps, self._kept)
+        recipe = Recipe(self.symbols, len(self.symbols.symbols))
+        recipe.check_guards()
+        specialize = recipe.finish((Deferred(Program, *parts), self.layouts))
+        if (made := specialize(self.symbols.examples)) is None:
+            raise DeviceError(f"{self.device} declined a call that it had accepted")
+        return Plan(made[0], self.route, steps, self._kept, specialize)
+
+    @property
+    def layouts(self) -> tuple[Layout | None, ...]:
+        """Of the arguments."""
+        return tuple(x.layout if isinstance(x, Value) else None for x in self.arguments)
 
     def _partitioned(
         self,
@@ -133,7 +153,9 @@ class Builder(Selector):
             partition = prepared
         if self.captured and not others and (steps := self.reselect(first)):
             return steps
-        compiled = compilation.compile_partition(self.device, compiler, partition, self._constants)
+        compiled = compilation.compile_partition(
+            self.device, compiler, partition, self._constants, self.symbols
+        )
         if isinstance(compiled, Step):
             fixed = (self._constants.get(x.slot) for x in partition.inputs.values())
             self._kept += [constants.constant_of(x) for x in fixed if x is not None]

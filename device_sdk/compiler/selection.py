@@ -26,6 +26,7 @@ from device_sdk.ops.values import IDENTICAL, OVERLAPPING, Scalar, Value
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.fallback import Fallback
 from device_sdk.runtime.tables import Compiler, Kernel
+from device_sdk.symbolic.integers import example, same
 
 #: A Python number is a constant of the program, and None is an absent operand.
 Argument: TypeAlias = Value | Scalar | complex | None
@@ -107,8 +108,8 @@ class Selector:
     def is_whole(self, value: Value) -> bool:
         """Whether a value is all of a temporary, densely."""
         temporary = value.slot - self.argument_count
-        dense = temporary >= 0 and value.layout.contiguous and not value.offset
-        return dense and self.temporaries[temporary] == value.layout.high
+        dense = temporary >= 0 and value.layout.contiguous and same(value.offset, 0)
+        return dense and same(self.temporaries[temporary], value.layout.high)
 
     def cell(self, scalar: Scalar, layout: Layout) -> Value:
         self.scalars.append((scalar.argument, layout.dtype, scalar.value))
@@ -131,7 +132,8 @@ class Selector:
     ) -> list[Value]:
         """Adds one of the caller's ops. Without `outs` its results are new temporaries."""
         operands = [
-            x if isinstance(x, Value | Scalar | None) else Scalar(type(x), -1, x) for x in arguments
+            x if isinstance(x, Value | Scalar | None) else Scalar(x.__class__, -1, x)
+            for x in arguments
         ]
         has_float64 = self.device.info.has_float64
         signature = op.signature([_described(x) for x in operands], keywords, has_float64)
@@ -379,9 +381,9 @@ class Selector:
     def _overlap(self, output: Value, value: Value) -> int:
         if output.slot != value.slot:
             return self.overlaps.get((output.slot, value.slot), 0)
-        if (value.layout, value.offset) == (output.layout, output.offset):
+        if value.shows(output):
             return IDENTICAL
-        first, second = sorted((output, value), key=lambda x: x.offset + x.layout.low)
+        first, second = sorted((output, value), key=lambda x: example(x.offset + x.layout.low))
         return OVERLAPPING * (first.offset + first.layout.high > second.offset + second.layout.low)
 
     def _can_write(
@@ -389,9 +391,8 @@ class Selector:
     ) -> bool:
         for spec, value in zip(op.inputs, inputs, strict=True):
             if value and (overlap := self._overlap(output, value)):
-                same = (value.layout, value.offset) == (output.layout, output.offset)
                 allowed = spec.in_place and kernel.accepts & Accepts.ALIASING
-                if not (overlap == IDENTICAL and same and allowed):
+                if not (overlap == IDENTICAL and value.shows(output) and allowed):
                     return False
         return kernels.takes_as_it_is(kernel, output)
 
@@ -401,7 +402,7 @@ class Selector:
         if all(x.layout.size for x in tensors) or call.op.kind == "custom":
             return False
         if not any(x.layout.size for x in tensors):  # a sum, or a matrix product, of nothing
-            arrays = [x and np.empty(x.shape, x.dtype) for x in call.inputs]
+            arrays = [x and np.empty(x.layout.example.shape, x.dtype) for x in call.inputs]
             results = call.op.compute(arrays, call.signature.attributes)
             for result, output in zip(results, call.outputs, strict=True):
                 if result.size:

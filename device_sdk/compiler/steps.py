@@ -8,6 +8,7 @@ from device_sdk._native import Executable, Program
 from device_sdk.ops.definition import AttributeValue, OpDef, Signature
 from device_sdk.ops.values import Value
 from device_sdk.runtime.fallback import Fallback
+from device_sdk.symbolic.recipes import Deferred
 
 #: "adapted": a kernel, with copies around it. "graph": the plugin's compiler claimed it.
 #: "trivial": the result follows from empty operands, or is a plain copy of memory.
@@ -33,10 +34,11 @@ class Claim(NamedTuple):
 class Step(NamedTuple):
     """A launch, or a Python function that is called with the inputs and then the outputs.
 
-    The function may return how many of the following steps are to be skipped.
+    The function may return how many of the following steps are to be skipped. With symbolic
+    extents, the executable is made for each set of their values.
     """
 
-    action: Executable | Claim | Callable[..., Any]
+    action: Executable | Deferred | Claim | Callable[..., Any]
     inputs: Sequence[Value | None]
     outputs: Sequence[Value] = ()
     op: OpDef | None = None  # None for a check, and for a compiled partition
@@ -85,10 +87,12 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    program: Program
+    program: Program  # for the examples, if there are symbols
     route: Route  # of the last op
     steps: Sequence[Step] = field(repr=False)
     kept: object = field(default=None, repr=False)  # constants that compiled partitions rely on
+    #: With symbols: the program for their values and the layouts of its arguments, or None.
+    specialize: Callable[[tuple[int, ...]], Any] | None = None
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:

@@ -3,6 +3,7 @@
 The host chooses kernels, hands the plugin's compiler what it claims, and shares the temporaries.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,8 +12,10 @@ from device_sdk.compiler import dispatch, observers, planner, selection, validat
 from device_sdk.compiler.constants import constant_of
 from device_sdk.compiler.selection import Argument, forced_ops
 from device_sdk.compiler.steps import Plan, Route
+from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
+from device_sdk.symbolic.integers import Symbols
 
 __all__ = [
     "Program",
@@ -28,6 +31,8 @@ __all__ = [
 ]
 
 A = TypeVar("A", bound=Array)
+#: For how many sets of extents a program keeps its executables.
+_SHAPES = 32
 
 
 class Program:
@@ -35,8 +40,8 @@ class Program:
 
     def __init__(self, builder: planner.Builder, plan: Plan, generation: int) -> None:
         self._device, self._plan, self._generation = builder.device, plan, generation
-        self._layouts = tuple(x.layout if isinstance(x, Value) else None for x in builder.arguments)
-        self._replay = plan.program.replay
+        self._fixed = plan.program, builder.layouts
+        self._specialized = plan.specialize and functools.lru_cache(_SHAPES)(plan.specialize)
 
     @property
     def is_stale(self) -> bool:
@@ -48,9 +53,20 @@ class Program:
         """Whether any part of it runs on the host."""
         return bool(self._plan.fallbacks)
 
-    def run(self, kind: type[A], arguments: tuple[Any, ...]) -> tuple[A, ...]:
-        """Queues the work on the current stream, and gives the results as `kind`."""
-        results = self._replay(self._device, kind, arguments, self._layouts)
+    def serves(self, extents: tuple[int, ...]) -> bool:
+        """Whether these values of its symbols meet the guards, and the device takes its calls."""
+        return self._specialized is None or self._specialized(extents) is not None
+
+    def run(
+        self, kind: type[A], arguments: tuple[Any, ...], extents: tuple[int, ...] = ()
+    ) -> tuple[A, ...]:
+        """Queues the work on the current stream, and gives the results as `kind`.
+
+        `extents` has the value of each symbol, if there are any.
+        """
+        if (ready := self._specialized(extents) if self._specialized else self._fixed) is None:
+            raise InvalidArgumentError(f"the program does not serve the extents {extents}")
+        results = ready[0].replay(self._device, kind, arguments, ready[1])
         return results if type(results) is tuple else () if results is None else (results,)
 
 
@@ -60,6 +76,7 @@ class ProgramBuilder:
     Every run must have the same layouts. It must also have the very same frozen arrays, except at
     the positions in `varying`, where an offset that is not 0 may change too. Without `optimize`
     the calls are planned as eager ones are, which is quicker and relies on no frozen array.
+    Layouts and scalar operands may hold the `symbols`, whose values each run then gives.
     """
 
     def __init__(
@@ -69,9 +86,12 @@ class ProgramBuilder:
         *,
         varying: Collection[int] = (),
         optimize: bool = True,
+        symbols: Symbols | None = None,
     ) -> None:
         self._generation = dispatch.generation
-        self._builder = planner.Builder(device, examples, captured=optimize, varying=varying)
+        self._builder = planner.Builder(
+            device, examples, captured=optimize, varying=varying, symbols=symbols
+        )
         #: What stands for each argument. The slot of argument `i` is `i`.
         self.arguments: Sequence[Any] = self._builder.arguments
 

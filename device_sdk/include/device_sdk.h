@@ -40,7 +40,7 @@ extern "C" {
 
 /* The host loads a plugin of its own major version, and of any minor version. */
 #define DSDK_ABI_MAJOR 1
-#define DSDK_ABI_MINOR 2
+#define DSDK_ABI_MINOR 1
 
 /* ---- Statuses ------------------------------------------------------------------------------ */
 
@@ -138,7 +138,7 @@ typedef struct dsdk_config {
 #define DSDK_DEVICE_NO_FLOAT64 4         /* it only stores float64; float32 is its default (1.1) */
 /* Kernels and graphs, `copy` too, may pass int64 and uint64 through int32. An element is then
  * unspecified if it, an operand that it depends on or a partial result does not fit. The host
- * computes those itself. Uploads, downloads and copies of memory still keep every bit. (1.2) */
+ * computes those itself. Uploads, downloads and copies of memory still keep every bit. (1.1) */
 #define DSDK_DEVICE_NARROWS_INT64 8
 
 typedef struct dsdk_device_info {
@@ -159,9 +159,9 @@ typedef struct dsdk_device_info {
   uint32_t reserved;
   /* The ops whose result is unspecified where it should be NaN, or is chosen by a NaN, with spaces
    * between them: "maximum relu argmax". An activation's name also stands for the layers that
-   * apply it. The host restores those elements, unless it can prove that there are none. (1.2) */
+   * apply it. The host restores those elements, unless it can prove that there are none. (1.1) */
   char drops_nan[512];
-  char drops_infinity[512]; /* the same for infinities (1.2) */
+  char drops_infinity[512]; /* the same for infinities (1.1) */
 } dsdk_device_info;
 
 /* ---- The core table ------------------------------------------------------------------------ */
@@ -355,6 +355,10 @@ typedef struct dsdk_tensor {
   dsdk_memory memory;
   uint64_t offset;
   const void *scalar; /* valid only until launch returns */
+
+  /* Only in a symbolic graph: the expression of each extent, then of each stride, and then of the
+   * offset within its value. The fields above then hold their examples. Since 1.1. */
+  const uint32_t *expressions;
 } dsdk_tensor;
 
 #define DSDK_ATTRIBUTE_INT 0 /* bools too */
@@ -372,6 +376,8 @@ typedef struct dsdk_attribute {
   const char *string_value;
   const int64_t *ints;
   uint64_t int_count;
+  /* NULL, unless it varies in a symbolic graph: the expression of each integer. Since 1.1. */
+  const uint32_t *expressions;
 } dsdk_attribute;
 
 /* One use of an op. Operands and attributes come in the order of the op's reference entry.
@@ -537,7 +543,30 @@ typedef struct dsdk_node {
   const uint32_t *outputs; /* each output's value; NULL in claim */
 } dsdk_node;
 
-/* Claimed nodes of one group, each after those that it reads. All shapes are static. */
+/* An extent that each use of a symbolic graph chooses anew. Since 1.1. */
+typedef struct dsdk_symbol {
+  uint32_t size;
+  uint32_t reserved;
+  const char *name; /* an identifier, which no other symbol of the graph has */
+  int64_t min, max; /* inclusive; `min` is at least 1, and `max` is huge if nothing bounds it */
+  int64_t example;
+} dsdk_symbol;
+
+#define DSDK_EXPRESSION_CONSTANT 0
+#define DSDK_EXPRESSION_ADD 1
+#define DSDK_EXPRESSION_MULTIPLY 2
+#define DSDK_EXPRESSION_FLOOR_DIVIDE 3 /* rounds down; the divisor is positive */
+
+/* Expressions are numbered: a graph's symbols, then these, each after its operands. Integers that
+ * the host knows to be equal have one number. This struct never grows. Since 1.1. */
+typedef struct dsdk_expression {
+  uint32_t kind; /* DSDK_EXPRESSION_CONSTANT, ... */
+  uint32_t reserved;
+  uint32_t left, right;
+  int64_t constant;
+} dsdk_expression;
+
+/* Claimed nodes of one group, each after those that it reads. */
 typedef struct dsdk_graph {
   uint32_t size;
   uint32_t node_count;
@@ -554,6 +583,12 @@ typedef struct dsdk_graph {
    * pack it or build it in. Within a process one id means one view (dtype, shape, strides
    * and offset) of one allocation, in whichever graph. */
   const uint64_t *constant_ids;
+
+  /* Zero, and all shapes are static, unless the plugin has dsdk_symbolic_table. Since 1.1. */
+  uint32_t symbol_count;
+  uint32_t expression_count;
+  const dsdk_symbol *const *symbols;
+  const dsdk_expression *expressions;
 } dsdk_graph;
 
 /* The host's side of one compilation. Any thread may call it, until compile returns. */
@@ -607,6 +642,28 @@ typedef struct dsdk_graph_table {
   dsdk_status (*launch)(dsdk_device *device, const dsdk_call *call, dsdk_sink *sink);
   void (*release)(dsdk_device *device, dsdk_executable *executable);
 } dsdk_graph_table;
+
+/* ---- Extension: symbolic extents (since 1.1) ----------------------------------------------- */
+
+#define DSDK_SYMBOLIC_EXTENSION "dsdk.symbolic"
+#define DSDK_SYMBOLIC_VERSION 1
+
+/* With this, the graph table's compile and load also get graphs that have symbols, so that one
+ * compilation serves many shapes. Their result is never launched: the host specialises it for each
+ * set of values, and releases it after all its specialisations. `claim` sees only the examples.
+ * A binary may be loaded for other examples. After DSDK_UNSUPPORTED from compile or specialize, the
+ * host compiles a static graph for the extents at hand. */
+typedef struct dsdk_symbolic_table {
+  uint32_t size;
+  uint32_t reserved;
+
+  /* Returns what the graph table launches and releases, and should be quick. `call` is the graph's
+   * at these extents, and its `executable` is the compiled one. `values` has the value of each
+   * expression. With them every node is a valid call, each view lies within its value, and no
+   * symbolic extent is 0. Alignments, aliases and constants are as compile saw them. */
+  dsdk_status (*specialize)(dsdk_device *device, const dsdk_call *call, const int64_t *values,
+                            dsdk_prepared *prepared, dsdk_sink *sink);
+} dsdk_symbolic_table;
 
 /* ---- Extension: profiler ------------------------------------------------------------------- */
 

@@ -56,6 +56,8 @@ static dsdk_status perform(host_plugin *plugin, host_request *r) {
     case CALL_CLAIM: return plugin->graph.claim(device, r->in, r->out, sink);
     case CALL_COMPILE: return plugin->graph.compile(device, r->in, r->compilation, r->out, sink);
     case CALL_LOAD: return plugin->graph.load(device, r->in, r->binary, r->amount, r->out, sink);
+    case CALL_SPECIALIZE:
+      return plugin->symbolic.specialize(device, r->in, r->values, r->out, sink);
     case CALL_START_PROFILER: return plugin->profiler.start(device, r->amount, sink);
     case CALL_STOP_PROFILER: return plugin->profiler.stop(device, sink);
     case CALL_COLLECT: return plugin->profiler.collect(device, r->in, &r->amount, sink);

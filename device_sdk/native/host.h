@@ -91,6 +91,7 @@ typedef struct host_plugin {
   dsdk_profiler_table profiler;
   dsdk_collective_table collectives;
   dsdk_graph_table graph;
+  dsdk_symbolic_table symbolic;
   dsdk_kernel graph_kernel; /* launches and releases what the graph table compiled */
 
   dsdk_host services;
@@ -143,10 +144,11 @@ typedef struct host_resource {
   uint64_t bytes, capacity; /* asked for, and reserved */
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
-  bool fake;                 /* a block that stands for a traced value, and has no memory */
-  uint64_t writes;           /* to a block, counted by the binding under the GIL */
-  const dsdk_kernel *kernel; /* of an executable */
-  uint64_t timeout_ns;       /* of a communicator */
+  bool fake;                     /* a block that stands for a traced value, and has no memory */
+  uint64_t writes;               /* to a block, counted by the binding under the GIL */
+  const dsdk_kernel *kernel;     /* of an executable */
+  struct host_resource *generic; /* the compiled graph that an executable specialises */
+  uint64_t timeout_ns;           /* of a communicator */
 
   /* For failures.c, under the device's lock. */
   uint64_t identity;    /* of this use of it; 0 once it is dropped */
@@ -453,6 +455,10 @@ dsdk_status host_claim(host_device *device, const dsdk_node *node, uint64_t *gro
 dsdk_status host_compile(host_device *device, host_executable *executable, const dsdk_graph *graph,
                          const dsdk_compilation *compilation, const void *binary, uint64_t bytes,
                          host_error *error);
+/* Prepares the executable whose call is that of a symbolic graph at these values. */
+dsdk_status host_specialize(host_device *device, host_executable *executable,
+                            const host_executable *generic, const int64_t *values,
+                            host_error *error);
 /* Whatever the status, the caller drops the blocks left in slots past its own. */
 dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
                      const host_cell *cells, host_error *error);

@@ -46,6 +46,7 @@ typedef enum {
   CALL_CLAIM,
   CALL_COMPILE,
   CALL_LOAD,
+  CALL_SPECIALIZE,
   CALL_START_PROFILER,
   CALL_STOP_PROFILER,
   CALL_COLLECT,
@@ -81,6 +82,7 @@ struct host_request {
     host_device *peer;
     const dsdk_compilation *compilation;
     const void *binary;
+    const int64_t *values;
     void (*release)(void *owner);
     uint32_t count;
   };

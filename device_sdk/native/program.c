@@ -4,7 +4,7 @@
 #include "internal.h"
 
 static dsdk_status prepare(host_device *device, host_executable *executable, host_request request,
-                           host_error *error) {
+                           host_resource *generic, host_error *error) {
   const dsdk_kernel *kernel = executable->kernel;
   dsdk_prepared prepared = {.size = sizeof prepared};
   request.out = &prepared;
@@ -15,9 +15,13 @@ static dsdk_status prepare(host_device *device, host_executable *executable, hos
   HOST_TRY(status);
   executable->call.executable = prepared.executable;
   executable->workspace_bytes = prepared.workspace_bytes;
-  if (!prepared.executable || !kernel->release) return DSDK_OK;
-  host_resource fields = {
-      .kind = HOST_EXECUTABLE, .pointer = prepared.executable, .kernel = kernel, .bin = -1};
+  bool is_released = prepared.executable && kernel->release;
+  if (!is_released && !generic) return DSDK_OK;
+  host_resource fields = {.kind = HOST_EXECUTABLE,
+                          .pointer = prepared.executable,
+                          .kernel = is_released ? kernel : NULL,
+                          .generic = host_retain(generic),
+                          .bin = -1};
   return resource_adopt(device, fields, &executable->resource, error);
 }
 
@@ -25,7 +29,7 @@ dsdk_status host_prepare(host_device *device, host_executable *executable, host_
   executable->call.kernel_data = executable->kernel->data;
   host_request request = {
       .name = CALL_PREPARE, .kernel = executable->kernel, .in = &executable->call};
-  return prepare(device, executable, request, error);
+  return prepare(device, executable, request, NULL, error);
 }
 
 dsdk_status host_claim(host_device *device, const dsdk_node *node, uint64_t *group,
@@ -41,7 +45,15 @@ dsdk_status host_compile(host_device *device, host_executable *executable, const
   host_request request = {.name = CALL_COMPILE, .in = graph, .compilation = compilation};
   if (binary) request = (host_request){.name = CALL_LOAD, .in = graph, .binary = binary};
   request.amount = bytes;
-  return prepare(device, executable, request, error);
+  return prepare(device, executable, request, NULL, error);
+}
+
+dsdk_status host_specialize(host_device *device, host_executable *executable,
+                            const host_executable *generic, const int64_t *values,
+                            host_error *error) {
+  executable->call.executable = generic->call.executable;
+  host_request request = {.name = CALL_SPECIALIZE, .in = &executable->call, .values = values};
+  return prepare(device, executable, request, generic->resource, error);
 }
 
 /* `tensors` and `accesses` have room for the step's operands, and `operands` for three more. */

@@ -53,7 +53,10 @@ void resource_destroy(host_resource *resource) {
                           .memory = resource->memory,
                           .out = resource->pointer,
                           .kernel = resource->kernel};
-  device_call(resource->device, &request, NULL);
+  if (resource->kind != HOST_EXECUTABLE || resource->kernel) {
+    device_call(resource->device, &request, NULL);
+  }
+  host_drop(resource->generic);
 }
 
 void host_drop(host_resource *resource) {

@@ -181,6 +181,14 @@ static dsdk_status read_compiler(host_plugin *plugin, host_error *error) {
   return check_alignment(graph->alignment, what, error);
 }
 
+static dsdk_status read_symbolic(host_plugin *plugin, host_error *error) {
+  const char *what = "symbolic table";
+  READ_EXTENSION(SYMBOLIC, plugin->symbolic, what);
+  REQUIRE(plugin->symbolic, what, specialize);
+  REFUSE_IF(!plugin->graph.compile, "it has a %s, but no graph table", what);
+  return DSDK_OK;
+}
+
 static dsdk_status read_kernel(dsdk_kernel *kernel, const dsdk_kernel *theirs, uint32_t position,
                                host_error *error) {
   char what[128];
@@ -215,6 +223,7 @@ static void forget_extensions(host_plugin *plugin) {
   plugin->profiler = (dsdk_profiler_table){0};
   plugin->collectives = (dsdk_collective_table){0};
   plugin->graph = (dsdk_graph_table){0};
+  plugin->symbolic = (dsdk_symbolic_table){0};
   free(plugin->kernels);
   plugin->kernels = NULL;
   plugin->kernel_count = 0;
@@ -227,5 +236,6 @@ dsdk_status read_extensions(host_plugin *plugin, host_error *error) {
   HOST_TRY(read_profiler(plugin, error));
   HOST_TRY(read_collectives(plugin, error));
   HOST_TRY(read_compiler(plugin, error));
+  HOST_TRY(read_symbolic(plugin, error));
   return read_kernels(plugin, error);
 }

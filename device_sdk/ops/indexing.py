@@ -21,8 +21,8 @@ from device_sdk.value_checks import explained
 
 def check_indices(indices: HostArray, extent: int) -> None:
     """Raises unless every index lies in [-extent, extent)."""
-    bad = indices[(indices < -extent) | (indices >= extent)]
-    if bad.size:
+    if indices.size and (int(indices.min()) < -extent or int(indices.max()) >= extent):
+        bad = indices[(indices < -extent) | (indices >= extent)]
         raise OutOfRangeError(explained(f"index {bad[0]} is out of range for an axis of {extent}"))
 
 

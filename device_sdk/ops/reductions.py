@@ -167,7 +167,7 @@ def _extreme(name: str, function: Callable[..., Any], which: str) -> OpDef:
 
 @rules.in_float32
 def _mean_parts(o: Any, x: Any, *, axes: Shape) -> Any:
-    return o.divide(o.sum(x, axes=axes, keepdims=True), float(_terms(x.shape, axes)))
+    return o.divide(o.sum(x, axes=axes, keepdims=True), _terms(x.shape, axes))
 
 
 _OVER = " over axes, which ascend and may be none. The output keeps them, with extent 1."

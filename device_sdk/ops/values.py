@@ -1,4 +1,4 @@
-"""The symbolic operands of a program that is being planned."""
+"""What stands for the operands of a program that is being planned."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -7,6 +7,7 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, Shape
 from device_sdk.errors import InvalidArgumentError
+from device_sdk.symbolic.integers import common_factor, same
 
 #: How two views of one allocation can overlap.
 IDENTICAL, OVERLAPPING = 1, 2
@@ -47,11 +48,15 @@ class Value:
     @property
     def alignment(self) -> int:
         """A power of two that divides the offset in the allocation, or 0 if that offset is 0."""
-        bits = self.base_alignment | abs(self.offset)
+        bits = self.base_alignment | common_factor(self.offset)
         return bits & -bits
 
     def place(self) -> tuple[int, int, int, Layout]:
         return self.slot, self.cell, self.offset, self.layout
+
+    def shows(self, other: "Value") -> bool:
+        """Whether both have the same layout and offset, whatever their symbols are."""
+        return self.layout == other.layout and same(self.offset, other.offset)
 
     def viewed(self, layout: Layout, shift: int = 0) -> "Value":
         offset = self.offset + shift

@@ -26,7 +26,7 @@ def _integers(value: Any, what: str, counts: tuple[int, ...], minimum: int) -> S
     if len(numbers) not in counts:
         lengths = " or ".join(map(str, counts[1:]))
         raise InvalidArgumentError(f"{what} must be one integer or {lengths}, not {value}")
-    if min(numbers) < minimum or max(numbers) >= _LIMIT:
+    if not all(minimum <= n < _LIMIT for n in numbers):
         raise InvalidArgumentError(f"{what} must be at least {minimum} and below 2^31, not {value}")
     return numbers * (counts[-1] // len(numbers))
 
@@ -67,9 +67,9 @@ class Window:
             _integers(padding, "padding", (1, 2, 4), 0),
             pair(dilation, "dilation"),
         )
-        if max(window.padded_size) >= _LIMIT:
+        if any(n >= _LIMIT for n in window.padded_size):
             raise InvalidArgumentError(f"the padded image's {window.padded_size} is not below 2^31")
-        if min(window.output_size) < 1:
+        if any(n < 1 for n in window.output_size):
             raise InvalidArgumentError(
                 f"the kernel spans {window.span}, more than the padded image's {window.padded_size}"
             )

@@ -3,7 +3,15 @@
 from device_sdk.plugin._collectives import Collective, CollectiveKind, Communicator, Membership
 from device_sdk.plugin._config import Config, Host, Option, Threading
 from device_sdk.plugin._devices import Device, DeviceInfo, DeviceType
-from device_sdk.plugin._graphs import Compilation, Compiler, Constant, Graph, Node
+from device_sdk.plugin._graphs import (
+    Compilation,
+    Compiler,
+    Constant,
+    Graph,
+    Node,
+    Symbol,
+    SymbolicExecutable,
+)
 from device_sdk.plugin._kernels import Accepts, Call, Executable, Kernel, Launch, Operand, Tensor
 from device_sdk.plugin._ops import Op, Pattern, ResultType
 from device_sdk.plugin._plugins import Plugin
@@ -42,6 +50,8 @@ __all__ = [
     "ResultType",
     "Stream",
     "Submission",
+    "Symbol",
+    "SymbolicExecutable",
     "Tensor",
     "Threading",
     "TraceKind",

@@ -20,6 +20,7 @@ from device_sdk.plugin import (
     _op_table,
     _profiler_table,
     _stream_table,
+    _symbolic_table,
 )
 from device_sdk.plugin._callbacks import Arena, Handles, fit, text_of
 from device_sdk.plugin._config import Config, Host, Option, Threading
@@ -156,6 +157,7 @@ def _assemble(plugin: Served, found: Any) -> _Created:
         "KERNEL": _kernel_table.table(plugin.kernels, arena),
         "OP": _op_table.table(plugin.ops, plugin.patterns, arena),
         "GRAPH": _graph_table.table(plugin.compiler, arena),
+        "SYMBOLIC": _symbolic_table.table(plugin.compiler, arena),
         "PROFILER": _profiler_table.table(device_class, arena),
         "COLLECTIVE": _collective_table.table(device_class, arena),
     }

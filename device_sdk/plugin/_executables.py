@@ -8,6 +8,7 @@ from device_sdk.plugin._callbacks import Handles
 from device_sdk.plugin._graphs import Graph
 from device_sdk.plugin._kernels import Call, Executable, Launch, Operand, Tensor
 from device_sdk.plugin._objects import OK, allocations, streams
+from device_sdk.symbolic.integers import example
 
 _ABSENT: Operand[Any] = Operand(None, 0, None)
 
@@ -24,18 +25,25 @@ _prepared = Handles[
 ]("dsdk_executable *")
 
 
-def add(executable: Executable, described: Call | Graph, prepared: Any) -> None:
+def reads_of(described: Call | Graph) -> tuple[_Reads, _Reads]:
+    return _reads(described.inputs), _reads(described.outputs)
+
+
+def add(executable: Executable, reads: tuple[_Reads, _Reads], prepared: Any) -> None:
     """Fills in a dsdk_prepared."""
     prepared.workspace_bytes = executable.workspace_size
-    reads = (_reads(described.inputs), _reads(described.outputs))
     prepared.executable = _prepared.add(
         (executable.launch, executable.workspace_size > 0, *reads, executable.release)
     )
 
 
+def function_of(handle: Any) -> Callable[..., object]:
+    return _prepared[handle][0]
+
+
 def _reads(tensors: Sequence[Tensor | None]) -> _Reads:
     def read(tensor: Tensor | None) -> int:
-        if tensor is None or tensor.size == 0:
+        if tensor is None or 0 in map(example, tensor.shape):
             return _NOTHING
         return tensor.dtype.itemsize if tensor.is_scalar else _MEMORY
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from device_sdk.abi import C, ffi
@@ -9,9 +10,10 @@ from device_sdk.errors import CancelledError, PluginLoadError
 from device_sdk.plugin import _executables
 from device_sdk.plugin._callbacks import Arena, text_of
 from device_sdk.plugin._calls import read_call, read_ints, read_tensor
-from device_sdk.plugin._graphs import Compiler, Constant, Graph, Node
+from device_sdk.plugin._graphs import Compiler, Constant, Graph, Node, SymbolicExecutable
 from device_sdk.plugin._kernels import Executable
-from device_sdk.plugin._objects import OK, accepted, allocations, checked, devices
+from device_sdk.plugin._objects import OK, accepted, allocations, devices
+from device_sdk.plugin._symbolic_table import Extents
 
 
 class _Compilation:
@@ -21,6 +23,7 @@ class _Compilation:
         self._table = table
         self._lock = threading.Lock()
         self.cancelled = False
+        self._binary = b""
 
     def progress(self, fraction: float) -> None:
         with self._lock:
@@ -30,13 +33,12 @@ class _Compilation:
             raise CancelledError("the compilation was cancelled")
 
     def store(self, binary: bytes) -> None:
-        data = ffi.from_buffer(binary)
-        with self._lock:
-            if self._table:
-                self._table.store(self._table.context, data, len(data))
+        self._binary = bytes(memoryview(binary))
 
-    def end(self) -> None:
+    def end(self, *, stores: bool) -> None:
         with self._lock:
+            if stores and self._binary:
+                self._table.store(self._table.context, self._binary, len(self._binary))
             self._table = None
 
 
@@ -68,20 +70,26 @@ def _values(pointer: Any, count: int) -> tuple[int | None, ...]:
     return tuple(None if x == C.DSDK_NO_VALUE else x for x in read_ints(pointer, count))
 
 
-def _node(node: Any, graph_inputs: int) -> Node:
-    call = read_call(node.call, text_of(node.op), node.op_version)
+def _offset(tensor: Any, expressions: Sequence[int]) -> int:
+    return expressions[tensor.expressions[2 * tensor.rank]] if expressions else int(tensor.offset)
+
+
+def _node(node: Any, graph_inputs: int, expressions: Sequence[int]) -> Node:
+    call = read_call(node.call, text_of(node.op), node.op_version, expressions=expressions)
     inputs = _values(node.inputs, len(call.inputs))
     offsets = tuple(
-        0 if value is None or value < graph_inputs else node.call.inputs[position].offset
+        0
+        if value is None or value < graph_inputs
+        else _offset(node.call.inputs[position], expressions)
         for position, value in enumerate(inputs)
     )
     return Node(call, inputs, read_ints(node.outputs, len(call.outputs)), offsets)
 
 
-def _graph(graph: Any) -> Graph:
-    call = graph.call
-    inputs = tuple(read_tensor(call.inputs[i]) for i in range(call.input_count))
-    outputs = tuple(read_tensor(call.outputs[i]) for i in range(call.output_count))
+def _graph(graph: Any, extents: Extents) -> Graph:
+    call, expressions = graph.call, extents.expressions
+    inputs = tuple(read_tensor(call.inputs[i], expressions) for i in range(call.input_count))
+    outputs = tuple(read_tensor(call.outputs[i], expressions) for i in range(call.output_count))
 
     def constant(position: int, number: int) -> Constant:
         raw = call.inputs[position]
@@ -90,12 +98,15 @@ def _graph(graph: Any) -> Graph:
 
     ids = read_ints(graph.constant_ids, len(inputs))
     return Graph(
-        nodes=tuple(_node(graph.nodes[i], len(inputs)) for i in range(graph.node_count)),
+        nodes=tuple(
+            _node(graph.nodes[i], len(inputs), expressions) for i in range(graph.node_count)
+        ),
         inputs=inputs,
         outputs=outputs,
         results=read_ints(graph.outputs, len(outputs)),
         aliases=_values(graph.aliases, len(outputs)),
         constants=tuple(constant(i, number) if number else None for i, number in enumerate(ids)),
+        symbols=extents.symbols,
     )
 
 
@@ -115,7 +126,8 @@ def claim(compiler: Compiler, device: Any, node: Any, group: Any, sink: Any) -> 
 def compile_graph(
     compiler: Compiler, device: Any, graph: Any, compilation: Any, prepared: Any, sink: Any
 ) -> int:
-    described, services = _graph(graph), _Compilation(compilation)
+    extents = Extents(graph)
+    described, services = _graph(graph, extents), _Compilation(compilation)
     executable: Any = None
     try:
         executable = compiler.compile(devices[device], described, services)
@@ -123,19 +135,20 @@ def compile_graph(
         if not services.cancelled:
             raise
     finally:
-        services.end()
+        services.end(stores=not extents.are_restricted)
     if services.cancelled:  # though the compiler caught that, or turned it into another error
-        if isinstance(executable, Executable) and executable.release:
+        if isinstance(executable, Executable | SymbolicExecutable) and executable.release:
             executable.release()
         raise CancelledError("the compilation was cancelled")
-    _executables.add(checked(executable, Executable, "compile"), described, prepared)
+    extents.add(executable, "compile", described, prepared)
     return OK
 
 
 def load(
     compiler: Compiler, device: Any, graph: Any, binary: Any, size: int, prepared: Any, sink: Any
 ) -> int:
-    described = _graph(graph)
+    extents = Extents(graph)
+    described = _graph(graph, extents)
     executable = compiler.load(devices[device], described, ffi.buffer(binary, size)[:])
-    _executables.add(checked(executable, Executable, "load"), described, prepared)
+    extents.add(executable, "load", described, prepared)
     return OK

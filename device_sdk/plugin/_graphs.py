@@ -1,8 +1,9 @@
 """A graph compiler, and the graphs that it is given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from device_sdk.errors import UnsupportedError
 from device_sdk.plugin._kernels import Accepts, Call, Executable, Tensor
@@ -32,9 +33,21 @@ class Constant:
     offset: int  # in bytes
 
 
+class Symbol(NamedTuple):
+    """An extent that each use of a symbolic graph chooses anew."""
+
+    name: str  # an identifier, which no other symbol of the graph has
+    min: int  # at least 1
+    max: int  # huge if nothing bounds it
+    value: int  # what stands for it in the graph's extents
+
+
 @dataclass(frozen=True)
 class Graph:
-    """Claimed nodes of one group, each after those that it reads. All shapes are static."""
+    """Claimed nodes of one group, each after those that it reads.
+
+    If it has symbols, any extent, stride, offset or integer attribute may be an expression of them.
+    """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Tensor, ...]  # as each launch will have them; input i is value i
@@ -44,11 +57,29 @@ class Graph:
     # `Accepts.ALIASING`. Every node must see the input as it was before the launch.
     aliases: tuple[int | None, ...]
     constants: tuple[Constant | None, ...]  # for each input
+    symbols: tuple[Symbol, ...] = ()  # none, unless the compiler is `symbolic`
 
     @property
     def values(self) -> tuple[Tensor, ...]:
         """The tensor that defines each value."""
         return (*self.inputs, *(out for node in self.nodes for out in node.call.outputs))
+
+
+#: Gives the value of any integer of a symbolic graph, or of an expression of those.
+Evaluate: TypeAlias = Callable[[int], int]
+
+
+@dataclass(frozen=True)
+class SymbolicExecutable:
+    """A compiled graph that has symbols.
+
+    For each set of their values the host calls `specialize(evaluate)`, which should be quick. After
+    `UnsupportedError` from it, the host compiles a static graph for those extents.
+    """
+
+    specialize: Callable[[Evaluate], Executable]
+    _: KW_ONLY
+    release: Callable[[], object] | None = None  # called once, after that of each specialisation
 
 
 class Compilation(Protocol):
@@ -75,6 +106,7 @@ class Compiler(ABC):
     inner_copies: bool = False  # whether copies of views, and writes into parts, stay in a graph
     max_nodes: int = 0  # of one graph; 0 for no limit
     max_operands: int = 0  # inputs and outputs of a graph of several nodes; 0 for no limit
+    symbolic: bool = False  # whether it also takes graphs that have symbols
 
     @abstractmethod
     def claim(self, device: Any, call: Call) -> int:
@@ -84,13 +116,16 @@ class Compiler(ABC):
         """
 
     @abstractmethod
-    def compile(self, device: Any, graph: Graph, compilation: Compilation) -> Executable:
+    def compile(
+        self, device: Any, graph: Graph, compilation: Compilation
+    ) -> Executable | SymbolicExecutable:
         """What is launched as a kernel's executable is, with the graph's inputs and outputs.
 
-        After `UnsupportedError` the host tries smaller graphs.
+        For a graph that has symbols, it is a `SymbolicExecutable`. After `UnsupportedError` the
+        host tries a static graph, and then smaller ones.
         """
 
-    def load(self, device: Any, graph: Graph, binary: bytes) -> Executable:
+    def load(self, device: Any, graph: Graph, binary: bytes) -> Executable | SymbolicExecutable:
         """In place of `compile`, from the intact binary that it stored for an equal graph.
 
         Constants have the same contents, but other ids and memory. After `UnsupportedError` the

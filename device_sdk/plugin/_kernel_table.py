@@ -19,7 +19,7 @@ def table(declared: object, arena: Arena) -> Any:
         kernel = kernels[int(ffi.cast("uintptr_t", call.kernel_data))]
         described = read_call(call, kernel.op, kernel.op_version)
         executable = checked(kernel.prepare(devices[device], described), Executable, "prepare")
-        _executables.add(executable, described, prepared)
+        _executables.add(executable, _executables.reads_of(described), prepared)
         return OK
 
     shared = arena.struct("dsdk_kernel", prepare, _executables.launch, _executables.release)

@@ -36,6 +36,7 @@ class Compiler(NamedTuple):
     max_nodes: int  # 0 for no limit
     max_operands: int
     loads: bool
+    is_symbolic: bool = False  # whether it has the table for symbolic extents
 
     @property
     def takes_views(self) -> bool:
@@ -69,6 +70,7 @@ class PluginTables(_native.Plugin):
             **self._features(),
             "ops": self._extension("dsdk.op", 1),
             "graph": self.compiler,
+            "symbolic": self.compiler and self.compiler.is_symbolic,
             "profiler": self._extension("dsdk.profiler", 1),
             "collectives": self._extension("dsdk.collective", 1),
         }

@@ -141,7 +141,7 @@ def arange(
     else:  # a device need not have float64
         working = dtypes.float32 if dtype in dtypes.FLOATS[:3] else dtypes.float64
     values = op.iota(length=length, dtype=working, device=get_device(device))
-    if length > 1 and stride != 1:
+    if stride != 1 and length > 1:
         values *= stride
     if first != 0:
         values += first

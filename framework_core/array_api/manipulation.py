@@ -124,7 +124,7 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
 @checked
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     arrays = _listed(arrays)
-    if len({x.shape for x in arrays}) > 1:
+    if any(x.shape != arrays[0].shape for x in arrays):
         raise InvalidArgumentError("the shapes must be equal")
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
 

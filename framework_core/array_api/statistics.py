@@ -86,9 +86,10 @@ def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tenso
         return a + b
     x = widened(_inexact(x))
     centred = x - op.mean(x, axes=axis, keepdims=True)
-    freedom = math.prod(x.shape[a] for a in views.normalize_axes(axis, x.ndim)) - correction
+    count = math.prod(x.shape[a] for a in views.normalize_axes(axis, x.ndim))
+    freedom = count - (int(correction) if correction % 1 == 0 else correction)  # it may be symbolic
     squares = op.sum(centred * centred, axes=axis, keepdims=keepdims)
-    return squares / (float(freedom) if freedom > 0 else math.nan)
+    return squares / (freedom if freedom > 0 else math.nan)
 
 
 def narrowed(result: Tensor, x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 
 from device_sdk.host import Array, Layout, Shape, dtypes, views
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, interception_flags
+from device_sdk.host.symbolic import same
 from framework_core.core import hooks
 from framework_core.core.tensor import Tensor, ops
 
@@ -115,9 +116,11 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """Undoes the broadcasting of `shape` in a gradient."""
-    if x.shape == shape:
+    if not x._layout.is_symbolic and x.shape == shape:
         return x
     added = x.ndim - len(shape)
-    inner = [axis for axis, n in enumerate(shape, added) if n != x.shape[axis]]
+    inner = [axis for axis, n in enumerate(shape, added) if not same(n, x.shape[axis]) and n == 1]
+    if not (added or inner):
+        return x
     total: Tensor = ops.sum(x, axes=(*range(added), *inner), keepdims=bool(inner))
     return reshaped(total, shape) if added and inner else total

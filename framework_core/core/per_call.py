@@ -14,6 +14,7 @@ import numpy as np
 
 from device_sdk.host import CaptureError, DTypeError
 from device_sdk.host.interception import current_tracer, location, tracing
+from device_sdk.host.symbolic import SymInt
 
 N = TypeVar("N", int, float)
 
@@ -49,7 +50,8 @@ class Number:
 
 
 def value_of(x: Any) -> Any:
-    return x.value if type(x) is Number else x
+    """A symbolic extent is pinned, since the computation is repeated with this very value."""
+    return x.value if type(x) is Number else int(x) if type(x) is SymInt else x
 
 
 def _reading(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ from device_sdk.host import (
     views,
 )
 from device_sdk.host.ops import CATALOGUE, bind, bind_operator
+from device_sdk.host.symbolic import SymInt
 from framework_core.core import hooks
 from framework_core.core.variable import Variable
 
@@ -28,7 +29,7 @@ from framework_core.core.variable import Variable
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_HOST = (1, 0)  # kDLCPU, and its one index
 
-_BASIC = frozenset({int, slice, types.NoneType, types.EllipsisType})
+_BASIC = frozenset({int, SymInt, slice, types.NoneType, types.EllipsisType})
 
 
 def _is_basic(key: Any) -> bool:

@@ -1,7 +1,7 @@
 """Graphs: capture a function once, optimise it, and replay it from C."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from device_sdk.host import DTypeError
@@ -16,6 +16,8 @@ __all__ = ["RetraceWarning", "Static", "freeze", "located", "per_call"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+#: For each argument, by name or position: its axes that vary, perhaps with names.
+DynamicAxes = Mapping[str | int, Sequence[int] | Mapping[int, str]]
 
 
 def __getattr__(name: str) -> Any:
@@ -27,21 +29,36 @@ def __getattr__(name: str) -> Any:
 
 @overload
 def to_static(
-    function: Callable[P, R], /, *, cache_size: int = 32, optimize: bool = True
+    function: Callable[P, R],
+    /,
+    *,
+    cache_size: int = 32,
+    optimize: bool = True,
+    dynamic_axes: DynamicAxes | None = None,
 ) -> "Static[P, R]": ...
 @overload
 def to_static(
-    *, cache_size: int = 32, optimize: bool = True
+    *, cache_size: int = 32, optimize: bool = True, dynamic_axes: DynamicAxes | None = None
 ) -> Callable[[Callable[P, R]], "Static[P, R]"]: ...
-def to_static(function: Any = None, /, *, cache_size: int = 32, optimize: bool = True) -> Any:
+def to_static(
+    function: Any = None,
+    /,
+    *,
+    cache_size: int = 32,
+    optimize: bool = True,
+    dynamic_axes: DynamicAxes | None = None,
+) -> Any:
     """A function or a module that is traced once for each signature, and then replayed.
 
     At most `cache_size` traces are kept. Without `optimize`, only dead code is removed.
+    `dynamic_axes`, such as `{"x": {1: "length"}}`, names axes whose extents share one trace.
     """
+    from framework_core.graph.dynamic import marked
     from framework_core.graph.static import Static
 
     def wrap(function: Callable[P, R]) -> "Static[P, R]":
-        return Static(function, cache_size=cache_size, optimize=optimize)
+        dynamic = marked(function, dynamic_axes) if dynamic_axes and callable(function) else None
+        return Static(function, cache_size=cache_size, optimize=optimize, dynamic=dynamic)
 
     return wrap if function is None else wrap(function)
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from device_sdk.host import Error, Layout, programs, views
+from device_sdk.host import Array, Error, Layout, programs, views
+from device_sdk.host.symbolic import same
 from framework_core.graph import layouts
 from framework_core.graph.ir import Graph, Operand, Operation, Value
 
@@ -21,11 +22,15 @@ def _span(place: Place) -> Place:
     return place.viewed(views.span(place.layout), place.layout.low)
 
 
+def _is_same(a: Place, b: Place) -> bool:
+    return a.slot == b.slot and a.shows(b)
+
+
 class _Bufferizer:
     def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
         self.graph = graph
         self.builder = programs.ProgramBuilder(
-            graph.device, arguments, varying=range(len(graph.inputs))
+            graph.device, arguments, varying=range(len(graph.inputs)), symbols=graph.symbols
         )
         given = [*graph.inputs, *constants_of(graph)]
         self.places: dict[Value, Any] = dict(zip(given, self.builder.arguments, strict=True))
@@ -48,7 +53,7 @@ class _Bufferizer:
             x.source[0]: target
             for target, x in self.stores.items()
             if x.layout.contiguous
-            and x.source[0].layout.high == x.layout.high
+            and same(x.source[0].layout.high, x.layout.high)
             and x.source[0].layout.contiguous
         }
 
@@ -122,7 +127,7 @@ class _Bufferizer:
         if not self.is_free(whole.slot, time):
             whole = self.duplicate(whole)
         target = self.part(op.values[0], **op.attributes, held=whole)
-        if target.place() != part.place():
+        if not _is_same(target, part):
             self.builder.copy(part, target)
         self.define(op.results[0], whole)
 
@@ -136,7 +141,7 @@ class _Bufferizer:
             outputs.append(place)
         moves = []
         for target, source in (map(self.place, pair) for pair in self.stores.items()):
-            if source.place() != target.place():
+            if not _is_same(source, target):
                 moves.append(
                     (self.duplicate(source) if source.slot in self.writable else source, target)
                 )
@@ -153,6 +158,8 @@ class _Bufferizer:
                     self.run_op(op, time)
                 elif op.name == "graph.update":
                     self.update(op, time)
+                elif op.name == "graph.extent":
+                    self.places[op.results[0]] = op.attributes["value"]
                 elif op.name == "graph.empty":
                     self.define(op.results[0], self.allocate(op.results[0]))
             except Error as error:
@@ -166,4 +173,8 @@ def build_program(graph: Graph, arguments: Sequence[Any]) -> programs.Program:
 
     No input that is stored to may share memory with another argument.
     """
-    return _Bufferizer(graph, arguments).run()
+    symbolic = [
+        x._view(given.layout) if graph.symbols and isinstance(x, Array) else x
+        for x, given in zip(arguments, graph.inputs, strict=False)
+    ]
+    return _Bufferizer(graph, [*symbolic, *arguments[len(symbolic) :]]).run()

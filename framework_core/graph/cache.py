@@ -11,13 +11,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from device_sdk.host import Array, transfer
-from framework_core.graph.compiled import Compiled
+from framework_core.graph.compiled import Compiled, Symbolic
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value
 
 
 class Runnable(NamedTuple):
-    compiled: Compiled
+    compiled: Compiled | Symbolic
     varying: list[Any]  # what its runs take after the inputs of the graph that was asked for
 
 
@@ -28,7 +28,7 @@ class _Literal(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    compiled: Compiled
+    compiled: Compiled | Symbolic
     bits: list[Hashable]  # of each literal, or None where it is an input
 
     def serves(self, literals: Sequence[_Literal]) -> bool:
@@ -38,7 +38,10 @@ class _Variant(NamedTuple):
 def _structure(graph: Graph) -> tuple[Hashable, list[_Literal]]:
     """The graph without the literals that could be inputs, and those."""
     numbers = {value: number for number, value in enumerate(graph.inputs)}
-    parts: list[Any] = [graph.device, *(x.type for x in graph.inputs)]
+    types = tuple(x.type for x in graph.inputs)
+    parts: list[Any] = [graph.device, types]
+    if graph.symbols:  # each trace has its own, so they are known by their names
+        parts[1] = repr(types), *((x.name, x.min, x.max) for x in graph.symbols.symbols)
     literals: list[_Literal] = []
     for op in graph:
         parts += op.name, op.location
@@ -51,7 +54,9 @@ def _structure(graph: Graph) -> tuple[Hashable, list[_Literal]]:
                 literals.append(_Literal(op, position, bits))
             else:
                 parts.append(repr(x))
-        if op.name != "graph.constant":  # the text tells 0.0 from -0.0
+        if op.name != "graph.constant" and graph.symbols:
+            parts.append(repr(op.attributes))
+        elif op.name != "graph.constant":  # the text tells 0.0 from -0.0
             parts += *op.attributes.items(), op.definition and repr(op.attributes)
         elif (data := op.attributes["data"]).is_upload:
             parts.append(data.layout)
@@ -90,11 +95,19 @@ class GraphCache:
         self._lock = threading.Lock()
         self.compile_count = 0
 
+    def _count(self) -> None:
+        self.compile_count += 1
+
+    def _new(self, graph: Graph) -> Compiled | Symbolic:
+        self._count()
+        if graph.symbols:
+            return Symbolic(graph, self._optimize, self._count)
+        return Compiled(graph, optimize=self._optimize)
+
     def compile(self, graph: Graph, inputs: Sequence[Any]) -> Runnable:
         """`inputs` are like those of every run. The graph is not the caller's afterwards."""
         if not self._size:
-            self.compile_count += 1
-            return Runnable(Compiled(graph, optimize=self._optimize), [])
+            return Runnable(self._new(graph), [])
         structure, literals = _structure(graph)
         key = structure, *((x._offset > 0, x._constant) for x in inputs if isinstance(x, Array))
         with self._lock:
@@ -110,7 +123,6 @@ class GraphCache:
             varying = [_value(x) for x in lifted]
             if found is None:
                 _lift(graph, lifted)
-                found = _Variant(Compiled(graph, optimize=self._optimize), bits)
+                found = _Variant(self._new(graph), bits)
                 variants[1:] = [found]
-                self.compile_count += 1
         return Runnable(found.compiled, varying)

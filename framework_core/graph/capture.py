@@ -9,6 +9,7 @@ import numpy as np
 
 from device_sdk.host import Array, CaptureError, Layout
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, tracing
+from device_sdk.host.symbolic import SymInt, example, same, symbols_of
 from framework_core.autograd.graph import Edge, Node, base_of, now
 from framework_core.core import custom
 from framework_core.core.per_call import Number, Numbers
@@ -17,7 +18,8 @@ from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf
 from framework_core.graph import gradients, pytree
 from framework_core.graph.cache import GraphCache
-from framework_core.graph.compiled import Compiled, _collector_paused
+from framework_core.graph.compiled import Compiled, Extents, Symbolic, _collector_paused
+from framework_core.graph.dynamic import Binding
 from framework_core.graph.guards import Guards
 from framework_core.graph.proof import Proof, may_have_effects
 from framework_core.graph.tracing import Buffer, Tracer
@@ -51,13 +53,19 @@ class Request(NamedTuple):
     #: A proof to attempt; or why the trace serves only this call; or "" if it is known to repeat.
     proof: Proof | str
     plain_numbers: bool  # whether per_call gives values, and no stand-ins
+    binding: Binding | None = None  # whose layouts begin with those of `tensors`
+
+
+#: The values of a trace's symbols in one call, and what it has worked out from them.
+Match = tuple[Extents, tuple[Any, ...]]
+FIXED: Match = ((), ())
 
 
 class _Run:
-    __slots__ = ("numbers", "outputs", "tensors", "tracked")
+    __slots__ = ("match", "numbers", "outputs", "tensors", "tracked")
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Sequence[Tensor], match: Match = FIXED) -> None:
+        self.tensors, self.match = tensors, match
         self.numbers: list[Any] = []
         self.outputs: Sequence[Tensor] = ()
         self.tracked: list[Tensor] = []
@@ -98,7 +106,7 @@ class Capture:
     def __init__(self, request: Request, cache: GraphCache) -> None:
         self.once = request.proof if isinstance(request.proof, str) else ""
         self.guards: Guards | None = None
-        self.compiled: Compiled | None = None
+        self.compiled: Compiled | Symbolic | None = None
         self._owners: dict[Any, int] = {}  # of the arguments' leaves and nodes: their positions
         self._kept: dict[Buffer, int] = {}  # the graph's outputs
         self._tracked: list[Getter] = []  # the results that have gradients
@@ -106,7 +114,9 @@ class Capture:
         self._escaped: list[tuple[Tensor, Getter]] = []  # fakes that the first run makes real
         #: The ids of the tensors that `is` could compare an argument with.
         self._compared: Collection[int] = ()
-        tracer = Tracer()
+        self._wanted: list[Any] = []  # what a match works out
+        binding = request.binding
+        tracer = Tracer(binding.symbols if binding and binding.symbols.symbols else None)
         self._first = tracer.numbers
         tracer.numbers.are_plain = request.plain_numbers
         try:
@@ -115,9 +125,15 @@ class Capture:
                     self._trace(tracer, request, cache)
                     self._find_escaped(tracer, request)
                 self._finish(tracer, request.tensors, cache)
+            if binding:
+                #: Takes the call's tensors and ints, and gives a `Match` or None.
+                self.match = binding.matcher(self._wanted)
         except BaseException:
             self.abandon()
             raise
+        finally:
+            if binding:
+                binding.symbols.close()
 
     # Tracing.
 
@@ -172,7 +188,8 @@ class Capture:
     def _trace(self, tracer: Tracer, request: Request, cache: GraphCache) -> None:
         fakes: dict[int, Tensor] = {}
         for position, x in enumerate(request.tensors):
-            fake = fakes[id(x)] = tracer.bind(x, _Argument(position))
+            layout = request.binding.described[position] if request.binding else None
+            fake = fakes[id(x)] = tracer.bind(x, _Argument(position), layout)
             if x.requires_grad:
                 fake._tracker = x._tracker if x.is_leaf else gradients.Through(x, fake)
                 self._owners[fake._tracker] = position
@@ -188,7 +205,9 @@ class Capture:
         if any(isinstance(x, Tensor) and x._tracker in tracer.new_leaves for x in leaves):
             self.once = self.once or "it returns a new leaf"
         stand_ins = {id(x) for x in fakes.values()}
-        is_itself = self.once and not any(type(x) is Number or id(x) in stand_ins for x in leaves)
+        is_itself = self.once and not any(
+            type(x) in (Number, SymInt) or id(x) in stand_ins for x in leaves
+        )
 
         # All that has a tape and is still alive is a result, or is kept by the function.
         alive = [y for reference in tracer.made if (y := reference()) is not None]
@@ -241,33 +260,56 @@ class Capture:
                 if x.trace is tracer.numbers
                 else lambda run: value
             )
+        if type(x) is SymInt:
+            return self._evaluated(x)
         if isinstance(x, np.ndarray) and not self.once:
             return lambda run: x.copy()
+        if (
+            isinstance(x, Tensor)
+            and x._block
+            and not x._is_fake
+            and symbols_of(x._layout, x._offset)
+        ):
+            where = self._evaluated((x._layout, x._offset - example(x._offset)))
+            return lambda run: x._view(*where(run))
         if not isinstance(x, Tensor) or (x._block and not x._is_fake):
             return lambda run: x
         if type(x._tracker) is Leaf and x._tracker not in self._owners:
             return lambda run: x  # a new leaf has to stay itself, so it escapes
         return self._getter(tracer, x)
 
+    def _evaluated(self, x: Any) -> Getter:
+        """For integers and layouts that hold symbols."""
+        position = len(self._wanted)
+        self._wanted.append(x)
+        return lambda run: run.match[1][position]
+
+    def _view_of(self, whole: Getter, layout: Layout, shift: int) -> Getter:
+        if symbols_of(layout, shift):
+            where = self._evaluated((layout, shift))
+            return lambda run: _viewed(whole(run), *where(run))
+        return lambda run: _viewed(whole(run), layout, shift)
+
     def _getter(self, tracer: Tracer, x: Tensor) -> Getter:
         layout, device, tracker = x._layout, x.device, x._tracker
         if not x._block:
-            return lambda run: Tensor._allocate(device, layout)
+            empty = self._evaluated(layout) if layout.is_symbolic else lambda run: layout
+            return lambda run: Tensor._allocate(device, empty(run))
         if type(tracker) is _Tracked:
             shift = x._offset - base_of(x)._offset
-            return lambda run: _viewed(run.tracked[tracker.position], layout, shift)
+            return self._view_of(lambda run: run.tracked[tracker.position], layout, shift)
         buffer = tracer.buffer(x)
         shift = x._offset - buffer.whole._offset
         if buffer.source is not None:
             whole = self._input(buffer.source)
             if tracker in self._owners:
-                return lambda run: _viewed(whole(run), layout, shift)
-            return lambda run: _viewed(whole(run)._alias(), layout, shift)
+                return self._view_of(whole, layout, shift)
+            return self._view_of(lambda run: whole(run)._alias(), layout, shift)
         tracer.on(device)
         position = self._kept.setdefault(buffer, len(self._kept))
-        if not shift and tracer.contents(buffer).layout == layout:
+        if same(shift, 0) and tracer.contents(buffer).layout == layout:
             return lambda run: run.outputs[position]
-        return lambda run: _viewed(run.outputs[position], layout, shift)
+        return self._view_of(lambda run: run.outputs[position], layout, shift)
 
     def _find_escaped(self, tracer: Tracer, request: Request) -> None:
         def shared() -> list[Buffer]:
@@ -394,8 +436,8 @@ class Capture:
             others.append((x, written))
         return False
 
-    def _first_run(self, tensors: Sequence[Tensor]) -> _Run:
-        run = _Run(tensors)
+    def _first_run(self, tensors: Sequence[Tensor], match: Match = FIXED) -> _Run:
+        run = _Run(tensors, match)
         run.numbers = self._first.values
         return run
 
@@ -410,12 +452,12 @@ class Capture:
         self._first.undo()
         self._first.end()
 
-    def run_first(self, tensors: Sequence[Tensor]) -> Any:
+    def run_first(self, tensors: Sequence[Tensor], match: Match) -> Any:
         """For the call that was traced, whose numbers have been computed."""
-        return self._run(self._first_run(tensors))
+        return self._run(self._first_run(tensors, match))
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
-        run = _Run(tensors)
+    def run(self, tensors: Sequence[Tensor], match: Match) -> Any:
+        run = _Run(tensors, match)
         numbers = run.numbers
         for step in self._numbers:
             numbers.append(step(numbers))
@@ -431,9 +473,9 @@ class Capture:
         if self.compiled:
             for stream in self._streams:
                 stream.device.current_stream().wait(stream)
-            run.outputs = self.compiled.run(inputs)
+            run.outputs = self.compiled.run(inputs, run.match[0])
             if self._waits:
-                self.compiled.graph.device.current_stream().synchronize()
+                self.compiled.device.current_stream().synchronize()
         if self._backward:
             run.tracked = [get(run)._alias() for get in self._tracked]
 
@@ -443,7 +485,7 @@ class Capture:
 
             needed = [*run.outputs[len(self._kept) :], *(inputs[i] for i in self._backward.shared)]
             edges = [edge_to(target) for target in self._backward.targets]
-            gradients.record(self._backward, run.tracked, needed, edges)
+            gradients.record(self._backward, run.tracked, needed, edges, run.match[0])
         if self._outline is None:
             result = self._results[0](run)
         else:

@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 from device_sdk.host import Device, DTypeError, InvalidArgumentError, Layout
 from device_sdk.host.backends import Backend
 from device_sdk.host.ops import OpDef, Operand, Signature
+from device_sdk.host.symbolic import example, symbols_of
 from framework_core.graph.data import Data
 
 
 class Inferred(NamedTuple):
-    results: tuple[Layout, ...]
+    results: tuple[Layout | type, ...]
     definition: OpDef | None = None
     signature: Signature | None = None
 
 
 def _check_within(source: Layout, layout: Layout, offset: int) -> None:
+    source, layout, offset = source.example, layout.example, example(offset)
     inside = source.low <= offset + layout.low and offset + layout.high <= source.high
     if layout.size and not inside:
         raise InvalidArgumentError(f"{layout} at byte {offset} is not within {source}")
@@ -40,9 +42,9 @@ def _view(source: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
     return (layout,)
 
 
-def _opaque(source: Layout) -> tuple[Layout]:
-    """The source itself, of which the passes are to know nothing."""
-    return (source,)
+def _extent(*, value: int) -> tuple[type]:
+    """A number that follows the symbols."""
+    return (int,)
 
 
 def _update(source: Layout, part: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
@@ -60,9 +62,9 @@ def _store(target: Layout, contents: Layout) -> tuple[()]:
     return ()
 
 
-_STRUCTURE: dict[str, Callable[..., tuple[Layout, ...]]] = {
+_STRUCTURE: dict[str, Callable[..., tuple[Any, ...]]] = {
     f"graph{rule.__name__.replace('_', '.')}": rule
-    for rule in (_constant, _empty, _view, _opaque, _update, _store)
+    for rule in (_constant, _empty, _view, _extent, _update, _store)
 }
 
 
@@ -71,7 +73,12 @@ def infer(
 ) -> Inferred:
     """Checks an operation, and gives the types of its results."""
     if name not in _STRUCTURE:
-        return _infer_op(device, name, types, tuple(attributes.items()), repr(attributes))
+        call = device, name, types, tuple(attributes.items()), repr(attributes)
+        if (symbols := symbols_of(*types, *attributes.values())) is None:
+            return _infer_op(*call)
+        key = name, types, call[-1]  # the rule leaves its guards with these symbols
+        found = symbols.memo[key] = symbols.memo.get(key) or _infer_op.__wrapped__(*call)
+        return found
     try:
         return Inferred(_STRUCTURE[name](*types, **attributes))
     except (TypeError, AttributeError) as error:

@@ -10,6 +10,7 @@ from framework_core.core.saved_tensors import Saved
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf
 from framework_core.graph.cache import GraphCache, Runnable
+from framework_core.graph.compiled import Extents
 from framework_core.graph.guards import Guards
 from framework_core.graph.ir import Graph, Value
 from framework_core.graph.passes.editing import remove_dead_code
@@ -79,7 +80,9 @@ class Backward:
             if tracer.buffers[block].source is None:
                 del tracer.buffers[block]
 
-    def compiled(self, given: tuple[int, ...], inputs: Sequence[Any]) -> tuple[Runnable, list[int]]:
+    def compiled(
+        self, given: tuple[int, ...], inputs: Sequence[Any], extents: Extents
+    ) -> tuple[Runnable, list[int]]:
         """For the gradients of these results alone; and the targets that those reach.
 
         Gradients are linear in the results'. So what only the other results lead to is zero, and is
@@ -87,7 +90,11 @@ class Backward:
         """
         key = given, *(x._offset > 0 for x in inputs if isinstance(x, Array))
         if key not in self._compiled:
-            whole, graph = self._graph, Graph(self._graph.device)
+            whole = self._graph
+            if whole.symbols:  # those of the trace are closed
+                symbols, values = whole.symbols.renewed(extents)
+                whole = whole.substituted(values, symbols)
+            graph = Graph(whole.device, whole.symbols)
             seeds = whole.inputs[-len(self.layouts) :]
             live = {seeds[position] for position in given}
             idle = set(seeds) - live
@@ -122,7 +129,7 @@ class Backward:
     def _moved(
         self, forward: Graph, start: int, seeds: list[Value], outputs: list[Value], stored: set[Any]
     ) -> Graph:
-        graph = Graph(forward.device)
+        graph = Graph(forward.device, forward.symbols)
         graph.operations, graph.outputs = forward.operations[start:], outputs
         remove_dead_code(graph)
         own, graph.operations = graph.operations, []
@@ -135,8 +142,7 @@ class Backward:
                 source, offset = x.source
                 if source is not x:
                     known[x] = graph.view(brought(source), x.layout, offset)
-                elif x.made_by("graph.constant") or x.made_by("graph.empty"):
-                    assert x.maker is not None
+                elif x.maker and x.maker.name in ("graph.constant", "graph.empty", "graph.extent"):
                     known[x] = graph.call(x.maker.name, **x.maker.attributes)
                 elif x in positions and x not in stored:
                     known[x] = Value(x.type)
@@ -157,13 +163,18 @@ class Backward:
 class _Joint(Node):
     """One run. The nodes of its results leave their gradients in `seeds`."""
 
-    __slots__ = ("edges", "numbers", "recipe", "saved", "seeds")
+    __slots__ = ("edges", "extents", "numbers", "recipe", "saved", "seeds")
 
     def __init__(
-        self, recipe: Backward, inputs: Sequence[Any], edges: Sequence[Edge], result: Tensor
+        self,
+        recipe: Backward,
+        inputs: Sequence[Any],
+        edges: Sequence[Edge],
+        extents: Extents,
+        result: Tensor,
     ) -> None:
         super().__init__("to_static", result)
-        self.recipe, self.edges = recipe, edges
+        self.recipe, self.edges, self.extents = recipe, edges, extents
         self.numbers = [None if isinstance(x, Tensor) else x for x in inputs]
         self.saved: Saved[int] | None
         self.saved = Saved({i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)})
@@ -192,8 +203,8 @@ class _Joint(Node):
         tensors = self.saved.tensors()
         inputs = [tensors.get(i, number) for i, number in enumerate(self.numbers)]
         inputs += [ops.copy(given[i]) for i in sorted(given)]
-        (compiled, varying), reached = recipe.compiled(tuple(sorted(given)), inputs)
-        totals = compiled.run([*inputs, *varying])
+        (compiled, varying), reached = recipe.compiled(tuple(sorted(given)), inputs, self.extents)
+        totals = compiled.run([*inputs, *varying], self.extents)
         if not retain:
             self.saved = None
         return [(self.edges[i], Gradient(x, True)) for i, x in zip(reached, totals, strict=True)]
@@ -219,9 +230,13 @@ class _Result(Node):
 
 
 def record(
-    recipe: Backward, results: Sequence[Tensor], needed: Sequence[Any], edges: Sequence[Edge]
+    recipe: Backward,
+    results: Sequence[Tensor],
+    needed: Sequence[Any],
+    edges: Sequence[Edge],
+    extents: Extents,
 ) -> None:
     """Gives the results of one run their nodes. It has saved `needed` for the backward graph."""
-    joint = _Joint(recipe, needed, edges, results[0])
+    joint = _Joint(recipe, needed, edges, extents, results[0])
     for position, result in enumerate(results):
         result._tracker = _Result(joint, position, result)

@@ -11,6 +11,7 @@ import numpy as np
 
 from device_sdk.host import Device, Layout, views
 from device_sdk.host.ops import OpDef, Signature
+from device_sdk.host.symbolic import Symbols, SymInt, same, simplified, substitute, symbols_of
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
 
@@ -50,7 +51,10 @@ class Value:
         """The elements, if they are known before the graph runs."""
         source, offset = self.source
         constant = source.made_by("graph.constant")
-        return constant.attributes["data"].view(self.layout, offset) if constant else None
+        if constant is None or symbols_of(self.type, offset):
+            return None
+        data: Data = constant.attributes["data"]
+        return data.view(self.layout, offset)
 
 
 @final
@@ -89,13 +93,13 @@ def types_of(operands: Sequence[Operand]) -> tuple[Type | None, ...]:
 class Graph:
     """A function on one device. Building it checks each operation, and infers its types."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, symbols: Symbols | None = None) -> None:
         self.device = device
+        self.symbols = symbols  # of which any extent, stride or offset may be an expression
         self.inputs: list[Value] = []
         self.operations: list[Operation] = []
         self.outputs: list[Value] = []
         self.location = ""  # of the operations that are added next
-        self.unfolded: set[Operation] = set()  # which stay, though they read nothing unknown
 
     def __iter__(self) -> Iterator[Operation]:
         return iter(self.operations)
@@ -122,14 +126,38 @@ class Graph:
 
     def view(self, value: Value, layout: Layout, offset: int = 0) -> Value:
         """Other elements of the memory that holds `value`, `offset` bytes from its first."""
-        if layout == value.type and not offset:
+        if layout == value.type and same(offset, 0):
             return value
         source, start = value.source
-        if layout == source.type and not start + offset:
+        if layout == source.type and same(start + offset, 0):
             return source
         return self.call(
             "graph.view", source, layout=layout, offset=start + offset if layout.size else 0
         )
+
+    def number(self, n: Any) -> Operand:
+        """An operand for an int that may be symbolic."""
+        return self.call("graph.extent", value=n) if type(n := simplified(n)) is SymInt else n
+
+    def substituted(self, values: Sequence[int], symbols: Symbols | None) -> "Graph":
+        """A copy with these values for its symbols: ints, or expressions of other `symbols`."""
+        assert self.symbols is not None
+        given = [x.type for x in self.inputs], [op.attributes for op in self]
+        types, attributes = substitute(given, self.symbols, values)
+        graph = Graph(self.device, symbols)
+        new: dict[Any, Any] = dict(zip(self.inputs, map(graph.input, types), strict=True))
+        for op, own in zip(self, attributes, strict=True):
+            graph.location = op.location
+            operands: list[Any] = [new[x] if type(x) is Value else x for x in op.operands]
+            if op.name == "graph.extent":
+                results: Sequence[Any] = [graph.number(own["value"])]
+            elif op.name == "graph.view":
+                results = [graph.view(operands[0], **own)]
+            else:
+                results = graph.add(op.name, *operands, **own).results
+            new.update(zip(op.results, results, strict=True))
+        graph.outputs = [new[x] for x in self.outputs]
+        return graph
 
 
 def _type(kind: Type) -> str:

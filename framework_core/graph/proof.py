@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from device_sdk.host.symbolic import SymInt
 from framework_core.core.per_call import Computation, Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.graph import allowlist
@@ -148,7 +149,9 @@ class Proof:
             return not is_old
         if hasattr(kind, "__dataclass_fields__") and not callable(x):
             return not is_old
-        return is_old or kind in allowlist.PLAIN or kind is Number or is_a(x, Tensor | tuple)
+        return (
+            is_old or kind in allowlist.PLAIN or kind in (Number, SymInt) or is_a(x, Tensor | tuple)
+        )
 
     def _obstacle_among(self, numbers: Numbers) -> str:
         if numbers.was_shown:

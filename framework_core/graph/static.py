@@ -20,7 +20,8 @@ from framework_core.core.tensor import Tensor
 from framework_core.graph import pytree
 from framework_core.graph.allowlist import PLAIN
 from framework_core.graph.cache import GraphCache
-from framework_core.graph.capture import Capture, Request, traits
+from framework_core.graph.capture import FIXED, Capture, Match, Request, traits
+from framework_core.graph.dynamic import Binding, Dynamic, History
 from framework_core.graph.proof import Proof
 
 P = ParamSpec("P")
@@ -75,6 +76,10 @@ def _static(x: Any) -> Any:
     return (kind, x) if kind in PLAIN else _Identity(x)
 
 
+def _traits_of_any_shape(x: Tensor) -> Hashable:
+    return x.dtype, x.ndim, x.device, x._offset > 0, x._constant
+
+
 def _mode() -> Hashable:
     """Whether this thread records gradients, and how it autocasts."""
     flags = interception_flags()
@@ -117,6 +122,7 @@ class _Entry:
         # From the latest proof.
         self.instances: list[dict[str, Any]] = []
         self.compares_tensors = False
+        self.history = History()
 
 
 class Static(Generic[P, R]):
@@ -129,6 +135,7 @@ class Static(Generic[P, R]):
         cache_size: int = 32,
         optimize: bool = True,
         guarded: bool = True,
+        dynamic: Dynamic | None = None,
     ) -> None:
         if not callable(function):
             raise DTypeError(
@@ -137,7 +144,7 @@ class Static(Generic[P, R]):
         if views.as_int(cache_size, "cache_size") < 1:
             raise InvalidArgumentError(f"cache_size must be at least 1, not {cache_size}")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._dynamic = function, dynamic
         self._cache_size, self._optimize, self._guarded = cache_size, optimize, guarded
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         # A trace has a forward and a backward graph. Without guards, no two traces are alike.
@@ -184,7 +191,9 @@ class Static(Generic[P, R]):
     def __deepcopy__(self, memo: Any) -> "Static[P, R]":
         function = copy.deepcopy(self._function, memo)
         size, optimize, guarded = self._cache_size, self._optimize, self._guarded
-        return Static(function, cache_size=size, optimize=optimize, guarded=guarded)
+        return Static(
+            function, cache_size=size, optimize=optimize, guarded=guarded, dynamic=self._dynamic
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
@@ -196,35 +205,36 @@ class Static(Generic[P, R]):
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         if current_tracer() is not None:
             return self._function(*arguments, **keywords)
-        key, tensors = self._signature(arguments, keywords)
+        key, tensors, ints = self._signature(arguments, keywords)
         result: R
         with self._lock:
-            capture = self._find(key, tensors)
+            capture, match = self._find(key, tensors, ints)
             if capture is None:  # other threads must not meet fakes that the function has kept
-                capture = self._trace(key, arguments, keywords, tensors)
-                result = capture.run_first(tensors)
+                capture, match = self._trace(key, arguments, keywords, tensors, ints)
+                result = capture.run_first(tensors, match)
                 self._warn()
                 return result
         if capture.is_entangled(tensors):
             return self._function(*arguments, **keywords)
-        result = capture.run(tensors)
+        result = capture.run(tensors, match)
         return result
 
     def graph(self, /, *arguments: P.args, **keywords: P.kwargs) -> object:
         """The optimised graph for these arguments, which it does not run. Print it."""
-        key, tensors = self._signature(arguments, keywords)
+        key, tensors, ints = self._signature(arguments, keywords)
         with self._lock:
-            if (capture := self._find(key, tensors)) is None:
-                capture = self._trace(key, arguments, keywords, tensors)
+            if (capture := self._find(key, tensors, ints)[0]) is None:
+                capture, match = self._trace(key, arguments, keywords, tensors, ints)
                 if capture.once:  # the trace may have changed Python state, which needs its values
-                    capture.run_first(tensors)
+                    capture.run_first(tensors, match)
                 else:
                     capture.abandon()
         if capture.compiled is None:
             raise InvalidArgumentError("the function does nothing on a device")
         return capture.compiled.graph
 
-    def _signature(self, arguments: Any, keywords: Any) -> tuple[Hashable, list[Tensor]]:
+    def _signature(self, arguments: Any, keywords: Any) -> tuple[Hashable, list[Tensor], list[int]]:
+        """With dynamic axes it has no layouts or varying ints: each trace checks those."""
         leaves: list[Any] = []
         outlines: Any = None
         if keywords or not pytree.LEAVES.issuperset(map(type, arguments)):
@@ -233,32 +243,39 @@ class Static(Generic[P, R]):
             leaves = arguments
         positions: dict[int, int] = {}
         tensors: list[Tensor] = []
+        ints: list[int] = []
         signature: list[Any] = [outlines, _mode()]
+        described = _traits_of_any_shape if self._dynamic else traits
         for x in leaves:
             if not isinstance(x, Tensor):
-                signature.append(_static(x))
+                is_varying = type(x) is int and self._dynamic and self._dynamic.automatic
+                ints += [x] if is_varying else []
+                signature.append(int if is_varying else _static(x))
             elif x._is_sharded:
                 raise CaptureError("to_static cannot capture sharded tensors; call the function")
             elif (position := positions.setdefault(id(x), len(tensors))) < len(tensors):
                 signature.append(position)
             else:
                 tensors.append(x)
-                signature.append((traits(x), x._tracker is not None and 1 + x.is_leaf))
-        return tuple(signature), tensors
+                signature.append((described(x), x._tracker is not None and 1 + x.is_leaf))
+        return tuple(signature), tensors, ints
 
-    def _find(self, key: Hashable, tensors: list[Tensor]) -> Capture | None:
+    def _find(
+        self, key: Hashable, tensors: list[Tensor], ints: list[int]
+    ) -> tuple[Capture | None, Match]:
         entry = self._entries.get(key)
         if entry is None:
-            return None
+            return None, FIXED
         for capture in entry.captures:
-            if not capture.obstacle(tensors):
+            match = capture.match((*tensors, *ints)) if self._dynamic else FIXED
+            if match and not capture.obstacle(tensors):
                 if entry is not self._latest:
                     self._entries.move_to_end(key)
                     self._latest = entry
                 if self._misses or entry.misses:  # setting an attribute is slow here
                     self._misses = entry.misses = 0
-                return capture
-        return None
+                return capture, match
+        return None, FIXED
 
     def _proof(self, entry: _Entry, arguments: Any) -> Proof | str:
         if not self._guarded:
@@ -283,11 +300,41 @@ class Static(Generic[P, R]):
             return entry.reason or (
                 "it is the first call" if is_first else "the signature of its arguments is new"
             )
-        return f"{entry.captures[0].obstacle(tensors) or 'its state'} has changed"
+        unknown = "a shape that it relies on" if self._dynamic else "its state"
+        return f"{entry.captures[0].obstacle(tensors) or unknown} has changed"
+
+    def _bound(self, request: Request, ints: list[int], history: History | None) -> Request:
+        """With symbols for what varies; or without a history, for nothing."""
+        assert self._dynamic is not None
+        given, leaves = (request.arguments, request.keywords), list[Any]()
+        outline = pytree.flatten(given, leaves)
+        marks = self._dynamic.marks(*given) if history else [{}] * len(leaves)
+        of_tensors = {id(x): names for x, names in zip(leaves, marks, strict=True) if names}
+        places = [i for i, x in enumerate(leaves) if type(x) is int] if ints else []
+        names = [*(of_tensors.get(id(x), {}) for x in request.tensors), *(marks[i] for i in places)]
+        automatic = self._dynamic.automatic
+        binding = Binding(
+            [*request.tensors, *ints], names, history or History(), automatic=automatic
+        )
+        for position, n in zip(places, binding.described[len(request.tensors) :], strict=True):
+            leaves[position] = n
+        arguments, keywords = pytree.rebuild(outline, iter(leaves)) if places else given
+        return request._replace(arguments=arguments, keywords=keywords, binding=binding)
+
+    def _capture(self, request: Request, ints: list[int], entry: _Entry) -> Capture:
+        if not self._dynamic:
+            return Capture(request, self._graphs)
+        bound = self._bound(request, ints, entry.history)
+        if self._guarded or not (bound.binding and bound.binding.symbols.symbols):
+            return Capture(bound, self._graphs)
+        # This function is known to have no effects. If it fails, its error should show numbers.
+        with contextlib.suppress(Exception):
+            return Capture(bound, self._graphs)
+        return Capture(self._bound(request, ints, None), self._graphs)
 
     def _trace(
-        self, key: Hashable, arguments: Any, keywords: Any, tensors: list[Tensor]
-    ) -> Capture:
+        self, key: Hashable, arguments: Any, keywords: Any, tensors: list[Tensor], ints: list[int]
+    ) -> tuple[Capture, Match]:
         entry = self._entries.get(key) or _Entry()
         self.trace_reason = self._reason(entry, tensors)
         proof = self._proof(entry, (arguments, keywords))
@@ -299,19 +346,22 @@ class Static(Generic[P, R]):
         else:
             instances = [(members, members.copy()) for members in entry.instances]
         with _restoring(instances):
-            capture = Capture(request, self._graphs)
+            capture = self._capture(request, ints, entry)
         entry.instances = [members for members, _ in instances]
         entry.compares_tensors |= isinstance(proof, Proof) and proof.reach.compares_tensors
         self.trace_reason = capture.once or self.trace_reason
         entry.reason, entry.misses = capture.once, entry.misses + 1
         entry.keeps_numbers |= capture.keeps_numbers
         if not capture.once:
-            entry.captures = [capture, *entry.captures[: min(_VARIANTS, self._cache_size) - 1]]
+            if self._dynamic:  # an earlier trace may be a special case of this one, and faster
+                entry.captures = [*entry.captures, capture][-self._cache_size :]
+            else:
+                entry.captures = [capture, *entry.captures[: min(_VARIANTS, self._cache_size) - 1]]
         self._misses, self._latest, self._entries[key] = self._misses + 1, entry, entry
         self._entries.move_to_end(key)
         while sum(len(x.captures) or 1 for x in self._entries.values()) > self._cache_size:
             self._entries.popitem(last=False)
-        return capture
+        return capture, capture.match((*tensors, *ints)) if self._dynamic else FIXED
 
     def _warn(self) -> None:
         if self._misses == _PATIENCE and self._guarded:

@@ -14,6 +14,7 @@ import numpy as np
 
 from device_sdk.host import Array, CaptureError, Device, Layout, Stream, views
 from device_sdk.host.interception import check_outs, location, tracing
+from device_sdk.host.symbolic import Symbols, SymInt, same
 from framework_core.core.per_call import Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf, Scaling
@@ -40,14 +41,15 @@ class Buffer:
 def _whole(x: Array) -> Array:
     """A dense array over all of a real tensor's allocation; its base, where that is one."""
     base = x if x._base is None else x._base
-    if base._layout.contiguous and base._layout.high == x._bytes:
+    if base._layout.contiguous and not base._layout.is_symbolic and base._layout.high == x._bytes:
         return base._alias()
     dtype = x.dtype if x._bytes % x.dtype.itemsize == 0 else np.dtype(np.uint8)
     return x._view(Layout(dtype, (x._bytes // dtype.itemsize,)), -x._offset)._alias()
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols | None = None) -> None:
+        self._symbols = symbols
         self._graph: Graph | None = None
         self.buffers: dict[int, Buffer] = {}
         #: For each of the graph's inputs, its buffer's source, or the position of a number.
@@ -77,7 +79,7 @@ class Tracer:
 
     def on(self, device: Device) -> Graph:
         if self._graph is None:
-            self._graph = Graph(device)
+            self._graph = Graph(device, self._symbols)
         elif device is not self._graph.device:
             raise CaptureError(
                 f"{location()}: a captured function runs on one device, but this one uses "
@@ -87,9 +89,12 @@ class Tracer:
 
     # Tensors and their values.
 
-    def bind(self, like: Array, source: Any) -> Tensor:
-        """A fake for a tensor that each run is given. The tracer does not look into `source`."""
-        fake = self.allocate(Tensor, like.device, like._layout, source)
+    def bind(self, like: Array, source: Any, layout: Layout | None = None) -> Tensor:
+        """A fake for a tensor that each run is given. The tracer does not look into `source`.
+
+        `layout` is the tensor's own, with symbols for what varies.
+        """
+        fake = self.allocate(Tensor, like.device, layout or like._layout.example, source)
         if like._constant:
             fake._freeze()
         if like._block and not like._is_fake:
@@ -143,6 +148,8 @@ class Tracer:
 
     def _resolved(self, x: Array) -> tuple[Array, Buffer]:
         buffer = self.buffer(x)
+        if (layout := x._layout).is_symbolic:  # guards may have settled some of its symbols since
+            x = x._view(Layout(layout.dtype, layout.shape, layout.strides))
         if not buffer.is_merged:
             return x, buffer
         assert buffer.real is not None
@@ -184,7 +191,7 @@ class Tracer:
         whole = buffer.whole._layout
         if buffer.source is not None:
             self.contents(buffer)  # which makes the input that it is stored to
-        if whole.contiguous and x._layout.contiguous and x._layout.high == whole.high:
+        if whole.contiguous and x._layout.contiguous and same(x._layout.high, whole.high):
             buffer.value = graph.view(value, whole)
         else:
             where = {"layout": x._layout, "offset": x._offset - buffer.whole._offset}
@@ -193,6 +200,8 @@ class Tracer:
     def _operand(self, graph: Graph, x: Any) -> Operand:
         if isinstance(x, Array):
             return self.read(x)
+        if type(x) is SymInt:
+            return graph.number(x)
         if type(x) is not Number:
             return x  # type: ignore[no-any-return]
         if x.trace.is_over:
@@ -228,6 +237,7 @@ class Tracer:
         return None if outs else results[0] if len(results) == 1 else tuple(results)
 
     def upload(self, x: Array, source: Any) -> None:
+        x = _pinned(x)
         span = x if x._layout.contiguous else _span(x)
         if span.size:
             graph = self.on(x.device)
@@ -239,6 +249,7 @@ class Tracer:
         """Only what is known already can be read."""
         if not x._block:
             return
+        x = _pinned(x)
         if x._constant and not x._is_fake:
             with tracing(None):
                 return x._download(target)
@@ -274,6 +285,12 @@ class Tracer:
             given = self.given_gradients[leaf] = leaf.stored
             self.gradients[leaf] = None if given is None else self.bind(given, leaf)
         return self.gradients[leaf]
+
+
+def _pinned(x: Array) -> Array:
+    """Bytes on the host have no symbols."""
+    shape, strides = (tuple(map(int, part)) for part in (x.shape, x._layout.strides))
+    return x._view(Layout(x.dtype, shape, strides), int(x._offset) - x._offset)
 
 
 def _span(x: Array) -> Array:

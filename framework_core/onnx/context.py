@@ -17,8 +17,10 @@ import framework_core as fc
 from device_sdk.host import CaptureError, Device, HostArray, OutOfRangeError, Shape, dtypes
 from device_sdk.host.arguments import one_of
 from device_sdk.host.ops import CATALOGUE, Check
+from device_sdk.host.symbolic import simplified
 from framework_core.core.tensor import Tensor, ops
 from framework_core.lowering.checks import guarded
+from framework_core.onnx import extents
 
 T = TypeVar("T")
 Value: TypeAlias = Tensor | HostArray
@@ -38,6 +40,10 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def fits_on_host(size: int) -> bool:
+    return type(simplified(size)) is int and size <= HOST_LIMIT
 
 
 def leave_trace() -> None:
@@ -74,7 +80,13 @@ class Context:
         return tuple(np.asarray(value).reshape(-1).tolist())
 
     def tensor(self, value: Value) -> Tensor:
-        return value if isinstance(value, Tensor) else fc.asarray(value, device=self.device)
+        if isinstance(value, Tensor):
+            return value
+        if not extents.is_symbolic(value):
+            return fc.asarray(value, device=self.device)
+        dtype = extents.dtype_of(value)
+        items = [ops.copy(n, dtype=dtype, device=self.device) for n in value.flat]
+        return fc.reshape(fc.stack(items) if len(items) > 1 else items[0], value.shape)
 
     def tensors(self, values: Sequence[Value | None], count: int) -> list[Any]:
         """`count` inputs on the device, with None for those that are absent."""
@@ -128,11 +140,11 @@ class Operator:
     """A lowering, whose annotations say where it wants each input.
 
     A `Tensor` is uploaded if need be. A `HostArray` is read back if need be, and the trace is
-    specialised on its value. Anything else arrives as it is.
+    specialised on its value. Anything else arrives as it is. `kind` is its name in the standard.
     """
 
-    def __init__(self, lowering: Lowering) -> None:
-        self._lowering = lowering
+    def __init__(self, lowering: Lowering, kind: str = "") -> None:
+        self._lowering, self._kind = lowering, kind
         parameters = list(inspect.signature(lowering).parameters.values())[1:]
         self._tensors, self.known = (
             [i for i, p in enumerate(parameters) if p.annotation in (kind, kind | None)]
@@ -140,6 +152,27 @@ class Operator:
         )
 
     def __call__(self, ctx: Context, inputs: Sequence[Any]) -> Sequence[Value]:
+        if any(map(extents.is_symbolic, inputs)):
+            return self._with_extents(ctx, inputs)
+        return self._run(ctx, inputs)
+
+    def _with_extents(self, ctx: Context, inputs: Sequence[Any]) -> Sequence[Value]:
+        if self._kind in extents.TRANSPARENT:
+            return [
+                x if isinstance(x, Tensor) else extents.like(x, inputs[0])
+                for x in self._run(ctx, inputs)
+            ]
+        on_device = any(isinstance(x, Tensor) for x in inputs)
+        rule = None if on_device else extents.RULES.get(self._kind)
+        if rule and (result := rule(ctx.attributes, *inputs)) is not None:
+            return [result]
+        given = list(inputs)
+        for i, x in enumerate(inputs):
+            if extents.is_symbolic(x) and i not in self.known:
+                given[i] = ctx.tensor(x) if on_device or i in self._tensors else extents.pinned(x)
+        return self._run(ctx, given)
+
+    def _run(self, ctx: Context, inputs: Sequence[Any]) -> Sequence[Value]:
         given = list(inputs)
         for positions, move in ((self.known, np.asarray), (self._tensors, ctx.tensor)):
             for i in positions:

@@ -3,6 +3,9 @@
 Optimised, it runs as segments. A segment is a traced function that starts at some node and goes
 on until one needs the value of a tensor. Either that value is then read, and the next segment is
 specialised on it, or that node runs outside any trace. Unoptimised, every node runs by itself.
+
+The axes that a model leaves open are symbolic from the first trace. Any other extent or integer
+that reaches a segment becomes symbolic once it has changed.
 """
 
 import contextlib
@@ -14,15 +17,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from device_sdk.host import CaptureError, DType, Error, InvalidArgumentError, OutOfMemoryError
+from device_sdk.host import (
+    CaptureError,
+    DType,
+    Error,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    dtypes,
+)
 from framework_core.core.tensor import Tensor, op
-from framework_core.graph import Static, located
+from framework_core.graph import Static, located, pytree
+from framework_core.graph.dynamic import Dynamic, Names
 from framework_core.lowering.checks import require
+from framework_core.onnx import extents
 from framework_core.onnx.context import (
     HOST_LIMIT,
     Context,
     Operator,
     Value,
+    fits_on_host,
     node_by_node,
     setting,
     tracing,
@@ -48,8 +61,8 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | str | None, ...] | None
 
     def __str__(self) -> str:
-        extents = ("?" if n is None else str(n) for n in self.shape or ())
-        return f"{self.dtype}[{'...' if self.shape is None else ','.join(extents)}]"
+        shown = ("?" if n is None else str(n) for n in self.shape or ())
+        return f"{self.dtype}[{'...' if self.shape is None else ','.join(shown)}]"
 
 
 def fits(spec: TensorSpec, shape: Sequence[int], start: int = 0) -> bool:
@@ -100,10 +113,11 @@ class Graph:
     constants: Mapping[int, Value]
     optimize: bool
     declared: Sequence[TensorSpec | None] = ()  # the types that the model states for its outputs
+    names: Mapping[int, Names] = field(default_factory=dict)  # of the open axes of its inputs
 
     def __post_init__(self) -> None:
         nodes, inputs, outputs = self.nodes, self.inputs, self.outputs
-        self._segments: dict[int, Static[[Values], tuple[int, Values]]] = {}
+        self._segments: dict[int, Static[[Any], tuple[int, Any]]] = {}
         last = {slot: n for n in nodes for slot in (*n.inputs, *n.captures, *n.outputs)}
         for slot in last.keys() - set(outputs):
             last[slot].last_uses.append(slot)
@@ -140,14 +154,16 @@ class Graph:
         """Each has a cache of its own, so that a model may have any number of them."""
         if (segment := self._segments.get(start)) is None:
             trace = functools.partial(_trace, self.nodes, self.constants, start)
-            segment = Static(trace, cache_size=SEGMENT_CACHE, guarded=False)
+            dynamic = Dynamic(functools.partial(_marks, self.names), automatic=True)
+            segment = Static(trace, cache_size=SEGMENT_CACHE, guarded=False, dynamic=dynamic)
             segment = self._segments.setdefault(start, segment)
-        result = segment(values)
+        given = _as_lists(values)
+        position, results = segment(given)
         if (seen := collected.get()) is not None:
             with contextlib.suppress(InvalidArgumentError):  # it does nothing on the device
-                graph = segment.graph(values)
+                graph = segment.graph(given)
                 seen[id(graph)] = graph
-        return result
+        return position, _as_arrays(results)
 
     def _unblock(self, node: Node, values: Values) -> bool:
         """Deals with a node that ended a segment. Returns whether it has run."""
@@ -165,7 +181,7 @@ class Graph:
         return True
 
 
-def step(node: Node, constants: Mapping[int, Value], values: Values, *, keep: bool = False) -> None:
+def step(node: Node, constants: Mapping[int, Value], values: Values) -> None:
     """Runs one node, and drops what no other reads. If it fails, `values` is as it was."""
     ctx = node.ctx
     if node.captures:
@@ -176,20 +192,55 @@ def step(node: Node, constants: Mapping[int, Value], values: Values, *, keep: bo
         require(len(results) >= len(node.outputs), "it has too many outputs")
         for slot, x in zip(node.outputs, results, strict=False):
             x = x if isinstance(x, Tensor) else np.asarray(x)
-            values[slot] = ctx.tensor(x) if x.size > HOST_LIMIT else x
-    for slot in () if keep else node.last_uses:
+            values[slot] = x if fits_on_host(x.size) else ctx.tensor(x)
+    for slot in node.last_uses:
         values.pop(slot, None)
 
 
+class _Integers(NamedTuple):
+    """A host value on its way into or out of a segment, which then sees each item as an int."""
+
+    items: list[int]
+    shape: str  # as text, which no trace takes for an extent
+    dtype: str
+
+
+def _as_lists(values: Values) -> dict[int, Any]:
+    def listed(x: Any) -> Any:
+        if type(x) is not np.ndarray or (dtype := extents.dtype_of(x)) not in dtypes.SIGNED:
+            return x
+        return _Integers(x.ravel().tolist(), " ".join(map(str, x.shape)), dtype.name)
+
+    return {slot: x if type(x) is Tensor else listed(x) for slot, x in values.items()}
+
+
+def _as_arrays(values: Mapping[int, Any]) -> Values:
+    return {
+        slot: extents.integers(x.items, [*map(int, x.shape.split())], np.dtype(x.dtype))
+        if type(x) is _Integers
+        else x
+        for slot, x in values.items()
+    }
+
+
+def _marks(names: Mapping[int, Names], arguments: Any, keywords: Any) -> list[Names]:
+    marks: list[Names] = []
+    for slot, x in arguments[0].items():
+        leaves: list[Any] = []
+        pytree.flatten(x, leaves)
+        marks += [names.get(slot, {}) if leaf is x else {} for leaf in leaves]
+    return marks
+
+
 def _trace(
-    nodes: Sequence[Node], constants: Mapping[int, Value], start: int, given: Values
-) -> tuple[int, Values]:
+    nodes: Sequence[Node], constants: Mapping[int, Value], start: int, given: Mapping[int, Any]
+) -> tuple[int, dict[int, Any]]:
     """Runs nodes as far as it can. Returns where it stopped, and the values that are live there."""
-    values = dict(given)
+    values = _as_arrays(given)
     with setting(tracing, True):
         for position in range(start, len(nodes)):
             try:
                 step(nodes[position], constants, values)
             except CaptureError:
-                return position, values
-    return len(nodes), values
+                return position, _as_lists(values)
+    return len(nodes), _as_lists(values)

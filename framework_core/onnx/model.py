@@ -9,7 +9,6 @@ import onnx
 import framework_core as fc
 from device_sdk.host import Device, DType, DTypeError, InvalidArgumentError, get_device, transfer
 from device_sdk.host.arguments import suggestion
-from device_sdk.host.backends import Backend
 from device_sdk.host.dtypes import INEXACT
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.checks import require
@@ -17,7 +16,6 @@ from framework_core.onnx import library, reader
 from framework_core.onnx.context import Value, setting
 from framework_core.onnx.graph import TensorSpec, Values, collected, fits
 from framework_core.onnx.loader import Loader, spec_of
-from framework_core.onnx.shapes import ShapeDispatcher
 
 
 class Model:
@@ -34,11 +32,14 @@ class Model:
         self.device = device
         self._specs = {info.name: spec_of(info, "input") for info in graph.input}
         self._graph = Loader(functions, device, source, optimize).model(graph, opsets)
-        plugin = Backend.of(device)
-        # A device that only compiles is better served by whole graphs.
-        adapts = optimize and self._graph.nodes and (plugin.has_kernels or not plugin.has_compiler)
-        self._runner = ShapeDispatcher(self._graph, device) if adapts else self._graph
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
+        self._graph.names = {
+            self._slots[name]: {
+                a: n or "" for a, n in enumerate(spec.shape) if not isinstance(n, int)
+            }
+            for name, spec in self._specs.items()
+            if spec.shape
+        }
         #: The inputs that `run` must be given. One that has an initializer may be given too.
         self.inputs = {
             name: spec
@@ -85,7 +86,7 @@ class Model:
         """Takes arrays, lists or tensors by name. The outputs are queued on the current stream."""
         values = self._values(inputs)
         taken: list[Any] = list(values.values())
-        for value in self._runner.run(values):
+        for value in self._graph.run(values):
             taken.append(self._output(value, taken))
         return dict(zip(self.outputs, taken[-len(self.outputs) :], strict=True))
 

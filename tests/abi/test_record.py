@@ -53,7 +53,7 @@ def test_structs_have_no_padding_and_cffi_lays_them_out_as_the_compiler_does():
             assert offset == end == ffi.offsetof(struct, name), f"{struct}.{name}"
             end += size
         assert end == places[struct][1] == ffi.sizeof(struct), struct
-        if struct != "dsdk_dtype":
+        if struct not in ("dsdk_dtype", "dsdk_expression"):  # which never grow
             assert (places[f"{struct}.size"], end % 8) == ((0, 4), 0), struct
 
 

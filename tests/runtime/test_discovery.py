@@ -56,7 +56,7 @@ def test_list_gives_the_real_cause_of_each_failure(broken):
     plugins = json.loads(device_sdk("list", "--json", env=broken).stdout)["plugins"]
     errors = {plugin["name"]: plugin["error"] for plugin in plugins if plugin["error"]}
     causes = {
-        "future": "built for ABI 2.0, and this host speaks ABI 1.2",
+        "future": "built for ABI 2.0, and this host speaks ABI 1.1",
         "no_upload": "mandatory slot upload",
         "no_card": "insert a card",
         "no_entry": "does not export dsdk_plugin_entry",

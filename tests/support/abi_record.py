@@ -21,6 +21,8 @@ HEADING = """\
 # with `PYTHONPATH=tests python -m support.abi_record`, and never edit it by hand.
 """
 MINOR = "DSDK_ABI_MINOR"
+#: That of the latest release. The one after it may still grow.
+RELEASED_MINOR = "0"
 
 
 def _code(header):
@@ -122,7 +124,7 @@ def breaks(old, new):
 
 
 def write(entries):
-    if RECORD.exists() and (problems := breaks(recorded(), entries)):
+    if RECORD.exists() and (problems := breaks(recorded() | {MINOR: RELEASED_MINOR}, entries)):
         sys.exit("\n".join(["The record is unchanged, because promises would break:", *problems]))
     RECORD.write_text(HEADING + "".join(f"{name}: {text}\n" for name, text in entries.items()))
 

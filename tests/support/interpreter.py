@@ -1,6 +1,7 @@
 """A simulated graph device, which computes with NumPy and holds the host to the ABI's promises."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from device_sdk.plugin import (
     Executable,
     Kernel,
     Plugin,
+    SymbolicExecutable,
 )
 from device_sdk.runtime.plugin import Plugin as HostPlugin
 
@@ -127,6 +129,54 @@ class Interpreter(Compiler):
             return values[number]
         assert layout_of(graph.values[number]).contiguous
         return views.host_view(values[number], layout_of(tensor), offset)
+
+
+def specialized(graph, evaluate):
+    """The static graph that a symbolic one is where `evaluate` gives each integer."""
+
+    def value(x):
+        return (
+            tuple(map(evaluate, x))
+            if type(x) is tuple
+            else evaluate(x)
+            if isinstance(x, int)
+            else x
+        )
+
+    def tensors(listed):
+        return tuple(
+            x and replace(x, shape=value(x.shape), strides=value(x.strides)) for x in listed
+        )
+
+    def node(old):
+        attributes = {name: value(x) for name, x in old.call.attributes.items()}
+        inputs, outputs = tensors(old.call.inputs), tensors(old.call.outputs)
+        call = replace(old.call, inputs=inputs, outputs=outputs, attributes=attributes)
+        return replace(old, call=call, offsets=value(old.offsets))
+
+    inputs, outputs = tensors(graph.inputs), tensors(graph.outputs)
+    return replace(
+        graph, nodes=(*map(node, graph.nodes),), inputs=inputs, outputs=outputs, symbols=()
+    )
+
+
+class SymbolicInterpreter(Interpreter):
+    symbolic = True
+
+    def __init__(self, *given, **declared):
+        super().__init__(*given, **declared)
+        self.symbolic_graphs, self.released = [], []
+
+    def compile(self, device, graph, compilation):
+        if not graph.symbols:
+            return super().compile(device, graph, compilation)
+        self.symbolic_graphs.append(graph)
+
+        def specialize(evaluate):
+            executable = Interpreter.compile(self, device, specialized(graph, evaluate), None)
+            return replace(executable, release=lambda: self.released.append("specialised"))
+
+        return SymbolicExecutable(specialize, release=lambda: self.released.append("compiled"))
 
 
 def create(compiler=None, *, kernels=(), version="1", **members):

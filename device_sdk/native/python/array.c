@@ -16,8 +16,23 @@ PyObject *array_new(PyTypeObject *type, Device *device, Layout *layout, host_res
   return (PyObject *)self;
 }
 
+static PyObject *get_offset(const Array *self, void *closure) {
+  return self->formula ? Py_NewRef(self->formula) : PyLong_FromLongLong(self->offset);
+}
+
+PyObject *array_shifted(PyObject *array, const Array *from, PyObject *shift) {
+  if (!array || !((Array *)array)->block) return array;
+  PyObject *offset = from ? get_offset(from, NULL) : PyLong_FromLong(0);
+  if (offset && shift) Py_SETREF(offset, PyNumber_Add(offset, shift));
+  if (!offset) Py_CLEAR(array);
+  if (offset && is_symint(offset)) ((Array *)array)->formula = Py_NewRef(offset);
+  Py_XDECREF(offset);
+  return array;
+}
+
 static void array_dealloc(Array *self) {
   host_drop(self->block);
+  Py_XDECREF(self->formula);
   Py_XDECREF(self->base);
   Py_XDECREF(self->tracker);
   Py_DECREF(self->layout);
@@ -31,6 +46,9 @@ int array_relation(const Array *a, const Array *b) {
   if (a->block != b->block) { /* two blocks may be the same host memory */
     if (!a->block->shared_at || !b->block->shared_at) return DISJOINT;
     gap += (intptr_t)b->block->shared_at - (intptr_t)a->block->shared_at;
+  } else if (a->formula || b->formula || a->layout->formulas || b->layout->formulas) {
+    bool alike = a->formula == b->formula && a->layout->formulas == b->layout->formulas;
+    return alike && gap == 0 && layout_equal(a->layout, b->layout) ? IDENTICAL : OVERLAPPING;
   } else if (gap == 0 && layout_equal(a->layout, b->layout)) {
     return IDENTICAL;
   }
@@ -70,8 +88,16 @@ static PyObject *array_allocate(PyTypeObject *type, PyObject *args) {
 
 static PyObject *array_view(Array *self, PyObject *args) {
   Layout *layout;
+  PyObject *given = NULL;
   long long shift = 0;
-  if (!PyArg_ParseTuple(args, "O!|L", &LayoutType, &layout, &shift)) return NULL;
+  if (!PyArg_ParseTuple(args, "O!|O", &LayoutType, &layout, &given)) return NULL;
+  bool is_symbolic = given && is_symint(given);
+  if (given) {
+    PyObject *number = is_symbolic ? PyObject_GetAttrString(given, "example") : Py_NewRef(given);
+    shift = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    if (shift == -1 && PyErr_Occurred()) return NULL;
+  }
   long long bytes = self->block ? (long long)self->block->bytes : 0;
   bool inside = shift >= -bytes && shift <= bytes;
   long long offset = inside ? self->offset + shift : 0;
@@ -85,12 +111,15 @@ static PyObject *array_view(Array *self, PyObject *args) {
   if (view && (!array_tracker(self) || interception & INTERCEPT_TRACKED)) {
     view->base = (Array *)Py_NewRef(self->base ? self->base : self);
   }
-  return (PyObject *)view;
+  return is_symbolic || self->formula ? array_shifted((PyObject *)view, self, given)
+                                      : (PyObject *)view;
 }
 
 static PyObject *array_alias(Array *self, PyObject *unused) {
-  return array_new(Py_TYPE(self), self->device, self->layout, host_retain(self->block),
-                   self->offset);
+  PyObject *alias =
+      array_new(Py_TYPE(self), self->device, self->layout, host_retain(self->block), self->offset);
+  if (alias) ((Array *)alias)->formula = Py_XNewRef(self->formula);
+  return alias;
 }
 
 static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
@@ -245,9 +274,7 @@ static PyObject *get_dtype(Array *self, void *closure) { return Py_NewRef(self->
 static PyObject *get_ndim(Array *self, void *closure) {
   return PyLong_FromLong(self->layout->rank);
 }
-static PyObject *get_size(Array *self, void *closure) {
-  return PyLong_FromLongLong(self->layout->size);
-}
+static PyObject *get_size(Array *self, void *closure) { return layout_size(self->layout, NULL); }
 static PyObject *get_alignment(Array *self, void *closure) {
   return PyLong_FromUnsignedLongLong(array_alignment(self));
 }
@@ -289,7 +316,6 @@ PyTypeObject ArrayType = {
             {"device", T_OBJECT_EX, offsetof(Array, device), READONLY, NULL},
             {"_layout", T_OBJECT_EX, offsetof(Array, layout), READONLY, NULL},
             {"_base", T_OBJECT, offsetof(Array, base), READONLY, NULL},
-            {"_offset", T_LONGLONG, offsetof(Array, offset), READONLY, NULL},
             {0},
         },
     .tp_getset =
@@ -298,6 +324,7 @@ PyTypeObject ArrayType = {
             {"dtype", (getter)get_dtype, NULL, NULL, NULL},
             {"ndim", (getter)get_ndim, NULL, NULL, NULL},
             {"size", (getter)get_size, NULL, NULL, NULL},
+            {"_offset", (getter)get_offset, NULL, NULL, NULL},
             {"_alignment", (getter)get_alignment, NULL, NULL, NULL},
             {"_constant", (getter)get_constant, NULL, NULL, NULL},
             {"_is_shared", (getter)get_shared, NULL, NULL, NULL},

@@ -10,6 +10,7 @@
 
 typedef struct {
   PyObject_VAR_HEAD PyObject *dtype, *shape;
+  PyObject *formulas; /* NULL unless it is symbolic; the numbers below are then its example's */
   dsdk_dtype code;
   int rank;
   char contiguous;
@@ -34,6 +35,7 @@ typedef struct Array {
   Layout *layout;
   host_resource *block; /* NULL if there are no bytes */
   long long offset;
+  PyObject *formula;  /* of the offset, if that is symbolic; or NULL */
   struct Array *base; /* what it is a view of, which has no base itself; or NULL */
   PyObject *tracker;  /* a framework's, for an array without a base and all its views; or NULL */
 } Array;
@@ -58,8 +60,19 @@ static inline bool layout_equal(const Layout *a, const Layout *b) {
   return a == b || (a->rank == b->rank && memcmp(a->words, b->words, layout_bytes(a)) == 0);
 }
 
+/* layout.c */
+/* The positions in device_sdk.symbolic.layouts.Formulas. */
+enum { FORMULA_SHAPE, FORMULA_STRIDES, FORMULA_SIZE, FORMULA_LOW, FORMULA_HIGH, FORMULA_DENSE };
+PyObject *layout_size(Layout *self, void *unused);
+
+/* recipe.c */
+PyObject *run_recipe(PyObject *module, PyObject *args);
+
 /* module.c */
 extern PyObject *dtype_codes;
+/* Of device_sdk.symbolic: the class SymInt, and the functions `same` and `measure`. */
+extern PyObject *symint_type, *same_formulas, *measure_formulas;
+static inline bool is_symint(PyObject *x) { return (PyObject *)Py_TYPE(x) == symint_type; }
 bool dtype_from_object(PyObject *dtype, dsdk_dtype *code);
 /* Raises the class of that name in device_sdk.errors. Returns NULL. */
 PyObject *raise_error(const char *name, const char *format, ...);
@@ -109,6 +122,8 @@ PyObject *open_library(PyObject *module, PyObject *path);
 /* Takes over the reference to `block`, even on failure. */
 PyObject *array_new(PyTypeObject *type, Device *device, Layout *layout, host_resource *block,
                     long long offset);
+/* Gives a new array `shift` more than the offset of `from`, or than 0, as a formula. */
+PyObject *array_shifted(PyObject *array, const Array *from, PyObject *shift);
 enum { DISJOINT, IDENTICAL, OVERLAPPING };
 int array_relation(const Array *a, const Array *b);
 /* 0 at offset 0, else the largest power of two that divides the offset, up to the device's cap. */
@@ -127,6 +142,8 @@ PyObject *array_give_address(Array *self, PyObject *unused);
 PyObject *create_unique_id(PyObject *module, PyObject *args);
 
 /* executable.c */
+/* A converter to the data of a bytes object, which is aligned for any integer. */
+int read_numbers(PyObject *bytes, void *pointer);
 /* The plugin's reason if it declined; otherwise raises. */
 PyObject *refusal(dsdk_status status, const host_error *error, Device *device);
 

@@ -9,7 +9,8 @@ typedef struct {
   Device *device;
   Executable *call;
   dsdk_graph graph;
-  dsdk_node *nodes; /* followed by the pointers to them */
+  dsdk_node *nodes;     /* followed by the pointers to them */
+  dsdk_symbol *symbols; /* likewise */
   _Atomic double fraction;
   atomic_bool cancelled;
   void *binary;
@@ -31,11 +32,23 @@ static void store(void *context, const void *binary, uint64_t bytes) {
   if (self->binary) memcpy(self->binary, binary, bytes);
 }
 
-/* The data of a bytes object is aligned for any integer. */
-static int read_numbers(PyObject *bytes, void *pointer) {
-  const char *data = PyBytes_AsString(bytes);
-  memcpy(pointer, &data, sizeof data);
-  return data != NULL;
+static bool read_symbols(Compilation *self, PyObject *symbols) {
+  size_t count = (size_t)PyTuple_GET_SIZE(symbols);
+  self->symbols = PyMem_Calloc(count + 1, sizeof *self->symbols + sizeof self->symbols);
+  if (!self->symbols) return PyErr_NoMemory();
+  const dsdk_symbol **pointers = (const dsdk_symbol **)(self->symbols + count);
+  for (size_t i = 0; i < count; i++) {
+    dsdk_symbol *symbol = &self->symbols[i];
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(symbols, i), "sLLL", &symbol->name, &symbol->min,
+                          &symbol->max, &symbol->example)) {
+      return false;
+    }
+    symbol->size = sizeof *symbol;
+    pointers[i] = symbol;
+  }
+  self->graph.symbol_count = (uint32_t)count;
+  self->graph.symbols = pointers;
+  return true;
 }
 
 static bool read_nodes(Compilation *self, PyObject *nodes) {
@@ -65,12 +78,13 @@ static PyObject *compilation_new(PyTypeObject *type, PyObject *args, PyObject *k
   if (!self) return NULL;
   self->owned = Py_NewRef(args);
   dsdk_graph *graph = &self->graph;
-  PyObject *nodes;
-  if (!PyArg_ParseTuple(args, "O!O!O!IO&O&O&", &DeviceType, &self->device, &ExecutableType,
+  PyObject *nodes, *symbols = NULL;
+  if (!PyArg_ParseTuple(args, "O!O!O!IO&O&O&|O!IO&", &DeviceType, &self->device, &ExecutableType,
                         &self->call, &PyTuple_Type, &nodes, &graph->value_count, read_numbers,
                         &graph->outputs, read_numbers, &graph->aliases, read_numbers,
-                        &graph->constant_ids) ||
-      !read_nodes(self, nodes)) {
+                        &graph->constant_ids, &PyTuple_Type, &symbols, &graph->expression_count,
+                        read_numbers, &graph->expressions) ||
+      !read_nodes(self, nodes) || (symbols && !read_symbols(self, symbols))) {
     Py_DECREF(self);
     return NULL;
   }
@@ -111,6 +125,7 @@ static PyObject *get_binary(Compilation *self, void *closure) {
 static void compilation_dealloc(Compilation *self) {
   free(self->binary);
   PyMem_Free(self->nodes);
+  PyMem_Free(self->symbols);
   Py_DECREF(self->owned);
   Py_TYPE(self)->tp_free(self);
 }

@@ -3,16 +3,22 @@
 
 static const int64_t no_strides[DSDK_MAX_RANK];
 
+int read_numbers(PyObject *bytes, void *pointer) {
+  const char *data = PyBytes_AsString(bytes);
+  memcpy(pointer, &data, sizeof data);
+  return data != NULL;
+}
+
 static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
   Layout *layout;
   Array *constant = NULL;
   unsigned long long alignment, offset = 0;
-  if (!PyArg_ParseTuple(item, "O!KI|KO!", &LayoutType, &layout, &alignment, &tensor->flags, &offset,
-                        &ArrayType, &constant)) {
+  if (!PyArg_ParseTuple(item, "O!KI|KOO&", &LayoutType, &layout, &alignment, &tensor->flags,
+                        &offset, &constant, read_numbers, &tensor->expressions)) {
     return false;
   }
   tensor->offset = offset;
-  if (constant && constant->block) {
+  if (constant && PyObject_TypeCheck(constant, &ArrayType) && constant->block) {
     tensor->memory = constant->block->memory;
     tensor->offset += (uint64_t)constant->offset;
   }
@@ -27,7 +33,10 @@ static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
 
 static bool read_attribute(PyObject *item, dsdk_attribute *attribute) {
   PyObject *value;
-  if (!PyArg_ParseTuple(item, "sIO", &attribute->name, &attribute->type, &value)) return false;
+  if (!PyArg_ParseTuple(item, "sIO|O&", &attribute->name, &attribute->type, &value, read_numbers,
+                        &attribute->expressions)) {
+    return false;
+  }
   attribute->size = sizeof *attribute;
   switch (attribute->type) {
     case DSDK_ATTRIBUTE_INT: attribute->int_value = PyLong_AsLongLong(value); break;
@@ -109,6 +118,33 @@ static PyObject *executable_prepare(Executable *self, PyObject *args) {
   return status == DSDK_OK ? Py_NewRef(Py_None) : refusal(status, &error, device);
 }
 
+static PyObject *executable_resized(Executable *self, PyObject *args) {
+  Device *device;
+  PyObject *operands, *attributes;
+  const int64_t *values = NULL;
+  if (!PyArg_ParseTuple(args, "O!OO|O&", &DeviceType, &device, &operands, &attributes, read_numbers,
+                        &values)) {
+    return NULL;
+  }
+  host_plugin *plugin = device->host->plugin;
+  bool is_graph = self->host.kernel == &plugin->graph_kernel;
+  if (!self->host.kernel || is_graph != (values && plugin->symbolic.specialize)) {
+    return raise_error("InvalidArgumentError", "it is neither a kernel nor a symbolic graph");
+  }
+  Executable *other =
+      (Executable *)PyObject_CallFunction((PyObject *)&ExecutableType, "HIOO", self->host.label,
+                                          self->host.call.input_count, operands, attributes);
+  if (!other) return NULL;
+  other->host.kernel = self->host.kernel;
+  other->host.checks_indices = self->host.checks_indices;
+  CALL_HOST(plugin, is_graph
+                        ? host_specialize(device->host, &other->host, &self->host, values, &error)
+                        : host_prepare(device->host, &other->host, &error))
+  if (status == DSDK_OK) return (PyObject *)other;
+  Py_DECREF(other);
+  return status == DSDK_UNSUPPORTED ? Py_NewRef(Py_False) : raise_status(status, &error, device);
+}
+
 static PyObject *executable_claim(Executable *self, PyObject *args) {
   Device *device;
   dsdk_node node = {.size = sizeof node, .call = &self->host.call};
@@ -143,6 +179,7 @@ PyTypeObject ExecutableType = {
     .tp_methods =
         (PyMethodDef[]){
             {"prepare", METHOD(executable_prepare), METH_VARARGS, NULL},
+            {"resized", METHOD(executable_resized), METH_VARARGS, NULL},
             {"claim", METHOD(executable_claim), METH_VARARGS, NULL},
             {0},
         },

@@ -1,5 +1,8 @@
 /* Layout: an immutable dtype, shape and strides. Layouts that address the same elements in the
- * same order are equal, because strides that make no difference are normalised. */
+ * same order are equal, because strides that make no difference are normalised.
+ *
+ * A symbolic layout shows Python its formulas, and the host its example. It equals another only if
+ * it does so for all values of the symbols. */
 #include "binding.h"
 
 #define MAX_BYTES (INT64_C(1) << 62)
@@ -69,6 +72,28 @@ static bool fill(Layout *self, PyObject *shape, PyObject *strides) {
   return (self->shape = to_tuple(layout_shape(self), self->rank));
 }
 
+static bool has_symint(PyObject *tuple) {
+  for (Py_ssize_t i = 0; tuple && i < PyTuple_GET_SIZE(tuple); i++) {
+    if (is_symint(PyTuple_GET_ITEM(tuple, i))) return true;
+  }
+  return false;
+}
+
+static bool fill_symbolic(Layout *self, PyObject *shape, PyObject *strides) {
+  PyObject *formulas,
+      *measured = PyObject_CallFunction(measure_formulas, "iOO", self->code.bits / 8, shape,
+                                        strides ? strides : Py_None);
+  bool filled = measured && PyArg_ParseTuple(measured, "OOO", &shape, &strides, &formulas) &&
+                fill(self, shape, strides == Py_None ? NULL : strides);
+  if (filled && formulas != Py_None) {
+    self->formulas = Py_NewRef(formulas);
+    self->contiguous = PyTuple_GET_ITEM(formulas, FORMULA_DENSE) == Py_True;
+    Py_SETREF(self->shape, Py_NewRef(PyTuple_GET_ITEM(formulas, FORMULA_SHAPE)));
+  }
+  Py_XDECREF(measured);
+  return filled;
+}
+
 static PyObject *layout_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   PyObject *dtype, *shape, *strides = NULL;
   dsdk_dtype code;
@@ -90,13 +115,15 @@ static PyObject *layout_new(PyTypeObject *type, PyObject *args, PyObject *keywor
   self->code = code;
   self->rank = (int)rank;
   self->words[0] = rank << 16 | code.code << 8 | code.bits;
-  if (!fill(self, shape, strides)) Py_CLEAR(self);
+  bool is_symbolic = has_symint(shape) || has_symint(strides);
+  if (!(is_symbolic ? fill_symbolic : fill)(self, shape, strides)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
 static void layout_dealloc(Layout *self) {
   Py_XDECREF(self->dtype);
   Py_XDECREF(self->shape);
+  Py_XDECREF(self->formulas);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -109,13 +136,47 @@ static Py_hash_t layout_hash(Layout *self) {
   return (Py_hash_t)(hash >> 1);
 }
 
-static PyObject *layout_compare(PyObject *a, PyObject *b, int op) {
-  if (!Py_IS_TYPE(b, &LayoutType) || (op != Py_EQ && op != Py_NE)) Py_RETURN_NOTIMPLEMENTED;
-  return PyBool_FromLong(layout_equal((Layout *)a, (Layout *)b) == (op == Py_EQ));
+static PyObject *get_strides(Layout *self, void *closure) {
+  if (self->formulas) return Py_NewRef(PyTuple_GET_ITEM(self->formulas, FORMULA_STRIDES));
+  return to_tuple(layout_strides(self), self->rank);
 }
 
-static PyObject *get_strides(Layout *self, void *closure) {
-  return to_tuple(layout_strides(self), self->rank);
+static PyObject *formula_or(const Layout *self, int position, long long number) {
+  return self->formulas ? Py_NewRef(PyTuple_GET_ITEM(self->formulas, position))
+                        : PyLong_FromLongLong(number);
+}
+
+PyObject *layout_size(Layout *self, void *unused) {
+  return formula_or(self, FORMULA_SIZE, self->size);
+}
+static PyObject *get_low(Layout *self, void *closure) {
+  return formula_or(self, FORMULA_LOW, self->low);
+}
+static PyObject *get_high(Layout *self, void *closure) {
+  return formula_or(self, FORMULA_HIGH, self->high);
+}
+static PyObject *get_symbolic(Layout *self, void *closure) {
+  return PyBool_FromLong(self->formulas != NULL);
+}
+
+static PyObject *get_example(Layout *self, void *closure) {
+  if (!self->formulas) return Py_NewRef(self);
+  return PyObject_CallFunction((PyObject *)&LayoutType, "ONN", self->dtype,
+                               to_tuple(layout_shape(self), self->rank),
+                               to_tuple(layout_strides(self), self->rank));
+}
+
+static PyObject *layout_compare(Layout *a, Layout *b, int op) {
+  if (!Py_IS_TYPE(b, &LayoutType) || (op != Py_EQ && op != Py_NE)) Py_RETURN_NOTIMPLEMENTED;
+  bool equal = layout_equal(a, b);
+  if (equal && a->formulas != b->formulas) {
+    PyObject *same = PyObject_CallFunction(same_formulas, "(ON)(ON)", a->shape,
+                                           get_strides(a, NULL), b->shape, get_strides(b, NULL));
+    if (!same) return NULL;
+    equal = same == Py_True;
+    Py_DECREF(same);
+  }
+  return PyBool_FromLong(equal == (op == Py_EQ));
 }
 
 static PyObject *layout_repr(Layout *self) {
@@ -133,17 +194,23 @@ PyTypeObject LayoutType = {
     .tp_new = layout_new,
     .tp_dealloc = (destructor)layout_dealloc,
     .tp_hash = (hashfunc)layout_hash,
-    .tp_richcompare = layout_compare,
+    .tp_richcompare = (richcmpfunc)layout_compare,
     .tp_repr = (reprfunc)layout_repr,
-    .tp_getset = (PyGetSetDef[]){{"strides", (getter)get_strides, NULL, NULL, NULL}, {0}},
+    .tp_getset =
+        (PyGetSetDef[]){
+            {"strides", (getter)get_strides, NULL, NULL, NULL},
+            {"size", (getter)layout_size, NULL, NULL, NULL},
+            {"low", (getter)get_low, NULL, NULL, NULL},
+            {"high", (getter)get_high, NULL, NULL, NULL},
+            {"is_symbolic", (getter)get_symbolic, NULL, NULL, NULL},
+            {"example", (getter)get_example, NULL, NULL, NULL},
+            {0},
+        },
     .tp_members =
         (PyMemberDef[]){
             {"dtype", T_OBJECT_EX, offsetof(Layout, dtype), READONLY, NULL},
             {"shape", T_OBJECT_EX, offsetof(Layout, shape), READONLY, NULL},
             {"contiguous", T_BOOL, offsetof(Layout, contiguous), READONLY, NULL},
-            {"size", T_LONGLONG, offsetof(Layout, size), READONLY, NULL},
-            {"low", T_LONGLONG, offsetof(Layout, low), READONLY, NULL},
-            {"high", T_LONGLONG, offsetof(Layout, high), READONLY, NULL},
             {0},
         },
 };

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-PyObject *dtype_codes;
+PyObject *dtype_codes, *symint_type, *same_formulas, *measure_formulas;
 static PyObject *errors, *status_exception;
 
 bool dtype_from_object(PyObject *dtype, dsdk_dtype *code) {
@@ -68,6 +68,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},
       {"create_unique_id", create_unique_id, METH_VARARGS, NULL},
       {"apply_erf", apply_erf, METH_VARARGS, NULL},
+      {"run_recipe", run_recipe, METH_VARARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},
       {"current_tracer", current_tracer, METH_NOARGS, NULL},
       {"first_in_doubt", METHOD(first_in_doubt), METH_FASTCALL, NULL},
@@ -80,6 +81,9 @@ PyMODINIT_FUNC PyInit__native(void) {
                            &ProgramType, &OpType,     &CommunicatorType};
   if (!(errors = PyImport_ImportModule("device_sdk.errors")) ||
       !(status_exception = import_name("device_sdk.status", "exception")) ||
+      !(symint_type = import_name("device_sdk.symbolic.integers", "SymInt")) ||
+      !(same_formulas = import_name("device_sdk.symbolic.integers", "same")) ||
+      !(measure_formulas = import_name("device_sdk.symbolic.layouts", "measure")) ||
       !(dtype_codes = import_name("device_sdk.dtypes", "PACKED_CODES"))) {
     return NULL;
   }

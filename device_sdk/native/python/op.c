@@ -71,6 +71,7 @@ static Reading read_operand(Op *self, Call *call, PyObject *operand) {
                 : PyBool_Check(operand)         ? TAG_BOOL
                 : PyComplex_CheckExact(operand) ? TAG_COMPLEX
                                                 : 0;
+  if (!tag && tracer && is_symint(operand)) tag = TAG_INT;
   if (!tag && tracer && PyObject_HasAttrString(operand, "_traced_value")) tag = TAG_FLOAT;
   put(call, tag);
   return tag ? UNDERSTOOD : UNUSUAL;
@@ -91,6 +92,7 @@ static Reading read_output(Op *self, Call *call, PyObject *out) {
 
 static Reading read_integer(Call *call, PyObject *value) {
   int overflow;
+  if (tracer && is_symint(value)) return UNDERSTOOD; /* a trace has no use for the key */
   if (!PyLong_CheckExact(value)) return UNUSUAL;
   put(call, PyLong_AsLongLongAndOverflow(value, &overflow));
   return overflow ? UNUSUAL : UNDERSTOOD;
@@ -126,7 +128,7 @@ static Reading read_keyword(Call *call, PyObject *value) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++) {
       if (read_integer(call, PyTuple_GET_ITEM(value, i))) return UNUSUAL;
     }
-  } else if (PyLong_CheckExact(value)) {
+  } else if (PyLong_CheckExact(value) || is_symint(value)) {
     put(call, TAG_INT);
     return read_integer(call, value);
   } else {

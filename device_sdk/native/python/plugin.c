@@ -134,8 +134,9 @@ static PyObject *plugin_features(Plugin *self, PyObject *unused) {
 static PyObject *plugin_compiler(Plugin *self, PyObject *unused) {
   const dsdk_graph_table *graph = &self->host->graph;
   if (!graph->compile) Py_RETURN_NONE;
-  return Py_BuildValue("IIIIIN", graph->flags, graph->accepts, graph->alignment, graph->max_nodes,
-                       graph->max_operands, PyBool_FromLong(graph->load != NULL));
+  return Py_BuildValue("IIIIINN", graph->flags, graph->accepts, graph->alignment, graph->max_nodes,
+                       graph->max_operands, PyBool_FromLong(graph->load != NULL),
+                       PyBool_FromLong(self->host->symbolic.specialize != NULL));
 }
 
 static PyObject *plugin_extension(Plugin *self, PyObject *args) {

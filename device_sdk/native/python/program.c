@@ -142,19 +142,23 @@ PyObject *program_run(Program *self, Device *device, PyObject *const *arguments,
 /* Reads places, and notes `step` as the last use of their slots. */
 static bool read_places(Program *self, PyObject *described, host_place *places, uint32_t step) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(described); i++) {
-    PyObject *item = PyTuple_GET_ITEM(described, i), *layout;
+    PyObject *item = PyTuple_GET_ITEM(described, i);
     host_place *place = &places[i];
     *place = (host_place){.slot = -1, .cell = -1};
     if (item == Py_None) continue;
-    if (!PyArg_ParseTuple(item, "iiLO!", &place->slot, &place->cell, &place->offset, &LayoutType,
-                          &layout)) {
-      return false;
+    /* By hand, since a program with symbolic extents is built again for each shape. */
+    if (PyTuple_Check(item) && PyTuple_GET_SIZE(item) == 4 &&
+        Py_IS_TYPE(layout_of(item), &LayoutType)) {
+      place->slot = (int32_t)PyLong_AsLong(PyTuple_GET_ITEM(item, 0));
+      place->cell = (int32_t)PyLong_AsLong(PyTuple_GET_ITEM(item, 1));
+      place->offset = PyLong_AsLongLong(PyTuple_GET_ITEM(item, 2));
     }
+    if (PyErr_Occurred()) return false;
     if (place->slot >= (int32_t)self->host.slot_count || place->cell >= self->scalar_count ||
         (place->slot < 0) == (place->cell < 0)) {
       return raise_error("InvalidArgumentError", "%R is no place in this program", item);
     }
-    const Layout *view = (const Layout *)layout;
+    const Layout *view = layout_of(item);
     place->low = view->low;
     place->high = view->high;
     place->dense = view->size * (view->code.bits / 8) == view->high - view->low;

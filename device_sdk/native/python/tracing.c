@@ -20,7 +20,13 @@ PyObject *array_fake(PyTypeObject *type, PyObject *args) {
   host_resource *block;
   uint64_t bytes = (uint64_t)(layout->high - layout->low);
   CALL_DEVICE(device, host_fake(device->host, bytes, &block, &error));
-  return array_new(type, device, layout, block, -layout->low);
+  PyObject *fake = array_new(type, device, layout, block, -layout->low);
+  if (!fake || !layout->formulas) return fake;
+  PyObject *offset = PyNumber_Negative(PyTuple_GET_ITEM(layout->formulas, FORMULA_LOW));
+  if (!offset) Py_CLEAR(fake);
+  fake = array_shifted(fake, NULL, offset);
+  Py_XDECREF(offset);
+  return fake;
 }
 
 PyObject *array_embody(Array *self, PyObject *args) {
@@ -33,6 +39,8 @@ PyObject *array_embody(Array *self, PyObject *args) {
   host_resource *fake = self->block;
   self->block = host_retain(real->block);
   self->offset = real->offset;
+  Py_CLEAR(self->formula);
+  Py_SETREF(self->layout, (Layout *)Py_NewRef(real->layout));
   host_drop(fake);
   if (array_tracker(real)) {
     Py_XSETREF(self->base, (Array *)Py_NewRef(real->base ? real->base : real));

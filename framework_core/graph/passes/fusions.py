@@ -8,6 +8,7 @@ from typing import Any
 
 from device_sdk.host import Device, Layout, dtypes, ops, patterns, views
 from device_sdk.host.backends import Backend
+from device_sdk.host.symbolic import same
 from framework_core.graph.ir import Operation, Value
 from framework_core.graph.passes.matching import number_of, qualified
 from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
@@ -46,9 +47,9 @@ def _recognizable(device: Device, op: Operation, route: str) -> bool:
 
 @functools.cache
 def identities() -> list[Rule]:
-    same = ("multiply(x, 1)", "divide(x, 1)")
+    by_one = ("multiply(x, 1)", "divide(x, 1)")
     return [
-        *(rule(match, "x", takes=always, when=_is_exact) for match in same),
+        *(rule(match, "x", takes=always, when=_is_exact) for match in by_one),
         rule("copy(x)", "x", takes=always),
         rule("cast(x, dtype=dtype)", "x", takes=always),
         rule("pow(x, 2)", "multiply(x, x)", takes=on_the_device, when=_is_exact),
@@ -157,7 +158,7 @@ def attentions() -> list[Rule]:
 
 def _biased(o: Emitter, x: Any, w: Any, b: Any) -> Value | None:
     """A bias varies along the last axis alone, whatever its rank."""
-    if not is_tensor(b) or not b.layout.shape or b.layout.size != b.layout.shape[-1]:
+    if not is_tensor(b) or not b.layout.shape or not same(b.layout.size, b.layout.shape[-1]):
         return None
     flat = views.reshape(b.layout, (b.layout.size,))
     return flat and o.linear(x, w, o.graph.view(b, flat))

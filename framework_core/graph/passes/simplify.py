@@ -8,6 +8,7 @@ import numpy as np
 
 from device_sdk.host import DType, Error, HostArray, views
 from device_sdk.host.ops import OpDef, check_indices
+from device_sdk.host.symbolic import key, symbols_of
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value, types_of
@@ -36,11 +37,15 @@ def _updated(source: Data, part: Data, attributes: Any) -> HostArray:
 def fold(graph: Graph, op: Operation) -> list[Value] | None:
     """Constants for the results of an operation on constants. The reference computes them."""
     is_update = op.name == "graph.update" and op.values[0].layout.contiguous
-    if op.has_side_effects or not (op.definition or is_update) or op in graph.unfolded:
+    if op.has_side_effects or not (op.definition or is_update):
         return None
     if not all(x.source[0].made_by("graph.constant") for x in op.values):
         return None
     operands: list[Any] = [x.data if isinstance(x, Value) else x for x in op.operands]
+    if graph.symbols and (
+        any(x.data is None for x in op.values) or symbols_of(*op.attributes.values())
+    ):
+        return None
     sources = [x for x in operands if isinstance(x, Data)]
     held = sum((x.layout.high - x.layout.low) // x.layout.dtype.itemsize for x in sources)
     if sum(x.layout.size for x in op.results) > max(held, _FOLD_LIMIT):
@@ -95,7 +100,9 @@ def _identity(op: Operation) -> Hashable:
     if op.name == "graph.constant":
         return op.attributes["data"].key  # type: ignore[no-any-return]
     operands = tuple(x if type(x) is Value else repr(x) for x in op.operands)
-    attributes = repr(op.signature.attributes) if op.signature else tuple(op.attributes.values())
+    attributes = (
+        repr(op.signature.attributes) if op.signature else (*map(key, op.attributes.values()),)
+    )
     return op.name, operands, attributes, tuple(x.type for x in op.results)
 
 

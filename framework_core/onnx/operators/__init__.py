@@ -29,7 +29,7 @@ _LAYERS = (detection, normalization, recurrent, resampling, shaping, windows)
 _MICROSOFT = (decoders, encoders, fused, microsoft, nbits)
 
 OPERATORS = {
-    kind: Operator(lowering)
+    kind: Operator(lowering, kind)
     for family in (*_GENERAL, *_LAYERS, *_MICROSOFT, quantization)
     for kind, lowering in family.LOWERINGS.items()
 }

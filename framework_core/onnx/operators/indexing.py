@@ -15,15 +15,23 @@ from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.checks import require
 from framework_core.lowering.indexing import corner, gather_elements, gather_nd, scatter_nd
 from framework_core.onnx.context import Context, Lowering, Value, leave_trace
+from framework_core.onnx.extents import is_symbolic, pinned
 from framework_core.onnx.operators.shaping import along
 
 
 def _gather(ctx: Context, x: Value, indices: Value) -> Any:
     axis = normalize_axis(ctx["axis"], x.ndim)
     if isinstance(indices, np.ndarray):
-        check_indices(indices, x.shape[axis])
+        if not is_symbolic(indices):
+            check_indices(indices, x.shape[axis])
         if indices.ndim == 0:
-            return along(x, axis, int(indices))
+            return along(x, axis, indices.item())
+        if is_symbolic(indices):
+            indices = ctx.tensor(indices) if isinstance(x, Tensor) else pinned(indices)
+    if is_symbolic(x):
+        if isinstance(indices, np.ndarray):
+            return np.take(x, indices, axis)
+        x = ctx.tensor(x)
     return ctx.op("take", x, indices, axis=axis)
 
 

@@ -12,7 +12,8 @@ from device_sdk.host.views import broadcast_shapes, normalize_axes, normalize_ax
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.checks import require
 from framework_core.lowering.padding import extended, padded
-from framework_core.onnx.context import HOST_LIMIT, Context, Lowering, Value, namespace
+from framework_core.onnx.context import Context, Lowering, Value, fits_on_host, namespace
+from framework_core.onnx.extents import dtype_of, integers
 
 
 def along(x: Value, axis: int, key: int | slice) -> Any:
@@ -20,7 +21,8 @@ def along(x: Value, axis: int, key: int | slice) -> Any:
 
 
 def _shape(ctx: Context, x: Value) -> Any:
-    return np.array(x.shape[ctx.get("start") : ctx.get("end")], np.int64)
+    part = x.shape[ctx.get("start") : ctx.get("end")]
+    return integers(part, (len(part),))
 
 
 def _reshape(ctx: Context, x: Value, shape: HostArray) -> Any:
@@ -52,20 +54,20 @@ def _unsqueeze(ctx: Context, x: Value, axes: HostArray | None = None) -> Any:
 
 def _expand(ctx: Context, x: Value, shape: HostArray) -> Any:
     extents = broadcast_shapes(x.shape, ctx.ints(shape))
-    x = ctx.tensor(x) if math.prod(extents) > HOST_LIMIT else x
+    x = x if fits_on_host(math.prod(extents)) else ctx.tensor(x)
     return namespace(x).broadcast_to(x, extents)
 
 
 def _tile(ctx: Context, x: Value, repeats: HostArray) -> Any:
     counts = ctx.ints(repeats)
     require(len(counts) == x.ndim, f"it needs a count for each of {x.ndim} axes")
-    x = ctx.tensor(x) if x.size * math.prod(counts) > HOST_LIMIT else x
+    x = x if fits_on_host(x.size * math.prod(counts)) else ctx.tensor(x)
     return namespace(x).tile(x, counts)
 
 
 def _constant_of_shape(ctx: Context, shape: HostArray) -> Any:
     value, extents = ctx.get("value", np.zeros(1, np.float32)), ctx.ints(shape)
-    if math.prod(extents) <= HOST_LIMIT:
+    if fits_on_host(math.prod(extents)):
         return np.full(extents, value.reshape(()))
     return fc.full(extents, value.item(), dtype=value.dtype, device=ctx.device)
 
@@ -81,9 +83,11 @@ def _range(ctx: Context, start: Value, limit: Value, delta: Value) -> Any:
     require(start.size == limit.size == delta.size == 1, "each input must be one value")
     first, end, step = (x.item() for x in (start, limit, delta))
     require(step != 0, "delta must not be 0")
-    if start.dtype in dtypes.INTEGERS and (end - first) // step < HOST_LIMIT:
-        return np.array(range(first, end, step), start.dtype)
-    return fc.arange(first, end, step, dtype=start.dtype, device=ctx.device)
+    if (dtype := dtype_of(start)) in dtypes.INTEGERS:
+        count = -((first - end) // step)
+        if fits_on_host(count):
+            return integers([first + i * step for i in range(count)], (max(count, 0),), dtype)
+    return fc.arange(first, end, step, dtype=dtype, device=ctx.device)
 
 
 def _concat(ctx: Context, *inputs: Value) -> Any:
@@ -101,7 +105,8 @@ def _slice(ctx: Context, x: Value, *inputs: Value | None) -> Any:
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Unlike Python, ONNX clamps a start that lies before the axis when it steps backwards.
-        x = along(x, axis, slice(max(start, -x.shape[normalize_axis(axis, x.ndim)]), end, step))
+        start = max(start, -x.shape[normalize_axis(axis, x.ndim)]) if step < 0 else start
+        x = along(x, axis, slice(start, end, step))
     return x
 
 
@@ -172,7 +177,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,
-    "Size": lambda ctx, x: np.array(x.size, np.int64),
+    "Size": lambda ctx, x: integers([x.size], ()),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

@@ -37,8 +37,15 @@ static dsdk_status claim(dsdk_device *device, const dsdk_node *node, uint64_t *g
 
 /* ---- Compiling ----------------------------------------------------------------------------- */
 
-static bool same_shape(const dsdk_tensor *a, const dsdk_tensor *b) {
+static bool is_symbolic(const dsdk_graph *graph) {
+  return graph->size > offsetof(dsdk_graph, symbol_count) && graph->symbol_count > 0;
+}
+
+static bool same_shape(const dsdk_graph *graph, const dsdk_tensor *a, const dsdk_tensor *b) {
   if (a->rank != b->rank) return false;
+  if (is_symbolic(graph)) {
+    return memcmp(a->expressions, b->expressions, a->rank * sizeof *a->expressions) == 0;
+  }
   return a->rank == 0 || memcmp(a->shape, b->shape, a->rank * sizeof *a->shape) == 0;
 }
 
@@ -46,7 +53,8 @@ static dsdk_status describe_graph(const simd_path *simd, const dsdk_graph *graph
                                   dsdk_sink *sink) {
   for (uint32_t n = 0; n < graph->node_count; n++) {
     const dsdk_node *node = graph->nodes[n];
-    if (!same_shape(node->call->outputs[0], graph->call->outputs[0])) { /* their hashes are equal */
+    if (!same_shape(graph, node->call->outputs[0],
+                    graph->call->outputs[0])) { /* their hashes are equal */
       return dsdk_fail(sink, DSDK_UNSUPPORTED, "the nodes differ in shape");
     }
     dsdk_status status = describe_node(simd, node, &steps[n], sink);
@@ -68,11 +76,14 @@ static program *build(dsdk_device *device, const dsdk_graph *graph, const map_st
   self->operands = (program_operand *)(self + 1);
   self->instructions = (instruction *)(self->operands + count);
 
-  int64_t element_cost = 0;
-  for (uint32_t n = 0; n < graph->node_count; n++) element_cost += steps[n].element_cost;
-  int widest = program_translate(self, graph, steps);
+  for (uint32_t i = 0; graph->aliases && i < graph->call->output_count; i++) {
+    if (graph->aliases[i] != DSDK_NO_VALUE)
+      self->operands[self->input_count + i].mode = ACCESS_DEFERRED;
+  }
+  for (uint32_t n = 0; n < graph->node_count; n++) self->element_cost += steps[n].element_cost;
+  self->widest = program_translate(self, graph, steps);
   program_join_quantized_sum(self, device->simd);
-  program_lay_out(self, graph, device->simd, widest, element_cost);
+  if (!is_symbolic(graph)) program_lay_out(self, graph->call, device->simd);
   return self;
 }
 
@@ -92,6 +103,21 @@ static dsdk_status compile(dsdk_device *device, const dsdk_graph *graph,
   }
   host_free(device->host, steps);
   return status;
+}
+
+/* The copy has loops and operands of its own, and shares the instructions. */
+static dsdk_status specialize(dsdk_device *device, const dsdk_call *call, const int64_t *values,
+                              dsdk_prepared *prepared, dsdk_sink *sink) {
+  (void)values;
+  const program *generic = (const program *)call->executable;
+  size_t bytes = sizeof *generic + (size_t)generic->operand_count * sizeof(program_operand);
+  program *self = host_allocate(device->host, bytes);
+  if (!self) return out_of_host_memory(sink);
+  memcpy(self, generic, bytes);
+  self->operands = (program_operand *)(self + 1);
+  program_lay_out(self, call, device->simd);
+  prepared->executable = (dsdk_executable *)self;
+  return DSDK_OK;
 }
 
 /* ---- Launching ----------------------------------------------------------------------------- */
@@ -147,4 +173,9 @@ const dsdk_graph_table graph_table = {
     .compile = compile,
     .launch = launch_graph,
     .release = kernel_release,
+};
+
+const dsdk_symbolic_table symbolic_table = {
+    .size = sizeof(dsdk_symbolic_table),
+    .specialize = specialize,
 };

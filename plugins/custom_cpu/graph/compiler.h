@@ -5,5 +5,6 @@
 #include "device_sdk.h"
 
 extern const dsdk_graph_table graph_table;
+extern const dsdk_symbolic_table symbolic_table;
 
 #endif

@@ -72,14 +72,11 @@ static bool align_with_transposed_operand(program *self) {
   return false;
 }
 
-static access_mode choose_access(const program *self, const dsdk_graph *graph, int position,
+static access_mode choose_access(const program *self, const dsdk_call *call, int position,
                                  bool transposed) {
-  int output = position - self->input_count;
-  if (output >= 0 && graph->aliases && graph->aliases[output] != DSDK_NO_VALUE) {
-    return ACCESS_DEFERRED;
-  }
+  if (self->operands[position].mode == ACCESS_DEFERRED) return ACCESS_DEFERRED;
   /* An operand that lacks the graph's shape is a single scale or zero point. */
-  if (graph_operand(graph->call, position)->rank == 0) return ACCESS_DIRECT;
+  if (graph_operand(call, position)->rank == 0) return ACCESS_DIRECT;
   const program_operand *operand = &self->operands[position];
   const loop *loops = self->tiles.loops;
   tile plane = {.row_stride = operand->strides[1], .column_stride = operand->strides[0]};
@@ -87,19 +84,20 @@ static access_mode choose_access(const program *self, const dsdk_graph *graph, i
   return dense && !transposed ? ACCESS_DIRECT : ACCESS_STAGED;
 }
 
-void program_lay_out(program *self, const dsdk_graph *graph, const simd_path *simd, int widest,
-                     int64_t element_cost) {
-  sort_axes(self, graph->call);
+void program_lay_out(program *self, const dsdk_call *call, const simd_path *simd) {
+  int widest = self->widest;
+  int64_t element_cost = self->element_cost;
+  sort_axes(self, call);
   merge_loops(self);
   bool transposed = align_with_transposed_operand(self);
 
   int temporaries = self->register_count - self->operand_count, buffers = temporaries;
   for (int i = 0; i < self->operand_count; i++) {
-    const dsdk_tensor *tensor = graph_operand(graph->call, i);
+    const dsdk_tensor *tensor = graph_operand(call, i);
     program_operand *operand = &self->operands[i];
     operand->type = format_for_moving(simd, tensor);
     operand->is_scalar = tensor->flags & DSDK_TENSOR_SCALAR;
-    operand->mode = choose_access(self, graph, i, transposed);
+    operand->mode = choose_access(self, call, i, transposed);
     buffers += operand->mode != ACCESS_DIRECT;
   }
 
@@ -116,5 +114,5 @@ void program_lay_out(program *self, const dsdk_graph *graph, const simd_path *si
   }
 
   self->work = split_work(nest_iterations(&self->tiles), rows->step * columns->step * element_cost);
-  self->base.cost = dsdk_element_count(graph->call->outputs[0]) * element_cost;
+  self->base.cost = dsdk_element_count(call->outputs[0]) * element_cost;
 }

@@ -43,6 +43,8 @@ typedef struct {
   loop_nest tiles; /* without strides, which the operands hold */
   work_split work;
   int input_count, operand_count, register_count, instruction_count;
+  int widest; /* the size of the largest element */
+  int64_t element_cost;
   int32_t buffer_bytes; /* of one; the temporaries have the first buffers */
   program_operand *operands;
   instruction *instructions;
@@ -60,9 +62,9 @@ int program_translate(program *self, const dsdk_graph *graph, const map_step *st
 /* Where the instructions are just the residual sum of an 8-bit network, makes them one. */
 void program_join_quantized_sum(program *self, const simd_path *simd);
 
-/* Chooses the loops, the tiles and each operand's access, once the graph is translated. */
-void program_lay_out(program *self, const dsdk_graph *graph, const simd_path *simd, int widest,
-                     int64_t element_cost);
+/* Chooses the loops, the tiles and each operand's access, unless that is ACCESS_DEFERRED. This
+ * alone depends on the extents. */
+void program_lay_out(program *self, const dsdk_call *call, const simd_path *simd);
 
 /* `data` has the address of each operand. */
 void program_run(const program *self, char *const data[]);

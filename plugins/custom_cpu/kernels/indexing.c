@@ -149,7 +149,7 @@ static void walk_plan(walk *plan, const dsdk_tensor *plain, const dsdk_tensor *i
   int64_t strides[DSDK_MAX_RANK];
   memcpy(strides, indexed->strides, indexed->rank * sizeof *strides);
   strides[axis] = 0;
-  dsdk_tensor anchored = *indexed;
+  dsdk_tensor anchored = tensor_copy(indexed);
   anchored.strides = strides;
   const dsdk_tensor *tensors[] = {[PLAIN] = plain, [INDICES] = indices, [INDEXED] = &anchored};
   plan->nest = nest_over(tensors, 3, PLAIN, ALL_AXES);
@@ -196,7 +196,7 @@ static dsdk_status prepare_gather(dsdk_device *device, const dsdk_call *call,
 /* A take is a gather whose indices are broadcast along every other axis. */
 static dsdk_status prepare_take(dsdk_device *device, const dsdk_call *call, dsdk_prepared *prepared,
                                 dsdk_sink *sink) {
-  dsdk_tensor indices = *call->inputs[1];
+  dsdk_tensor indices = tensor_copy(call->inputs[1]);
   int64_t strides[DSDK_MAX_RANK] = {0};
   strides[call->attributes[0]->int_value] = indices.strides[0];
   indices.rank = call->outputs[0]->rank;
@@ -227,7 +227,7 @@ static dsdk_status run_scatter(const dsdk_executable *base, const operands *at, 
 
 /* A dense float32 tensor of the same shape. Its strides are stored in `strides`. */
 static dsdk_tensor dense_float32(const dsdk_tensor *like, int64_t strides[]) {
-  dsdk_tensor dense = *like;
+  dsdk_tensor dense = tensor_copy(like);
   dense.dtype = (dsdk_dtype){.code = DSDK_FLOAT, .bits = 32, .lanes = 1};
   dense.strides = strides;
   int64_t stride = 1;
@@ -264,7 +264,7 @@ static dsdk_status prepare_scatter(dsdk_device *device, const dsdk_call *call,
   }
 
   int64_t strides[DSDK_MAX_RANK], workspace = 0;
-  dsdk_tensor target = *out;
+  dsdk_tensor target = tensor_copy(out);
   if (type->widen) {
     target = dense_float32(out, strides);
     workspace = dsdk_element_count(out) * element_size(&target);

@@ -29,6 +29,13 @@ const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position);
 void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]);
 
 /* The call's attribute of that name, or NULL if the op has none. */
+/* An older host's struct is smaller than ours, and one of ours does not state its size. */
+static inline dsdk_tensor tensor_copy(const dsdk_tensor *tensor) {
+  dsdk_tensor copy = {0};
+  memcpy(&copy, tensor, offsetof(dsdk_tensor, expressions));
+  return copy;
+}
+
 const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name);
 
 static inline bool is_constant(const dsdk_tensor *tensor) {

@@ -88,6 +88,7 @@ static const void *get_extension(dsdk_plugin *plugin, const char *name, uint32_t
       {DSDK_STREAM_EXTENSION, DSDK_STREAM_VERSION, &stream_table},
       {DSDK_KERNEL_EXTENSION, DSDK_KERNEL_VERSION, plugin->kernels},
       {DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, &graph_table},
+      {DSDK_SYMBOLIC_EXTENSION, DSDK_SYMBOLIC_VERSION, &symbolic_table},
       {DSDK_PROFILER_EXTENSION, DSDK_PROFILER_VERSION, &profiler_table},
       {DSDK_COLLECTIVE_EXTENSION, DSDK_COLLECTIVE_VERSION, &collective_table},
   };

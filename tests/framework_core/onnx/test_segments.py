@@ -17,11 +17,11 @@ DENSE = """(float[n, 2] x) => (y) <float[2, 2] w = {1, 2, 3, 4}, float[2] b = {1
 }"""
 
 
-def test_a_model_is_one_graph_for_each_shape():
+def test_a_model_is_one_graph_for_all_shapes():
     model = load(models.tiny_encoder())
     (a,), (b,), (c,) = (model.graphs({"ids": ids}) for ids in ([[1, 2]], [[1, 2, 3]], [[5, 0]]))
     assert a is c
-    assert a is not b
+    assert a is b
 
 
 def test_nodes_are_fused_unless_optimization_is_off():

@@ -1,5 +1,6 @@
-"""Shapes that keep changing: templates give ONNX Runtime's answers, or are not used."""
+"""Shapes that keep changing: one symbolic trace gives ONNX Runtime's answers at all of them."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,16 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import SAMPLED, interpreter, models, sample
 
 import device_sdk as sdk
 import framework_core as fc
 from device_sdk.plugin import Kernel
-from framework_core.graph.template import Grid, UnprovenError
-from framework_core.onnx import load, shapes
-from framework_core.onnx.polynomials import Polynomial, at, powers_in, quotient
+from framework_core.onnx import load
 
 RNG = np.random.default_rng(0)
 CONSTANTS = {
@@ -29,13 +26,13 @@ CONSTANTS = {
     "bias": RNG.normal(size=4).astype(np.float32),
     "filters": RNG.normal(size=(3, 1, 2, 2)).astype(np.float32),
     "half": np.float32(0.5),
-    # The same wherever a template is traced, and another further on.
+    # The same at the first lengths, and another further on.
     "late": np.float32([1] * 90 + [3] * 110),
     "late_axes": np.array([1] * 90 + [2] * 110),
 }
 #: Each model has x[b, n, 4]. `s` is its shape, `n` and `b` are scalars, and `ns` is [n].
 PRELUDE = "s = Shape(x) b = Gather(s, i0) n = Gather(s, i1) ns = Unsqueeze(n, v0)"
-PROVEN = {
+GENERAL = {
     "a layer": "p = MatMul(x, w) q = Add(p, bias) y = Relu(q)",
     "a table's first rows": "p = Slice(table, v0, ns) y = Add(x, p)",
     "a slice that clamps later": "y = Slice(x, v1, v80, v1)",
@@ -73,16 +70,23 @@ PROVEN = {
     "a product of extents": "m = ReduceProd(s) y = Reshape(x, m)",
     "the input itself": "y = Identity(x)",
     "a constant": "y = Identity(table)",
-}
-UNPROVEN = {
     "a division with a remainder": "h = Div(ns, v80) m = Add(h, v1) y = Slice(x, v0, m, v1)",
     "a remainder": "h = Mod(ns, v80) y = Slice(x, v0, h, v1)",
     "every second row": "y = Slice(x, v0, end, v1, v2)",
+    "the shape itself": "y = Identity(s)",
+    "extents in 32 bits": "c = Cast <to = 6> (s) d = Slice(c, v1, v3) e = Cast <to = 7> (d)"
+    "q = Concat <axis = 0> (v_1, e) y = Reshape(x, q)",
+    "the last row by its position": "m = Sub(n, i1) y = Gather <axis = 1> (x, m)",
+    "a strided convolution along it": """u = Unsqueeze(x, v1)
+        y = Conv <strides = [2, 1], pads = [1, 1, 1, 1]> (u, filters)""",
+    "padding": "q = Concat <axis = 0> (v0, v1, v0, v0, ns, v0) y = Pad(x, q)",
+    "a size that depends on the data": "r = Relu(x) z = NonZero(r) y = Add(z, z)",
+}
+#: These need the length as a number.
+PINNED = {
     "an extent as a float": "f = Cast <to = 1> (n) r = Sqrt(f) y = Div(x, r)",
     "an extent as a bool": "m = Sub(n, i90) g = Cast <to = 9> (m) y = Where(g, x, half)",
     "an axis picked by an extent": "a = Gather(late_axes, n) y = CumSum(x, a)",
-    "the shape itself": "y = Identity(s)",
-    "a size that depends on the data": "r = Relu(x) y = NonZero(r)",
 }
 #: On both sides of the models' constants, and where extents coincide with each other or with 4.
 LENGTHS = (20, 33, 70, 71, 4, 2, 1, 0, 7, 8, 64, 65, 79, 80, 81, 89, 90, 91, 92, 100, 101, 160)
@@ -104,8 +108,12 @@ def outcome(model, feed):
         return error
 
 
-def served_rightly(body, extents, device="custom_cpu"):
-    """Checks a model at each pair of extents, and counts the calls that templates served."""
+def compile_count(model):
+    return max(segment.compile_count for segment in model._graph._segments.values())
+
+
+def compilations(body, extents, device="custom_cpu"):
+    """Checks a model at each pair of extents, and counts its compilations."""
     proto = built(body)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -123,42 +131,27 @@ def served_rightly(body, extents, device="custom_cpu"):
         np.testing.assert_allclose(
             actual, expected, rtol=1e-4, atol=1e-4, strict=True, err_msg=f"{body} at {pair}"
         )
-    return model._runner.served
+    return compile_count(model)
 
 
-def cases(table, *quick):
-    chosen = [*quick, *sample([name for name in table if name not in quick], 4)]
-    return [pytest.param(k, marks=() if k in quick else pytest.mark.heavy) for k in chosen]
-
-
-@pytest.mark.parametrize(
-    "name",
-    cases(
-        PROVEN,
-        "a causal mask",
-        "a slice that clamps later",
-        "a concatenation",
-        "a constant picked by an extent",
-        "a table's first rows",
-    ),
-)
-def test_a_template_serves_new_lengths(name):
-    assert served_rightly(PROVEN[name], [(2, n) for n in LENGTHS]) >= 6
+@pytest.mark.parametrize("name", GENERAL)
+def test_one_compilation_serves_all_lengths_between_two_limits(name):
+    assert compilations(GENERAL[name], [(2, n) for n in (20, 33, 9, 64, 65, 71, 79, 12)]) <= (
+        2 if "data" in name else 1  # the later segment learns that its extent varies
+    )
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("device", ["custom_cpu", "opencl_gpu"][: 1 if SAMPLED else 2])
-@pytest.mark.parametrize("name", sample(PROVEN, 3))
-def test_a_template_serves_new_batches_too(name, device):
-    batches = (2, 3, 5, 6, 4, 2, 1, 3, 7, 1)
-    assert served_rightly(PROVEN[name], zip(batches, LENGTHS, strict=False), device) >= 1
+@pytest.mark.parametrize("name", sample(GENERAL, 12))
+def test_results_are_right_on_both_sides_of_every_guard(name, device):
+    batches = itertools.cycle((2, 3, 5, 6, 4, 2, 1, 3, 7, 1))
+    assert compilations(GENERAL[name], zip(batches, LENGTHS, strict=False), device) < len(LENGTHS)
 
 
-@pytest.mark.parametrize(
-    "name", cases(UNPROVEN, "a division with a remainder", "an axis picked by an extent")
-)
-def test_what_is_not_a_polynomial_is_traced_for_each_shape(name):
-    assert served_rightly(UNPROVEN[name], [(2, n) for n in (20, 33, 70, 71, 72, 80, 90, 91)]) == 0
+@pytest.mark.parametrize("name", PINNED)
+def test_what_needs_a_number_is_still_right(name):
+    assert compilations(PINNED[name], [(2, n) for n in (20, 33, 70, 90, 91, 33)]) <= 5
 
 
 #: Each takes $ of shape [b, m, 4] to @ of shape [b, k, 4]. `@n` is [m].
@@ -191,8 +184,8 @@ LINKS = (
 
 @pytest.mark.heavy
 def test_random_models_give_onnx_runtimes_answers_at_any_extents():
-    served = count = 0
-    for seed in range(12 if SAMPLED else 400):
+    compiled = count = 0
+    for seed in range(20 if SAMPLED else 400):
         rng, body, last = random.Random(seed), "", "x"
         for name in ("ta", "tb", "tc", "td")[: rng.randint(2, 4)]:
             link = f" @s = Shape($) @n = Slice(@s, v1, v2) {rng.choice(LINKS)}"
@@ -201,18 +194,15 @@ def test_random_models_give_onnx_runtimes_answers_at_any_extents():
             body, last = body + link.replace("$", last).replace("@", name), name
         batches = rng.choice(((2,), (1,), (1, 2, 3, 4, 7)))
         extents = [(rng.choice(batches), n) for n in rng.sample(LENGTHS, 16)]
-        served += served_rightly(f"{body} y = Identity({last})", extents)
+        compiled += compilations(f"{body} y = Identity({last})", extents)
         count += len(extents)
-    print(f"templates served {served} of {count} calls")
-    assert served > count // 8
+    print(f"{compiled} compilations for {count} calls")
+    assert compiled < count // 2
 
 
 def warmed(proto, feed, device=None):
-    """A model that has a template."""
     model = load(proto, device)
-    for n in range(shapes.PATIENCE + 1):
-        model.run(feed(10 + n))
-    assert model._runner.served == 1
+    model.run(feed(10))
     return model
 
 
@@ -224,39 +214,53 @@ def ones(n):
     return {"x": np.ones((2, n, 4), np.float32)}
 
 
-def test_extents_that_move_together_are_one_until_they_part():
-    """A step of decoding: the mask is one longer than the past, unless it is broadcast."""
-    proto = models.parsed("""(float[p] past, float[k] x, float[m] mask) => (y) {
-        present = Concat <axis = 0> (past, x)
-        y = Mul(present, mask)}""")
-    model, served = load(proto), []
-    for sizes in [*((p, 1, p + 1) for p in range(2, 8)), (9, 1, 1), (9, 2, 11), (30, 1, 31)]:
+DECODER = """(float[p] past, float[k] x, float[m] mask) => (y) {
+    present = Concat <axis = 0> (past, x)
+    y = Mul(present, mask)}"""
+
+
+def decoded(steps):
+    """How many compilations there have been after each step."""
+    model, counts = load(models.parsed(DECODER)), []
+    for sizes in steps:
         past, x, mask = arrays = [RNG.normal(size=n).astype(np.float32) for n in sizes]
         result = model.run(dict(zip(model.inputs, arrays, strict=True)))["y"].numpy()
         np.testing.assert_array_equal(result, np.concatenate([past, x]) * mask)
-        served.append(model._runner.served)
-    assert served == [0, 0, 0, 1, 2, 3, 3, 3, 4]
+        counts.append(compile_count(model))
+    return counts
 
 
-def test_a_shape_that_keeps_coming_back_gets_its_own_program():
-    model = warmed(models.tiny_encoder(), ids)
-    traces = model._graph.trace_count
-    results = [model.run(ids(30))["hidden"].numpy() for _ in range(shapes.REPEATS + 2)]
-    assert (model._runner.served, model._graph.trace_count) == (shapes.REPEATS, traces + 1)
-    np.testing.assert_allclose(results[0], results[-1], atol=1e-6)
+@pytest.mark.parametrize("prompt", [1, 2, 7])
+def test_a_growing_cache_is_compiled_for_the_prompt_and_for_a_token(prompt):
+    steps = [(0, prompt, prompt), *((p, 1, p + 1) for p in range(prompt, prompt + 40))]
+    assert decoded(steps)[-1] == 2
+
+
+def test_extents_that_were_equal_may_part():
+    assert decoded([(4, 2, 6), (9, 3, 12), (9, 3, 1), (5, 2, 1), (2, 2, 4)]) == [1, 1, 2, 2, 2]
+
+
+def test_an_axis_that_the_model_does_not_declare_varies_once_it_has_changed():
+    proto = models.parsed("(float[a] x) => (y) {y = Neg(x)}")
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    model = load(proto)
+    for n in range(2, 9):
+        assert model.run({"x": np.arange(n, dtype=np.float32)})["y"].tolist()[-1] == 1 - n
+    assert compile_count(model) == 2
 
 
 def test_past_a_limit_the_error_is_that_of_a_fresh_model():
-    proto = built(PROVEN["a table's first rows"])
+    proto = built(GENERAL["a table's first rows"])
     errors = [str(outcome(model, ones(101))) for model in (warmed(proto, ones), load(proto))]
     assert errors[0] == errors[1]
     assert "(Add)" in errors[0]
+    assert "float32[2,101,4]" in errors[0]
 
 
-def test_a_template_passes_validation(monkeypatch):
+def test_validation_sees_each_shape(monkeypatch):
     monkeypatch.setenv("DEVICE_SDK_VALIDATE", "1")
     body = "r = Slice(table, v0, ns) p = Add(x, r) y = Concat <axis = 1> (p, x)"
-    assert served_rightly(body, [(2, n) for n in range(5, 10)]) == 2
+    assert compilations(body, [(2, n) for n in range(5, 10)]) == 5
 
 
 def test_an_index_out_of_range_is_an_error():
@@ -269,15 +273,15 @@ def test_an_output_is_the_callers_own():
     model = warmed(built("y = Identity(x)"), ones)
     x = fc.asarray(ones(30)["x"])
     model.run({"x": x})["y"][...] = 0
-    assert model._runner.served == 2
     assert x.numpy().all()
 
 
 def test_inputs_that_are_views_are_read_as_views():
     model = warmed(built("y = Neg(x)"), ones)
-    values = RNG.normal(size=(3, 30, 4)).astype(np.float32)
-    for key in (np.s_[1:], np.s_[:2, ::2]):
-        assert (model.run({"x": fc.asarray(values)[key]})["y"].numpy() == -values[key]).all()
+    for n in (30, 31, 8):
+        values = RNG.normal(size=(3, n, 4)).astype(np.float32)
+        for key in (np.s_[1:], np.s_[:2, ::2], np.s_[:, 3:], np.s_[::-1, ::-1]):
+            assert (model.run({"x": fc.asarray(values)[key]})["y"].numpy() == -values[key]).all()
 
 
 def test_a_fusion_that_the_device_declines_at_a_new_shape_is_undone(open_device):
@@ -292,17 +296,10 @@ def test_a_fusion_that_the_device_declines_at_a_new_shape_is_undone(open_device)
     device = open_device(kernels=[kernel, "matmul", "copy"])
     model = warmed(built("p = MatMul(x, w) y = Add(p, bias)"), ones, device)
     with fc.fallback("allow"):
-        result = model.run(ones(3))["y"].numpy()
-    assert model._runner.served == 1
-    np.testing.assert_allclose(result, ones(3)["x"] @ CONSTANTS["w"] + CONSTANTS["bias"], atol=1e-5)
-
-
-def test_a_device_that_only_compiles_gets_whole_graphs(open_device):
-    compiler = interpreter.Interpreter()
-    model = load(built("p = Exp(x) y = Neg(p)"), open_device(compiler))
-    for n in range(2, 8):
-        model.run(ones(n))
-    assert [len(graph.nodes) for graph in compiler.graphs] == [2] * 6
+        results = [model.run(ones(n))["y"].numpy() for n in (3, 5, 30)]
+    assert (model._graph.trace_count, compile_count(model)) == (1, 2)
+    for result in results:
+        np.testing.assert_allclose(result[1, -1], CONSTANTS["w"].sum(0) + CONSTANTS["bias"], 1e-5)
 
 
 def test_threads_may_bring_new_shapes_at_once():
@@ -312,68 +309,24 @@ def test_threads_may_bring_new_shapes_at_once():
         results = pool.map(lambda n: model.run(ids(n))["hidden"].numpy(), range(2, 26))
         for n, result in enumerate(results, 2):
             np.testing.assert_allclose(result, plain.run(ids(n))["hidden"].numpy(), atol=1e-4)
-    assert model._runner.served
-
-
-def test_what_is_kept_stays_bounded():
-    runner = (model := warmed(built("y = Neg(x)"), ones))._runner
-    for n in range(20, 320):
-        model.run(ones(n))
-    assert (len(runner._recent), len(runner._families), len(runner._traced)) == (256, 1, 3)
+    assert compile_count(model) == 1
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("file", sample(["model.onnx", models.MINILM_INT8], 1))
-def test_minilm_by_a_template_is_minilm_by_its_own_trace(file):
+def test_minilm_is_compiled_once_for_fifty_lengths(file):
     path, _ = models.minilm(file)
-    model = load(path)
-    extents = [(1, 5), (2, 9), (3, 6), (4, 7), (12, 12), (1, 1), (1, 32), (1, 384), (1, 512)]
-    for pair in extents[: 6 if SAMPLED else None]:
-        tokens = RNG.integers(1000, 20000, pair)
+    model, peer = load(path), onnxruntime.InferenceSession(path)
+    for n in (12, *RNG.choice(np.arange(1, 100), 47, replace=False), 384, 512):
+        tokens = RNG.integers(1000, 20000, (1, n))
         feed = {"input_ids": tokens, "attention_mask": tokens % 8 > 0, "token_type_ids": tokens % 2}
         feed = {name: x.astype(np.int64) for name, x in feed.items()}
-        before, (actual,) = model._runner.served, model.run(feed).values()
-        assert model._runner.served - before == (pair not in extents[: shapes.PATIENCE])
-        if model._runner.served:
-            (traced,) = model._graph.run(model._values(feed))
-            np.testing.assert_allclose(actual.numpy(), traced.numpy(), atol=1e-5)
+        feed["attention_mask"][0, 0] = 1
+        (actual,), (expected,) = model.run(feed).values(), peer.run(None, feed)
+        if file == "model.onnx":
+            np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)
+        else:  # an activation that rounds the other way moves all that follows it
+            assert np.corrcoef(actual.numpy().ravel(), expected.ravel())[0, 1] > 0.98
+    assert (model._graph.trace_count, compile_count(model)) == (1, 1)
     with pytest.raises(sdk.InvalidArgumentError, match=r"Add.*513.*512"):
         model.run(dict.fromkeys(feed, np.ones((1, 513), np.int64)))
-
-
-POINTS = st.tuples(st.integers(-50, 50), st.integers(-50, 50))
-TERMS = st.dictionaries(st.tuples(st.integers(0, 3), st.integers(0, 3)), st.integers(-9, 9))
-
-
-def polynomial(terms):
-    a, b = Polynomial.variable(0, 2), Polynomial.variable(1, 2)
-    return sum(np.prod([c, *[a] * i, *[b] * j], dtype=object) for (i, j), c in terms.items())
-
-
-def value(terms, point):
-    return sum(c * point[0] ** i * point[1] ** j for (i, j), c in terms.items())
-
-
-@settings(max_examples=30)
-@given(TERMS, POINTS, POINTS)
-def test_a_grid_determines_any_polynomial_of_its_terms(terms, origin, point):
-    grid = Grid(origin, powers_in(polynomial(terms)))
-    differences = grid.differences([value(terms, p) for p in grid.points])
-    assert np.dot(differences, grid.weights(point)) == value(terms, point)
-
-
-def test_a_grid_notices_a_higher_power():
-    grid = Grid((5,), [(2,)])
-    with pytest.raises(UnprovenError):
-        grid.differences([n**3 for (n,) in grid.points])
-
-
-@settings(max_examples=30)
-@given(TERMS, TERMS, POINTS)
-def test_only_an_exact_quotient_is_a_polynomial(first, second, point):
-    divisor = polynomial(dict(list(second.items())[:3]))
-    product = polynomial(dict(list(first.items())[:8])) * divisor
-    if divisor not in (0, 1, -1):
-        assert at(quotient(product, divisor), point) * at(divisor, point) == at(product, point)
-        with pytest.raises(UnprovenError):
-            quotient(product + 1, divisor)

@@ -128,7 +128,8 @@ static view *operand_of(job *j, int position) {
 
 static void bind(dsdk_device *device, instruction *step, int position, const dsdk_tensor *t,
                  source from) {
-  dsdk_tensor unplaced = *t;
+  dsdk_tensor unplaced;
+  dsdk_read_struct(&unplaced, sizeof unplaced, t);
   unplaced.flags = 0;
   *operand_of(&step->job, position) = view_of(device, &unplaced);
   step->sources[position] = from;

@@ -64,7 +64,7 @@ def _variance(x: Tensor, dims: Any, correction: float | None, keep: bool) -> tup
     mean = op.mean(x, axes=axes, keepdims=True)
     centred = x - mean
     freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
-    variance = op.sum(centred * centred, axes=axes, keepdims=keep) / float(max(freedom, 0))
+    variance = op.sum(centred * centred, axes=axes, keepdims=keep) / max(freedom, 0)
     return variance, fc.reshape(mean, variance.shape)
 
 

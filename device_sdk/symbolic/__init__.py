@@ -1,0 +1,1 @@
+"""Extents that are not fixed: expressions of symbols, with the conditions under which they hold."""
