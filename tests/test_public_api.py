@@ -97,6 +97,7 @@ def test_a_removed_flag_and_a_new_required_one_are_breaks(monkeypatch):
     monkeypatch.setattr(command, "params", [click.Option(["--format"], required=True)])
     assert surface.breaks(old, surface.command_entries()) == [
         "device-sdk list --json was removed",
+        "device-sdk list --timeout was removed",
         "device-sdk list --format is new, and required",
     ]
 

@@ -74,7 +74,7 @@ class Builder(Selector):
         steps, router = self.steps, None
         if self.deviations and not self.is_judged:
             router = routing.Router(
-                self, self._constants, self._kept, Builder, cautious=self._cautious
+                self, self._constants, self._kept, Builder, self.symbols, cautious=self._cautious
             )
         if (compiler := self.compiler) and any(isinstance(s.action, Claim) for s in steps):
             self.compiler_first, kept = False, wanted.union(range(first))

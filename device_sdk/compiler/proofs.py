@@ -6,19 +6,24 @@ fit 32 bits, and if it sees no NaN or infinity that it may lose.
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from device_sdk import dtypes
-from device_sdk._native import Layout
 from device_sdk.compiler import ranges, restoring
 from device_sdk.compiler.ranges import Range, magnitude
 from device_sdk.compiler.steps import KernelCall, Step
 from device_sdk.ops.deviations import HIGHEST, LOWEST, Deviations, is_long
 from device_sdk.ops.values import Value
+from device_sdk.symbolic.integers import key
 
 #: What a measured tensor of floats is expected to stay within. It leaves 96 bits for growth.
 USUAL = (-(2.0**32), 2.0**32)
+
+
+def view_of(x: Value) -> Hashable:
+    """What is equal for the same elements, and pins no symbol."""
+    return x.slot, x.cell, key(x.offset), x.layout
 
 
 class _Node(NamedTuple):
@@ -39,9 +44,10 @@ class Proof:
 
     def __init__(self, steps: Sequence[Step], deviations: Deviations) -> None:
         self.values: list[Value] = []
-        self.inputs: dict[tuple[int, int, int, Layout], int] = {}  # by place
+        self.inputs: dict[Hashable, int] = {}  # by `view_of`
         self.made: dict[int, int] = {}  # by slot
         self.nodes: list[_Node] = []
+        self._formulas: dict[int, ranges.Formula] = {}  # made while planning, as they leave guards
         for position, step in enumerate(steps):
             call, reads = step.call, tuple(x and self._read(x) for x in step.inputs)
             results = range(len(self.values), len(self.values) + len(step.outputs))
@@ -53,15 +59,15 @@ class Proof:
 
     def number_of(self, x: Value) -> int:
         """Of a node's output or of an input, in a launch that overwrites none."""
-        return self.made[x.slot] if x.slot in self.made else self.inputs[x.place()]
+        return self.made[x.slot] if x.slot in self.made else self.inputs[view_of(x)]
 
     def _read(self, x: Value) -> int:
         if x.slot in self.made:
             return self.made[x.slot]
-        if x.place() not in self.inputs:
-            self.inputs[x.place()] = len(self.values)
+        if view_of(x) not in self.inputs:
+            self.inputs[view_of(x)] = len(self.values)
             self.values.append(x)
-        return self.inputs[x.place()]
+        return self.inputs[view_of(x)]
 
     def support(
         self, measured: Collection[int] = (), wanted: Collection[int] = ()
@@ -91,7 +97,9 @@ class Proof:
             return known[number] if as_made else ranges.of_dtype(x.dtype)
 
         given = [x and range_of(x, n or 0) for x, n in zip(inputs, node.reads, strict=True)]
-        results = ranges.of_results(op, signature, given)
+        if node.position not in self._formulas:
+            self._formulas[node.position] = ranges.formula_of(op, signature)
+        results = self._formulas[node.position](given)
         pairs = [(x, r) for x, r in zip((*inputs, *outputs), (*given, *results), strict=True) if x]
         safe = not node.narrows or (
             op.name != "random_bits"  # its counter advances
@@ -125,7 +133,8 @@ class Proof:
             if measures and not (safe and all(map(_is_finite, results))):
                 loose = {
                     n: USUAL
-                    for n in node.reads
+                    for n, spec in zip(node.reads, node.call.op.inputs, strict=True)
+                    if spec.name != "mask"  # whose sum would often be infinite
                     if n is not None and n not in expected and self._is_loose(n, known)
                 }
                 better, is_safe = self._evaluate(node, ChainMap[int, Range]({**loose}, known))

@@ -21,9 +21,12 @@ from device_sdk.compiler.steps import Step
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.deviations import NARROWS_INT64, Deviations
 from device_sdk.runtime import fallback, transfer
+from device_sdk.symbolic.recipes import VALUES, Deferred
 
 #: After this many launches in a row whose results had to be made again, it is no longer tried.
 _PATIENCE = 3
+#: The values of the program's symbols in one run.
+Extents = tuple[int, ...]
 
 
 def _rounded_outwards(x: Range) -> Range:
@@ -40,7 +43,7 @@ def _rounded_outwards(x: Range) -> Range:
 class RangeCheck:
     """`on_host` and `on_device` give, for each value that is measured, a position in `step.values`.
 
-    `slow(operands)` writes the outputs, or answers False to leave that to the launch.
+    `slow(extents, operands)` writes the outputs, or answers False to leave that to the launch.
     """
 
     def __init__(
@@ -50,7 +53,7 @@ class RangeCheck:
         known: Mapping[int, Range],
         on_host: Mapping[int, int],
         on_device: Mapping[int, int],
-        slow: Callable[[Sequence[Any]], bool],
+        slow: Callable[[Extents, Sequence[Any]], bool],
     ) -> None:
         self._step, self._on_host, self._on_device, self._slow = step, on_host, on_device, slow
         self._misses = 0
@@ -63,10 +66,14 @@ class RangeCheck:
 
         self._proves = proves
 
-    def steps(self) -> list[Step]:
+    def steps(self, *, is_symbolic: bool) -> list[Step]:
         """The launch, with its checks."""
         step = self._step
-        actions = (self._before, self._after) if self._on_device else (self._before,)
+        checks = (self._before, self._after) if self._on_device else (self._before,)
+        actions = [
+            Deferred(functools.partial, x, VALUES) if is_symbolic else functools.partial(x, ())
+            for x in checks
+        ]
         first, *last = (Step(x, step.inputs, step.outputs, origin=step.origin) for x in actions)
         return [first, step, *last]
 
@@ -77,19 +84,19 @@ class RangeCheck:
         measured += sizes
         return self._proves(*map(_rounded_outwards, measured)) or self._proves(*measured)
 
-    def _before(self, *operands: Any) -> int:
+    def _before(self, extents: Extents, *operands: Any) -> int:
         """How many of the following steps the program is to skip."""
         if self._misses < _PATIENCE and self._holds(operands, [USUAL] * len(self._on_device)):
             return 0
-        return self._slow(operands) * (1 + bool(self._on_device))
+        return self._slow(extents, operands) * (1 + bool(self._on_device))
 
-    def _after(self, *operands: Any) -> None:
+    def _after(self, extents: Extents, *operands: Any) -> None:
         sums = [2 * float(transfer.read(operands[i]).flat[0]) for i in self._on_device.values()]
         if self._holds(operands, [(-x, x) if x < math.inf else None for x in sums]):
             self._misses = 0
         else:
             self._misses += 1
-            self._slow(operands)
+            self._slow(extents, operands)
 
 
 def _distinct(operand: Array | bytes, step: Step, position: int) -> Any:
@@ -102,15 +109,14 @@ def _distinct(operand: Array | bytes, step: Step, position: int) -> Any:
     return values[(*(slice(None if stride else 1) for stride in values.strides), ...)]
 
 
-def by_reference(
-    node: Step, positions: Sequence[int | None], deviations: Deviations, operands: Sequence[Any]
-) -> bool:
-    """Computes one op on the host, if some element really is one that the device may get wrong.
-
-    `positions` says where in `operands` the node's inputs and outputs are.
-    """
+def by_reference(launch: Step, operands: Sequence[Any]) -> bool:
+    """Computes a launch's one node on the host, if the device may really get an element wrong."""
+    (node,), device = launch.nodes, operands[-1].device
     op, signature, inputs, outputs = node.call
-    own = [None if i is None else operands[i] for i in positions]
+    deviations, count = Deviations.of(device.info), len(launch.inputs)
+    given = {x.place(): array for x, array in zip(launch.inputs, operands, strict=False) if x}
+    written = {x.slot: array for x, array in zip(launch.outputs, operands[count:], strict=True)}
+    own = [x and given[x.place()] for x in inputs]
     for spec, x in zip(op.inputs, own, strict=False):
         if spec.indexes and x is not None:
             host_steps.CheckIndices(op, signature.indexed_extent)(x)
@@ -127,9 +133,11 @@ def by_reference(
     if causes[0] == NARROWS_INT64:
         reason = "it computes int64 in 32 bits, and these values need more"
     record = fallback.Fallback(op.name, op.describe(signature.inputs), reason)
-    device, start = operands[-1].device, time.perf_counter()
-    for i, out in enumerate(outputs, len(inputs)):  # a compiled node's output may go unread
-        own[i] = Array._allocate(device, out.layout) if own[i] is None else own[i]
+    # A compiled node's output may go unread.
+    own += [
+        written[x.slot] if x.slot in written else Array._allocate(device, x.layout) for x in outputs
+    ]
+    start = time.perf_counter()
     before = device._fallbacks[op.name]
     kind = host_steps.ByteCopy if op is CATALOGUE["copy"] else host_steps.Reference
     kind(op, signature, record)(*own)

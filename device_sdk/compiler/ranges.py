@@ -14,14 +14,16 @@ import numpy as np
 
 from device_sdk import dtypes
 from device_sdk._native import Layout
-from device_sdk.dtypes import DType, HostArray
+from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.ops.bounds import MOVED
 from device_sdk.ops.definition import OpDef, Signature, as_tuple
 from device_sdk.ops.deviations import is_long
 from device_sdk.ops.evaluation import Types
 from device_sdk.ops.values import Value
+from device_sdk.symbolic.integers import SymInt, example
 
 Range: TypeAlias = tuple[float, float] | None
+Formula: TypeAlias = Callable[[Sequence[Range]], list[Range]]
 _ROUNDING = 2  # a factor that covers the errors of any sum
 _POSITIONS = frozenset(("argmax", "argmin", "argsort", "nonzero"))
 #: Elementwise ops whose extremes are not at the ends of their operands' ranges, nor at `turns`.
@@ -54,9 +56,17 @@ def depends_on(op: OpDef, position: int, dtype: DType) -> bool:
     return not (chooses or dtype == dtypes.bool_ or op.name in _POSITIONS)
 
 
-def _most(*extents: int) -> int:
-    """The largest that a product of extents can be."""
-    return math.prod(extents)
+def _at_most(extent: Any) -> int:
+    """With no guard, since a sum of more terms than this would never end."""
+    return 2**40 if type(extent) is SymInt else int(extent)
+
+
+def _bounded(extent: Any) -> int:
+    """For integers, which have little room. A guard holds a symbolic extent to the answer."""
+    if type(extent) is not SymInt:
+        return int(extent)
+    limit = 1 << max(int(example(extent)).bit_length() + 1, 20)
+    return limit if extent <= limit else _at_most(extent)
 
 
 def _hull(*ranges: Any) -> tuple[float, float]:
@@ -66,9 +76,11 @@ def _hull(*ranges: Any) -> tuple[float, float]:
 class _Call:
     """An op whose operands, as far as its result depends on them, all have a range."""
 
-    def __init__(self, op: OpDef, signature: Signature, given: Sequence[Range]) -> None:
+    def __init__(
+        self, op: OpDef, signature: Signature, shapes: Sequence[Shape], given: Sequence[Range]
+    ) -> None:
         self.op, self.attributes, self.dtype = op, signature.attributes, signature.outputs[0].dtype
-        self.shapes = [x.shape if x else () for x in signature.inputs]
+        self.shapes = shapes  # at their largest
         self.ranges = [x for x in given if x]
         self.sizes = [magnitude(x) if x else 0 for x in given]
         self.largest = (
@@ -83,18 +95,22 @@ class _Call:
 
 def _sum(c: _Call) -> Range:
     axes: Any = c.attributes["axes"] if "axes" in c.attributes else [c.attributes["axis"]]
-    total = c.within(c.sizes[0] * _most(*(c.shapes[0][axis] for axis in axes)))
+    total = c.within(c.sizes[0] * math.prod(c.shapes[0][axis] for axis in axes))
     return total and (total[0] * (c.ranges[0][0] < 0), total[1])
 
 
 def _product(c: _Call) -> Range:
     terms = c.shapes[0][-1:] if c.op.name == "matmul" else c.shapes[1][1:]
-    return c.within(_most(*terms) * c.sizes[0] * c.sizes[1] + sum(c.sizes[2:]))
+    return c.within(math.prod(terms) * c.sizes[0] * c.sizes[1] + sum(c.sizes[2:]))
+
+
+def _scatter_add(c: _Call) -> Range:
+    axis: Any = c.attributes["axis"]
+    return c.within(c.sizes[0] + c.sizes[2] * c.shapes[2][axis])
 
 
 def _average_pool(c: _Call) -> Range:
-    kernel: Any = c.attributes["kernel_size"]
-    return c.within(c.sizes[0] * _most(*kernel)) and c.within(c.sizes[0])
+    return c.within(c.sizes[0] * math.prod(c.shapes[0][2:])) and c.within(c.sizes[0])
 
 
 def _softmax(c: _Call) -> Range:
@@ -104,7 +120,7 @@ def _softmax(c: _Call) -> Range:
 
 
 def _layer_norm(c: _Call) -> Range:
-    count, epsilon = _most(c.shapes[0][-1]), c.attributes["epsilon"]
+    count, epsilon = c.shapes[0][-1], c.attributes["epsilon"]
     size, weight, bias = c.sizes
     if not (isinstance(epsilon, float) and epsilon > 1e-30 and c.within(4 * count * size * size)):
         return None
@@ -114,10 +130,10 @@ def _layer_norm(c: _Call) -> Range:
 def _attention(c: _Call) -> Range:
     query, key, value, mask, residual = c.sizes
     scale: Any = c.attributes["scale"]
-    scores = _most(c.shapes[0][-1]) * max(query, 1) * max(key, 1) * max(abs(scale), 1)
+    scores = c.shapes[0][-1] * max(query, 1) * max(key, 1) * max(abs(scale), 1)
     # Scores this small leave even the lowest finite mask finite.
     small = scores < c.largest * float(dtypes.finfo(c.dtype).eps) / 32 and mask <= c.largest
-    summed = small and c.within(value * _most(c.shapes[1][-2]))
+    summed = small and c.within(value * c.shapes[1][-2])
     return c.within(value + residual) if summed else None
 
 
@@ -160,7 +176,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("sin", "cos"), lambda c: None if math.isinf(c.sizes[0]) else (-2, 2)),
     "mean": lambda c: _sum(c) and c.within(c.sizes[0]) if all(c.shapes[0]) else None,
-    "scatter_add": lambda c: c.within(c.sizes[0] + c.sizes[2] * _most(*c.shapes[2])),
+    "scatter_add": _scatter_add,
     "avg_pool2d": _average_pool,
     "layer_norm": _layer_norm,
     "attention": _attention,
@@ -183,67 +199,95 @@ def _rule_of(op: OpDef, dtype: DType) -> _Rule | None:
     return _at_corners if smooth and dtypes.float64 in op.dtypes and op.kind != "custom" else None
 
 
-def _unwrapped(op: OpDef, signature: Signature, given: Sequence[Range]) -> list[Range]:
-    dtype, unknown = signature.outputs[0].dtype, list[Range]([None] * len(signature.outputs))
-    if op.name in _POSITIONS and (source := signature.inputs[0]):
+def _unwrapped(op: OpDef, signature: Signature) -> Formula:
+    """Before integers wrap. It may leave out the later outputs."""
+    out, source = signature.outputs[0], next(iter(signature.inputs), None)
+    if op.name in _POSITIONS and source:
         axis: Any = signature.attributes.get("axis", 0)
-        return [(0, _most(source.shape[axis]))] * len(unknown)
-    if op.name == "iota":
-        length = _most(*signature.outputs[0].shape)
-        return (
-            [(0, length * (1 if dtype in dtypes.INTEGERS else _ROUNDING))]
-            if dtype not in dtypes.HALVES
-            else unknown
-        )
-    used = [bool(x) and depends_on(op, i, dtype) for i, x in enumerate(signature.inputs)]
-    if dtype in (dtypes.bool_, *dtypes.COMPLEX) or None in itertools.compress(given, used):
-        return unknown
-    if rule := _rule_of(op, dtype):
-        relevant = [x if is_used else None for x, is_used in zip(given, used, strict=True)]
-        return [rule(_Call(op, signature, relevant)), *unknown[1:]]
-    if op.kind == "composite" and op.decomposition and (dtype in dtypes.FLOATS or is_long(dtype)):
-        o = _Ranges()
-        operands = [x and o.hold(x, r) for x, r in zip(signature.inputs, given, strict=True)]
-        return [*map(o.range_of, as_tuple(op.decomposition(o, *operands, **signature.attributes)))]
-    return unknown
+        positions = (0, _bounded(source.shape[axis]))
+        return lambda _: [positions] * len(op.outputs)
+    if op.name == "iota" and out.dtype not in dtypes.HALVES:
+        numbers = (0, _bounded(out.size) * (1 if out.dtype in dtypes.INTEGERS else _ROUNDING))
+        return lambda _: [numbers]
+    if out.dtype in (dtypes.bool_, *dtypes.COMPLEX) or not source:
+        return lambda _: []
+    if rule := _rule_of(op, out.dtype):
+        used = [bool(x) and depends_on(op, i, out.dtype) for i, x in enumerate(signature.inputs)]
+        counts = out.dtype in dtypes.INTEGERS and rule in (_sum, _product, _scatter_add)
+        most = _bounded if counts else _at_most
+        shapes = [tuple(map(most, x.shape)) if x else () for x in signature.inputs]
+
+        def formula(given: Sequence[Range]) -> list[Range]:
+            if None in itertools.compress(given, used):
+                return []
+            relevant = [x if is_used else None for x, is_used in zip(given, used, strict=True)]
+            return [rule(_Call(op, signature, shapes, relevant))]
+
+        return formula
+    matters = out.dtype in dtypes.FLOATS or is_long(out.dtype)
+    return _Tape(op, signature).play if op.kind == "composite" and matters else lambda _: []
 
 
-def of_results(op: OpDef, signature: Signature, given: Sequence[Range]) -> list[Range]:
-    """The range of each output, from that of each input."""
-    found = []
-    for out, x in zip(signature.outputs, _unwrapped(op, signature, given), strict=True):
-        whole = of_dtype(out.dtype)
-        found.append(x if x and (not whole or whole[0] <= x[0] <= x[1] <= whole[1]) else whole)
-    return found
+def formula_of(op: OpDef, signature: Signature) -> Formula:
+    """What gives the outputs' ranges from the inputs', at any extents that the guards admit."""
+    unwrapped, limits = _unwrapped(op, signature), [of_dtype(x.dtype) for x in signature.outputs]
+
+    def formula(given: Sequence[Range]) -> list[Range]:
+        return [
+            x if x and (not whole or whole[0] <= x[0] <= x[1] <= whole[1]) else whole
+            for x, whole in itertools.zip_longest(unwrapped(given), limits)
+        ]
+
+    return formula
 
 
-class _Ranges(Types):
-    """The `o` of a decomposition, whose slots hold ranges."""
+class _Tape(Types):
+    """The `o` of a decomposition, which records the formula of each part."""
 
-    def __init__(self) -> None:
+    def __init__(self, op: OpDef, signature: Signature) -> None:
         super().__init__({})
-        self._slots: dict[int, tuple[DType, Range]] = {}
+        self._dtypes: list[DType] = []  # by slot
+        self._parts: list[tuple[Formula, Sequence[Value | None], Sequence[Value]]] = []
+        self._inputs = [x and self._new(x) for x in signature.inputs]
+        assert op.decomposition is not None
+        self._results = as_tuple(op.decomposition(self, *self._inputs, **signature.attributes))
 
-    def hold(self, layout: Layout, x: Range) -> Value:
-        self._slots[slot := len(self._slots)] = layout.dtype, x
-        return Value(layout, slot)
-
-    def range_of(self, value: Value) -> Range:
-        dtype, x = self._slots[value.slot]
-        return x if dtype == value.dtype else of_dtype(value.dtype)
+    def _new(self, layout: Layout) -> Value:
+        self._dtypes.append(layout.dtype)
+        return Value(layout, len(self._dtypes) - 1)
 
     def _store(self, value: Value, out: Value) -> None:
-        new, old = self.range_of(value), self.range_of(out)
-        self._slots[out.slot] = out.dtype, new and old and _hull(new, old)
+        self._parts.append(
+            (lambda both: [_hull(*both) if all(both) else None], (value, out), [out])
+        )
 
     def _number(self, number: Any, dtype: DType) -> Value:
-        return self.hold(Layout(dtype, ()), of_number(number, dtype))
+        known, value = of_number(number, dtype), self._new(Layout(dtype, ()))
+        self._parts.append((lambda _: [known], (), [value]))
+        return value
 
     def _apply(self, op: OpDef, signature: Signature, inputs: list[Value | None]) -> list[Value]:
-        results = of_results(op, signature, [x and self.range_of(x) for x in inputs])
-        return [*itertools.starmap(self.hold, zip(signature.outputs, results, strict=True))]
+        results = [*map(self._new, signature.outputs)]
+        self._parts.append((formula_of(op, signature), inputs, results))
+        return results
+
+    def play(self, given: Sequence[Range]) -> list[Range]:
+        slots = {x.slot: known for x, known in zip(self._inputs, given, strict=True) if x}
+
+        def range_of(x: Value) -> Range:
+            return slots[x.slot] if x.dtype == self._dtypes[x.slot] else of_dtype(x.dtype)
+
+        for formula, inputs, outputs in self._parts:
+            results = formula([x and range_of(x) for x in inputs])
+            for x, known in zip(outputs, results, strict=True):
+                whole = self._dtypes[x.slot]
+                slots[x.slot] = known if x.dtype == whole else of_dtype(whole)
+        return [*map(range_of, self._results)]
 
 
 def of_number(number: Any, dtype: DType) -> Range:
     """Of a Python number, as an operand of `dtype`."""
+    if type(number) is SymInt:
+        size = _bounded(abs(number))  # which also guards its sign
+        return of_values(dtypes.convert(np.array([-size * (example(number) < 0), size]), dtype))
     return of_values(dtypes.convert(np.asarray(number), dtype))

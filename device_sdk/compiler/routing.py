@@ -4,7 +4,6 @@ Before a partition is compiled, `prepare` decides how each node that is at risk 
 all is compiled, `checked` puts range checks around the launches that are still in doubt.
 """
 
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,14 +16,18 @@ from device_sdk._native import Array, Layout
 from device_sdk.compiler import partitioning, ranges
 from device_sdk.compiler.constants import Constant, constant_of
 from device_sdk.compiler.partitioning import Partition
-from device_sdk.compiler.proofs import Proof
-from device_sdk.compiler.range_checks import RangeCheck, by_reference
+from device_sdk.compiler.proofs import Proof, view_of
+from device_sdk.compiler.range_checks import Extents, RangeCheck, by_reference
 from device_sdk.compiler.ranges import Range
 from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Claim, Step
+from device_sdk.ops.definition import as_tuple
 from device_sdk.ops.values import Value
 from device_sdk.runtime import transfer
+from device_sdk.runtime.device import Device
 from device_sdk.runtime.tables import Compiler
+from device_sdk.symbolic.integers import Symbols
+from device_sdk.symbolic.recipes import substitute
 
 _lone_groups = itertools.count(-1, -1)  # a plugin's own groups are not negative
 _constant_ranges: weakref.WeakKeyDictionary[Constant, dict[tuple[Layout, int], Range]]
@@ -44,11 +47,12 @@ class Router:
         constants: Mapping[int, Array],
         kept: list[object],
         builder: Callable[..., Any],
+        symbols: Symbols | None,
         *,
         cautious: bool,
     ) -> None:
         self._selector, self._constants, self._kept = selector, constants, kept
-        self._builder, self._cautious = builder, cautious
+        self._builder, self._symbols, self._cautious = builder, symbols, cautious
         self._deviations = selector.deviations
         self._measures: dict[int, Value] = {}  # by the slot of the sum of its magnitudes
         self._measuring: set[int] = set()  # the slots that only serve for that
@@ -179,25 +183,19 @@ class Router:
         known: Mapping[int, Range],
         on_device: Mapping[int, int],
     ) -> list[Step]:
-        given = {x.place(): i for i, x in enumerate(step.inputs) if x}
+        given = {view_of(x): i for i, x in enumerate(step.inputs) if x}
         needed, is_alone = proof.support(on_device)[1], len(nodes) == 1
         on_host = {
-            number: given[place]
-            for place, number in proof.inputs.items()
+            number: given[view]
+            for view, number in proof.inputs.items()
             for x in [proof.values[number]]
             if number in needed and number not in on_device and x.slot not in self._constants
             if (is_alone or _is_measured_on_host(x)) and not (x.is_scalar and number in known)
         }
-        slow: Callable[[Sequence[Any]], bool]
-        if is_alone:
-            written = {x.slot: i for i, x in enumerate(step.outputs, len(step.inputs))}
-            positions = [x and given[x.place()] for x in nodes[0].inputs]
-            positions += [written.get(x.slot) for x in nodes[0].outputs]
-            slow = functools.partial(by_reference, nodes[0], positions, self._deviations)
-        else:
-            frozen = {i for i, x in enumerate(step.inputs) if x and x.slot in self._constants}
-            slow = _SlowPath(step, nodes, frozen, self._builder)
-        return RangeCheck(step, proof, known, on_host, on_device, slow).steps()
+        frozen = {i for i, x in enumerate(step.inputs) if x and x.slot in self._constants}
+        slow = _SlowPath(step, nodes, frozen, self._builder, self._symbols)
+        check = RangeCheck(step, proof, known, on_host, on_device, slow)
+        return check.steps(is_symbolic=self._symbols is not None)
 
 
 def _is_measured_on_host(x: Value) -> bool:
@@ -206,56 +204,67 @@ def _is_measured_on_host(x: Value) -> bool:
 
 
 class _SlowPath:
-    """Runs a partition's nodes as a program of their own, which is planned when first needed."""
+    """Gives a launch's outputs another way: one node by its reference, and several by a cautious
+    program, which is planned when it is first needed."""
 
     def __init__(
-        self, step: Step, nodes: Sequence[Step], frozen: set[int], builder: Callable[..., Any]
+        self,
+        step: Step,
+        nodes: Sequence[Step],
+        frozen: set[int],
+        builder: Callable[..., Any],
+        symbols: Symbols | None,
     ) -> None:
-        self._inputs = [x for x in step.inputs if x]
-        made = {x.slot for node in nodes for x in node.outputs}
-        self._outputs = {
-            i: x for i, x in enumerate(step.outputs, len(step.inputs)) if x.slot in made
-        }
-        self._nodes, self._frozen, self._builder = nodes, frozen, builder
+        self._frozen, self._builder, self._symbols = frozen, builder, symbols
+        plain = [node._replace(action=Claim(0)) for node in nodes]
+        self._launch = Step(Claim(0), step.inputs, step.outputs, nodes=tuple(plain))
         self._latest: tuple[object, Any] = (None, None)
 
-    def __call__(self, operands: Sequence[Any]) -> bool:
+    def _at(self, extents: Extents) -> Step:
+        return substitute(self._launch, self._symbols, extents) if self._symbols else self._launch
+
+    def __call__(self, extents: Extents, operands: Sequence[Any]) -> bool:
+        launch, device = self._launch, operands[-1].device
+        if len(launch.nodes) == 1:
+            return by_reference(self._at(extents), operands)
         arguments = [
-            dtypes.widen(np.frombuffer(given, x.dtype))[0].item() if x.is_scalar else given
-            for given, x in zip(operands, self._inputs, strict=False)
+            dtypes.widen(np.frombuffer(given, x.dtype))[0].item() if x and x.is_scalar else given
+            for given, x in zip(operands, launch.inputs, strict=False)
         ]
-        device = operands[-1].device
-        key = [(x._layout, x._alignment) for x in arguments if isinstance(x, Array)]
+        made = {x.slot for node in launch.nodes for x in node.outputs}  # the others are measures
+        wanted = [i for i, x in enumerate(launch.outputs) if x.slot in made]
+        key = extents, [x._alignment for x in arguments if isinstance(x, Array)]
         latest, plan = self._latest
         if latest != key:
-            self._latest = key, (plan := self._plan(device, arguments))
-        results = plan.program.run(device, *arguments)
-        results = results if isinstance(results, tuple) else (results,)
-        for position, result in zip(self._outputs, results, strict=True):
-            out = operands[position]
+            self._latest = key, (plan := self._plan(self._at(extents), wanted, device, arguments))
+        results = as_tuple(plan.program.run(device, *arguments))
+        for position, result in zip(wanted, results, strict=True):
+            out = operands[len(arguments) + position]
             if not (out._layout.contiguous and out._copy_from(result)):
                 transfer.write(out, transfer.read(result))
         return True
 
-    def _plan(self, device: Any, arguments: Sequence[Any]) -> Any:
+    def _plan(
+        self, launch: Step, wanted: Sequence[int], device: Device, arguments: Sequence[Any]
+    ) -> Any:
         varying = [i for i in range(len(arguments)) if i not in self._frozen]
         builder = self._builder(device, arguments, captured=True, varying=varying, cautious=True)
-        inputs = {
+        inputs: dict[object, Value] = {
             x.place(): builder.cell(new, x.layout) if x.is_scalar else new
-            for x, new in zip(self._inputs, builder.arguments, strict=True)
+            for x, new in zip(launch.inputs, builder.arguments, strict=True)
+            if x
         }
         made: dict[int, tuple[Value, Value]] = {}  # by slot: as it was, and as it is now
 
         def moved(x: Value) -> Value:
             if x.slot not in made:
-                value: Value = inputs[x.place()]
-                return value
+                return inputs[x.place()]
             old, new = made[x.slot]
             return new if x.place() == old.place() else new.viewed(x.layout, x.offset - old.offset)
 
-        for node in self._nodes:
+        for node in launch.nodes:
             operands = [x and moved(x) for x in node.inputs]
             made.update((x.slot, (x, builder.temporary(x.layout))) for x in node.outputs)
             builder.origin = node.origin
             builder.select(node._replace(inputs=operands, outputs=[*map(moved, node.outputs)]).call)
-        return builder.finish([*map(moved, self._outputs.values())])
+        return builder.finish([moved(launch.outputs[i]) for i in wanted])

@@ -28,7 +28,7 @@ def test_results_lie_within_their_ranges(op):
                 [x if x is None else np.asarray(x) for x in operands], keywords
             )
             given = [None if x is None else ranges.of_values(x) for x in inputs]
-            found = ranges.of_results(op, signature, given)
+            found = ranges.formula_of(op, signature)(given)
             others = [x if x is None else within(rng, x) for x in inputs]
             for arrays in (
                 (inputs, others) if op.kind == "primitive" or op.elementwise else [inputs]

@@ -316,3 +316,36 @@ def test_a_compiler_that_refuses_large_graphs_is_still_checked():
     run = Compiled(device, convolutional, [image], weights)
     run.check(image)
     run.check(image * NAN)
+
+
+@pytest.mark.parametrize("route", ["kernels", "compiler", "symbolic"])
+def test_one_trace_serves_every_length_on_the_fast_path_and_on_the_slow_one(route):
+    device, compiler = deviant.create(route)
+    weight = np.full((2, 2), 0.5, np.float32)
+    frozen = fc.asarray(weight, device=device)
+
+    def function(xp, ids, x, weight):
+        for _ in range(8):
+            x = xp.maximum(x @ weight, 0)
+        return xp.cumulative_sum(ids[1:]) + ids.shape[0], x
+
+    axes = {"ids": {0: "n"}, "x": {0: "n"}}
+    captured = fc.to_static(lambda ids, x: function(fc, ids, x, frozen), dynamic_axes=axes)
+
+    def agrees(length, token, feature):
+        inputs = np.full(length, token), np.ones((length, 2), np.float32)
+        inputs[1][-1] = feature
+        results = captured(*(fc.asarray(x, device=device) for x in inputs))
+        for ours, expected in zip(results, function(np, *inputs, weight), strict=True):
+            np.testing.assert_array_equal(ours.numpy(), expected)
+
+    for length in (5, 9, 300):
+        agrees(length, 7, 2)
+    if route == "symbolic":
+        assert (len(compiler.symbolic_graphs), compiler.launches) == (1, 3)
+    agrees(6, 7, NAN)
+    agrees(7, 2**20, 2)
+    with device_sdk.fallback("allow"):
+        agrees(5000, 2**20, NAN)  # which only at this length is too much
+        agrees(4, 2**40, 2)
+    assert captured.trace_count == 1

@@ -74,11 +74,11 @@ def compute(call, inputs):
     return [narrowed(dtypes.convert(x, out.dtype)) for x, out in pairs]
 
 
-def compiler(claimed=CLAIMED):
+def compiler(claimed=CLAIMED, kind=interpreter.Interpreter):
     def group(call):
         return 0 if call.op.removeprefix("dsdk.") in claimed else None
 
-    return interpreter.Interpreter(group, instead=compute, views=True)
+    return kind(group, instead=compute, views=True)
 
 
 def kernels(names=CLAIMED):
@@ -92,7 +92,8 @@ def info(profile):
 
 def create(route, names=CLAIMED, profile=HONEST):
     """An open device, and its compiler if it has one."""
-    own = compiler(names) if route == "compiler" else None
+    kinds = {"compiler": interpreter.Interpreter, "symbolic": interpreter.SymbolicInterpreter}
+    own = compiler(names, kinds[route]) if route in kinds else None
     members = {"kernels": () if own else kernels(names), "discover": lambda *_: [info(profile)]}
     return interpreter.create(own, **members), own
 
