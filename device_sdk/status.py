@@ -38,12 +38,16 @@ def label_of(name: str) -> int:
         return _numbers.get(name, 0)
 
 
+def name_of(label: int) -> str:
+    return _labels[label] if label < len(_labels) else ""
+
+
 def exception(status: int, text: str, where: object, label: int, queued: int) -> BaseException:
     kind = _CLASSES.get(status, errors.DeviceError)
     if kind is errors.CancelledError and "error" in vars(interruption):
         raised: BaseException = vars(interruption).pop("error")
         return raised
-    what = _labels[label] if label < len(_labels) else ""
+    what = name_of(label)
     message = text or "the plugin gave no reason"
     if kind is errors.OutOfRangeError and (reason := value_checks.explained(message)) != message:
         message = reason

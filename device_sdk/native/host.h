@@ -145,7 +145,7 @@ typedef struct host_resource {
   int bin;                  /* its size class, or -1 if it is not to be cached */
   bool constant, imported, mapped, pinned;
   bool fake;                     /* a block that stands for a traced value, and has no memory */
-  uint64_t writes;               /* to a block, counted by the binding under the GIL */
+  _Atomic uint64_t writes;       /* to a block, counted by the binding */
   const dsdk_kernel *kernel;     /* of an executable */
   struct host_resource *generic; /* the compiled graph that an executable specialises */
   uint64_t timeout_ns;           /* of a communicator */

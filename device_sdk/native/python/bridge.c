@@ -5,7 +5,23 @@
 
 static _Thread_local host_error last;
 
-static const char *failure(void) { return last.text; }
+/* A failure of earlier work names its op, which only Python knows. */
+static const char *failure(void) {
+  static _Thread_local char named[HOST_TEXT + 128];
+  if (!last.queued || last.label < HOST_LABELS || !Py_IsInitialized()) return last.text;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject *status = PyImport_ImportModule("device_sdk.status");
+  PyObject *name = status ? PyObject_CallMethod(status, "name_of", "i", last.label) : NULL;
+  const char *op = name ? PyUnicode_AsUTF8AndSize(name, NULL) : NULL;
+  snprintf(named, sizeof named, "%.96s, queued earlier, failed: %s", op ? op : "work", last.text);
+  Py_XDECREF(name);
+  Py_XDECREF(status);
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
+  return named;
+}
 
 /* Returns the status of `call`, which is made without the GIL: a plugin may need that. */
 #define RETURN_UNLOCKED(device, call)                                      \
@@ -68,6 +84,7 @@ static dsdk_status find(host_stream *stream, const void *address, uint64_t bytes
 }
 
 static dsdk_status upload_to(range to, const void *src, uint64_t bytes) {
+  to.block->writes++;
   RETURN_UNLOCKED(to.block->device, host_upload(to.stream, to.block, to.offset, src, bytes, &last));
 }
 
@@ -77,11 +94,13 @@ static dsdk_status download_from(range from, void *dst, uint64_t bytes) {
 }
 
 static dsdk_status copy_on_device(range to, range from, uint64_t bytes) {
+  to.block->writes++;
   RETURN_UNLOCKED(to.block->device,
                   host_copy(to.stream, to.block, to.offset, from.block, from.offset, bytes, &last));
 }
 
 static dsdk_status fill_on_device(range to, uint8_t value, uint64_t bytes) {
+  to.block->writes++;
   RETURN_UNLOCKED(to.block->device, host_fill(to.stream, to.block, to.offset, value, bytes, &last));
 }
 
@@ -154,7 +173,7 @@ static dsdk_status finish_unless_stopped(host_stream *stream, int (*stops)(void)
   error.interrupted = stops ? ask_to_stop : NULL;
   error.caller = &stops;
   dsdk_status status = host_stream_finish(stream, HOST_FOR_EVER, &error);
-  if (status != DSDK_OK) strcpy(last.text, error.text);
+  if (status != DSDK_OK) last = error;
   return status;
 }
 
