@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 from device_sdk.host import (
     Device,
@@ -24,7 +24,8 @@ from device_sdk.host import (
 from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
 from framework_core.bridges import building
-from framework_core.bridges.paddle import calls, kernels
+from framework_core.bridges.paddle import calls, kernels, profiling
+from framework_core.bridges.paddle.graphs import programs, steps
 
 __all__ = ["kernel_counts", "register"]
 
@@ -36,11 +37,11 @@ _ROOT = "CUSTOM_DEVICE_ROOT"
 _state = SimpleNamespace(plugin=None, shim=None, lowerings=())
 
 
-def register(name: str | os.PathLike[str] | Device, /) -> str:
+def register(name: str | os.PathLike[str] | Device, /, *, graphs: bool = True) -> str:
     """Makes a plugin's devices Paddle's default ones, and returns their type's name in Paddle.
 
     `name` is a plugin's name or file, or one of its devices. A process can register one plugin,
-    and only before it imports paddle.
+    and only before it imports paddle. Without `graphs`, a program's kernels run one at a time.
     """
     device = _default_device(name)
     plugin, index = Backend.of(device), device.index
@@ -67,9 +68,10 @@ def register(name: str | os.PathLike[str] | Device, /) -> str:
     paddle.set_device("cpu")  # until the kernels are there
     shim = ctypes.PyDLL(str(library))
     atexit.register(shim.dsdk_paddle_close)
-    _state.lowerings = _add_kernels(shim, plugin)
+    _state.lowerings = _add_kernels(shim, plugin, graphs)
     _state.plugin, _state.shim = plugin, shim
     skip_package("paddle")
+    _allow_bfloat16_amp(paddle, plugin.name)
     paddle.set_device(f"{plugin.name}:{index}")
     return plugin.name
 
@@ -96,6 +98,15 @@ def _default_device(name: str | os.PathLike[str] | Device) -> Device:
     if selected and not selected.isdecimal():
         raise InvalidArgumentError(f"{flag} must list device indices, not {selected!r}")
     return get_device(f"{plugin}:{selected}" if selected else plugin.name)
+
+
+def _allow_bfloat16_amp(paddle: ModuleType, name: str) -> None:
+    """Paddle has a closed list of device types for it, and computes in float32 on any other."""
+    amp = vars(importlib.import_module("paddle.amp.auto_cast"))
+    is_listed = amp["_is_custom_device_bfloat16_supported"]
+    amp["_is_custom_device_bfloat16_supported"] = lambda: (
+        paddle.get_device().partition(":")[0] == name or is_listed()
+    )
 
 
 def _build(paddle: building.Framework) -> Path:
@@ -132,16 +143,19 @@ def _offering(offer: object, library: Path, paddle: building.Framework) -> Itera
                 os.environ[_ROOT] = before
 
 
-def _add_kernels(shim: ctypes.PyDLL, plugin: Backend) -> list[str]:
+def _add_kernels(shim: ctypes.PyDLL, plugin: Backend, graphs: bool) -> list[str]:
     def card(index: int) -> tuple[Device, int, str]:
         device = plugin.open([index])
         return device, bridging.device_address(device), device.info.name
 
     for function in ("start", "add", "add_foreign", "counts"):
         getattr(shim, f"dsdk_paddle_{function}").restype = ctypes.py_object
-    lowerings = set()
+    shim.dsdk_paddle_is_alive.argtypes = [ctypes.c_int64]
+    runner = programs.Runner(shim.dsdk_paddle_is_alive)
+    graph_hooks = (steps.describe, runner.flush, runner.forget) if graphs else (None,) * 3
+    tracer, lowerings = profiling.Tracer(plugin.name), set()
     cpu_kernels = shim.dsdk_paddle_start(
-        ctypes.py_object((*calls.TENSOR_HOOKS, *calls.FALLBACK_HOOKS, card))
+        ctypes.py_object((*calls.TENSOR_HOOKS, *calls.FALLBACK_HOOKS, *graph_hooks, tracer, card))
     )
     for name, dtype, model, lowering in kernels.entries(cpu_kernels):
         shim.dsdk_paddle_add(

@@ -50,7 +50,7 @@ def _uploaded(device: Device, address: int, layout: Layout) -> Tensor:
     return x
 
 
-def _fit(x: Tensor, expected: Layout | None) -> tuple[Tensor, str, Shape]:
+def fit(x: Tensor, expected: Layout | None) -> tuple[Tensor, str, Shape]:
     """Paddle decides the axes of extent 1, and the result decides all else."""
     if expected is not None and _core(expected.shape) == _core(x.shape):
         x = reshaped(x, expected.shape)
@@ -61,7 +61,7 @@ def _core(shape: Shape) -> list[int]:
     return [extent for extent in shape if extent != 1]
 
 
-def _adopt(x: Tensor) -> int:
+def adopt(x: Tensor) -> int:
     """The address of dense memory that nothing else refers to."""
     is_own = x._sharers <= 1 + (x._base is not None) and not x._offset and x._layout.contiguous
     return (x if is_own else op.copy(x))._give_address()
@@ -94,6 +94,6 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return code, "".join(traceback.format_exception(error)).strip()
 
 
-#: In the order of the shim's `Hooks`, but for the last, which opens a device.
-TENSOR_HOOKS = (dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, _fit, _adopt, _store)
+#: In the order of the shim's `Hooks`, up to those of graphs/.
+TENSOR_HOOKS = (dtypes.as_dtype, _layout, Tensor._at, _absent, _uploaded, fit, adopt, _store)
 FALLBACK_HOOKS = (_fall_back, _explain, _convert)

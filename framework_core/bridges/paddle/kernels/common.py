@@ -9,7 +9,7 @@ from device_sdk.host import DType, dtypes
 from framework_core.array_api.manipulation import moveaxis
 from framework_core.autograd import rules
 from framework_core.bridges.paddle.kernels.table import Outs
-from framework_core.core.tensor import Tensor
+from framework_core.core.tensor import Tensor, op
 
 Ints = tuple[int, ...]
 
@@ -35,6 +35,10 @@ def number(value: Any, dtype: DType) -> Any:
         return value
     with np.errstate(invalid="ignore"):
         return np.array(value).astype(dtype).item()
+
+
+def dense(x: Tensor) -> Tensor:
+    return x if x._layout.contiguous else op.copy(x)
 
 
 def channels_first(x: Tensor, order: str) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import framework_core as fc
 from device_sdk.host import Layout, dtypes
-from framework_core.bridges.paddle.kernels.common import number
+from framework_core.bridges.paddle.kernels.common import dense, number
 from framework_core.bridges.paddle.kernels.table import Table, lower_all, lowers
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
@@ -122,6 +122,11 @@ def _places(x: Tensor, indices: Sequence[Tensor], *selection: Any) -> Any:
     return fc.broadcast_to(op.where(valid, places, _span(x).size), shape)
 
 
+def _get(x: Tensor, indices: Sequence[Tensor], *selection: Any) -> Any:
+    x = dense(x)
+    return op.take(_span(x), _places(x, indices, *selection), axis=0)
+
+
 def _get_grad(x: Tensor, indices: Sequence[Tensor], g: Tensor, *selection: Any) -> Any:
     result = fc.zeros_like(x)
     places = merged(_places(result, indices, *selection))
@@ -166,9 +171,7 @@ _OF_REALS: Table = {
         x, indexing.nonnegative(indices, x.shape[1]), axis=1
     ),
     "repeat_interleave": lambda x, count, axis, size: fc.repeat(x, count, axis=axis),
-    "index_elementwise_get": lambda x, indices, *selection: op.take(
-        _span(x), _places(x, indices, *selection), axis=0
-    ),
+    "index_elementwise_get": _get,
     "take_along_axis": indexing.gather_elements,
     "masked_select": indexing.masked_select,
     "nonzero": lambda x: (

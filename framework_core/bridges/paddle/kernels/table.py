@@ -9,8 +9,11 @@ It may also ask, by keyword-only parameters, for:
 - `device`, and `dtype`: the one for which Paddle chose the kernel;
 - `outs`: for each output False if it is not wanted, else the Layout that Paddle expects, if any;
 - `in_place`: whether the first output is the first input;
-- `key`: the next 64 bits of Paddle's random generator;
+- `key`: the next 64 bits of Paddle's random generator, which only an op may read;
 - `target`: the view that `strided_copy` writes to.
+
+In a program, a lowering is traced, and its inputs may have any strides. A call in which it reads
+values or writes to an input runs by itself.
 
 A kernel with many arguments names the last ones in `grouped`, and gets them as one `Group`.
 """
@@ -21,6 +24,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from device_sdk.host import DType, Layout, dtypes
+from device_sdk.host.interception import current_tracer
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.basics import cast
@@ -52,10 +56,16 @@ class Lowering(NamedTuple):
         return self._replace(function=wide, keywords=tuple({*self.keywords, "dtype"}))
 
 
+def _is_absent(x: Tensor) -> bool:
+    """Whether Paddle has given only its shape. What a tracer knows of is fake too."""
+    tracer = current_tracer()
+    return x._is_fake and not (tracer and x._block in tracer.buffers)
+
+
 def _widened(x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(map(_widened, x))
-    if isinstance(x, Tensor) and x._is_fake and x.dtype in dtypes.HALVES:
+    if isinstance(x, Tensor) and x.dtype in dtypes.HALVES and _is_absent(x):
         return Tensor._fake(x.device, Layout(dtypes.float32, x.shape))
     return widened(x)
 

@@ -127,37 +127,48 @@ void serve_memory(C_DeviceInterface &table) {
     return C_SUCCESS;
   };
   table.device_memory_set = [](C_Device device, void *to, unsigned char value, size_t bytes) {
+    to = settled(to, true);
     return blocking(device, [&](auto stream) { return host->fill(stream, to, value, bytes); });
   };
 }
 
 void serve_copies(C_DeviceInterface &table) {
   table.memory_copy_h2d = [](C_Device device, void *to, const void *from, size_t bytes) {
+    to = settled(to, true);
     return blocking(device, [&](auto stream) { return host->upload(stream, to, from, bytes); });
   };
   table.memory_copy_d2h = [](C_Device device, void *to, const void *from, size_t bytes) {
+    from = settled(from, false);
     wait_or_fail(card_of(device).first_stream);
     return done(host->download(card_of(device).first_stream, to, from, bytes));
   };
   table.memory_copy_d2d = [](C_Device device, void *to, const void *from, size_t bytes) {
+    to = settled(to, true);
+    from = settled(from, false);
     return blocking(device, [&](auto stream) { return host->copy(stream, to, from, bytes); });
   };
   table.memory_copy_p2p = [](C_Device target, C_Device source, void *to, const void *from,
                              size_t bytes) {
+    to = settled(to, true);
+    from = settled(from, false);
     wait_or_fail(card_of(source).first_stream);
     return blocking(target, [&](auto stream) { return host->copy(stream, to, from, bytes); });
   };
   table.async_memory_copy_h2d = [](C_Device, C_Stream stream, void *to, const void *from,
                                    size_t bytes) {
+    to = settled(to, true);
     return done(host->upload(ours(stream), to, from, bytes));
   };
   table.async_memory_copy_d2h = [](C_Device, C_Stream stream, void *to, const void *from,
                                    size_t bytes) {
+    from = settled(from, false);
     wait_or_fail(ours(stream));
     return done(host->download(ours(stream), to, from, bytes));
   };
   table.async_memory_copy_d2d = [](C_Device, C_Stream stream, void *to, const void *from,
                                    size_t bytes) {
+    to = settled(to, true);
+    from = settled(from, false);
     return done(host->copy(ours(stream), to, from, bytes));
   };
 }
@@ -226,13 +237,22 @@ void serve_events(C_DeviceInterface &table) {
   };
 }
 
-// Paddle's profiler traces every custom device by default, and raises if one lacks these slots,
-// even for a script that runs on the CPU. The device adds no records to its trace.
 void serve_profiler(C_DeviceInterface &table) {
   table.profiler_initialize = [](C_Profiler, void **) { return C_SUCCESS; };
-  table.profiler_prepare_tracing = table.profiler_start_tracing = table.profiler_stop_tracing =
+  table.profiler_prepare_tracing =
       table.profiler_finalize = [](C_Profiler, void *) { return C_SUCCESS; };
-  table.profiler_collect_trace_data = [](C_Profiler, uint64_t, void *) { return C_SUCCESS; };
+  table.profiler_start_tracing = [](C_Profiler, void *) {
+    tell_tracer("start");
+    return C_SUCCESS;
+  };
+  table.profiler_stop_tracing = [](C_Profiler, void *) {
+    tell_tracer("stop");
+    return C_SUCCESS;
+  };
+  table.profiler_collect_trace_data = [](C_Profiler collector, uint64_t, void *) {
+    collect_trace(collector);
+    return C_SUCCESS;
+  };
 }
 
 // Reads (name, table's address, number of cards, default card), which `register` has left in sys.

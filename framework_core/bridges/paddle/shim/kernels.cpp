@@ -6,6 +6,7 @@
 #include "fallback.h"
 #include "overrides.h"
 #include "paddle/phi/backends/device_base.h"
+#include "profiler.h"
 
 namespace shim {
 
@@ -69,6 +70,24 @@ int is_interrupted() {
   return true;
 }
 
+void *settled(const void *address, bool writes) {
+  if (!Tape::current) return const_cast<void *>(address);
+  Tape::current->settle(address, writes);
+  return Tape::current->translated(address);
+}
+
+void tell_tracer(const char *method) {
+  if (closed || !hooks.tracer) return;
+  Gil gil;
+  ask_tracer(method);
+}
+
+void collect_trace(void *collector) {
+  if (closed || !hooks.tracer) return;
+  Gil gil;
+  add_records(collector);
+}
+
 void describe_card(int index, void *properties) {
   Card &card = card_at(index);
   bridge_memory memory;
@@ -111,19 +130,11 @@ struct Kernel {
   CpuCall::Mode mode = CpuCall::COPIES;
   bool is_sparse = false;
   PyObject *lowering = nullptr;
-  PyObject *keywords = nullptr;  // the lowering's keyword-only parameters, if any
-  uint64_t calls = 0;            // that the lowering has served
+  PyObject *keywords = nullptr;    // the lowering's keyword-only parameters, if any
+  std::atomic<uint64_t> calls{0};  // that the lowering has served
 };
 auto &kernels = *new std::deque<Kernel>, &foreign_kernels = *new std::deque<Kernel>;
-
-class OnStream {
- public:
-  explicit OnStream(bridge_stream *stream) : stream_(stream) { check(host->push_stream(stream)); }
-  ~OnStream() { host->pop_stream(stream_); }
-
- private:
-  bridge_stream *stream_;
-};
+auto &assignments = *new std::map<phi::DataType, Kernel *>;  // the kernels named assign
 
 // The output of strided_copy, as the view that its attributes describe.
 Ref target_of(const KernelCall &call, PyObject *device) {
@@ -140,6 +151,15 @@ Ref target_of(const KernelCall &call, PyObject *device) {
   return tensor_of(&out, device);
 }
 
+Ref outs_of(const Kernel &kernel, const KernelCall &call) {
+  size_t index = 0;
+  return tuple_of(call.outputs, [&](const Group &group) {
+    return object_of(group, kernel.signature.outputs[index++], [](const DenseTensor *out) {
+      return out ? expected_of(*out) : borrowed(Py_False);
+    });
+  });
+}
+
 Ref keyword_of(const Kernel &kernel, const KernelCall &call, PyObject *name, PyObject *device) {
   auto is = [&](const char *text) { return PyUnicode_CompareWithASCIIString(name, text) == 0; };
   if (is("device")) return borrowed(device);
@@ -150,23 +170,25 @@ Ref keyword_of(const Kernel &kernel, const KernelCall &call, PyObject *name, PyO
     return ToPython()(x.initialized() && out.initialized() && address_of(x) == address_of(out));
   }
   if (is("key")) return Ref(PyLong_FromUnsignedLongLong(call.context->GetGenerator()->Random64()));
-  size_t index = 0;
-  return tuple_of(call.outputs, [&](const Group &group) {
-    return object_of(group, kernel.signature.outputs[index++], [](const DenseTensor *out) {
-      return out ? expected_of(*out) : borrowed(Py_False);
-    });
-  });
+  return outs_of(kernel, call);
+}
+
+// The inputs, with `convert` of each tensor, and then the attributes.
+template <typename Convert>
+auto arguments_of(const Kernel &kernel, const KernelCall &call, Convert convert) {
+  paddle::small_vector<Ref, 24> owned;
+  for (size_t i = 0; i < call.inputs.size(); i++) {
+    owned.push_back(object_of(call.inputs[i], kernel.signature.inputs[i], convert));
+  }
+  for (const auto &attribute : call.attributes)
+    owned.push_back(paddle::visit(ToPython(), attribute));
+  return owned;
 }
 
 // The lowering's results, or a string that says why it declines.
 Ref call_lowering(const Kernel &kernel, const KernelCall &call, PyObject *device) {
-  paddle::small_vector<Ref, 24> owned;
-  for (size_t i = 0; i < call.inputs.size(); i++) {
-    owned.push_back(object_of(call.inputs[i], kernel.signature.inputs[i],
-                              [&](const DenseTensor *x) { return tensor_of(x, device); }));
-  }
-  for (const auto &attribute : call.attributes)
-    owned.push_back(paddle::visit(ToPython(), attribute));
+  auto owned =
+      arguments_of(kernel, call, [&](const DenseTensor *x) { return tensor_of(x, device); });
   size_t positional = owned.size();
   for (Py_ssize_t i = 0; kernel.keywords && i < PyTuple_GET_SIZE(kernel.keywords); i++) {
     owned.push_back(keyword_of(kernel, call, PyTuple_GET_ITEM(kernel.keywords, i), device));
@@ -236,6 +258,27 @@ const char *obstacle_in(const KernelCall &call) {
   fail(common::UNIMPLEMENTED, "this device holds only dense tensors");
 }
 
+// Writes the call on this thread's tape, if there is one and the call can wait.
+bool record(Kernel &kernel, const KernelCall &call) {
+  if (closed || !Tape::current || !kernel.lowering || obstacle_in(call) || !Tape::can_take(call)) {
+    return false;
+  }
+  PyObject *device = card_at(call.context->GetPlace().GetDeviceId()).object;
+  std::shared_ptr<Step> step = step_of(&kernel, call, [&] {
+    auto arguments = arguments_of(kernel, call, [&](const DenseTensor *x) {
+      if (has_elements(x)) return expected_of(*x);
+      return x ? invoke(hooks.absent, device, expected_of(*x)) : borrowed(Py_None);
+    });
+    ToPython convert;
+    return invoke(hooks.step, device, convert(kernel.name), convert(kernel.dtype), kernel.lowering,
+                  kernel.keywords ? kernel.keywords : Py_None,
+                  tuple_of(arguments, [](const Ref &x) { return x; }), outs_of(kernel, call));
+  });
+  if (!step->object || !Tape::current->record(step, call, stream_of(*call.context))) return false;
+  kernel.calls++;
+  return true;
+}
+
 void run(Kernel &kernel, const KernelCall &call) {
   if (closed) fail(common::UNAVAILABLE, "the device is closed, since Python is exiting");
   for (const Group &group : call.inputs) {
@@ -246,6 +289,7 @@ void run(Kernel &kernel, const KernelCall &call) {
   }
   Card &card = card_at(call.context->GetPlace().GetDeviceId());
   bridge_stream *stream = stream_of(*call.context);
+  if (Tape::current && kernel.mode != CpuCall::SHARES) Tape::current->settle(call);
   OnStream scope(stream);
   if (DenseTensor *out = kernel.name == "strided_copy" ? call.outputs[0][0] : nullptr;
       out && out->initialized() && is_on_host(*out)) {
@@ -272,7 +316,7 @@ phi::KernelFn entry_of(Kernel &kernel) {
   return [&kernel](phi::KernelContext *context) {
     KernelCall call;
     read(call, kernel.signature, *context);
-    run(kernel, call);
+    if (!record(kernel, call)) run(kernel, call);
   };
 }
 
@@ -322,6 +366,14 @@ phi::Kernel foreign_kernel(const std::string &name, const phi::Kernel &cpu, phi:
 
 }  // namespace
 
+bool record_copy(const phi::DeviceContext &context, const DenseTensor &x, DenseTensor *out) {
+  auto found = assignments.find(x.dtype());
+  if (found == assignments.end() || !is_dense(*out)) return false;
+  describe(*out, x.dtype(), x.dims());
+  out->set_layout(x.layout());
+  return record(*found->second, {&context, {{const_cast<DenseTensor *>(&x)}}, {{out}}, {}});
+}
+
 void fail_as_python_did() {
   auto [code, text] = take_exception();
   fail(code, text);
@@ -358,9 +410,10 @@ extern "C" __attribute__((used)) void dsdk_paddle_enter(uint64_t tagged, uint64_
 // stood in for.
 EXPORTED PyObject *dsdk_paddle_start(PyObject *given) try {
   Py_INCREF(given);
-  if (!PyArg_ParseTuple(given, "OOOOOOOOOOOO", &hooks.dtype, &hooks.layout, &hooks.at,
+  if (!PyArg_ParseTuple(given, "OOOOOOOOOOOOOOOO", &hooks.dtype, &hooks.layout, &hooks.at,
                         &hooks.absent, &hooks.uploaded, &hooks.fit, &hooks.adopt, &hooks.store,
-                        &hooks.fall_back, &hooks.explain, &hooks.convert, &hooks.open)) {
+                        &hooks.fall_back, &hooks.explain, &hooks.convert, &hooks.step, &hooks.flush,
+                        &hooks.forget, &hooks.tracer, &hooks.open)) {
     return nullptr;
   }
   install_overrides();
@@ -401,6 +454,7 @@ EXPORTED PyObject *dsdk_paddle_add(const char *name, const char *dtype_name, con
   kernel.cpu = cpu;
   kernel.mode = shares ? CpuCall::SHARES : dtype == like ? CpuCall::COPIES : CpuCall::WIDENS;
   if (lowering != Py_None) kernel.lowering = Py_NewRef(lowering);
+  if (kernel.name == "assign") assignments[dtype] = &kernel;
   if (PyTuple_GET_SIZE(keywords)) kernel.keywords = Py_NewRef(keywords);
 
   phi::Kernel ours(entry_of(kernel), stub);
@@ -444,12 +498,14 @@ EXPORTED void dsdk_paddle_add_check(const char *marker, const char *reason, int 
   failed_checks.push_back({marker, reason, code});
 }
 
+EXPORTED int dsdk_paddle_is_alive(int64_t serial) { return Adopted::is_alive(serial); }
+
 // (name, calls) for each kernel whose lowering has run.
 EXPORTED PyObject *dsdk_paddle_counts() {
   PyObject *counts = PyList_New(0);
   for (const Kernel &kernel : kernels) {
     if (!counts || !kernel.calls) continue;
-    PyObject *pair = Py_BuildValue("sK", kernel.name.c_str(), kernel.calls);
+    PyObject *pair = Py_BuildValue("sK", kernel.name.c_str(), kernel.calls.load());
     if (!pair || PyList_Append(counts, pair) < 0) Py_CLEAR(counts);
     Py_XDECREF(pair);
   }

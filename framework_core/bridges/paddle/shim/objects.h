@@ -8,10 +8,10 @@
 
 namespace shim {
 
-// The functions of calls.py.
+// The functions of calls.py and graphs/, and the tracer of profiling.py.
 struct Hooks {
   PyObject *dtype, *layout, *at, *absent, *uploaded, *fit, *adopt, *store, *fall_back, *explain,
-      *convert, *open;
+      *convert, *step, *flush, *forget, *tracer, *open;
 };
 inline Hooks hooks;
 
@@ -112,6 +112,14 @@ inline Ref layout_of(phi::DataType dtype, const phi::DDim &dims, const phi::DDim
   Ref layout = invoke(hooks.layout, convert(dtype), tuple_of(dims, convert), steps);
   if (known.size() == 8192) known.clear();
   return known[kept] = layout;
+}
+
+inline phi::DDim dims_of(PyObject *shape) {
+  std::vector<int64_t> dims;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(shape); i++) {
+    dims.push_back(PyLong_AsLongLong(PyTuple_GET_ITEM(shape, i)));
+  }
+  return common::make_ddim(dims);
 }
 
 // What Paddle expects of an output. It is None where that is left to the kernel.

@@ -17,6 +17,15 @@ inline bridge_stream *stream_of(const phi::DeviceContext &context) {
              : card_at(context.GetPlace().GetDeviceId()).first_stream;
 }
 
+class OnStream {
+ public:
+  explicit OnStream(bridge_stream *stream) : stream_(stream) { check(host->push_stream(stream)); }
+  ~OnStream() { host->pop_stream(stream_); }
+
+ private:
+  bridge_stream *stream_;
+};
+
 inline size_t bytes_of(const DenseTensor &x) { return x.numel() * phi::SizeOf(x.dtype()); }
 
 // Whether `out` has memory that others may see, as in an op in place.
@@ -57,11 +66,7 @@ inline Ref fitted(DenseTensor &out, PyObject *result) {
   PyObject *x, *shape;
   const char *dtype;
   if (!PyArg_ParseTuple(answer, "OsO!", &x, &dtype, &PyTuple_Type, &shape)) fail_as_python_did();
-  std::vector<int64_t> dims;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(shape); i++) {
-    dims.push_back(PyLong_AsLongLong(PyTuple_GET_ITEM(shape, i)));
-  }
-  describe(out, phi::StringToDataType(dtype), common::make_ddim(dims));
+  describe(out, phi::StringToDataType(dtype), dims_of(shape));
   return borrowed(x);
 }
 

@@ -4,15 +4,20 @@
 #include "fallback.h"
 #include "interpose.h"
 #include "paddle/phi/backends/context_pool.h"
+#include "recording.h"
 
 namespace shim {
+
+// False if this thread's tape cannot take it.
+bool record_copy(const phi::DeviceContext &context, const DenseTensor &x, DenseTensor *out);
 
 inline DenseTensor downloaded(const DenseTensor &x) {
   auto &contexts = phi::DeviceContextPool::Instance();
   DenseTensor dense = is_dense(x) ? x : paddle::experimental::Trans2Contiguous(x), copy;
   describe(copy, x.dtype(), x.dims());
   void *data = contexts.Get(phi::CPUPlace())->Alloc(&copy, x.dtype());
-  check(host->download(stream_of(*contexts.Get(x.place())), data, address_of(dense), bytes_of(x)));
+  void *source = settled(address_of(dense), false);
+  check(host->download(stream_of(*contexts.Get(x.place())), data, source, bytes_of(x)));
   return copy;
 }
 
@@ -62,6 +67,105 @@ struct InterpreterOverride {
     paddle.find(("_ZNK" + scope + "8GetPlaceEv").c_str(), place_of);
     paddle.find(("_ZN" + scope + serial).c_str(), in_order);
     paddle.interpose(("_ZN" + scope + parallel).c_str(), run, on_workers);
+  }
+};
+
+// A program's kernels are recorded, and have run by the time that it returns.
+struct RecordingOverride {
+  using Interpreter = InterpreterOverride<>;
+  static inline void (*interpret)(void *), (*destroy)(void *);
+
+  static void run(void *interpreter) {
+    const phi::Place &place = Interpreter::place_of(interpreter);
+    if (!is_ours(place)) return interpret(interpreter);
+    Tape tape(interpreter);
+    try {
+      interpret(interpreter);
+    } catch (const std::exception &) {
+      tape.flush();  // the kernels before the one that failed have their effects
+      throw;
+    }
+    tape.flush();
+    phi::DeviceContextPool::Instance().Get(place)->Wait();
+  }
+
+  static void forget(void *interpreter) {
+    if (!closed && is_ours(Interpreter::place_of(interpreter))) {
+      Gil gil;
+      PyObject *type, *error, *traceback;  // Python frees objects while it unwinds, too
+      PyErr_Fetch(&type, &error, &traceback);
+      PyObject *program = PyLong_FromVoidPtr(interpreter);
+      Py_XDECREF(program ? PyObject_CallOneArg(hooks.forget, program) : nullptr);
+      Py_XDECREF(program);
+      PyErr_Restore(type, error, traceback);
+    }
+    destroy(interpreter);
+  }
+
+  static void install(const Library &paddle) {
+    paddle.interpose("_ZN6paddle9framework14PirInterpreter12TraceRunImplEv", run, interpret);
+    paddle.interpose("_ZN6paddle9framework14PirInterpreterD1Ev", forget, destroy);
+    Interpreter::in_order = run;
+  }
+};
+
+// Paddle's own kernels for any device, such as reshape, copy a tensor with this function. A copy
+// within the device is recorded as the kernel `assign`, so that it does not cut the graph.
+template <typename Context>
+struct CopyOverride {
+  static inline void (*at_once)(const Context &, const DenseTensor &, phi::Place, bool,
+                                DenseTensor *);
+
+  static void run(const Context &context, const DenseTensor &x, phi::Place place, bool waits,
+                  DenseTensor *out) {
+    bool may_wait = Tape::current && has_elements(&x) && is_ours(place) && x.place() == place &&
+                    context.GetPlace() == place && x.lod().empty() && x.Holder() != out->Holder();
+    if (!may_wait || !record_copy(context, x, out)) at_once(context, x, place, waits, out);
+  }
+
+  static void install(const Library &phi, const std::string &type) {
+    std::string symbol = "_ZN3phi4CopyINS_" + type + "EEEvRKT_RKNS_11DenseTensorENS_5PlaceEbPS5_";
+    phi.interpose(symbol.c_str(), run, at_once);
+  }
+};
+
+// A tape must see at once that a tensor is dead. Paddle's collector for a custom device frees it
+// later, on another thread, and that for an XPU does not. The host keeps memory that is in use.
+struct CollectorOverride {
+  using Collector = std::unique_ptr<char>;  // only passed on
+  static inline Collector (*create)(const phi::Place &, const void *);
+
+  static Collector run(const phi::Place &place, const void *instructions) {
+    return create(is_ours(place) ? phi::XPUPlace(0) : place, instructions);
+  }
+
+  static void install(const Library &paddle) {
+    paddle.interpose(
+        "_ZN6paddle9framework37CreateInterpreterCoreGarbageCollectorERKN3phi5PlaceERKSt6vectorI"
+        "St10unique_ptrINS0_15InstructionBaseESt14default_deleteIS7_EESaISA_EE",
+        run, create);
+  }
+};
+
+// The memory that a predictor allocates while it is made holds its parameters.
+struct PredictorOverride {
+  static inline bool (*initialize)(void *, const void *, const void *);
+
+  struct Loading {
+    Loading() { Adopted::loading++, Adopted::loading_here++; }
+    ~Loading() { Adopted::loading--, Adopted::loading_here--; }
+  };
+
+  static bool run(void *predictor, const void *scope, const void *program) {
+    Loading loading;
+    return initialize(predictor, scope, program);
+  }
+
+  static void install(const Library &paddle) {
+    paddle.interpose(
+        "_ZN6paddle17AnalysisPredictor4InitERKSt10shared_ptrINS_9framework5ScopeEERKS1_INS2_"
+        "11ProgramDescEE",
+        run, initialize);
   }
 };
 
@@ -182,6 +286,13 @@ inline void install_overrides() {
       paddle, "18ProgramInterpreter",
       "22ExecuteInstructionListERKSt6vectorINS0_11InstructionESaIS3_EE",
       "20TraceInstructionListERKSt6vectorINS0_11InstructionESaIS3_EE");
+  if (hooks.flush != Py_None) {
+    RecordingOverride::install(paddle);
+    CopyOverride<phi::CustomContext>::install(phi, "13CustomContext");
+    CopyOverride<phi::DeviceContext>::install(phi, "13DeviceContext");
+    CollectorOverride::install(paddle);
+    PredictorOverride::install(paddle);
+  }
   NanCheckOverride::install(paddle);
   Interruption::install(paddle);
   GeneratorOverride::install(phi);

@@ -45,6 +45,11 @@ int is_interrupted();
 void check(dsdk_status status);
 // Opens the card on first use, so that a broken one fails only those who ask for it.
 Card &card_at(int index);
+// The address to use for a copy, once the recorded kernels that it must follow have been queued.
+void *settled(const void *address, bool writes);
+// For Paddle's profiler. `method` is start or stop, and `collector` is a C_Profiler.
+void tell_tracer(const char *method);
+void collect_trace(void *collector);
 // Fills in a phi::DeviceProp.
 void describe_card(int index, void *properties);
 // Tells Paddle how much memory the host has taken from the plugin.

@@ -1,5 +1,6 @@
 """A process can register one plugin with Paddle, so the checks in on_device/ run in their own."""
 
+import re
 import signal
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ REGISTER = "from framework_core.bridges import paddle as bridge\nbridge.register
 RUNS = [
     (plugin, checks)
     for plugin in ("custom_cpu", "opencl_gpu", "scaffolded")
-    for checks in ("kernels values", "models", "behaviour hooks")
+    for checks in ("kernels values", "models graphs", "behaviour hooks")
     if not SAMPLED or plugin == "custom_cpu"
 ]
 
@@ -81,6 +82,38 @@ print((x + x).tolist())
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("graphs", [True, False])
+def test_a_compiler_gets_a_model_as_one_graph(graphs, tmp_path):
+    library = scaffolds.build(tmp_path, "acme_ipu", "ipu")
+    source = f"""
+import numpy as np
+from framework_core.bridges import paddle as bridge
+name = bridge.register({str(library)!r}, graphs={graphs})
+import paddle
+paddle.set_device("cpu")
+nn, path = paddle.nn, {str(tmp_path / "model")!r}
+model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 12), nn.Tanh(), nn.Linear(12, 4))
+x = paddle.randn([3, 8])
+paddle.jit.save(model, path, [paddle.static.InputSpec([None, 8])])
+config = paddle.inference.Config(path + ".json", path + ".pdiparams")
+config.enable_custom_device(name)
+predictor = paddle.inference.create_predictor(config)
+for _ in range(3):
+    predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(x.numpy())
+    predictor.run()
+    y = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+np.testing.assert_allclose(y, model(x).numpy(), atol=1e-5)
+"""
+    variables = {"DEVICE_SDK_LOG": "debug", "DEVICE_SDK_FALLBACK": "error"}
+    log = python(source, env=variables, timeout=300).stderr
+    compiled = re.findall(r"graph\((.*)\) was compiled", log)
+    if graphs:
+        assert compiled == ["matmul, add, tanh"]
+    else:
+        assert [x for x in compiled if "matmul" in x] == ["matmul"] * 3
+
+
+@pytest.mark.heavy
 def test_the_exit_is_clean_with_live_tensors_and_a_child_is_left_alone():
     source = f"""{REGISTER}
 import os, paddle, device_sdk
@@ -107,7 +140,11 @@ import gc, threading, numpy as np
 from support.spy import Spy
 from device_sdk.runtime.discovery import registry
 from framework_core.bridges import paddle as bridge
-spy = Spy(registry.find("custom_cpu").require().table_address)
+threads = set()
+def note(slot, arguments, proceed):
+    threads.add(threading.current_thread().name)
+    return proceed()
+spy = Spy(registry.find("custom_cpu").require().table_address, hook=note)
 name = bridge.register(spy.create().device())
 import paddle
 paddle.enable_static()
@@ -120,10 +157,10 @@ for _ in range(20):
     (result,) = executor.run(program, {"x": np.ones(4, "float32")}, [y])
     del executor
     gc.collect(0)
-print(result.tolist(), "record_event" in spy.calls, spy.threads == {threading.get_ident()})
+print(result.tolist(), threads - {"device-sdk compiler"} == {"MainThread"})
 """
     done = python(source, env={"PYTHONPATH": CHECKS.parents[3]}, timeout=300)
-    assert done.stdout == f"{[1024.0] * 4} True True\n"
+    assert done.stdout == f"{[1024.0] * 4} True\n"
 
 
 @pytest.mark.heavy

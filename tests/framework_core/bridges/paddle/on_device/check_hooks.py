@@ -1,6 +1,7 @@
 """Calls in which Paddle itself reaches for the device's memory, generator or slots."""
 
 import gc
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -87,6 +88,42 @@ def test_paddles_profiler_runs(place, tmp_path):
     with paddle.profiler.Profiler(on_trace_ready=lambda p: p.export(str(tmp_path / "trace"))):
         on(place, lambda: paddle.tanh(paddle.to_tensor(X)).numpy())
     assert "tanh" in (tmp_path / "trace").read_text()
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_paddles_profiler_has_the_devices_kernels_within_the_step(is_static, tmp_path):
+    def step(x):
+        return paddle.tanh(x @ x)
+
+    x, path = paddle.ones([256, 256]), tmp_path / "trace"
+    function = paddle.jit.to_static(step, full_graph=True) if is_static else step
+    function(x).numpy()
+    profiler = paddle.profiler.Profiler(on_trace_ready=lambda p: p.export(str(path)))
+    with profiler, paddle.profiler.RecordEvent("step"):
+        function(x).numpy()
+    profiler.summary()
+    events = json.loads(path.read_text())["traceEvents"]
+    (span,) = (x for x in events if x.get("name", "").startswith("step["))
+    kernels = [x for x in events if x.get("cat") == "Kernel"]
+    assert sum(x["dur"] for x in kernels) > 0
+    assert is_static or any("matmul" in x["name"] for x in kernels)
+    assert all(span["ts"] <= x["ts"] <= span["ts"] + span["dur"] for x in kernels)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_amp_computes_in_the_half_type(dtype, level):
+    layer = paddle.nn.Linear(X.shape[-1], 3, bias_attr=False)
+    layer = paddle.amp.decorate(layer, level=level, dtype=dtype)
+    with fallback("allow"), paddle.amp.auto_cast(level=level, dtype=dtype):
+        y = layer(paddle.to_tensor(X))
+        y.sum().backward()
+        assert y.dtype == getattr(paddle, dtype)
+        found, weight, gradient = (
+            x.astype("float32").numpy() for x in (y, layer.weight, layer.weight.grad)
+        )
+    np.testing.assert_allclose(found, X @ weight, atol=0.02 * np.abs(X).sum(-1).max())
+    np.testing.assert_allclose(gradient[:, 0], X.sum(0), atol=0.02 * np.abs(X).sum(0).max())
 
 
 def test_empty_cache_gives_memory_back():

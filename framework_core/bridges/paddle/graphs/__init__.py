@@ -1,0 +1,1 @@
+"""Whole graphs from Paddle's programs. shim/recording.h records their kernels on tapes."""
