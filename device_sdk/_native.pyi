@@ -25,6 +25,12 @@ def bridge_table_address() -> int:
     """Of the table that host/bridge.h describes."""
 
 def create_unique_id(device: Device, /) -> bytes: ...
+def export_recorded(program: Program, arguments: tuple[Array, ...], written: Any, /) -> int:
+    """The address of a new `bridge_program`, or 0 if the program needs Python to run."""
+
+def expire_recorded() -> None:
+    """No `bridge_program` so far serves another launch."""
+
 def apply_erf(values: Any, complement: bool, /) -> None:
     """Replaces dense float64 values by the C library's erf of them, or erfc."""
 

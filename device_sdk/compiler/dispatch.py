@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from device_sdk import dtypes
-from device_sdk._native import Array, Layout, Op, Program, current_tracer
+from device_sdk._native import Array, Layout, Op, Program, current_tracer, expire_recorded
 from device_sdk.compiler import planner
 from device_sdk.compiler.steps import Keywords
 from device_sdk.errors import CaptureError, DTypeError, InvalidArgumentError
@@ -41,6 +41,7 @@ class Mode(enum.IntEnum):
 def clear_cache() -> None:
     global generation
     generation += 1
+    expire_recorded()
     _order.clear()
     _programs.clear()
 

@@ -8,11 +8,14 @@
 #ifndef DSDK_BRIDGE_H
 #define DSDK_BRIDGE_H
 
+#include <stdbool.h>
+
 #include "../include/device_sdk.h"
 
 typedef struct host_device bridge_device; /* Device._address */
 typedef struct host_stream bridge_stream;
-typedef struct host_resource bridge_event; /* NULL is an event that is complete */
+typedef struct host_resource bridge_event;    /* NULL is an event that is complete */
+typedef struct bridge_program bridge_program; /* from Recording.finish */
 
 typedef struct bridge_memory {
   uint64_t allocated, peak_allocated, reserved; /* as in MemoryStats */
@@ -58,6 +61,14 @@ typedef struct bridge_table {
   dsdk_status (*synchronize)(bridge_device *device);
   dsdk_status (*empty_cache)(bridge_device *device);
   dsdk_status (*memory)(bridge_device *device, bridge_memory *memory);
+
+  /* Queues a program on the current stream. Each result gets a new allocation's address. `served`
+   * is false, and nothing has happened, if the arguments are not aligned or do not overlap as the
+   * recorded ones, if this thread's ops are intercepted, or if plans have been forgotten since. */
+  dsdk_status (*launch)(const bridge_program *program, const void *const *arguments, void **results,
+                        bool *served);
+  /* It takes the GIL. */
+  void (*release_program)(bridge_program *program);
 } bridge_table;
 
 #endif

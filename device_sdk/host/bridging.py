@@ -3,11 +3,19 @@
 from pathlib import Path
 
 from device_sdk._native import bridge_table_address as table_address
+from device_sdk.compiler.recording import Recording
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.fallback import foreign_fallback
 from device_sdk.runtime.options import cache_dir
 
-__all__ = ["HEADERS", "cache_dir", "device_address", "foreign_fallback", "table_address"]
+__all__ = [
+    "HEADERS",
+    "Recording",
+    "cache_dir",
+    "device_address",
+    "foreign_fallback",
+    "table_address",
+]
 
 #: bridge.h, and what it includes.
 HEADERS = (

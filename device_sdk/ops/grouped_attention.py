@@ -174,6 +174,10 @@ def _parts(o: Any, *operands: Any, scale: float, causal: int, window: int, softc
     mask = mask and mask.reshape((batch, groups, each, queries, keys))
     mask = mask and mask[:, *(slice(None if step else 1) for step in mask.layout.strides[1:3])]
     sinks = sinks and sinks.reshape((groups, each, 1, 1))
+    is_plain = not (lengths or mask or sinks or window or softcap)
+    if is_plain and (not causal or queries in (1, keys)):
+        y = o.attention(query, key, value, scale=scale, causal=bool(causal) and queries != 1)
+        return reshaped(o, y.permute((0, 3, 1, 2, 4)), result)
     columns, rows = (o.iota(length=n, dtype=dtypes.int32) for n in (keys, queries))
     if lengths is None:
         ends = o.add(columns[-1:], 1)

@@ -1,4 +1,4 @@
-"""Layer, batch and group normalisation. Statistics and gradients of half types are float32."""
+"""Layer, RMS, batch and group normalisation. Statistics and gradients of half types are float32."""
 
 import math
 from collections.abc import Sequence
@@ -56,6 +56,31 @@ def layer_norm_grad(
         normalized_grad(g, weight, normal, inverse) if wanted[0] else None,
         op.sum(g * normal, axes=leading) if wanted[1] else None,
         op.sum(g, axes=leading) if wanted[2] else None,
+    ]
+
+
+def rms_norm(x: Tensor, first: int, weight: Any, epsilon: float) -> Tensor:
+    """Over the axes from `first` on."""
+    y = op.rms_norm(merged(x, first), None if weight is None else merged(weight), epsilon=epsilon)
+    return y if y.shape == x.shape else reshaped(y, x.shape)
+
+
+def inverse_rms(x: Tensor, first: int, epsilon: float) -> Tensor:
+    """With the rank of `x`."""
+    wide = widened(x)
+    return op.rsqrt(op.mean(wide * wide, axes=tuple(range(first, x.ndim)), keepdims=True) + epsilon)
+
+
+def rms_norm_grad(
+    g: Tensor, x: Tensor, weight: Any, inverse: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Those of x and the weight. `g` and `x` have the normalised axes as one."""
+    g, inverse = widened(g), widened(reshaped(inverse, (*x.shape[:-1], 1)))
+    normal = widened(x) * inverse
+    scaled = g if weight is None else g * widened(merged(weight))
+    return [
+        (scaled - normal * row_mean(scaled * normal)) * inverse if wanted[0] else None,
+        op.sum(g * normal, axes=tuple(range(g.ndim - 1))) if wanted[1] else None,
     ]
 
 

@@ -177,6 +177,16 @@ PyObject *device_stop_profile(Device *self, PyObject *args);
 PyObject *device_take_profile(Device *self, PyObject *unused);
 PyObject *device_record_fallback(Device *self, PyObject *args);
 
+/* recorded.c */
+struct bridge_program;
+PyObject *export_recorded(PyObject *module, PyObject *args);
+PyObject *expire_recorded(PyObject *module, PyObject *unused);
+host_device *recorded_device(const struct bridge_program *program);
+/* These two are `launch` and `release_program` of host/bridge.h. */
+dsdk_status recorded_launch(const struct bridge_program *program, const void *const *arguments,
+                            void **results, bool *served, host_error *error);
+void recorded_release(struct bridge_program *program);
+
 /* scalar.c */
 bool scalar_store(PyObject *value, dsdk_dtype dtype, host_cell *cell);
 
@@ -185,5 +195,12 @@ bool scalar_store(PyObject *value, dsdk_dtype dtype, host_cell *cell);
  * tuple of several, or None if outputs were given. */
 PyObject *program_run(Program *program, Device *device, PyObject *const *arguments,
                       PyTypeObject *result_type);
+const host_program *program_host(const Program *program);
+/* Whether it needs no Python to run, and has at most so many slots and scalars. */
+enum { NATIVE_SLOTS = 64 };
+bool program_is_native(const Program *program);
+/* Runs such a program without the GIL. Each result gets an address, as a bridge's blocks do. */
+dsdk_status program_run_native(const Program *program, host_device *device, host_slot *slots,
+                               void **results, host_error *error);
 
 #endif

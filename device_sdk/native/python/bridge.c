@@ -216,6 +216,12 @@ static dsdk_status memory(host_device *device, bridge_memory *result) {
   RETURN_UNLOCKED(device, read_memory(device, result));
 }
 
+static dsdk_status launch(const bridge_program *program, const void *const *arguments,
+                          void **results, bool *served) {
+  RETURN_UNLOCKED(recorded_device(program),
+                  recorded_launch(program, arguments, results, served, &last));
+}
+
 PyObject *bridge_table_address(PyObject *module, PyObject *unused) {
   static const bridge_table table = {
       .failure = failure,
@@ -240,6 +246,8 @@ PyObject *bridge_table_address(PyObject *module, PyObject *unused) {
       .synchronize = synchronize,
       .empty_cache = empty_cache,
       .memory = memory,
+      .launch = launch,
+      .release_program = recorded_release,
   };
   return PyLong_FromVoidPtr((void *)&table);
 }

@@ -67,6 +67,8 @@ PyMODINIT_FUNC PyInit__native(void) {
       {"set_device_observer", set_device_observer, METH_O, NULL},
       {"bridge_table_address", bridge_table_address, METH_NOARGS, NULL},
       {"create_unique_id", create_unique_id, METH_VARARGS, NULL},
+      {"export_recorded", export_recorded, METH_VARARGS, NULL},
+      {"expire_recorded", expire_recorded, METH_NOARGS, NULL},
       {"apply_erf", apply_erf, METH_VARARGS, NULL},
       {"run_recipe", run_recipe, METH_VARARGS, NULL},
       {"swap_tracer", swap_tracer, METH_O, NULL},

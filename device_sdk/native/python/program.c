@@ -137,6 +137,33 @@ PyObject *program_run(Program *self, Device *device, PyObject *const *arguments,
   return result;
 }
 
+const host_program *program_host(const Program *self) { return &self->host; }
+
+bool program_is_native(const Program *self) {
+  bool is_native = self->host.slot_count <= NATIVE_SLOTS && self->scalar_count <= NATIVE_SLOTS;
+  for (uint32_t i = 0; i < self->host.step_count; i++)
+    is_native &= !!self->host.steps[i].executable;
+  for (Py_ssize_t i = 0; i < self->scalar_count; i++) is_native &= self->scalars[i].argument < 0;
+  return is_native;
+}
+
+dsdk_status program_run_native(const Program *self, host_device *device, host_slot *slots,
+                               void **results, host_error *error) {
+  host_cell cells[NATIVE_SLOTS];
+  for (Py_ssize_t i = 0; i < self->scalar_count; i++) cells[i] = self->scalars[i].constant;
+  dsdk_status status = host_run(&self->host, host_current_stream(device), slots, cells, error);
+  Py_ssize_t given = 0;
+  for (; status == DSDK_OK && given < PyTuple_GET_SIZE(self->results); given++) {
+    status =
+        host_give_address(slots[self->result_places[given].slot].block, &results[given], error);
+  }
+  while (status != DSDK_OK && given--) host_take_address(results[given]);
+  for (size_t i = self->host.argument_count; i < self->host.slot_count; i++) {
+    host_drop(slots[i].block);
+  }
+  return status;
+}
+
 /* ---- Construction -------------------------------------------------------------------------- */
 
 /* Reads places, and notes `step` as the last use of their slots. */

@@ -18,6 +18,7 @@ from framework_core.bridges.torch import (
     fallback,
     formats,
     ops,
+    replays,
     tensors,
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
@@ -300,10 +301,24 @@ def _unserved(aten: Any, /, *given: Any, **keywords: Any) -> Any:
     return fallback.run(aten, given, keywords, "the bridge does not lower this op")
 
 
+def _replayed() -> set[Any]:
+    """The ops with a lowering, and their in-place forms. `out=` may resize, and so is not one."""
+    found = {overload("_copy_from")}
+    for name, lowering in ops.LOWERINGS.items():
+        packet, _, which = name.partition(".")
+        in_place = getattr(getattr(torch.ops.aten, f"{packet}_", None), which or "default", None)
+        found |= {overload(name), in_place} if lowering.is_eager else set()
+    return found
+
+
 def install() -> None:
     aten = library("aten")
+    replays.install()
+    replayed = _replayed()
     for each, kernel in _kernels().items():
-        aten.impl(each, entry(kernel), "PrivateUse1")
+        aten.impl(each, entry(kernel), replays.KEY if each in replayed else "PrivateUse1")
+        if each in replayed:
+            torch.ops.device_sdk.replay(each.name().removeprefix("aten::"))
     for name, composite in composites.DIFFERENTIABLE.items():
         aten.impl(name, entry(composite), "AutogradPrivateUse1")
     for key in ("Conjugate", "Negative"):  # which would resolve their flags by a copy, for ever

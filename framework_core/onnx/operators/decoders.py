@@ -13,29 +13,21 @@ from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.basics import filled, merged
 from framework_core.lowering.checks import guarded, require
-from framework_core.lowering.normalization import row_mean
+from framework_core.lowering.normalization import inverse_rms, rms_norm
 from framework_core.lowering.padding import padded
 from framework_core.onnx.context import Context, Lowering, Value
 from framework_core.onnx.schemas import INT, MICROSOFT, schema
 
 
-def _inverse_rms(ctx: Context, rows: Tensor) -> Tensor:
-    wide = widened(rows)
-    return op.rsqrt(row_mean(wide * wide) + ctx["epsilon"])
-
-
 def _rms_norm(ctx: Context, x: Tensor, scale: Tensor) -> Any:
-    first = normalize_axis(ctx["axis"], x.ndim)
-    rows = merged(x, first)
+    first, epsilon = normalize_axis(ctx["axis"], x.ndim), ctx["epsilon"]
     if scale.shape == x.shape[first:]:
-        y = fc.reshape(op.rms_norm(rows, merged(scale), epsilon=ctx["epsilon"]), x.shape)
+        y = ctx.cast(rms_norm(x, first, scale, epsilon), scale.dtype)
     else:
-        y = fc.reshape(op.rms_norm(widened(rows), epsilon=ctx["epsilon"]), x.shape) * scale
-    y = ctx.cast(y, scale.dtype)
+        y = ctx.cast(rms_norm(widened(x), first, None, epsilon) * scale, scale.dtype)
     if ctx.output_count == 1:
         return y
-    inverse = fc.reshape(_inverse_rms(ctx, rows), (*x.shape[:first], *[1] * (x.ndim - first)))
-    return y, ctx.cast(inverse, ctx["stash_type"])
+    return y, ctx.cast(inverse_rms(x, first, epsilon), ctx["stash_type"])
 
 
 def _skip_rms_norm(
@@ -46,7 +38,7 @@ def _skip_rms_norm(
     y = op.rms_norm(total, gamma, epsilon=ctx["epsilon"])
     if ctx.output_count == 1:
         return y
-    inverse = _inverse_rms(ctx, total)
+    inverse = inverse_rms(total, total.ndim - 1, ctx["epsilon"])
     return y, fc.zeros_like(inverse), inverse, total
 
 

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, for the calls that `choose_attention` in the shim keeps whole."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import framework_core as fc
@@ -43,19 +44,22 @@ def _output(query: Tensor, width: int) -> Tensor:
     return fc.moveaxis(joined, -2, -3)
 
 
-@lowers("_scaled_dot_product_fused_attention_overrideable")
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-    dropout, causal, _, scale = rest
-    result = _output(query, value.shape[-1])
-    q, k, v, mask, out = _grouped(query, key, value, mask, result)
-    mask, blind = _unblinded(mask)
+def _is_grouped(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """Whether the call is one of `grouped_attention`, whose queries are the last tokens."""
+    shares_keys = query.ndim == 4 and key.shape[1] != query.shape[1]
+    is_exact = mask is None or mask.dtype == query.dtype
+    return shares_keys and is_exact and (not causal or query.shape[2] == key.shape[2])
+
+
+def _attend(operands: Sequence[Any], dropout: float, causal: bool, scale: Any) -> Dropout | None:
+    """Writes to the last operand."""
+    q, k, v, mask, out = _grouped(*operands)
+    (mask, blind), draws = _unblinded(mask), None
     if dropout:
         call = Attention(q, k, v, mask, scale=scale, causal=causal)
-        draws = call.draw(dropout, _Source(None, query.device.index))
-        seed, offset = (cast(x, dtypes.int64) for x in (draws.key, draws.counter))
+        draws = call.draw(dropout, _Source(None, q.device.index))
         attended = call.with_dropout(draws)
     else:
-        seed, offset = (filled(0, (), query, dtypes.int64) for _ in range(2))
         if mask is not None and mask.dtype != q.dtype:  # a half type would round the mask
             q = cast(q, working(q.dtype))
         direct = out if blind is None else None
@@ -64,6 +68,22 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *
         op.where(blind, 0.0, cast(attended, out.dtype), out=out)
     elif dropout:
         op.copy(attended, dtype=out.dtype, out=out)
+    return draws
+
+
+@lowers("_scaled_dot_product_fused_attention_overrideable")
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+    dropout, causal, _, scale = rest
+    result, draws = _output(query, value.shape[-1]), None
+    if not dropout and _is_grouped(query, key, mask, causal):
+        q, out = (fc.moveaxis(x, 1, 2) for x in (query, result))
+        op.grouped_attention(q, key, value, None, mask, scale=scale, causal=bool(causal), out=out)
+    else:
+        draws = _attend((query, key, value, mask, result), dropout, causal, scale)
+    if draws:
+        seed, offset = (cast(x, dtypes.int64) for x in (draws.key, draws.counter))
+    else:
+        seed, offset = (filled(0, (), query, dtypes.int64) for _ in range(2))
     # The backward pass computes the weights again, and does not read their sums.
     sums = filled(0, (1, *query.shape[:-1])[-3:], query, dtypes.float32)
     return result, sums, None, None, query.shape[-2], key.shape[-2], seed, offset, None

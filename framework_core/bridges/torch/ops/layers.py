@@ -13,7 +13,14 @@ from framework_core.lowering.activations import log_softmax_grad, softmax_grad
 from framework_core.lowering.basics import at_least_1d, cast, filled, like_operands, merged, working
 from framework_core.lowering.checks import guarded, is_probability, require
 from framework_core.lowering.losses import binary_cross_entropy
-from framework_core.lowering.normalization import layer_norm, layer_norm_grad, layer_statistics
+from framework_core.lowering.normalization import (
+    inverse_rms,
+    layer_norm,
+    layer_norm_grad,
+    layer_statistics,
+    rms_norm,
+    rms_norm_grad,
+)
 
 _MEAN, _SUM = 1, 2
 
@@ -64,6 +71,22 @@ def _layer_norm_backward(g: Tensor, x: Tensor, shape: list[int], *rest: Any) -> 
     statistics = [fc.reshape(s, rows[1].shape[:-1]) for s in statistics]
     found = layer_norm_grad(rows[0], rows[1], weight, statistics, wanted)
     return like_operands(found, (x, weight, bias))
+
+
+@lowers("_fused_rms_norm")
+def _rms_norm(x: Tensor, shape: list[int], weight: Any, epsilon: float | None) -> Any:
+    require(weight is None or list(weight.shape) == shape, "the weight has another shape")
+    same_dtype(floating(x), weight)
+    first = _first_axis(x, shape)
+    epsilon = float(dtypes.finfo(working(x.dtype)).eps if epsilon is None else epsilon)
+    return rms_norm(x, first, weight, epsilon), inverse_rms(x, first, epsilon)
+
+
+@lowers("_fused_rms_norm_backward")
+def _rms_norm_backward(g: Tensor, x: Tensor, shape: list[int], *rest: Any) -> Any:
+    inverse, weight, wanted = rest
+    rows = [merged(y, _first_axis(y, shape)) for y in (g, x)]
+    return like_operands(rms_norm_grad(rows[0], rows[1], weight, inverse, wanted), (x, weight))
 
 
 @lowers("_native_batch_norm_legit_no_training")

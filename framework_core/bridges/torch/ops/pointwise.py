@@ -36,7 +36,7 @@ def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence
 
 def _pointwise(function: Function, count: int, domain: str) -> Function:
     """The first `count` arguments are promoted together."""
-    is_one_op = type(function) is type(op.add)
+    is_one_op = type(function) is type(op.add) or function in (_add, _subtract, _multiply)
 
     def lowered(*arguments: Any) -> Any:
         operands, rest = arguments[:count], arguments[count:]
@@ -48,7 +48,7 @@ def _pointwise(function: Function, count: int, domain: str) -> Function:
                 return operands[0]
             dtype = default_float() if domain == "to float" else dtype
         exact = is_one_op and all(isinstance(x, Tensor) and x.dtype == dtype for x in operands)
-        if exact:
+        if exact and all(alpha == 1 for alpha in rest):
             return _in_memory_order(function, operands, rest)
         if domain == "compared":  # a number is first rounded to the tensor's dtype
             return _in_memory_order(function, [cast(x, dtype) for x in operands], rest)
@@ -76,6 +76,10 @@ def _subtract(a: Any, b: Any, alpha: Any = 1) -> Any:
     if _is_bool(a, b):
         raise DTypeError("it is not defined for bool")
     return a - _scaled(b, alpha, a)
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    return a & b if _is_bool(a, b) else a * b
 
 
 def _dividing(function: Function, *, takes_numbers: bool = False) -> Function:
@@ -180,7 +184,7 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         _both("add"): _add,
         _both("sub"): _subtract,
         _both("rsub"): lambda a, b, alpha: _subtract(b, a, alpha),
-        _both("mul"): lambda a, b: a & b if _is_bool(a, b) else a * b,
+        _both("mul"): _multiply,
         _both("fmod"): _dividing(fmod),
         _both("remainder") + " remainder.Scalar_Tensor": _dividing(
             op.remainder, takes_numbers=True

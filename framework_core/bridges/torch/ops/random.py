@@ -8,6 +8,7 @@ import torch
 
 import framework_core as fc
 from device_sdk.host import dtypes
+from device_sdk.host.bridging import Recording
 from device_sdk.host.ops import Check
 from framework_core import random
 from framework_core.bridges.torch.ops.rules import floating
@@ -42,6 +43,7 @@ class _Source(random.Generator):
 
     def __init__(self, generator: Any, index: int) -> None:
         self._owner = generator, index
+        Recording.give_up()
 
     def _take(self, blocks: int) -> int:
         return advance(*self._owner, blocks)

@@ -6,6 +6,7 @@
 #include "allocators.h"
 #include "device.h"
 #include "kernels.h"
+#include "replays.h"
 
 namespace shim {
 
@@ -53,6 +54,7 @@ extern "C" __attribute__((visibility("default"))) const char *device_sdk_attach(
     shim::register_allocators();
     shim::register_device();
     shim::register_kernels();
+    shim::register_replays();
     return nullptr;
   } catch (const std::exception &error) {
     return (failure = error.what()).c_str();

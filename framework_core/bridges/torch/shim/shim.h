@@ -43,5 +43,6 @@ void resize(const c10::Storage &storage, size_t bytes);
 void register_allocators();
 void register_device();
 void register_kernels();
+void register_replays();
 
 }  // namespace shim

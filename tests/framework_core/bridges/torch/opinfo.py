@@ -8,6 +8,7 @@ An entry is announced before it runs, so that one which ends the process is know
 
 import argparse
 import collections
+import contextlib
 import json
 import random
 import traceback
@@ -86,6 +87,14 @@ def compiled(entry, first, rest, keywords):
     return run(first, *rest, **keywords)
 
 
+def replayed(entry, first, rest, keywords):
+    """On other memory, so often that the shim has recorded the calls."""
+    for _ in range(9):
+        with contextlib.suppress(RuntimeError):  # a few samples reach outside their tensor
+            plain(entry, first.clone() if torch.is_tensor(first) else first, rest, keywords)
+    return plain(entry, first, rest, keywords)
+
+
 def refused(entry, first, rest, keywords):
     """For the samples that are mistakes. Reading the result is the last chance to raise."""
     for x in tree_leaves(plain(entry, first, rest, keywords)):
@@ -93,7 +102,7 @@ def refused(entry, first, rest, keywords):
             x.cpu()
 
 
-FORMS = {x.__name__: x for x in (plain, in_place, with_out, gradient, compiled, refused)}
+FORMS = {x.__name__: x for x in (plain, in_place, with_out, gradient, compiled, replayed, refused)}
 
 
 def call(form, entry, sample, device):

@@ -88,7 +88,7 @@ def check(plugin, *subjects):
 
 @pytest.mark.heavy
 def test_what_people_do_with_a_device():
-    check("custom_cpu", "usage", "numbers", "compile", "hooks")
+    check("custom_cpu", "usage", "numbers", "compile", "hooks", "replays")
 
 
 @pytest.mark.heavy
@@ -132,8 +132,8 @@ def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
-@pytest.mark.parametrize("form", ["in_place", "with_out"])
-def test_the_forms_that_write_match_the_cpu(tmp_path, form):
+@pytest.mark.parametrize("form", ["in_place", "with_out", "replayed"])
+def test_the_other_forms_match_the_cpu(tmp_path, form):
     records = judged(tmp_path / "results", f"--form={form}", "--samples=4")
     failed = {x["name"] for x in records if x["verdict"] not in ("match", "unrun")}
     assert failed <= set(EXCEPTIONS)

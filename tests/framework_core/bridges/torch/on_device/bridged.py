@@ -50,6 +50,10 @@ LAYERS = {
     "avg_pool_ceil": (lambda x: F.avg_pool2d(x, 2, ceil_mode=True), [IMAGE]),
     "adaptive": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), [IMAGE]),
     "layer_norm": (lambda x, *p: F.layer_norm(x, (7, 6), *p), [IMAGE, (7, 6), (7, 6)]),
+    "rms_norm": (
+        lambda x, w: F.rms_norm(x, (7, 6), w) + F.rms_norm(x, (6,), eps=1),
+        [IMAGE, (7, 6)],
+    ),
     "batch_norm": (lambda x, *p: F.batch_norm(x, None, None, *p, True), [IMAGE, (4,), (4,)]),
     "group_norm": (lambda x, *p: F.group_norm(x, 2, *p), [IMAGE, (4,), (4,)]),
     "causal": (lambda *x: attend(*x, is_causal=True, scale=0.3), HEADS),
@@ -58,6 +62,14 @@ LAYERS = {
     "grouped_heads": (
         lambda *x: attend(*x, BLIND.to(x[0].device), enable_gqa=True),
         [(2, 6, 3, 4), *HEADS[1:]],
+    ),
+    "grouped_causal": (
+        lambda *x: attend(*x, is_causal=True, enable_gqa=True),
+        [(2, 6, 3, 4), *HEADS[1:]],
+    ),
+    "grouped_causal_with_more_keys": (
+        lambda *x: attend(*x, is_causal=True, enable_gqa=True),
+        [(2, 6, 2, 4), *HEADS[1:]],
     ),
     "gelu": (lambda x: F.gelu(x) * F.gelu(x, approximate="tanh").softmax(1), [IMAGE]),
     "indexing": (lambda x: x[[0, 0, 1], :, [1, 1, 2]].cumsum(1).amax(2), [IMAGE]),
