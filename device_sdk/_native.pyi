@@ -208,6 +208,7 @@ class Executable:
     """A described call, which a program can launch once it is prepared or compiled."""
 
     checks_indices: bool  # whether a launch may fail for the values that it is given
+    workspace_bytes: int
     def __new__(
         cls,
         label: int,
@@ -224,6 +225,8 @@ class Executable:
         """The kernel prepared anew, or with `values` the symbolic graph specialised; or False."""
     def claim(self, device: Device, op: str, version: int, /) -> int | str:
         """The group, or the reason why the compiler declined."""
+    def lend_workspace(self, array: Array | None, /) -> None:
+        """Launches use this memory, until None is lent. No launch may be under way."""
 
 @final
 class Compilation:

@@ -426,6 +426,7 @@ typedef struct host_executable {
   const dsdk_kernel *kernel;
   host_resource *resource; /* NULL if the plugin keeps no state for it */
   uint64_t workspace_bytes;
+  host_slot lent_workspace; /* with a block, what every launch gets instead of a new workspace */
   uint16_t label;
   bool checks_indices; /* it may fail for the values that it is given */
 } host_executable;

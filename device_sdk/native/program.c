@@ -95,7 +95,11 @@ static dsdk_status launch_with(const host_step *step, host_stream *stream, const
   call.stream = stream->handle;
 
   host_resource *workspace = NULL;
-  if (executable->workspace_bytes) {
+  if (executable->lent_workspace.block) {
+    call.workspace = executable->lent_workspace.block->memory;
+    call.workspace_offset = executable->lent_workspace.offset;
+    resource_used(executable->lent_workspace.block, stream);
+  } else if (executable->workspace_bytes) {
     HOST_TRY(host_allocate(stream, executable->workspace_bytes, &workspace, error));
     call.workspace = workspace->memory;
     resource_used(workspace, stream);

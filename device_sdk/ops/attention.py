@@ -71,7 +71,9 @@ def _attention(*operands: Any, scale: float, causal: int) -> Any:
 
 def _attention_sample(draw: Draw, dtype: DType) -> Sample:
     batch = draw.batch()
-    queries, keys, depth, width = (min(n, 300) for n in draw.extents(4, elements=200_000))
+    extents = draw.extents(4, elements=200_000)
+    queries, keys, depth, width = (n if draw.is_free else min(n, 300) for n in extents)
+    width = draw.choice((width, depth, depth)) if draw.is_free else width
     shapes = ((queries, depth), (keys, depth), (keys, width), (queries, keys))
     spread = 6 if draw.values == "stress" else 1
     query, key, value, mask = (draw.rng.normal(0, spread, batch + shape) for shape in shapes)
@@ -79,6 +81,12 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
         hidden = draw.rng.random(mask.shape) < 0.5
         hidden[..., :1] = False
         mask[hidden] = -np.inf if draw.values == "special" else float(dtypes.finfo(dtype).min)
+    elif draw.values == "patterned":  # padding on the left, or a sliding window
+        rows, start = np.arange(queries)[:, None], draw.rng.integers(keys)
+        first = np.minimum(start, rows) if draw.rng.random() < 0.5 else rows - start // 4
+        mask = np.where(np.arange(keys) < np.minimum(first, keys - 1), -np.inf, mask * 0)
+    elif draw.values == "spiked":  # a few keys get all the weight
+        key = draw.array(key.shape, dtype, tame=True)
     operands = [dtypes.convert(x, dtype) for x in (query, key, value, mask)]
     keywords = {"scale": draw.choice((None, 0.3)), "causal": draw.flag()}
     masked = draw.choice((None, operands[3], operands[3]))

@@ -168,7 +168,7 @@ def _bound(reference: Callable[..., Any], formula: str, terms: Callable[..., int
 def draw_layer(draw: Draw) -> tuple[Window, Shape, Shape, Shape, dict[str, Any]]:
     """A window, the shapes of x, weight and the output, and the keywords that all three take."""
     batch, depth, filters, *size = windows.draw_extents(draw, 2)
-    groups = draw.choice((1, 1, 1, 2, 3, 0))
+    groups = draw.choice((1, 1, 1, 2, 3, 0), rare=(1, 1, 0, 4, 32))
     if not groups:  # depthwise
         groups, depth, filters = max(depth, 1), 1, min(filters, draw.choice((1, 1, 2)))
     elif draw.sizes in ("long", "large"):

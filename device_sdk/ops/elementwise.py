@@ -24,7 +24,7 @@ from device_sdk.dtypes import (
     HostArray,
 )
 from device_sdk.errors import DTypeError
-from device_sdk.ops import rules
+from device_sdk.ops import rules, sample_values
 from device_sdk.ops.bounds import (
     EXACT,
     EXACT_BUT_FOR_ZEROS,
@@ -88,6 +88,8 @@ def _entry(
         arrays = [draw.array(shape, dtype) for _ in range(count)]
         if count == 2 and draw.values != "plain":  # ties are too rare by chance
             arrays[1] = np.where(draw.rng.random(shape) < 0.1, *arrays)
+        if count == 2 and draw.values == "sweep":
+            arrays[1] = sample_values.related(draw.rng, *arrays)
         return Sample(arrays)
 
     return Elementwise(

@@ -55,7 +55,7 @@ def _draw_indexed(draw: Draw) -> tuple[Shape, int, Shape]:
     """The shape of the indices, their axis, and the shape that they point into."""
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    return shape, axis, views.with_extent(shape, axis, draw.choice((3, 1, 19, shape[axis] + 1)))
+    return shape, axis, views.with_extent(shape, axis, draw.extent((3, 1, 19, shape[axis] + 1)))
 
 
 def _gather_sample(draw: Draw, dtype: DType) -> Sample:
@@ -100,9 +100,9 @@ def _scatter_sample(draw: Draw, dtype: DType) -> Sample:
     """Without duplicate indices, whose winner is unspecified."""
     shape = draw.shape(1)
     axis = draw.axis(shape)
-    target = views.with_extent(shape, axis, shape[axis] + draw.choice((0, 1, 4)))
+    target = views.with_extent(shape, axis, shape[axis] + draw.extent((1, 2, 5)) - 1)
     indices = draw.indices(shape, 1)  # 0 or -1: whether to count from the end
-    order = np.argsort(draw.rng.random(target), axis).take(range(shape[axis]), axis)
+    order = draw.distinct(shape, axis, target[axis])
     indices = (order + indices * target[axis]).astype(indices.dtype)
     return Sample([draw.array(target, dtype), indices, draw.array(shape, dtype)], {"axis": axis})
 

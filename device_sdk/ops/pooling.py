@@ -169,7 +169,7 @@ def _draw_layer(draw: Draw, *, dilated: bool) -> tuple[Window, Shape, Shape]:
     """A window, and the shapes of x and of the output."""
     batch, channels, height, width = windows.draw_extents(draw, 1)
     window = windows.draw_window(draw, (height, width), dilated=dilated)
-    if window.is_identity and height * width <= 200:  # of more use: one window over everything
+    if window.is_identity and (height * width <= 200 or draw.is_free):  # of more use: a global one
         window = Window((height, width), (height, width), (1, 1), (0, 0, 0, 0))
     return window, (batch, channels, *window.input_size), (batch, channels, *window.output_size)
 

@@ -199,7 +199,7 @@ def draw_extents(draw: Draw, channel_axes: int) -> Shape:
         layers = ((2, 70, 40, 19, 23), (1, 300, 130, 7, 7), (33, 5, 18, 8, 8), (1, 3, 20, 61, 67))
         batch, *channels, height, width = draw.choice(layers)
         return (batch, *channels[:channel_axes], height, width)
-    if draw.sizes in ("scalar", "small", "rank"):
+    if draw.sizes in ("scalar", "small", "rank", "any"):
         return draw.extents(channel_axes + 3)
     extents = [draw.choice((1, 2) if draw.sizes == "long" else (1, 2, 3)) for _ in range(5)]
     extents, axes = extents[: channel_axes + 3], list(range(channel_axes + 3))
@@ -211,12 +211,32 @@ def draw_extents(draw: Draw, channel_axes: int) -> Shape:
     return tuple(extents)
 
 
+def _draw_steps(draw: Draw, kind: str, dilated: bool) -> list[tuple[int, ...]]:
+    """For each axis of a rare window: its kernel, stride, dilation and two paddings."""
+    if kind == "far":  # along one axis, one of them is past the range of a byte
+        far = [(259, 1, 1, 0, 0), (3, 258, 1, 1, 1), (260, 2, 1, 130, 257), (17, 9, 1, 8, 0)]
+        steps = draw.choice(far + [(2, 1, 257, 0, 129)] * dilated)
+        return [steps, (1, 1, 1, 0, 0)][:: draw.choice((1, -1))]
+    kernel = draw.choice((3, 3, 3, 1, 2, 4, 5, 7, 7, 9, 11, 16))
+    stride = draw.choice((1, 1, 2, 2, 4, kernel))
+    dilation = draw.choice((1, 1, 1, 1, 2, 4, 12)) if dilated and kernel <= 5 else 1
+    reach = (kernel - 1) * dilation
+    half = reach // 2
+    padding = draw.choice(((0, 0), (half, half), (half, half), (half, reach - half), (reach, 0)))
+    steps = (kernel, stride, dilation, *padding)
+    return [steps, steps if kind == "square" else (1, 1, 1, 0, 0)][:: draw.choice((1, -1))]
+
+
 def draw_window(draw: Draw, size: Shape, *, dilated: bool = True, overhang: int = 0) -> Window:
     """A window over an image of at least this size. With `overhang`, some hold only padding."""
-    kind = draw.choice(("pointwise", "same", "halving", "any", "any", "any"))
+    rare = ("same", "square", "square", "square", "square", "line", "far")
+    kind = draw.choice(("pointwise", "same", "halving", "any", "any", "any"), rare)
+    given = _draw_steps(draw, kind, dilated) if kind in rare[1:] else []
     axes = []
     for extent in size:
-        if kind == "any":
+        if given:
+            kernel, stride, dilation, before, after = given.pop()
+        elif kind == "any":
             kernel, stride = draw.choice((1, 2, 3, 5)), draw.choice((1, 1, 2, 3))
             dilation = draw.choice((1, 1, 2, 3)) if dilated else 1
             most = min((kernel - 1) * dilation + overhang, 3)
@@ -226,6 +246,7 @@ def draw_window(draw: Draw, size: Shape, *, dilated: bool = True, overhang: int 
             dilation, before, after = 1, kernel // 3, kernel // 3
         # No step is longer than the image, so that not every tap misses it.
         least = max((kernel - 1) * dilation + 1 - before - after, dilation, stride)
+        extent += least * (draw.is_free and extent < least)  # so that a large window has room to slide
         axes.append((max(extent, least), kernel, stride, before, after, dilation))
     sizes, kernels, strides, befores, afters, dilations = zip(*axes, strict=True)
     return Window(sizes, kernels, strides, befores + afters, dilations)

@@ -45,6 +45,7 @@ typedef struct {
   host_executable host;
   PyObject *owned; /* the layouts and strings that `host` points into */
   void *storage;
+  PyObject *lent; /* the array behind host.lent_workspace, or NULL */
   PyObject *weak_references;
 } Executable;
 

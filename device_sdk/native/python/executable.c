@@ -157,10 +157,26 @@ static PyObject *executable_claim(Executable *self, PyObject *args) {
   return status == DSDK_OK ? PyLong_FromUnsignedLongLong(group) : refusal(status, &error, device);
 }
 
+static PyObject *executable_lend_workspace(Executable *self, PyObject *lent) {
+  host_slot slot = {0};
+  if (lent != Py_None) {
+    const Array *array = (Array *)lent;
+    if (!PyObject_TypeCheck(lent, &ArrayType) || !array->block ||
+        (uint64_t)array->layout->high < self->host.workspace_bytes) {
+      return raise_error("InvalidArgumentError", "a workspace is an array that is large enough");
+    }
+    slot = (host_slot){.block = array->block, .offset = (uint64_t)array->offset};
+  }
+  self->host.lent_workspace = slot;
+  Py_XSETREF(self->lent, Py_NewRef(lent));
+  Py_RETURN_NONE;
+}
+
 static void executable_dealloc(Executable *self) {
   if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
   host_drop(self->host.resource);
   PyMem_Free(self->storage);
+  Py_XDECREF(self->lent);
   Py_DECREF(self->owned);
   Py_TYPE(self)->tp_free(self);
 }
@@ -174,6 +190,8 @@ PyTypeObject ExecutableType = {
     .tp_members =
         (PyMemberDef[]){
             {"checks_indices", T_BOOL, offsetof(Executable, host.checks_indices), 0, NULL},
+            {"workspace_bytes", T_ULONGLONG, offsetof(Executable, host.workspace_bytes), READONLY,
+             NULL},
             {0},
         },
     .tp_methods =
@@ -181,6 +199,7 @@ PyTypeObject ExecutableType = {
             {"prepare", METHOD(executable_prepare), METH_VARARGS, NULL},
             {"resized", METHOD(executable_resized), METH_VARARGS, NULL},
             {"claim", METHOD(executable_claim), METH_VARARGS, NULL},
+            {"lend_workspace", METHOD(executable_lend_workspace), METH_O, NULL},
             {0},
         },
 };
