@@ -130,7 +130,7 @@ def _result_of(case: str, answer: Mapping[str, Any]) -> Result:
 
 def _result_of_death(case: str, death: WorkerDied) -> Result:
     details = list(death.details)
-    if cases.is_kernel_case(case):
+    if cases.is_kernel_case(case) and not cases.is_search(case):
         details.insert(0, str(VARIANTS[int(case.rpartition("/")[2])]))
     return Result(case, "failed", str(death), fault=death.fault, details=details)
 
@@ -151,6 +151,11 @@ def _describe(settings: Mapping[str, Any], timeout: float) -> tuple[dict[str, An
         answer: dict[str, Any] = worker.receive()
         if "error" in answer:
             raise getattr(errors, answer["class"], errors.PluginLoadError)(answer["error"])
+        if settings.get("lists_ops"):
+            try:
+                answer |= worker.receive()
+            except WorkerDied as death:  # in `claim`
+                return answer, _result_of_death(cases.EXIT_CASE, death)
         return answer, _exit(worker)
     except WorkerDied as death:
         message = f"{settings['target']} cannot be loaded: {death}\n{death.output}"
@@ -211,7 +216,10 @@ def check(
     given, saved = dict(options or {}), "" if replay is None else os.fspath(Path(replay))
     settings: dict[str, Any] = {"target": target, "options": given, "seed": seed, "config": text}
     settings |= {"timeout": timeout, "describe": False}
-    description, first_exit = _describe(settings | {"replay": saved}, max(timeout, _LOADING))
+    description, first_exit = _describe(
+        settings | {"replay": saved, "lists_ops": not (saved or case)}, max(timeout, _LOADING)
+    )
+    own_ops = description.pop("own_ops", ())
     custom = description["plugin"]["custom_ops"]
     if description.pop("table_is_sound"):
         if config is not None:
@@ -225,7 +233,7 @@ def check(
     elif case:
         ids = [each for each in [cases.check_case(case, custom)] if each != cases.EXIT_CASE]
     else:
-        ids = cases.select(ops, custom, quick=quick, huge=huge)
+        ids = cases.select(ops, custom, quick=quick, huge=huge, own_ops=own_ops)
     # A kernel that is registered wrongly would otherwise look like no kernel.
     if description.pop("has_odd_table") and ops:
         ids[:0] = [each for each in _TABLE_CASES if each not in ids]
@@ -248,7 +256,9 @@ def check(
         if shrunk.status == "failed" and shrunk.fault not in ("a crash", "a hang"):
             found[each] = shrunk
 
-    results = [found[each] for each in ids]
+    # A search with nothing to try says no more than the op's other cases do.
+    idle = {x for x in ids if cases.is_search(x) and found[x].status == "unsupported" and not case}
+    results = [found[each] for each in ids if each not in idle]
     worst_exit = next((each for each in exits if each.status == "failed"), first_exit)
     if worst_exit.status == "failed" or case == cases.EXIT_CASE or not partial or "abi" in ops:
         results.append(worst_exit)

@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from device_sdk.conformance import cases, config
-from device_sdk.conformance.cases import abi, kernels, replay, shrinking
+from device_sdk.conformance.cases import abi, kernels, replay, searches, shrinking
 from device_sdk.conformance.harness import ranks
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.kernel_tests import KernelTest
@@ -54,16 +54,26 @@ def _describe(context: Context) -> dict[str, Any]:
     }
 
 
-def _kernel_case(context: Context, result: Result, *, shrink: bool) -> None:
+def _own_ops(context: Context) -> list[str]:
+    """Those for which the plugin has a kernel, and those that its compiler claims."""
+    ops = {**CATALOGUE, **context.custom_ops}
+    return [name for name, op in ops.items() if searches.is_offered(context, op)]
+
+
+def _variant(context: Context, result: Result) -> kernels.Outcome:
     params = kernels.params_of(context)
     result.core = params.dtype in kernels.CORE_DTYPES
     if kernels.cannot_run(context, params):
         raise CaseUnsupported("no kernel")
     test = KernelTest(params, context.device)
     result.core = kernels.is_core(test)
-    outcome = kernels.run(context, test)
-    result.route = outcome.route
-    if outcome.failure:
+    return kernels.run(context, test)
+
+
+def _kernel_case(context: Context, result: Result, *, shrink: bool) -> None:
+    outcome = searches.run(context) if cases.is_search(context.case) else _variant(context, result)
+    result.route = outcome if isinstance(outcome, str) else outcome.route
+    if not isinstance(outcome, str) and outcome.failure:
         outcome = shrinking.shrink(context, outcome) if shrink else outcome
         assert outcome.failure
         fault = shrinking.likely_fault(outcome, shrunk=shrink)
@@ -115,6 +125,8 @@ def main() -> None:
                 if settings.get("lists_files"):
                     description["files"] = sorted(set(loaded_files.files_of(context.device)))
                 print(json.dumps(description), file=answers)
+                if settings.get("lists_ops"):
+                    print(json.dumps({"own_ops": _own_ops(context)}), file=answers)
         except Error as error:
             print(json.dumps({"error": str(error), "class": type(error).__name__}), file=answers)
             return

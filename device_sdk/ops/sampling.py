@@ -74,7 +74,7 @@ class Draw:
 
     def _record_extent(self, proposal: int, low: int) -> int:
         self.extent_places.append(len(self.choices))
-        return self._record(proposal, max(low, self.is_free))
+        return self._record(proposal, max(low, int(self.is_free)))
 
     def _record(self, proposal: int, low: int, high: int | None = None) -> int:
         if self.replay is not None:
@@ -218,5 +218,7 @@ class Draw:
         step = extent // count  # one from each stretch of that length, counting from the end
         starts = np.arange(count) * step + self.rng.integers(step, size=(*rest, count))
         starts[..., 0] = self.rng.integers(min(step, 2), size=rest)
-        order = starts[..., ::-1] if self.rng.random() < 0.25 else self.rng.permuted(starts, axis=-1)
+        order = (
+            starts[..., ::-1] if self.rng.random() < 0.25 else self.rng.permuted(starts, axis=-1)
+        )
         return np.moveaxis(extent - 1 - order, -1, axis)

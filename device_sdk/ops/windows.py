@@ -246,7 +246,9 @@ def draw_window(draw: Draw, size: Shape, *, dilated: bool = True, overhang: int 
             dilation, before, after = 1, kernel // 3, kernel // 3
         # No step is longer than the image, so that not every tap misses it.
         least = max((kernel - 1) * dilation + 1 - before - after, dilation, stride)
-        extent += least * (draw.is_free and extent < least)  # so that a large window has room to slide
+        extent += least * (
+            draw.is_free and extent < least
+        )  # so that a large window has room to slide
         axes.append((max(extent, least), kernel, stride, before, after, dilation))
     sizes, kernels, strides, befores, afters, dilations = zip(*axes, strict=True)
     return Window(sizes, kernels, strides, befores + afters, dilations)

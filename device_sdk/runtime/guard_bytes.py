@@ -1,5 +1,6 @@
 """Operands with guard bytes around them, for the conformance suite and the validation layer."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,7 @@ class Guarded:
     """
 
     array: Array
+    whole: Array  # the bytes of `image`, on the device
 
     def __init__(self, layout: Layout, offset: int, poison: int = POISONS[0]) -> None:
         self.layout, self.offset = layout, offset
@@ -37,17 +39,29 @@ class Guarded:
     def upload(self, device: Device, skip: int = 0) -> Self:
         """Allocates and fills the memory, after `skip` further bytes that are never touched."""
         allocation = Array._allocate(device, Layout(self.image.dtype, (skip + self.image.size,)))
-        self._whole = allocation._view(Layout(self.image.dtype, self.image.shape), skip)
+        return self._place(allocation, skip)
+
+    def _place(self, allocation: Array, start: int) -> Self:
+        self.whole = allocation._view(Layout(self.image.dtype, self.image.shape), start)
         self.restore()
-        self.array = self._whole._view(self.layout, self.offset)
+        self.array = self.whole._view(self.layout, self.offset)
         return self
 
+    @staticmethod
+    def upload_together(device: Device, parts: Sequence["Guarded"]) -> None:
+        """In one allocation, where each keeps the alignment of its offset, unless that is 0."""
+        step = max(device._alignment_cap, GUARD)
+        starts = np.cumsum([0, *(-(-part.image.size // step) * step for part in parts)]).tolist()
+        allocation = Array._allocate(device, Layout(np.dtype(np.uint8), (starts[-1],)))
+        for part, start in zip(parts, starts, strict=False):
+            part._place(allocation, start)
+
     def restore(self) -> None:
-        self._whole._upload(self.image)
+        self.whole._upload(self.image)
 
     def wipe(self) -> None:
         """Zeroes the memory, until `restore`."""
-        self._whole._upload(np.zeros_like(self.image))
+        self.whole._upload(np.zeros_like(self.image))
 
     @classmethod
     def aligned(cls, layout: Layout, alignment: int, poison: int, turn: int = 0) -> Self:
@@ -75,7 +89,7 @@ class Guarded:
 
     def inspect(self, *, writable: bool) -> tuple[HostArray, str]:
         """The elements now, and what was done to the allocation that should not have been."""
-        values, first = self.changes(transfer.read_span(self._whole), writable=writable)
+        values, first = self.changes(transfer.read_span(self.whole), writable=writable)
         if first is None:
             return values, ""
         if first < self.layout.low:

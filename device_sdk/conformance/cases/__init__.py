@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from device_sdk import dtypes
 from device_sdk.conformance.cases import (  # noqa: F401 - they register their cases
@@ -13,7 +13,10 @@ from device_sdk.conformance.cases import (  # noqa: F401 - they register their c
     custom_ops,
     graph,
     memory,
+    memory_histories,
     profiler,
+    rounds,
+    stream_histories,
     streams,
 )
 from device_sdk.conformance.cases.variants import BAD_INDICES, COMMON, ESSENTIAL, VARIANTS
@@ -37,10 +40,21 @@ def dtypes_of(name: str, custom: CustomOps) -> Sequence[dtypes.DType]:
     return CATALOGUE[name].dtypes if name in CATALOGUE else [*map(dtypes.as_dtype, custom[name])]
 
 
+def commonest(own: Sequence[dtypes.DType]) -> dtypes.DType:
+    return next((d for d in _COMMON_DTYPES if d in own), own[0])
+
+
+def _searches(name: str, custom: CustomOps, quick: bool, few: bool) -> Iterator[str]:
+    own = dtypes_of(name, custom)
+    for dtype in own:
+        for variant in rounds.variants(name, dtype, commonest(own), quick=quick, few=few):
+            yield f"{name}/{dtype}/{variant}"
+
+
 def _selected(name: str, custom: CustomOps, quick: bool, huge: bool) -> Iterator[str]:
     own = dtypes_of(name, custom)
     indexes = name in CATALOGUE and any(spec.indexes for spec in CATALOGUE[name].inputs)
-    common = next((d for d in _COMMON_DTYPES if d in own), own[0])
+    common = commonest(own)
     for dtype, (number, variant) in itertools.product(own, enumerate(VARIANTS)):
         if variant.is_huge:
             wanted = huge and dtype.itemsize <= 4
@@ -70,10 +84,12 @@ def select(
     *,
     quick: bool = False,
     huge: bool = False,
+    own_ops: Collection[str] = (),
 ) -> list[str]:
     """The ids of a run, in order. `groups` are ops and areas; none means all.
 
     The area `custom` brings the plugin's own ops with it, and any of those brings the area.
+    Only `own_ops`, which the plugin has a kernel for or claims, are searched.
     """
     custom = custom or {}
     wanted = {check_group(group, custom) for group in groups} or {*CATALOGUE, *AREAS}
@@ -87,6 +103,8 @@ def select(
     ]
     for name in (*CATALOGUE, *custom):
         ids += _selected(name, custom, quick, huge) if name in wanted else ()
+    for name in (name for name in (*CATALOGUE, *custom) if name in wanted and name in own_ops):
+        ids += _searches(name, custom, quick, len(own_ops) <= rounds.FEW_OPS)
     return ids
 
 
@@ -100,7 +118,7 @@ def check_case(case: str, custom: CustomOps) -> str:
     case = case.strip().lower().removeprefix("dsdk.")
     group = check_group(group_of(case), custom)
     known = _ids_of(group, tuple(custom.get(group, ())))
-    if case not in known:
+    if case not in known and not (is_search(case) and f"{case.rpartition('/')[0]}/0" in known):
         raise InvalidArgumentError(f"there is no case {case!r}. {suggestion(case, known)}")
     return case
 
@@ -123,17 +141,25 @@ def is_kernel_case(case: str) -> bool:
     return is_op(group_of(case))
 
 
+def is_search(case: str) -> bool:
+    return is_kernel_case(case) and rounds.is_search(case.rpartition("/")[2])
+
+
 def is_across_ranks(case: str) -> bool:
     return group_of(case) == ranks.AREA
 
 
 def is_huge(case: str) -> bool:
     last = case.rpartition("/")[2]
-    return VARIANTS[int(last)].is_huge if is_kernel_case(case) else last == "huge"
+    return (
+        VARIANTS[int(last)].is_huge if is_kernel_case(case) and last.isdigit() else last == "huge"
+    )
 
 
 def timeout_factor(case: str) -> int:
     """How many times the time-out a case may take."""
+    if is_search(case):
+        return 5
     return 10 if is_huge(case) else CASES[case].timeout_factor if case in CASES else 1
 
 

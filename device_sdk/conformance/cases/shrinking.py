@@ -1,6 +1,8 @@
 """Shrinks a failing test, shows it, and names the likely kind of fault."""
 
 import dataclasses
+import math
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +26,14 @@ _BY_MODE = {
     "repeated": "an executable remembers a scalar, handle or offset of an earlier launch",
     "stalled": "the kernel does not wait its turn on the stream, or keeps a pointer into the call",
     "concurrent": "launches of one executable share state",
+    "recovering": "a bad index goes unnoticed, or leaves state behind",
+    "rewritten": "something that was derived from an operand is kept after the operand changed",
+    "constant": "what is kept of a constant is found again for another one, or is wrong",
+    "frozen": "the path for constant operands is wrong",
+    **dict.fromkeys(
+        ("short_run", "long_run", "longer_run"),
+        "launches leave state behind, share it, or overrun a ring buffer or a counter",
+    ),
 }
 
 
@@ -31,6 +41,8 @@ def _simpler(params: KernelParams) -> Iterator[KernelParams]:
     variant, choices = params.variant, list(params.choices or ())
     for change in ({"mode": ""}, {"layout": "dense"}, {"layout": "offset"}, {"values": "plain"}):
         simpler = variant._replace(**change)
+        if params.scalars and simpler.layout != variant.layout:
+            continue
         if simpler != variant and (variant.layout, simpler.layout) != ("dense", "offset"):
             yield dataclasses.replace(params, variant=simpler)
     for position, value in enumerate(choices):
@@ -48,7 +60,8 @@ def _still_failing(
     context: Context, params: KernelParams, than: KernelParams, *, empty: bool
 ) -> Outcome | None:
     """Other shapes get other values, so a fault that depends on them takes several tries."""
-    for redraw in range(than.redraw, than.redraw + (2 if params.variant.values == "plain" else 40)):
+    tries = 2 if params.variant.values == "plain" else 6 if params.variant.is_searched else 40
+    for redraw in range(than.redraw, than.redraw + tries):
         try:
             test = KernelTest(dataclasses.replace(params, redraw=redraw), context.device)
             if params.variant == than.variant and test.choices >= list(than.choices or ()):
@@ -85,8 +98,10 @@ def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
     assert failure
     variant = test.params.variant
     shapes = [memory.layout.shape for memory in test.memories]
-    if failure.mismatch is None and variant.mode not in ("bad_index", "huge"):
-        is_damage = failure.message.startswith("it ")
+    if failure.fault:
+        fault = failure.fault
+    elif failure.mismatch is None and variant.mode not in ("bad_index", "huge"):
+        is_damage = re.match(r"(with .*: )?it ", failure.message)
         fault = diagnosis.by_damage(failure.message) if is_damage else "a call failed"
     elif variant.mode and (shrunk or variant.mode in ("bad_index", "huge")):
         fault = _BY_MODE[variant.mode]
@@ -99,6 +114,8 @@ def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
     else:
         plain, mismatch = variant.values == "plain", failure.mismatch
         fault = diagnosis.by_values(mismatch, test.poison, plain=plain) if mismatch else ""
+        if not fault and shrunk and max(map(math.prod, shapes)) > 255 and variant.is_searched:
+            fault = "a narrow field or a grid overflows, or a path for such sizes is wrong"
         if not fault and shrunk and max(max(shape, default=0) for shape in shapes) > 7:
             fault = "a tail, a partial tile or a lane of a reduction is lost"
     others = {
@@ -115,6 +132,8 @@ def details(outcome: Outcome) -> list[str]:
     attributes = test.op.lower(test.operands, test.keywords)[0].attributes
     keywords = "".join(f", {key}={value}" for key, value in attributes.items())
     lines = [f"{test.params.variant.conditions}{keywords}"]
+    if call := test.params.call:
+        lines[0] += f"; from a call of {call.model}"
     if test.params.variant.mode == "huge":
         return lines
 

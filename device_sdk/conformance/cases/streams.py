@@ -193,7 +193,7 @@ def many(context: Context, device: RawDevice) -> None:
     expect_bytes(device.read(memory, data.size), data, "bytes from a relay of streams")
 
 
-class _Lookups:
+class Lookups:
     """Launches of a kernel, or a graph, that checks its own indices."""
 
     def __init__(self, device: RawDevice) -> None:
@@ -235,7 +235,7 @@ class _Lookups:
                 return answer
 
 
-def _expect_failure(answer: Answer, correlation_id: int, what: str) -> None:
+def expect_failure(answer: Answer, correlation_id: int, what: str) -> None:
     expect(answer.status != C.DSDK_OK, f"{what} did not report the failure of a bad index")
     found = status_name(answer.status)
     expect(answer.status == C.DSDK_INDEX_ERROR, f"{what} gave {found}, not DSDK_INDEX_ERROR")
@@ -248,9 +248,9 @@ def _expect_failure(answer: Answer, correlation_id: int, what: str) -> None:
 @case_with("streams", Context.opened)
 def failure_sticks(context: Context, device: RawDevice) -> None:
     """wait_stream reports a queued failure once, with its id, and the stream works again."""
-    lookups = _Lookups(device)
+    lookups = Lookups(device)
     lookups.fail(_ID)
-    _expect_failure(lookups.wait("wait_stream", device.stream), _ID, "wait_stream")
+    expect_failure(lookups.wait("wait_stream", device.stream), _ID, "wait_stream")
     device.wait()
     device.wait_event(device.record())
     data = context.noise(_SIZE)
@@ -260,7 +260,7 @@ def failure_sticks(context: Context, device: RawDevice) -> None:
 @case_with("streams", Context.opened)
 def failure_passes_through_events(context: Context, device: RawDevice) -> None:
     """An event reports the failure before it every time, clears nothing, and passes it on."""
-    lookups = _Lookups(device)
+    lookups = Lookups(device)
     other = device.create_stream()
     lookups.fail(_ID)
     device.order_after(other, event := device.record())
@@ -271,7 +271,7 @@ def failure_passes_through_events(context: Context, device: RawDevice) -> None:
         "wait_stream, after wait_event": lookups.wait("wait_stream", device.stream),
     }
     for what, answer in waits.items():
-        _expect_failure(answer, _ID, what)
+        expect_failure(answer, _ID, what)
 
 
 @case_with("streams", Context.driver)
@@ -279,13 +279,13 @@ def failures_are_listed(context: Context, driver: Driver) -> None:
     """next_failure reports every failure once and in order, and the work behind them has run."""
     if not (driver.streams and driver.streams.next_failure):
         raise CaseUnsupported("the plugin has no next_failure")
-    lookups = _Lookups(device := driver.open())
+    lookups = Lookups(device := driver.open())
     failed = range(_ID, _ID + 200, 2)
     for correlation_id in failed:
         lookups.fail(correlation_id)
     lookups.wait("wait_stream", device.stream)
     for correlation_id in failed:
         answer = device.attempt("next_failure")
-        _expect_failure(answer, correlation_id, "next_failure")
+        expect_failure(answer, correlation_id, "next_failure")
     device.call("next_failure")
     expect(lookups.good.results()[0].tolist() == [3], "the work behind a failure did not run")

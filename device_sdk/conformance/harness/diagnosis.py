@@ -16,6 +16,13 @@ BY_LAYOUT = {
     "misaligned": "an offset that is not aligned is mishandled",
     "reversed": "negative strides are mishandled",
     "broadcast": "zero strides are mishandled",
+    "compact": "zero strides are mishandled",
+    "singles": "an operand of one element is mishandled",
+    "uneven": "a path for aligned operands overlooks the offset of one",
+    "shared": "operands that share an allocation are confused",
+    "twins": "one tensor that is given twice is mishandled",
+    "spread": "a stride or an offset overflows a narrow field",
+    "distant": "a stride or an offset overflows a narrow field",
 }
 BY_STRIDES = "strides are ignored or misapplied"
 _WHOLE, _LISTED = 48, 8  # the most elements of an array that is shown whole; and of a list

@@ -147,6 +147,9 @@ class Driver(Arena):
             report_device_lost=lambda *_: None,
         )
 
+    def lent_blocks(self) -> int:
+        return len(self._lent)
+
     def invoke(self, table: Any, slot: str, *arguments: Any) -> Any:
         """Calls a function that takes no sink."""
         with self._turn:
@@ -259,6 +262,24 @@ class RawDevice:
 
     def call(self, slot: str, *arguments: Any, table: Any = None, **keywords: int) -> None:
         self.driver.call(table or self._table_of(slot), slot, self.handle, *arguments, **keywords)
+
+    def direct(self, slot: str, table: Any = None) -> Callable[..., bool]:
+        """`call` for one thread's long loops. It returns False for the status that `may` names."""
+        table, driver = table or self._table_of(slot), self.driver
+        text = driver.array("char", 2048)
+        sink = driver.struct("dsdk_sink", capacity=len(text), text=text)
+        optional = table is driver.memory
+
+        def call(*arguments: Any, may: int = C.DSDK_OK) -> bool:
+            if optional and not getattr(table, slot):
+                raise CaseUnsupported(f"the plugin has no {slot}")
+            status = driver.invoke(table, slot, self.handle, *arguments, sink)
+            if status not in (C.DSDK_OK, may):
+                answer = Answer(status, ffi.string(text).decode(errors="replace"))
+                answer.require(slot, may_decline=optional)
+            return bool(status == C.DSDK_OK)
+
+        return call
 
     @functools.cached_property
     def largest_alignment(self) -> int:

@@ -4,9 +4,10 @@ What the plugin is given is overwritten as soon as each call returns, as the ABI
 """
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -222,6 +223,21 @@ class Executable:
     def attempt(
         self, operands: Operands, workspace: Memory | None, stream: Any, correlation_id: int
     ) -> Answer:
+        with self._call(operands, workspace, stream) as call:
+            return self.device.attempt(
+                "launch", call, table=self._table, correlation_id=correlation_id
+            )
+
+    @contextlib.contextmanager
+    def launcher(
+        self, operands: Operands, workspace: Memory | None
+    ) -> Iterator[Callable[[], object]]:
+        """What repeats one launch at little cost."""
+        with self._call(operands, workspace, None) as call:
+            yield functools.partial(self.device.direct("launch", self._table), call)
+
+    @contextlib.contextmanager
+    def _call(self, operands: Operands, workspace: Memory | None, stream: Any) -> Iterator[Any]:
         device = self.device
         with _Records(device, self.graph) as records:
             call = records.call(operands)
@@ -230,7 +246,7 @@ class Executable:
                 call.kernel_data = self._table.data
             if workspace:
                 call.workspace, call.workspace_offset = workspace.handle, workspace.offset
-            return device.attempt("launch", call, table=self._table, correlation_id=correlation_id)
+            yield call
 
     def run(self, operands: Operands) -> list[HostArray]:
         workspace = self.workspace()

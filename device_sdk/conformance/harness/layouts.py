@@ -1,5 +1,7 @@
 """Lays a sample's operands out in memory: transposed, offset, broadcast, reversed and so on."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,61 @@ from device_sdk.runtime.guard_bytes import GUARD, Guarded
 
 _STRIDED = ("transposed", "broadcast", "reversed", "gapped")
 _ANY = ("dense", "offset", "misaligned", *_STRIDED)
+#: Strides as frameworks have them. swapped: a transposed matrix. compact: a bias or a mask that is
+#: broadcast. pitched: a slice of longer rows. overlapping: sliding windows. spread and distant: an
+#: axis that spans more than 2^16 or 2^24 elements, at an offset past 2^24.
+_COMMON = ("swapped", "compact", "pitched", "channels_last", "overlapping", "spread", "distant")
+_FARTHEST = {"spread": 2**16, "distant": 2**24}
+
+
+def in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    """Strides without gaps that rank as `order` does. They are 0 where that is."""
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda a: (order[a], -a)):
+        if order[axis]:
+            strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def _common_strides(shape: Shape, dtype: DType, kind: str, rng: np.random.Generator) -> Shape:
+    rank = len(shape)
+    order = list(range(rank, 0, -1))
+    if kind == "swapped" and rank > 1:
+        order[-2:] = 1, 2
+    elif kind == "channels_last" and rank > 2:
+        order = [rank, 1, *range(rank - 1, 1, -1)]
+    elif kind == "compact" and rank:
+        axes = np.arange(rank)
+        kept = [axes == rank - 1, axes != rank - 1, axes == 1, axes > 0, rng.random(rank) < 0.5]
+        order = (order * kept[rng.integers(len(kept))]).tolist()
+    elif kind == "pitched" and rank > 1:
+        pitch = rng.choice((3 * shape[-1], shape[-1] // 16 * 16 + 16, shape[-1] + 4))
+        return in_order((*shape[:-1], int(pitch)), order)
+    elif kind == "overlapping" and rank > 1:
+        return (*in_order(shape[:-1], order), 1)
+    elif kind in _FARTHEST and (longer := [n for n in shape if n > 1]):
+        axis, steps = shape.index(min(longer)), min(longer) - 1
+        order[axis], least = rank + 1, _FARTHEST[kind if dtype.itemsize <= 4 else "spread"]
+        stride = max(
+            least // (steps if least * steps > 2**20 else 1), math.prod(shape) // shape[axis]
+        )
+        strides = in_order(shape, order)
+        return (*strides[:axis], stride + int(rng.integers(1, 99)), *strides[axis + 1 :])
+    return in_order(shape, order)
+
+
+def choose_common_kinds(
+    layout: str, inputs: int, outputs: int, rng: np.random.Generator
+) -> list[str]:
+    """As `choose_kinds`, with each operand in its own place."""
+    count = inputs + outputs
+    if layout not in _COMMON:
+        return choose_kinds(layout, count, rng)
+    able = inputs if layout in ("swapped", "compact", "overlapping") else count
+    share = {"compact": 0.15, "channels_last": 0.9, "spread": 0.3, "distant": 0}.get(layout, 0.5)
+    chosen = rng.random(count) < share
+    chosen[rng.integers(min(able, 2) if able == inputs > 0 else count)] = True
+    return [layout if flag and i < able else "dense" for i, flag in enumerate(chosen)]
 
 
 def choose_kinds(layout: str, count: int, rng: np.random.Generator) -> list[str]:
@@ -20,6 +77,10 @@ def choose_kinds(layout: str, count: int, rng: np.random.Generator) -> list[str]
         chosen = rng.random(count) < 0.6
         chosen[rng.integers(count - 1 if layout == "broadcast" and count > 1 else count)] = True
         return [layout if flag else "dense" for flag in chosen]
+    if layout == "uneven":  # a path for aligned operands must look at every one
+        kinds = ["dense"] * count
+        kinds[rng.integers(count)] = ("misaligned", "partly aligned")[rng.integers(2)]
+        return kinds
     return [layout if layout in _ANY else "offset" if layout == "far" else "dense"] * count
 
 
@@ -47,6 +108,8 @@ def lay_out(
     shape: Shape, dtype: DType, kind: str, alignment: int, poison: int, rng: np.random.Generator
 ) -> Guarded:
     """Poisoned memory for one operand. No two offsets are likely to be the same."""
+    if kind in _COMMON:
+        return Guarded(Layout(dtype, shape, _common_strides(shape, dtype, kind, rng)), 0, poison)
     layout = Layout(dtype, shape, tuple(_strides(shape, kind, rng)))
     if kind == "dense" or (kind in _STRIDED and layout.low == 0 and rng.random() < 0.3):
         return Guarded(layout, 0, poison)
@@ -54,6 +117,8 @@ def lay_out(
     offset = (-(layout.low // step) + int(rng.integers(1, 9))) * step
     if kind == "misaligned" or (kind in _STRIDED and rng.random() < 0.5):
         offset += dtype.itemsize * int(rng.choice((1, 1, 2, 3, 5, 7)))
+    elif kind == "partly aligned":
+        offset += dtype.itemsize * int(rng.choice((2, 4, 8, 16)))
     return Guarded(layout, offset, poison)
 
 

@@ -63,6 +63,13 @@ def _big_copy(device: Device) -> Callable[[], object] | None:
     return None if plan.fallbacks else functools.partial(plan.program.run, device, source, target)
 
 
+def queue_copies(device: Device, count: int) -> None:
+    """Keeps the current stream busy for a while, if there are streams."""
+    if "streams" in device._plugin.features and (big := _big_copy(device)):
+        for _ in range(count):
+            big()
+
+
 def behind_copies(context: Context, stream: Stream, queue: Callable[[], object]) -> None:
     """Calls `queue` behind large copies, and again behind more if they were over too soon."""
     device = stream.device
