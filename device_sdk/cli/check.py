@@ -49,6 +49,7 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
 @click.argument("target")
 @click.option("--quick", is_flag=True, help="Run the cases that find most faults.")
 @click.option("--huge", is_flag=True, help="Add cases past 2^31 elements; they need gigabytes.")
+@click.option("--rounds", type=int, help="Of each search of an op; 0 leaves searches out.")
 @click.option("--ops", metavar="A,B", default="", help="Only these ops, or areas such as memory.")
 @click.option("--case", metavar="ID", help="Only this case.")
 @click.option(

@@ -16,6 +16,7 @@ def make_tests(
     config: str | os.PathLike[str] | None = None,
     options: Mapping[str, str] | None = None,
     quick: bool = False,
+    rounds: int | None = None,
     seed: int = 0,
 ) -> Callable[..., None]:
     """A test function with one test for each area and op, and one for the required level.
@@ -33,7 +34,15 @@ def make_tests(
             items: Any = request.session.items
             groups = [i.callspec.params["group"] for i in items if getattr(i, "obj", None) is test]
             ops = () if "level" in groups else groups
-            report = check(target, ops=ops, config=config, options=options, quick=quick, seed=seed)
+            report = check(
+                target,
+                ops=ops,
+                config=config,
+                options=options,
+                quick=quick,
+                rounds=rounds,
+                seed=seed,
+            )
             documents.append(report.to_json() | {"level_met": report._level_met})
         document = documents[0]
         if group == "level":

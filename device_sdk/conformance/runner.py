@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from device_sdk import errors
 from device_sdk.conformance import cases
 from device_sdk.conformance import config as configuration
+from device_sdk.conformance.cases.rounds import MOST_ROUNDS
 from device_sdk.conformance.cases.variants import VARIANTS
 from device_sdk.conformance.harness.process import Worker, WorkerDied
 from device_sdk.conformance.harness.result import Result
@@ -189,6 +190,7 @@ def check(
     replay: str | os.PathLike[str] | None = None,
     quick: bool = False,
     huge: bool = False,
+    rounds: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
     timeout: float = 120,
@@ -204,6 +206,8 @@ def check(
     started, target = time.monotonic(), os.fspath(target)
     if seed < 0 or not 0 < timeout <= _MAX_TIMEOUT or (jobs is not None and jobs < 1):
         raise errors.InvalidArgumentError("need seed >= 0, jobs >= 1 and 0 < timeout <= 86400")
+    if rounds is not None and not 0 <= rounds <= MOST_ROUNDS:
+        raise errors.InvalidArgumentError(f"need 0 <= rounds <= {MOST_ROUNDS}")
     if require not in (None, *LEVELS):
         hint = errors.suggestion(str(require), LEVELS)
         raise errors.InvalidArgumentError(f"there is no level {require!r}. {hint}")
@@ -217,7 +221,8 @@ def check(
     settings: dict[str, Any] = {"target": target, "options": given, "seed": seed, "config": text}
     settings |= {"timeout": timeout, "describe": False}
     description, first_exit = _describe(
-        settings | {"replay": saved, "lists_ops": not (saved or case)}, max(timeout, _LOADING)
+        settings | {"replay": saved, "lists_ops": not (saved or case or rounds == 0)},
+        max(timeout, _LOADING),
     )
     own_ops = description.pop("own_ops", ())
     custom = description["plugin"]["custom_ops"]
@@ -233,7 +238,7 @@ def check(
     elif case:
         ids = [each for each in [cases.check_case(case, custom)] if each != cases.EXIT_CASE]
     else:
-        ids = cases.select(ops, custom, quick=quick, huge=huge, own_ops=own_ops)
+        ids = cases.select(ops, custom, quick=quick, huge=huge, own_ops=own_ops, rounds=rounds)
     # A kernel that is registered wrongly would otherwise look like no kernel.
     if description.pop("has_odd_table") and ops:
         ids[:0] = [each for each in _TABLE_CASES if each not in ids]
@@ -267,6 +272,7 @@ def check(
         options=given,
         config=None if config is None else os.fspath(config),
         seed=seed,
+        rounds=rounds,
         replay=None if replay is None else os.fspath(replay),
         mode="partial" if partial else "quick" if quick else "full",
         required=require or vendor.level,

@@ -37,7 +37,7 @@ def _float_families(rng: Generator, dtype: DType) -> list[Callable[[int], HostAr
         """Halfway between two numbers of a shorter type, down to float16's subnormals."""
         kept = rng.choice((3, 8, 11, 24), n)
         odd = 2 * np.floor(np.exp2(kept - 1 + rng.random(n))) + 1
-        return np.ldexp(odd, rng.integers(-26, 18, n) - kept)
+        return np.asarray(np.ldexp(odd, rng.integers(-26, 18, n) - kept))
 
     return [
         powers(lowest, info.maxexp - 0.01),
@@ -61,10 +61,11 @@ def _integer_families(rng: Generator, dtype: DType) -> list[Callable[[int], Host
     width = 8 * dtype.itemsize
 
     def anything(n: int) -> HostArray:
-        return rng.integers(0, 2**width, n, np.uint64) >> rng.integers(0, width, n, np.uint64)
+        shifts = rng.integers(0, width, n, np.uint64)
+        return np.asarray(rng.integers(0, 2**width, n, np.uint64) >> shifts)
 
     def power(n: int) -> HostArray:
-        return np.uint64(1) << rng.integers(0, width, n, np.uint64)
+        return np.asarray(np.uint64(1) << rng.integers(0, width, n, np.uint64))
 
     def nudged(x: HostArray) -> HostArray:
         return np.asarray(x + rng.integers(-1, 2, x.shape).astype(np.uint64))
@@ -120,7 +121,7 @@ def related(rng: Generator, a: HostArray, b: HostArray) -> HostArray:
     if a.dtype in dtypes.FLOATS:
         others = [_moved(rng, a, 2), dtypes.convert(np.asarray(dtypes.widen(a) / factors), a.dtype)]
     else:
-        bit = np.ones((), a.dtype) << rng.integers(0, 8 * a.itemsize, a.shape, a.dtype)
+        bit = np.left_shift(np.ones_like(a), rng.integers(0, 8 * a.itemsize, a.shape, a.dtype))
         others = [a ^ bit, a // factors.astype(a.dtype)]
     for other in (*others, -a):
         b = np.where(rng.random(a.shape) < 0.07, other, b)
@@ -146,6 +147,7 @@ def spiked(rng: Generator, values: HostArray) -> HostArray:
         return values
     axis = values.shape.index(max(values.shape))
     extent, lines = values.shape[axis], (*values.shape[:axis], 1, *values.shape[axis + 1 :])
+    peaks: list[HostArray]
     if values.dtype == dtypes.bool_:
         usual = rng.random(lines) < 0.5
         values, peaks = np.broadcast_to(usual, values.shape).copy(), [~usual]
@@ -173,7 +175,7 @@ def patterned(rng: Generator, shape: Shape, dtype: DType, *, tame: bool) -> Host
         case 0:  # nothing reaches 0
             return np.asarray(-np.abs(x) - 0.01 if tame else (np.abs(x) + 1) * rng.choice((-9, 9)))
         case 1:
-            return np.sort(x, axis) * rng.choice((-1, 1))
+            return np.asarray(np.sort(x, axis) * rng.choice((-1, 1)))
         case 2:  # all small, or all large
             return np.asarray(x * 2.0 ** rng.choice((-5, 2) if is_half else (-24, -12, -8, 6, 18)))
         case 3:  # each line has its own magnitude

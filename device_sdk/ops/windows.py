@@ -211,7 +211,7 @@ def draw_extents(draw: Draw, channel_axes: int) -> Shape:
     return tuple(extents)
 
 
-def _draw_steps(draw: Draw, kind: str, dilated: bool) -> list[tuple[int, ...]]:
+def _draw_steps(draw: Draw, kind: str, dilated: bool) -> list[tuple[int, int, int, int, int]]:
     """For each axis of a rare window: its kernel, stride, dilation and two paddings."""
     if kind == "far":  # along one axis, one of them is past the range of a byte
         far = [(259, 1, 1, 0, 0), (3, 258, 1, 1, 1), (260, 2, 1, 130, 257), (17, 9, 1, 8, 0)]

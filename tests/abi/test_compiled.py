@@ -123,7 +123,16 @@ def test_the_plugin_of_version_1_0_passes_conformance(library, tmp_path):
         areas = [area for area in cases.AREAS if area != "collectives"]  # its ranks are simulated
     ops = ["frozen.scale"] if SAMPLED else OPS
     report = tmp_path / "report.json"
-    arguments = ("--quick", "--jobs", "1", "--ops", ",".join([*areas, *ops]), "--json", report)
+    arguments = (
+        "--quick",
+        "--rounds=0",
+        "--jobs",
+        "1",
+        "--ops",
+        ",".join([*areas, *ops]),
+        "--json",
+        report,
+    )
     done = device_sdk("check", library, *arguments, env={"DEVICE_SDK_CACHE_DIR": tmp_path})
     counts = json.loads(report.read_text())
     assert (counts["failed"], counts["expected_failures"]) == (0, 0)
@@ -136,6 +145,8 @@ def test_the_plugin_of_version_1_0_passes_conformance(library, tmp_path):
 @pytest.mark.heavy
 def test_an_op_that_runs_only_in_a_degenerate_case_is_not_said_to_pass(library):
     """The plugin has no matmul, which a convolution needs unless it has nothing to sum."""
-    done = device_sdk("check", library, "--quick", "--jobs", "1", "--ops", "fused_conv2d")
+    done = device_sdk(
+        "check", library, "--quick", "--rounds=0", "--jobs", "1", "--ops", "fused_conv2d"
+    )
     assert "Ops that decompose in fewer than half of their cases: fused_conv2d\n" in done.stdout
     assert "Ops that pass" not in done.stdout

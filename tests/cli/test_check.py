@@ -35,7 +35,17 @@ def faulty(tmp_path_factory):
 def failed(faulty, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     files = ("--json", "r.json", "--junit", "r.xml", "--html", "r.html")
-    arguments = ("check", faulty, "--ops", "Relu, softmax,round", "--quick", "--seed", "3", *files)
+    arguments = (
+        "check",
+        faulty,
+        "--ops",
+        "Relu, softmax,round",
+        "--quick",
+        "--rounds=0",
+        "--seed",
+        "3",
+        *files,
+    )
     return folder, device_sdk(*arguments, cwd=folder, status=1).stdout
 
 
@@ -89,7 +99,7 @@ def test_the_reports_agree_and_a_plugins_text_stays_text(failed):
 
 
 def test_what_is_declined_is_unsupported_and_never_passed(specimen):
-    document = conformance.check(str(specimen), ops=["sin", "tanh"], quick=True).to_json()
+    document = conformance.check(str(specimen), ops=["sin", "tanh"], quick=True, rounds=0).to_json()
     assert {cell["state"] for cell in document["ops"]["sin"].values()} == {"unsupported"}
     declined = document["ops"]["tanh"]["float64"]
     assert declined == {
@@ -118,7 +128,16 @@ def test_a_vendors_declarations_are_applied_shown_and_audited(faulty, tmp_path):
     (tmp_path / "conformance.toml").write_bytes(
         codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()
     )
-    arguments = ("check", faulty, "--ops", "relu,round", "--quick", "--json", "r.json")
+    arguments = (
+        "check",
+        faulty,
+        "--ops",
+        "relu,round",
+        "--quick",
+        "--rounds=0",
+        "--json",
+        "r.json",
+    )
     printed = device_sdk(*arguments, cwd=tmp_path).stdout
     document = json.loads((tmp_path / "r.json").read_text())
     assert document["expected_failures"] > 0 == document["failed"]
@@ -185,7 +204,7 @@ def test_a_misregistered_kernel_fails_even_a_run_of_one_op(tmp_path, specimen):
 
 def test_a_kernel_that_declines_everything_is_flagged(tmp_path):
     library = building.build_specimen(tmp_path, {"ROW(tanh, F32,": "ROW(tanh, 0,"})
-    report = conformance.check(str(library), ops=["tanh", "round", "sin"], quick=True)
+    report = conformance.check(str(library), ops=["tanh", "round", "sin"], quick=True, rounds=0)
     assert report.to_json()["idle_kernels"] == ["tanh"]
 
 
@@ -208,7 +227,9 @@ def test_the_level_is_stated_and_can_be_required(tmp_path):
 
 
 def test_custom_cpu_reaches_every_level():
-    report = conformance.check("custom_cpu", quick=True, options={"devices": "2"}, require="fused")
+    report = conformance.check(
+        "custom_cpu", quick=True, rounds=0, options={"devices": "2"}, require="fused"
+    )
     document = report.to_json()
     assert document["failures"] == []
     assert (report.ok, report.level, len(report.levels)) == (True, "graph", 4)

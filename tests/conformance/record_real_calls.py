@@ -121,7 +121,10 @@ def described(layout):
     """A shape, and the ranks of its strides."""
     ranks = sorted({0, *map(abs, layout.strides)})
     pairs = zip(layout.shape, layout.strides, strict=True)
-    return [list(layout.shape), "".join(str(max(ranks.index(abs(s)), int(n == 1))) for n, s in pairs)]
+    return [
+        list(layout.shape),
+        "".join(str(max(ranks.index(abs(s)), int(n == 1))) for n, s in pairs),
+    ]
 
 
 def with_parts(op, inputs, attributes):
@@ -146,7 +149,7 @@ def with_parts(op, inputs, attributes):
 
 
 def with_fused(name, operands, attributes):
-    """The call, and those that graph passes and quantisation make of it."""
+    """The call, and those that passes and quantisation make of it."""
 
     def dense(*shape):
         return [list(shape), "".join(map(str, range(len(shape), 0, -1)))]

@@ -21,7 +21,9 @@ def edits_of(*names):
 
 
 def test_ops_that_run_as_graphs_are_shown_as_such(specimen):
-    run = conformance.check(str(specimen), ops=["tanh", "sin"], quick=True, options=ONLY, jobs=1)
+    run = conformance.check(
+        str(specimen), ops=["tanh", "sin"], quick=True, rounds=0, options=ONLY, jobs=1
+    )
     document = run.to_json()
     cell = document["ops"]["tanh"]["float32"]
     assert (cell["state"], cell["routes"].keys()) == ("compiled", {"graph", "trivial"})
@@ -32,7 +34,7 @@ def test_ops_that_run_as_graphs_are_shown_as_such(specimen):
 
 @pytest.mark.heavy
 def test_a_plugin_without_kernels_is_certified(specimen):
-    run = conformance.check(str(specimen), quick=True, options=ONLY, require="graph")
+    run = conformance.check(str(specimen), quick=True, rounds=0, options=ONLY, require="graph")
     assert run.to_json()["failures"] == []
     assert (run.ok, run.level, run.levels) == (True, "graph", ("memory", "graph"))
 
@@ -53,7 +55,9 @@ def test_a_compiler_that_declines_everything_is_not_certified(tmp_path, first_li
     """In claim, or only in compile."""
     decline = 'return dsdk_fail(sink, DSDK_UNSUPPORTED, "not yet");'
     library = building.build_specimen(tmp_path, {first_line: decline + first_line})
-    document = conformance.check(str(library), quick=True, options=ONLY, require="graph").to_json()
+    document = conformance.check(
+        str(library), quick=True, rounds=0, options=ONLY, require="graph"
+    ).to_json()
     assert (document["ok"], document["failed"], document["levels"]) == (False, 0, ["memory"])
     assert "THE COMPILER DECLINED EVERY GRAPH" in render.as_text(document)
     assert "declined every graph" in render.as_html(document)
@@ -109,7 +113,7 @@ def test_a_custom_op_is_selected_declared_and_shown_like_any_other(tmp_path):
     entry = '[[expected_failure]]\nop = "specimen.{}"\ndtypes = ["float32"]\nreason = "erratum 9"'
     toml.write_text(entry.format("swish"))
     document = conformance.check(
-        library, ops=["Specimen.Swish"], quick=True, config=toml, jobs=1
+        library, ops=["Specimen.Swish"], quick=True, rounds=0, config=toml, jobs=1
     ).to_json()
     assert document["ops"]["specimen.swish"]["float32"]["state"] == "expected_failure"
     assert (document["ok"], list(document["areas"])) == (True, ["custom"])
@@ -126,7 +130,9 @@ def test_a_malformed_op_table_fails_any_run_with_its_cause(tmp_path):
         building.build_specimen(tmp_path, {"sigmoid(multiply(x, b": "sigmod(multiply(x, b"})
     )
     for selection in ({"ops": ["tanh"]}, {"case": "specimen.swish/float32/0"}):
-        (failure,) = conformance.check(library, quick=True, **selection).to_json()["failures"]
+        (failure,) = conformance.check(library, quick=True, rounds=0, **selection).to_json()[
+            "failures"
+        ]
         assert failure["case"] == "custom/table"
         assert "there is no op 'sigmod'" in failure["message"]
 

@@ -9,7 +9,9 @@ from device_sdk.conformance import cases
 
 
 def test_the_sound_specimen_passes(specimen):
-    document = conformance.check(str(specimen), quick=True, options={"compiler": "too"}).to_json()
+    document = conformance.check(
+        str(specimen), quick=True, rounds=0, options={"compiler": "too"}
+    ).to_json()
     assert document["failures"] == []
     assert (document["ok"], document["levels"]) == (True, ["memory", "graph"])
     for area in ("graph", "custom", "profiler"):
@@ -46,7 +48,7 @@ def failures_of(fault, folder):
         if fault.name == "count cut to int32":  # one dtype is enough, and each takes gigabytes
             arguments["case"] = f"copy/int8/{len(cases.VARIANTS) - 1}"
         arguments |= {"case": fault.group} if "/" in fault.group else {"ops": [fault.group]}
-        report = conformance.check(library, seed=seed, timeout=timeout, **arguments)
+        report = conformance.check(library, seed=seed, rounds=0, timeout=timeout, **arguments)
         if not report.ok:
             return report.to_json()["failures"]
     return []

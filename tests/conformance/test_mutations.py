@@ -61,7 +61,9 @@ def is_caught(project, folder, name, mutated):
     flags = ("-shared", "-fPIC", "-O1", "-w", f"-I{project}", f"-I{project / 'include'}")
     building.build("cc", *flags, folder / name, *objects, "-o", library, "-lm")
     try:
-        report = conformance.check(str(library), ops=OPS[name], quick=True, jobs=1, timeout=15)
+        report = conformance.check(
+            str(library), ops=OPS[name], quick=True, rounds=0, jobs=1, timeout=15
+        )
     except sdk.PluginLoadError:
         return True
     return not report.ok

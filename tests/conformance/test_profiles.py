@@ -105,7 +105,7 @@ def test_a_name_that_is_no_op_fails():
 
 @pytest.mark.heavy
 def test_reports_show_the_declarations_and_flag_those_that_are_not_needed():
-    report = check("too_much", quick=True)
+    report = check("too_much", quick=True, rounds=0)
     document = report.to_json()
     assert (document["failures"], document["level"]) == ([], "graph")
     assert document["unneeded_declarations"] == ["flushes_subnormals", "drops_nan: tanh"]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from device_sdk import dtypes
 from device_sdk.conformance.cases import (  # noqa: F401 - they register their cases
@@ -15,10 +16,10 @@ from device_sdk.conformance.cases import (  # noqa: F401 - they register their c
     memory,
     memory_histories,
     profiler,
-    rounds,
     stream_histories,
     streams,
 )
+from device_sdk.conformance.cases.rounds import FEW_OPS, names_a_search, searches_of
 from device_sdk.conformance.cases.variants import BAD_INDICES, COMMON, ESSENTIAL, VARIANTS
 from device_sdk.conformance.harness import ranks
 from device_sdk.conformance.harness.registry import CASES
@@ -40,21 +41,22 @@ def dtypes_of(name: str, custom: CustomOps) -> Sequence[dtypes.DType]:
     return CATALOGUE[name].dtypes if name in CATALOGUE else [*map(dtypes.as_dtype, custom[name])]
 
 
-def commonest(own: Sequence[dtypes.DType]) -> dtypes.DType:
+def _commonest(own: Sequence[dtypes.DType]) -> dtypes.DType:
     return next((d for d in _COMMON_DTYPES if d in own), own[0])
 
 
-def _searches(name: str, custom: CustomOps, quick: bool, few: bool) -> Iterator[str]:
+def _searches(name: str, custom: CustomOps, **depth: Any) -> Iterator[str]:
     own = dtypes_of(name, custom)
     for dtype in own:
-        for variant in rounds.variants(name, dtype, commonest(own), quick=quick, few=few):
-            yield f"{name}/{dtype}/{variant}"
+        yield from (
+            f"{name}/{dtype}/{x}" for x in searches_of(name, dtype, _commonest(own), **depth)
+        )
 
 
 def _selected(name: str, custom: CustomOps, quick: bool, huge: bool) -> Iterator[str]:
     own = dtypes_of(name, custom)
     indexes = name in CATALOGUE and any(spec.indexes for spec in CATALOGUE[name].inputs)
-    common = commonest(own)
+    common = _commonest(own)
     for dtype, (number, variant) in itertools.product(own, enumerate(VARIANTS)):
         if variant.is_huge:
             wanted = huge and dtype.itemsize <= 4
@@ -85,6 +87,7 @@ def select(
     quick: bool = False,
     huge: bool = False,
     own_ops: Collection[str] = (),
+    rounds: int | None = None,
 ) -> list[str]:
     """The ids of a run, in order. `groups` are ops and areas; none means all.
 
@@ -104,7 +107,7 @@ def select(
     for name in (*CATALOGUE, *custom):
         ids += _selected(name, custom, quick, huge) if name in wanted else ()
     for name in (name for name in (*CATALOGUE, *custom) if name in wanted and name in own_ops):
-        ids += _searches(name, custom, quick, len(own_ops) <= rounds.FEW_OPS)
+        ids += _searches(name, custom, quick=quick, few=len(own_ops) <= FEW_OPS, rounds=rounds)
     return ids
 
 
@@ -142,7 +145,7 @@ def is_kernel_case(case: str) -> bool:
 
 
 def is_search(case: str) -> bool:
-    return is_kernel_case(case) and rounds.is_search(case.rpartition("/")[2])
+    return is_kernel_case(case) and names_a_search(case.rpartition("/")[2])
 
 
 def is_across_ranks(case: str) -> bool:

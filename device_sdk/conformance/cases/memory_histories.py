@@ -11,7 +11,7 @@ from device_sdk.abi import C, ffi
 from device_sdk.conformance.harness import leaks, stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import MIB, Driver, RawDevice, pointer, status_name
-from device_sdk.conformance.harness.registry import CASES, Case, case_with, expect, expect_bytes
+from device_sdk.conformance.harness.registry import add_case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.conformance.harness.traffic import Traffic, noise
 
@@ -36,12 +36,8 @@ def _transfers(powers: Sequence[int], context: Context) -> None:
         traffic.check_all()
 
 
-for _name, _powers in (
-    ("large", (13, 15, 16, 17, 18, 20, 22, 24)),
-    ("larger", (14, 19, 21, 23, 26)),
-):
-    _function = functools.update_wrapper(functools.partial(_transfers, _powers), _transfers)
-    CASES[f"memory/{_name}_transfers"] = Case(_function, quick=_name == "large")
+add_case("memory/large_transfers", _transfers, (13, 15, 16, 17, 18, 20, 22, 24), quick=True)
+add_case("memory/larger_transfers", _transfers, (14, 19, 21, 23, 26), quick=False)
 
 
 @case_with("memory", Context.opened)
@@ -104,7 +100,8 @@ def _many_allocations(alive: int, cycles: int, context: Context) -> None:
     """Thousands of allocations live at once, and old ones outlast a great many new ones."""
     with context.opened() as device:
         data, handle = context.noise(8 * alive).reshape(alive, 8), ffi.new("dsdk_memory *")
-        allocate, memories = device.direct("allocate"), []
+        allocate = device.direct("allocate")
+        memories: list[int] = []
         upload, download = device.direct("upload"), device.direct("download")
         seen = device.driver.keep(np.zeros_like(data))
         for row in device.driver.keep(data):
@@ -130,11 +127,8 @@ def _many_allocations(alive: int, cycles: int, context: Context) -> None:
         expect_bytes(seen[: len(memories)].ravel(), data[: len(memories)].ravel(), "8 from each")
 
 
-for _name, _counts in (("many", (4200, 1500)), ("countless", (1100, 66_000))):
-    _function = functools.partial(_many_allocations, *_counts)
-    CASES[f"memory/{_name}_allocations"] = Case(
-        functools.update_wrapper(_function, _many_allocations), quick=_name == "many"
-    )
+add_case("memory/many_allocations", _many_allocations, 4200, 1500, quick=True)
+add_case("memory/countless_allocations", _many_allocations, 1100, 66_000, quick=False)
 
 
 @case_with("memory", Context.opened)

@@ -94,7 +94,7 @@ def run(test: KernelTest, periods: int, profile: compare.NumericProfile) -> Fail
         raise CaseUnsupported("it declines a call of that size")
     with workspaces.lent(plan, device, test.poison) as lent:
         plan.program.run(device, *operands, *outs)
-    call = op.describe([x and x._layout for x in operands])
+    call = op.describe([None if x is None else x._layout for x in operands])
     damage: Sequence[str] = [workspace.damage() for workspace in lent] + [
         "wrote past the end of an output"
         for _, x in outputs

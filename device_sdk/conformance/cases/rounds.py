@@ -1,7 +1,7 @@
 """Which searches a run has: how many rounds of each kind, for an op in a dtype."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from device_sdk import dtypes
 from device_sdk.dtypes import DType
@@ -9,6 +9,7 @@ from device_sdk.ops import CATALOGUE
 
 #: A plugin that runs more ops itself gets fewer rounds of each, so that a check takes minutes.
 FEW_OPS = 48
+MOST_ROUNDS = 999
 _SECOND_DTYPES = (*dtypes.HALVES, dtypes.int32, dtypes.int64, *dtypes.BYTES)
 
 # Each word has the rounds in an op's commonest dtype, in the second dtypes, and in the others.
@@ -32,20 +33,26 @@ _OTHERS = {
     "vast": "000 100 100 210",
 }
 KINDS = tuple(_OTHERS)
-_NAME = re.compile(rf"({'|'.join(KINDS)})-[1-9]\d?")
+_NAME = re.compile(rf"({'|'.join(KINDS)})-[1-9]\d{{0,2}}")
 
 
-def is_search(variant: str) -> bool:
+def names_a_search(variant: str) -> bool:
     return _NAME.fullmatch(variant) is not None
 
 
-def variants(name: str, dtype: DType, commonest: DType, *, quick: bool, few: bool) -> Iterator[str]:
-    """Every op that stands in for its kind gets as many as those that are not elementwise."""
+def _grade(name: str, dtype: DType, commonest: DType) -> int:
+    """Bytes have paths of their own where they are moved or quantised."""
+    has_paths = dtype.itemsize > 1 or commonest.itemsize == 1 or name == "copy"
+    return 0 if dtype == commonest else 1 if has_paths and dtype in _SECOND_DTYPES else 2
+
+
+def searches_of(
+    name: str, dtype: DType, commonest: DType, *, quick: bool, few: bool, rounds: int | None
+) -> Iterator[str]:
+    """`rounds` is the user's, for every search that a full run can have."""
+    # Elementwise ops mostly share their loops, which are searched in depth through two of them.
     is_simple = name in CATALOGUE and CATALOGUE[name].elementwise and name not in ("copy", "add")
-    has_paths = dtype in _SECOND_DTYPES and (
-        name not in CATALOGUE or dtype.itemsize > 1 or commonest.itemsize == 1 or name == "copy"
-    )
-    grade = 0 if dtype == commonest else 1 if has_paths else 2
     for kind, row in (_ELEMENTWISE if is_simple else _OTHERS).items():
-        rounds: Sequence[str] = row.split()[2 * few + (not quick)]
-        yield from (f"{kind}-{number + 1}" for number in range(int(rounds[grade])))
+        counts = [int(word[_grade(name, dtype, commonest)]) for word in row.split()]
+        count = counts[2 * few + (not quick)] if rounds is None else rounds * bool(counts[-1])
+        yield from (f"{kind}-{number + 1}" for number in range(count))

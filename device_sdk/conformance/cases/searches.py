@@ -77,7 +77,7 @@ class Search:
         self._adds_products = self._sums and not is_norm
 
     def _any(self, options: Sequence[T]) -> T:
-        return options[self.rng.integers(len(options))]
+        return options[int(self.rng.integers(len(options)))]
 
     def _test(self, params: KernelParams) -> KernelTest | None:
         """With its operands on the device, unless the plugin declines it."""
@@ -271,20 +271,20 @@ class Search:
 
     def models(self) -> None:
         """Calls that real models make. Successive rounds go on through the table."""
-        calls = real_calls.calls_of(self.op)
-        order = np.random.default_rng([self.context.seed, self.dtype.num]).permutation(len(calls))
-        if self.op.elementwise:
-            order, budgets = self.rng.permutation(len(calls)), [_LARGE // 2, _MEDIUM, _MEDIUM]
-        else:
-            budgets = [_LARGE << 2 * (self.round % 2), _LARGE, *[_LARGE // 4] * 6]
+        shuffling = np.random.default_rng(
+            [self.context.seed, *self.op.name.encode(), *str(self.dtype).encode()]
+        )
+        calls, kinds = real_calls.in_turn(real_calls.calls_of(self.op), shuffling)
+        budgets = [_LARGE << 2 * (self.round % 2), _LARGE, *[_LARGE // 4] * 6]
+        budgets = [_LARGE // 2, _MEDIUM, _MEDIUM] if self.op.elementwise else budgets
         first = self.round * len(budgets)
+        if not self.round:  # every kind of call, if only in a small size
+            budgets += [_MEDIUM] * (min(kinds, 24) - len(budgets))
         for number, budget in enumerate(budgets if calls else (), first):
             values = "whole" if number % 3 == 2 and self._adds_products else "plain"
             entropy, turn = (int(self.rng.integers(2**62)),), int(self.rng.integers(2**20))
             draw = Draw(entropy, "any", values, turn)
-            call = real_calls.fitted(
-                self.op, self.dtype, calls[order[number % len(calls)]], draw, budget
-            )
+            call = real_calls.fitted(self.op, self.dtype, calls[number % len(calls)], draw, budget)
             if call:
                 layout = self._any(("recorded", "recorded", "recorded", "channels_last", "dense"))
                 variant = Variant("any", values, layout, self._any(("", "", "frozen")))
@@ -397,7 +397,7 @@ class Search:
             for position in self.rng.permutation(len(near))[:20]:
                 with contextlib.suppress(Error, ValueError):  # the change makes no valid call
                     is_cheap = self._cost(KernelTest(near[position], base.device)) < _MEDIUM
-                    tests += filter(None, [is_cheap and self._test(near[position])])
+                    tests += filter(None, [self._test(near[position]) if is_cheap else None])
             for turn in (tests, tests[::3]):
                 self._plans.clear()
                 for test in turn:

@@ -218,7 +218,7 @@ def _long_run(burst: int, context: Context, test: KernelTest, plan: Plan) -> Fai
         device.synchronize()
         for place, (which, own) in enumerate(zip(order, outputs, strict=True)):
             if [transfer.read_span(x.whole).tobytes() for x in own] != known[which]:
-                suspect = copy.copy(tests[which])
+                suspect: KernelTest = copy.copy(tests[which])
                 suspect.outputs = own
                 if failure := suspect.judge(profile_of(context, test)):
                     launch = len(tests) + number * burst + place + 1

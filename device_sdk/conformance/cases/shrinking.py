@@ -114,8 +114,10 @@ def likely_fault(outcome: Outcome, *, shrunk: bool) -> str:
     else:
         plain, mismatch = variant.values == "plain", failure.mismatch
         fault = diagnosis.by_values(mismatch, test.poison, plain=plain) if mismatch else ""
-        if not fault and shrunk and max(map(math.prod, shapes)) > 255 and variant.is_searched:
-            fault = "a narrow field or a grid overflows, or a path for such sizes is wrong"
+        if shrunk and max(map(math.prod, shapes)) > 255 and variant.is_searched:
+            fault += (
+                "; " * bool(fault) + "it needs this size: a narrow field, a grid or a fast path"
+            )
         if not fault and shrunk and max(max(shape, default=0) for shape in shapes) > 7:
             fault = "a tail, a partial tile or a lane of a reduction is lost"
     others = {

@@ -1,6 +1,5 @@
 """Streams and events over long histories: deep queues, reused objects and counters that wrap."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from device_sdk.conformance.cases.streams import Lookups, expect_failure
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import RawDevice, pointer
-from device_sdk.conformance.harness.registry import CASES, Case, case_with, expect, expect_bytes
+from device_sdk.conformance.harness.registry import add_case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.conformance.harness.traffic import Traffic
 
@@ -155,9 +154,8 @@ def _worn(count: int, context: Context) -> None:
         expect(device.is_done("wait_event", old), f"an event is undone by {count} more")
 
 
-for _name, _count in (("worn", 4200), ("worn_out", 66_000)):
-    _function = functools.update_wrapper(functools.partial(_worn, _count), _worn)
-    CASES[f"streams/{_name}"] = Case(_function, quick=_name == "worn", timeout_factor=5)
+add_case("streams/worn", _worn, 4200, quick=True)
+add_case("streams/worn_out", _worn, 66_000, quick=False)
 
 
 @case_with("streams", Context.opened)
@@ -289,6 +287,4 @@ def _launches(count: int, context: Context) -> None:
             device.wait()
 
 
-CASES["streams/countless_launches"] = Case(
-    functools.update_wrapper(functools.partial(_launches, 2**16 + 2), _launches), False, 5
-)
+add_case("streams/countless_launches", _launches, 2**16 + 2, quick=False)

@@ -122,7 +122,7 @@ class Form:
                 "tiled": (256, 512, 1024),
             }
             chosen = options.get(kind, (aligned,))
-            return chosen[rng.integers(len(chosen))]
+            return chosen[int(rng.integers(len(chosen)))]
 
         extents = [one(style) for _ in self._places]
         free = [axis for axis, is_batch in enumerate(self.is_batch) if not is_batch]

@@ -1,6 +1,7 @@
 """The calls that real models make, from a table, cut down to a budget and filled with values."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -55,6 +56,22 @@ def calls_of(op: OpDef) -> list[RealCall]:
     return own + others * (op.elementwise or len(own) < 8)
 
 
+def in_turn(calls: list[RealCall], rng: np.random.Generator) -> tuple[list[RealCall], int]:
+    """Shuffled, but starting with one call of each kind; and the number of kinds.
+
+    Calls of a kind have the same small attributes, and the same window if they have any.
+    """
+    kinds: dict[str, list[RealCall]] = {}
+    for call in (calls[i] for i in rng.permutation(len(calls))):
+        small = {k: np.minimum(x, 17) for k, x in call.keywords.items() if k != "input_size"}
+        window = (
+            (call.shapes[1] or ())[2:] if "groups" in small and "kernel_size" not in small else ()
+        )
+        kinds.setdefault(repr((small, window)), []).append(call)
+    turns = itertools.zip_longest(*kinds.values())
+    return [call for turn in turns for call in turn if call], len(kinds)
+
+
 def _layouts(call: RealCall, like: Sample) -> list[Layout | None]:
     """An optional operand is there only if the sample has it too."""
     pairs = zip(call.shapes, like.operands, strict=False)
@@ -88,7 +105,11 @@ def _halved(
     ]
     by_label = dict.fromkeys(x for own in named for x in own if x is not None)
     by_number = sorted({n for shape in shapes for n in shape if n > 16})
-    for marks, mark in [*((named, x) for x in by_label), *((shapes, n) for n in by_number)]:
+    groups: list[tuple[Any, Any]] = [
+        *((named, x) for x in by_label),
+        *((shapes, n) for n in by_number),
+    ]
+    for marks, mark in groups:
         smaller = tuple(
             shape
             and tuple(
@@ -111,6 +132,8 @@ def fitted(op: OpDef, dtype: DType, call: RealCall, draw: Draw, budget: float) -
     like = _like(op, dtype, draw)
 
     def cost(each: RealCall) -> float:
+        if op.name == "scatter" and any(np.less(*(shape or () for shape in each.shapes[:2]))):
+            return math.inf  # its indices could not be distinct
         try:
             return sum(
                 costs.terms_of(op, _layouts(each, like), _keywords(op, each, like), {}).values()
@@ -151,7 +174,7 @@ def sample(op: OpDef, dtype: DType, call: RealCall, draw: Draw) -> Sample:
             signature = op.signature(layouts, keywords)
             axis, extent = signature.attributes["axis"], signature.indexed_extent
             if op.name == "scatter" and isinstance(axis, int):
-                positions = draw.distinct(layout.shape, axis, max(extent, layout.shape[axis]))
+                positions = draw.distinct(layout.shape, axis, extent)
             else:
                 positions = draw.indices(layout.shape, extent)
             operands.append(positions.astype(layout.dtype))

@@ -85,7 +85,9 @@ class Traffic:
         which = at[0] if at else int(self.rng.choice(fitting))
         offset = at[1] if at else self._offset(which, length, is_aligned)
         if kind == "fill":
-            self.fill(which, offset, int(self.rng.choice((0, 255, self.rng.integers(256)))), length)
+            self.fill(
+                which, offset, int(self.rng.choice((0, 255, int(self.rng.integers(256))))), length
+            )
         elif kind == "copy":
             for source in (int(self.rng.choice(fitting)), *fitting):
                 start = self._offset(source, length, is_aligned)

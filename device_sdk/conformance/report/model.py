@@ -31,6 +31,7 @@ class Invocation:
     config: str | None
     replay: str | None
     seed: int
+    rounds: int | None = None  # of each search, if the user has set them
     mode: str  # full, quick or partial
     required: str | None
     seconds: float
@@ -231,6 +232,7 @@ class Report:
             "idle_compiler": self._is_compiler_idle(),
             "certified_ranks": self._certified_ranks(),
             "mode": run.mode,
+            "rounds": run.rounds,
             "seed": run.seed,
             "seconds": run.seconds,
             "versions": {

@@ -149,6 +149,8 @@ def as_text(document: Document) -> str:
         lines.append(f"{more} more failures are in the --html, --json and --junit reports.\n")
     lines += _summary(document)
     run = f"{document['mode']} run, seed {document['seed']}, {document['seconds']:.1f} s"
+    if document["rounds"] is not None:
+        run += f", {document['rounds']} rounds of each search"
     tested = document["passed"] or document["expected_failures"]
     headline = "NOT OK" if not document["ok"] else "OK" if tested else "NOTHING TESTED"
     lines.append(f"{headline}: {verdict_text(document)} ({run})")
