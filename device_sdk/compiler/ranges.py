@@ -65,8 +65,8 @@ def _bounded(extent: Any) -> int:
     """For integers, which have little room. A guard holds a symbolic extent to the answer."""
     if type(extent) is not SymInt:
         return int(extent)
-    limit = 1 << max(int(example(extent)).bit_length() + 1, 20)
-    return limit if extent <= limit else _at_most(extent)
+    limit: Any = 1 << max(int(example(extent)).bit_length() + 1, 20)
+    return int(limit) if limit >= extent else _at_most(extent)
 
 
 def _hull(*ranges: Any) -> tuple[float, float]:
