@@ -5,12 +5,11 @@ Both have the same settings. Each is timed with fixed shapes, and MiniLM also wi
 
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import Bytes, Timing, race, report
+from harness import race, report
 from peers import ROOT, minilm, support, tokens
 
 import framework_core as fc

@@ -17,6 +17,7 @@ from device_sdk.compiler.selection import Selector
 from device_sdk.compiler.steps import Claim, Step
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.values import Scalar, Value
+from device_sdk.symbolic.integers import same
 
 
 class _Declined(Exception):
@@ -34,7 +35,7 @@ class _Buffer:
     applied: int = 0
 
     def is_all(self, x: Value) -> bool:
-        return x.layout.contiguous and x.layout.size == self.whole.layout.size
+        return x.layout.contiguous and same(x.layout.size, self.whole.layout.size)
 
 
 class _Rewriter:
@@ -68,7 +69,7 @@ class _Rewriter:
         for slot in written:
             (first, is_write), *later = uses[slot]
             once = sum(writes for _, writes in uses[slot]) == 1
-            alike = all(x.place() == first.place() for x, _ in later)
+            alike = all(x.shows(first) for x, _ in later)
             if once and (alike or (is_write and self.selector.is_whole(first))):
                 continue
             whole = self._whole(slot, first.dtype)
@@ -112,7 +113,7 @@ class _Rewriter:
         if not (x and buffer and buffer.writes):
             return x
         part, target = buffer.writes[-1]
-        if target.place() == x.place():
+        if target.shows(x):
             return part
         return self._image(buffer).viewed(x.layout, x.offset)
 
@@ -156,19 +157,17 @@ class _Rewriter:
 
     def copy_views(self, steps: Sequence[Step]) -> list[Step]:
         """Has a copy read each view of a node's output."""
-        made: dict[int, object] = {}
+        made: dict[int, Value] = {}
         for step in steps:
             if isinstance(step.action, Claim):
                 self.current = step
                 if step.op is not CATALOGUE["copy"]:
                     inputs = [
-                        self._emit("copy", x)
-                        if x and made.get(x.slot, x.place()) != x.place()
-                        else x
+                        self._emit("copy", x) if x and not made.get(x.slot, x).shows(x) else x
                         for x in step.inputs
                     ]
                     step = _with_operands(self.selector, step, inputs, step.outputs)
-                made |= {x.slot: x.place() for x in step.outputs}
+                made |= {x.slot: x for x in step.outputs}
             self.steps.append(step)
         return self.steps
 
@@ -177,8 +176,8 @@ def _with_operands(
     selector: Selector, step: Step, inputs: Sequence[Value | None], outputs: Sequence[Value]
 ) -> Step:
     changed = step._replace(inputs=inputs, outputs=outputs)
-    same = all(a is b for a, b in zip(step.values, changed.values, strict=True))
-    if not same and (kernels.claim(selector.device, changed.call),) != step.action:
+    is_as_claimed = all(a is b for a, b in zip(step.values, changed.values, strict=True))
+    if not is_as_claimed and (kernels.claim(selector.device, changed.call),) != step.action:
         raise _Declined
     return changed
 

@@ -10,7 +10,7 @@ from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DeviceError
 from device_sdk.ops.indexing import check_indices
 from device_sdk.plugin._devices import Device
-from device_sdk.plugin._graphs import Constant
+from device_sdk.plugin._graphs import Constant, Evaluate
 from device_sdk.plugin._kernels import Launch, Operand, Tensor
 from device_sdk.plugin.onnx._builder import Wire, needed_for, shaped
 from device_sdk.plugin.onnx._export import Export, stored
@@ -72,36 +72,50 @@ class Interface:
                 x = shaped(export.o.Identity(x), x.shape)
             self.outputs.append(x)
         self.leaves = set(needed_for(self.outputs)[1])
-        self.inputs = [x for x in export.inputs if x in self.leaves and x.array is None]
+        self.symbols = [pair for pair in export.symbols.values() if pair[0] in self.leaves]
+        self.tensors = {
+            position: x
+            for position, x in enumerate(export.inputs)
+            if x in self.leaves and x.array is None
+        }
+        self.inputs = [*self.tensors.values(), *(x for x, _ in self.symbols)]
 
 
 class Binding:
-    """The launch of one compiled model."""
+    """The launch of one compiled model, at one value of each symbol."""
 
-    def __init__(self, device: Device[Any], interface: Interface, run: Run) -> None:
+    def __init__(
+        self, device: Device[Any], interface: Interface, run: Run, evaluate: Evaluate = int
+    ) -> None:
         export, graph = interface.export, interface.export.graph
-        self._device, self._run = device, run
-        self._weights = [x.array for x in export.inputs if x in interface.leaves]  # kept alive
-        places = [_Place.of(stored(x).view, x.dtype) for x in graph.inputs]
-        self._inputs = [
-            (x.name, position, places[position])
-            for position, x in enumerate(export.inputs)
-            if x in interface.inputs
-        ]
+        self._device, self._run, self._weights = device, run, export.inputs  # which it keeps alive
+
+        def place(x: Tensor, view: View) -> _Place:
+            shape, strides = (tuple(map(evaluate, part)) for part in view[:2])
+            return _Place.of(View(shape, strides, evaluate(view.offset)), x.dtype)
+
+        def given(position: int) -> _Place:
+            return place(graph.inputs[position], export.stored[position].view)
+
+        self._inputs = [(x.name, i, given(i)) for i, x in interface.tensors.items()]
+        self._symbols = {x.name: np.array([evaluate(n)], np.int64) for x, n in interface.symbols}
         self._given = [
-            (check.position, places[check.position], check.extent)
+            (check.position, given(check.position), evaluate(check.extent))
             for check in export.checks
             if check.position is not None
         ]
         self._outputs = [
-            (_Place.of(View(x.shape, x.strides), x.dtype), alias is not None)
+            (place(x, View(x.shape, x.strides)), alias is not None)
             for x, alias in zip(graph.outputs, graph.aliases, strict=True)
         ]
-        self._computed = [(x.indices.shape, x.indices.dtype, x.extent) for x in interface.computed]
+        self._computed = [
+            (tuple(map(evaluate, x.indices.shape)), x.indices.dtype, evaluate(x.extent))
+            for x in interface.computed
+        ]
         self._names = [f"output_{number}" for number in range(len(interface.outputs))]
 
     def __call__(self, launch: Launch[Any]) -> None:
-        device, inputs = self._device, {}
+        device, inputs = self._device, dict(self._symbols)
         for position, place, extent in self._given:
             check_indices(place.array(device, launch.inputs[position]), extent)
         for name, position, place in self._inputs:

@@ -11,7 +11,8 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.errors import UnsupportedError
-from device_sdk.plugin.onnx._extents import Extent, Extents, all_same, is_static, same
+from device_sdk.plugin.onnx._extents import Extent, Extents, is_static
+from device_sdk.symbolic.integers import same
 
 #: A constant up to this size lies in the model, where shape inference and patterns can read it.
 _INLINE_BYTES = 1024
@@ -118,6 +119,9 @@ class Builder:
         **attributes: Any,
     ) -> list[Wire]:
         """Any node, given the dtypes of its results. Another domain's is `DOMAIN.Operator`."""
+        for x in attributes.values():
+            if not all(map(is_static, x if isinstance(x, tuple) else (x,))):
+                raise UnsupportedError(f"the attributes of {operator} cannot be symbolic")
         key = (operator, tuple(inputs), repr(attributes))
         if key not in self._nodes:
             node = Operation(next(self._numbers), operator, tuple(inputs), attributes)
@@ -146,12 +150,6 @@ class Builder:
             return self.constant(extent, np.int64)
         return self.Squeeze(self._symbolic(extent), (0,))
 
-    def static(self, extent: Extent) -> int:
-        """For an attribute, which cannot be symbolic."""
-        if not is_static(extent):
-            raise UnsupportedError("ONNX needs one of its extents to be fixed")
-        return int(extent)
-
     def iota(self, length: Extent) -> Wire:
         return shaped(self.Range(0, self.scalar(length), 1), (length,))
 
@@ -165,7 +163,7 @@ class Builder:
         """Like the methods below, it needs the operand's shape and gives the result's."""
         if (earlier := made_by(x, "Reshape")) and (source := earlier.inputs[0]):
             x = source
-        if all_same(x.shape, shape):
+        if same(x.shape, shape):
             return x
         if x.array is not None and not is_weight(x) and all(map(is_static, shape)):
             return self.constant(x.array.reshape(shape), x.dtype)
@@ -174,7 +172,7 @@ class Builder:
         return shaped(self.Reshape(x, target), shape)
 
     def expand(self, x: Wire, shape: Extents) -> Wire:
-        if all_same(x.shape, shape):
+        if same(x.shape, shape):
             return x
         wide = self.cast(x, dtypes.float32) if x.dtype == dtypes.bfloat16 else x  # for runtimes
         return self.cast(shaped(self.Expand(wide, tuple(shape)), shape), x.dtype)

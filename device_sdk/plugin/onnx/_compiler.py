@@ -10,7 +10,7 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk.errors import PluginLoadError, UnsupportedError
 from device_sdk.plugin._devices import Device
-from device_sdk.plugin._graphs import Compilation, Compiler, Graph
+from device_sdk.plugin._graphs import Compilation, Compiler, Graph, SymbolicExecutable
 from device_sdk.plugin._kernels import Accepts, Call, Executable, Kernel
 from device_sdk.plugin._plugins import Plugin
 from device_sdk.plugin.onnx import _binding
@@ -46,6 +46,7 @@ class OnnxCompiler(Compiler):
 
     accepts = ANY_LAYOUT | Accepts.ALIASING | Accepts.BAD_INDICES
     inner_copies = True
+    symbolic = True
 
     opset: int = 20  # from 18 to 22
     dtypes: Collection[Any] = dtypes.REAL  # that a model may have
@@ -106,7 +107,7 @@ class OnnxCompiler(Compiler):
 
     def _executable(
         self, device: Any, graph: Graph, compilation: Compilation, make: Callable[[Model], Run]
-    ) -> Executable:
+    ) -> Executable | SymbolicExecutable:
         fixed = {i: constant for i, constant in enumerate(graph.constants) if constant}
         arrays = {i: _binding.weight(device, graph.inputs[i], x) for i, x in fixed.items()}
         interface = self._export(graph, arrays)
@@ -123,15 +124,19 @@ class OnnxCompiler(Compiler):
         run = make(model)
         if not callable(run):
             raise TypeError(f"build and restore must return a function, not {run!r}")
+        if graph.symbols:
+            return SymbolicExecutable(lambda at: Executable(Binding(device, interface, run, at)))
         return Executable(Binding(device, interface, run))
 
-    def compile(self, device: Any, graph: Graph, compilation: Compilation) -> Executable:
+    def compile(
+        self, device: Any, graph: Graph, compilation: Compilation
+    ) -> Executable | SymbolicExecutable:
         compilation.progress(0.0)
         executable = self._executable(device, graph, compilation, lambda x: self.build(device, x))
         compilation.progress(1.0)
         return executable
 
-    def load(self, device: Any, graph: Graph, binary: bytes) -> Executable:
+    def load(self, device: Any, graph: Graph, binary: bytes) -> Executable | SymbolicExecutable:
         return self._executable(device, graph, _Quiet(), lambda x: self.restore(device, x, binary))
 
 

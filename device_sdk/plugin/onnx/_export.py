@@ -15,9 +15,10 @@ from device_sdk.plugin._graphs import Graph, Node
 from device_sdk.plugin._kernels import Call, Tensor
 from device_sdk.plugin.onnx import _views
 from device_sdk.plugin.onnx._builder import Builder, Dialect, Wire, shaped
-from device_sdk.plugin.onnx._extents import Extent, Extents, all_same, quotient, same
+from device_sdk.plugin.onnx._extents import Extent, Extents, is_static
 from device_sdk.plugin.onnx._rules.rule import Rule
 from device_sdk.plugin.onnx._views import View
+from device_sdk.symbolic.integers import Quotient, quotient, same, simplified
 
 
 class IndexCheck(NamedTuple):
@@ -65,10 +66,12 @@ class Export:
         self.graph, self.rules, self.tensors = graph, rules, graph.values
         self.o = o = Builder(dialect, self._symbolic)
         self.checks: list[IndexCheck] = []
+        self.symbols: dict[str, tuple[Wire, Extent]] = {}  # those that are inputs of their own
+        self.stored = [stored(x) for x in graph.inputs]
         self.inputs = [self._input(i, x, constants.get(i)) for i, x in enumerate(graph.inputs)]
         self._values = [
-            wire if x.is_scalar else _views.unpack(o, wire, stored(x))
-            for wire, x in zip(self.inputs, graph.inputs, strict=True)
+            wire if x.is_scalar else _views.unpack(o, wire, layout)
+            for wire, x, layout in zip(self.inputs, graph.inputs, self.stored, strict=True)
         ]
         #: The values that are an iota, or a copy of a view of one, and so name a view's elements.
         self._positions: dict[int, tuple[View, Extent]] = {}
@@ -78,10 +81,29 @@ class Export:
         self.outputs = [self._whole(value) for value in graph.results]
 
     def _symbolic(self, extent: Extent) -> Wire:
-        raise UnsupportedError("symbolic")
+        """As a vector of one element: an input's extent if it is one, else computed."""
+        o, extent = self.o, simplified(extent)
+        if is_static(extent):
+            return o.vector((extent,))
+        for x in self.inputs:
+            for axis, n in enumerate(x.shape):
+                if same(n, extent):
+                    return o.Shape(x, start=axis, end=axis + 1)
+        symbols, ((atoms, factor), *others) = extent.symbols, extent.terms
+        if others:
+            first = symbols.number(extent.terms[:1])
+            return o.Add(self._symbolic(first), self._symbolic(extent - first))
+        if factor != 1 or len(atoms) > 1:
+            part = factor if factor != 1 else symbols.number(((atoms[:1], 1),))
+            return o.Mul(self._symbolic(quotient(extent, part)), self._symbolic(part))
+        if isinstance(atom := symbols.atoms[atoms[0]], Quotient):
+            a, b = (self._symbolic(symbols.number(terms)) for terms in atom)
+            return o.Div(o.Sub(a, o.Mod(a, b)), b)  # Div alone would round towards 0
+        given = Wire(dtypes.int64, (1,), name=f"extent_{atom.name}")
+        return self.symbols.setdefault(atom.name, (given, extent))[0]
 
     def _input(self, position: int, x: Tensor, array: HostArray | None) -> Wire:
-        shape = () if x.is_scalar else stored(x).view.shape
+        shape = () if x.is_scalar else self.stored[position].view.shape
         name = f"{'input' if array is None else 'weight'}_{position}"
         return Wire(x.dtype, shape, array=array, name=name)
 
@@ -104,9 +126,7 @@ class Export:
         whole = self.tensors[value]
         if x.dtype != whole.dtype:
             raise UnsupportedError("ONNX cannot read one dtype's bits as another's")
-        as_defined = all_same(
-            (*x.shape, *x.strides, view.offset), (*whole.shape, *whole.strides, 0)
-        )
+        as_defined = same((*x.shape, *x.strides, view.offset), (*whole.shape, *whole.strides, 0))
         return self._values[value] if as_defined else _views.read(self.o, self._whole(value), view)
 
     def _note_positions(self, node: Node) -> None:
@@ -115,7 +135,7 @@ class Export:
             self._positions[node.outputs[0]] = View(made.shape, (1,)), made.size
         elif node.call.op == "dsdk.copy" and source in self._positions:
             view, size = self._positions[source]
-            if all_same((*view.shape, *view.strides, view.offset), (size, 1, 0)):
+            if same((*view.shape, *view.strides, view.offset), (size, 1, 0)):
                 self._positions[node.outputs[0]] = self._view(node, 0), size
 
     def _update(self, node: Node) -> list[Wire] | None:
@@ -124,7 +144,7 @@ class Export:
             return None
         (view, size), indices = self._positions[node.inputs[1]], self._view(node, 1)
         flat = (*node.call.outputs[0].shape, *indices.shape, indices.offset)
-        if not (all_same(flat, (size, math.prod(view.shape), 0)) and _views.is_dense(indices)):
+        if not (same(flat, (size, math.prod(view.shape), 0)) and _views.is_dense(indices)):
             return None
         o = self.o
         x, part = o.expand(self._read(node, 0), (size,)), self._read(node, 2)

@@ -13,15 +13,12 @@ from device_sdk.plugin.onnx._builder import Builder, Wire, made_by, shaped
 from device_sdk.plugin.onnx._extents import (
     Extent,
     Extents,
-    all_same,
     at_most,
     common_factor,
     dense_strides,
-    quotient,
-    same,
     split,
-    typical,
 )
+from device_sdk.symbolic.integers import example, quotient, same
 
 _BEFORE_THE_FIRST = -(2**63)
 
@@ -61,7 +58,7 @@ class _Range(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        return at_most(0, self.start) and at_most(self.stop, self.extent)
+        return at_most(1, self.step) and at_most(0, self.start) and at_most(self.stop, self.extent)
 
 
 def _steps_as(view: View, strides: Extents) -> bool:
@@ -77,10 +74,10 @@ def as_stored(view: View) -> Stored:
     """An axis of one element, or one that is broadcast, keeps its place and gets the extent 1."""
     shape = [1 if same(step, 0) else n for n, step in zip(view.shape, view.strides, strict=True)]
     moving = [axis for axis, n in enumerate(shape) if not same(n, 1)]
-    backwards = [axis for axis in moving if typical(view.strides[axis]) < 0]
+    backwards = [axis for axis in moving if example(view.strides[axis]) < 0]
     strides = [-step if axis in backwards else step for axis, step in enumerate(view.strides)]
     offset = view.offset - sum((shape[axis] - 1) * strides[axis] for axis in backwards)
-    ranked = iter(sorted(moving, key=lambda axis: -typical(strides[axis])))
+    ranked = iter(sorted(moving, key=lambda axis: -example(strides[axis])))
     order = tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
     stored = View(tuple(shape[a] for a in order), tuple(strides[a] for a in order), offset)
     return Stored(stored, tuple(order.index(axis) for axis in backwards), order)
@@ -192,7 +189,7 @@ def _pieces(o: Builder, x: Wire, axis: int, start: Extent, stop: Extent) -> list
 
 
 def _replaced(o: Builder, x: Wire, box: Sequence[_Range], part: Wire, axis: int = 0) -> Wire:
-    if all_same(x.shape, part.shape):
+    if same(x.shape, part.shape):
         return part
     if (cut := box[axis]).is_whole:
         return _replaced(o, x, box, part, axis + 1)

@@ -197,3 +197,54 @@ def test_an_8_bit_layer_is_an_integer_product_or_a_qdq_pattern(on, qdq):
         assert compiler.operators_of() == pattern
     else:
         assert compiler.operators_of()["MatMulInteger"] == 1
+
+
+def axes_of(values):
+    shapes = (x.type.tensor_type.shape.dim for x in values)
+    return [[axis.dim_param or axis.dim_value for axis in shape] for shape in shapes]
+
+
+def test_an_encoder_has_named_axes_and_is_built_once(on):
+    compiler, proto = OnOnnxRuntime(), models.tiny_encoder()
+    model = framework_core.onnx.load(proto, on(compiler))
+    for shape in ((2, 5), (3, 9), (4, 2), (2, 31)):
+        feed = {"ids": RNG.integers(20, size=shape)}
+        (expected,) = models.onnxruntime_outputs(proto, feed)
+        np.testing.assert_allclose(model.run(feed)["hidden"].numpy(), expected, atol=1e-5)
+    (built,) = compiler.models
+    assert axes_of(built.proto.graph.output) == [["batch", "length", 8]]
+
+
+SYMBOLIC = {
+    "last": lambda xp, x: (-x)[:, -1] + 1,
+    "shifted": lambda xp, x: (y := -x)[:, 1:] - y[:, :-1],
+    "reversed": lambda xp, x: xp.abs((-x)[::-1, ::-1, 1:3]),
+    "every_other": lambda xp, x: xp.abs((-x)[:, ::2]),
+    "second_half": lambda xp, x: xp.abs((-x)[:, x.shape[1] // 2 :]),
+    "flat": lambda xp, x: xp.abs(xp.reshape(-xp.reshape(x, (-1, 4)), x.shape).mT),
+    "joined": lambda xp, x: xp.abs(xp.concat([-x, x[:, :1] * 2, x + 1], axis=1)),
+    "counted": lambda xp, x: (
+        xp.astype(xp.arange(x.shape[1], device=x.device), x.dtype)[:, None] * x
+    ),
+}
+
+
+@pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
+def test_views_and_writes_of_symbolic_extents_need_one_model_with_no_gather(on, function):
+    compiler = OnOnnxRuntime()
+    device = on(compiler)
+    static = fc.to_static(lambda x: function(fc, x), dynamic_axes={"x": {0: "batch", 1: "length"}})
+    for shape in ((3, 8), (2, 5), (5, 13), (4, 4)):
+        x = floats(*shape, 4)
+        np.testing.assert_array_equal(static(fc.asarray(x, device=device)).numpy(), function(np, x))
+    assert len(compiler.models) == 1
+    assert not compiler.operators_of().keys() & {"Gather", "ScatterElements"}
+
+
+def test_a_compiler_that_needs_fixed_shapes_gets_a_model_for_each(on):
+    compiler = OnOnnxRuntime(symbolic=False)
+    device, static = on(compiler), fc.to_static(lambda x: fc.abs(-x), dynamic_axes={"x": [0]})
+    for length in (3, 200):
+        x = floats(length)
+        np.testing.assert_array_equal(static(fc.asarray(x, device=device)).numpy(), np.abs(x))
+    assert [axes_of(model.proto.graph.input) for model in compiler.models] == [[[3]], [[200]]]

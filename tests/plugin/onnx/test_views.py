@@ -82,6 +82,7 @@ def test_a_write_replaces_just_its_view(drawn):
 
 def test_heads_are_one_reshape_and_one_transpose_of_rank_4():
     whole, o = counting(5, 6), builder()
-    result = _views.read(o, constant(whole), view_of(whole.reshape(1, 5, 2, 3).swapaxes(1, 2)))
-    assert computed(o, result)[1] == ["Reshape", "Transpose"]
+    x = shaped(o.Neg(constant(whole)), whole.shape)
+    result = _views.read(o, x, view_of(whole.reshape(1, 5, 2, 3).swapaxes(1, 2)))
+    assert computed(o, result)[1] == ["Neg", "Reshape", "Transpose"]
     assert result.node.attributes == {"perm": (0, 2, 1, 3)}

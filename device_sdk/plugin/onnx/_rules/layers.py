@@ -61,16 +61,15 @@ def _batch_norm(o: Builder, x: Wire, *others: Any, epsilon: float) -> Wire:
 
 
 def geometry(
-    o: Builder, weight: Wire, *, stride: Shape, padding: Shape, dilation: Shape, groups: int
+    weight: Wire, *, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> dict[str, Any]:
     """The attributes of a convolution. ONNX lists the padding in the catalogue's order."""
-    kernel = tuple(map(o.static, weight.shape[2:]))
     steps = {"strides": stride, "pads": padding, "dilations": dilation}
-    return {"kernel_shape": kernel, **steps, "group": groups}
+    return {"kernel_shape": weight.shape[2:], **steps, "group": groups}
 
 
 def _conv(o: Builder, x: Wire, weight: Wire, bias: Maybe, **steps: Any) -> Wire:
-    return o.Conv(x, weight, bias, **geometry(o, weight, **steps))
+    return o.Conv(x, weight, bias, **geometry(weight, **steps))
 
 
 def _fused_conv(o: Builder, *operands: Any, activation: str, **steps: Any) -> Wire:
@@ -80,13 +79,13 @@ def _fused_conv(o: Builder, *operands: Any, activation: str, **steps: Any) -> Wi
 def _conv_input_grad(
     o: Builder, grad: Wire, weight: Wire, *, input_size: Any, **steps: Any
 ) -> Wire:
-    def left_over(axis: int) -> int:
+    def left_over(axis: int) -> Any:
         padded = o.results[0].shape[2 + axis] + sum(steps["padding"][axis::2])
         span = (weight.shape[2 + axis] - 1) * steps["dilation"][axis] + 1
-        return o.static(padded - span - (grad.shape[2 + axis] - 1) * steps["stride"][axis])
+        return padded - span - (grad.shape[2 + axis] - 1) * steps["stride"][axis]
 
     extra = (left_over(0), left_over(1))
-    return o.ConvTranspose(grad, weight, output_padding=extra, **geometry(o, weight, **steps))
+    return o.ConvTranspose(grad, weight, output_padding=extra, **geometry(weight, **steps))
 
 
 def _max_pool(

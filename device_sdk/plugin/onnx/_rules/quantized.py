@@ -5,10 +5,10 @@ from typing import Any
 
 from device_sdk import dtypes
 from device_sdk.plugin.onnx._builder import Builder, Wire
-from device_sdk.plugin.onnx._extents import same
 from device_sdk.plugin.onnx._rules.elementwise import ACTIVATIONS
 from device_sdk.plugin.onnx._rules.layers import Maybe, geometry
 from device_sdk.plugin.onnx._rules.rule import UNCHANGED, Rule, plus
+from device_sdk.symbolic.integers import same
 
 
 def _is_single(x: Wire) -> bool:
@@ -40,7 +40,7 @@ def _product(o: Builder, a: Wire, b: Wire, a_zero: Maybe, b_zero: Maybe, **steps
     def sums(factor: Wire, zero: Maybe) -> Wire:
         zeros = a_zero or (zero and o.constant(0, a.dtype)), zero  # some compilers allow no gap
         if steps:
-            return o.ConvInteger(a, factor, *zeros, **geometry(o, b, **steps))
+            return o.ConvInteger(a, factor, *zeros, **geometry(b, **steps))
         return o.MatMulInteger(a, factor, *zeros)
 
     if b_zero is None or _is_single(b_zero):
@@ -57,7 +57,7 @@ def _layer(o: Builder, *operands: Any, activation: str, **steps: Any) -> Wire:
     if o.dialect.qdq:
         a = _dequantize(o, x, x_scale, x_zero, axis=0)
         b = _dequantize(o, weight, weight_scale, weight_zero, axis=0 if steps else 1)
-        y = o.Conv(a, b, **geometry(o, weight, **steps)) if steps else o.MatMul(a, b)
+        y = o.Conv(a, b, **geometry(weight, **steps)) if steps else o.MatMul(a, b)
     else:
         sums = o.cast(_product(o, *operands[:4], **steps), dtypes.float32)
         y = o.Mul(sums, o.Mul(x_scale, _by_filter(o, weight_scale) if steps else weight_scale))
