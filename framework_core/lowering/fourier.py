@@ -22,10 +22,12 @@ _MAX_DIRECT = 256  # the longest transform that is one product
 
 
 def _roots(powers: HostArray, n: int, sign: int) -> HostArray:
-    """exp(sign 2 pi i powers / n). They are exact on the axes, so a real bin stays real."""
-    quarters, rest = np.divmod(4 * (powers % n), n)
-    roots: HostArray = np.array([1, 1j, -1, -1j])[quarters] * np.exp(0.5j * np.pi * rest / n)
-    return roots if sign > 0 else roots.conj()
+    """exp(sign 2 pi i powers / n).
+
+    sin(pi) is left as rounding gives it. Models take a phase as atan(imaginary / real), which would
+    be NaN whenever the real part of the last bin cancels to 0.
+    """
+    return np.exp(sign * 2j * np.pi * (powers % n) / n)
 
 
 def _rotations(factors: HostArray) -> HostArray:

@@ -63,9 +63,10 @@ def test_stft_of_a_complex_signal():
     np.testing.assert_allclose(as_complex(y), np.fft.fft(frames * window), atol=1e-5)
 
 
-def test_a_real_signals_outer_bins_are_exactly_real():
-    (y,) = run("STFT", [floats(1, 60, 1), i64(5), floats(20)])
-    assert not y[:, :, [0, -1], 1].any()
+def test_a_bin_that_cancels_still_has_a_phase():
+    """Kokoro divides the two parts, and one NaN would spoil its whole utterance."""
+    (y,) = run("STFT", [np.ones((1, 20, 1), np.float32), i64(5), None, i64(20)])
+    assert y[0, 0, -1, 0] == 0 < abs(y[0, 0, -1, 1]) < 1e-12
 
 
 @pytest.mark.parametrize(
