@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from framework_core.io import npy
 
 if TYPE_CHECKING:
     from framework_core.onnx import Model, TensorSpec
+    from framework_core.onnx.specs import Spec
 
 _GENERATED_LIMIT = 2**28  # elements
 #: 1x128, and as Python prints a shape: (1, 128), [1, 128], (128,).
@@ -77,6 +78,24 @@ def _converted(given: HostArray, name: str, spec: "TensorSpec", path: str) -> Ho
     return values
 
 
+def _stand_in(spec: "Spec") -> tuple["TensorSpec", Callable[[HostArray], Any]]:
+    """The array that stands for an input of any kind, and what makes the input of it.
+
+    A sequence's elements lie along its first axis. A packed type's values are int8 or float32.
+    """
+    from framework_core.onnx import OptionalSpec, SequenceSpec, packed
+
+    if isinstance(spec, OptionalSpec):
+        return _stand_in(spec.element)
+    if isinstance(spec, SequenceSpec):
+        shape = spec.element.shape
+        stacked = spec.element._replace(shape=None if shape is None else (None, *shape))
+        return stacked, lambda x: list(x) if x.ndim else x
+    if spec.dtype in packed.BITS:
+        return spec._replace(dtype=packed.wider(spec.dtype)), np.ndarray.tolist
+    return spec, lambda x: x
+
+
 def model_options(command: Any) -> Any:
     """Gives a command the fields of `ModelArguments` as keywords."""
     repeated = functools.partial(click.option, multiple=True)
@@ -97,9 +116,9 @@ class ModelArguments:
     shapes: Sequence[str]
     options: Mapping[str, str]
 
-    def load(self, written: Mapping[str, Path | None]) -> tuple["Model", dict[str, HostArray]]:
+    def load(self, written: Mapping[str, Path | None]) -> tuple["Model", dict[str, Any]]:
         """The model on its device, and its inputs. `written` has the output files by flag."""
-        from framework_core.onnx import load, reader
+        from framework_core.onnx import OptionalSpec, load, reader
 
         paths, shapes = _by_name("--input", self.paths), _by_name("--shape", self.shapes)
         for name in paths.keys() & shapes.keys():
@@ -110,16 +129,18 @@ class ModelArguments:
         device = open_device(self.target, self.options)
         files.check_outputs(written, files.files_of(device))
         model = load(self.model_path, device)
-        specs = model._specs
+        stand_ins = {name: _stand_in(spec) for name, spec in model._specs.items()}
+        specs = {name: spec for name, (spec, _) in stand_ins.items()}
+        needed = {name for name, spec in model.inputs.items() if not isinstance(spec, OptionalSpec)}
         for name in (shapes.keys() | inputs.keys()) - specs.keys():
             hint = suggestion(name, model.inputs)
             raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
         for name, spec in specs.items():
             if name in inputs:
                 inputs[name] = _converted(inputs[name], name, spec, paths[name])
-            elif name in shapes or name in model.inputs:
+            elif name in shapes or name in needed:
                 # One --shape serves every input that is declared alike, as a mask is like its ids.
                 alike = (text for other, text in shapes.items() if specs[other].shape == spec.shape)
                 text = shapes.get(name, next(alike, None) if spec.shape else None)
                 inputs[name] = _generate_input(name, spec, text)
-        return model, inputs
+        return model, {name: stand_ins[name][1](x) for name, x in inputs.items()}

@@ -6,7 +6,7 @@ import time
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,19 @@ def _save(path: Path, arrays: Mapping[str, HostArray]) -> None:
             plain = array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def _arrays(results: Mapping[str, Any]) -> Iterator[tuple[str, HostArray]]:
+    """A sequence's elements are numbered, and an empty optional is left out."""
+    from framework_core.onnx import packed
+
+    for name, x in results.items():
+        if isinstance(x, list):
+            yield from _arrays({f"{name}[{i}]": item for i, item in enumerate(x)})
+        elif isinstance(x, packed.PackedTensor):
+            yield name, x.numpy().astype(packed.wider(x.dtype))
+        elif x is not None:
+            yield name, x.numpy()
 
 
 def _report_outputs(results: Mapping[str, HostArray]) -> None:
@@ -59,7 +72,7 @@ def run(output: Path | None, strict: bool, compare: bool, trace: Path | None, **
 
     def once() -> dict[str, HostArray]:
         with fc.fallback("error") if strict else contextlib.nullcontext():
-            return {name: tensor.numpy() for name, tensor in model.run(inputs).items()}
+            return dict(_arrays(model.run(inputs)))
 
     comparison = tools.compare(device)
     try:

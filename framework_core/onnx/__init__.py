@@ -14,5 +14,7 @@ if find_spec("onnx") is None:
 
 from framework_core.onnx.graph import TensorSpec  # noqa: E402
 from framework_core.onnx.model import Model, load  # noqa: E402
+from framework_core.onnx.packed import PackedTensor  # noqa: E402
+from framework_core.onnx.specs import OptionalSpec, SequenceSpec  # noqa: E402
 
-__all__ = ["Model", "TensorSpec", "load"]
+__all__ = ["Model", "OptionalSpec", "PackedTensor", "SequenceSpec", "TensorSpec", "load"]

@@ -13,7 +13,7 @@ from onnx.backend import base
 from device_sdk.host import Error, UnsupportedError, get_device
 from framework_core.lowering.checks import require
 from framework_core.onnx import library
-from framework_core.onnx.model import Model, load
+from framework_core.onnx.model import Model, load, to_numpy
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -26,6 +26,18 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return dict(zip(names, listed, strict=True))
 
 
+def _array(x: Any) -> Any:
+    """A list of arrays is a sequence, and any other list is a tensor."""
+    return x if isinstance(x, list) and x and isinstance(x[0], np.ndarray) else np.asarray(x)
+
+
+def _type_of(x: Any) -> onnx.TypeProto:
+    helper, is_sequence = onnx.helper, isinstance(x, list)
+    dtype = helper.np_dtype_to_tensor_dtype((x[0] if is_sequence else x).dtype)
+    tensor = helper.make_tensor_type_proto(dtype, None if is_sequence else x.shape)
+    return helper.make_sequence_type_proto(tensor) if is_sequence else tensor
+
+
 class BackendRep(base.BackendRep):
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -34,7 +46,7 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays in order or by name. The NumPy results can be indexed both ways."""
         results = self._model.run(_by_name(list(self._model.inputs), inputs))
-        return self._outputs(*(results[name].numpy() for name in self._model.outputs))
+        return self._outputs(*(to_numpy(results[name]) for name in self._model.outputs))
 
 
 class Backend(base.Backend):
@@ -72,11 +84,8 @@ class Backend(base.Backend):
         """In the newest opset, or in `opset_version`."""
         helper = onnx.helper
         given = _by_name([name for name in node.input if name], inputs)
-        arrays = {name: np.asarray(x) for name, x in given.items()}
-        infos = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in arrays.items()
-        ]
+        arrays = {name: _array(x) for name, x in given.items()}
+        infos = [helper.make_value_info(name, _type_of(x)) for name, x in arrays.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         opset = helper.make_opsetid(node.domain, kwargs.get("opset_version", library.NEWEST_OPSET))
         model = helper.make_model(

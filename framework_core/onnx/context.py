@@ -2,6 +2,7 @@
 
 A value is a tensor, or a small NumPy array that is known on the host: a shape, an axis or a
 constant. Arithmetic on those stays on the host, so that it is known while a graph is traced.
+A few operators also take a `PackedTensor`, a sequence, which is a list, or an empty optional, None.
 """
 
 import contextlib
@@ -14,13 +15,22 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import framework_core as fc
-from device_sdk.host import CaptureError, Device, HostArray, OutOfRangeError, Shape, dtypes
+from device_sdk.host import (
+    CaptureError,
+    Device,
+    DTypeError,
+    HostArray,
+    OutOfRangeError,
+    Shape,
+    dtypes,
+)
 from device_sdk.host.arguments import one_of
 from device_sdk.host.ops import CATALOGUE, Check
 from device_sdk.host.symbolic import simplified
 from framework_core.core.tensor import Tensor, ops
 from framework_core.lowering.checks import guarded
 from framework_core.onnx import extents
+from framework_core.onnx.packed import PackedTensor
 
 T = TypeVar("T")
 Value: TypeAlias = Tensor | HostArray
@@ -44,6 +54,12 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 def fits_on_host(size: int) -> bool:
     return type(simplified(size)) is int and size <= HOST_LIMIT
+
+
+def _refuse_special(x: Any) -> None:
+    if type(x) is list or type(x) is PackedTensor:
+        found = "a sequence" if type(x) is list else x.dtype
+        raise DTypeError(f"it has {found} where it needs a tensor of a plain type")
 
 
 def leave_trace() -> None:
@@ -82,11 +98,16 @@ class Context:
     def tensor(self, value: Value) -> Tensor:
         if isinstance(value, Tensor):
             return value
+        _refuse_special(value)
         if not extents.is_symbolic(value):
             return fc.asarray(value, device=self.device)
         dtype = extents.dtype_of(value)
         items = [ops.copy(n, dtype=dtype, device=self.device) for n in value.flat]
         return fc.reshape(fc.stack(items) if len(items) > 1 else items[0], value.shape)
+
+    def uploaded(self, value: Any) -> Any:
+        """A value of any kind, with a tensor in place of a host array."""
+        return self.tensor(value) if isinstance(value, np.ndarray) else value
 
     def tensors(self, values: Sequence[Value | None], count: int) -> list[Any]:
         """`count` inputs on the device, with None for those that are absent."""
@@ -143,8 +164,9 @@ class Operator:
     specialised on its value. Anything else arrives as it is. `kind` is its name in the standard.
     """
 
-    def __init__(self, lowering: Lowering, kind: str = "") -> None:
-        self._lowering, self._kind = lowering, kind
+    def __init__(self, lowering: Lowering, kind: str = "", *, takes_any: bool = False) -> None:
+        """Without `takes_any`, it refuses sequences and packed tensors."""
+        self._lowering, self._kind, self._takes_any = lowering, kind, takes_any
         parameters = list(inspect.signature(lowering).parameters.values())[1:]
         self._tensors, self.known = (
             [i for i, p in enumerate(parameters) if p.annotation in (kind, kind | None)]
@@ -152,6 +174,8 @@ class Operator:
         )
 
     def __call__(self, ctx: Context, inputs: Sequence[Any]) -> Sequence[Value]:
+        for x in () if self._takes_any else inputs:
+            _refuse_special(x)
         if any(map(extents.is_symbolic, inputs)):
             return self._with_extents(ctx, inputs)
         return self._run(ctx, inputs)

@@ -40,13 +40,14 @@ from framework_core.onnx.context import (
     setting,
     tracing,
 )
+from framework_core.onnx.packed import PackedTensor
 
 #: The number that stands for an optional input that is left out.
 ABSENT = 0
 #: How many compilations each segment keeps.
 SEGMENT_CACHE = 32
 
-Values = dict[int, Value]
+Values = dict[int, Any]
 #: What Python and NumPy raise when a node's inputs or attributes make no sense.
 _INVALID_NODE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
@@ -176,8 +177,8 @@ class Graph:
         step(node, self.constants, values)
         # These depend on data, so neither a value nor an alignment may specialise the next segment.
         for slot in values.keys() & node.outputs:
-            x = node.ctx.tensor(values[slot])
-            values[slot] = op.copy(x) if x._offset else x
+            x = node.ctx.uploaded(values[slot])
+            values[slot] = op.copy(x) if isinstance(x, Tensor) and x._offset else x
         return True
 
 
@@ -191,8 +192,11 @@ def step(node: Node, constants: Mapping[int, Value], values: Values) -> None:
         results: Any = node.operator(ctx, inputs)
         require(len(results) >= len(node.outputs), "it has too many outputs")
         for slot, x in zip(node.outputs, results, strict=False):
-            x = x if isinstance(x, Tensor) else np.asarray(x)
-            values[slot] = x if fits_on_host(x.size) else ctx.tensor(x)
+            if isinstance(x, Tensor | PackedTensor | list | None):
+                values[slot] = x
+            else:
+                array = np.asarray(x)
+                values[slot] = array if fits_on_host(array.size) else ctx.tensor(array)
     for slot in node.last_uses:
         values.pop(slot, None)
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,10 +21,14 @@ from device_sdk.host.arguments import suggestion
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.checks import require
 from framework_core.onnx import library, reader
+from framework_core.onnx.blocked_weights import Rewritten
 from framework_core.onnx.context import HOST_LIMIT, Context, Operator, Value
-from framework_core.onnx.graph import ABSENT, Graph, Node, TensorSpec, labelled
+from framework_core.onnx.graph import ABSENT, Graph, Node, labelled
 from framework_core.onnx.library import Library
 from framework_core.onnx.operators import OPERATORS, WIDEN
+from framework_core.onnx.packed import BITS, PackedTensor
+from framework_core.onnx.schemas import MICROSOFT
+from framework_core.onnx.specs import spec_of
 
 _TYPE_ATTRIBUTES = (
     "to",
@@ -53,18 +57,6 @@ class _Scope:
     def read(self, name: str) -> int:
         require(not name or name in self.names, f"it reads {name!r}, which nothing before it makes")
         return self.names[name] if name else ABSENT
-
-
-def spec_of(info: onnx.ValueInfoProto, what: str) -> TensorSpec:
-    if not info.type.HasField("tensor_type"):
-        raise UnsupportedError(f"the {what} {info.name!r} is not a tensor")
-    kind = info.type.tensor_type
-    extents = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-        for d in kind.shape.dim
-    )
-    dtype = reader.dtype_of(kind.elem_type, f"the {what} {info.name!r}")
-    return TensorSpec(dtype, extents if kind.HasField("shape") else None)
 
 
 def _given(node: NodeProto, scope: _Scope) -> Attributes:
@@ -122,7 +114,7 @@ class Loader:
         self._uploader = transfer.Uploader(device)
         self._optimize, self._upload = optimize, source is not None
         self._slots = itertools.count(ABSENT + 1)
-        self._constants: dict[int, Value] = {}
+        self._constants: dict[int, Any] = {}
         self._shared: dict[tuple[int, str, object], tuple[AttributeProto, Any]] = {}
 
     def model(self, proto: GraphProto, opsets: library.Opsets) -> Graph:
@@ -131,11 +123,17 @@ class Loader:
     def _constant(self, values: reader.Contents, slot: int | None = None) -> int:
         limit = HOST_LIMIT if values.dtype.kind in "iub" else _MAX_SCALES * (len(values.shape) < 2)
         slot = slot or next(self._slots)
+        stored = values.stored()
+        data: Value
         if math.prod(values.shape) <= limit or not self._upload:
-            self._constants[slot] = values.array()
+            data = stored.array()
         else:
-            self._constants[slot] = tensor = self._uploader.array(Tensor, *values)
-            tensor._freeze()
+            data = self._uploader.array(Tensor, *stored)
+            data._freeze()
+        is_packed = values.dtype in BITS
+        self._constants[slot] = (
+            PackedTensor(data, values.dtype, values.shape) if is_packed else data
+        )
         return slot
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
@@ -147,12 +145,12 @@ class Loader:
         inputs = {info.name: next(self._slots) for info in proto.input}
         require(len(inputs) == len(proto.input), "two inputs have the same name")
         scope.names.update(inputs)
-        for name, tensor in (
-            *((t.name, t) for t in proto.initializer),
-            *((t.values.name, t) for t in proto.sparse_initializer),
-        ):
-            scope.names[name] = self._constant(self._source.contents(tensor), inputs.get(name))
-        self._add_nodes(proto.node, scope)
+        rewritten = Rewritten(proto, scope.opsets)
+        for name, values in rewritten.initializers(self._source):
+            scope.names[name] = (
+                ABSENT if values is None else self._constant(values, inputs.get(name))
+            )
+        self._add_nodes(rewritten.nodes(), replace(scope, opsets={MICROSOFT: 1, **scope.opsets}))
         outputs = self._outputs([info.name for info in proto.output], scope)
         declared = [
             spec_of(info, "output") if info.type.tensor_type.elem_type else None
@@ -166,9 +164,9 @@ class Loader:
             require(scope.names.get(name), f"nothing makes the output {name!r}")
         return [scope.names[name] for name in names]
 
-    def _add_nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> None:
+    def _add_nodes(self, protos: Iterable[tuple[int, NodeProto]], scope: _Scope) -> None:
         library.check_depth(scope.depth)
-        for number, proto in enumerate(protos):
+        for number, proto in protos:
             label = f"node {proto.name or number} ({proto.op_type})"
             with labelled(label):
                 inputs = [scope.read(name) for name in proto.input]
@@ -222,7 +220,13 @@ class Loader:
             operator = OPERATORS[name]
         wanted = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
         ctx = Context(self._device, schema.since_version, attributes, wanted)
-        if name in ("Split", "Scan", "Loop", "If"):  # whose unnamed outputs count too
+        if name in (
+            "Split",
+            "Scan",
+            "Loop",
+            "If",
+            "SequenceMap",
+        ):  # whose unnamed outputs count too
             ctx = replace(ctx, output_count=len(proto.output))
         outputs = [next(self._slots) for _ in proto.output]
         scope.nodes.append(Node(scope.label, operator, ctx, inputs, outputs[: ctx.output_count]))
@@ -251,6 +255,8 @@ class Loader:
             return (
                 reader.dtype_of(value, f"the attribute {name}") if value or name == "to" else None
             )
+        if isinstance(value, onnx.TypeProto):  # an empty optional needs no type
+            return None
         if isinstance(value, onnx.TensorProto):
             require(math.prod(value.dims) == 1, f"the attribute {name} must hold one value")
             return self._source.array(value)
@@ -268,7 +274,7 @@ class Loader:
         opsets = library.opsets_in(body, outer.opsets)
         label = outer.label and f"{outer.label}: "
         scope = _Scope(opsets, names, attributes, label, outer.depth + 1, outer.nodes)
-        self._add_nodes(body.node, scope)
+        self._add_nodes(enumerate(body.node), scope)
         return self._outputs(body.output, scope)
 
     def _typed(self, node: NodeProto, schema: OpSchema, opsets: library.Opsets) -> Operator:

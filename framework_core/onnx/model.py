@@ -1,21 +1,31 @@
 """A loaded model: what it takes, and what it gives."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 import framework_core as fc
-from device_sdk.host import Device, DType, DTypeError, InvalidArgumentError, get_device, transfer
+from device_sdk.host import (
+    Device,
+    DType,
+    DTypeError,
+    InvalidArgumentError,
+    get_device,
+    transfer,
+)
 from device_sdk.host.arguments import suggestion
 from device_sdk.host.dtypes import INEXACT
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.checks import require
 from framework_core.onnx import library, reader
-from framework_core.onnx.context import Value, setting
+from framework_core.onnx.context import setting
 from framework_core.onnx.graph import TensorSpec, Values, collected, fits
-from framework_core.onnx.loader import Loader, spec_of
+from framework_core.onnx.loader import Loader
+from framework_core.onnx.packed import BITS, PackedTensor, byte_count, packed_bytes, wider
+from framework_core.onnx.specs import OptionalSpec, SequenceSpec, Spec, input_spec
 
 
 class Model:
@@ -30,7 +40,7 @@ class Model:
         functions = library.Library(proto.functions)
         functions.check_supported(graph.node, opsets)
         self.device = device
-        self._specs = {info.name: spec_of(info, "input") for info in graph.input}
+        self._specs = {info.name: input_spec(info) for info in graph.input}
         self._graph = Loader(functions, device, source, optimize).model(graph, opsets)
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
         self._graph.names = {
@@ -38,7 +48,7 @@ class Model:
                 a: n or "" for a, n in enumerate(spec.shape) if not isinstance(n, int)
             }
             for name, spec in self._specs.items()
-            if spec.shape
+            if isinstance(spec, TensorSpec) and spec.shape
         }
         #: The inputs that `run` must be given. One that has an initializer may be given too.
         self.inputs = {
@@ -60,10 +70,31 @@ class Model:
             return fc.asarray(given, dtype=dtype, device=self.device)
         return x
 
-    def _input(self, name: str, given: Any) -> Tensor:
-        spec = self._specs[name]
+    def _packed(self, given: Any, dtype: DType) -> PackedTensor:
+        if isinstance(given, PackedTensor):
+            data = self._tensor(given.data, fc.uint8)
+            stored = TensorSpec(fc.uint8, (byte_count(given.dtype, given.shape),))
+            require((data.dtype, data.shape) == stored, f"its data must be {stored}")
+            return replace(given, data=data)
+        if not hasattr(given, "dtype"):  # floats may be rounded, and integers must fit
+            exact = fc.asarray(given, device=self.device).numpy()
+            given = exact.astype(dtype)
+            is_float = wider(dtype) in INEXACT
+            require(is_float or (given.astype(exact.dtype) == exact).all(), "a value does not fit")
+        if given.dtype != dtype:
+            raise DTypeError(f"it is {given.dtype}")
+        data = transfer.from_host(Tensor, self.device, packed_bytes(np.asarray(given)))
+        return PackedTensor(data, dtype, given.shape)
+
+    def _input(self, name: str, spec: Spec, given: Any) -> Any:
+        if isinstance(spec, OptionalSpec):
+            return None if given is None else self._input(name, spec.element, given)
+        if isinstance(spec, SequenceSpec):
+            if not isinstance(given, list | tuple):
+                raise DTypeError(f"the input {name!r} must be {spec}, not {type(given).__name__}")
+            return [self._input(f"{name}[{i}]", spec.element, x) for i, x in enumerate(given)]
         try:
-            x = self._tensor(given, spec.dtype)
+            x = (self._packed if spec.dtype in BITS else self._tensor)(given, spec.dtype)
         except (InvalidArgumentError, DTypeError) as error:
             raise type(error)(f"the input {name!r} must be {spec}: {error}") from None
         if not (shape_fits := fits(spec, x.shape)) or x.dtype != spec.dtype:
@@ -78,17 +109,26 @@ class Model:
             for name in inputs.keys() - self._specs.keys():
                 hint = suggestion(str(name), self.inputs)
                 raise InvalidArgumentError(f"the model has no input {name!r}. {hint}")
+            inputs = {k: None for k, x in self.inputs.items() if isinstance(x, OptionalSpec)} | {
+                **inputs
+            }
             missing = [f"{k} ({spec})" for k, spec in self.inputs.items() if k not in inputs]
             require(not missing, f"missing inputs: {', '.join(missing)}")
-        return {slot: self._input(k, inputs[k]) for k, slot in self._slots.items() if k in inputs}
+        return {
+            slot: self._input(k, self._specs[k], inputs[k])
+            for k, slot in self._slots.items()
+            if k in inputs
+        }
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Takes arrays, lists or tensors by name. The outputs are queued on the current stream."""
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes arrays, lists or tensors by name. The outputs are queued on the current stream.
+
+        Each is a tensor, or else a list for a sequence, None or a `PackedTensor`.
+        """
         values = self._values(inputs)
-        taken: list[Any] = list(values.values())
-        for value in self._graph.run(values):
-            taken.append(self._output(value, taken))
-        return dict(zip(self.outputs, taken[-len(self.outputs) :], strict=True))
+        taken = [x for value in values.values() for x in _tensors(value)]
+        results = [self._output(value, taken) for value in self._graph.run(values)]
+        return dict(zip(self.outputs, results, strict=True))
 
     def graphs(self, inputs: Mapping[str, Any]) -> list[object]:
         """Runs the model, and returns the optimised IR of each segment that ran. Print them."""
@@ -97,12 +137,32 @@ class Model:
             self.run(inputs)
         return list(seen.values())
 
-    def _output(self, value: Value, taken: list[Tensor]) -> Tensor:
-        """A dense tensor that the caller may change without changing any other."""
-        if not isinstance(value, Tensor):
-            return fc.asarray(value, device=self.device)
-        shared = value._constant or not value._layout.contiguous or any(map(value._relation, taken))
-        return fc.asarray(value, copy=True) if shared else value
+    def _output(self, value: Any, taken: list[Tensor]) -> Any:
+        """With dense tensors that the caller may change without changing any other."""
+        if isinstance(value, Tensor):
+            shared = value._constant or not value._layout.contiguous
+            if shared or any(map(value._relation, taken)):
+                return fc.asarray(value, copy=True)
+            taken.append(value)
+            return value
+        if isinstance(value, list):
+            return [self._output(x, taken) for x in value]
+        if isinstance(value, PackedTensor):
+            return replace(value, data=self._output(value.data, taken))
+        return None if value is None else fc.asarray(value, device=self.device)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value.data if isinstance(value, PackedTensor) else value]
+
+
+def to_numpy(output: Any) -> Any:
+    """An output of `Model.run`, with arrays in place of its tensors."""
+    if isinstance(output, list):
+        return [x.numpy() for x in output]
+    return None if output is None else output.numpy()
 
 
 def load(

@@ -26,6 +26,7 @@ from device_sdk.host import (
     files,
 )
 from framework_core.onnx.lazy_loading import LazyReader
+from framework_core.onnx.packed import BITS, byte_count, packed_bytes, unpacked_array
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
@@ -48,7 +49,7 @@ def dtype_of(element_type: int, what: str) -> DType:
     if _TYPE_NAMES.get(element_type, "UNDEFINED") == "UNDEFINED":
         raise InvalidArgumentError(f"{what} has no known type: the model is damaged or too new")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
-    if dtype not in dtypes.ALL:
+    if dtype not in dtypes.ALL and dtype not in BITS:
         raise UnsupportedError(f"{what} has the unsupported type {_TYPE_NAMES[element_type]}")
     return dtype
 
@@ -75,7 +76,7 @@ def _pieces(stream: BinaryIO, span: range, dtype: DType) -> Iterator[HostArray]:
             raise InvalidArgumentError(f"cannot read {stream.name}: {error.strerror}") from None
         if count != len(piece):
             raise InvalidArgumentError(f"{stream.name} changed while it was read")
-        yield piece != 0 if dtype == dtypes.bool_ else piece.view(dtype)
+        yield piece != 0 if dtype == dtypes.bool_ else piece if dtype in BITS else piece.view(dtype)
 
 
 def _external_pieces(file: Path, span: range, dtype: DType) -> Iterator[HostArray]:
@@ -101,7 +102,10 @@ def _unchanged(file: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 
 class Contents(NamedTuple):
-    """A tensor's elements in flat pieces, which can be gone through once."""
+    """A tensor's elements in flat pieces, which can be gone through once.
+
+    Those of a packed type are its bytes.
+    """
 
     dtype: DType
     shape: Shape
@@ -109,10 +113,19 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, values: HostArray) -> "Contents":
-        flat, step = values.reshape(-1), _PIECE // values.itemsize
+        flat = packed_bytes(values) if values.dtype in BITS else values.reshape(-1)
+        step = _PIECE // values.itemsize
         return cls(values.dtype, values.shape, (flat[i:][:step] for i in range(0, flat.size, step)))
 
+    def stored(self) -> "Contents":
+        """With the type and the shape that it has on a device."""
+        if self.dtype not in BITS:
+            return self
+        return Contents(np.dtype(np.uint8), (byte_count(self.dtype, self.shape),), self.pieces)
+
     def array(self) -> HostArray:
+        if self.dtype in BITS:
+            return unpacked_array(self.stored().array(), self.dtype, self.shape)
         values, start = np.empty(math.prod(self.shape), self.dtype), 0
         for piece in self.pieces:
             values[start : start + piece.size] = piece
@@ -125,7 +138,7 @@ def _checked_shape(dims: Iterable[int], dtype: DType, what: str) -> Shape:
     if any(n < 0 for n in shape):
         raise InvalidArgumentError(f"{what} is damaged: an extent is negative")
     try:
-        Layout(dtype, tuple(n or 1 for n in shape))
+        Layout(np.dtype(np.uint8) if dtype in BITS else dtype, tuple(n or 1 for n in shape))
     except (InvalidArgumentError, UnsupportedError) as error:
         raise type(error)(f"{what} has an impossible shape: {error}") from None
     return shape
@@ -145,7 +158,7 @@ class Source:
         what = f"the tensor {tensor.name!r}"
         dtype = dtype_of(tensor.data_type, what)
         shape = _checked_shape(tensor.dims, dtype, what)
-        length = math.prod(shape) * dtype.itemsize
+        length = byte_count(dtype, shape)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             if self._path is None:
                 raise InvalidArgumentError(f"{what} is external: load the model by its path")

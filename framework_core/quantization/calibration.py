@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from device_sdk.host import Error, HostArray
+from device_sdk.host import Error, HostArray, UnsupportedError
+from framework_core.core.tensor import Tensor
 from framework_core.onnx import Model
 from framework_core.quantization.network import Network, kind, rewired
 from framework_core.quantization.observer import Observer
@@ -29,6 +30,8 @@ Arrays = Mapping[str, HostArray]
 def _run(model: Model, values: Arrays, numbers: range) -> dict[str, HostArray]:
     try:
         results = model.run({name: values[name] for name in model.inputs})
+        for name in (name for name, x in results.items() if not isinstance(x, Tensor)):
+            raise UnsupportedError(f"the output {name!r} is not a tensor of a plain type")
         return {name: tensor.numpy() for name, tensor in results.items()}
     except Error as error:
         last = f" to {numbers[-1]}" * (len(numbers) > 1)

@@ -10,7 +10,7 @@ import numpy as np
 from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, files, get_device
 from framework_core.io.safetensors import PathLike
 from framework_core.onnx import reader
-from framework_core.onnx.loader import spec_of
+from framework_core.onnx.specs import spec_of
 from framework_core.quantization import preprocessing
 from framework_core.quantization.calibration import Calibrator
 from framework_core.quantization.network import Network, names_in

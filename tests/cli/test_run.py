@@ -34,6 +34,20 @@ def test_outputs_are_saved(folder):
     np.testing.assert_allclose(np.load("out.npz")["hidden"], expected, atol=1e-5)
 
 
+def test_sequences_optionals_and_packed_tensors_are_arrays_in_files(folder):
+    text = """(seq(int64[3]) s, optional(float[2]) o, int4[2, 3] q) => (t, none, r) {
+        t = SequenceErase(s)
+        none = Identity(o)
+        r = Transpose(q)
+    }"""
+    onnx.save(models.parsed(text, 21), "my model.onnx")
+    result = invoke("--input", "s=my ids.npy", "--input", "q=my ids.npy", "--output", "out.npz")
+    assert result.exit_code == 0, result.output
+    saved = {name: x.tolist() for name, x in np.load("out.npz").items()}
+    assert saved == {"t[0]": [0, 1, 2], "r": IDS.T.tolist()}
+    assert "output t[3]: int64[3]" in invoke("--shape", "s=5x3").output
+
+
 def test_made_up_inputs_differ(folder):
     difference = models.parsed("(float[8] a, float[8] b) => (float[8] c) { c = Sub(a, b) }")
     onnx.save(difference, "my model.onnx")

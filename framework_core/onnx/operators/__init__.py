@@ -13,23 +13,29 @@ from framework_core.onnx.operators import (
     microsoft,
     nbits,
     normalization,
+    packed,
     products,
     quantization,
     random,
     recurrent,
     reductions,
     resampling,
+    sequences,
     shaping,
     signals,
     windows,
 )
 
-_GENERAL = (attention, control, elementwise, indexing, products, random, reductions, signals)
-_LAYERS = (detection, normalization, recurrent, resampling, shaping, windows)
+_GENERAL = (attention, control, elementwise, indexing, products, random, reductions, sequences)
+_LAYERS = (detection, normalization, recurrent, resampling, shaping, signals, windows)
 _MICROSOFT = (decoders, encoders, fused, microsoft, nbits)
+#: These take sequences and packed tensors as they are.
+_GENERIC = {*control.LOWERINGS, *sequences.LOWERINGS, "Identity", "Shape", "Size"}
 
 OPERATORS = {
-    kind: Operator(lowering, kind)
+    kind: packed.ExtendedOperator(lowering, kind)
+    if kind in packed.EXTENSIONS
+    else Operator(lowering, kind, takes_any=kind in _GENERIC)
     for family in (*_GENERAL, *_LAYERS, *_MICROSOFT, quantization)
     for kind, lowering in family.LOWERINGS.items()
 }

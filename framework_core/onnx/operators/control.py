@@ -1,4 +1,4 @@
-"""If, Loop and Scan.
+"""If, Loop, Scan and SequenceMap.
 
 A branch is traced in line. A loop runs outside any trace, and calls its body's own segments. What
 changes between iterations reaches the body as a new tensor, so that it is compiled only once.
@@ -66,7 +66,7 @@ def _loop(ctx: Context, limit: Value | None = None, going: Any = None, *state: A
         if going is not None and not going.item():
             break
         counter = op.copy(number, dtype=dtypes.int64, device=ctx.device)
-        going, *results = body(counter, _TRUE, *map(ctx.tensor, state))
+        going, *results = body(counter, _TRUE, *map(ctx.uploaded, state))
         state = tuple(results[:carried])
         steps.append(results[carried:])
     return *state, *_stacked(ctx, steps, 1 + carried)
@@ -88,17 +88,17 @@ def _scanned(
     require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
     carried, steps = len(state), []
     for items in zip(*sequences, strict=True):
-        results = body(*map(ctx.tensor, state), *map(op.copy, items))
+        results = body(*map(ctx.uploaded, state), *map(op.copy, items))
         state = results[:carried]
         steps.append(results[carried:])
     return state, _stacked(ctx, steps, carried)
 
 
-def _divided(ctx: Context, inputs: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+def _divided(ctx: Context, inputs: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """The state, and the inputs that are scanned."""
-    carried, tensors = len(inputs) - ctx["num_scan_inputs"], [*map(ctx.tensor, inputs)]
+    carried = len(inputs) - ctx["num_scan_inputs"]
     require(0 <= carried < len(inputs), "num_scan_inputs does not suit its inputs")
-    return tensors[:carried], tensors[carried:]
+    return [*map(ctx.uploaded, inputs[:carried])], [*map(ctx.tensor, inputs[carried:])]
 
 
 def _batched_scan(ctx: Context, body: _Body, lengths: Any, *inputs: Value) -> Any:
@@ -135,4 +135,16 @@ def _scan(ctx: Context, *inputs: Value) -> Any:
     return *last, *(fc.moveaxis(y[::step], 0, axis) for y, (axis, step) in pairs)
 
 
-LOWERINGS: dict[str, Lowering] = {"If": _if, "Loop": _loop, "Scan": _scan}
+def _map(ctx: Context, *inputs: Any) -> Any:
+    """An input that is no sequence is the same for every element."""
+    require(isinstance(inputs[0], list), "its first input must be a sequence")
+    body, count = _Body(ctx), len(inputs[0])
+    columns = [x if isinstance(x, list) else [ctx.tensor(x)] * count for x in inputs]
+    require(all(len(x) == count for x in columns), "its sequences differ in length")
+    rows = [
+        body(*(op.copy(x) if x._offset else x for x in row)) for row in zip(*columns, strict=True)
+    ]
+    return tuple([ctx.tensor(row[i]) for row in rows] for i in range(len(ctx["body"].outputs)))
+
+
+LOWERINGS: dict[str, Lowering] = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _map}

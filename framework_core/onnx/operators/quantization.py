@@ -63,14 +63,26 @@ def _is_by_axis(ctx: Context, *parameters: Tensor | None) -> bool:
     return _are_single(*parameters) or (_are_vectors(*parameters) and not ctx.get("block_size"))
 
 
-def _quantize(ctx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    dtype = (ctx.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
-    require(dtype in dtypes.INTEGERS, f"the result must be of an integer type, not {dtype}")
+def _in_precision(ctx: Context, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the type in which they are divided."""
     precision = ctx.get("precision") or (
         scale.dtype if scale.dtype in dtypes.FLOATS else dtypes.float32
     )
-    x, scale = ctx.cast(x, precision), ctx.cast(scale, precision)
-    if dtype in BYTES and precision == dtypes.float32 and _is_by_axis(ctx, scale, zero):
+    return ctx.cast(x, precision), ctx.cast(scale, precision)
+
+
+def unrounded(ctx: Context, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """What QuantizeLinear rounds to a float type."""
+    x, scale = _in_precision(ctx, x, scale)
+    ratio: Tensor = x / _parameter(ctx, scale, x)
+    return ratio if zero is None else ratio + _parameter(ctx, zero, x)
+
+
+def _quantize(ctx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = (ctx.get("output_dtype") or fc.uint8) if zero is None else zero.dtype
+    require(dtype in dtypes.INTEGERS, f"the result must be of an integer type, not {dtype}")
+    x, scale = _in_precision(ctx, x, scale)
+    if dtype in BYTES and x.dtype == dtypes.float32 and _is_by_axis(ctx, scale, zero):
         zero = ctx.tensor(np.zeros((), dtype)) if zero is None else zero
         return op.quantize(x, scale, zero, axis=ctx.get("axis", 1))
     ratio = x / _parameter(ctx, scale, x)

@@ -171,8 +171,6 @@ LOWERINGS: dict[str, Lowering] = {
     "EyeLike": _eye_like,
     "Flatten": _flatten,
     "Identity": lambda ctx, x: x,
-    "OptionalGetElement": lambda ctx, x: x,
-    "OptionalHasElement": lambda ctx, x=None: np.array(x is not None),
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

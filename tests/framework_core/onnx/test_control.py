@@ -94,11 +94,9 @@ def test_unsupported_operators_are_named_wherever_they_are():
         w = acme.Magic(x)
         y = acme.Wrapped(w)
         z = If (c) <then_branch = a () => (t) {{ t = Det(y) }},
-                    else_branch = b () => (e) {{ e = SequenceConstruct(y) }}>
+                    else_branch = b () => (e) {{ e = StringSplit(y) }}>
     }} {FUNCTION} Wrapped (x) => (y) {{ y = Multinomial(x) }}""")
-    with pytest.raises(
-        sdk.UnsupportedError, match=r": Det, Multinomial, SequenceC\w+, acme.Magic$"
-    ):
+    with pytest.raises(sdk.UnsupportedError, match=r": Det, Multinomial, StringSplit, acme.Magic$"):
         load(model)
 
 

@@ -15,7 +15,8 @@ import pytest
 from support import SAMPLED, fuzzing, onnx_mutations, quantizing
 
 import device_sdk as sdk
-from framework_core.onnx import load
+from framework_core.onnx import OptionalSpec, TensorSpec, load
+from framework_core.onnx.model import to_numpy
 from framework_core.onnx.operators import control
 from framework_core.quantization import quantize_onnx
 
@@ -28,6 +29,13 @@ def made_up(specs):
     """Inputs as they are declared, if those are small."""
     feed = {}
     for name, spec in specs.items():
+        if not isinstance(spec, TensorSpec):
+            feed[name] = (
+                None
+                if isinstance(spec, OptionalSpec)
+                else [*made_up({0: spec.element}).values()] * 2
+            )
+            continue
         shape = [n if isinstance(n, int) else 2 for n in spec.shape or ()]
         if len(shape) <= 32 and math.prod(n or 1 for n in shape) <= 2**14:
             feed[name] = (np.arange(math.prod(shape)) % 3).astype(spec.dtype).reshape(shape)
@@ -61,7 +69,7 @@ def load_and_run(data, rng, folder):
     model = load(saved(data, folder), optimize=rng.random() < 0.6)
     with running():
         for result in model.run(made_up(model.inputs)).values():
-            result.numpy()
+            to_numpy(result)
 
 
 def damage_bytes(rng, folder):
@@ -120,7 +128,7 @@ def mutate_operator(rng, folder):
         feed[tensor.name] = onnx.numpy_helper.to_array(tensor)
     with running():
         for result in loaded.run(feed).values():
-            result.numpy()
+            to_numpy(result)
 
 
 def save_operator_models(folder):

@@ -39,22 +39,30 @@ def arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
-def is_plain(case):
+def has_no_strings(case):
     kinds = [info.type.tensor_type for info in (*case.model.graph.input, *case.model.graph.output)]
-    to_dtype = onnx.helper.tensor_dtype_to_np_dtype
-    return all(kind.elem_type and to_dtype(kind.elem_type) in dtypes.ALL for kind in kinds)
+    return all(kind.elem_type != onnx.TensorProto.STRING for kind in kinds)
+
+
+def compare(case, result, output):
+    if output is None or isinstance(output, list):
+        assert type(result) is type(output)
+        for pair in zip(result or (), output or (), strict=True):
+            compare(case, *pair)
+        return
+    assert (result.dtype, result.shape) == (output.dtype, output.shape)
+    # The cases' tolerance is about one ULP of float16, and less than one of bfloat16.
+    half = output.dtype in dtypes.HALVES
+    rtol = 2 * float(dtypes.finfo(output.dtype).eps) if half else case.rtol
+    if not re.fullmatch(RANDOM, case.name):
+        widen = dtypes.widen if output.dtype in dtypes.ALL else lambda x: x.astype(np.float32)
+        np.testing.assert_allclose(widen(result), widen(np.asarray(output)), rtol, case.atol)
 
 
 def check(case, run):
     for inputs, outputs in case.data_sets:
-        for result, output in zip(run(arrays(inputs)), arrays(outputs), strict=True):
-            assert (result.dtype, result.shape) == (output.dtype, output.shape)
-            # The cases' tolerance is about one ULP of float16, and less than one of bfloat16.
-            half = output.dtype in dtypes.HALVES
-            rtol = 2 * float(dtypes.finfo(output.dtype).eps) if half else case.rtol
-            if not re.fullmatch(RANDOM, case.name):
-                pair = dtypes.widen(result), dtypes.widen(np.asarray(output))
-                np.testing.assert_allclose(*pair, rtol=rtol, atol=case.atol)
+        for pair in zip(run(arrays(inputs)), arrays(outputs), strict=True):
+            compare(case, *pair)
 
 
 def verdict(case, optimize):
@@ -81,8 +89,8 @@ def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
         )
         results[found].append(case)
     assert not [found for found in results if found.startswith("wrong")]
-    counts = {found: sum(map(is_plain, group)) for found, group in results.items()}
-    print(f"Of {sum(counts.values())} cases on plain tensors: {counts}")
+    counts = {found: sum(map(has_no_strings, group)) for found, group in results.items()}
+    print(f"Of {sum(counts.values())} cases without strings: {counts}")
     assert counts["passed"] >= 1891
     assert counts["passed"] + counts.get("passed with host fallback", 0) >= 1914
     ran = results["passed"] + results["passed with host fallback"] + results["random"]
