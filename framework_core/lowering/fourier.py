@@ -27,7 +27,8 @@ def _roots(powers: HostArray, n: int, sign: int) -> HostArray:
     sin(pi) is left as rounding gives it. Models take a phase as atan(imaginary / real), which would
     be NaN whenever the real part of the last bin cancels to 0.
     """
-    return np.exp(sign * 2j * np.pi * (powers % n) / n)
+    roots: HostArray = np.exp(sign * 2j * np.pi * (powers % n) / n)
+    return roots
 
 
 def _rotations(factors: HostArray) -> HostArray:

@@ -16,7 +16,12 @@ from framework_core.onnx.library import Opsets, full_name
 from framework_core.onnx.reader import Contents, Source
 from framework_core.onnx.schemas import MICROSOFT
 
-_BITS = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT8: 8, TensorProto.UINT8: 8}
+_BITS: dict[int, int] = {
+    TensorProto.INT4: 4,
+    TensorProto.UINT4: 4,
+    TensorProto.INT8: 8,
+    TensorProto.UINT8: 8,
+}
 _SIGNED = (TensorProto.INT4, TensorProto.INT8)
 _SCALES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MIN_GROUP, _MAX_GROUP = 16, 256
@@ -89,7 +94,9 @@ class _Matrix(NamedTuple):
         rows = rows ^ np.uint8(is_signed * (0x88 if bits == 4 else 0x80))
         yield np.pad(rows, ((0, 0), (0, groups * group * bits // 8 - rows.shape[1])))
         yield by_group(source.array(scales))
-        zeros = source.array(zero_points[0]).astype(np.int16) if zero_points else np.int16([0])
+        zeros = (
+            source.array(zero_points[0]).astype(np.int16) if zero_points else np.zeros(1, np.int16)
+        )
         zeros = by_group((zeros + (is_signed << bits - 1)).astype(np.uint8))
         if (zeros != 1 << bits - 1).any():
             zeros = np.pad(zeros, ((0, 0), (0, groups % 2 * (bits == 4))))

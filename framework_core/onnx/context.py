@@ -58,7 +58,7 @@ def fits_on_host(size: int) -> bool:
 
 def _refuse_special(x: Any) -> None:
     if type(x) is list or type(x) is PackedTensor:
-        found = "a sequence" if type(x) is list else x.dtype
+        found = x.dtype if isinstance(x, PackedTensor) else "a sequence"
         raise DTypeError(f"it has {found} where it needs a tensor of a plain type")
 
 

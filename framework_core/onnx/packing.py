@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import framework_core as fc
@@ -109,5 +108,5 @@ def packed(ctx: Context, x: Tensor, dtype: DType) -> PackedTensor:
 
 
 def limits(dtype: DType) -> tuple[int, int]:
-    info = ml_dtypes.iinfo(dtype)
-    return int(info.min), int(info.max)
+    values = _values(dtype)
+    return int(values.min()), int(values.max())

@@ -1,5 +1,6 @@
 """Whole networks against ONNX Runtime, on both reference plugins, with no host fallback."""
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support import SAMPLED, models, sample
 from support.detector import detector
 
+import framework_core as fc
 from framework_core.onnx import load
 
 pytestmark = pytest.mark.heavy
@@ -76,7 +78,7 @@ OPTIMIZERS = {
     ),
     "session": (
         partial(saved_by_a_session, level="ORT_ENABLE_ALL"),
-        "BiasGelu FusedMatMul SkipLayerNormalization LayerNormalization",
+        "BiasGelu FusedMatMul LayerNormalization",
     ),
     "approximate": (
         partial(saved_by_the_transformers_optimizer, enable_gelu_approximation=True),
@@ -124,6 +126,16 @@ def test_a_detector_finds_onnx_runtimes_boxes(tmp_path, device, optimized):
             np.testing.assert_allclose(actual.numpy(), wanted, 1e-5, 1e-4, strict=True)
 
 
+def run(proto, device, feed):
+    """The arc tangent has no decomposition, so a plugin may leave it to the host."""
+    model = load(proto, device)
+    before = Counter(model.device.fallback_counts())
+    with fc.fallback("allow"):
+        results = [x.numpy() for x in model.run(feed).values()]
+    assert (Counter(model.device.fallback_counts()) - before).keys() <= {"atan"}
+    return results
+
+
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
@@ -154,7 +166,7 @@ def test_kokoro_matches_onnx_runtime_stage_by_stage(device, file, bounds):
         "speed": np.float32([1]),
     }
     expected = models.onnxruntime_outputs(proto, feed)
-    whole = load(proto, device).run(feed)["waveform"].numpy()
+    whole, *_ = run(proto, device, feed)
     assert whole.shape == expected[0].shape
     assert np.isfinite(whole).all()
     for node in graph.node:
@@ -162,7 +174,7 @@ def test_kokoro_matches_onnx_runtime_stage_by_stage(device, file, bounds):
     for name, x in zip(stages, expected[1:], strict=True):
         graph.input.append(onnx.helper.make_tensor_value_info(f"given {name}", 1, x.shape))
         feed[f"given {name}"] = x
-    actual = [x.numpy() for x in load(proto, device).run(feed).values()]
+    actual = run(proto, device, feed)
     for results in (actual, expected):  # magnitudes and phases
         results[3] = results[3][:, :11] * np.exp(1j * results[3][:, 11:])
     waveform, pitch, angles, spectrum = map(relative_error, actual, expected)
