@@ -143,10 +143,8 @@ def relative_error(actual, expected):
 
 @pytest.mark.skipif(SAMPLED, reason="the files are too large for the sample")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("file", "bounds"), [("model.onnx", (1e-4, 1e-3)), ("model_quantized.onnx", (1e-2, 1))]
-)
-def test_kokoro_matches_onnx_runtime_stage_by_stage(device, file, bounds):
+@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+def test_kokoro_matches_onnx_runtime_stage_by_stage(device, file):
     """Its vocoder takes sines of thousands of radians, and then phases of bins that hold only
     rounding errors. So each of those stages starts from ONNX Runtime's values."""
     from huggingface_hub import hf_hub_download
@@ -180,5 +178,12 @@ def test_kokoro_matches_onnx_runtime_stage_by_stage(device, file, bounds):
     waveform, pitch, angles, spectrum = map(relative_error, actual, expected)
     print(f"{file} on {device}: {pitch=:.1e} {angles=:.1e} {spectrum=:.1e} {waveform=:.1e}")
     assert max(angles, spectrum) < 1e-4
-    assert pitch < bounds[0]
-    assert waveform < bounds[1]
+    if file == "model.onnx":
+        assert max(pitch, waveform) < 1e-4
+        return
+    # A last bit can tip a rounding to 8 bits, which tips many more in the layers that follow.
+    feed[f"given {stages[2]}"] = np.nextafter(feed[f"given {stages[2]}"], np.inf)
+    own = relative_error(models.onnxruntime_outputs(proto, feed)[0], expected[0])
+    print(f"A last bit changes ONNX Runtime's waveform by {own:.1e}")
+    assert pitch < 1e-2
+    assert waveform < 3 * own

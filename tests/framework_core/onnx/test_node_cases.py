@@ -22,6 +22,13 @@ FAULTY = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 # These expect float32's rounding errors where the answer is 0, which a test below confirms too.
 NOISY = r"test_dft_inverse(_opset19)?"
 WITHOUT_CASES = {"RandomNormal", "RandomNormalLike", "RandomUniform", *SCHEMAS}
+WITHOUT_CASES |= {
+    "ConcatFromSequence",
+    "Optional",
+    "SequenceAt",
+    "SequenceConstruct",
+    "SequenceErase",
+}
 
 pytestmark = pytest.mark.heavy
 
@@ -91,8 +98,8 @@ def test_a_case_gives_the_right_answer_or_is_unsupported(cases, optimize):
     assert not [found for found in results if found.startswith("wrong")]
     counts = {found: sum(map(has_no_strings, group)) for found, group in results.items()}
     print(f"Of {sum(counts.values())} cases without strings: {counts}")
-    assert counts["passed"] >= 1891
-    assert counts["passed"] + counts.get("passed with host fallback", 0) >= 1914
+    assert counts["passed"] >= 2110
+    assert counts["passed"] + counts.get("passed with host fallback", 0) >= 2133
     ran = results["passed"] + results["passed with host fallback"] + results["random"]
     exercised = {library.full_name(node) for case in ran for node in case.model.graph.node}
     assert exercised >= (OPERATORS.keys() | library.TYPED_FUNCTIONS) - WITHOUT_CASES
