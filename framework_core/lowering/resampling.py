@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from device_sdk.host import HostArray, UnsupportedError, dtypes
+from device_sdk.host.views import with_extent
 from framework_core.array_api.conversion import asarray
 from framework_core.array_api.creation import full_like
 from framework_core.array_api.manipulation import reshape
@@ -14,6 +15,7 @@ from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.basics import cast, trailing
 from framework_core.lowering.checks import require
+from framework_core.lowering.indexing import take_grad
 from framework_core.lowering.windows import check_taps
 
 _MAX_CORNERS = 256  # each takes ops of its own
@@ -55,6 +57,17 @@ def resampled(x: Tensor, axis: int, taps: HostArray, weights: HostArray | None =
         return taken
     factors = asarray(trailing(weights.astype(x.dtype), x.ndim - 1 - axis), device=x.device)
     return op.sum(taken * factors, axes=axis + 1)
+
+
+def resampled_grad(
+    g: Tensor, axis: int, extent: int, taps: HostArray, weights: HostArray | None = None
+) -> Tensor:
+    """The gradient of an image that had this extent along the axis."""
+    shape = with_extent(g.shape, axis, extent)
+    if weights is not None:
+        factors = asarray(trailing(weights.astype(g.dtype), g.ndim - 1 - axis), device=g.device)
+        g = g[(*[slice(None)] * (axis + 1), None)] * factors
+    return take_grad(g, asarray(taps, device=g.device), shape, axis)
 
 
 def _reflected(x: Tensor, low: float, high: float) -> Tensor:

@@ -16,7 +16,9 @@ from framework_core.bridges.paddle.kernels import (  # noqa: F401
     movement,
     norms,
     optimizers,
+    recurrent,
     reductions,
+    resampling,
 )
 from framework_core.bridges.paddle.kernels.table import LOWERINGS, Lowering
 

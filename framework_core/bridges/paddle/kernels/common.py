@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 
 from device_sdk.host import DType, dtypes
+from framework_core import random
 from framework_core.array_api.manipulation import moveaxis
 from framework_core.autograd import rules
 from framework_core.bridges.paddle.kernels.table import Outs
 from framework_core.core.tensor import Tensor, op
 
 Ints = tuple[int, ...]
+
+
+class KeyedGenerator(random.Generator):
+    """One kernel's sequence. In a graph the key is an input, of which Python can read nothing."""
+
+    def __init__(self, key: int) -> None:
+        self.key, self.counter = key % 2**64 if type(key) is int else key, 0
+
+    def _reserve(self, blocks: int) -> tuple[int, int]:
+        self.counter += blocks
+        return self.key, self.counter - blocks
 
 
 def backward(

@@ -9,7 +9,7 @@ import framework_core as fc
 from device_sdk.host import Device, DType, InvalidArgumentError, dtypes
 from device_sdk.host.ops import Check
 from framework_core import random
-from framework_core.bridges.paddle.kernels.common import Ints, number
+from framework_core.bridges.paddle.kernels.common import Ints, KeyedGenerator, number
 from framework_core.bridges.paddle.kernels.table import Group, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
@@ -84,19 +84,8 @@ def _linspace(start: Tensor, stop: Tensor, count: Tensor, dtype: DType) -> Any:
     return fc.linspace(start.item(), stop.item(), count.item(), dtype=dtype, device=start.device)
 
 
-class _Keyed(random.Generator):
-    """One kernel's sequence. In a graph the key is an input, of which Python can read nothing."""
-
-    def __init__(self, key: int) -> None:
-        self.key, self.counter = key % 2**64 if type(key) is int else key, 0
-
-    def _reserve(self, blocks: int) -> tuple[int, int]:
-        self.counter += blocks
-        return self.key, self.counter - blocks
-
-
 def _drawn(draw: Any, shape: Ints, dtype: DType, key: int, device: Device) -> Any:
-    return draw(shape, dtype=working(dtype), device=device, generator=_Keyed(key))
+    return draw(shape, dtype=working(dtype), device=device, generator=KeyedGenerator(key))
 
 
 @lowers("uniform")
@@ -130,7 +119,7 @@ def _gaussian_inplace(x: Tensor, mean: float, std: float, seed: int, *, key: int
 
 @lowers("randint", dtypes.SIGNED)
 def _randint(low: int, high: int, shape: Ints, dtype: DType, *, key: int, device: Device) -> Any:
-    return cast(integers(_Keyed(key).bits((2, *shape), device=device), low, high), dtype)
+    return cast(integers(KeyedGenerator(key).bits((2, *shape), device=device), low, high), dtype)
 
 
 @lowers("bernoulli")
@@ -152,7 +141,7 @@ def _dropout(x: Tensor, given: Tensor | None, p: float, how: Group, *, key: int)
     if how.is_test:
         return _kept(x, None, p, how.mode), None
     key = given.item() if given is not None else how.seed if how.is_fixed else key
-    mask = random.bernoulli(x.shape, 1 - p, device=x.device, generator=_Keyed(key))
+    mask = random.bernoulli(x.shape, 1 - p, device=x.device, generator=KeyedGenerator(key))
     return _kept(x, mask, p, how.mode), cast(mask, fc.uint8)
 
 

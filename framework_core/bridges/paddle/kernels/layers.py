@@ -1,5 +1,6 @@
 """Products, softmax and losses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from device_sdk.host import dtypes
@@ -18,8 +19,9 @@ from framework_core.core.formula import reshaped, sum_to, widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import losses
 from framework_core.lowering.activations import log_softmax_grad, softmax_grad
-from framework_core.lowering.basics import at_least_1d, cast
+from framework_core.lowering.basics import at_least_1d, cast, per_channel
 from framework_core.lowering.checks import guarded, is_probability
+from framework_core.lowering.einsum import Equation
 
 
 def _turned(x: Any, transposed: bool) -> Any:
@@ -52,6 +54,39 @@ def _linear_grad(
 ) -> Any:
     products = _matmul_grad(x, weight, g, False, transposed, outs=outs[:2])
     return *products, *backward("add", g, [bias, g], outs[2:])
+
+
+@lowers("einsum", wide=True)
+def _einsum(xs: Sequence[Tensor], text: str) -> Any:
+    """Paddle gives the gradient the inputs' shapes, and for their values the second output."""
+    return Equation(text, [x.shape for x in xs]).evaluate(xs), list(xs), None
+
+
+@lowers("einsum_grad", wide=True)
+def _einsum_grad(
+    shapes: Sequence[Tensor], xs: Sequence[Tensor], g: Tensor, text: str, *, outs: Outs
+) -> Any:
+    equation = Equation(text, [x.shape for x in xs])
+    return [None if out is False else equation.gradient(g, xs, i) for i, out in enumerate(outs[0])]
+
+
+def _slopes(x: Tensor, slopes: Tensor, order: str, mode: str) -> Tensor:
+    """Those of prelu, shaped to broadcast over x."""
+    if mode == "channel":
+        return reshaped(slopes, (slopes.size,)) if order.endswith("C") else per_channel(slopes, x)
+    return reshaped(slopes, x.shape[1:] if mode == "element" else ())
+
+
+@lowers("prelu")
+def _prelu(x: Tensor, slopes: Tensor, order: str, mode: str) -> Any:
+    return op.where(x > 0, x, x * _slopes(x, slopes, order, mode))
+
+
+@lowers("prelu_grad", wide=True)
+def _prelu_grad(x: Tensor, slopes: Tensor, g: Tensor, order: str, mode: str) -> Any:
+    spread = _slopes(x, slopes, order, mode)
+    of_slopes = sum_to(op.where(x > 0, 0.0, x * g), spread.shape)
+    return op.where(x > 0, g, g * spread), reshaped(of_slopes, slopes.shape)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Any:

@@ -171,6 +171,38 @@ CASES = [
         "F.adaptive_avg_pool2d(a, (1, 2)), F.max_pool2d(a, 3, 2, 'SAME', data_format='NHWC')",
         "fn,2,7,6",
     ),
+    ("F.prelu(a, b)", "f* f1"),
+    ("F.prelu(a, b), F.prelu(a, b, 'NHWC')", "fn,2,3,2 f2"),
+    ("C.prelu(a, b, 'NCHW', 'element')", "f3,2,4 f1,2,4"),
+    ("P.einsum('ij,kj->ik', a, b), P.einsum('ij,ij', a, b)", "fn,4 fn,4"),
+    ("P.einsum('ij,kl->li', a, b), P.einsum('ij,ij,kj->k', a, a, b)", "f3,4 f2,4"),
+    ("P.einsum('...ij,...jk->...ik', a, b)", "f2,1,3,4 f5,4,2"),
+    ("P.einsum('ii->i', a), P.einsum('ij->j', a), P.einsum('ii,i->i', a, b)", "f3,3 f3"),
+    *[
+        (
+            f"F.interpolate(a, {size}, mode='{mode}'{options}), "
+            f"F.interpolate(a, scale_factor=1.7, mode='{mode}'{options})",
+            f"fn,2,{shape}",
+        )
+        for mode, size, shape in [
+            ("nearest", [7, 3], "4,5"),
+            ("nearest", [5, 1, 9], "2,3,3"),
+            ("linear", [7], "4"),
+            ("bilinear", [7, 3], "4,5"),
+            ("bilinear", [1, 5], "4,5"),
+            ("trilinear", [3, 5, 2], "2,3,3"),
+            ("bicubic", [7, 3], "4,5"),
+        ]
+        for options in ("", ", align_corners=True", ", align_mode=1")
+        if mode != "nearest" or not options
+    ],
+    ("F.interpolate(a, b + 2, mode='bilinear', data_format='NHWC')", "f2,4,5,3 i2"),
+    ("F.interpolate(a, [b + 2, 6]), F.interpolate(a, scale_factor=[2, 0.5])", "f2,3,4,5 i"),
+    *[
+        (f"*recurrent('{mode}', a, b, c, {lengths}, {layers}, {both})", "f4,3,2 f4,3,2 p8,8,4 i3")
+        for mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
+        for lengths, layers, both in [("None", 2, True), ("d + 2", 2, False)]
+    ],
     # Random kernels at settings that leave nothing to chance.
     ("F.dropout(a, 1.0), F.dropout(a, 0.3, training=False, mode='downscale_in_infer')", "fn,4"),
     ("F.dropout(a, 1e-12)", "f*"),

@@ -135,12 +135,12 @@ def test_paddles_fallback_is_right_counted_and_warned_of_once():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: F.prelu(x - 2, x[0, :1]),
-        lambda x: F.interpolate(x.reshape([1, 1, 4, 6]), scale_factor=2, mode="bilinear"),
+        lambda x: paddle.lerp(x, x * x, x[0, :1]),
+        lambda x: F.pixel_shuffle(x.reshape([1, 4, 1, 6]), 2),
         lambda x: F.adaptive_avg_pool2d(x.reshape([1, 1, 4, 6]), 3),
         lambda x: F.avg_pool2d(x.reshape([1, 1, 4, 6]), 3, 2, "SAME", exclusive=False),
         lambda x: F.avg_pool2d(x.reshape([1, 1, 4, 6]), 3, 1, [1, 2, 0, 1], exclusive=False),
-        lambda x: paddle.einsum("ij,kj->ik", x, x),
+        lambda x: paddle.linalg.multi_dot([x, x.T, x]),
         lambda x: paddle.add_n(paddle.meshgrid(x[0], x[1])),
         lambda x: paddle.kthvalue(x, 2)[0],
         lambda x: paddle.abs(paddle.fft.rfft(x)),

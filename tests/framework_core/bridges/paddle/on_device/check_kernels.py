@@ -31,8 +31,22 @@ def stepped(kind, settings, start, gradient):
     return parameter.detach()
 
 
+def recurrent(mode, x, first, pool, lengths, layers, is_bidirectional):
+    """With two features throughout. The states and the weights are cut from the operands."""
+    rows, count = {"LSTM": 8, "GRU": 6}.get(mode, 2), layers * (1 + is_bidirectional)
+    widths = [4 if is_bidirectional and i >= 4 and i % 2 == 0 else 2 for i in range(2 * count)]
+    weights = [pool[i, :rows, :width] - 0.5 for i, width in enumerate(widths)]
+    weights += [pool[i, :rows, 3] - 0.5 for i in range(2 * count)]
+    states = [first[:count] * factor for factor in (0.3, -0.2)[: 1 + (mode == "LSTM")]]
+    lengths = lengths if lengths is None else lengths.astype("int32")
+    settings = (0.0, is_bidirectional, 2, 2, layers, mode, 0, False)
+    unused = paddle.zeros([1], "uint8")
+    y, _, last = paddle._C_ops.rnn(x, states, weights, lengths, unused, *settings)
+    return y, *last
+
+
 NAMES = {"P": paddle, "F": paddle.nn.functional, "C": paddle._C_ops, "np": np}
-NAMES |= {"put": put, "stepped": stepped}
+NAMES |= {"put": put, "stepped": stepped, "recurrent": recurrent}
 
 
 def operands_of(specs, variant):
@@ -135,10 +149,26 @@ def test_a_call_gives_what_it_gives_on_the_cpu(run, expression, specs, variant):
         assert paddle_fallbacks() == fallbacks
 
 
+@pytest.mark.parametrize("mode", ["LSTM", "GRU", "RNN_TANH"])
+def test_a_short_reversed_sequence_has_the_gradient_of_the_cpus_result(mode):
+    """By differences, since the CPU's own gradient takes the first state to be 0 there."""
+    call = f"recurrent('{mode}', a, b, c, d + 2, 2, True)[0].sum()"
+    x, first, (pool, _), lengths = operands_of("d4,3,2 d4,3,2 d8,8,4 i3", "plain")
+    step = np.random.default_rng(1).normal(size=pool.shape) * 1e-5
+    above, below = (
+        on("cpu", eagerly, call, [x, first, (pool + each, True), lengths]) for each in (step, -step)
+    )
+    weight = weights_for(paddle.zeros([], "float64"), 0).item()
+    found = eagerly(call, [x, first, (pool, True), lengths])[3]
+    assert (found * step).sum() == pytest.approx(weight * (above[0] - below[0]) / 2, rel=1e-3)
+
+
 def test_every_kernel_was_reached():
     kernels = set(bridge.kernel_counts())
     print({variant: len(names) for variant, names in REACHED.items()}, "of", len(kernels))
     assert len(kernels) >= 150
     assert not kernels - REACHED["plain"]
-    assert kernels - REACHED["empty"] <= {"arange", "assign_raw", "assign_value", "increment"}
+    never_empty = {"arange", "assign_raw", "assign_value", "increment"}
+    never_empty |= {"rnn", "rnn_grad"}  # the CPU's kernel crashes
+    assert kernels - REACHED["empty"] <= never_empty
     assert len(REACHED["0-d"]) >= 200  # most of the others need an axis

@@ -4,7 +4,17 @@ import gc
 
 import numpy as np
 import pytest
-from bridged import DEVICE, IS_COMPLETE, NAME, SAMPLED, bridge, on, paddle, paddle_fallbacks
+from bridged import (
+    DEVICE,
+    IS_COMPLETE,
+    NAME,
+    SAMPLED,
+    assert_same,
+    bridge,
+    on,
+    paddle,
+    paddle_fallbacks,
+)
 
 nn, F = paddle.nn, paddle.nn.functional
 RNG = np.random.default_rng(0)
@@ -74,6 +84,40 @@ def test_twenty_steps_of_training_follow_the_cpu(name, optimizer, rate, is_stati
     assert bridge.kernel_counts()["relu_grad" if name == "LeNet" else "gelu_grad"] >= before + 20
     assert expected[-1] < 0.8 * expected[0]
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [5, 40])
+@pytest.mark.parametrize("is_static", [False, True], ids=["eager", "to_static"])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.SimpleRNN])
+def test_a_recurrent_layer_and_its_gradients_match(kind, is_static, length):
+    def make():
+        return kind(3, 4, num_layers=2, direction="bidirect")
+
+    def run(is_static):
+        model, x = built(make, weights), paddle.to_tensor(inputs, stop_gradient=False)
+        forward = paddle.jit.to_static(model, full_graph=True) if is_static else model
+        y, last = forward(x, None, paddle.to_tensor([length, 2], "int32"))
+        ((y * y).sum() + last[0].sum()).backward()
+        gradients = [w.grad for w in model.parameters() if w.grad is not None]
+        return [each.numpy() for each in (y, *last, x.grad, *gradients)]
+
+    weights, inputs = weights_of(make), RNG.normal(size=(2, length, 3)).astype("float32")
+    assert_same(run(is_static), on("cpu", run, False), 1e-3)
+
+
+def test_dropout_between_recurrent_layers_has_the_gradient_of_its_own_mask():
+    model, x = nn.GRU(3, 4, num_layers=3, dropout=0.4), RNG.normal(size=(2, 5, 3)).astype("float32")
+
+    def loss(x):
+        paddle.seed(4)
+        return model(x)[0].sum()
+
+    given, step = paddle.to_tensor(x, stop_gradient=False), np.sign(x) / 200
+    loss(given).backward()
+    above, below = (loss(paddle.to_tensor(x + each)).item() for each in (step, -step))
+    assert (given.grad.numpy() * step).sum() == pytest.approx((above - below) / 2, rel=0.02)
+    model.eval()
+    assert loss(given).item() != pytest.approx(above, abs=abs(above - below) * 2)
 
 
 @pytest.fixture(scope="module")

@@ -199,7 +199,7 @@ def test_a_row_in_float16_follows_float32(call, specs):
         "P.lgamma(a.abs() + 1)",
         "P.cumprod(a, 1)",
         "P.kthvalue(a, 2)[0]",
-        "F.interpolate(a[None, None], scale_factor=2, mode='bilinear')",
+        "F.pixel_shuffle(a.T[None, :, None], 2)",
         "F.adaptive_avg_pool2d(a[None, None], (2, 3))",
         "P.round(a.detach(), 1)",
     ],
