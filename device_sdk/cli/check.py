@@ -1,8 +1,9 @@
 """`device-sdk check`."""
 
+import functools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import click
 
 from device_sdk import conformance, files
 from device_sdk.cli.common import output_file, plugin_options
-from device_sdk.conformance import runner
+from device_sdk.conformance import models, runner
 from device_sdk.conformance.harness.waivers import LEVELS
 from device_sdk.conformance.report import render
 
@@ -45,6 +46,16 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
         )
 
 
+def _named(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> Any:
+    named = {name: value for name, equals, value in (x.partition("=") for x in pairs) if equals}
+    if len(named) != len(pairs):
+        raise click.BadParameter("write NAME=VALUE, once for each input")
+    return named
+
+
+_by_input = functools.partial(click.option, multiple=True, callback=_named)
+
+
 @click.command()
 @click.argument("target")
 @click.option("--quick", is_flag=True, help="Run the cases that find most faults.")
@@ -54,6 +65,19 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
 @click.option("--case", metavar="ID", help="Only this case.")
 @click.option(
     "--replay", type=click.Path(path_type=Path), help="Only the calls that `run --compare` saved."
+)
+@click.option(
+    "--model", type=click.Path(path_type=Path), help="Only this ONNX model's calls and subgraphs."
+)
+@_by_input(
+    "--shape", "shapes", metavar="NAME=1x128", help="Make up the model's input in this shape."
+)
+@_by_input("--input", "inputs", metavar="NAME=F.npy", help="The values of the model's input.")
+@click.option(
+    "--replays",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="The folder for the replay files of a model's failures; by default this one.",
 )
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--jobs", type=click.IntRange(1, 256), help="Workers; by default one for each CPU.")
@@ -74,6 +98,8 @@ def check(target: str, ops: str, config: Path | None, **arguments: Any) -> None:
         config = Path("conformance.toml")
     written = {f"--{kind}": arguments.pop(f"{kind}_file") for kind in _FORMATS}
     files.check_outputs(written, filter(None, (config, arguments["replay"])))
+    files.check_outputs(written, arguments["inputs"].values())
+    files.check_outputs(written, models.files_of(arguments["model"]) if arguments["model"] else ())
     files.check_outputs(
         written, runner.files_of(target, arguments["options"], arguments["timeout"])
     )

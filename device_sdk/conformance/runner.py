@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from device_sdk import errors
-from device_sdk.conformance import cases
+from device_sdk.conformance import cases, models
 from device_sdk.conformance import config as configuration
 from device_sdk.conformance.cases.rounds import MOST_ROUNDS
 from device_sdk.conformance.cases.variants import VARIANTS
@@ -188,6 +188,10 @@ def check(
     ops: Sequence[str] = (),
     case: str | None = None,
     replay: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    shapes: Mapping[str, str | Sequence[int]] | None = None,
+    inputs: Mapping[str, str | os.PathLike[str]] | None = None,
+    replays: str | os.PathLike[str] = ".",
     quick: bool = False,
     huge: bool = False,
     rounds: int | None = None,
@@ -213,7 +217,14 @@ def check(
         raise errors.InvalidArgumentError(f"there is no level {require!r}. {hint}")
     if replay is not None and (ops or case):
         raise errors.InvalidArgumentError("a replay runs alone, so no op or case can be selected")
-    partial = bool(ops or case or replay is not None)
+    if replay is not None and model is not None:
+        raise errors.InvalidArgumentError("give either a replay or a model")
+    if model is None and (shapes or inputs):
+        raise errors.InvalidArgumentError("shapes and inputs are a model's, and there is none")
+    if require and model is not None:
+        raise errors.InvalidArgumentError("a level is judged on all ops, not on a model's")
+    asked = None if model is None else models.Model.of(model, shapes or {}, inputs or {})
+    partial = bool(ops or case or asked or replay is not None)
     if require and partial:
         raise errors.InvalidArgumentError("a level is judged on all ops, so none can be selected")
     text = "" if config is None else configuration.read(Path(config))
@@ -221,7 +232,7 @@ def check(
     settings: dict[str, Any] = {"target": target, "options": given, "seed": seed, "config": text}
     settings |= {"timeout": timeout, "describe": False}
     description, first_exit = _describe(
-        settings | {"replay": saved, "lists_ops": not (saved or case or rounds == 0)},
+        settings | {"replay": saved, "lists_ops": not (saved or case or asked or rounds == 0)},
         max(timeout, _LOADING),
     )
     own_ops = description.pop("own_ops", ())
@@ -233,8 +244,8 @@ def check(
         ops, case = ["custom"], None  # which says why there is no such op
     vendor = configuration.parse(text)
 
-    if saved:
-        ids = [cases.REPLAY_CASE]
+    if saved or asked:
+        ids = [cases.REPLAY_CASE] if saved else []
     elif case:
         ids = [each for each in [cases.check_case(case, custom)] if each != cases.EXIT_CASE]
     else:
@@ -252,13 +263,29 @@ def check(
 
     pool = _Pool(settings, timeout, count)
     jobs = jobs or len(os.sched_getaffinity(0))
-    tasks = ([Task(each, carried=saved) for each in batch] for batch in cases.batches(ids))
-    found = pool.run(tasks, jobs)
-    found |= pool.run(([Task(r.case, carried=r.carry)] for r in found.values() if r.carry), jobs)
+    if asked:
+
+        def run(batches: Iterable[Sequence[tuple[str, str]]]) -> dict[str, Result]:
+            return pool.run(([Task(x, carried=text) for x, text in b] for b in batches), jobs)
+
+        found = models.check(
+            asked, run, ids, ops=ops, case=case, quick=quick, replays=Path(replays)
+        )
+    else:
+        tasks = ([Task(each, carried=saved) for each in batch] for batch in cases.batches(ids))
+        found = pool.run(tasks, jobs)
+        found |= pool.run(
+            ([Task(r.case, carried=r.carry)] for r in found.values() if r.carry), jobs
+        )
     exits = [first_exit, *pool.exits]
     to_shrink = _to_shrink((found[each] for each in ids), vendor)
     for each, shrunk in pool.run(([Task(each, shrink=True)] for each in to_shrink), jobs).items():
         if shrunk.status == "failed" and shrunk.fault not in ("a crash", "a hang"):
+            found[each] = shrunk
+    # A graph case that crashed runs again part by part, and its last output names the part.
+    crashed = [x for x in ids if cases.group_of(x) == "graph" and found[x].fault == "a crash"]
+    for each, shrunk in pool.run(([Task(x, shrink=True)] for x in crashed[:2]), jobs).items():
+        if shrunk.fault == "a crash":
             found[each] = shrunk
 
     # A search with nothing to try says no more than the op's other cases do.
@@ -274,6 +301,7 @@ def check(
         seed=seed,
         rounds=rounds,
         replay=None if replay is None else os.fspath(replay),
+        model_flags=asked.flags if asked else (),
         mode="partial" if partial else "quick" if quick else "full",
         required=require or vendor.level,
         seconds=round(time.monotonic() - started, 2),

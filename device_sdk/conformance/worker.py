@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from device_sdk.conformance import cases, config
-from device_sdk.conformance.cases import abi, kernels, replay, searches, shrinking
+from device_sdk.conformance.cases import abi, kernels, model, replay, searches, shrinking
 from device_sdk.conformance.harness import ranks
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.kernel_tests import KernelTest
@@ -85,9 +85,10 @@ _FUNCTIONS |= {cases.EXIT_CASE: abi.clean_exit, cases.REPLAY_CASE: replay.saved_
 
 
 def _run(context: Context, case: str, shrink: bool, carried: str) -> dict[str, Any]:
-    result, start, function = Result(case, "passed"), time.perf_counter(), _FUNCTIONS.get(case)
+    result, start = Result(case, "passed"), time.perf_counter()
+    function = _FUNCTIONS.get(case) or model.function_of(case)
     context.start(case, carried)
-    tainted = False
+    context.shrinks, tainted = shrink, False
     try:
         function(context) if function else _kernel_case(context, result, shrink=shrink)
     except CaseUnsupported as declined:

@@ -103,8 +103,8 @@ def conditioned(ulps: float, error: Callable[..., Any], formula: str) -> Bound:
 def ulp(values: HostArray, dtype: DType) -> HostArray:
     """The spacing of `dtype` at each value's magnitude."""
     info = dtypes.finfo(dtype)
-    magnitude = np.nan_to_num(np.abs(values).astype(np.float64), nan=0.0)
-    exponent = np.frexp(np.clip(magnitude, float(info.tiny), float(info.max)))[1]
+    magnitude = np.abs(values).astype(np.float64, copy=False)
+    exponent = np.frexp(np.fmin(np.fmax(magnitude, float(info.tiny)), float(info.max)))[1]
     return np.asarray(np.ldexp(float(info.eps), exponent - 1))
 
 

@@ -1,12 +1,9 @@
 """Checks each kernel and compiled partition of a real program against the reference."""
 
 import functools
-import itertools
 import os
-import re
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -34,18 +31,6 @@ class MismatchError(DeviceError):
     origin: str  # the model's node, or where a captured function was traced
     source_line: str  # of the call that was running
     path: Path | None  # of the replay file
-
-
-def _claim_path(folder: Path, op: str) -> Path:
-    """Creates an empty file under a name that was free. It is private: it may hold weights."""
-    stem = re.sub(r"\W+", "-", op).strip("-")
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        path = folder / f"{stem}{f'-{number}' * (number > 1)}.replay"
-        with suppress(FileExistsError):
-            path.touch(0o600, exist_ok=False)
-            return path
-    raise AssertionError
 
 
 class Comparison(Tool):
@@ -120,7 +105,7 @@ class Comparison(Tool):
         path = None
         if self._folder is not None:
             try:
-                replay_file.save(path := _claim_path(self._folder, op), *snapshot)
+                replay_file.save(path := replay_file.claim_path(self._folder, op), *snapshot)
                 command = ["device-sdk", "check", registry.target_of(device), "--replay", str(path)]
                 lines.append(f"To replay it: {shlex.join(command)}")
             except (OSError, Error) as error:

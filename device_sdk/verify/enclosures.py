@@ -27,12 +27,18 @@ Random = np.random.Generator | None  # without one there are no samples
 _SAMPLES = 4
 _MARGIN = 8  # times the samples' distance
 _STEPS = 8  # of interval arithmetic, after which the samples narrow an interval again
+#: The operands in which the sign of a zero makes more difference than the sign of the result.
+_SEE_SIGNS = {"divide": [1], "floor_divide": [1], "pow": [0], "rsqrt": [0], "atan2": [0, 1]}
+_SEE_SIGNS["signbit"] = [0]
+#: Ops that subtract the largest element first, so that no partial result overflows.
+_SHIFTED = ("softmax", "log_softmax", "cross_entropy", "attention")
 
 
 class Enclosure(NamedTuple):
     interval: Interval
     samples: tuple[HostArray, ...] = ()  # none if they all have the exact value
     steps: int = 0
+    signed: Any = np.False_  # a mask: where every device has the exact value, a zero's sign too
 
     @property
     def is_certain(self) -> bool:
@@ -132,7 +138,9 @@ class NodeBounds(Intervals):
         unknown = node.op.counted or any(x.dtype in dtypes.COMPLEX for x in layouts)
         unknown |= mixing and any(x.interval.exact.dtype.kind != "f" for x in self.uncertain)
         carried: list[Interval] = []
-        if self.uncertain and not (mixing or unknown):
+        # The reference rounds as a float64 device does, and one that fuses ops is more precise.
+        is_double = node.op.elementwise and node.outputs[0].dtype == dtypes.float64
+        if (self.uncertain or (is_double and node.op.bound.arithmetic)) and not (mixing or unknown):
             try:
                 carried = self._by_intervals()
             except NoIntervalError:
@@ -178,6 +186,7 @@ class NodeBounds(Intervals):
     ) -> Enclosure:
         node, rng, interval = self.node, self.rng, carried or Interval(exact, exact, exact)
         if out.dtype not in dtypes.FLOATS:
+            interval = self._whatever_the_signs(interval)
             if node.op.bound.requantizes:
                 slack, limits = self._own_error(exact, out.dtype), np.iinfo(out.dtype)
                 low, high = (
@@ -197,10 +206,12 @@ class NodeBounds(Intervals):
             interval = _stored(exact, reach + own, rounded, out.dtype)
         elif own is not None and widened:
             interval = hull(exact, [interval.low - own, interval.high + own])
+        interval = self._whatever_the_signs(self._in_range(interval, out.dtype))
+        interval, signed = self._settled(interval, out.dtype)
         if rng is None or own is None:
-            return Enclosure(interval)
+            return Enclosure(interval, signed=signed)
         if node.op.jumps:  # samples take both sides of each jump that is in reach
-            return Enclosure(interval, _at_the_ends(interval, rng))
+            return Enclosure(interval, _at_the_ends(interval, rng), signed=signed)
 
         # The first sample errs away from zero throughout, as a biased function would.
         noises = [np.sign(exact), *rng.standard_normal((_SAMPLES - 1, *exact.shape), np.float32)]
@@ -220,7 +231,56 @@ class NodeBounds(Intervals):
             interval = Interval(
                 exact, np.where(sane, low, interval.low), np.where(sane, high, interval.high)
             )
-        return Enclosure(interval, tuple(strays), steps)
+        return Enclosure(interval, tuple(strays), steps, signed)
+
+    def _whatever_the_signs(self, x: Interval) -> Interval:
+        """Nothing is known where the result depends on a sign that is open: a zero's or a NaN's."""
+        name = self.node.op.name
+        for operand in filter(None, (self.given[i] for i in _SEE_SIGNS.get(name, ()))):
+            exact, low, high = operand.interval
+            if exact.dtype.kind == "f":
+                is_open = (low == 0) | (high == 0) | np.isnan(exact) & (name == "signbit")
+                x = x.untamed(is_open & ~operand.signed)
+        return x
+
+    def _settled(self, x: Interval, dtype: DType) -> tuple[Interval, Any]:
+        """Exact operands give an exact result, if it needs no rounding. So a tie stays a tie."""
+        op, given = self.node.op, [each for each in self.given if each]
+        if not op.elementwise:
+            return x, np.False_
+        if op.bound.ulps or op.kind == "custom" or self.profile.is_widened:
+            return x, np.False_
+        sizes, tiny = np.abs(x.exact), float(dtypes.finfo(dtype).tiny)
+        settled = dtypes.widen(dtypes.convert(x.exact, dtype)) == x.exact
+        settled &= ((sizes >= tiny) | (sizes == 0)) & np.isfinite(sizes) & ~x.wild
+        if dtype == dtypes.float64:
+            settled &= ~x.uncertain
+        for each in self.uncertain:
+            settled &= ~each.interval.uncertain
+        signed = settled & op.bound.signed_zeros
+        for each in given:
+            signed = signed & (each.signed | (each.interval.exact.dtype.kind != "f"))
+        low, high = (np.where(settled, x.exact, end) for end in (x.low, x.high))
+        return Interval(x.exact, low, high), signed
+
+    def _in_range(self, x: Interval, dtype: DType) -> Interval:
+        """Allows for the terms of a sum, which may overflow or underflow where it does not."""
+        op = self.node.op
+        if op.elementwise or op.bound.conditioning is None:
+            return x
+        info = dtypes.finfo(dtypes.float64 if dtype == dtypes.float64 else dtypes.float32)
+        lost, limit = 64 * float(info.tiny), math.sqrt(float(info.max)) / 4096
+        small = (np.abs(x.exact) < lost / float(info.eps)) & (x.exact != 0)
+        x = Interval(x.exact, x.low - small * lost, x.high + small * lost)
+        if op.name in _SHIFTED:
+            return x
+        huge = [c is not None and (np.abs(c) > limit) & np.isfinite(c) for c in self.centers]
+        if dtype == dtypes.float16 or not any(map(np.any, huge)):
+            return x
+        pairs = zip(huge, self.centers, strict=True)
+        marked = [c if c is None or not np.any(at) else np.where(at, np.nan, c) for at, c in pairs]
+        reached = np.isnan(op.compute(marked, self.node.attributes)[0])
+        return x.untamed(reached if reached.shape == x.exact.shape else True)
 
 
 def _wide(dtype: DType) -> DType:
@@ -248,8 +308,9 @@ def _at_the_ends(x: Interval, rng: Random) -> tuple[HostArray, ...]:
 
 
 def of_input(values: HostArray, profile: NumericProfile) -> Enclosure:
+    """A zero among them has its sign."""
     exact = dtypes.convert(values, _wide(values.dtype))
     if profile.flushes_subnormals and values.dtype in dtypes.FLOATS:
         flushed = np.where(np.abs(exact) < float(dtypes.finfo(values.dtype).tiny), 0.0, exact)
-        return Enclosure(hull(exact, [flushed]))
-    return Enclosure(Interval(exact, exact, exact))
+        return Enclosure(hull(exact, [flushed]), signed=flushed == exact)
+    return Enclosure(Interval(exact, exact, exact), signed=np.True_)

@@ -1,9 +1,8 @@
 """Judges a subgraph's outputs from its inputs alone, by carrying the ops' bounds through it."""
 
 import dataclasses
-import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +32,15 @@ class Finding(NamedTuple):
         return f"{self.node}: {self.mismatch.summary}"
 
 
-def _outside(name: str, x: Interval, actual: HostArray) -> Mismatch | None:
+def _outside(name: str, allowed: Enclosure, actual: HostArray) -> Mismatch | None:
     if actual.dtype in dtypes.COMPLEX:
         return None
+    x = allowed.interval
     low, high = (dtypes.widen(dtypes.convert(end, actual.dtype)) for end in (x.low, x.high))
     wide = actual.view(np.uint8) if actual.dtype == bool else dtypes.widen(actual)
     good = ((low <= wide) & (wide <= high)) | x.wild | (np.isnan(wide) & np.isnan(x.exact))
+    if np.any(allowed.signed):
+        good &= ~allowed.signed | x.wild | (np.signbit(wide) == np.signbit(x.exact))
     if np.all(good):
         return None
     return Mismatch(
@@ -46,51 +48,49 @@ def _outside(name: str, x: Interval, actual: HostArray) -> Mismatch | None:
     )
 
 
-def _profiles(graph: Subgraph, profile: Profiles) -> list[NumericProfile]:
-    profiles = []
-    for node in graph.nodes:
-        own = profile if isinstance(profile, NumericProfile) else profile(node)
-        repeats = max((compare.repeats_in(x.layout) for x in node.inputs if x), default=1)
-        if node.op.name == "cast" and node.outputs[0].dtype in dtypes.HALVES:
-            twice = any(
-                x and x.layout.dtype not in (dtypes.float32, *dtypes.HALVES) for x in node.inputs
-            )
-            own = own._replace(extra_ulps=own.extra_ulps + (twice and len(graph.nodes) > 1))
-        profiles.append(own._replace(repeats=max(repeats, own.repeats)))
-    return profiles
+def _profile_of(graph: Subgraph, node: Node, profile: Profiles) -> NumericProfile:
+    own = profile if isinstance(profile, NumericProfile) else profile(node)
+    repeats = max((compare.repeats_in(x.layout) for x in node.inputs if x), default=1)
+    if node.op.name == "cast" and node.outputs[0].dtype in dtypes.HALVES:
+        twice = any(
+            x and x.layout.dtype not in (dtypes.float32, *dtypes.HALVES) for x in node.inputs
+        )
+        own = own._replace(extra_ulps=own.extra_ulps + (twice and len(graph.nodes) > 1))
+    return own._replace(repeats=max(repeats, own.repeats))
 
 
-def intervals(
-    graph: Subgraph, inputs: Sequence[HostArray], profile: Profiles
-) -> dict[int, Interval]:
-    """Where each output may lie that does not follow from the inputs by one op."""
-    first = len(graph.inputs)
-    inner = [any(x and x.value >= first for x in node.inputs) for node in graph.nodes]
-    sampled = any(map(is_mixing, itertools.compress(graph.nodes, inner)))
+def _enclosures(
+    graph: Subgraph, positions: Sequence[int], inputs: Sequence[HostArray], profile: Profiles
+) -> Iterator[tuple[int, Enclosure]]:
+    """Where each result of these nodes may lie. They include all that they read."""
+    nodes = [graph.nodes[position] for position in positions]
+    sampled = any(is_mixing(graph.nodes[i]) for i in positions if graph.sources[i])
     rng = np.random.default_rng(0) if sampled else None
-    readers = Counter(x.value for node in graph.nodes for x in node.inputs if x)
-    wanted, values, found = {x.value for x in graph.outputs}, dict[int, Enclosure](), {}
+    readers = Counter(x.value for node in nodes for x in node.inputs if x)
+    values: dict[int, Enclosure] = {}
+    # Constants may be combined first, which can change the sign of a later zero.
+    constants = {v: n for v, n in readers.items() if v < len(inputs) and graph.inputs[v].constant}
+    combined = constants if sum(constants.values()) > 1 else ()
 
     def operand(read: Read, own: NumericProfile) -> Enclosure:
-        if read.value < first:
-            return of_input(inputs[read.value], own)
+        if read.value < len(inputs):
+            x = of_input(inputs[read.value], own)
+            return x._replace(signed=np.False_) if read.value in combined else x
         readers[read.value] -= 1
         x = values[read.value] if readers[read.value] else values.pop(read.value)
         if not graph.is_view(read):
             return x
         arrays = [graph.viewed(a, read) for a in (*x.interval, *x.samples)]
-        return Enclosure(Interval(*arrays[:3]), tuple(arrays[3:]), x.steps)
+        signed = graph.viewed(x.signed, read) if np.any(x.signed) else np.False_
+        return Enclosure(Interval(*arrays[:3]), tuple(arrays[3:]), x.steps, signed)
 
-    rows = zip(graph.nodes, graph.results, inner, _profiles(graph, profile), strict=True)
-    for node, results, follows, own in rows:
-        if follows or any(readers[value] for value in results):
-            step = NodeBounds(node, own, [x and operand(x, own) for x in node.inputs], rng)
-            for value, result in zip(results, step.results(), strict=True):
-                if readers[value]:
-                    values[value] = result
-                if follows and value in wanted:
-                    found[value] = result.interval
-    return found
+    for position, node in zip(positions, nodes, strict=True):
+        own = _profile_of(graph, node, profile)
+        step = NodeBounds(node, own, [x and operand(x, own) for x in node.inputs], rng)
+        for value, result in zip(graph.results[position], step.results(), strict=True):
+            if readers[value]:
+                values[value] = result
+            yield value, result
 
 
 def judge(
@@ -122,15 +122,34 @@ def _first_finding(
 ) -> Finding | None:
     actual = {x.value: values for x, values in zip(graph.outputs, outputs, strict=True)}
     with np.errstate(all="ignore"):
-        allowed = intervals(graph, inputs, profile)
-        rows = zip(graph.nodes, graph.results, _profiles(graph, profile), strict=True)
-        for node, results, own in rows:
-            for name, value in zip(node.op.outputs, results, strict=True):
-                if value in allowed and (wrong := _outside(name, allowed[value], actual[value])):
-                    return Finding(node, value, wrong)
-            if any(value in actual and value not in allowed for value in results):
-                operands = [x and inputs[x.value] for x in node.inputs]
-                seen = [actual.get(value) for value in results]
-                if wrong := compare.check(node.op, node.signature, operands, seen, own):
-                    return Finding(node, results[node.op.outputs.index(wrong.name)], wrong)
-    return None
+        finding, doubtful = _by_rounded_references(graph, inputs, actual, profile)
+        for positions in graph.components(graph.cone(doubtful)):
+            for value, allowed in _enclosures(graph, positions, inputs, profile):
+                if value in doubtful:
+                    node, results = graph.nodes[i := graph.makers[value]], graph.results[i]
+                    name = node.op.outputs[results.index(value)]
+                    if wrong := _outside(name, allowed, actual[value]):
+                        return Finding(node, value, wrong)
+    return finding
+
+
+def _by_rounded_references(
+    graph: Subgraph, inputs: Sequence[HostArray], actual: Mapping[int, HostArray], profile: Profiles
+) -> tuple[Finding | None, set[int]]:
+    """The first node that is wrong though it reads only inputs, and the doubtful outputs before it.
+
+    An output is beyond doubt if its node could make it of operands that are correctly rounded.
+    That is quick to tell, and true of most.
+    """
+    doubtful: set[int] = set()
+    rows = zip(graph.nodes, graph.results, graph.sources, graph.trace(inputs), strict=True)
+    for node, results, sources, (operands, rounded) in rows:
+        seen = [actual.get(value) for value in results]
+        if all(x is None or x.tobytes() == y.tobytes() for x, y in zip(seen, rounded, strict=True)):
+            continue
+        own = _profile_of(graph, node, profile)
+        if wrong := compare.check(node.op, node.signature, operands, seen, own):
+            if not sources:
+                return Finding(node, results[node.op.outputs.index(wrong.name)], wrong), doubtful
+            doubtful |= actual.keys() & results
+    return None, doubtful

@@ -1,8 +1,8 @@
 """Takes one launch out of a program, runs it again by itself, and finds the node that is wrong."""
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 from device_sdk import dtypes
 from device_sdk._native import Array
@@ -16,7 +16,7 @@ from device_sdk.runtime.device import Device
 from device_sdk.runtime.guard_bytes import POISONS, Guarded
 from device_sdk.verify import propagation
 from device_sdk.verify.propagation import Finding, Profiles
-from device_sdk.verify.subgraph import MAX_ALIGNMENT, Input, Output, Read, Subgraph
+from device_sdk.verify.subgraph import Input, Read, Subgraph
 
 _SECONDS = 20  # for finding the node that is wrong by itself
 
@@ -34,6 +34,14 @@ class Snapshot(NamedTuple):
 
     graph: Subgraph
     inputs: Sequence[HostArray]
+
+    @classmethod
+    def of_part(
+        cls, whole: Subgraph, positions: Sequence[int], values: Sequence[HostArray]
+    ) -> Self:
+        """Some nodes of a graph, given all of its values."""
+        graph, reads = whole.part(positions)
+        return cls(graph, [whole.viewed(values[x.value], x) for x in reads])
 
 
 def record(step: Step, operands: Sequence[Any]) -> Snapshot:
@@ -147,35 +155,12 @@ def rerun(device: Device, snapshot: Snapshot, profile: Profiles) -> Finding | No
         return None
 
 
-def _as_input(read: Read) -> Input:
-    """With an offset as aligned as the view's, and room in front for negative strides."""
-    bits = read.offset | read.layout.low
-    return Input(read.layout, min(bits & -bits, MAX_ALIGNMENT))
-
-
-def _alone(graph: Subgraph, inputs: Sequence[HostArray]) -> Iterator[Snapshot]:
-    """Each node as a graph of its own, with the operands that the references give it."""
-    values, outputs = list(inputs), {x.value: x for x in graph.outputs}
-    for node, results in zip(graph.nodes, graph.results, strict=True):
-        reads = list(dict.fromkeys(filter(None, node.inputs)))
-        arrays = [graph.viewed(values[x.value], x) for x in reads]
-        specs = [graph.inputs[x.value] if x.value < len(inputs) else _as_input(x) for x in reads]
-        operands = tuple(x and Read(reads.index(x), x.layout) for x in node.inputs)
-        ends = [
-            Output(len(reads) + i, outputs[value].alignment if value in outputs else 0)
-            for i, value in enumerate(results)
-        ]
-        single = Subgraph(tuple(specs), (node._replace(inputs=operands),), tuple(ends))
-        yield Snapshot(single, arrays)
-        exact = node.op.compute([x and arrays[x.value] for x in operands], node.attributes)
-        values += [dtypes.convert(x, out.dtype) for x, out in zip(exact, node.outputs, strict=True)]
-
-
 def narrow(device: Device, whole: Snapshot, profile: Profiles) -> tuple[Snapshot, Finding] | None:
     """The first node of a graph that is wrong when it is compiled by itself, if one is found."""
-    deadline = time.monotonic() + _SECONDS
-    for single in _alone(*whole):
-        if finding := rerun(device, single, profile):
+    deadline, values = time.monotonic() + _SECONDS, whole.graph.evaluate(whole.inputs)
+    for position in range(len(whole.graph.nodes)):
+        single = Snapshot.of_part(whole.graph, [position], values)
+        if single.graph.outputs and (finding := rerun(device, single, profile)):
             return single, finding
         if time.monotonic() > deadline:
             break

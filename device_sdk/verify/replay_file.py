@@ -1,9 +1,12 @@
 """The replay file: a zip of `replay.json`, and of `inputs/N` with the bytes that input N spans."""
 
+import itertools
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,6 +64,18 @@ def _manifest(calls: Subgraph) -> dict[str, Any]:
         "nodes": [node(x) for x in calls.nodes],
         "outputs": [x._asdict() for x in calls.outputs],
     }
+
+
+def claim_path(folder: Path, op: str) -> Path:
+    """Creates an empty file under a name that was free. It is private: it may hold weights."""
+    stem = re.sub(r"\W+", "-", op).strip("-")
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = folder / f"{stem}{f'-{number}' * (number > 1)}.replay"
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+            return path
+    raise AssertionError
 
 
 def save(path: str | os.PathLike[str], calls: Subgraph, operands: Sequence[HostArray]) -> None:

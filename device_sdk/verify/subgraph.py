@@ -2,17 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from device_sdk import dtypes
 from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.compiler.steps import Step
 from device_sdk.dtypes import HostArray
-from device_sdk.ops.definition import AttributeValue, OpDef, Signature
+from device_sdk.ops.bounds import MOVED
+from device_sdk.ops.definition import AttributeValue, Maybe, OpDef, Signature
+from device_sdk.ops.indexing import check_indices
 from device_sdk.ops.values import Value
 
 #: An offset that is aligned to more is taken as aligned to this.
@@ -44,6 +48,16 @@ class Node(NamedTuple):
     @property
     def signature(self) -> Signature:
         return Signature([x and x.layout for x in self.inputs], self.outputs, self.attributes)
+
+    def evaluate(self, operands: Sequence[Maybe]) -> list[HostArray]:
+        """The reference's results, rounded to their dtypes."""
+        for spec, x in zip(self.op.inputs, operands, strict=True):
+            if spec.indexes and x is not None:
+                check_indices(x, self.signature.indexed_extent)
+        if self.op.bound is MOVED:  # widening a whole table to take a row would be a waste
+            return [np.asarray(self.op.reference(*operands, **self.attributes))]
+        exact = self.op.compute(operands, self.attributes)
+        return [dtypes.convert(x, out.dtype) for x, out in zip(exact, self.outputs, strict=True)]
 
     def __str__(self) -> str:
         return self.op.describe([x and x.layout for x in self.inputs])
@@ -129,6 +143,103 @@ class Subgraph:
         counts = (len(node.outputs) for node in self.nodes)
         starts = itertools.accumulate(counts, initial=len(self.inputs))
         return [range(start, stop) for start, stop in itertools.pairwise(starts)]
+
+    @functools.cached_property
+    def makers(self) -> dict[int, int]:
+        """The position of the node that defines each value, other than the inputs."""
+        return {value: position for position, own in enumerate(self.results) for value in own}
+
+    @functools.cached_property
+    def sources(self) -> list[list[int]]:
+        """For each node, the positions of those that it reads."""
+        first = len(self.inputs)
+        reads = ([x.value for x in node.inputs if x and x.value >= first] for node in self.nodes)
+        return [[self.makers[value] for value in values] for values in reads]
+
+    def cone(self, values: Iterable[int]) -> list[int]:
+        """The positions of the nodes that these values depend on, in order."""
+        found = set(waiting := [self.makers[value] for value in values])
+        while waiting:
+            new = set(self.sources[waiting.pop()]) - found
+            found |= new
+            waiting += new
+        return sorted(found)
+
+    def components(self, positions: Sequence[int]) -> list[list[int]]:
+        """These nodes, in sets that share nothing but inputs. They include all that they read."""
+        leaders = {position: position for position in positions}
+
+        def leader(position: int) -> int:
+            while leaders[position] != position:
+                leaders[position] = leaders[leaders[position]]
+                position = leaders[position]
+            return position
+
+        for position in positions:
+            for source in self.sources[position]:
+                leaders[leader(position)] = leader(source)
+        groups = defaultdict(list)
+        for position in positions:
+            groups[leader(position)].append(position)
+        return list(groups.values())
+
+    def part(self, positions: Sequence[int]) -> tuple["Subgraph", list[Read]]:
+        """Some of the nodes as a graph, and what each of its inputs is in this one.
+
+        Its outputs are those of their results that are outputs here, or that other nodes read.
+        """
+        made = [value for position in positions for value in self.results[position]]
+        inside, own = set(made), set(positions)
+        reads = [x for position in positions for x in self.nodes[position].inputs if x]
+        given = sorted(dict.fromkeys(x for x in reads if x.value not in inside), key=lambda x: x[0])
+        numbers = {x: number for number, x in enumerate(given)}
+        renumbered = {value: number for number, value in enumerate(made, len(given))}
+
+        def as_input(x: Read) -> Input:
+            if x.value < len(self.inputs):
+                return self.inputs[x.value]
+            bits = x.offset | x.layout.low  # as aligned as the view, with room for negative strides
+            return Input(x.layout, min(bits & -bits, MAX_ALIGNMENT))
+
+        def read(x: Read) -> Read:
+            if x in numbers:
+                return Read(numbers[x], x.layout)
+            return x._replace(value=renumbered[x.value])
+
+        def output(x: Output) -> Output:
+            alias = None if x.alias is None else numbers.get(Read(x.alias, self.layouts[x.alias]))
+            return Output(renumbered[x.value], x.alignment, alias)
+
+        outputs = {x.value: x for x in self.outputs}
+        for position, node in enumerate(self.nodes):
+            for x in () if position in own else filter(None, node.inputs):
+                outputs.setdefault(x.value, Output(x.value))
+        nodes = [self.nodes[position] for position in positions]
+        graph = Subgraph(
+            tuple(map(as_input, given)),
+            tuple(n._replace(inputs=tuple(x and read(x) for x in n.inputs)) for n in nodes),
+            tuple(output(x) for x in outputs.values() if x.value in inside),
+            self.compiled,
+        )
+        return graph, given
+
+    def trace(self, inputs: Sequence[HostArray]) -> Iterator[tuple[list[Maybe], list[HostArray]]]:
+        """Each node's operands and results, on a device that rounds every op correctly."""
+        readers = Counter(x.value for node in self.nodes for x in node.inputs if x)
+        values = dict(enumerate(inputs))
+
+        def operand(x: Read) -> HostArray:
+            readers[x.value] -= 1
+            return self.viewed(values[x.value] if readers[x.value] else values.pop(x.value), x)
+
+        for node, defined in zip(self.nodes, self.results, strict=True):
+            results = node.evaluate(operands := [x and operand(x) for x in node.inputs])
+            values |= {v: x for v, x in zip(defined, results, strict=True) if readers[v]}
+            yield operands, results
+
+    def evaluate(self, inputs: Sequence[HostArray]) -> list[HostArray]:
+        """Every value, on such a device."""
+        return [*inputs, *(x for _, results in self.trace(inputs) for x in results)]
 
     def is_view(self, read: Read) -> bool:
         return bool(read.offset) or read.layout != self.layouts[read.value]

@@ -1,7 +1,7 @@
 """The suite passes a sound plugin, and catches each faulty one."""
 
 import pytest
-from support import building, sample
+from support import building, optimizer, sample
 from support.faults import FAULTS, KINDS
 
 from device_sdk import conformance
@@ -31,7 +31,8 @@ def test_every_kind_has_a_fault_that_applies():
 
 def test_each_quick_case_of_the_extensions_has_a_fault():
     extensions = cases.select(["graph", "custom", "profiler"], quick=True)
-    assert set(extensions) == {fault.group for fault in FAULTS if "/" in fault.group}
+    named = {fault.group for fault in FAULTS if "/" in fault.group}
+    assert named <= set(extensions) <= named | {f"graph/{x}" for x in optimizer.BUGS.values()}
 
 
 def test_a_quick_run_of_one_op_is_part_of_the_quick_and_the_full_run():

@@ -100,7 +100,7 @@ def test_a_partition_is_narrowed_to_the_node_that_is_wrong(spy, faulty, tmp_path
     replay_file.save(tmp_path / "graph.zip", calls, inputs)
     report = conformance.check(str(faulty), replay=tmp_path / "graph.zip", options=device.options)
     (failure,) = report.to_json()["failures"]
-    assert failure["message"].startswith("relu(float32[2,3])")
+    assert failure["message"].startswith("relu(float32[2,2])")
     assert failure["fault"] == "NaN is dropped"
 
 

@@ -13,6 +13,10 @@ from device_sdk.conformance.cases import (  # noqa: F401 - they register their c
     concurrency,
     custom_ops,
     graph,
+    graph_histories,
+    graph_rewrites,
+    graph_scale,
+    graph_twins,
     memory,
     memory_histories,
     profiler,
@@ -163,6 +167,8 @@ def timeout_factor(case: str) -> int:
     """How many times the time-out a case may take."""
     if is_search(case):
         return 5
+    if case.startswith(("model/plan", "model/graph", "model/save")):
+        return 10
     return 10 if is_huge(case) else CASES[case].timeout_factor if case in CASES else 1
 
 

@@ -3,10 +3,9 @@
 import base64
 import contextlib
 import functools
-import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,23 +15,21 @@ from device_sdk.abi import C
 from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance.cases import graph_shapes
 from device_sdk.conformance.cases.graph_ops import every_op, one_op
-from device_sdk.conformance.harness import graph_diagnosis, stall
+from device_sdk.conformance.harness import stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import RawDevice, status_name
 from device_sdk.conformance.harness.executables import (
     Arrays,
     Compilation,
     Compiler,
-    Executable,
     Memory,
     Operands,
 )
 from device_sdk.conformance.harness.graph_builder import Declined, GraphBuilder, inputs_for
+from device_sdk.conformance.harness.graph_runs import digest, exercise, judge, opened, run_judged
 from device_sdk.conformance.harness.registry import CASES, Case, case, case_with, expect
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import HostArray, Shape
-from device_sdk.verify import propagation
-from device_sdk.verify.replay import Snapshot
 from device_sdk.verify.subgraph import Subgraph
 
 _DTYPES = (dtypes.float32, *dtypes.HALVES, dtypes.int32, np.dtype(np.int8))
@@ -69,46 +66,7 @@ def _any_graph(
     return graph, lambda turn: rounds[turn % len(rounds)]
 
 
-@contextlib.contextmanager
-def _compiler(context: Context) -> Iterator[Compiler]:
-    if context.device._plugin.compiler is None:
-        raise CaseUnsupported("the plugin has no graph compiler")
-    with context.opened() as device:
-        yield Compiler(device)
-
-
-def _judge(context: Context, given: Operands, results: Arrays, when: str, fault: str) -> None:
-    """`fault` is to blame if the same graph is right when it is launched once, plainly."""
-    snapshot = Snapshot(given.graph, given.arrays)
-    if finding := propagation.judge(*snapshot, results, context.profile_of):
-        raise graph_diagnosis.explained(context, snapshot, finding, when, fault)
-
-
-def _run(
-    context: Context, executable: Executable, operands: Operands, when: str = "", fault: str = ""
-) -> list[HostArray]:
-    try:
-        results = executable.run(operands)
-    except CaseFailed as failure:
-        raise CaseFailed(f"{failure}{when}", failure.fault, (operands.graph.text(),)) from None
-    _judge(context, operands, results, when, fault)
-    return results
-
-
-def _launch_in_turns(
-    context: Context, compiler: Compiler, graph: Subgraph, rounds: Sequence[Arrays]
-) -> None:
-    """One executable, with other values, scalars, handles and offsets each time."""
-    executable = None
-    for turn, inputs in enumerate(rounds):
-        operands = Operands(compiler.device, graph, inputs, turn)
-        executable = executable or compiler.build(operands)
-        fault = "an executable remembers a scalar, handle or offset of an earlier launch"
-        when = f", in launch {turn + 1}" * bool(turn)
-        _run(context, executable, operands, when, fault * bool(turn))
-
-
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def table(context: Context, compiler: Compiler) -> None:
     """The table's flags agree, and claim gives the same answer each time."""
     accepts = compiler.table.accepts
@@ -127,11 +85,11 @@ def table(context: Context, compiler: Compiler) -> None:
 
 def _shape_case(generator: Generator) -> None:
     def run(context: Context) -> None:
-        with _compiler(context) as compiler:
+        with opened(context) as compiler:
             graph = _generated(context, generator)
             classes = enumerate(("plain", "plain", "wide", "special"))
             rounds = [inputs_for(graph, [*context.entropy(), n], values) for n, values in classes]
-            _launch_in_turns(context, compiler, graph, rounds)
+            exercise(context, compiler, graph, rounds)
 
     run.__doc__ = generator.__doc__
     CASES[f"graph/{generator.__name__}"] = Case(run)
@@ -140,11 +98,11 @@ def _shape_case(generator: Generator) -> None:
 def _ops_case(dtype: dtypes.DType) -> None:
     def run(context: Context) -> None:
         """Each op that the compiler claims is within its bound, as a kernel must be."""
-        with _compiler(context) as compiler:
+        with opened(context) as compiler:
             reason, ran = f"the compiler claims no op in {dtype}", False
             for graph, rounds in every_op(context, dtype):
                 try:
-                    _launch_in_turns(context, compiler, graph, rounds)
+                    exercise(context, compiler, graph, rounds)
                     ran = True
                 except CaseUnsupported as declined:
                     reason = str(declined)
@@ -167,7 +125,7 @@ def _frozen(device: RawDevice, graph: Subgraph, inputs: Arrays) -> dict[int, Mem
     return dict(zip(places, slices, strict=True))
 
 
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def constants(context: Context, compiler: Compiler) -> None:
     """An id names a constant in any graph, for as long as some executable uses it."""
     graph, taller = (_generated(context, graph_shapes.with_constants, rows) for rows in (0, 1))
@@ -188,11 +146,11 @@ def constants(context: Context, compiler: Compiler) -> None:
     built = [(compiler.build(x), x) for x in (first, fresh(graph), fresh(taller, first))]
     for when in ("", ", after an executable with the same constants was released"):
         for executable, operands in built:
-            _run(context, executable, fresh(operands.graph, operands), when, fault)
+            run_judged(context, executable, fresh(operands.graph, operands), when, fault)
         built.pop(0)[0].release()
 
 
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def in_order(context: Context, compiler: Compiler) -> None:
     """A launch waits its turn on the stream, and keeps what it needs from its call."""
     device = compiler.device
@@ -210,7 +168,7 @@ def in_order(context: Context, compiler: Compiler) -> None:
         device.wait()
         for operands, _ in launches:
             fault = "a launch does not wait its turn, or shares state with the next"
-            _judge(context, operands, operands.results(), ", behind a stalled stream", fault)
+            judge(context, operands, operands.results(), ", behind a stalled stream", fault)
         wipe()
 
     def wipe() -> None:
@@ -222,7 +180,7 @@ def in_order(context: Context, compiler: Compiler) -> None:
     stall.behind_uploads(device, scenario)
 
 
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def concurrent(context: Context, compiler: Compiler) -> None:
     """One executable runs on several streams at once, launched from several threads."""
     device = compiler.device
@@ -232,7 +190,7 @@ def concurrent(context: Context, compiler: Compiler) -> None:
     streams = [device.create_stream() if device.driver.streams else None for _ in launches]
     workspaces = [executable.workspace() for _ in launches]
     fault = "launches of one executable share state"
-    expected = [_run(context, executable, operands) for operands in launches]
+    expected = [run_judged(context, executable, operands) for operands in launches]
 
     def launch(number: int) -> None:
         executable.launch(launches[number], workspaces[number], streams[number])
@@ -244,11 +202,11 @@ def concurrent(context: Context, compiler: Compiler) -> None:
             for stream in streams:
                 device.wait(stream)
             for operands, before in zip(launches, expected, strict=True):
-                if _digest(results := operands.results()) != _digest(before):
-                    _judge(context, operands, results, ", with other launches running", fault)
+                if digest(results := operands.results()) != digest(before):
+                    judge(context, operands, results, ", with other launches running", fault)
 
 
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def progress(context: Context, compiler: Compiler) -> None:
     """The fraction that compile reports lies between 0 and 1, and never falls."""
     graph, inputs = _any_graph(context, graph_shapes.chain)
@@ -261,7 +219,7 @@ def progress(context: Context, compiler: Compiler) -> None:
     expect(fractions == sorted(fractions), f"progress falls: {shown}")
 
 
-@case_with("graph", _compiler)
+@case_with("graph", opened)
 def cancellation(context: Context, compiler: Compiler) -> None:
     """When progress answers DSDK_CANCELLED, compile frees what it has made and returns that."""
     graph, inputs = _any_graph(context, graph_shapes.with_constants, graph_shapes.chain)
@@ -279,7 +237,7 @@ def cancellation(context: Context, compiler: Compiler) -> None:
 
     at_once = is_cancelled(0)
     executable = compiler.build(operands, whole := Compilation())
-    _run(context, executable, operands, ", after a cancelled compilation")
+    run_judged(context, executable, operands, ", after a cancelled compilation")
     executable.release()
     last = max(len(whole.fractions) - 1, 0)
     if not any([at_once, *map(is_cancelled, {last // 2, last})]):
@@ -289,10 +247,6 @@ def cancellation(context: Context, compiler: Compiler) -> None:
         free = [compiler.device.statistics()[0] for _ in range(5) if is_cancelled(last)]
         if len(lost := {a - b for a, b in itertools.pairwise(free)}) == 1 and len(free) == 5:
             expect(min(lost) <= 0, f"each cancellation leaks {min(lost)} bytes of the device")
-
-
-def _digest(results: Arrays) -> str:
-    return hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest()
 
 
 @case("graph")
@@ -306,9 +260,9 @@ def binary(context: Context) -> None:
         operands = Operands(compiler.device, graph, inputs(0))
         executable = compiler.build(operands, source)
         fault = "the binary holds a handle, an id or an address" * bool(when)
-        return [_digest(_run(context, executable, operands, when, fault)) for _ in range(2)]
+        return [digest(run_judged(context, executable, operands, when, fault)) for _ in range(2)]
 
-    with _compiler(context) as compiler:
+    with opened(context) as compiler:
         if not compiler.table.load:
             raise CaseUnsupported("the compiler has no load")
         if context.carried:
@@ -319,7 +273,7 @@ def binary(context: Context) -> None:
                 raise CaseUnsupported("compile stores no binary")
             encoded = base64.b64encode(compilation.binary).decode()
     when = f", loaded in another {'process' if context.carried else 'instance'}"
-    with _compiler(context) as compiler:
+    with opened(context) as compiler:
         loaded = build(compiler, base64.b64decode(encoded), when)
         repeatable = len(set(digests)) == len(set(loaded)) == 1
         expect(loaded == digests or not repeatable, f"the results are not the same bits{when}")

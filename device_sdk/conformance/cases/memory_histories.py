@@ -154,20 +154,14 @@ def far_offsets(context: Context, device: RawDevice) -> None:
 def sizes_that_wrap(context: Context, device: RawDevice) -> None:
     """A size that is small once it is rounded up, or cut to fewer bits, is still too large."""
     memory = ffi.new("dsdk_memory *")
-    before = _free_bytes(device)
+    before = device.free_bytes()
     for size in (2**64 - 1, 2**64 - 63, 2**64 - 4095, 2**63 + 64, 2**56 + 64) * 4:
         status = device.attempt("allocate", size, memory).status
         found = status_name(status)
         expect(status == C.DSDK_OUT_OF_MEMORY, f"allocating {size} bytes returned {found}")
     data = context.noise(70_000)
     expect_bytes(device.read(device.allocate_with(data), data.size), data, "after the failures")
-    expect(before // 2 <= _free_bytes(device), "the failures used up the free bytes")
-
-
-def _free_bytes(device: RawDevice) -> int:
-    with contextlib.suppress(CaseUnsupported):
-        return device.statistics()[0]
-    return 0
+    expect(before // 2 <= device.free_bytes(), "the failures used up the free bytes")
 
 
 @case_with("memory", Context.opened)
@@ -328,6 +322,6 @@ def small_leaks(context: Context, device: RawDevice) -> None:
     for what, action in actions.items():
         with contextlib.suppress(CaseUnsupported):
             count = 24 if what == "stream" else 192
-            gauges = driver.lent_blocks, functools.partial(_free_bytes, device)
+            gauges = driver.lent_blocks, device.free_bytes
             if lost := leaks.find(functools.partial(repeat, action), count, *gauges):
                 raise CaseFailed(f"each {what} loses {lost}", "a leak")

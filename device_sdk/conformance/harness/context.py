@@ -31,6 +31,7 @@ class Context:
         self.case = ""
         self.carried = ""  # from the same case in an earlier process
         self.carry = ""  # which a case sets to be run again in a later one
+        self.shrinks = False  # whether the case has failed, and runs again to say more
         self.route = ""  # which a case sets to say how it ran
         self.needed: set[str] = set()  # the declarations that have excused a result so far
         self.stall_copies = 2  # as many as last kept a stream busy for long enough

@@ -33,6 +33,12 @@ def pointer(array: HostArray) -> Any:
     return ffi.cast("void *", array.ctypes.data)
 
 
+@functools.cache
+def _types(kind: str) -> tuple[Any, Any, int]:
+    """An array of a C type, a pointer to it, and its size."""
+    return ffi.typeof(f"{kind}[]"), ffi.typeof(f"{kind} *"), ffi.sizeof(kind)
+
+
 class Answer(NamedTuple):
     status: int
     text: str
@@ -72,7 +78,7 @@ class Arena:
         return value
 
     def array(self, kind: str, items: Any) -> Any:
-        array = ffi.new(f"{kind}[]", items)
+        array = ffi.new(_types(kind)[0], items)
         self._arrays.append(array)
         return array
 
@@ -81,11 +87,13 @@ class Arena:
 
         The arena also owns the arrays that bytes and lists become, and functions' callbacks.
         """
-        storage = self.array("char", ffi.sizeof(kind) + self.growth)
-        struct = ffi.cast(f"{kind} *", storage)
-        struct.size = len(storage)
+        _, pointer_type, size = _types(kind)
+        struct = ffi.cast(pointer_type, self.array("char", size + self.growth))
+        struct.size = size + self.growth
         for name, value in fields.items():
-            if isinstance(value, bytes):
+            if type(value) is int:
+                pass
+            elif isinstance(value, bytes):
                 value = self.array("char", value)
             elif isinstance(value, list):
                 value = self.array(ffi.typeof(getattr(struct, name)).item.cname, value)
@@ -243,6 +251,7 @@ class RawDevice:
         self._allocations: list[int] = []
         self._streams: list[Any] = []
         self._events: list[Any] = []
+        self._in_transit: dict[Any, list[HostArray]] = {}  # by stream, until it is waited for
         self.stream = self.create_stream() if driver.streams else ffi.NULL
 
     def _table_of(self, slot: str) -> Any:
@@ -300,6 +309,12 @@ class RawDevice:
         self.call("statistics", figures, figures + 1)
         return figures[0], figures[1]
 
+    def free_bytes(self) -> int:
+        """0 if the plugin does not say."""
+        with contextlib.suppress(CaseUnsupported):
+            return self.statistics()[0]
+        return 0
+
     def allocate(self, size: int) -> int:
         memory = ffi.new("dsdk_memory *")
         self.call("allocate", size, memory)
@@ -313,12 +328,16 @@ class RawDevice:
         self._allocations.remove(memory)
         self.invoke("deallocate", memory)
 
+    def _lent(self, data: HostArray, stream: Any) -> Any:
+        self._in_transit.setdefault(stream or self.stream, []).append(data)
+        return pointer(data)
+
     def upload(self, memory: int, data: HostArray, offset: int = 0, stream: Any = None) -> None:
-        arguments = (memory, offset, pointer(self.driver.keep(data)), data.nbytes)
+        arguments = (memory, offset, self._lent(data, stream), data.nbytes)
         self.call("upload", stream or self.stream, *arguments)
 
     def download(self, memory: int, into: HostArray, offset: int = 0, stream: Any = None) -> None:
-        arguments = (pointer(self.driver.keep(into)), memory, offset, into.nbytes)
+        arguments = (self._lent(into, stream), memory, offset, into.nbytes)
         self.call("download", stream or self.stream, *arguments)
 
     def allocate_with(self, data: HostArray) -> int:
@@ -369,7 +388,9 @@ class RawDevice:
             time.sleep(0)  # the runner ends a wait that never does
 
     def wait(self, stream: Any = None) -> None:
+        arrived = self._in_transit.pop(stream or self.stream, [])
         self._wait_for("wait_stream", stream or self.stream)
+        arrived.clear()
 
     def wait_event(self, event: Any) -> None:
         self._wait_for("wait_event", event)

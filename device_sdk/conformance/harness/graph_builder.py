@@ -14,12 +14,12 @@ from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.compiler import partitioning
 from device_sdk.compiler.selection import Selector
-from device_sdk.compiler.steps import Keywords, Step
+from device_sdk.compiler.steps import KernelCall, Keywords, Route, Step
 from device_sdk.conformance.harness import layouts
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.dtypes import DType, HostArray, Shape
-from device_sdk.errors import DTypeError, InvalidArgumentError
+from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from device_sdk.ops import CATALOGUE
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
@@ -27,7 +27,7 @@ from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.tables import Compiler, Kernel
 from device_sdk.verify.subgraph import Subgraph
 
-_ARGUMENTS = 1024
+_ARGUMENTS = 1 << 30  # slots, of which only those in use cost anything
 # These are defined everywhere and do not overflow, so that a long graph still says something.
 UNARY = ("negative", "tanh", "sigmoid", "gelu", "gelu_tanh", "erf", "sin", "cos", "abs", "relu")
 BINARY = ("subtract", "add", "multiply", "maximum", "minimum")
@@ -57,11 +57,19 @@ class GraphBuilder(Selector):
     def _candidates(self, op: OpDef) -> list[Kernel | Compiler]:
         return [x for x in super()._candidates(op) if isinstance(x, Compiler)]
 
+    def _select(self, call: KernelCall) -> tuple[Route, str]:
+        """An op that is not claimed is left out, so there is no need to decompose it."""
+        if any(x.layout.size for x in call.outputs) and (route := self._by_plugin(call)[0]):
+            return route, ""
+        return self._on_host(call, ""), ""
+
     def input(
         self, shape: Shape | None = None, kind: str = "dense", dtype: DType | None = None
     ) -> Value:
         """An argument, in one of `layouts`' kinds of layout."""
         shape, dtype = self.shape if shape is None else shape, dtype or self.dtype
+        if kind == "dense":
+            return Value(Layout(dtype, shape), next(self._slots))
         guarded = layouts.lay_out(shape, dtype, kind, self.device._alignment_cap, 0, self.rng)
         alignment = guarded.offset & -guarded.offset
         return Value(guarded.layout, next(self._slots), -1, 0, alignment)
@@ -79,14 +87,14 @@ class GraphBuilder(Selector):
     ) -> list[Value]:
         """The results; or none, and then nothing is added."""
         start, results = len(self.steps), []
-        with contextlib.suppress(DTypeError, InvalidArgumentError):
+        with contextlib.suppress(DTypeError, InvalidArgumentError, OutOfRangeError):
             results = self.emit(op, operands, keywords, outs)
-        sound = not any(
+        sound = not self.config.expected_failures or not any(
             step.op and self.config.expects_failure(f"{step.op.name}/{x.dtype}/0")
             for step in self.steps[start:]
             for x in filter(None, step.values)
         )
-        actions = [step.action for step in self.steps if step.outputs]
+        actions = [step.action for step in (*self.steps[:1], *self.steps[start:]) if step.outputs]
         together = all(x == actions[0] for x in actions)
         if results and self.route == "graph" and sound and together:
             self.steps[start:] = [step for step in self.steps[start:] if step.outputs]
@@ -133,7 +141,8 @@ class GraphBuilder(Selector):
     def partitions(self) -> list[Step]:
         """As many as the compiler's limits make of the program."""
         aliases = partitioning.Aliases({}, self.is_whole)
-        kept = self._kept.union(range(_ARGUMENTS))
+        written = (x.slot for step in self.steps for x in step.outputs)
+        kept = self._kept.union(slot for slot in written if slot < _ARGUMENTS)
         return [
             x.as_step()
             for x in partitioning.find_partitions(self.steps, self.limits, aliases, kept)

@@ -1,6 +1,7 @@
 """Narrows down why a graph's result is wrong."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,8 +11,9 @@ from device_sdk._native import Layout
 from device_sdk.conformance.harness import diagnosis
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.result import CaseFailed
+from device_sdk.errors import DeviceError, Error
 from device_sdk.runtime.guard_bytes import POISONS
-from device_sdk.verify import replay
+from device_sdk.verify import replay, shrinking
 from device_sdk.verify.propagation import Finding
 from device_sdk.verify.replay import Snapshot
 from device_sdk.verify.subgraph import Input, Output, Read, Subgraph
@@ -37,7 +39,7 @@ def _simplified(graph: Subgraph) -> Iterator[tuple[str, Subgraph]]:
     graph = changed(lambda x: x, [x._replace(alias=None) for x in graph.outputs])
     yield diagnosis.BY_LAYOUT["aliased"], graph
     graph = changed(lambda x: x._replace(constant=False), graph.outputs)
-    yield "a constant is packed wrongly", graph
+    yield "a constant is packed or folded wrongly", graph
     graph = changed(lambda x: dense(x) if x.scalar else x, graph.outputs)
     yield diagnosis.BY_LAYOUT["scalars"], graph
     graph = changed(lambda x: x if x.layout.contiguous else dense(x), graph.outputs)
@@ -56,7 +58,7 @@ def _likely_fault(context: Context, snapshot: Snapshot, finding: Finding) -> str
             return fault
         before = simpler
     if len(graph.nodes) > 1:
-        return "each node is right by itself, so values are mixed up, lost or misread between them"
+        return "each node is right by itself, so a rewrite is wrong, or values are mixed up"
     finite = all(np.isfinite(dtypes.widen(x)).all() for x in inputs)
     return diagnosis.by_values(finding.mismatch, POISONS[0], plain=finite) or "a wrong result"
 
@@ -67,19 +69,57 @@ def listing(graph: Subgraph) -> str:
     return "\n".join(lines[:_SHOWN] + more)
 
 
-def explained(
-    context: Context, snapshot: Snapshot, finding: Finding, when: str = "", fault: str = ""
-) -> CaseFailed:
-    """The failure, narrowed to one node if it can be. `fault` is to blame if it does not recur."""
-    device, profile = context.device, context.profile_of
-    if not fault or replay.rerun(device, snapshot, profile):
-        if len(snapshot.graph.nodes) > 1 and (narrowed := replay.narrow(device, snapshot, profile)):
-            (snapshot, finding), when = narrowed, ""
-        fault = _likely_fault(context, snapshot, finding)
-    details, named = [listing(snapshot.graph)], {f"%{i}": x for i, x in enumerate(snapshot.inputs)}
+def _failure(snapshot: Snapshot, finding: Finding, when: str, fault: str) -> CaseFailed:
+    graph, inputs = snapshot
+    details, named = [listing(graph)], {f"%{i}": x for i, x in enumerate(inputs)}
     details += [f"{name}:\n{diagnosis.show(x)}" for name, x in named.items() if len(named) <= 6]
     details.append(f"expected in %{finding.value}:\n{diagnosis.show(finding.mismatch.expected)}")
     details.append(f"actual:\n{diagnosis.show(finding.mismatch.actual)}")
     details.append(diagnosis.wrong_elements(finding.mismatch, named))
     origin = f", from {finding.node.origin}" * bool(finding.node.origin)
     return CaseFailed(finding.summary + origin + when, fault, tuple(details))
+
+
+def as_it_is(snapshot: Snapshot, finding: Finding, when: str = "", fault: str = "") -> CaseFailed:
+    """The failure, with only what the wrong output depends on. Nothing runs again."""
+    alone = dataclasses.replace(snapshot.graph, outputs=(Output(finding.value),))
+    part = Snapshot.of_part(alone, alone.cone([finding.value]), snapshot.inputs)
+    return _failure(part, finding._replace(value=part.graph.outputs[0].value), when, fault)
+
+
+def shrunk(
+    context: Context, snapshot: Snapshot, finding: Finding
+) -> tuple[Snapshot, Finding] | None:
+    """The smallest graph found that is wrong too. None if this one is right by itself."""
+    trouble = functools.partial(replay.rerun, context.device, profile=context.profile_of)
+    return shrinking.shrink(snapshot, trouble, finding.value)
+
+
+def blamed(context: Context, snapshot: Snapshot, finding: Finding) -> CaseFailed:
+    """The failure of a graph that is wrong by itself."""
+    return _failure(snapshot, finding, "", _likely_fault(context, snapshot, finding))
+
+
+def explained(
+    context: Context, snapshot: Snapshot, finding: Finding, when: str = "", fault: str = ""
+) -> CaseFailed:
+    """The failure, shrunk if it can be. `fault` is to blame if it does not recur."""
+    if smaller := shrunk(context, snapshot, finding):
+        return blamed(context, *smaller)
+    fault = fault or "it is right when it runs again, so something is kept from earlier work"
+    return as_it_is(snapshot, finding, when, fault)
+
+
+def shrunk_error(context: Context, snapshot: Snapshot) -> tuple[Snapshot, str] | None:
+    """The smallest graph found with which a call fails or memory is damaged, and the error."""
+
+    def trouble(candidate: Snapshot) -> str | None:
+        try:
+            replay.launch(context.device, *candidate)
+        except (replay.GuardViolation, DeviceError) as error:
+            return str(error)
+        except Error:
+            pass
+        return None
+
+    return shrinking.shrink(snapshot, trouble)

@@ -33,15 +33,21 @@ _OF_THE_PROCESS: Gauges = {
 
 
 def find(
-    repeat: Callable[[int], object], count: int, lent: Callable[[], int], free: Callable[[], int]
+    repeat: Callable[[int], object],
+    count: int,
+    lent: Callable[[], int],
+    free: Callable[[], int],
+    spared: int = 0,
 ) -> str:
     """What `repeat(times)` loses each time, if anything. It must wait for its work.
 
     `lent` counts the blocks from the host's `allocate`, and `free` the device's free bytes. Pools
     and caches stop growing, so a leak is only what grows in every one of ever longer rounds.
+    The C heap may grow by `spared` bytes each time, since a compiler's libraries lose some.
     """
     suspects = {
         **_OF_THE_PROCESS,
+        **({"bytes of the C heap": (_heap_bytes, spared)} if spared else {}),
         "blocks of host memory": (lent, 0.05),
         "bytes of device memory": (lambda: -free(), 4),
     }

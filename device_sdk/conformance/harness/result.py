@@ -16,6 +16,7 @@ class Result:
     fault: str = ""  # the likely kind
     details: list[str] = field(default_factory=list)  # the input, and the values that differ
     needed: list[str] = field(default_factory=list)  # the declarations that its worker has needed
+    replay: str = ""  # the file that repeats a model's failure
     seconds: float = 0.0
     carry: str = ""  # if not empty, the case goes on with this in another process
 

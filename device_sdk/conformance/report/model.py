@@ -35,6 +35,7 @@ class Invocation:
     mode: str  # full, quick or partial
     required: str | None
     seconds: float
+    model_flags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -172,13 +173,14 @@ class Report:
     def ok(self) -> bool:
         return not self.failed and not self.skipped and self._level_met
 
-    def _command(self, case: str) -> str:
+    def _command(self, case: str, replay: str) -> str:
         """The command that repeats one case."""
         run = self._invocation
         words = ["device-sdk", "check", run.target, "--seed", str(run.seed)]
-        if run.replay is not None:
-            words[3:] = ["--replay", run.replay]
+        if replay := replay or run.replay or "":
+            words[3:] = ["--replay", replay]
         else:
+            words += run.model_flags
             words += ["--case", case] if case != cases.EXIT_CASE else ["--quick"]
         for key, value in run.options.items():
             words += ["--option", f"{key}={value}"]
@@ -264,7 +266,8 @@ class Report:
                     "message": result.message,
                     "fault": result.fault,
                     "details": result.details,
-                    "command": self._command(result.case),
+                    "command": self._command(result.case, result.replay),
+                    "replay": result.replay or None,
                 }
                 for result in self._results
                 if result.status == "failed"

@@ -37,7 +37,10 @@ def first_of_each(failures: Iterable[Document]) -> list[Document]:
     first: dict[str, Document] = {}
     for failure in failures:
         case = failure["case"]
-        first.setdefault(cases.group_of(case) if cases.is_kernel_case(case) else case, failure)
+        key = cases.group_of(case) if cases.is_kernel_case(case) else case
+        key = "/".join(cases.cell_of(case)) if cases.group_of(case) == "model" else key
+        if key not in first or failure.get("replay"):
+            first[key] = failure
     return list(first.values())
 
 
@@ -116,6 +119,8 @@ def _summary(document: Document) -> Iterator[str]:
         yield f"Collectives: {text}"
     for name, cell in document["areas"].get("replay", {}).items():
         yield from _names(f"Not tested: the replay {name}", cell["reasons"])
+    for name, cell in document["areas"].get("model", {}).items():
+        yield from _names(f"Not tested: some of the model's {name}", cell["reasons"][:1])
     for op, row in document["ops"].items() if document["mode"] == "partial" else ():
         declined = {dtype: cell for dtype, cell in row.items() if cell["state"] == "unsupported"}
         reasons = dict.fromkeys(cell["reasons"][0] for cell in declined.values())
