@@ -17,12 +17,20 @@ _FILE = click.Path(readable=False, path_type=Path)
 @model_argument
 @click.option(
     "--calibration",
-    required=True,
     type=_FILE,
     metavar="F.npz",
     help="One array for each input, with the samples along its first axis.",
 )
-@click.option("--output", required=True, type=_FILE, metavar="F.onnx", help="The int8 model.")
+@click.option("--output", required=True, type=_FILE, metavar="F.onnx", help="The new model.")
+@click.option(
+    "--bits",
+    type=int,
+    metavar="4|8",
+    help="Quantise only the weights, in groups. This needs no calibration.",
+)
+@click.option(
+    "--group-size", type=int, metavar="N", help="With --bits: the weights that share a scale (32)."
+)
 @click.option(
     "--skip",
     multiple=True,
@@ -45,8 +53,24 @@ _FILE = click.Path(readable=False, path_type=Path)
 def quantize(
     model_path: Path, target: str | None, options: Mapping[str, str], **flags: Any
 ) -> None:
-    """Quantise an ONNX model to int8, and report each layer's error."""
-    from framework_core.quantization import quantize_onnx
+    """Quantise an ONNX model to int8, or only its weights, and report each layer's error."""
+    from framework_core import quantization
 
-    report = quantize_onnx(model_path, device=open_device(target, options), **flags)
+    by_weights = flags["bits"] is not None
+    others = (
+        ("calibration", "percentile", "signed_weights") if by_weights else ("bits", "group_size")
+    )
+    for name in others:
+        if (value := flags.pop(name)) is not None and value is not False:
+            relation = "does not go with" if by_weights else "needs"
+            raise click.UsageError(f"--{name.replace('_', '-')} {relation} --bits.")
+    report: object
+    if by_weights:
+        given = {name: value for name, value in flags.items() if value is not None}
+        report = quantization.quantize_weights(model_path, **given)
+    elif flags["calibration"] is None:
+        raise click.UsageError("Give --calibration for int8, or --bits for the weights alone.")
+    else:
+        device = open_device(target, options)
+        report = quantization.quantize_onnx(model_path, device=device, **flags)
     click.echo(f"{report}\nWrote {flags['output']}.")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -30,13 +29,6 @@ def _sources(model: object, calibration: object, device: Device) -> Iterator[Pat
     if isinstance(calibration, str | os.PathLike):
         yield files.expanded(calibration)
     yield from files.files_of(device)
-
-
-def _check_output(output: Path, sources: Iterable[PathLike]) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        problem = "it is a folder" if output.is_dir() else "its folder does not exist"
-        raise InvalidArgumentError(f"cannot write {output}: {problem}")
-    files.check_outputs({"the output": output}, sources)
 
 
 def _check_batch(samples: Samples) -> None:
@@ -79,7 +71,7 @@ def quantize_onnx(
     check_percentile(percentile)
     skip = [skip] if isinstance(skip, str) else list(skip)
     target, path = get_device(device), files.expanded(output)
-    _check_output(path, _sources(model, calibration, target))
+    preprocessing.check_output(path, _sources(model, calibration, target))
     proto = preprocessing.read(model)
     known = names_in(proto.graph)
     network = Network(preprocessing.normalized(proto, target), target)

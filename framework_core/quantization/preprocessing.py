@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import onnx
 import onnx.inliner
@@ -11,23 +12,24 @@ import onnx.version_converter
 from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
-from device_sdk.host import Device, HostArray, InvalidArgumentError, UnsupportedError
+from device_sdk.host import Device, HostArray, InvalidArgumentError, UnsupportedError, files
+from framework_core.io.safetensors import PathLike
 from framework_core.onnx import library, load, reader
 from framework_core.quantization.network import Network, attribute, kind, subgraphs
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale for each channel
-_LIMIT = 2**31 - 2**26  # bytes of weights that fit one protobuf message beside their graph
+MESSAGE_LIMIT = 2**31 - 2**26  # bytes of weights that fit one message beside their graph
 _QUANTIZED = ("Quantize", "Dequantize", "QLinear", "MatMulInteger", "ConvInteger", "DynamicQuant")
 
 
-def _external(proto: ModelProto) -> Iterator[TensorProto]:
+def external_tensors(proto: ModelProto) -> Iterator[TensorProto]:
     for graph in (proto.graph, *subgraphs(proto.graph.node)):
         attributes = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
         tensors = (*graph.initializer, *attributes)
         yield from (x for x in tensors if x.data_location == TensorProto.EXTERNAL)
 
 
-def _check_text(message: Message) -> None:
+def check_text(message: Message) -> None:
     """Protobuf gives a string that is not UTF-8 as bytes, and refuses to write it."""
     for field in message.DESCRIPTOR.fields:
         if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
@@ -39,17 +41,24 @@ def _check_text(message: Message) -> None:
                 if isinstance(each, bytes):
                     raise InvalidArgumentError(f"the model is damaged: {each[:80]!r} is not UTF-8")
                 if isinstance(each, Message):
-                    _check_text(each)
+                    check_text(each)
+
+
+def check_output(output: Path, sources: Iterable[PathLike]) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        problem = "it is a folder" if output.is_dir() else "its folder does not exist"
+        raise InvalidArgumentError(f"cannot write {output}: {problem}")
+    files.check_outputs({"the output": output}, sources)
 
 
 def read(model: reader.ModelLike) -> ModelProto:
     """A copy with all its weights inside."""
     with reader.open_model(model, lazy=False) as (given, source):
         proto = copy.deepcopy(given) if given is model else given
-    _check_text(proto)
-    external = list(_external(proto))
+    check_text(proto)
+    external = list(external_tensors(proto))
     sizes = (math.prod(x.dims) * reader.dtype_of(x.data_type, x.name).itemsize for x in external)
-    if sum(sizes) > _LIMIT:
+    if sum(sizes) > MESSAGE_LIMIT:
         raise UnsupportedError("a model with 2 GB of weights or more cannot be quantised")
     for tensor in external:
         tensor.CopyFrom(onnx.numpy_helper.from_array(source.array(tensor), tensor.name))
@@ -65,7 +74,7 @@ def _refuse_quantized(proto: ModelProto) -> None:
             )
 
 
-def _check_names(graph: onnx.GraphProto) -> None:
+def check_names(graph: onnx.GraphProto) -> None:
     """To run a model, the latest value of a name will do. To rewrite it, there must be one."""
     given = {x.name for x in (*graph.input, *graph.initializer)}
     given.update(x.values.name for x in graph.sparse_initializer)
@@ -92,7 +101,7 @@ def normalized(proto: ModelProto, device: Device) -> ModelProto:
     """With functions put in line, at opset 13 or later, and with its outputs' shapes stated."""
     _refuse_quantized(proto)
     load(proto, device, optimize=False)  # which says what is wrong with a model, by node
-    _check_names(proto.graph)
+    check_names(proto.graph)
     try:
         proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
         if not all(info.type.tensor_type.HasField("shape") for info in proto.graph.output):

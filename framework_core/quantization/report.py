@@ -43,3 +43,20 @@ class Report:
             *self.notes,
         ]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightReport:
+    """From `quantize_weights`. Print it."""
+
+    #: The root-mean-square error of each layer's weights, over that of the weights themselves.
+    layers: dict[str, float]
+    skipped: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        width = max(map(len, ("layer", *self.layers)))
+        lines = [f"{'layer':<{width}}  weight error"]
+        lines += [f"{name:<{width}}  {error:12.2%}" for name, error in self.layers.items()]
+        skipped = [f"Skipped: {', '.join(self.skipped)}"] if self.skipped else []
+        return "\n".join([*lines, *skipped, *self.notes])
