@@ -139,6 +139,7 @@ class Array:
     _bytes: int  # of the allocation
     _sharers: int  # how many arrays have the allocation
     _is_fake: bool
+    _is_read_only: bool
     _tracker: Any  # None, or a framework's object. A view shows its base's; setting it unlinks it.
     @property
     def _base(self) -> Self | None:
@@ -162,6 +163,8 @@ class Array:
     def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self: ...
     def _alias(self) -> Self:
         """The same elements, with neither base nor tracker."""
+    def _read_only(self) -> Self:
+        """An alias through which, and through whose views, nothing can be written."""
     def _upload(self, source: Any, /) -> None: ...
     def _download(self, target: Any, /) -> None: ...
     def _copy_from(self, source: Array, /) -> bool:

@@ -22,6 +22,7 @@ from device_sdk.ops.labels import Labels
 from device_sdk.ops.products import check_inner
 from device_sdk.ops.sampling import Draw, Sample
 from device_sdk.ops.windows import four_axes, reshaped
+from device_sdk.symbolic.integers import same
 
 
 def _rule(
@@ -175,8 +176,9 @@ def _parts(o: Any, *operands: Any, scale: float, causal: int, window: int, softc
     mask = mask and mask[:, *(slice(None if step else 1) for step in mask.layout.strides[1:3])]
     sinks = sinks and sinks.reshape((groups, each, 1, 1))
     is_plain = not (lengths or mask or sinks or window or softcap)
-    if is_plain and (not causal or queries in (1, keys)):
-        y = o.attention(query, key, value, scale=scale, causal=bool(causal) and queries != 1)
+    sees_all = not causal or same(queries, 1)
+    if is_plain and (sees_all or same(queries, keys)):
+        y = o.attention(query, key, value, scale=scale, causal=not sees_all)
         return reshaped(o, y.permute((0, 3, 1, 2, 4)), result)
     columns, rows = (o.iota(length=n, dtype=dtypes.int32) for n in (keys, queries))
     if lengths is None:

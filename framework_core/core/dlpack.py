@@ -91,7 +91,7 @@ def mapped(x: Tensor) -> HostArray:
         raise SharingError(f"{error}, and copy is False") from None
     layout = x._layout
     span = np.asarray(_Memory(x._alias(), address + layout.low, layout.high - layout.low))
-    if x._constant:
+    if x._constant or x._is_read_only:
         span.flags.writeable = False
     return views.host_view(span, layout, -layout.low)
 
@@ -102,7 +102,7 @@ def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool 
     if dl_device is not None and tuple(getattr(n, "value", n) for n in dl_device) != DLPACK_HOST:
         raise SharingError(f"a tensor is exported to the host, not to DLPack device {dl_device}")
     # PyTorch ends the process on a negative stride, and not every consumer heeds "read-only".
-    safe = x._layout.low == 0 and not x._constant and not x.requires_grad
+    safe = x._layout.low == 0 and not (x._constant or x._is_read_only or x.requires_grad)
     share = copy is False or (not copy and safe and Backend.of(x.device).maps_memory)
     values = mapped(x) if share else x.numpy()
     if x.dtype == dtypes.bfloat16:

@@ -232,7 +232,8 @@ def _marks(names: Mapping[int, Names], arguments: Any, keywords: Any) -> list[Na
     for slot, x in arguments[0].items():
         leaves: list[Any] = []
         pytree.flatten(x, leaves)
-        marks += [names.get(slot, {}) if leaf is x else {} for leaf in leaves]
+        own = x.items[0] if type(x) is _Integers and not x.shape else x  # a number is its own axis
+        marks += [names.get(slot, {}) if leaf is own else {} for leaf in leaves]
     return marks
 
 

@@ -1,6 +1,6 @@
 """A loaded model: what it takes, and what it gives."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from framework_core.lowering.checks import require
 from framework_core.onnx import library, reader
 from framework_core.onnx.context import setting
 from framework_core.onnx.graph import TensorSpec, Values, collected, fits
+from framework_core.onnx.kv_cache import KVCache
 from framework_core.onnx.loader import Loader
 from framework_core.onnx.packed import BITS, PackedTensor, byte_count, packed_bytes, wider
 from framework_core.onnx.specs import OptionalSpec, SequenceSpec, Spec, input_spec
@@ -57,6 +58,7 @@ class Model:
             if self._slots[name] not in self._graph.constants
         }
         self.outputs = tuple(info.name for info in graph.output)
+        self._cache = KVCache.of(self._graph, self._slots)
 
     def _tensor(self, given: Any, dtype: DType) -> Tensor:
         if isinstance(given, Tensor) and given.device is self.device:
@@ -102,7 +104,7 @@ class Model:
             raise kind(f"the input {name!r} must be {spec}, not {TensorSpec(x.dtype, x.shape)}")
         return x
 
-    def _values(self, inputs: Mapping[str, Any]) -> Values:
+    def _values(self, inputs: Mapping[str, Any], checked: Container[str] = ()) -> Values:
         if not isinstance(inputs, Mapping):
             raise DTypeError(f"the inputs must be a dict by name, not {type(inputs).__name__}")
         if inputs.keys() != self.inputs.keys():
@@ -115,7 +117,7 @@ class Model:
             missing = [f"{k} ({spec})" for k, spec in self.inputs.items() if k not in inputs]
             require(not missing, f"missing inputs: {', '.join(missing)}")
         return {
-            slot: self._input(k, self._specs[k], inputs[k])
+            slot: inputs[k] if k in checked else self._input(k, self._specs[k], inputs[k])
             for k, slot in self._slots.items()
             if k in inputs
         }
@@ -125,9 +127,11 @@ class Model:
 
         Each is a tensor, or else a list for a sequence, None or a `PackedTensor`.
         """
-        values = self._values(inputs)
+        known = self._cache.known_pasts(inputs) if self._cache else ()
+        values = self._values(inputs, known)
+        grown = self._cache and self._cache.run(inputs, values, is_known=bool(known))
         taken = [x for value in values.values() for x in _tensors(value)]
-        results = [self._output(value, taken) for value in self._graph.run(values)]
+        results = [self._output(value, taken) for value in grown or self._graph.run(values)]
         return dict(zip(self.outputs, results, strict=True))
 
     def graphs(self, inputs: Mapping[str, Any]) -> list[object]:
@@ -140,6 +144,8 @@ class Model:
     def _output(self, value: Any, taken: list[Tensor]) -> Any:
         """With dense tensors that the caller may change without changing any other."""
         if isinstance(value, Tensor):
+            if value._is_read_only:  # a part of the KV cache
+                return value
             shared = value._constant or not value._layout.contiguous
             if shared or any(map(value._relation, taken)):
                 return fc.asarray(value, copy=True)

@@ -61,6 +61,15 @@ uint64_t array_alignment(const Array *array) {
   return lowest < array->device->alignment_cap ? lowest : array->device->alignment_cap;
 }
 
+bool array_count_write(const Array *a) {
+  if (a->read_only) {
+    return raise_error("InvalidArgumentError",
+                       "cannot write to a read-only tensor, whose memory others share: copy it");
+  }
+  if (a->block) a->block->writes++;
+  return true;
+}
+
 static host_stream *stream_of(const Array *array) {
   return host_current_stream(array->device->host);
 }
@@ -108,6 +117,7 @@ static PyObject *array_view(Array *self, PyObject *args) {
   }
   Array *view =
       (Array *)array_new(Py_TYPE(self), self->device, layout, host_retain(self->block), offset);
+  if (view) view->read_only = self->read_only;
   if (view && (!array_tracker(self) || interception & INTERCEPT_TRACKED)) {
     view->base = (Array *)Py_NewRef(self->base ? self->base : self);
   }
@@ -118,7 +128,15 @@ static PyObject *array_view(Array *self, PyObject *args) {
 static PyObject *array_alias(Array *self, PyObject *unused) {
   PyObject *alias =
       array_new(Py_TYPE(self), self->device, self->layout, host_retain(self->block), self->offset);
-  if (alias) ((Array *)alias)->formula = Py_XNewRef(self->formula);
+  if (!alias) return NULL;
+  ((Array *)alias)->formula = Py_XNewRef(self->formula);
+  ((Array *)alias)->read_only = self->read_only;
+  return alias;
+}
+
+static PyObject *array_read_only(Array *self, PyObject *unused) {
+  PyObject *alias = array_alias(self, NULL);
+  if (alias) ((Array *)alias)->read_only = true;
   return alias;
 }
 
@@ -126,7 +144,7 @@ static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
   uint64_t bytes = (uint64_t)host->len, start = span_start(self);
   if (!check_span(self, bytes)) return NULL;
   host_stream *stream = stream_of(self);
-  if (upload) array_count_write(self);
+  if (upload && !array_count_write(self)) return NULL;
   CALL_DEVICE(self->device,
               upload ? host_upload(stream, self->block, start, host->buf, bytes, &error)
                      : host_download(stream, host->buf, self->block, start, bytes, &error));
@@ -135,7 +153,7 @@ static PyObject *transfer(Array *self, Py_buffer *host, bool upload) {
 
 static PyObject *with_buffer(Array *self, PyObject *object, bool upload) {
   if (tracer) {
-    if (upload) array_count_write(self);
+    if (upload && !array_count_write(self)) return NULL;
     return PyObject_CallMethod(tracer, upload ? "upload" : "download", "OO", self, object);
   }
   if (is_fake(self)) return raise_fake();
@@ -159,7 +177,7 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
   if (!self->block) Py_RETURN_TRUE;
   if (tracer || is_fake(self) || is_fake(src)) Py_RETURN_FALSE;
   if (array_relation(self, src) != DISJOINT) Py_RETURN_FALSE;
-  array_count_write(self);
+  if (!array_count_write(self)) return NULL;
   CALL_HOST(self->device->host->plugin,
             host_copy(stream_of(self), self->block, span_start(self), src->block, span_start(src),
                       span_bytes(src), &error))
@@ -174,7 +192,7 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   if (!PyArg_ParseTuple(args, "b", &value)) return NULL;
   if (!self->block) Py_RETURN_TRUE;
   if (tracer || is_fake(self)) Py_RETURN_FALSE;
-  array_count_write(self);
+  if (!array_count_write(self)) return NULL;
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
   if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
@@ -315,6 +333,7 @@ PyTypeObject ArrayType = {
         (PyMemberDef[]){
             {"device", T_OBJECT_EX, offsetof(Array, device), READONLY, NULL},
             {"_layout", T_OBJECT_EX, offsetof(Array, layout), READONLY, NULL},
+            {"_is_read_only", T_BOOL, offsetof(Array, read_only), READONLY, NULL},
             {"_base", T_OBJECT, offsetof(Array, base), READONLY, NULL},
             {0},
         },
@@ -347,6 +366,7 @@ PyTypeObject ArrayType = {
             {"_give_address", METHOD(array_give_address), METH_NOARGS, NULL},
             {"_view", METHOD(array_view), METH_VARARGS, NULL},
             {"_alias", METHOD(array_alias), METH_NOARGS, NULL},
+            {"_read_only", METHOD(array_read_only), METH_NOARGS, NULL},
             {"_upload", METHOD(array_upload), METH_O, NULL},
             {"_download", METHOD(array_download), METH_O, NULL},
             {"_copy_from", METHOD(array_copy_from), METH_VARARGS, NULL},

@@ -38,6 +38,7 @@ typedef struct Array {
   PyObject *formula;  /* of the offset, if that is symbolic; or NULL */
   struct Array *base; /* what it is a view of, which has no base itself; or NULL */
   PyObject *tracker;  /* a framework's, for an array without a base and all its views; or NULL */
+  bool read_only;     /* which its views and aliases are too */
 } Array;
 
 typedef struct {
@@ -130,9 +131,8 @@ int array_relation(const Array *a, const Array *b);
 /* 0 at offset 0, else the largest power of two that divides the offset, up to the device's cap. */
 uint64_t array_alignment(const Array *array);
 static inline PyObject *array_tracker(const Array *a) { return (a->base ? a->base : a)->tracker; }
-static inline void array_count_write(const Array *a) {
-  if (a->block) a->block->writes++;
-}
+/* Raises if it is read-only. */
+bool array_count_write(const Array *a);
 
 /* bridge.c */
 PyObject *bridge_table_address(PyObject *module, PyObject *unused);

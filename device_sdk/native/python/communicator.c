@@ -172,7 +172,7 @@ static PyObject *launch(Communicator *self, PyObject *const *items, uint32_t cou
     }
   }
   for (uint32_t i = 0; i < count; i++) {
-    if (arrays[2 * i + 1]) array_count_write(arrays[2 * i + 1]);
+    if (arrays[2 * i + 1] && !array_count_write(arrays[2 * i + 1])) return NULL;
   }
   host_stream *stream = host_current_stream(self->device->host);
   CALL_DEVICE(self->device, host_launch_group(&self->host, stream, group, count, &error));

@@ -286,7 +286,9 @@ static PyObject *op_call(Op *self, PyObject *const *args, size_t flags, PyObject
   if (!tracer && !call.fake && !(program = find_program(self, &call, names, args + count)))
     return NULL;
   for (Py_ssize_t i = call.operand_count; i < call.count; i++) {
-    array_count_write((Array *)call.arguments[i]);
+    if (array_count_write((Array *)call.arguments[i])) continue;
+    Py_XDECREF(program);
+    return NULL;
   }
   PyObject *result =
       program ? program_run((Program *)program, call.device, call.arguments, self->result_type)

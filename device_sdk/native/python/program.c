@@ -322,7 +322,7 @@ static PyObject *program_replay(Program *self, PyObject *args) {
     PyObject *array =
         PyTuple_GetItem(arguments, PyLong_AsSsize_t(PyTuple_GET_ITEM(self->written, i)));
     if (!array) return NULL;
-    if (PyObject_TypeCheck(array, &ArrayType)) array_count_write((Array *)array);
+    if (PyObject_TypeCheck(array, &ArrayType) && !array_count_write((Array *)array)) return NULL;
   }
   return program_run(self, device, &PyTuple_GET_ITEM(arguments, 0), type);
 }

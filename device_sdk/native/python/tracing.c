@@ -50,7 +50,7 @@ PyObject *array_embody(Array *self, PyObject *args) {
 }
 
 PyObject *array_note_write(Array *self, PyObject *unused) {
-  array_count_write(self);
+  if (!array_count_write(self)) return NULL;
   Py_RETURN_NONE;
 }
 

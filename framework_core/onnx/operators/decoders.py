@@ -231,6 +231,37 @@ def padding_bias(ctx: Context, mask: Tensor, batch: int, keys: int, like: Tensor
     return op.where(shown, filled(0, (), like), lowest)
 
 
+class NotAppending(Exception):
+    """The new tokens would not follow the past, or do not fit its shape."""
+
+
+def attend_in_place(
+    ctx: Context,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    caches: Tensor,
+    total: HostArray,
+    new: HostArray,
+    *optional: Value | None,
+) -> Tensor:
+    """GroupQueryAttention for `kv_cache`, which has the layout of `caches` and the layer."""
+    if q.ndim != 3 or q.shape[1] != new.item():
+        raise NotAppending
+    tokens, length = q.shape[1], total.item()
+    extras = _checked_extras(ctx, optional, tokens, length)
+    positions = (ctx.arange(tokens) + (length - tokens))[None]
+    query, *rows = _heads(ctx, q, k, v, extras, positions)
+    seen = []
+    for number, x in enumerate(rows, 2 * ctx["layer"]):
+        cache = fc.moveaxis(caches[number, :length], 0, 1)
+        if (x.dtype, x.shape) != (cache.dtype, (cache.shape[0], tokens, *cache.shape[2:])):
+            raise NotAppending
+        cache[:, length - tokens :] = x
+        seen.append(swapped(cache))
+    return _attended(ctx, query, seen[0], seen[1], None, extras)
+
+
 def _multi_head_attention(ctx: Context, q: Tensor, *optional: Value | None) -> Any:
     k, v, bias, mask, added, past_key, past_value, *shared = ctx.tensors(optional, 9)
     if any(x is not None for x in shared) or ctx.output_count > 3:
