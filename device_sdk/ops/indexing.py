@@ -194,6 +194,28 @@ def _sorting(name: str, doc: str, *, positions: bool) -> OpDef:
     )
 
 
+def _top_k_rule(x: Layout, *, k: int = 1, axis: int = -1, largest: bool = True) -> Signature:
+    axis, k = views.normalize_axis(axis, len(x.shape)), views.as_int(k, "k")
+    if not 0 <= k <= x.shape[axis]:
+        raise InvalidArgumentError(f"k is {k}, but the axis has {x.shape[axis]} elements")
+    out = Layout(dtypes.int64, (*x.shape[:axis], k, *x.shape[axis + 1 :]))
+    attributes = {"axis": axis, "k": k, "largest": int(bool(largest))}
+    return Signature([rules.view(x, rules.common_dtype([x], dtypes.REAL))], [out], attributes)
+
+
+def _top_k(x: HostArray, *, axis: int, k: int, largest: int) -> HostArray:
+    order = np.argsort(np.flip(x, axis) if largest else x, axis, kind="stable")
+    order = x.shape[axis] - 1 - np.flip(order, axis) if largest else order
+    return order.take(range(k), axis)
+
+
+def _top_k_sample(draw: Draw, dtype: DType) -> Sample:
+    shape = draw.shape(1)
+    axis = draw.axis(shape)
+    k = min(draw.choice((1, 2, 5, 50, shape[axis] // 2, shape[axis])), shape[axis])
+    return Sample([draw.array(shape, dtype)], {"axis": axis, "k": k, "largest": draw.flag()})
+
+
 _INDEXED = named("x indices", indexes="indices")
 _SCATTERED = named("x indices updates", in_place="x", indexes="indices", scalar="updates")
 _moving = partial(OpDef, attributes={"axis": "int"}, dtypes=dtypes.ALL, bound=MOVED)
@@ -259,5 +281,21 @@ OPS = (
     _sorting("sort", "x in ascending order along axis, NaN last.", positions=False),
     _sorting(
         "argsort", "The int64 positions that sort x along axis, stably, NaN last.", positions=True
+    ),
+    OpDef(
+        name="top_k",
+        doc="The int64 positions along axis of the k largest elements of x, from the largest "
+        "down, or else of the k smallest, from the smallest up. Of equal elements the earlier "
+        "comes first. NaN is the largest value. Without it, the frameworks use argsort.",
+        kind="host",
+        inputs=named("x"),
+        outputs=("positions",),
+        attributes={"axis": "int", "k": "int", "largest": "int"},
+        dtypes=dtypes.REAL,
+        rule=_top_k_rule,
+        reference=_top_k,
+        sample=_top_k_sample,
+        labels=lambda ranks, rank, axis=-1, **_: along_axis(ranks, rank, axis),
+        zero_gradient=True,
     ),
 )

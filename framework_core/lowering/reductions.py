@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from device_sdk.host import dtypes
+from device_sdk.host import dtypes, programs
 from device_sdk.host.views import normalize_axis
 from framework_core.array_api.elementwise import isfinite
 from framework_core.array_api.manipulation import along, flip
@@ -33,10 +33,17 @@ def scanned(
     return flip(along(y, axis, slice(x.shape[axis])), axis=flipped)
 
 
+def _has_top_k(x: Tensor, attributes: dict[str, Any]) -> bool:
+    return programs.route(x.device, "top_k", [programs.Value(x._layout, 0)], attributes) != "host"
+
+
 def top_k(x: Tensor, k: int | None, axis: int, *, largest: bool) -> tuple[Tensor, Tensor]:
     """The first `k` values of a stable sort, or all, and their indices. NaN is the largest."""
     axis = normalize_axis(axis, x.ndim)
-    if k != 1 or not x.size:
+    how = {"k": k, "axis": axis, "largest": largest}
+    if k is not None and 1 < k < x.shape[axis] and _has_top_k(x, how):
+        order = op.top_k(x, **how)
+    elif k != 1 or not x.size:
         order = along(argsort(x, axis=axis, descending=largest), axis, slice(k))
     elif largest or x.dtype not in dtypes.FLOATS:
         order = (op.argmax if largest else op.argmin)(x, axis=axis, keepdims=True)

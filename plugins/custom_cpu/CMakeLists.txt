@@ -25,7 +25,7 @@ target_compile_options(custom_cpu_options INTERFACE
   -fno-strict-aliasing)  # device memory and staging buffers hold one type after another
 
 file(GLOB sources CONFIGURE_DEPENDS
-  runtime/*.c kernels/*.c kernels/integer/*.c graph/*.c collectives/*.c)
+  runtime/*.c kernels/*.c kernels/integer/*.c kernels/nbits/*.c graph/*.c collectives/*.c)
 add_library(custom_cpu SHARED ${sources})
 target_link_libraries(custom_cpu PRIVATE custom_cpu_options Threads::Threads m)
 
@@ -59,7 +59,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx512 ${avx2} ${AVX512_FLAGS} -mprefer-vector-width=512)
   custom_cpu_add_simd_path(avx2 32 "${inner_loops}" ${avx2})
   custom_cpu_add_simd_path(avx512 64 "${inner_loops}" ${avx512})
-  custom_cpu_add_simd_path(avx512_vnni 64 kernels/simd/integer.c ${avx512} ${VNNI_FLAGS} -DWITH_VNNI)
+  custom_cpu_add_simd_path(avx512_vnni 64 "kernels/simd/integer.c;kernels/simd/nbits_int8.c"
+    ${avx512} ${VNNI_FLAGS} -DWITH_VNNI)
   custom_cpu_add_simd_path(avx512_bf16 64 kernels/simd/pairs.c ${avx512} ${BF16_FLAGS})
   target_compile_definitions(custom_cpu PRIVATE WITH_X86_PATHS)
 endif()

@@ -82,12 +82,12 @@ def test_the_policy_and_forced_ops_come_from_the_environment():
 import framework_core as fc
 x = fc.asarray([0.0, 1.0])
 print(fc.exp(x).tolist()[0], x.device.fallback_counts())
-fc.atan(x)
+fc.nextafter(x, x)
 """
     env = {"DEVICE_SDK_FALLBACK": "Error", "DEVICE_SDK_FORCE_HOST": "exp, matmul"}
     done = python(source, env=env, status=1)
     assert done.stdout == "1.0 {'exp': 1}\n"
-    assert "no kernel for atan" in done.stderr
+    assert "no kernel for nextafter" in done.stderr
     done = python(source, env={"DEVICE_SDK_FORCE_HOST": "expp"}, status=1)
     assert "Did you mean 'exp'" in done.stderr
     with pytest.raises(ValueError, match="allow, warn or error"), fc.fallback("strict"):

@@ -159,7 +159,8 @@ def variables(rng, folder):
     ):
         try:
             dispatch.clear_cache()
-            assert fc.asin(fc.exp(fc.asarray([-200.0], dtype=fc.float32))).tolist() == [0]
+            zero = fc.exp(fc.asarray([-200.0], dtype=fc.float32))
+            assert fc.nextafter(zero, zero).tolist() == [0]
         finally:
             if own.plugin:
                 own.plugin.close()

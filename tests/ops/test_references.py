@@ -109,6 +109,9 @@ def peers(torch):
         "nonzero": nonzero,
         "sort": lambda x, axis: x.sort(axis).values,
         "argsort": lambda x, axis: x.argsort(dim=axis, stable=True),
+        "top_k": lambda x, axis, k, largest: x.argsort(
+            dim=axis, stable=True, descending=bool(largest)
+        ).narrow(axis, 0, k),
         "linear": linear,
         "feed_forward": feed_forward,
         "silu": functional.silu,

@@ -5,7 +5,8 @@ dsdk_status find_activation(const simd_path *simd, const dsdk_call *call, elemen
   static const struct {
     const char *name;
     map_op op;
-  } activations[] = {{"relu", MAP_RELU}, {"gelu", MAP_GELU}, {"gelu_tanh", MAP_GELU_TANH}};
+  } activations[] = {
+      {"relu", MAP_RELU}, {"gelu", MAP_GELU}, {"gelu_tanh", MAP_GELU_TANH}, {"silu", MAP_SILU}};
   const dsdk_attribute *attribute = find_attribute(call, "activation");
   const char *name = attribute ? attribute->string_value : "none";
   *routine = NULL;

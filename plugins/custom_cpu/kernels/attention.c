@@ -1,81 +1,127 @@
-/* attention, without ever holding the whole matrix of scores.
- *
- * A task takes a block of one head's queries past the keys, a block at a time. Each query keeps
- * the largest score so far, the sum of its weights relative to that, and the weighted sum of
- * values. When a larger score arrives, both sums are scaled down to match. */
+/* Runs the tasks of attention. */
+#include "kernels/attention.h"
+
 #include <math.h>
 
-#include "kernels/panels.h"
-#include "kernels/registry.h"
-#include "runtime/host.h"
-
-enum { QUERY = 1, KEY, VALUE, MASK, RESIDUAL };
-
-#define QUERY_BLOCK (24 * STRIP_ROWS) /* each block of queries packs the keys and values again */
-#define FEWEST_SHARED_QUERIES (4 * STRIP_ROWS)
-#define KEY_BLOCK 256
-#define FEW_QUERIES 3 /* up to so many, packing costs more than it saves */
-#define DEEPEST 1024  /* beyond this a block of keys outgrows the L2 cache */
-#define WEIGHT_COST 4
-
 typedef struct {
-  dsdk_executable base;
-  const simd_path *simd;
-  const product_routines *products;
-  const attention_routines *routines;
-  format type;
-  double scale;
-  bool causal, has_mask, has_residual;
-  bool packs_keys, packs_values, stages_mask;
+  const attention_plan *plan;
+  const operands *at;
+  int64_t blocks, pieces; /* the keys of each block are cut into so many pieces */
+} attention_job;
 
-  loop_nest blocks; /* the queries, and then the batch */
-  loop keys, depth, width;
-  work_split work;
-  /* Where each buffer lies in a thread's share of the workspace. */
-  int64_t queries_at, keys_at, values_at, scores_at, mask_at, sums_at, residual_at, slot_bytes;
-} attention_plan;
-
-/* ---- Running ------------------------------------------------------------------------------- */
-
+/* Some keys. */
 typedef struct {
-  int64_t first, count;  /* of the queries */
-  tile key, value, mask; /* the keys are the columns of `key` */
+  int64_t first, end;
+} span;
+
+/* Row r is head r % heads of query r / heads. */
+typedef struct {
+  const attention_plan *plan;
+  char *data[MAX_OPERANDS]; /* from the first row on */
+  int64_t queries, heads, rows;
+  int64_t length;   /* the keys that exist */
+  int64_t position; /* of the first query among them */
   char *scratch;
-  softmax_state states[QUERY_BLOCK];
+  softmax_state *states;
+  char *sums;
 } task;
 
-/* Turns a strip's scores into weights, which are zero for keys that a query must not see. */
-static void weigh_strip(const attention_plan *plan, task *self, int64_t row, int64_t first_key,
-                        const product *scores) {
-  int64_t size = plan->type.compute_size, width = plan->width.extent;
-  tile mask = tile_from(self->mask, row, first_key);
-  if (plan->stages_mask) {
-    char *staged = self->scratch + plan->mask_at;
-    int64_t rows = mask.row_stride ? scores->rows : 1;
-    tile_load(&plan->type, &mask, rows, scores->columns, staged, scores->c_pitch);
-    mask = (tile){.data = staged, .row_stride = mask.row_stride ? scores->c_pitch : 0};
-  }
+static int64_t sums_pitch(const attention_plan *plan) {
+  return plan->width.extent * plan->type.compute_size;
+}
+
+/* `lengths` is the address of a batch entry's. */
+static int64_t length_at(const attention_plan *plan, const char *lengths) {
+  if (!plan->has_lengths) return plan->keys.extent;
+  return min64(max64(*(const int32_t *)lengths, 0), plan->keys.extent);
+}
+
+static void use_totals(task *self, char *totals) {
+  self->states = (softmax_state *)totals;
+  self->sums = totals + self->plan->sums_at;
+}
+
+static task find_task(const attention_job *job, int64_t block, int slot) {
+  const attention_plan *plan = job->plan;
+  cursor at;
+  cursor_seek(&at, &plan->blocks, block);
+  task self = {.plan = plan,
+               .queries = cursor_span(&at, &plan->blocks, 0),
+               .heads = cursor_span(&at, &plan->blocks, 1),
+               .position = at.indices[0],
+               .scratch = job->at->workspace + slot * plan->slot_bytes};
+  for (int i = 0; i < MAX_OPERANDS; i++) self.data[i] = job->at->data[i] + at.offsets[i];
+  self.rows = self.queries * self.heads;
+  self.length = length_at(plan, self.data[LENGTHS]);
+  if (plan->is_grouped) self.position += self.length - plan->blocks.loops[0].extent;
+  return self;
+}
+
+/* Where an operand's line for one row starts. */
+static char *line_of(const task *self, int operand, int64_t row) {
+  const loop *queries = &self->plan->blocks.loops[0], *heads = queries + 1;
+  return self->data[operand] + row / self->heads * queries->strides[operand] +
+         row % self->heads * heads->strides[operand];
+}
+
+/* One head's queries, with `along` for the columns. */
+static tile head_of(const task *self, int operand, int64_t head, const loop *along) {
+  return tile_of(line_of(self, operand, head), &self->plan->blocks.loops[0], along, operand);
+}
+
+/* The keys `among` these that any of `count` rows may see. They may be none. */
+static span visible(const task *self, int64_t row, int64_t count, span among) {
+  const attention_plan *plan = self->plan;
+  if (!plan->causal) return among;
+  int64_t first = plan->window ? self->position + row / self->heads + 1 - plan->window : 0;
+  int64_t end = self->position + (row + count - 1) / self->heads + 1;
+  first = min64(max64(first, among.first), among.end);
+  return (span){first, max64(min64(end, among.end), first)};
+}
+
+/* ---- A block of keys ----------------------------------------------------------------------- */
+
+/* Turns a strip's scores into weights, which are zero for keys that a row must not see. */
+static void weigh_strip(const task *self, int64_t first_row, span keys, const product *scores,
+                        bool has_sums) {
+  const attention_plan *plan = self->plan;
+  int64_t size = plan->type.compute_size;
+  const char *mask = NULL, *stored_mask = NULL;
   for (int64_t i = 0; i < scores->rows; i++) {
-    char *line = scores->c + i * scores->c_pitch;
-    int64_t seen = scores->columns;
-    if (plan->causal) {
-      seen = max64(min64(seen, self->first + row + i + 1 - first_key), 0);
-      memset(line + seen * size, 0, (size_t)((scores->columns - seen) * size));
+    int64_t row = first_row + i;
+    span seen = visible(self, row, 1, keys);
+    int64_t count = seen.end - seen.first, skipped = (seen.first - keys.first) * size;
+    char *line = scores->c + i * scores->c_pitch + skipped;
+    if (skipped > 0) memset(line - skipped, 0, (size_t)skipped);
+    if (seen.end < keys.end) memset(line + count * size, 0, (size_t)((keys.end - seen.end) * size));
+    if (count == 0) continue;
+    if (plan->has_mask && line_of(self, MASK, row) != stored_mask) {
+      tile whole = {line_of(self, MASK, row), 0, plan->keys.strides[MASK]};
+      stored_mask = whole.data;
+      mask = tile_read(&plan->type, tile_from(whole, 0, keys.first), 1, scores->columns,
+                       self->scratch + plan->mask_at);
     }
-    const char *added = plan->has_mask ? mask.data + i * mask.row_stride : NULL;
-    double shrink = plan->routines->weigh(line, added, seen, plan->scale, &self->states[row + i]);
-    if (first_key > 0 && shrink != 1) {
-      plan->routines->scale(self->scratch + plan->sums_at + (row + i) * width * size, width,
-                            shrink);
+    double scale = plan->scale;
+    if (plan->softcap > 0) {
+      plan->routines->scale(line, count, scale / plan->softcap);
+      convert(plan->simd->maps[plan->type.compute][MAP_TANH], line, line, count);
+      scale = plan->softcap;
+    }
+    double shrink =
+        plan->routines->weigh(line, mask ? mask + skipped : NULL, count, scale, &self->states[row]);
+    if (has_sums && shrink != 1) {
+      plan->routines->scale(self->sums + row * sums_pitch(plan), plan->width.extent, shrink);
     }
   }
 }
 
-static void attend_to_block(const attention_plan *plan, task *self, int64_t first_key,
-                            int64_t keys) {
+static void attend_to_block(const task *self, span keys, bool has_sums) {
+  const attention_plan *plan = self->plan;
   const simd_path *simd = plan->simd;
   int64_t size = plan->type.compute_size, depth = plan->depth.extent, width = plan->width.extent;
-  tile key = tile_from(self->key, 0, first_key), value = tile_from(self->value, first_key, 0);
+  tile key = tile_from(tile_of(self->data[KEY], &plan->depth, &plan->keys, KEY), 0, keys.first);
+  tile value =
+      tile_from(tile_of(self->data[VALUE], &plan->keys, &plan->width, VALUE), keys.first, 0);
   product scores = {.depth = depth,
                     .a_pitch = depth * size,
                     .b = key.data,
@@ -87,155 +133,179 @@ static void attend_to_block(const attention_plan *plan, task *self, int64_t firs
                   .a_pitch = scores.c_pitch,
                   .b = value.data,
                   .b_pitch = value.row_stride,
-                  .panel_pitch = simd->panel_bytes,
-                  .c_pitch = width * size,
-                  .addend_pitch = width * size};
-  if (plan->packs_keys) {
-    panels_pack(simd, &plan->type, key, depth, keys, self->scratch + plan->keys_at);
+                  .c_pitch = sums_pitch(plan),
+                  .addend_pitch = sums_pitch(plan)};
+  int64_t count = keys.end - keys.first;
+  if (!plan->dots) {
+    panels_pack(simd, &plan->type, key, depth, count, self->scratch + plan->keys_at);
     read_from_panels(&scores, simd, self->scratch + plan->keys_at, depth);
   }
-  if (plan->packs_values) {
-    panels_pack(simd, &plan->type, value, keys, width, self->scratch + plan->values_at);
-    read_from_panels(&sums, simd, self->scratch + plan->values_at, keys);
+  if (!plan->sweep) {
+    panels_pack(simd, &plan->type, value, count, width, self->scratch + plan->values_at);
+    read_from_panels(&sums, simd, self->scratch + plan->values_at, count);
   }
+  product_routine *strip = simd->products[plan->type.compute]->strip;
   scores.ahead.address = sums.ahead.address = (uintptr_t)scores.c; /* nothing to fetch */
-  for (int64_t row = 0; row < self->count; row += STRIP_ROWS) {
-    scores.rows = sums.rows = min64(STRIP_ROWS, self->count - row);
-    int64_t seen = plan->causal ? min64(keys, self->first + row + sums.rows - first_key) : keys;
-    if (seen <= 0) continue;
-    scores.columns = sums.depth = seen;
+  for (int64_t row = 0; row < self->rows; row += plan->strip_rows) {
+    scores.rows = sums.rows = min64(plan->strip_rows, self->rows - row);
+    sums.c = self->sums + row * sums.c_pitch;
+    span seen = visible(self, row, scores.rows, keys);
+    if (seen.first == seen.end) {
+      if (!has_sums) memset(sums.c, 0, (size_t)(sums.rows * sums.c_pitch));
+      continue;
+    }
+    scores.columns = sums.depth = seen.end - keys.first;
     scores.a = self->scratch + plan->queries_at + row * scores.a_pitch;
-    (plan->packs_keys ? plan->products->strip : plan->products->dots)(&scores);
-    weigh_strip(plan, self, row, first_key, &scores);
-    sums.c = self->scratch + plan->sums_at + row * sums.c_pitch;
-    sums.addend = first_key > 0 ? sums.c : NULL;
-    plan->products->strip(&sums);
+    (plan->dots ? plan->dots : strip)(&scores);
+    weigh_strip(self, row, (span){keys.first, seen.end}, &scores, has_sums);
+    sums.addend = has_sums ? sums.c : NULL;
+    (plan->sweep ? plan->sweep : strip)(&sums);
   }
 }
 
-/* Divides each query's sum of values by its sum of weights, and adds the residual. */
-static void finish(const attention_plan *plan, const task *self, tile residual, tile out) {
-  int64_t width = plan->width.extent, pitch = width * plan->type.compute_size;
-  char *sums = self->scratch + plan->sums_at;
-  if (plan->keys.extent == 0) memset(sums, 0, (size_t)(self->count * pitch));
-  for (int64_t row = 0; plan->keys.extent > 0 && row < self->count; row++) {
-    plan->routines->scale(sums + row * pitch, width, 1 / self->states[row].total);
+static void attend(const task *self, span keys) {
+  const attention_plan *plan = self->plan;
+  for (int64_t row = 0; row < self->rows; row++) self->states[row] = (softmax_state){-INFINITY, 0};
+  if (keys.first >= keys.end) {
+    memset(self->sums, 0, (size_t)(self->rows * sums_pitch(plan)));
+    return;
+  }
+  int64_t pitch = plan->depth.extent * plan->type.compute_size;
+  for (int64_t head = 0; head < self->heads; head++) {
+    tile query = head_of(self, QUERY, head, &plan->depth);
+    tile_load(&plan->type, &query, self->queries, plan->depth.extent,
+              self->scratch + plan->queries_at + head * pitch, self->heads * pitch);
+  }
+  for (int64_t key = keys.first; key < keys.end; key += plan->keys.step) {
+    attend_to_block(self, (span){key, min64(key + plan->keys.step, keys.end)}, key > keys.first);
+  }
+}
+
+/* ---- The end of a task --------------------------------------------------------------------- */
+
+static double sink_of(const task *self, int64_t row) {
+  const format *type = &self->plan->type;
+  double buffer;
+  const char *sink =
+      tile_read(type, (tile){.data = line_of(self, SINKS, row)}, 1, 1, (char *)&buffer);
+  return type->compute == TYPE_FLOAT32 ? *(const float *)sink : *(const double *)sink;
+}
+
+/* Divides each row's sum of values by its sum of weights, and adds the residual. */
+static void finish(const task *self) {
+  const attention_plan *plan = self->plan;
+  int64_t width = plan->width.extent, pitch = sums_pitch(plan);
+  for (int64_t row = 0; row < self->rows; row++) {
+    softmax_state state = self->states[row];
+    if (state.total == 0 && (plan->is_grouped || self->length == 0)) continue; /* stays zero */
+    if (plan->has_sinks) state.total += exp(sink_of(self, row) - state.largest);
+    plan->routines->scale(self->sums + row * pitch, width, 1 / state.total);
   }
   if (plan->has_residual) {
+    tile residual = head_of(self, RESIDUAL, 0, &plan->width);
     char *staged = self->scratch + plan->residual_at;
-    const void *terms[] = {sums, tile_read(&plan->type, residual, self->count, width, staged)};
-    plan->simd->maps[plan->type.compute][MAP_ADD](sums, terms, self->count * width);
+    const void *terms[] = {self->sums, tile_read(&plan->type, residual, self->rows, width, staged)};
+    plan->simd->maps[plan->type.compute][MAP_ADD](self->sums, terms, self->rows * width);
   }
-  tile_store(&plan->type, &out, self->count, width, sums, pitch);
+  for (int64_t head = 0; head < self->heads; head++) {
+    tile out = head_of(self, OUT, head, &plan->width);
+    tile_store(&plan->type, &out, self->queries, width, self->sums + head * pitch,
+               self->heads * pitch);
+  }
 }
 
-static void attend(void *context, int64_t begin, int64_t end, int slot) {
-  const kernel_job *job = context;
+static void attend_to_all(void *context, int64_t begin, int64_t end, int slot) {
+  for (int64_t block = begin; block < end; block++) {
+    task self = find_task(context, block, slot);
+    use_totals(&self, self.scratch + self.plan->totals_at);
+    attend(&self, visible(&self, 0, self.rows, (span){0, self.length}));
+    finish(&self);
+  }
+}
+
+/* ---- Pieces -------------------------------------------------------------------------------- */
+
+/* It depends on nothing but the block's own keys, so neither do the results. */
+static int64_t pieces_for(const attention_plan *plan, int64_t keys) {
+  return min64(max64(keys / SHORTEST_PIECE, 1), plan->most_pieces);
+}
+
+static char *totals_of(const attention_job *job, int64_t block, int64_t piece) {
   const attention_plan *plan = job->plan;
-  const loop *queries = &plan->blocks.loops[0], *keys = &plan->keys;
-  task self;
-  self.scratch = job->at->workspace + slot * plan->slot_bytes;
-  cursor at;
-  cursor_seek(&at, &plan->blocks, begin);
-  for (int64_t i = begin; i < end; i++, cursor_next(&at, &plan->blocks)) {
-    char *data[RESIDUAL + 1];
-    for (int j = OUT; j <= RESIDUAL; j++) data[j] = job->at->data[j] + at.offsets[j];
-    self.first = at.indices[0];
-    self.count = cursor_span(&at, &plan->blocks, 0);
-    self.key = tile_of(data[KEY], &plan->depth, keys, KEY);
-    self.value = tile_of(data[VALUE], keys, &plan->width, VALUE);
-    self.mask = tile_of(data[MASK], queries, keys, MASK);
-    for (int64_t row = 0; row < self.count; row++) self.states[row] = (softmax_state){-INFINITY, 0};
+  return job->at->workspace + plan->pieces_at + (piece * job->blocks + block) * plan->totals_bytes;
+}
 
-    tile query = tile_of(data[QUERY], queries, &plan->depth, QUERY);
-    tile_load(&plan->type, &query, self.count, plan->depth.extent, self.scratch + plan->queries_at,
-              plan->depth.extent * plan->type.compute_size);
-    int64_t seen = plan->causal ? min64(keys->extent, self.first + self.count) : keys->extent;
-    for (int64_t key = 0; key < seen; key += keys->step) {
-      attend_to_block(plan, &self, key, min64(keys->step, seen - key));
-    }
-    finish(plan, &self, tile_of(data[RESIDUAL], queries, &plan->width, RESIDUAL),
-           tile_of(data[OUT], queries, &plan->width, OUT));
+/* A thread takes the same piece of one group after another, since a cache may interleave them. */
+static void attend_to_pieces(void *context, int64_t begin, int64_t end, int slot) {
+  const attention_job *job = context;
+  for (int64_t i = begin; i < end; i++) {
+    int64_t block = i % job->blocks, piece = i / job->blocks;
+    task self = find_task(job, block, slot);
+    use_totals(&self, totals_of(job, block, piece));
+    span all = visible(&self, 0, self.rows, (span){0, self.length});
+    int64_t step = divide_up(all.end - all.first, pieces_for(job->plan, all.end - all.first));
+    int64_t first = all.first + piece * step;
+    attend(&self, (span){first, min64(first + step, all.end)});
   }
 }
 
-static dsdk_status run_attention(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
+/* Adds the totals of one row of `other`. */
+static void merge_row(const task *self, const task *other, int64_t row) {
+  const attention_plan *plan = self->plan;
+  softmax_state *state = &self->states[row], added = other->states[row];
+  if (added.total == 0) return;
+  int64_t width = plan->width.extent, at = row * sums_pitch(plan);
+  double factor = 1;
+  if (added.largest > state->largest) {
+    double shrink = exp(state->largest - added.largest);
+    plan->routines->scale(self->sums + at, width, shrink);
+    *state = (softmax_state){added.largest, state->total * shrink};
+  } else {
+    factor = exp(added.largest - state->largest);
+  }
+  state->total += added.total * factor;
+  plan->routines->add_scaled(self->sums + at, other->sums + at, width, factor);
+}
+
+static void merge_pieces(void *context, int64_t begin, int64_t end, int slot) {
+  const attention_job *job = context;
+  for (int64_t block = begin; block < end; block++) {
+    task self = find_task(job, block, slot), other = self;
+    use_totals(&self, totals_of(job, block, 0));
+    for (int64_t piece = 1; piece < job->pieces; piece++) {
+      use_totals(&other, totals_of(job, block, piece));
+      for (int64_t row = 0; row < self.rows; row++) merge_row(&self, &other, row);
+    }
+    finish(&self);
+  }
+}
+
+/* ---- A launch ------------------------------------------------------------------------------ */
+
+/* The work follows the lengths, and not the size of the cache. */
+static int64_t most_keys(const attention_job *job) {
+  const attention_plan *plan = job->plan;
+  int64_t most = plan->has_lengths ? 0 : plan->keys.extent;
+  for (int64_t block = 0; plan->has_lengths && block < job->blocks; block++) {
+    most = max64(most, find_task(job, block, 0).length);
+  }
+  return plan->window ? min64(most, plan->window + plan->blocks.loops[0].step) : most;
+}
+
+dsdk_status run_attention(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
   (void)sink;
   const attention_plan *plan = (const attention_plan *)base;
-  pool_run(base->pool, plan->work, attend, &(kernel_job){plan, at});
+  attention_job job = {.plan = plan, .at = at, .blocks = nest_iterations(&plan->blocks)};
+  int64_t keys = most_keys(&job);
+  job.pieces = pieces_for(plan, keys);
+  work_split work =
+      split_work(job.blocks * job.pieces, max64(keys, 1) * plan->key_cost / job.pieces);
+  if (job.pieces == 1) {
+    pool_run(base->pool, work, attend_to_all, &job);
+  } else {
+    pool_run(base->pool, work, attend_to_pieces, &job);
+    pool_run(base->pool, split_work(job.blocks, job.pieces * plan->rows * plan->width.extent),
+             merge_pieces, &job);
+  }
   return DSDK_OK;
 }
-
-/* ---- Planning ------------------------------------------------------------------------------ */
-
-static void plan_loops(attention_plan *plan, const dsdk_tensor *const t[], int threads) {
-  uint32_t row = t[OUT]->rank - 2, column = row + 1;
-  loop queries = loop_along(t, RESIDUAL + 1, OUT, row);
-  queries.strides[KEY] = queries.strides[VALUE] = 0;
-  plan->depth = loop_along(t, RESIDUAL + 1, QUERY, column);
-  plan->width = loop_along(t, RESIDUAL + 1, OUT, column);
-  plan->keys = loop_along(t, RESIDUAL + 1, KEY, row);
-  plan->keys.strides[MASK] = byte_stride(t[MASK], column);
-  cut(&plan->keys, divide_up(plan->keys.extent, KEY_BLOCK), panel_columns(plan->simd, &plan->type));
-
-  loop_nest batch = nest_over(t, RESIDUAL + 1, OUT, ~(only_axis(row) | only_axis(column)));
-  int64_t heads = max64(nest_iterations(&batch), 1);
-  int64_t shared = min64(divide_up(threads, heads), queries.extent / FEWEST_SHARED_QUERIES);
-  cut(&queries, max64(divide_up(queries.extent, QUERY_BLOCK), shared), STRIP_ROWS);
-  plan->blocks = (loop_nest){.depth = 1 + batch.depth, .loops = {queries}};
-  memcpy(&plan->blocks.loops[1], batch.loops, batch.depth * sizeof(loop));
-}
-
-static void plan_buffers(attention_plan *plan) {
-  const format *type = &plan->type;
-  const loop *queries = &plan->blocks.loops[0];
-  int64_t size = type->compute_size, panel = panel_columns(plan->simd, type);
-  int64_t keys = plan->keys.step, depth = plan->depth.extent, width = plan->width.extent;
-  bool few = queries->extent <= FEW_QUERIES;
-  plan->packs_keys = !few || !is_dense(type, &plan->depth, KEY);
-  plan->packs_values = !few || !is_dense(type, &plan->width, VALUE) || width % panel != 0;
-  plan->stages_mask = plan->has_mask && !is_dense(type, &plan->keys, MASK);
-
-  int64_t *used = &plan->slot_bytes;
-  plan->queries_at = reserve(used, queries->step * depth * size);
-  plan->keys_at = reserve(used, plan->packs_keys ? depth * keys * size : 0);
-  plan->values_at = reserve(used, plan->packs_values ? keys * round_up(width, panel) * size : 0);
-  plan->scores_at = reserve(used, STRIP_ROWS * keys * size);
-  plan->mask_at = reserve(used, plan->stages_mask ? STRIP_ROWS * keys * size : 0);
-  plan->sums_at = reserve(used, queries->step * width * size);
-  plan->residual_at = reserve(used, plan->has_residual ? queries->step * width * size : 0);
-}
-
-static dsdk_status prepare_attention(dsdk_device *device, const dsdk_call *call,
-                                     dsdk_prepared *prepared, dsdk_sink *sink) {
-  const dsdk_tensor *tensors[MAX_OPERANDS];
-  list_operands(call, tensors);
-  attention_plan plan = {.simd = device->simd,
-                         .scale = call->attributes[0]->float_value,
-                         .causal = call->attributes[1]->int_value != 0,
-                         .has_mask = tensors[MASK] != NULL,
-                         .has_residual = tensors[RESIDUAL] != NULL};
-  dsdk_status status = format_for_arithmetic(device->simd, tensors[OUT], &plan.type, sink);
-  if (status != DSDK_OK) return status;
-  plan.products = device->simd->products[plan.type.compute];
-  plan.routines = device->simd->attentions[plan.type.compute];
-  if (!plan.routines) return unsupported_dtype(tensors[OUT], sink);
-  plan_loops(&plan, tensors, pool_threads(device->pool));
-  if (max64(plan.depth.extent, plan.width.extent) > DEEPEST) {
-    return dsdk_fail(sink, DSDK_UNSUPPORTED, "a head has more than %d features", DEEPEST);
-  }
-  plan_buffers(&plan);
-
-  int64_t queries = min64(plan.blocks.loops[0].step, plan.blocks.loops[0].extent);
-  int64_t key_cost = product_cost(queries, plan.depth.extent + plan.width.extent);
-  int64_t task_cost = max64(plan.keys.extent, 1) * (key_cost + queries * WEIGHT_COST);
-  plan.work = split_work(nest_iterations(&plan.blocks), task_cost);
-  plan.base = (dsdk_executable){.run = run_attention, .cost = plan.work.count * task_cost};
-  return kernel_publish(device, call, &plan.base, sizeof plan,
-                        plan.slot_bytes * pool_slots(device->pool, plan.work), prepared, sink);
-}
-
-const dsdk_kernel attention_kernels[] = {
-    KERNEL("attention", prepare_attention, NULL),
-    {0},
-};

@@ -27,7 +27,11 @@ static dsdk_status describe(const simd_path *simd, const mapped_op *entry, const
 
 const dsdk_kernel elementwise_kernels[] = {
     ELEMENTWISE("abs", MAP_ABS, CHEAP),
+    ELEMENTWISE("acos", MAP_ACOS, POLYNOMIAL),
     ELEMENTWISE("add", MAP_ADD, CHEAP),
+    ELEMENTWISE("asin", MAP_ASIN, POLYNOMIAL),
+    ELEMENTWISE("atan", MAP_ATAN, POLYNOMIAL),
+    ELEMENTWISE("atan2", MAP_ATAN2, POLYNOMIAL),
     ELEMENTWISE("bitwise_and", MAP_AND, CHEAP),
     ELEMENTWISE("bitwise_invert", MAP_INVERT, CHEAP),
     ELEMENTWISE("bitwise_left_shift", MAP_LEFT_SHIFT, CHEAP),
@@ -65,6 +69,7 @@ const dsdk_kernel elementwise_kernels[] = {
     ELEMENTWISE("rsqrt", MAP_RSQRT, CHEAP),
     ELEMENTWISE("sigmoid", MAP_SIGMOID, POLYNOMIAL),
     ELEMENTWISE("sign", MAP_SIGN, CHEAP),
+    ELEMENTWISE("silu", MAP_SILU, POLYNOMIAL),
     ELEMENTWISE("sin", MAP_SIN, LIBRARY_CALL),
     ELEMENTWISE("sqrt", MAP_SQRT, CHEAP),
     ELEMENTWISE("subtract", MAP_SUBTRACT, CHEAP),

@@ -28,6 +28,7 @@ dsdk_status format_for_arithmetic(const simd_path *simd, const dsdk_tensor *tens
   *result = format_for_moving(simd, tensor);
   for (element_type stored = 0; stored < TYPE_COUNT; stored++) {
     if (!dsdk_has_dtype(tensor, types[stored].code, types[stored].bits)) continue;
+    result->stored = stored;
     result->compute = types[stored].compute;
     result->compute_size = types[result->compute].bits / 8;
     if (result->compute_size != result->size) {

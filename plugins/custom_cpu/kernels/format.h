@@ -8,7 +8,7 @@
 typedef struct {
   int size;         /* of a stored element, in bytes */
   int compute_size; /* of a widened one */
-  element_type compute;
+  element_type stored, compute;
   map_routine *widen, *narrow; /* NULL if elements are computed as they are stored */
   copy_routine *copy;
 } format;
@@ -17,7 +17,7 @@ typedef struct {
 dsdk_status format_for_arithmetic(const simd_path *simd, const dsdk_tensor *tensor, format *result,
                                   dsdk_sink *sink);
 
-/* For elements of any dtype that are only moved. `compute` has no meaning. */
+/* For elements of any dtype that are only moved. `stored` and `compute` have no meaning. */
 format format_for_moving(const simd_path *simd, const dsdk_tensor *tensor);
 
 static inline int64_t panel_columns(const simd_path *simd, const format *type) {

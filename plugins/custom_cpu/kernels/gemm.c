@@ -36,17 +36,17 @@ typedef struct {
   runs next_b;
 } pass;
 
-/* Activates sums that have all their terms, and adds the residual, while they are in the L1 cache.
+/* Activates sums that have all their terms, and joins the residual, while they are in the L1 cache.
  * `residual` starts where they do, and `buffer` holds a row of it that is not dense. */
 static void finish(const gemm *self, const product *done, tile residual, char *buffer) {
-  if (!self->activation && !self->add_residual) return;
+  if (!self->activation && !self->join_residual) return;
   for (int64_t row = 0; row < done->rows; row++) {
     char *values = done->c + row * done->c_pitch;
     if (self->activation) convert(self->activation, values, values, done->columns);
-    if (!self->add_residual) continue;
+    if (!self->join_residual) continue;
     const void *terms[] = {
         values, tile_read(&self->type, tile_from(residual, row, 0), 1, done->columns, buffer)};
-    self->add_residual(values, terms, done->columns);
+    self->join_residual(values, terms, done->columns);
   }
 }
 
@@ -95,7 +95,8 @@ static prefetch_walk next_kept_b(const block *task, const product *part, int64_t
 /* What the next pass will pack, if b has dense rows or columns. */
 static runs next_stored_b(const gemm *self, const block *task, int64_t k) {
   int64_t depth = min64(self->depth.step, self->depth.extent - k), size = self->type.size;
-  if (self->method != GEMM_PACKED || self->a_is_made || self->b_is_made || depth == 0) {
+  bool packs = self->method == GEMM_PACKED || (self->method == GEMM_CONSTANT && self->b_is_matrix);
+  if (!packs || self->a_is_made || self->b_is_made || depth == 0) {
     return (runs){0};
   }
   tile b = tile_from(task->b, k, 0);
@@ -273,11 +274,11 @@ static void multiply_by_strips(const gemm *self, const block *task) {
   } while (k < self->depth.extent);
 }
 
-static void multiply_by_dots(const gemm *self, const block *task) {
+static void multiply_in_place(const gemm *self, const block *task) {
   product part = {.rows = task->rows,
                   .columns = task->columns,
                   .a_pitch = task->a.row_stride,
-                  .b_pitch = task->b.column_stride,
+                  .b_pitch = self->sweeps ? task->b.row_stride : task->b.column_stride,
                   .c = task->out.data,
                   .c_pitch = task->out.row_stride,
                   .addend = task->bias.data,
@@ -285,12 +286,18 @@ static void multiply_by_dots(const gemm *self, const block *task) {
                   .row_bias = task->row_bias};
   for (int64_t k = 0; k < self->depth.extent; k += part.depth) {
     part.depth = min64(self->depth.step, self->depth.extent - k);
-    part.a = tile_from(task->a, 0, k).data;
+    tile a = tile_from(task->a, 0, k);
+    part.a = a.data;
+    if (self->stages_a) {
+      part.a = task->scratch + self->a_at;
+      part.a_pitch = part.depth * self->type.compute_size;
+      tile_load(&self->type, &a, part.rows, part.depth, task->scratch + self->a_at, part.a_pitch);
+    }
     part.b = tile_from(task->b, k, 0).data;
     bool is_last = k + part.depth == self->depth.extent;
     part.residual = is_last && self->adds_residual ? task->residual.data : NULL;
     part.rectifies = is_last && self->rectifies;
-    self->routines->dots(&part);
+    self->in_place(&part);
     part.addend = part.c;
     part.addend_pitch = part.c_pitch;
     part.row_bias = NULL;
@@ -334,7 +341,7 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
           tile_read(&self->type, bias, 1, task.columns, task.scratch + self->bias_at);
       task.bias = (tile){(char *)line, 0, size};
     }
-    (self->method == GEMM_DOTS ? multiply_by_dots : multiply_by_strips)(self, &task);
+    (self->in_place ? multiply_in_place : multiply_by_strips)(self, &task);
   }
 }
 
@@ -361,6 +368,6 @@ void gemm_run(const gemm *self, const operands *at, const gemm_source *source) {
   }
   gemm_job job = {.plan = self, .at = at, .source = source};
   if (self->method == GEMM_CONSTANT)
-    job.kept = factor_keep(self->device, at, GEMM_B, &self->b, self->depth.step);
+    job.kept = factor_keep(self->device, at, GEMM_B, &self->b, self->depth.step, self->b_is_matrix);
   pool_run(self->device->pool, self->work, multiply_blocks, &job);
 }

@@ -21,6 +21,7 @@ typedef struct {
   bool has_bias;
   bool has_row_bias; /* instead: a dense value of the compute type for each row */
   bool has_residual, b_is_constant;
+  bool gates;              /* with an activation: the residual multiplies its result */
   bool has_addend;         /* instead: one with dense rows of the compute type, before activation */
   map_routine *activation; /* or NULL */
 
@@ -35,6 +36,7 @@ typedef enum {
   GEMM_CONSTANT, /* the same, but the panels are made once, and kept */
   GEMM_STREAMED, /* too few rows to repay a copy: b's dense rows are read where they are */
   GEMM_DOTS,     /* the same, for a b whose columns are dense */
+  GEMM_THIN,     /* so few rows that memory sets the pace: any dense b is read where it is */
   GEMM_SMALL,    /* a few hundred terms in all, of dense operands: no blocks and no workspace */
 } gemm_method;
 
@@ -43,10 +45,12 @@ typedef struct {
   format type;
   right_factor b;
   const product_routines *routines;
+  product_routine *in_place; /* for GEMM_DOTS and GEMM_THIN */
+  bool sweeps;               /* it takes b by rows */
   int64_t panel_bytes, panel_columns;
-  bool has_bias, has_row_bias, a_is_made, b_is_made;
-  bool adds_residual, rectifies;          /* in the inner loop */
-  map_routine *activation, *add_residual; /* after it; or NULL */
+  bool has_bias, has_row_bias, a_is_made, b_is_made, b_is_matrix;
+  bool adds_residual, rectifies;           /* in the inner loop */
+  map_routine *activation, *join_residual; /* after it; or NULL */
 
   gemm_method method;
   loop_nest blocks; /* columns, rows, and then the batch */

@@ -21,6 +21,8 @@
 #define FEW_ROWS_BLOCK_BYTES (64 << 10)
 
 #define DOT_BLOCK 48
+#define THIN_BLOCK_BYTES (64 << 10)        /* of b's dense columns */
+#define THIN_SWEEP_DEPTH (8 * BLOCK_DEPTH) /* it adds eight terms before they join a sum */
 
 #define SMALL_TERMS 512
 #define TASKS_PER_THREAD 4
@@ -31,8 +33,8 @@ static bool is_small(const gemm *self, const gemm_problem *problem) {
   const loop *columns = &problem->columns;
   int64_t outputs = problem->rows.extent * columns->extent, k = problem->depth.extent;
   return outputs <= SMALL_TERMS && k < SHORTEST_DOT && outputs * k <= SMALL_TERMS &&
-         nest_iterations(&problem->batch) == 1 && !problem->b_is_made && !problem->b &&
-         !problem->has_row_bias && !problem->has_addend && !self->stages_a && !self->stages_out &&
+         nest_iterations(&problem->batch) == 1 && self->b_is_matrix && !problem->has_row_bias &&
+         !problem->has_addend && !self->stages_a && !self->stages_out &&
          is_dense(type, columns, GEMM_B) &&
          (!problem->has_bias || is_dense(type, columns, GEMM_BIAS)) &&
          (!problem->has_residual || is_dense(type, columns, GEMM_RESIDUAL));
@@ -47,13 +49,35 @@ static bool is_worth_keeping(const gemm *self, const gemm_problem *problem) {
          2 * problem->columns.extent >= self->panel_columns;
 }
 
-static gemm_method choose_method(const gemm *self, const gemm_problem *problem) {
+/* Sets the routine for GEMM_THIN, if that is the best method. */
+static void consider_thin(gemm *self, const gemm_problem *problem) {
+  const format *type = &problem->type;
+  /* A half type is slow to pack, unless that is done once. */
+  int64_t most_rows = type->widen && !problem->b_is_constant ? MOST_STREAMED_ROWS : THIN_ROWS;
+  if (problem->rows.extent > most_rows || !self->b_is_matrix || problem->a_is_made ||
+      problem->has_row_bias || problem->has_addend || problem->depth.extent == 0) {
+    return;
+  }
+  const thin_routines *thin = &self->device->simd->thin[type->stored];
+  if (problem->depth.strides[GEMM_B] == type->size && problem->depth.extent >= SHORTEST_DOT) {
+    self->in_place = thin->dots;
+  } else if (problem->columns.strides[GEMM_B] == type->size) {
+    self->in_place = thin->sweep;
+    self->sweeps = true;
+  }
+}
+
+static gemm_method choose_method(gemm *self, const gemm_problem *problem) {
   int64_t m = problem->rows.extent, n = problem->columns.extent, k = problem->depth.extent;
   if (is_small(self, problem)) return GEMM_SMALL;
+  consider_thin(self, problem);
+  if (self->in_place) return GEMM_THIN;
   if (is_worth_keeping(self, problem)) return GEMM_CONSTANT;
-  if (self->stages_a || problem->b_is_made || problem->b) return GEMM_PACKED;
+  if (self->stages_a || !self->b_is_matrix) return GEMM_PACKED;
   if (self->routines->dots && is_dense(&self->type, &problem->depth, GEMM_B) && k >= SHORTEST_DOT &&
       (m <= MOST_DOT_ROWS || n < self->panel_columns)) {
+    self->in_place = self->routines->dots;
+    self->sweeps = false;
     return GEMM_DOTS;
   }
   bool streams = m <= MOST_STREAMED_ROWS && is_dense(&self->type, &problem->columns, GEMM_B);
@@ -93,9 +117,14 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
     /* The prefetcher follows few rows of b at once, but each pass reloads the sums. */
     self->depth.step = m == 1 ? BLOCK_DEPTH : m == 2 ? 8 : 32;
     widest = SWEEP_BYTES / size;
+  } else if (self->method == GEMM_THIN && self->sweeps) {
+    self->depth.step = min64(k, THIN_SWEEP_DEPTH);
+    widest = SWEEP_BYTES / size;
   } else {
-    self->depth.step = BLOCK_DEPTH * self->panel_columns / 2; /* a panel is two vectors wide */
-    widest = tallest = DOT_BLOCK;
+    self->depth.step = min64(k, BLOCK_DEPTH * self->panel_columns / 2); /* a panel is two vectors */
+    tallest = DOT_BLOCK;
+    widest =
+        self->method == GEMM_THIN ? divide_up(THIN_BLOCK_BYTES, k * self->type.size) : DOT_BLOCK;
   }
   int64_t across = divide_up(max64(n, 1), widest), down = divide_up(m, max64(tallest, 1));
   if (threads > 1 && batch < threads * TASKS_PER_THREAD) {
@@ -118,12 +147,13 @@ static void plan_workspace(gemm *self, const loop *rows, const loop *columns) {
   int64_t size = self->type.compute_size, depth = self->depth.step, *used = &self->slot_bytes;
   /* A constant is packed block by block too, if there is no room to keep it. */
   int64_t packed_columns = self->method == GEMM_STREAMED ? self->panel_columns : columns->step;
-  self->b_at = reserve(used, self->method == GEMM_DOTS ? 0 : depth * packed_columns * size);
+  self->b_at = reserve(used, self->in_place ? 0 : depth * packed_columns * size);
   self->edge_at = reserve(used, depth * DOT_COLUMNS * size);
-  self->a_at = reserve(used, self->stages_a || self->a_is_made ? STAGED_A_ROWS * depth * size : 0);
+  int64_t staged_rows = self->in_place ? rows->step : STAGED_A_ROWS;
+  self->a_at = reserve(used, self->stages_a || self->a_is_made ? staged_rows * depth * size : 0);
   self->out_at = reserve(used, self->stages_out ? rows->step * columns->step * size : 0);
   self->bias_at = reserve(used, columns->step * size);
-  self->residual_at = reserve(used, self->add_residual ? columns->step * size : 0);
+  self->residual_at = reserve(used, self->join_residual ? columns->step * size : 0);
   self->workspace_bytes = self->slot_bytes * pool_slots(self->device->pool, self->work);
 }
 
@@ -146,13 +176,15 @@ static void pair_terms(gemm *self, const pair_routines *pairs) {
 /* Moves what it can of the activation and the residual into the inner loop. */
 static void plan_epilogue(gemm *self, const gemm_problem *problem) {
   map_routine *const *maps = self->device->simd->maps[self->type.compute];
-  bool fuses = self->method != GEMM_SMALL;
+  bool fuses = self->method != GEMM_SMALL && self->method != GEMM_THIN;
   self->rectifies = fuses && problem->activation && problem->activation == maps[MAP_RELU];
   self->activation = self->rectifies ? NULL : problem->activation;
   self->adds_residual =
       problem->has_addend || (fuses && problem->has_residual && !problem->activation &&
                               is_dense(&self->type, &problem->columns, GEMM_RESIDUAL));
-  self->add_residual = problem->has_residual && !self->adds_residual ? maps[MAP_ADD] : NULL;
+  if (problem->has_residual && !self->adds_residual) {
+    self->join_residual = maps[problem->gates ? MAP_MULTIPLY : MAP_ADD];
+  }
 }
 
 void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
@@ -168,12 +200,13 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
                  .has_row_bias = problem->has_row_bias,
                  .a_is_made = problem->a_is_made,
                  .b_is_made = problem->b_is_made,
+                 .b_is_matrix = !problem->b_is_made && !problem->b,
                  .depth = problem->depth,
                  .stages_a = !problem->a_is_made && !is_dense(type, &problem->depth, GEMM_A),
                  .stages_out = !is_dense(type, &problem->columns, OUT)};
   self->method = choose_method(self, problem);
   plan_epilogue(self, problem);
-  if (simd->pairs && type->widen == simd->conversions[TYPE_BFLOAT16][TYPE_FLOAT32]) {
+  if (simd->pairs && type->stored == TYPE_BFLOAT16 && type->widen && !self->in_place) {
     pair_terms(self, simd->pairs);
   }
   cut(&self->depth, divide_up(self->depth.extent, BLOCK_DEPTH), 8);

@@ -7,7 +7,7 @@
 #include "runtime/host.h"
 #include "runtime/plugin.h"
 
-#define CALL_OPERANDS 11 /* a loop walks only MAX_OPERANDS of them */
+#define CALL_OPERANDS 12 /* a loop walks only MAX_OPERANDS of them */
 
 /* The addresses of one launch: the output at OUT, the inputs, and then any further outputs. An
  * operand that is absent or empty has an address all the same, at which nothing may be accessed. */
@@ -56,6 +56,11 @@ static inline int64_t reserve(int64_t *used, int64_t bytes) {
   int64_t place = *used;
   *used += round_up(bytes, CACHE_LINE);
   return place;
+}
+
+/* A pitch for rows of so many bytes. An odd number of cache lines spreads them over the sets. */
+static inline int64_t spread_pitch(int64_t bytes) {
+  return (divide_up(bytes, CACHE_LINE) | 1) * CACHE_LINE;
 }
 
 /* Does the work of one launch. Several may run at once, so a plan never changes. */

@@ -1,4 +1,4 @@
-/* matmul, linear and feed_forward. */
+/* matmul, linear and the feed-forward layers. */
 #include "kernels/activation.h"
 #include "kernels/gemm.h"
 #include "kernels/registry.h"
@@ -92,82 +92,111 @@ static dsdk_status prepare_matmul(dsdk_device *device, const dsdk_call *call,
                         sink);
 }
 
-/* ---- feed_forward -------------------------------------------------------------------------- */
+/* ---- feed_forward and gated_feed_forward --------------------------------------------------- */
 
-enum { X = 1, WEIGHT1, BIAS1, WEIGHT2, BIAS2, RESIDUAL };
+#define X 1
+#define ABSENT (CALL_OPERANDS - 1) /* a position that neither op uses */
 
-/* The rows pass through both products a band at a time, so that the hidden values stay in the
+/* The positions of a layer's operands. With a gate, that is the first weight. */
+typedef struct {
+  int up, weight1, bias1, weight2, bias2, residual;
+} layer_operands;
+
+static const layer_operands plain_layer = {
+    .up = ABSENT, .weight1 = 2, .bias1 = 3, .weight2 = 4, .bias2 = 5, .residual = 6};
+static const layer_operands gated_layer = {
+    .up = 3, .weight1 = 2, .bias1 = ABSENT, .weight2 = 4, .bias2 = ABSENT, .residual = 5};
+
+/* The rows pass through all products a band at a time, so that the hidden values stay in the
  * last-level cache. Each band reads the weights again, which too few rows would not repay. */
 #define HIDDEN_BYTES (2 << 20)
 #define FEWEST_BAND_ROWS 256
 
 typedef struct {
   dsdk_executable base;
-  gemm first, second;
-  loop rows; /* a step is a band */
-  int64_t hidden_at;
+  const layer_operands *positions;
+  gemm up, first, second;
+  loop rows; /* a step is a band; the strides are those of gemm.h's operands */
+  int64_t hidden_at, up_at;
 } feed_forward_plan;
+
+static void multiply(const gemm *plan, const operands *at, char *out, char *a, int weight, int bias,
+                     char *residual) {
+  operands given = *at;
+  operands_move(&given, GEMM_B, at, weight);
+  operands_move(&given, GEMM_BIAS, at, bias);
+  given.data[OUT] = out;
+  given.data[GEMM_A] = a;
+  given.data[GEMM_RESIDUAL] = residual;
+  gemm_run(plan, &given, NULL);
+}
 
 static dsdk_status run_feed_forward(const dsdk_executable *base, const operands *at,
                                     dsdk_sink *sink) {
   (void)sink;
   const feed_forward_plan *plan = (const feed_forward_plan *)base;
+  const layer_operands *of = plan->positions;
   const loop *rows = &plan->rows;
-  operands first = *at, second = *at;
-  operands_move(&second, GEMM_B, at, WEIGHT2);
-  operands_move(&second, GEMM_BIAS, at, BIAS2);
-  first.data[OUT] = second.data[GEMM_A] = at->workspace + plan->hidden_at;
+  char *hidden = at->workspace + plan->hidden_at, *up = at->workspace + plan->up_at;
   for (int64_t next = 0; next < rows->extent; next += rows->step) {
     /* All bands have one height, so the last may repeat a few rows of its neighbour. */
     int64_t row = min64(next, rows->extent - rows->step);
-    first.data[GEMM_A] = at->data[X] + row * rows->strides[X];
-    second.data[OUT] = at->data[OUT] + row * rows->strides[OUT];
-    second.data[GEMM_RESIDUAL] = at->data[RESIDUAL] + row * rows->strides[RESIDUAL];
-    gemm_run(&plan->first, &first, NULL);
-    gemm_run(&plan->second, &second, NULL);
+    char *x = at->data[X] + row * rows->strides[GEMM_A];
+    char *out = at->data[OUT] + row * rows->strides[OUT];
+    char *residual = at->data[of->residual] + row * rows->strides[GEMM_RESIDUAL];
+    if (of->up != ABSENT) multiply(&plan->up, at, up, x, of->up, ABSENT, up);
+    multiply(&plan->first, at, hidden, x, of->weight1, of->bias1, up);
+    multiply(&plan->second, at, out, hidden, of->weight2, of->bias2, residual);
   }
   return DSDK_OK;
 }
 
 static dsdk_status prepare_feed_forward(dsdk_device *device, const dsdk_call *call,
                                         dsdk_prepared *prepared, dsdk_sink *sink) {
-  const dsdk_tensor *t[MAX_OPERANDS];
-  list_operands(call, t);
-  int64_t m = t[X]->shape[0], width = t[WEIGHT1]->shape[1];
-  /* An odd number of cache lines to a row spreads the rows over the cache's sets. */
-  int64_t pitch = (divide_up(width * element_size(t[OUT]), CACHE_LINE) | 1) * CACHE_LINE;
+  const layer_operands *of = call->kernel_data;
+  const dsdk_tensor *t[CALL_OPERANDS];
+  for (uint32_t i = 0; i < CALL_OPERANDS; i++) t[i] = operand_of(call, i);
+  bool gates = t[of->up] != NULL;
+  int64_t m = t[X]->shape[0], width = t[of->weight1]->shape[1];
+  int64_t pitch = spread_pitch(width * element_size(t[OUT]));
   dsdk_tensor hidden = {.dtype = t[OUT]->dtype,
                         .rank = 2,
                         .shape = (const int64_t[]){m, width},
                         .strides = (const int64_t[]){pitch / element_size(t[OUT]), 1}};
-  const dsdk_tensor *inward[] = {&hidden, t[X], t[WEIGHT1], t[BIAS1], NULL};
-  const dsdk_tensor *outward[] = {t[OUT], &hidden, t[WEIGHT2], t[BIAS2], t[RESIDUAL]};
-  gemm_problem first, second;
+  const dsdk_tensor *upward[] = {&hidden, t[X], t[of->up], NULL, NULL};
+  const dsdk_tensor *inward[] = {&hidden, t[X], t[of->weight1], t[of->bias1],
+                                 gates ? &hidden : NULL};
+  const dsdk_tensor *outward[] = {t[OUT], &hidden, t[of->weight2], t[of->bias2], t[of->residual]};
+  gemm_problem up, first, second;
   dsdk_status status = describe_product(device->simd, inward, &first, sink);
   if (status != DSDK_OK) return status;
   status = find_activation(device->simd, call, first.type.compute, &first.activation, sink);
   if (status == DSDK_OK) status = describe_product(device->simd, outward, &second, sink);
+  if (status == DSDK_OK && gates) status = describe_product(device->simd, upward, &up, sink);
   if (status != DSDK_OK) return status;
 
   int64_t bands = max64(divide_up(m, max64(HIDDEN_BYTES / pitch, FEWEST_BAND_ROWS)), 1);
-  feed_forward_plan plan = {.rows = {.extent = m,
-                                     .step = divide_up(m, bands),
-                                     .strides = {[OUT] = byte_stride(t[OUT], 0),
-                                                 [X] = byte_stride(t[X], 0),
-                                                 [RESIDUAL] = byte_stride(t[RESIDUAL], 0)}}};
-  first.rows.extent = second.rows.extent = plan.rows.step;
+  feed_forward_plan plan = {.positions = of, .rows = second.rows};
+  plan.rows.step = divide_up(m, bands);
+  plan.rows.strides[GEMM_A] = first.rows.strides[GEMM_A];
+  first.gates = gates;
+  up.rows.extent = first.rows.extent = second.rows.extent = plan.rows.step;
+  if (gates) gemm_plan(&plan.up, device, &up);
   gemm_plan(&plan.first, device, &first);
   gemm_plan(&plan.second, device, &second);
-  plan.hidden_at = max64(plan.first.workspace_bytes, plan.second.workspace_bytes);
-  plan.base = (dsdk_executable){.run = run_feed_forward,
-                                .cost = bands * (plan.first.cost + plan.second.cost)};
-  return kernel_publish(device, call, &plan.base, sizeof plan,
-                        plan.hidden_at + plan.rows.step * pitch, prepared, sink);
+  int64_t used = max64(plan.first.workspace_bytes, plan.second.workspace_bytes);
+  used = max64(used, plan.up.workspace_bytes);
+  plan.hidden_at = reserve(&used, plan.rows.step * pitch);
+  plan.up_at = reserve(&used, gates ? plan.rows.step * pitch : 0);
+  plan.base = (dsdk_executable){
+      .run = run_feed_forward, .cost = bands * (plan.up.cost + plan.first.cost + plan.second.cost)};
+  return kernel_publish(device, call, &plan.base, sizeof plan, used, prepared, sink);
 }
 
 const dsdk_kernel matmul_kernels[] = {
     KERNEL("matmul", prepare_matmul, NULL),
     KERNEL("linear", prepare_matmul, NULL),
-    KERNEL("feed_forward", prepare_feed_forward, NULL),
+    KERNEL("feed_forward", prepare_feed_forward, &plain_layer),
+    KERNEL("gated_feed_forward", prepare_feed_forward, &gated_layer),
     {0},
 };

@@ -1,5 +1,5 @@
-/* softmax, log_softmax and layer_norm. They pass over a line several times, so lines that are
- * not dense are staged whole, in the workspace. */
+/* softmax, log_softmax, layer_norm and rms_norm. They pass over a line several times, so lines that
+ * are not dense are staged whole, in the workspace. */
 #include "kernels/kernel.h"
 #include "kernels/registry.h"
 #include "kernels/tile.h"
@@ -101,7 +101,8 @@ static dsdk_status prepare_norm(dsdk_device *device, const dsdk_call *call, dsdk
   norm_op op = *(const norm_op *)call->kernel_data;
   const dsdk_tensor *tensors[] = {[OUT] = call->outputs[0], [X] = call->inputs[0]};
   const dsdk_attribute *attribute = call->attributes[0];
-  uint32_t axis = op == NORM_LAYER ? tensors[X]->rank - 1 : (uint32_t)attribute->int_value;
+  bool has_weights = op == NORM_LAYER || op == NORM_RMS;
+  uint32_t axis = has_weights ? tensors[X]->rank - 1 : (uint32_t)attribute->int_value;
   norm_plan plan = {.lines = nest_over(tensors, 2, X, ~only_axis(axis)),
                     .along = loop_along(tensors, 2, X, axis)};
   dsdk_status status = format_for_arithmetic(device->simd, tensors[X], &plan.type, sink);
@@ -123,10 +124,10 @@ static dsdk_status prepare_norm(dsdk_device *device, const dsdk_call *call, dsdk
     plan.slot_bytes = round_up(across->step * length * plan.type.compute_size, CACHE_LINE);
   }
   int64_t workspace = plan.slot_bytes * pool_slots(device->pool, plan.work);
-  if (op == NORM_LAYER) {
+  if (has_weights) {
     plan.epsilon = attribute->float_value;
-    plan.weight = plan_line(&plan.type, call->inputs[WEIGHT - 1], &workspace);
-    plan.bias = plan_line(&plan.type, call->inputs[BIAS - 1], &workspace);
+    plan.weight = plan_line(&plan.type, operand_of(call, WEIGHT), &workspace);
+    plan.bias = plan_line(&plan.type, operand_of(call, BIAS), &workspace);
   }
   if (plan.work.count == 1 && workspace == 0) plan.base.run = run_whole;
   return kernel_publish(device, call, &plan.base, sizeof plan, workspace, prepared, sink);
@@ -136,5 +137,6 @@ const dsdk_kernel normalization_kernels[] = {
     KERNEL("softmax", prepare_norm, &(const norm_op){NORM_SOFTMAX}),
     KERNEL("log_softmax", prepare_norm, &(const norm_op){NORM_LOG_SOFTMAX}),
     KERNEL("layer_norm", prepare_norm, &(const norm_op){NORM_LAYER}),
+    KERNEL("rms_norm", prepare_norm, &(const norm_op){NORM_RMS}),
     {0},
 };

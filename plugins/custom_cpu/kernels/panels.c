@@ -92,7 +92,7 @@ static void pack_constant(const void *context, char *packed) {
 }
 
 kept_panels factor_keep(dsdk_device *device, const operands *at, int position,
-                        const right_factor *b, int64_t depth_step) {
+                        const right_factor *b, int64_t depth_step, bool is_optional) {
   int64_t row_bytes = round_up(b->columns.extent * b->type.compute_size, device->simd->panel_bytes);
   packing_job job = {.device = device,
                      .b = b,
@@ -109,6 +109,9 @@ kept_panels factor_keep(dsdk_device *device, const operands *at, int position,
                   depth_step},
       .strides = {b->down.stride, b->across.stride, b->channels.stride, b->columns.stride}};
   uint64_t bytes = (uint64_t)(job.bytes + (b->pairs ? job.groups : 0));
-  const char *panels = packed_find(device, at->memory[position], &key, bytes, &job, &at->ticket);
+  dsdk_memory constant = at->memory[position];
+  const char *panels = is_optional && !packed_is_affordable(device, bytes)
+                           ? packed_search(constant, &key)
+                           : packed_find(device, constant, &key, bytes, &job, &at->ticket);
   return (kept_panels){panels, panels ? (const bool *)(panels + job.bytes) : NULL};
 }

@@ -59,8 +59,9 @@ typedef struct {
   const bool *has_tiny; /* for each group of pairs; see pair_routines */
 } kept_panels;
 
-/* The packed copy of the launch's operand `position`. */
+/* The packed copy of the launch's operand `position`. An optional one is made only while the
+ * device holds little; see packed_is_affordable. */
 kept_panels factor_keep(dsdk_device *device, const operands *at, int position,
-                        const right_factor *b, int64_t depth_step);
+                        const right_factor *b, int64_t depth_step, bool is_optional);
 
 #endif

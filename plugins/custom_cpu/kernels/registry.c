@@ -3,10 +3,11 @@
 #include "runtime/host.h"
 
 static const dsdk_kernel *const families[] = {
-    attention_kernels,      convolution_kernels, elementwise_kernels, generator_kernels,
-    indexing_kernels,       matmul_kernels,      movement_kernels,    normalization_kernels,
-    pooling_kernels,        reduction_kernels,   scan_kernels,        integer_convolution_kernels,
-    integer_matmul_kernels, quantizing_kernels,
+    attention_kernels,      convolution_kernels, elementwise_kernels,  generator_kernels,
+    indexing_kernels,       matmul_kernels,      movement_kernels,     normalization_kernels,
+    pooling_kernels,        reduction_kernels,   scan_kernels,         integer_convolution_kernels,
+    integer_matmul_kernels, quantizing_kernels,  nbits_linear_kernels, nbits_take_kernels,
+    rotary_kernels,         sorting_kernels,
 };
 
 /* Counts the kernels, and lists them if `list` is not NULL. */

@@ -33,6 +33,7 @@ static void convert_rows(map_routine *routine, tile to, tile from, int64_t rows,
 static void convert_strided(const format *type, tile stored, tile wide, int64_t rows,
                             int64_t columns, bool widening) {
   tile_buffer buffer;
+  int wide_size = type->compute_size;
   bool transposed = llabs(stored.row_stride) < llabs(stored.column_stride);
   int64_t width = piece_width(rows, columns, TILE_ELEMENTS, transposed);
   int64_t height = TILE_ELEMENTS / width;
@@ -41,7 +42,13 @@ static void convert_strided(const format *type, tile stored, tile wide, int64_t 
       int64_t m = min64(height, rows - row), n = min64(width, columns - column);
       tile piece = tile_from(stored, row, column);
       tile staged = dense_rows(buffer.bytes, n * type->size, type->size);
-      if (widening) {
+      if (widening && stored.row_stride == type->size && m >= SQUARE_SIDE / 4) {
+        /* Wide elements are quicker to transpose. */
+        convert_rows(type->widen, dense_rows(buffer.bytes, m * wide_size, wide_size),
+                     dense_rows(piece.data, piece.column_stride, type->size), n, m);
+        tile to = tile_from(wide, row, column);
+        type->copy(&to, &(tile){buffer.bytes, wide_size, m * wide_size}, m, n, wide_size);
+      } else if (widening) {
         type->copy(&staged, &piece, m, n, type->size);
         convert_rows(type->widen, tile_from(wide, row, column), staged, m, n);
       } else {

@@ -34,7 +34,10 @@ static level highest_level(void) {
 
 static simd_path path_for(level chosen) {
   simd_path path = chosen >= AVX512 ? avx512_path : chosen == AVX2 ? avx2_path : portable_path;
-  if (chosen >= AVX512_VNNI) path.integers = &avx512_vnni_integers;
+  if (chosen >= AVX512_VNNI) {
+    path.integers = &avx512_vnni_integers;
+    path.nbits_int8 = &avx512_vnni_nbits_int8;
+  }
   if (chosen >= AVX512_BF16) path.pairs = &avx512_bf16_pairs;
   return path;
 }

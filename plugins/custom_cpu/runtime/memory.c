@@ -72,8 +72,9 @@ void memory_deallocate(dsdk_device *device, dsdk_memory memory) {
   packed_drop(device, handle);
   if (!handle->imported) {
     memory_give_back(device, handle->data, handle->bytes);
-  } else if (handle->release) {
-    handle->release(handle->owner);
+  } else {
+    device->imported -= handle->bytes;
+    if (handle->release) handle->release(handle->owner);
   }
   host_free(device->host, handle);
 }
@@ -83,7 +84,9 @@ static dsdk_status import_memory(dsdk_device *device, void *pointer, uint64_t by
                                  dsdk_sink *sink) {
   allocation contents = {
       .data = pointer, .bytes = bytes, .release = release, .owner = owner, .imported = true};
-  return make_handle(device, contents, memory, sink);
+  dsdk_status status = make_handle(device, contents, memory, sink);
+  if (status == DSDK_OK) device->imported += bytes;
+  return status;
 }
 
 static dsdk_status map(dsdk_device *device, dsdk_memory memory, void **pointer, dsdk_sink *sink) {

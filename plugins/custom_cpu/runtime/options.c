@@ -10,6 +10,7 @@
 
 #define MAX_DEVICES 64
 #define MAX_THREADS 1024
+#define PACKING_LIMIT (384 << 20)
 
 #define OPTION(...) &(const dsdk_option_spec){.size = sizeof(dsdk_option_spec), __VA_ARGS__}
 
@@ -21,6 +22,9 @@ const dsdk_option_spec *const option_specs[OPTION_COUNT] = {
     OPTION(.key = "simd", .help = "the instruction set: " INSTRUCTION_SETS " (default: auto)"),
     OPTION(.key = "memory_limit", .per_device = 1,
            .help = "the bytes that a device may allocate (default: the machine's memory)"),
+    OPTION(.key = "packing_limit", .per_device = 1,
+           .help = "float matrices get packed copies while a device holds fewer bytes than this "
+                   "(default: 384 MiB)"),
 };
 
 /* Leaves `*value` as it is if the option is not set. */
@@ -46,12 +50,15 @@ dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink 
   int cpus = available_cpus();
   *parsed = (options){.devices = 1,
                       .threads = cpus < MAX_THREADS ? cpus : MAX_THREADS,
-                      .memory_limit = physical_memory()};
+                      .memory_limit = physical_memory(),
+                      .packing_limit = PACKING_LIMIT};
   dsdk_status status = parse_count(config, "devices", MAX_DEVICES, &parsed->devices, sink);
   if (status != DSDK_OK) return status;
   status = parse_count(config, "threads", MAX_THREADS, &parsed->threads, sink);
   if (status != DSDK_OK) return status;
   status = parse_count(config, "memory_limit", INT64_MAX, &parsed->memory_limit, sink);
+  if (status != DSDK_OK) return status;
+  status = parse_count(config, "packing_limit", INT64_MAX, &parsed->packing_limit, sink);
   if (status != DSDK_OK) return status;
   return choose_path(dsdk_find_option(config, "simd", "auto"), &parsed->simd, sink);
 }

@@ -4,7 +4,7 @@
 
 #include "runtime/plugin.h"
 
-#define OPTION_COUNT 4
+#define OPTION_COUNT 5
 extern const dsdk_option_spec *const option_specs[OPTION_COUNT];
 
 typedef struct {
@@ -12,6 +12,7 @@ typedef struct {
   uint64_t threads;
   simd_path simd;
   uint64_t memory_limit;
+  uint64_t packing_limit;
 } options;
 
 /* Fills in every field, with its default where `config` has no value. */

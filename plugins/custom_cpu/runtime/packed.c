@@ -39,8 +39,12 @@ void packed_leave(packed_store *self) {
   monitor_unlock(&self->monitor);
 }
 
-static const char *search(const allocation *constant, const packed_key *key) {
-  for (const packed_copy *copy = constant->copies; copy; copy = copy->next) {
+bool packed_is_affordable(const dsdk_device *device, uint64_t bytes) {
+  return device->allocated + device->imported + bytes <= device->packing_limit;
+}
+
+const char *packed_search(dsdk_memory constant, const packed_key *key) {
+  for (const packed_copy *copy = allocation_of(constant)->copies; copy; copy = copy->next) {
     if (memcmp(&copy->key, key, sizeof *key) == 0) return copy->data;
   }
   return NULL;
@@ -73,11 +77,11 @@ static void publish(packed_store *self, allocation *constant, packed_copy *copy,
 const char *packed_find(dsdk_device *device, dsdk_memory memory, const packed_key *key,
                         uint64_t bytes, const void *context, const trace_ticket *ticket) {
   allocation *constant = allocation_of(memory);
-  const char *data = search(constant, key);
+  const char *data = packed_search(memory, key);
   if (data) return data;
 
   pthread_mutex_lock(&device->packed.packing);
-  data = search(constant, key);
+  data = packed_search(memory, key);
   packed_copy *copy = data ? NULL : create(device, constant, bytes);
   if (copy) {
     uint64_t start = trace_begin(ticket);

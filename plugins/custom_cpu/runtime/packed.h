@@ -46,6 +46,13 @@ typedef struct {
 const char *packed_find(dsdk_device *device, dsdk_memory constant, const packed_key *key,
                         uint64_t bytes, const void *context, const trace_ticket *ticket);
 
+/* The same, but it makes no copy. */
+const char *packed_search(dsdk_memory constant, const packed_key *key);
+
+/* Whether the device would hold no more than its `packing_limit` with a further copy. A copy that
+ * only saves a few percent of the time is not worth doubling a large model for. */
+bool packed_is_affordable(const dsdk_device *device, uint64_t bytes);
+
 /* Frees the copies of an allocation that no queued work uses. */
 void packed_drop(dsdk_device *device, allocation *constant);
 

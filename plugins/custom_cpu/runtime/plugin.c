@@ -64,6 +64,7 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
   self->simd = &plugin->simd;
   self->pool = plugin->pool;
   self->capacity = chosen.memory_limit;
+  self->packing_limit = chosen.packing_limit;
   packed_init(&self->packed);
   tracer_init(&self->tracer, self->host);
   failures_init(&self->failures);

@@ -23,8 +23,9 @@ struct dsdk_device {
   const dsdk_host *host;
   const simd_path *simd;
   thread_pool *pool;
-  uint64_t capacity;
+  uint64_t capacity, packing_limit;
   _Atomic uint64_t allocated; /* with the packed copies */
+  _Atomic uint64_t imported;  /* which is outside the budget */
   packed_store packed;
   tracer tracer;
   failure_list failures;

@@ -582,7 +582,7 @@ def test_planning_leaves_the_garbage_collector_as_it_was(running):
         fc.to_static(fc.exp)(x)
         assert gc.isenabled() == running
         with pytest.raises(sdk.UnsupportedError):  # only the host has it
-            fc.to_static(fc.asin)(x)
+            fc.to_static(fc.nextafter)(x, x)
         assert gc.isenabled() == running
     finally:
         gc.enable()

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import models
 
 import device_sdk as sdk
-import framework_core as fc
 from framework_core.lowering.windows import Axis
 from framework_core.onnx import backend, load
 
@@ -294,12 +293,8 @@ def test_einsum_matches_numpy(terms, data):
 
 
 @pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_keeps_ties_in_order_and_counts_its_sort_as_fallback(largest):
-    arguments = ("TopK", 11, [floats(3, 9).round(), ints(4)])
-    with pytest.raises(sdk.UnsupportedError, match="argsort"):
-        compare(*arguments, outputs=2)
-    with fc.fallback("allow"):
-        compare(*arguments, outputs=2, largest=largest)
+def test_top_k_keeps_ties_in_order(largest):
+    compare("TopK", 11, [floats(3, 9).round(), ints(4)], outputs=2, largest=largest)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
     """VNNI changes only the 8-bit products, so other tests need not run with it and without."""
     if "device" in metafunc.fixturenames:
         paths = cpus.instruction_sets()
-        if not metafunc.module.__name__.endswith("test_integer"):
+        if not metafunc.module.__name__.endswith(("test_integer", "test_nbits")):
             paths = [*paths[:2], *paths[2:][-1:]]
         metafunc.parametrize("device", paths, indirect=True)
 

@@ -19,6 +19,10 @@ static inline __m512i emulated_cvtepu8_epi32(__m128i x) {
   return (__m512i) __builtin_convertvector((bytes16_in)x, __v16si);
 }
 
+static inline __m512i emulated_cvtepu16_epi32(__m256i x) {
+  return (__m512i) __builtin_convertvector((halves16)x, __v16si);
+}
+
 static inline __m512 emulated_cvtph_ps(__m256i x) {
   __m512 y = {0};
   EACH_LANE y[i] = _cvtsh_ss(((halves16)x)[i]);
@@ -62,6 +66,7 @@ static inline __m512 emulated_dpbf16_ps(__m512 sum, __v16su x, __v16su y) {
 
 #undef _mm512_madd_epi16 /* whose alias is mistyped */
 #undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_mask_loadu_ps
@@ -70,6 +75,7 @@ static inline __m512 emulated_dpbf16_ps(__m512 sum, __v16su x, __v16su y) {
 #undef _mm512_reduce_max_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtepu8_epi32 emulated_cvtepu8_epi32
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph(x)
 #define _mm512_mask_loadu_ps emulated_mask_loadu_ps

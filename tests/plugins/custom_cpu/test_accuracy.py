@@ -8,6 +8,7 @@ import pytest
 
 import framework_core as fc
 from framework_core import functional
+from framework_core.core.tensor import ops
 
 TINY = 2.0**-126
 
@@ -52,6 +53,10 @@ FUNCTIONS = {
     "sigmoid": (functional.sigmoid, sigmoid, ulps(3, TINY)),
     "gelu": (functional.gelu, lambda x: x / 2 * libm(math.erfc, -x / 2**0.5), of_the_argument(3)),
     "gelu_tanh": (functional.gelu_tanh, gelu_tanh, of_the_argument(2)),
+    "silu": (ops.silu, lambda x: x * sigmoid(x), of_the_argument(2)),
+    "asin": (fc.asin, np.arcsin, ulps(3)),
+    "acos": (fc.acos, np.arccos, ulps(2)),
+    "atan": (fc.atan, np.arctan, ulps(3)),
 }
 
 
@@ -69,6 +74,18 @@ def test_vectorised_functions_meet_their_bounds_over_the_whole_range(device, nam
         excess = (np.abs(actual - expected) / allowed(wide, expected))[finite]
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     assert excess.max() <= 1, f"at {x[finite][excess.argmax()]!r}"
+
+
+def test_atan2_meets_its_bound_in_every_quadrant_and_on_every_axis(device):
+    ends = [0.0, 1e-45, 3e38, np.inf, np.nan]
+    sizes = np.float32([*ends, *np.geomspace(1e-30, 1e30, 50), *np.linspace(0.1, 4, 200)])
+    y, x = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    actual = fc.atan2(*(fc.asarray(a, device=device) for a in (y, x))).numpy()
+    expected = np.arctan2(y.astype(np.float64), x)
+    known = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.isnan(actual), ~known)
+    np.testing.assert_array_equal(np.signbit(actual[known]), np.signbit(expected[known]))
+    assert (np.abs(actual - expected) <= ulps(3)(x, expected))[known].all()
 
 
 def assert_same_bits_but_for_nan(actual, expected):

@@ -76,3 +76,45 @@ def test_heads_that_are_too_deep_are_decomposed(device):
     arrays = normal((4, 1025), (5, 1025), (5, 3))
     y = ops.attention(*(fc.asarray(a, device=device) for a in arrays))
     np.testing.assert_allclose(y.numpy(), expected(*arrays), 0, 1e-5)
+
+
+def expected_of_groups(query, key, value, length, window):
+    """For one batch entry, as [queries, heads, width]."""
+    key, value = (x[:, :length].repeat(query.shape[1] // len(key), 0) for x in (key, value))
+    behind = np.arange(length - len(query), length)[:, None] - np.arange(length)
+    mask = np.where((behind >= 0) & (behind < (window or length)), 0, -np.inf)
+    return np.nan_to_num(expected(query.swapaxes(0, 1), key, value, mask)).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("window", [0, 150])
+@pytest.mark.parametrize(
+    ("queries", "heads", "dtype", "tolerance"),
+    [
+        (1, 6, np.float32, 1e-5),
+        (2, 8, np.float16, 4e-3),
+        (5, 6, np.float64, 1e-13),
+        (200, 6, np.float32, 1e-5),
+        (7, 62, np.float32, 1e-5),
+    ],
+)
+def test_groups_read_a_cache_up_to_its_lengths(device, queries, heads, dtype, tolerance, window):
+    lengths = np.array([700, 131, 3], np.int32)
+    query, cache = normal((3, queries, heads, 24), (2, 3, 900, 2, 24), dtype=dtype)
+    cache[:, np.arange(900) >= lengths[:, None]] = np.nan
+    keys, values = fc.permute_dims(fc.asarray(cache, device=device), (0, 1, 3, 2, 4))
+    given, ends = (fc.asarray(x, device=device) for x in (query, lengths))
+    y = ops.grouped_attention(given, keys, values, ends, causal=True, window=window).numpy()
+    for i, length in enumerate(lengths):
+        wanted = expected_of_groups(query[i], *cache[:, i].swapaxes(1, 2), length, window)
+        np.testing.assert_allclose(y[i], wanted, 0, tolerance)
+
+
+@pytest.mark.parametrize(("queries", "window"), [(1, 0), (90, 0), (90, 300)])
+def test_the_number_of_threads_changes_no_result(create_plugin, queries, window):
+    arrays = normal((1, queries, 3, 32), (1, 1, 1000, 32), (1, 1, 1000, 32))
+    results = []
+    for threads in (1, 7):
+        device = create_plugin(threads=threads).device(0)
+        operands = (fc.asarray(x, device=device) for x in arrays)
+        results.append(ops.grouped_attention(*operands, causal=True, window=window).numpy())
+    np.testing.assert_array_equal(*results)

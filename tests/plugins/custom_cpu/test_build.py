@@ -72,7 +72,10 @@ def test_avx512_passes_conformance_when_it_is_emulated(tmp_path):
     run(CMAKE, "--build", tmp_path, "--parallel", "2")
     library = tmp_path / "libcustom_cpu.so"
     assert "%zmm" not in run("objdump", "--disassemble", library)
-    for simd, ops in ("avx512", []), ("avx512_bf16", ["linear", "matmul", "integer_matmul"]):
+    for simd, ops in (
+        ("avx512", []),
+        ("avx512_bf16", ["linear", "matmul", "integer_matmul", "linear_nbits"]),
+    ):
         report = conformance.check(library, ops=ops, quick=True, options={"simd": simd})
         assert report.to_json()["failures"] == []
         assert report.passed > 50

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.layouts import LAYOUTS, whole_numbers
@@ -23,7 +24,7 @@ def check_product(x, weight, values):
 def test_one_copy_serves_every_number_of_rows(device, k, n, dtype, layout):
     values = whole_numbers((k, n), dtype)
     weight, sizes = frozen(values, device, layout), set()
-    for m in (1, 2, 16, 151):
+    for m in (5, 1, 2, 16, 151):
         check_product(whole_numbers((m, k), dtype), weight, values)
         sizes.add(packed_bytes(device))
     (size,) = sizes
@@ -55,7 +56,7 @@ def test_other_weights_are_read_afresh(device):
 def test_a_new_constant_never_meets_the_copy_of_an_old_one(device):
     for seed in range(4):
         values = whole_numbers((64, 64), seed=seed)
-        check_product(whole_numbers((3, 64)), frozen(values, device), values)
+        check_product(whole_numbers((5, 64)), frozen(values, device), values)
         device.synchronize()
 
 
@@ -83,10 +84,34 @@ def test_without_room_for_a_copy_the_result_is_the_same(create_plugin):
     np.testing.assert_allclose(results[0], x.astype(np.float64) @ values, 0, 1e-4)
 
 
+def test_a_device_that_holds_much_keeps_its_copies_and_makes_no_more(create_plugin):
+    device = create_plugin(packing_limit=9 << 20).device(0)
+    values, x = whole_numbers((512, 1024)), whole_numbers((9, 512))
+    first = frozen(values, device)
+    check_product(x, first, values)
+    others = [frozen(values, device) for _ in range(3)]
+    for weight in (first, *others):
+        check_product(x, weight, values)
+    assert packed_bytes(device) == values.nbytes
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("k", "n"), [(67, 1131), (2101, 37)])
+def test_a_few_rows_read_a_constant_where_it_is(device, k, n, dtype, layout):
+    values = whole_numbers((k, n), dtype)
+    weight = frozen(values, device, layout)
+    for m in (1, 2, 3, 4):
+        x = whole_numbers((m, k), dtype)
+        y = (fc.asarray(x, device=device) @ weight).numpy()
+        np.testing.assert_array_equal(y, (x.astype(float) @ values.astype(float)).astype(dtype))
+    assert packed_bytes(device) == 0
+
+
 def test_copies_give_way_to_an_allocation_while_other_streams_read_them(create_plugin):
     device = create_plugin(threads=2, memory_limit=12 << 20).device(0)
     values, done = whole_numbers((1024, 1024)), threading.Event()
-    weight, x = frozen(values, device), whole_numbers((2, 1024))
+    weight, x = frozen(values, device), whole_numbers((5, 1024))
     check_product(x, weight, values)
     assert packed_bytes(device) == values.nbytes
 

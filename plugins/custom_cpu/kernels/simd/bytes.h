@@ -5,7 +5,8 @@
  * any_lane         whether a mask holds anywhere
  * larger_words     the maximum of words that are below 2^31
  * add_pairs        in each lane, the dot product of two pairs of int16
- * add_byte_pairs   in each 16 bits, that of two uint8 and two int8, saturated; not on every path */
+ * add_byte_pairs   in each 16 bits, that of two uint8 and two int8, saturated; not on every path
+ * add_quad         a sum, plus the dot product of four uint8 and four int8; only with VNNI */
 #ifndef KERNELS_SIMD_BYTES_H
 #define KERNELS_SIMD_BYTES_H
 
@@ -39,6 +40,17 @@ ALWAYS_INLINE words add_pairs(words a, words b) {
 ALWAYS_INLINE shorts add_byte_pairs(words a, words b) {
   return (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
+
+#if defined(WITH_VNNI)
+ALWAYS_INLINE words add_quad(words sum, words x, words y) {
+#if defined(__AVX512VNNI__)
+  ADD_PRODUCT_WITH("vpdpbusd", sum, x, y);
+  return sum;
+#else /* emulated */
+  return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)y);
+#endif
+}
+#endif
 
 #elif VECTOR_BYTES == 32
 

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/simd/halves.h"
 #include "kernels/simd/internal.h"
 
 /* ---- Half types, which round to nearest, ties to even -------------------------------------- */
@@ -29,25 +30,11 @@ UNARY_MAP(narrow_bfloat16, float, uint16_t,
 
 #if VECTOR_BYTES > 16
 
-#if VECTOR_BYTES == 64
-typedef __m256i half_vector;
-#define WIDEN_HALVES _mm512_cvtph_ps
-#define NARROW_TO_HALVES _mm512_cvtps_ph
-#else
-typedef __m128i half_vector;
-#define WIDEN_HALVES _mm256_cvtph_ps
-#define NARROW_TO_HALVES _mm256_cvtps_ph
-#endif
-
 static void widen_float16(void *out, const void *const in[], int64_t count) {
   const uint16_t *x = in[0];
   float *y = out;
-  half_vector halves;
   int64_t i = 0;
-  for (; i + LANES <= count; i += LANES) {
-    memcpy(&halves, x + i, sizeof halves);
-    store(y + i, WIDEN_HALVES(halves));
-  }
+  for (; i + LANES <= count; i += LANES) store(y + i, load_float16(x + i));
   for (; i < count; i++) y[i] = _cvtsh_ss(x[i]);
 }
 
@@ -55,10 +42,7 @@ static void narrow_float16(void *out, const void *const in[], int64_t count) {
   const float *x = in[0];
   uint16_t *y = out;
   int64_t i = 0;
-  for (; i + LANES <= count; i += LANES) {
-    half_vector halves = NARROW_TO_HALVES(load(x + i), _MM_FROUND_TO_NEAREST_INT);
-    memcpy(y + i, &halves, sizeof halves);
-  }
+  for (; i + LANES <= count; i += LANES) store_float16(y + i, load(x + i));
   for (; i < count; i++) y[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }
 

@@ -58,14 +58,9 @@ static void copy_short_rows(tile dst, tile src, int64_t rows, int64_t bytes) {
 
 /* Four rows by LANES columns of 4-byte elements. */
 ALWAYS_INLINE void transpose_block(char *to, int64_t to_pitch, const char *from, int64_t pitch) {
-  floats a = load_quads(from, pitch), b = load_quads(from + pitch, pitch);
-  floats c = load_quads(from + 2 * pitch, pitch), d = load_quads(from + 3 * pitch, pitch);
-  floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
-  floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
-  store(to, zip_low(ac_low, bd_low));
-  store(to + to_pitch, zip_high(ac_low, bd_low));
-  store(to + 2 * to_pitch, zip_low(ac_high, bd_high));
-  store(to + 3 * to_pitch, zip_high(ac_high, bd_high));
+  floats rows[4];
+  load_transposed(rows, from, pitch);
+  UNROLLED for (int i = 0; i < 4; i++) store(to + i * to_pitch, rows[i]);
 }
 
 typedef uint8_t bytes16 __attribute__((vector_size(16)));

@@ -109,4 +109,59 @@ ALWAYS_INLINE floats vector_gelu_tanh(floats x) {
   return x * vector_sigmoid(x * ((float)GELU_LINEAR + (float)GELU_CUBIC * (x * x)));
 }
 
+ALWAYS_INLINE floats vector_silu(floats x) { return x * vector_sigmoid(x); }
+
+#define HALF_PI 1.57079637f
+
+/* The angle of the point (x, y), for coordinates that are not negative. `ratio` is the smaller one
+ * over the larger. */
+ALWAYS_INLINE floats first_quadrant(floats ratio, mask is_steep) {
+  floats s = ratio * ratio;
+  floats p = -1.636790699e-02f + s * 2.920686670e-03f;
+  p = 4.321182867e-02f + s * p;
+  p = -7.552211738e-02f + s * p;
+  p = 1.066600353e-01f + s * p;
+  p = -1.421105504e-01f + s * p;
+  p = 1.999377280e-01f + s * p;
+  p = -3.333315273e-01f + s * p;
+  floats angle = ratio + ratio * s * p;
+  return choose(is_steep, HALF_PI - angle, angle);
+}
+
+ALWAYS_INLINE floats vector_atan(floats x) {
+  floats a = magnitude(x);
+  return with_sign_of(x, first_quadrant(choose(a > 1.0f, 1.0f / a, a), a > 1.0f));
+}
+
+ALWAYS_INLINE floats vector_atan2(floats y, floats x) {
+  floats rise = magnitude(y), run = magnitude(x);
+  mask is_steep = rise > run;
+  floats ratio = choose(is_steep, run, rise) / choose(is_steep, rise, run);
+  ratio = choose(rise == run, choose(run == 0.0f, run, splat(1.0f)), ratio); /* 0 / 0, inf / inf */
+  floats angle = first_quadrant(ratio, is_steep);
+  return with_sign_of(y, choose((mask)x < 0, 2 * HALF_PI - angle, angle));
+}
+
+/* asin(a) up to 1/2, and acos(a) / 2 from there on. */
+ALWAYS_INLINE floats reduced_asin(floats a) {
+  floats s = choose(a > 0.5f, 0.5f - 0.5f * a, a * a);
+  a = choose(a > 0.5f, square_root(s), a);
+  floats p = 2.417949937e-02f + s * 4.216633627e-02f;
+  p = 4.547037883e-02f + s * p;
+  p = 7.495297622e-02f + s * p;
+  p = 1.666675248e-01f + s * p;
+  return a + a * s * p;
+}
+
+ALWAYS_INLINE floats vector_asin(floats x) {
+  floats a = magnitude(x), angle = reduced_asin(a);
+  return with_sign_of(x, choose(a > 0.5f, HALF_PI - 2.0f * angle, angle));
+}
+
+ALWAYS_INLINE floats vector_acos(floats x) {
+  floats a = magnitude(x), angle = reduced_asin(a);
+  floats far = choose(x < 0.0f, 2 * HALF_PI - 2.0f * angle, 2.0f * angle);
+  return choose(a > 0.5f, far, HALF_PI - with_sign_of(x, angle));
+}
+
 #endif

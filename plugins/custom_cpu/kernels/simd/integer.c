@@ -72,15 +72,6 @@ static void take_bytes(void *out, const uint8_t *a, int64_t count, uint8_t flip)
 /* ---- VNNI: one instruction adds four products of bytes to each sum ------------------------- */
 #if defined(WITH_VNNI)
 
-ALWAYS_INLINE words add_quad(words sum, words x, words y) {
-#if defined(__AVX512VNNI__)
-  ADD_PRODUCT_WITH("vpdpbusd", sum, x, y);
-  return sum;
-#else /* emulated */
-  return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)y);
-#endif
-}
-
 ALWAYS_INLINE void add_quads(const int rows, const int panels, strip_sums sums, const char *a,
                              integer_product *p) {
   const char *b = p->panel;

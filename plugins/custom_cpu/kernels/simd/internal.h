@@ -29,7 +29,7 @@
 #if defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 6")
+#define UNROLLED _Pragma("GCC unroll 8")
 #endif
 
 /* Defines a map_routine from an expression in x. */
@@ -50,8 +50,23 @@
 #define PANEL_BYTES (2 * VECTOR_BYTES)
 #define LINE_BYTES 64
 
+/* A loop that is bound by memory asks for what it will read this many bytes later. The hardware's
+ * own prefetcher stops at every page, and reaches little more than half of the bandwidth. */
+#define STREAM_BYTES 4096
+
+/* How many lines of a matrix that is, as a multiple of `unit`. */
+ALWAYS_INLINE int64_t lines_ahead(int64_t line_bytes, int64_t unit) {
+  return (STREAM_BYTES / (unit * line_bytes + 1) + 1) * unit;
+}
+
+/* The address may lie past any array's end. */
+ALWAYS_INLINE void prefetch_stream(const void *from, int64_t distance) {
+  __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)distance));
+}
+
 copy_routine SIMD(copy);
 pack_routine SIMD(pack);
+unpack_routine SIMD(unpack);
 unfold_routine SIMD(unfold);
 gather_routine SIMD(gather_windows);
 extern map_routine *const SIMD(conversions)[TYPE_COUNT][TYPE_COUNT];
@@ -63,8 +78,10 @@ extern scan_routine *const *const SIMD(scans)[COMPUTE_TYPE_COUNT];
 extern norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT];
 extern const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT];
 extern const product_routines *const SIMD(products)[COMPUTE_TYPE_COUNT];
+extern const thin_routines SIMD(thin)[TYPE_COUNT];
 extern const window_routines *const SIMD(windows)[COMPUTE_TYPE_COUNT];
 extern const integer_routines SIMD(integers);
 extern const quantizing_routines SIMD(quantizing);
+extern const nbits_routines SIMD(nbits_float), SIMD(nbits_int8);
 
 #endif

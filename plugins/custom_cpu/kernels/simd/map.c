@@ -51,6 +51,26 @@ TRANSCENDENTAL(erf, erf(x))
 TRANSCENDENTAL(sigmoid, sigmoid(x))
 TRANSCENDENTAL(gelu, x / 2 * erfc(-x * M_SQRT1_2))
 TRANSCENDENTAL(gelu_tanh, sigmoid((GELU_LINEAR + GELU_CUBIC * x * x) * x) * x)
+TRANSCENDENTAL(silu, sigmoid(x) * x)
+TRANSCENDENTAL(asin, asin(x))
+TRANSCENDENTAL(acos, acos(x))
+TRANSCENDENTAL(atan, atan(x))
+
+static void atan2_float32(void *out, const void *const in[], int64_t count) {
+  const float *y = in[0], *x = in[1];
+  float *angles = out;
+  int64_t i = 0;
+  for (; i + LANES <= count; i += LANES) store(angles + i, vector_atan2(load(y + i), load(x + i)));
+  if (i == count) return;
+  floats last =
+      vector_atan2(load_first(y + i, count - i, splat(0)), load_first(x + i, count - i, splat(0)));
+  store_first(angles + i, count - i, last);
+}
+
+static void atan2_float64(void *out, const void *const in[], int64_t count) {
+  const double *y = in[0], *x = in[1];
+  for (int64_t i = 0; i < count; i++) ((double *)out)[i] = atan2(y[i], x[i]);
+}
 
 /* ---- Python's division of floats ----------------------------------------------------------- */
 

@@ -1,4 +1,4 @@
-/* Softmax and layer norm.
+/* Softmax, layer norm and RMS norm.
  *
  * The maximum ignores NaN, which reaches every element through the sum instead. The variance is
  * taken around the mean, in a second pass, because the one-pass formula cancels. */
@@ -76,6 +76,13 @@ static void layer_norm_float32(void *out, const void *in, int64_t count, const n
   }
 }
 
+static void rms_norm_float32(void *out, const void *in, int64_t count, const norm_parameters *p) {
+  const float *x = in, *weight = p->weight;
+  float *y = out;
+  float scale = (float)(1 / sqrt(sum_of(squared, x, 0, count, NULL) / (double)count + p->epsilon));
+  INDEPENDENT for (int64_t i = 0; i < count; i++) y[i] = x[i] * scale * (weight ? weight[i] : 1);
+}
+
 /* ---- float64 ------------------------------------------------------------------------------- */
 
 static double largest_double(const double *x, int64_t count) {
@@ -91,7 +98,7 @@ typedef struct {
 
 static void add_term(careful_sum *sum, double term) {
   double corrected = term - sum->lost, total = sum->total + corrected;
-  sum->lost = (total - sum->total) - corrected;
+  sum->lost = isinf(total) ? 0 : (total - sum->total) - corrected;
   sum->total = total;
 }
 
@@ -128,6 +135,15 @@ static void layer_norm_float64(void *out, const void *in, int64_t count, const n
   }
 }
 
+static void rms_norm_float64(void *out, const void *in, int64_t count, const norm_parameters *p) {
+  const double *x = in, *weight = p->weight;
+  double *y = out;
+  careful_sum squares = {0};
+  for (int64_t i = 0; i < count; i++) add_term(&squares, x[i] * x[i]);
+  double scale = 1 / sqrt(squares.total / (double)count + p->epsilon);
+  for (int64_t i = 0; i < count; i++) y[i] = x[i] * scale * (weight ? weight[i] : 1);
+}
+
 /* ---- Whole tiles --------------------------------------------------------------------------- */
 
 #define EACH_ROW(name, Element)                                                              \
@@ -141,9 +157,11 @@ static void layer_norm_float64(void *out, const void *in, int64_t count, const n
 EACH_ROW(softmax_float32, float)
 EACH_ROW(log_softmax_float32, float)
 EACH_ROW(layer_norm_float32, float)
+EACH_ROW(rms_norm_float32, float)
 EACH_ROW(softmax_float64, double)
 EACH_ROW(log_softmax_float64, double)
 EACH_ROW(layer_norm_float64, double)
+EACH_ROW(rms_norm_float64, double)
 
 /* A row that fits one vector never leaves the registers. */
 static void softmax_float32_any_rows(void *out, const void *in, int64_t rows, int64_t columns,
@@ -163,10 +181,12 @@ static void softmax_float32_any_rows(void *out, const void *in, int64_t rows, in
 norm_routine *const SIMD(norms)[COMPUTE_TYPE_COUNT][NORM_COUNT] = {
     [TYPE_FLOAT32] = {[NORM_SOFTMAX] = softmax_float32_any_rows,
                       [NORM_LOG_SOFTMAX] = log_softmax_float32_rows,
-                      [NORM_LAYER] = layer_norm_float32_rows},
+                      [NORM_LAYER] = layer_norm_float32_rows,
+                      [NORM_RMS] = rms_norm_float32_rows},
     [TYPE_FLOAT64] = {[NORM_SOFTMAX] = softmax_float64_rows,
                       [NORM_LOG_SOFTMAX] = log_softmax_float64_rows,
-                      [NORM_LAYER] = layer_norm_float64_rows},
+                      [NORM_LAYER] = layer_norm_float64_rows,
+                      [NORM_RMS] = rms_norm_float64_rows},
 };
 
 /* ---- Attention's softmax, which comes in pieces -------------------------------------------- */
@@ -225,15 +245,8 @@ static double weigh_float64(void *scores, const void *added, int64_t count, doub
   return shrink;
 }
 
-static void scale_float32(void *x, int64_t count, double factor) {
-  for (int64_t i = 0; i < count; i++) ((float *)x)[i] *= (float)factor;
-}
-
-static void scale_float64(void *x, int64_t count, double factor) {
-  for (int64_t i = 0; i < count; i++) ((double *)x)[i] *= factor;
-}
+#define TEMPLATE "kernels/simd/attention_template.h"
+#include "kernels/simd/each_type.h"
 
 const attention_routines *const SIMD(attentions)[COMPUTE_TYPE_COUNT] = {
-    [TYPE_FLOAT32] = &(const attention_routines){weigh_float32, scale_float32},
-    [TYPE_FLOAT64] = &(const attention_routines){weigh_float64, scale_float64},
-};
+    [TYPE_FLOAT32] = &attention_float32, [TYPE_FLOAT64] = &attention_float64};

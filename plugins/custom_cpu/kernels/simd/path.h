@@ -53,8 +53,12 @@ typedef void map_routine(void *out, const void *const in[], int64_t count);
 
 typedef enum {
   MAP_ABS,
+  MAP_ACOS,
   MAP_ADD,
   MAP_AND,
+  MAP_ASIN,
+  MAP_ATAN,
+  MAP_ATAN2,
   MAP_CEIL,
   MAP_CLIP,
   MAP_COS,
@@ -92,6 +96,7 @@ typedef enum {
   MAP_RSQRT,
   MAP_SIGMOID,
   MAP_SIGN,
+  MAP_SILU,
   MAP_SIN,
   MAP_SQRT,
   MAP_SUBTRACT,
@@ -127,7 +132,7 @@ typedef struct {
 typedef void norm_routine(void *out, const void *in, int64_t rows, int64_t columns,
                           const norm_parameters *parameters);
 
-typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_COUNT } norm_op;
+typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_RMS, NORM_COUNT } norm_op;
 
 /* A softmax whose row arrives in pieces. `total` is the sum of exp(score - largest). */
 typedef struct {
@@ -139,6 +144,10 @@ typedef struct {
    * NULL. Returns the factor by which the weights of earlier pieces have shrunk. */
   double (*weigh)(void *x, const void *mask, int64_t count, double scale, softmax_state *state);
   void (*scale)(void *x, int64_t count, double factor);
+  void (*add_scaled)(void *sums, const void *x, int64_t count, double factor);
+  /* rotary_embedding of the first `count` elements of x. `out` may be exactly x. */
+  void (*rotate)(void *out, const void *x, const void *cos, const void *sin, int64_t count,
+                 bool interleaved);
 } attention_routines;
 
 /* ---- Matrix products ----------------------------------------------------------------------- */
@@ -194,6 +203,14 @@ typedef struct {
   /* For a b whose columns are dense. NULL for integers. */
   product_routine *dots;
 } product_routines;
+
+/* For so few rows that reading b from memory is the main cost. b is read where it is, in its stored
+ * type, and all else is float32. They take only an addend, and read nothing past an edge. */
+#define THIN_ROWS 4 /* computed at once */
+typedef struct {
+  product_routine *dots;  /* for a b whose columns are dense */
+  product_routine *sweep; /* for dense rows */
+} thin_routines;
 
 /* bfloat16 products with float32 sums. An element of a or b is a pair of neighbouring terms, the
  * first in the low half, and `depth` counts pairs. */
@@ -336,6 +353,40 @@ typedef struct {
                  const uint32_t *weights, int64_t taps, int64_t columns, uint8_t flip);
 } integer_routines;
 
+/* ---- Weights of 4 or 8 bits ---------------------------------------------------------------- */
+
+#define NBITS_COLUMNS 64 /* the most that a product has */
+
+/* Some rows of a matrix W, which are the columns of a product; see linear_nbits in the catalogue.
+ * The tiles have dense rows. Scales and zero points are float32, and the latter may be NULL. */
+typedef struct {
+  int bits, group_shift; /* a group has 2^group_shift weights */
+  tile weight, scales, zero_points;
+} nbits_rows;
+
+/* One way to compute c = a @ W^T + addend + residual, in float32. */
+typedef struct {
+  /* `take` writes a row of a, of `row_bytes`, in the form that `multiply` reads. */
+  int64_t (*row_bytes)(int64_t depth, int bits);
+  void (*take)(char *row, const float *x, int64_t depth, int bits);
+  /* `scratch` has NBITS_COLUMNS * max(depth, NBITS_SCRATCH_DEPTH) bytes. */
+  void (*multiply)(const product *operands, const nbits_rows *w, char *scratch);
+} nbits_form;
+
+#define NBITS_SCRATCH_DEPTH 1024
+#define NBITS_QUAD 16 /* bytes */
+#define NBITS_STEP 32 /* the values of a that are rounded to int8 with one scale */
+
+typedef struct {
+  /* `dots` reads W once for each row of a. `panels` first unpacks it. It reads NBITS_COLUMNS rows,
+   * in whole quads, and its scales and zero points are transposed. */
+  nbits_form dots, panels;
+  int most_bits;
+} nbits_routines;
+
+/* Writes the first `count` weights of the first row. */
+typedef void unpack_routine(float *out, const nbits_rows *w, int64_t count);
+
 /* ---- Quantisation -------------------------------------------------------------------------- */
 
 typedef struct {
@@ -392,6 +443,7 @@ typedef struct {
   norm_routine *const (*norms)[NORM_COUNT];
   const attention_routines *const *attentions;
   const product_routines *const *products;
+  const thin_routines *thin;  /* by b's stored type */
   const pair_routines *pairs; /* NULL if the CPU has no bfloat16 products */
   pack_routine *pack;
   unfold_routine *unfold;
@@ -399,12 +451,16 @@ typedef struct {
   const window_routines *const *windows;
   const integer_routines *integers;
   const quantizing_routines *quantizing;
+  /* The second rounds a to int8, and needs whole steps in each group. */
+  const nbits_routines *nbits_float, *nbits_int8;
+  unpack_routine *unpack;
   int panel_bytes;
 } simd_path;
 
 extern const simd_path portable_path, avx2_path, avx512_path;
 /* What the extensions of AVX-512 change in its path. */
 extern const integer_routines avx512_vnni_integers;
+extern const nbits_routines avx512_vnni_nbits_int8;
 extern const pair_routines avx512_bf16_pairs;
 
 #endif

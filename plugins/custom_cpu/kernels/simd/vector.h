@@ -56,6 +56,7 @@ ALWAYS_INLINE words repeat_word(const char *from) {
  * at_least, at_most        clamp x, and keep it if it is NaN
  * first_lanes              a mask that holds in the first `count` lanes
  * load_first, store_first  touch only the first `count` floats; other lanes come from `rest`
+ * load_indexed             from[index] in each lane, for indices below `count`
  * load_quads               four floats from every fourth row, one group for each four lanes
  * zip_low, zip_high        interleave halves of each group of four lanes */
 #if VECTOR_BYTES == 64
@@ -65,6 +66,7 @@ ALWAYS_INLINE floats choose(mask m, floats a, floats b) {
 }
 ALWAYS_INLINE floats at_least(floats x, floats low) { return _mm512_max_ps(low, x); }
 ALWAYS_INLINE floats at_most(floats x, floats high) { return _mm512_min_ps(high, x); }
+ALWAYS_INLINE floats square_root(floats x) { return _mm512_sqrt_ps(x); }
 
 ALWAYS_INLINE mask first_lanes(int64_t count) {
   return (mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < (int32_t)count;
@@ -72,11 +74,14 @@ ALWAYS_INLINE mask first_lanes(int64_t count) {
 ALWAYS_INLINE __mmask16 first_bits(int64_t count) {
   return (__mmask16)(count < LANES ? (1u << count) - 1 : 0xffff);
 }
-ALWAYS_INLINE floats load_first(const float *from, int64_t count, floats rest) {
+ALWAYS_INLINE floats load_first(const void *from, int64_t count, floats rest) {
   return _mm512_mask_loadu_ps(rest, first_bits(count), from);
 }
 ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
   _mm512_mask_storeu_ps(to, first_bits(count), x);
+}
+ALWAYS_INLINE floats load_indexed(const float *from, int64_t count, mask index) {
+  return _mm512_permutexvar_ps((__m512i)index, load_first(from, count, splat(0)));
 }
 
 ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
@@ -98,11 +103,12 @@ ALWAYS_INLINE floats choose(mask m, floats a, floats b) {
 }
 ALWAYS_INLINE floats at_least(floats x, floats low) { return _mm256_max_ps(low, x); }
 ALWAYS_INLINE floats at_most(floats x, floats high) { return _mm256_min_ps(high, x); }
+ALWAYS_INLINE floats square_root(floats x) { return _mm256_sqrt_ps(x); }
 
 ALWAYS_INLINE mask first_lanes(int64_t count) {
   return (mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count;
 }
-ALWAYS_INLINE floats load_first(const float *from, int64_t count, floats rest) {
+ALWAYS_INLINE floats load_first(const void *from, int64_t count, floats rest) {
   return choose(first_lanes(count), _mm256_maskload_ps(from, (__m256i)first_lanes(count)), rest);
 }
 ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
@@ -115,6 +121,10 @@ ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
   if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(x, 1), to += 4;
   if (count & 2) to[0] = part[0], to[1] = part[1], part = _mm_movehl_ps(part, part), to += 2;
   if (count & 1) to[0] = part[0];
+}
+ALWAYS_INLINE floats load_indexed(const float *from, int64_t count, mask index) {
+  floats all = _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+  return _mm256_permutevar8x32_ps(all, (__m256i)index);
 }
 
 ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
@@ -141,14 +151,24 @@ ALWAYS_INLINE floats choose(mask m, floats a, floats b) {
 }
 ALWAYS_INLINE floats at_least(floats x, floats low) { return choose(low > x, low, x); }
 ALWAYS_INLINE floats at_most(floats x, floats high) { return choose(high < x, high, x); }
+ALWAYS_INLINE floats square_root(floats x) {
+  for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
 
 ALWAYS_INLINE mask first_lanes(int64_t count) { return (mask){0, 1, 2, 3} < (int32_t)count; }
-ALWAYS_INLINE floats load_first(const float *from, int64_t count, floats rest) {
-  for (int i = 0; i < LANES; i++) rest[i] = i < count ? from[i] : rest[i];
+ALWAYS_INLINE floats load_first(const void *from, int64_t count, floats rest) {
+  typedef float unaligned_float __attribute__((aligned(1)));
+  for (int i = 0; i < LANES; i++)
+    rest[i] = i < count ? ((const unaligned_float *)from)[i] : rest[i];
   return rest;
 }
 ALWAYS_INLINE void store_first(float *to, int64_t count, floats x) {
   for (int i = 0; i < LANES && i < count; i++) to[i] = x[i];
+}
+ALWAYS_INLINE floats load_indexed(const float *from, int64_t count, mask index) {
+  if (count == 1) return splat(*from);
+  return (floats){from[index[0]], from[index[1]], from[index[2]], from[index[3]]};
 }
 
 ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
@@ -165,5 +185,34 @@ ALWAYS_INLINE float largest_lane(floats x) {
 }
 
 #endif
+
+/* Four floats from each of LANES rows. Lane j of columns[i] gets float i of row j. */
+ALWAYS_INLINE void load_transposed(floats columns[4], const char *from, int64_t pitch) {
+  floats a = load_quads(from, pitch), b = load_quads(from + pitch, pitch);
+  floats c = load_quads(from + 2 * pitch, pitch), d = load_quads(from + 3 * pitch, pitch);
+  floats ac_low = zip_low(a, c), ac_high = zip_high(a, c);
+  floats bd_low = zip_low(b, d), bd_high = zip_high(b, d);
+  columns[0] = zip_low(ac_low, bd_low);
+  columns[1] = zip_high(ac_low, bd_low);
+  columns[2] = zip_low(ac_high, bd_high);
+  columns[3] = zip_high(ac_high, bd_high);
+}
+
+typedef float four_floats __attribute__((vector_size(16), aligned(1)));
+
+/* sum_of_lanes of four vectors, in half the time. */
+ALWAYS_INLINE four_floats sums_of_lanes(const floats x[4]) {
+  floats even = zip_low(x[0], x[2]) + zip_high(x[0], x[2]);
+  floats odd = zip_low(x[1], x[3]) + zip_high(x[1], x[3]);
+  floats quads = zip_low(even, odd) + zip_high(even, odd);
+  four_floats sums = {quads[0], quads[1], quads[2], quads[3]};
+#if VECTOR_BYTES == 64
+  sums += _mm512_extractf32x4_ps(quads, 1);
+  sums += _mm512_extractf32x4_ps(quads, 2) + _mm512_extractf32x4_ps(quads, 3);
+#elif VECTOR_BYTES == 32
+  sums += _mm256_extractf128_ps(quads, 1);
+#endif
+  return sums;
+}
 
 #endif
