@@ -1,15 +1,17 @@
 """The OpenVINO plugin of examples/, against OpenVINO called directly on the same model.
 
-Both have the same settings. Each is timed with fixed shapes, and MiniLM also with named axes.
+Both have the same settings. MiniLM is timed with named axes, the default, and with fixed shapes.
 """
 
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import lengths
 import numpy as np
 import onnx
-from harness import race, report
+from harness import Timing, race, report
 from peers import ROOT, minilm, support, tokens
 
 import framework_core as fc
@@ -18,12 +20,17 @@ from device_sdk.runtime.plugin import Plugin
 
 sys.path.append(str(ROOT / "examples" / "openvino_plugin"))
 from device_sdk_openvino import OpenVINOPlugin
-from device_sdk_openvino.compiler import OpenVINOCompiler, ov
+from device_sdk_openvino.compiler import ov
 
 
 def open_device(*, symbolic):
-    OpenVINOCompiler.symbolic = symbolic
-    return Plugin(type("Plugin", (OpenVINOPlugin,), {})().__dsdk_table__()).create({}).device()
+    class Chosen(OpenVINOPlugin):
+        def discover(self, config):
+            devices = super().discover(config)
+            self.compiler.symbolic = symbolic
+            return devices
+
+    return Plugin(Chosen().__dsdk_table__()).create({}).device()
 
 
 def directly(path, shapes=None):
@@ -48,18 +55,35 @@ def compare(work, ours, theirs, feed, calls):
     report(work, race(contenders, calls=calls), time_at_most=1.1)
 
 
+def new_lengths_directly(shortest):
+    """OpenVINO generates code for each new shape, whoever calls it."""
+    run, timings = directly(minilm()), {"a new length": Timing([]), "again": Timing([])}
+    run(tokens(1, shortest + 50))
+    for length in np.random.default_rng(0).permutation(50).tolist():
+        feed = tokens(1, shortest + length)
+        for timing in timings.values():
+            start = time.perf_counter()
+            run(feed)
+            timing.rounds.append(time.perf_counter() - start)
+    report("  OpenVINO called directly", timings)
+
+
 def main() -> None:
-    fixed = open_device(symbolic=False)
-    for shape in ((1, 128), (8, 128)):
-        feed = tokens(*shape)
-        pair = through_plugin(minilm(), fixed), directly(minilm(), feed)
-        compare(f"MiniLM {shape[0]}x{shape[1]}", *pair, feed, 16 // shape[0])
+    fixed, named = open_device(symbolic=False), open_device(symbolic=True)
+    for rows in (1, 8):
+        feed = tokens(rows, 128)
+        for work, device, shapes in (("named axes", named, None), ("fixed shapes", fixed, feed)):
+            pair = through_plugin(minilm(), device), directly(minilm(), shapes)
+            compare(f"MiniLM {rows}x128, {work}", *pair, feed, 16 // rows)
+    for shortest in (8, 100):
+        lengths.compare("MiniLM", minilm(), named, shortest)
+        new_lengths_directly(shortest)
 
     proto = support("models").light_network("resnet50")
     image = np.random.default_rng(1).standard_normal((1, 3, 224, 224), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, path := Path(folder, "resnet.onnx"))
-        pair = through_plugin(path, fixed), directly(path)
+        pair = through_plugin(path, named), directly(path)
         compare("ResNet-50, one image", *pair, {proto.graph.input[0].name: image}, 5)
 
 

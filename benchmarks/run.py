@@ -18,6 +18,7 @@ NAMES = (
     "decoding",
     "language_models",
     "lengths",
+    "onnx_compiler",
     "starting",
     "scaling",
     "opencl",

@@ -30,7 +30,7 @@ class OpenVINOCompiler(OnnxCompiler):
     rules = {"dsdk.divide": divide, "dsdk.exp": exp}  # noqa: RUF012
 
     def __init__(self, core, target):
-        self.core, self.target = core, target
+        self.core, self.target, self.symbolic = core, target, not target.startswith("NPU")
 
     def check(self, device, call):
         op, result = call.op.removeprefix("dsdk."), call.outputs[0].dtype
