@@ -8,17 +8,17 @@ views come back as `past`, the new rows are written behind them, which no view s
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from device_sdk.host import Device, DType, Layout, Shape
+from device_sdk.host import Device, DType, HostArray, Layout, Shape
 from device_sdk.host.interception import current_tracer
 from framework_core.core.tensor import Tensor, op
-from framework_core.onnx.context import Operator
-from framework_core.onnx.graph import Graph, Node, Values, step
+from framework_core.onnx.context import Context, Operator
+from framework_core.onnx.graph import Graph, Node, Values, labelled, step
 from framework_core.onnx.operators import OPERATORS, decoders
 
 #: A buffer has room for half as many tokens again as it starts with, in steps of this many.
@@ -30,6 +30,20 @@ _PASTS, _LENGTHS, _QUERY_LENGTHS = slice(3, 5), slice(5, 7), slice(16, 17)
 
 _ATTENTION = OPERATORS["com.microsoft.GroupQueryAttention"]
 _APPENDING = Operator(decoders.attend_in_place)
+
+
+def _sum(ctx: Context, x: HostArray, axes: HostArray | None = None) -> Any:
+    listed = ctx.ints(axes, "axes") or (() if ctx.get("noop_with_empty_axes") else None)
+    return x.sum(listed, x.dtype, keepdims=bool(ctx["keepdims"]))
+
+
+#: What exporters count tokens with. The operators' own checks would add a tenth to a token's time.
+_ON_THE_HOST: dict[Operator, Callable[..., Any]] = {
+    OPERATORS["Cast"]: lambda ctx, x: x.astype(ctx["to"]),
+    OPERATORS["Gather"]: lambda ctx, x, indices: x.take(indices, ctx["axis"]),
+    OPERATORS["ReduceSum"]: _sum,
+    OPERATORS["Sub"]: lambda ctx, a, b: a - b,
+}
 
 
 class _Store:
@@ -144,7 +158,13 @@ class KVCache:
         }
         constants = self.graph.constants
         for node in self._counting:
-            step(node, constants, values)
+            operands = [values.get(slot, constants.get(slot)) for slot in node.inputs]
+            quick = _ON_THE_HOST.get(node.operator)
+            if quick and all(type(x) is np.ndarray and x.dtype.kind == "i" for x in operands):
+                with labelled(node.label):
+                    values[node.outputs[0]] = np.asarray(quick(node.ctx, *operands))
+            else:
+                step(node, constants, values)
         last, total = (np.asarray(values.get(x, constants.get(x))).ravel() for x in self._lengths)
         fits = total.size == 1 and last.tolist() == [total[0] - 1] * batch
         return int(total[0]) if fits else 0
