@@ -175,7 +175,7 @@ class Array:
     def _await(self) -> None:
         """Waits for the work that writes it, and raises a failure that it depends on."""
     def _salvage(self) -> None:
-        """Lets the allocation be read as failed work has left it."""
+        """Lets its span be read as failed work has left it."""
     def _freeze(self) -> None:
         """Promises that the allocation's bytes will not change."""
     def _relation(self, other: Array, /) -> int:

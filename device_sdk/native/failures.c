@@ -152,9 +152,9 @@ void failures_forget(host_resource *resource) {
   while (resource->damage) unlink_damage(&resource->damage);
 }
 
-void host_salvage(host_resource *block) {
+void host_salvage(host_resource *block, uint64_t offset, uint64_t bytes) {
   pthread_mutex_lock(&block->device->lock);
-  failures_forget(block);
+  heal(block->device, &block->damage, block->identity, offset, offset + bytes);
   pthread_mutex_unlock(&block->device->lock);
 }
 

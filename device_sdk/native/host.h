@@ -363,8 +363,8 @@ dsdk_status host_order_after(host_stream *stream, host_resource *event, host_err
 
 /* Waits for the work that writes a block, and fails if these bytes depend on work that failed. */
 dsdk_status host_await(host_resource *block, uint64_t offset, uint64_t bytes, host_error *error);
-/* Lets a block be read as failed work has left it. */
-void host_salvage(host_resource *block);
+/* Lets these bytes be read as failed work has left them. */
+void host_salvage(host_resource *block, uint64_t offset, uint64_t bytes);
 
 /* The calling thread's stream for each device. */
 host_stream *host_current_stream(host_device *device);

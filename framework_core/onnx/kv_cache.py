@@ -5,6 +5,7 @@ views come back as `past`, the new rows are written behind them, which no view s
 `past` is first copied to a new buffer. So each tensor that a caller holds keeps its values.
 """
 
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -14,7 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk.host import Device, DType, HostArray, Layout, Shape
+from device_sdk.host import (
+    Device,
+    DType,
+    HostArray,
+    Layout,
+    OutOfRangeError,
+    Shape,
+    dtypes,
+    programs,
+    transfer,
+    views,
+)
+from device_sdk.host.backends import Backend
 from device_sdk.host.interception import current_tracer
 from framework_core.core.tensor import Tensor, op
 from framework_core.onnx.context import Context, Operator
@@ -24,9 +37,10 @@ from framework_core.onnx.operators import OPERATORS, decoders
 #: A buffer has room for half as many tokens again as it starts with, in steps of this many.
 _GRANULE = 256
 #: The slots of the inputs that take the place of the pasts and the lengths.
-_BUFFER, _TOTAL, _NEW = -1, -2, -3
+_BUFFER, _TOTAL, _KNOWN_TOTAL, _NEW = _OWN = -1, -2, -3, -4
 #: Positions among the inputs of GroupQueryAttention.
 _PASTS, _LENGTHS, _QUERY_LENGTHS = slice(3, 5), slice(5, 7), slice(16, 17)
+_PER_POSITION = slice(9, 11)  # position_ids and attention_bias
 
 _ATTENTION = OPERATORS["com.microsoft.GroupQueryAttention"]
 _APPENDING = Operator(decoders.attend_in_place)
@@ -47,8 +61,7 @@ _ON_THE_HOST: dict[Operator, Callable[..., Any]] = {
 
 
 class _Store:
-    """[caches, capacity, batch, groups, depth]. With the tokens outermost, new rows share no range
-    of bytes with the old ones, so that a failed step leaves those readable."""
+    """[caches, capacity, batch, groups, depth], so each view of a cache is one range of bytes."""
 
     def __init__(self, device: Device, dtype: DType, count: int, shape: Shape) -> None:
         batch, groups, length, depth = shape
@@ -58,6 +71,7 @@ class _Store:
         step = self.capacity * batch * groups * depth * dtype.itemsize
         self.offsets = range(0, count * step, step)
         self.length = 0  # of the longest views so far
+        self._receipts = Tensor._allocate(device, Layout(dtype, (self.capacity,)))
 
     def layout(self, length: int) -> Layout:
         """Of one cache as ONNX has it."""
@@ -68,6 +82,42 @@ class _Store:
     def views(self, base: Tensor, length: int) -> list[Tensor]:
         layout = self.layout(length)
         return [base._view(layout, offset) for offset in self.offsets]
+
+    def note_written(self, start: int, stop: int) -> None:
+        """Gives these rows receipts, which can be read unless the step that wrote them failed."""
+        layout, size = Layout(self.buffer.dtype, (stop - start,), (0,)), self.buffer.dtype.itemsize
+        receipts = self._receipts._view(Layout(layout.dtype, layout.shape), start * size)
+        newest = self.offsets[-1] + (stop - 1) * self.offsets.step // self.capacity
+        op.copy(self.buffer._view(layout, newest), out=receipts)
+
+    def recover(self, pasts: Sequence[Tensor]) -> None:
+        """The host blames a failed step for all of a buffer, though it touched no older row."""
+        try:
+            pasts[-1]._await()
+        except OutOfRangeError:
+            self._receipts[pasts[0].shape[2] - 1]._await()
+            for past in pasts:
+                past._salvage()
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_length_as_operand(device: Device, dtype: DType, shape: Shape) -> bool:
+    """Whether it is best to attend to a whole buffer of this shape, with `lengths`.
+
+    A token then changes no shape, so nothing is prepared or compiled again. But a decomposition
+    would work through all of the buffer, and a `scatter` on the host would move all of it.
+    """
+
+    def runs(name: str, *layouts: Layout, **attributes: Any) -> bool:
+        operands = [programs.Value(layout, slot) for slot, layout in enumerate(layouts)]
+        return programs.route(device, name, operands, attributes) in ("kernel", "graph")
+
+    cache, row = Layout(dtype, shape), Layout(dtype, (1, *shape[1:]))
+    if not runs("scatter", cache, Layout(dtypes.int64, (1, 1, 1, 1)), row, axis=0):
+        return False
+    keys, query = views.permute(cache, (1, 2, 0, 3)), views.permute(row, (1, 0, 2, 3))
+    attends = runs("grouped_attention", query, keys, keys, Layout(dtypes.int32, shape[1:2]))
+    return attends or not Backend.of(device).has_kernels
 
 
 def _needed(nodes: Sequence[Node], slots: Sequence[int]) -> tuple[list[Node], set[int]]:
@@ -116,12 +166,13 @@ class KVCache:
         ]
         outputs = [slot for slot in graph.outputs if slot not in self._presents]
         nodes, read = _needed(nodes, [*outputs, *(node.outputs[0] for node in layers)])
-        inputs = [slot for slot in (*graph.inputs, _BUFFER, _TOTAL, _NEW) if slot in read]
+        inputs = [slot for slot in (*graph.inputs, *_OWN) if slot in read]
         batch = graph.names.get(self._pasts[0], {}).get(0)
         buffer = {1: "capacity"} if batch is None else {1: "capacity", 2: batch}
-        own = {_BUFFER: buffer, _TOTAL: {0: "total"}, _NEW: {0: "new"}}
+        own = {_BUFFER: buffer, _KNOWN_TOTAL: {0: "total"}, _NEW: {0: "new"}}
         names = {**graph.names, **own}
         self.graph = Graph(nodes, inputs, outputs, graph.constants, graph.optimize, names=names)
+        self._has_static_shapes = not any(any(node.inputs[_PER_POSITION]) for node in layers)
         self._lock = threading.Lock()
         #: By the identity of the read-only tensor of which a store's views are views.
         self._stores: dict[int, _Store] = {}
@@ -181,14 +232,16 @@ class KVCache:
         weakref.finalize(base, self._stores.pop, id(base))
         return base, store
 
-    def _claimed(self, past: Tensor, total: int) -> tuple[Tensor, _Store] | None:
-        """The store of `past`, if the rows behind it were free. They are now this run's."""
-        base, store = past._base, self._stores[id(past._base)]
+    def _claimed(self, pasts: Sequence[Tensor], total: int) -> tuple[Tensor, _Store] | None:
+        """The store of known pasts, if the rows behind them were free. They are now this run's."""
+        base, length = pasts[0]._base, pasts[0].shape[2]
+        store = self._stores[id(base)]
         with self._lock:
-            if base is None or past.shape[2] != store.length or total > store.capacity:
-                return None
-            store.length = total
-        return base, store
+            if base is not None and length == store.length and total <= store.capacity:
+                store.length = total
+                return base, store
+        store.recover(pasts)
+        return None
 
     def run(self, inputs: Mapping[str, Any], values: Values, *, is_known: bool) -> list[Any] | None:
         """The model's outputs, or None unless each entry of the batch appends to all its past.
@@ -210,12 +263,21 @@ class KVCache:
             return None
         if not all(map(_is_plain, tensors)):
             return None
-        base, store = (is_known and self._claimed(first, total)) or self._copied(pasts, total)
-        given |= {_BUFFER: store.buffer, _TOTAL: np.array(total), _NEW: np.array(new)}
+        claimed = self._claimed(pasts, total) if is_known else None
+        base, store = claimed or self._copied(pasts, total)
+        buffer = given[_BUFFER] = store.buffer
+        if self._has_static_shapes and _takes_length_as_operand(
+            buffer.device, buffer.dtype, buffer.shape[1:]
+        ):
+            given[_TOTAL] = transfer.from_host(Tensor, buffer.device, np.array(total, np.int32))
+        else:
+            given[_KNOWN_TOTAL] = np.array(total)
+        given[_NEW] = np.array(new)
         try:
             results = self.graph.run(given)
         except decoders.NotAppending:
             return None
+        store.note_written(total - new if claimed else 0, total)
         slots = (*self.graph.outputs, *self._presents)
         outputs = dict(zip(slots, (*results, *store.views(base, total)), strict=True))
         return [outputs[slot] for slot in self._outputs]
@@ -227,5 +289,5 @@ def _is_plain(x: Any) -> bool:
 
 def _appending(node: Node, layer: int) -> Node:
     ctx = replace(node.ctx, attributes={**node.ctx.attributes, "layer": layer}, output_count=1)
-    inputs = [*node.inputs[:3], _BUFFER, _TOTAL, _NEW, *node.inputs[_LENGTHS.stop :]]
+    inputs = [*node.inputs[:3], *_OWN, *node.inputs[_LENGTHS.stop :]]
     return Node(node.label, _APPENDING, ctx, inputs, node.outputs[:1])

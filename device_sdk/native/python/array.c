@@ -224,7 +224,8 @@ static PyObject *array_await(Array *self, PyObject *unused) {
 }
 
 static PyObject *array_salvage(Array *self, PyObject *unused) {
-  if (self->block) CALL_DEVICE(self->device, (host_salvage(self->block), DSDK_OK));
+  uint64_t start = span_start(self), bytes = span_bytes(self);
+  if (self->block) CALL_DEVICE(self->device, (host_salvage(self->block, start, bytes), DSDK_OK));
   Py_RETURN_NONE;
 }
 

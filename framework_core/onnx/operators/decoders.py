@@ -241,25 +241,34 @@ def attend_in_place(
     k: Tensor | None,
     v: Tensor | None,
     caches: Tensor,
-    total: HostArray,
+    total: Tensor | None,
+    known_total: HostArray | None,
     new: HostArray,
     *optional: Value | None,
 ) -> Tensor:
-    """GroupQueryAttention for `kv_cache`, which has the layout of `caches` and the layer."""
+    """GroupQueryAttention for `kv_cache`, which has the layout of `caches` and the layer.
+
+    The length comes as a 0-d tensor, so that no shape depends on it, or else on the host.
+    """
     if q.ndim != 3 or q.shape[1] != new.item():
         raise NotAppending
-    tokens, length = q.shape[1], total.item()
+    batch, tokens = q.shape[:2]
+    length = caches.shape[1] if known_total is None else known_total.item()
     extras = _checked_extras(ctx, optional, tokens, length)
-    positions = (ctx.arange(tokens) + (length - tokens))[None]
-    query, *rows = _heads(ctx, q, k, v, extras, positions)
+    positions = ctx.arange(tokens) + ((length if total is None else total) - tokens)
+    query, *rows = _heads(ctx, q, k, v, extras, positions[None])
     seen = []
     for number, x in enumerate(rows, 2 * ctx["layer"]):
-        cache = fc.moveaxis(caches[number, :length], 0, 1)
-        if (x.dtype, x.shape) != (cache.dtype, (cache.shape[0], tokens, *cache.shape[2:])):
+        cache, added = caches[number, :length], fc.moveaxis(x, 0, 1)
+        if (added.dtype, added.shape[1:]) != (cache.dtype, cache.shape[1:]) or x.shape[1] != tokens:
             raise NotAppending
-        cache[:, length - tokens :] = x
-        seen.append(swapped(cache))
-    return _attended(ctx, query, seen[0], seen[1], None, extras)
+        if total is not None:
+            op.scatter(cache, positions[:, None, None, None], added, axis=0, out=cache)
+        else:
+            cache[length - tokens :] = added
+        seen.append(fc.moveaxis(cache, 0, 2))
+    lengths = None if total is None else fc.broadcast_to(total, (batch,))
+    return _attended(ctx, query, seen[0], seen[1], lengths, extras)
 
 
 def _multi_head_attention(ctx: Context, q: Tensor, *optional: Value | None) -> Any:

@@ -5,15 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import decoders
 
 import device_sdk as sdk
 import framework_core as fc
-from framework_core.onnx import load
+from framework_core.onnx import kv_cache, load
 
 PROMPT = [[3, 1, 4, 1, 5]]
+
+
+@pytest.fixture(params=[True, False], ids=["length as operand", "length in shapes"], autouse=True)
+def either_way(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr(kv_cache, "_takes_length_as_operand", lambda *_: False)
 
 
 def pair(precision="fp32", device=None, optimize=True, **attention):
@@ -75,7 +81,7 @@ def test_a_token_costs_no_copy_and_no_compilation():
     assert fc.get_device().memory_stats().allocated <= before
 
 
-@settings(max_examples=15)
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.integers(1, 3)), max_size=8))
 def test_any_past_can_be_continued_again_or_cut_short(models, steps):
     ours, theirs = models
@@ -147,9 +153,13 @@ def test_a_present_cannot_be_written(models):
 def test_a_step_that_fails_loses_nothing(models):
     ours, theirs = models
     past = ours(PROMPT)[1]
+    _, *failed = ours.model.run(ours.feed([[decoders.VOCABULARY]], past)).values()
     with pytest.raises(IndexError):
-        ours([[decoders.VOCABULARY]], past)
+        failed[0].numpy()
     close(ours([[7]], past), theirs([[7]], theirs(PROMPT)[1]))
+    for _ in range(2):  # first it is continued in place, and then copied
+        with pytest.raises(IndexError):
+            ours([[7]], failed)
     with pytest.raises(sdk.InvalidArgumentError, match="5 past tokens and 1 new"):
         ours([[7]], past, np.ones((1, 9), np.int64))
     with pytest.raises(sdk.InvalidArgumentError):
