@@ -264,8 +264,15 @@ class NodeBounds(Intervals):
         return Interval(x.exact, low, high), signed
 
     def _in_range(self, x: Interval, dtype: DType) -> Interval:
-        """Allows for the terms of a sum, which may overflow or underflow where it does not."""
+        """Allows for partial results, which may overflow or underflow where the whole does not."""
         op = self.node.op
+        if op.elementwise and op.kind == "composite" and op.bound.ulps:  # x (1 + erf) comes first
+            edge = float(dtypes.finfo(dtype).max) / 2
+            low, high = (
+                np.where(x.low < -edge, -np.inf, x.low),
+                np.where(x.high > edge, np.inf, x.high),
+            )
+            return Interval(x.exact, low, high)
         if op.elementwise or op.bound.conditioning is None:
             return x
         info = dtypes.finfo(dtypes.float64 if dtype == dtypes.float64 else dtypes.float32)

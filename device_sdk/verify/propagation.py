@@ -149,7 +149,12 @@ def _by_rounded_references(
             continue
         own = _profile_of(graph, node, profile)
         if wrong := compare.check(node.op, node.signature, operands, seen, own):
-            if not sources:
+            is_packed = any(
+                x and not sources and graph.inputs[x.value].constant for x in node.inputs
+            )
+            # A constant's subnormals may be flushed when it is packed, even if it is only moved.
+            may_flush = is_packed and own.flushes_subnormals and not node.op.bound.arithmetic
+            if not sources and not may_flush:
                 return Finding(node, results[node.op.outputs.index(wrong.name)], wrong), doubtful
             doubtful |= actual.keys() & results
     return None, doubtful

@@ -172,6 +172,11 @@ def identities(s: Scope) -> Iterator[Wish]:
                 x = _around(b, _around(a, X, [first])[sides[0]], [second])[sides[1]]
                 yield Wish(cost * (1 + rank / 3 + sum(sides) / 8), (x,), s.rng.choice(_SPREAD))
         yield Wish(cost * 1.2, (b(a(X, Term("ROW")), Term(s.rng.choice(("ROW2", "COL")))),))
+    for cost, b in s.cheap(s.v.of_arity(2), cost=0.8):  # constants that invite a smaller form
+        for contents in ("tiny", "large", "level", "like_rows", "whole", "sparse"):
+            x = b(s.rng.choice((X, through(X, 1))), Term(f"Y_{contents}"))
+            yield Wish(cost, (x if b.name == "multiply" else s.rng.choice((x, through(x))),))
+            yield Wish(cost * 1.3, (through(x),))
     for cost, call in s.cheap(s.v.forms, cost=0.6):
         folded = call(*parse("X, Y, Z"))
         yield from (Wish(cost, (x,)) for x in (folded, through(folded, 1)))
@@ -242,6 +247,7 @@ def duplicates(s: Scope) -> Iterator[Wish]:
             yield from both(
                 cost * (1.2 if f.name in ("multiply", "matmul") else 2.4), f(X, a), f(X, b)
             )
+    yield from (Wish(0.6, parse(text)) for text in graph_idioms.FINE_ATTRIBUTES)
     for views in _LIKE_VIEWS:
         yield from both(0.7, *(through(Term(view, (inner,))) for view in views))
     for cost, a, b in s.cheap(s.v.forms, s.v.forms, cost=0.5):

@@ -143,7 +143,9 @@ def leaks(context: Context, compiler: Compiler) -> None:
 def _large(context: Context) -> list[Workload]:
     """Many kinds of node and attribute, many nodes, and a constant of more than a megabyte."""
     builder = ProbeBuilder(context, [context.seed])
-    layers = [(parse(text), None) for text in graph_idioms.LAYERS[::3]]
+    layers = [
+        (parse(text), None) for text in (*graph_idioms.FINE_ATTRIBUTES, *graph_idioms.LAYERS[::3])
+    ]
     for dtype in list(language_of(context).vocabularies)[:1]:
         layers += [((call,), None) for _, call in sampled_calls(context, builder, dtype, 2)]
     views = parse("copy((x + y).T), flipped(x * y) + tail(x * 0.1), x.mirrored - 1e-08, x + nan")

@@ -80,6 +80,12 @@ LAYERS = (
     "x / (1 + exp(-x))",
     "take(X, j) + ROW",
 )
+#: Attributes that differ only in their last digits or are tiny, with values on which that shows.
+FINE_ATTRIBUTES = (
+    "layer_norm(x_small, epsilon=1.234567e-10), layer_norm(x_small, epsilon=2.5e-10)",
+    "layer_norm(x, epsilon=0.7512345), layer_norm(x, epsilon=0.7514)",
+    "rms_norm(x_small, ROW, epsilon=1.234567e-10), rms_norm(x_small, ROW, epsilon=2.5e-10)",
+)
 #: These are tried on stacks of images.
 IMAGES = (
     f"relu({_NORM.format(_CONV)})",

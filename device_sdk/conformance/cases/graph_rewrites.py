@@ -25,7 +25,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = (
-    Family(graph_families.pairs, 2.1, 1500, 3600),
+    Family(graph_families.pairs, 2.1, 1900, 3600),
     Family(graph_families.rewrites, 1.65, 1400, 3000),
     Family(graph_families.identities, 1.35, 1200, 2600),
     Family(graph_families.fusions, 1.32, 800, 1600),
@@ -37,8 +37,9 @@ FAMILIES = (
     Family(graph_families.placements, 1.4, 600, 1000),
 )
 _MORE_COST = 4.5
+_BASIC, _SHARE = 1.0, 40  # the cost of a probe of core ops; and one in so many, for each dtype
 #: About how many graphs a case compiles at most. Small limits on a graph thus mean fewer probes.
-_QUICK_GRAPHS, _MORE_GRAPHS = 12, 80
+_QUICK_GRAPHS, _MORE_GRAPHS = 16, 70
 #: The full run takes one in `_AGAIN` of the quick probes again, with other memory and from their
 #: binary, and compiles `_ALONE` of those each by itself.
 _AGAIN, _ALONE = 4, 12
@@ -50,10 +51,14 @@ def probes_of(context: Context, family: Family, limit: float) -> Iterator[Probe]
     wished = []
     for v in language.vocabularies.values():
         rng = random.Random(f"{context.seed} {family.wishes.__name__} {v.dtype}")
-        scope = Scope(context, builder, language, v, rng, limit / v.cost)
-        for cost, terms, fields in family.wishes(scope):
-            if cost * v.cost <= limit:
-                wished.append((cost * v.cost * rng.uniform(1, 1.15), terms, v, fields))
+        scope = Scope(context, builder, language, v, rng, max(limit / v.cost, _BASIC))
+        own = list(family.wishes(scope))
+        # However much the first dtype has to try, each other one gets a share of the first turns.
+        basic = [i for i, wish in enumerate(own) if wish.cost <= _BASIC] if v.cost > 1 else []
+        early = set(rng.sample(basic, min(len(basic), family.quick_count // _SHARE)))
+        for i, (cost, terms, fields) in enumerate(own):
+            if (total := cost * (1 if i in early else v.cost)) <= limit:
+                wished.append((total * rng.uniform(1, 1.15), terms, v, fields))
     for _, terms, v, fields in sorted(wished, key=lambda wish: wish[0]):
         if probe := builder.probe(terms, Setting(v.dtype, v.shape)._replace(**fields)):
             yield probe

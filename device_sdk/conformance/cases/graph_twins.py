@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from device_sdk.conformance.cases import graph_idioms
 from device_sdk.conformance.harness import graph_probes, graph_runs
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.executables import Executable, Operands
@@ -97,6 +98,8 @@ class _Makers:
         for a, b in itertools.combinations(v.forms, 2):
             if a.term.name == b.term.name and a.term.operands == b.term.operands and a.cost <= 1.3:
                 yield "an attribute", [probe(x.term(v.through(X))) for x in (a, b)]
+        for text in graph_idioms.FINE_ATTRIBUTES:
+            yield "an attribute", [probe(x) for x in parse(text)]
         if not self.calls:
             return
         f, g = self.calls[0], self.calls[1 % len(self.calls)]

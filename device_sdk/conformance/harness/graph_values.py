@@ -75,6 +75,10 @@ def _eye(x: HostArray) -> HostArray:
     return np.asarray(np.broadcast_to(np.eye(rows, columns) > 0, (1, 1, *x.shape))[0, 0])
 
 
+def _ordinary(x: HostArray) -> HostArray:
+    return np.where(np.abs(wide := dtypes.widen(x)) < 4, wide, 1)
+
+
 def _ramp(x: HostArray) -> HostArray:
     return np.arange(x.size).reshape(x.shape)
 
@@ -85,10 +89,15 @@ _CONTENTS: dict[str, Callable[[HostArray], Any]] = {
     "middle": lambda x: _changed(x, 0.6180339),
     "last": lambda x: _changed(x, 1),
     "close": lambda x: dtypes.widen(x) * (1 + 2.0**-18),
+    "tiny": lambda x: _ordinary(x) * 2.0**-30,
+    "small": lambda x: dtypes.widen(x) * 2.0**-16,
+    "large": lambda x: _ordinary(x) * 2.0**20,
+    "level": lambda x: 3 + _ordinary(x) * 2.0**-17,
+    "like_rows": lambda x: _changed(np.broadcast_to(x[:1], x.shape), 0.97),
     "reordered": lambda x: x.reshape(-1)[::-1].reshape(x.shape),
     "negated": lambda x: ~x if x.dtype == bool else -x,
     "positive": lambda x: np.abs(dtypes.widen(x)) + 0.25,
-    "whole": lambda x: np.round(dtypes.widen(x) * 2),
+    "whole": lambda x: np.round(_ordinary(x) * 2),
     "sparse": lambda x: np.where(_ramp(x) % 7 == 3, x, np.zeros_like(x)),
     "ramp": _ramp,
     "zeros": np.zeros_like,
