@@ -84,7 +84,10 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
     elif draw.values == "patterned":  # padding on the left, or a sliding window
         rows, start = np.arange(queries)[:, None], draw.rng.integers(keys)
         first = np.minimum(start, rows) if draw.rng.random() < 0.5 else rows - start // 4
-        mask = np.where(np.arange(keys) < np.minimum(first, keys - 1), -np.inf, mask * 0)
+        hidden = np.arange(keys) < np.minimum(first, keys - 1)
+        low = draw.rng.choice((-np.inf, -np.inf, -1e4, -3e4 if dtype == dtypes.float16 else -1e9))
+        padded = np.isfinite(low) & (draw.rng.random((*batch, queries, 1)) < 0.3)  # whole queries
+        mask = np.where(hidden | padded, low, mask * 0)
     elif draw.values == "spiked":  # a few keys get all the weight
         key = draw.array(key.shape, dtype, tame=True)
     operands = [dtypes.convert(x, dtype) for x in (query, key, value, mask)]

@@ -128,6 +128,20 @@ def related(rng: Generator, a: HostArray, b: HostArray) -> HostArray:
     return b
 
 
+@np.errstate(all="ignore")
+def around(rng: Generator, x: HostArray, scalar: float) -> HostArray:
+    """`x`, in part replaced by multiples of a scalar and by their neighbours."""
+    if x.dtype not in dtypes.REAL_NUMBERS:
+        return x
+    factors = np.exp2(rng.uniform(0, 12, x.shape)) * rng.choice((-1, 1, 1), x.shape)
+    multiples = factors.astype(np.int64).astype(x.dtype) * np.array(scalar, x.dtype)
+    if x.dtype in dtypes.FLOATS:
+        near = _moved(rng, multiples, 1)
+    else:
+        near = multiples + rng.integers(-1, 2, x.shape).astype(x.dtype)
+    return np.where(rng.random(x.shape) < 0.3, near, x)
+
+
 def _edges(rng: Generator, extent: int, shape: Shape) -> HostArray:
     """Positions along an axis: at its end, on both sides of the edges of blocks, and anywhere."""
     block = 1 << rng.integers(0, max(extent - 1, 1).bit_length(), shape)
@@ -165,28 +179,40 @@ def spiked(rng: Generator, values: HostArray) -> HostArray:
 
 def patterned(rng: Generator, shape: Shape, dtype: DType, *, tame: bool) -> HostArray:
     """Floats with a structure that a kernel may exploit, or trip over."""
-    x, is_half = np.asarray(rng.standard_normal(shape)), dtype == dtypes.float16
+    x = np.asarray(rng.standard_normal(shape))
     if not x.size or not shape:
         return x
-    axis = int(rng.choice((len(shape) - 1, shape.index(max(shape)))))
-    along = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
-    lines = (*shape[:axis], 1, *shape[axis + 1 :])
-    match int(rng.integers(7 if tame else 9)):
+    axis = int(rng.choice((len(shape) - 1, *[shape.index(max(shape))] * 2)))
+    lines, count = np.moveaxis(x, axis, -1).reshape(-1, shape[axis]).copy(), 7 if tame else 9
+    kinds = rng.permutation(len(lines) + count) % count  # in turn, or one for all lines
+    kinds = kinds[: len(lines)] if rng.random() < 0.6 else kinds[:1].repeat(len(lines))
+    for kind in np.unique(kinds):
+        lines[kinds == kind] = _pattern(rng, kind, lines[kinds == kind], dtype, tame)
+    return np.moveaxis(lines.reshape(np.moveaxis(x, axis, -1).shape), -1, axis)
+
+
+def _pattern(rng: Generator, kind: int, x: HostArray, dtype: DType, tame: bool) -> HostArray:
+    """Of each row of a matrix."""
+    shape, axis, is_half = x.shape, 1, dtype == dtypes.float16
+    along, lines = np.arange(shape[1]), (shape[0], 1)
+    match kind:
         case 0:  # nothing reaches 0
             return np.asarray(-np.abs(x) - 0.01 if tame else (np.abs(x) + 1) * rng.choice((-9, 9)))
         case 1:
             return np.asarray(np.sort(x, axis) * rng.choice((-1, 1)))
         case 2:  # all small, or all large
-            return np.asarray(x * 2.0 ** rng.choice((-5, 2) if is_half else (-24, -12, -8, 6, 18)))
+            return np.asarray(
+                x * 2.0 ** rng.choice((-12, -8, -5, 2) if is_half else (-24, -12, -8, 6, 18))
+            )
         case 3:  # each line has its own magnitude
-            return np.asarray(x * np.exp2(rng.uniform(*((-5, 2) if is_half else (-12, 6)), lines)))
+            return np.asarray(x * np.exp2(rng.uniform(*((-11, 2) if is_half else (-12, 6)), lines)))
         case 4:  # as after a ReLU, with lines of nothing but zeros
             return np.asarray(np.maximum(x, 0) * (rng.random(lines) < 0.7))
         case 5:  # masked at the start or the end
-            masked = (along < rng.integers(shape[axis], size=lines)) & (rng.random(lines) < 0.5)
+            masked = (along < rng.integers(shape[axis], size=lines)) & (rng.random(lines) < 0.8)
             return np.where(np.flip(masked, axis) if rng.random() < 0.3 else masked, -np.inf, x)
         case 6:  # one value that is not finite, in some lines
-            chosen = (along == _edges(rng, shape[axis], lines)) & (rng.random(lines) < 0.4)
+            chosen = (along == _edges(rng, shape[axis], lines)) & (rng.random(lines) < 0.7)
             return np.where(chosen, rng.choice((np.nan, np.nan, np.inf, -np.inf), lines), x)
         case 7:
             return np.asarray(np.round(x))

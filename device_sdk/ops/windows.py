@@ -136,6 +136,10 @@ class Window:
         padded, inner = self._blank(columns.shape[:2], 0, columns.dtype)
         slid = self._slid(padded)
         terms = columns.reshape(slid.shape)
+        if self.taps > 64 * self.count:  # as in global pooling, where this loop is far shorter
+            for row, column in np.ndindex(self.output_size):
+                slid[..., row, column] += terms[..., row, column]
+            return inner
         for row, column in np.ndindex(self.kernel_size):
             slid[:, :, row, column] += terms[:, :, row, column]
         return inner

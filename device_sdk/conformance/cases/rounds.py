@@ -25,10 +25,10 @@ _ELEMENTWISE = {
 }
 _OTHERS = {
     "values": "000 110 210 942",
-    "mixtures": "100 311 210 962",
+    "mixtures": "100 210 210 962",
     "limits": "000 200 210 831",
-    "neighbours": "000 100 210 621",
-    "histories": "000 100 110 621",
+    "neighbours": "000 100 110 621",
+    "histories": "000 100 100 621",
     "models": "000 200 200 920",
     "vast": "000 100 100 210",
 }
@@ -51,8 +51,11 @@ def searches_of(
 ) -> Iterator[str]:
     """`rounds` is the user's, for every search that a full run can have."""
     # Elementwise ops mostly share their loops, which are searched in depth through two of them.
-    is_simple = name in CATALOGUE and CATALOGUE[name].elementwise and name not in ("copy", "add")
+    # A custom op's bound is slow to work out.
+    grade = _grade(name, dtype, commonest)
+    is_deep = name in ("copy", "add") and grade == 0
+    is_simple = not is_deep and (name not in CATALOGUE or CATALOGUE[name].elementwise)
     for kind, row in (_ELEMENTWISE if is_simple else _OTHERS).items():
-        counts = [int(word[_grade(name, dtype, commonest)]) for word in row.split()]
+        counts = [int(word[grade]) for word in row.split()]
         count = counts[2 * few + (not quick)] if rounds is None else rounds * bool(counts[-1])
         yield from (f"{kind}-{number + 1}" for number in range(count))

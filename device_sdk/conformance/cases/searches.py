@@ -221,7 +221,10 @@ class Search:
         large = _LARGE // 2 if is_simple else heavy
         self._call("tiled", large, "plain", "dense", rank=2, usual=self.round == 0)
         self._call(self._any(("ragged", "any")), large, self._telling_values(), self._layout())
-        for _ in range(3 if is_simple else 8):
+        for layout in ("dense", "swapped", self._any(("compact", "pitched", "channels_last"))):
+            style = "tiled" if layout != "dense" and self.round % 3 == 1 else "untiled"
+            self._call(style, 2 * _MEDIUM, "plain", layout, rank=2 + (layout == "channels_last"))
+        for _ in range(2 if is_simple else 6):
             self._call(self._any(STYLES[:-1]), _MEDIUM, self._any_values(), self._layout())
         for _ in range(20 if is_simple else 30):
             self._call(
@@ -238,13 +241,42 @@ class Search:
                 extents[self.rng.integers(len(form))] = 1
             self.attempt(form.params(extents, self._any(("transposed", "gapped", "mixed"))))
         self._call("tails", _TRIVIAL, "plain", "distant" if self.round % 2 else "spread")
+        if len(self.op.inputs) > 1:
+            for layout in ("shared", "twins", "mirrored", "mirrored twins"):
+                self._call("equal", _SMALL << 3 * (self.round % 2), "plain", layout, rank=2)
+        self._broadcasts()
+
+    def _broadcasts(self) -> None:
+        """Each operand is broadcast along each of its axes in turn, and no other."""
+        form = self._form(rank=4 - (self.op.elementwise and not self.round % 2))
+        base = form.params([self._any((2, 3)) for _ in range(len(form))], "compact")
+        drawn = KernelTest(base, self.context.device).drawn
+        places = [
+            (i, a)
+            for i, x in enumerate(drawn)
+            if x and len(x.shape) > 1
+            for a in range(len(x.shape))
+        ]
+        for number in self.rng.permutation(len(places))[:10]:
+            if not self.attempt(dataclasses.replace(base, repeated=places[number])):
+                return
 
     def values(self) -> None:
         """The range of the dtype closely, or patterns; and each scalar that may have a path."""
         if not self.op.elementwise:
-            for values in ("patterned", "patterned", "spiked", "special", "stress", "sweep") * 4:
+            for values in ("patterned", "patterned", "spiked", "special", "stress", "sweep") * 3:
                 self._call(
                     self._any(STYLES), _SMALL, values, "dense", usual=self.rng.random() < 0.4
+                )
+            for number, values in enumerate(("patterned", "patterned", "spiked", "patterned")):
+                form = self._form(
+                    values, rank=2, usual=number < 3
+                )  # and across the blocks of a line
+                axis = form.axes[-1] if number < 3 and len(form) < 3 else self._any(form.axes)
+                extents = [16] * len(form)
+                extents[axis] = self._size_near(2 ** (13 + number % 2))
+                self.attempt(
+                    form.params(form.fitted(extents, _LARGE // 2, axis, even=True)), _LARGE
                 )
             return
         targets = (
@@ -259,6 +291,8 @@ class Search:
     def _scalars(self) -> None:
         able = [i for i, spec in enumerate(self.op.inputs) if spec.scalar]
         special = _special_scalars(self.dtype)
+        if able and self.dtype in dtypes.REAL_NUMBERS:  # as divisors, each has its own reciprocal
+            special += self.rng.integers(5, 128, 24 if self.op.jumps else 3).tolist()
         form = self._form("sweep", rank=1)
         for position in able[::-1][: 1 + self.round]:
             base = form.params([300] * len(form), "singles" if self.round % 2 else "scalars")
@@ -313,10 +347,12 @@ class Search:
         if self._indexes:
             for budget in (_TRIVIAL, _SMALL, _MEDIUM):
                 self._call("any", budget, "plain", self._any(("dense", "offset")), "recovering")
-        self._call("any", _MEDIUM, "plain", "dense", "short_run")
+        # Launches that take a while, so that those on different streams overlap.
+        budget, style = _MEDIUM if self.op.elementwise else _LARGE, self._any(("tiled", "any"))
+        self._call(style, budget, "plain", "dense", "short_run", rank=2, usual=not self.round)
         self._call("any", _MEDIUM, "plain", self._any(("dense", "swapped", "scalars")), "stalled")
         mode = "longer_run" if self.round == 2 else "long_run"
-        self._call("tails", _TRIVIAL, "plain", self._any(("dense", "scalars")), mode)
+        self._call("tails", _TRIVIAL, "plain", "dense" if self.round % 2 else "scalars", mode)
         self._leaks()
 
     def _leaks(self) -> None:

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -187,12 +188,14 @@ def _constant(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
     return _again(context, test, plan, "the first constants again")
 
 
-def _long_run(burst: int, context: Context, test: KernelTest, plan: Plan) -> Failure | None:
-    """Four bursts of launches with no wait: behind a stall, twice across streams, and plainly.
+def _long_run(
+    burst: int, widths: Sequence[int], context: Context, test: KernelTest, plan: Plan
+) -> Failure | None:
+    """Bursts of launches with no wait, each on a number of streams. Some are behind a stall.
 
     Every result is checked. One that has the bytes of a judged result needs no reference.
     """
-    device, tests = test.device, [test, *map(test.sibling, range(3))]
+    device, tests = test.device, [test, *map(test.sibling, range(3 if burst > 100 else 1))]
     known = []
     for each in tests:
         each.upload()
@@ -204,17 +207,19 @@ def _long_run(burst: int, context: Context, test: KernelTest, plan: Plan) -> Fai
     outputs = [[copy.copy(x).upload(device) for x in test.outputs] for _ in range(burst)]
     arrays = [[x.array for x in own] for own in outputs]
     streams = [device.current_stream(), device.create_stream(), device.create_stream()]
-    for number, width in enumerate((1, 3, 2, 1)):
+    seconds = 0.0  # that a burst takes to queue
+    for number, width in enumerate(widths):
         order = rng.integers(len(tests), size=burst).tolist()
         device.synchronize()
-        if number < 2:
-            stall.queue_copies(device, min(burst // 60, 12))
-        if number == 1:  # the streams then start together
-            for stream in streams[1:]:
+        if number % 2:  # the whole burst waits, and then its streams start together
+            stall.hold_back(device, 2 * seconds if width == 1 else min(seconds, 0.004))
+            for stream in streams[1:width]:
                 stream.wait(streams[0])
+        start = time.thread_time()
         for place, which in enumerate(order):
             with streams[place % width]:
                 plan.program.run(device, *given[which], *arrays[place])
+        seconds = time.thread_time() - start
         device.synchronize()
         for place, (which, own) in enumerate(zip(order, outputs, strict=True)):
             if [transfer.read_span(x.whole).tobytes() for x in own] != known[which]:
@@ -223,7 +228,7 @@ def _long_run(burst: int, context: Context, test: KernelTest, plan: Plan) -> Fai
                 if failure := suspect.judge(profile_of(context, test)):
                     launch = len(tests) + number * burst + place + 1
                     return failure.after(f"launch {launch} of the executable, on {width} stream(s)")
-        for memory in (x for own in outputs for x in own if number < 3):
+        for memory in (x for own in outputs for x in own if number + 1 < len(widths)):
             memory.restore()
     return next(filter(None, (each.damage()[1] for each in tests)), None)
 
@@ -238,7 +243,7 @@ MODES: dict[str, Callable[[Context, KernelTest, Plan], Failure | None]] = {
     "recovering": _recovering,
     "rewritten": _rewritten,
     "constant": _constant,
-    "short_run": functools.partial(_long_run, 10),
-    "long_run": functools.partial(_long_run, 275),
-    "longer_run": functools.partial(_long_run, 1100),
+    "short_run": functools.partial(_long_run, 8, (2, 2, 3, 2)),
+    "long_run": functools.partial(_long_run, 275, (1, 1, 2, 3)),
+    "longer_run": functools.partial(_long_run, 1100, (1, 1, 2, 3)),
 }

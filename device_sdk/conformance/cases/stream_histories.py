@@ -1,12 +1,13 @@
 """Streams and events over long histories: deep queues, reused objects and counters that wrap."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from device_sdk.abi import ffi
+from device_sdk.abi import C, ffi
 from device_sdk.conformance.cases.streams import Lookups, expect_failure
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
@@ -80,6 +81,32 @@ def relay(context: Context, device: RawDevice) -> None:
         device.wait_event(device.record(traffic.stream))
         traffic.verify()
     traffic.check_all()
+
+
+@case_with("streams", Context.opened)
+def order_passes_on(context: Context, device: RawDevice) -> None:
+    """An event covers what its stream was ordered after, whatever that stream did just before."""
+    queue_stall, memory = _stall_for(device), device.allocate_with(context.noise(128))
+    middle, last, scrap = device.create_stream(), device.create_stream(), context.noise(64)
+    earlier: list[Callable[[Any], object]] = [
+        device.record,
+        device.wait,
+        lambda stream: device.upload(memory, scrap, 64, stream),
+        lambda stream: device.order_after(stream, device.record()),
+    ]
+    for number, steps in enumerate(itertools.permutations(earlier, 2)):
+        data, seen = context.noise(64), np.zeros(64, np.uint8)
+        for step, stream in itertools.product(steps, (middle, last)):
+            step(stream)
+        queue_stall(3, device.stream)
+        device.upload(memory, data)
+        device.order_after(middle, device.record())
+        device.order_after(last, device.record(middle))
+        device.download(memory, seen, stream=last)
+        device.wait_event(device.record(last)) if number % 2 else device.wait(last)
+        expect_bytes(seen.copy(), data, "a download that two events put after an upload")
+        for stream in (device.stream, middle, last):
+            device.wait(stream)
 
 
 @case_with("streams", Context.opened)
@@ -232,7 +259,7 @@ def long_timeouts(context: Context, device: RawDevice) -> None:
 def failure_histories(context: Context, device: RawDevice) -> None:
     """A stream reports its first failure each time, and no other stream or event reports it."""
     lookups, first = Lookups(device), device.stream
-    bystander = device.create_stream()
+    bystander, queue_stall = device.create_stream(), _stall_for(device)
     for number, behind in enumerate((0, 1, 300, 0, 20, 0)):
         device.stream, own = (device.create_stream() if number % 2 else first), _ID + 1000 * number
         before = device.record()
@@ -241,10 +268,15 @@ def failure_histories(context: Context, device: RawDevice) -> None:
         failed = device.record()
         for step in range(behind):
             lookups.queue(lookups.bad if step == behind - 1 else lookups.good, own + 2 + step)
+        queue_stall(6 * (number < 2), device.stream)
         expect_failure(lookups.wait("wait_event", failed), own, "wait_event")
         lookups.wait("wait_event", before).require("a wait for an event before the failure")
         lookups.wait("wait_stream", bystander).require("a wait for another stream")
-        expect_failure(lookups.wait("wait_stream", device.stream), own, "wait_stream")
+        while (
+            answer := device.attempt("wait_stream", device.stream, 50_000 * (number % 2))
+        ).status == C.DSDK_TIMEOUT:
+            time.sleep(0.0002)  # a wait that gives up must leave the failure where it is
+        expect_failure(answer, own, "wait_stream")
         expect_failure(lookups.wait("wait_event", failed), own, "wait_event, after wait_stream")
         device.order_after(bystander, failed)
         expect_failure(

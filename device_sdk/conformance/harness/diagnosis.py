@@ -20,6 +20,8 @@ BY_LAYOUT = {
     "singles": "an operand of one element is mishandled",
     "uneven": "a path for aligned operands overlooks the offset of one",
     "shared": "operands that share an allocation are confused",
+    "mirrored": "operands that share an allocation are confused",
+    "mirrored twins": "a tensor that is given with its own transpose is mishandled",
     "twins": "one tensor that is given twice is mishandled",
     "spread": "a stride or an offset overflows a narrow field",
     "distant": "a stride or an offset overflows a narrow field",

@@ -104,7 +104,7 @@ class Form:
         return extents
 
     def drawn(self, style: str, budget: float) -> Extents:
-        """Extents in one of `STYLES`, or "tiled": each a multiple of every usual tile."""
+        """Extents in one of `STYLES`, or all large: "tiled" by every usual tile, or "untiled"."""
         rng = self._rng
 
         def one(kind: str) -> int:
@@ -120,6 +120,7 @@ class Form:
                 "ragged": [aligned + tail for tail in (-1, 1, 1, 2, 3, 4, 7, 8, 12)],
                 "odd": (int(2 ** rng.uniform(3, 13)),),
                 "tiled": (256, 512, 1024),
+                "untiled": range(257, 1024, 2),
             }
             chosen = options.get(kind, (aligned,))
             return chosen[int(rng.integers(len(chosen)))]
@@ -137,7 +138,7 @@ class Form:
             extents[rng.choice(free)] = one("one" if rng.random() < 0.6 else "few")
         elif style in ("aligned", "ragged") and free and rng.random() < 0.4:
             extents[rng.choice(free)] = one("any")
-        extents = self.fitted(extents, budget, even=style == "tiled" or rng.random() < 0.3)
+        extents = self.fitted(extents, budget, even=style.endswith("tiled") or rng.random() < 0.3)
         while free and budget > 2**15 and style != "tails" and self.cost(extents) < budget / 8:
             if not (short := [a for a in free if a in self.axes and 1 < extents[a] < LONGEST / 3]):
                 break

@@ -14,6 +14,7 @@ from device_sdk.compiler.steps import KernelCall, Plan, Route, Step
 from device_sdk.conformance.harness import layouts, real_calls
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.dtypes import DType, HostArray
+from device_sdk.ops import sample_values
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.sampling import Draw
 from device_sdk.ops.values import IDENTICAL
@@ -69,6 +70,7 @@ class KernelParams:
     call: real_calls.RealCall | None = None  # in place of the op's sampler
     scalars: tuple[tuple[int, Any], ...] = ()  # operands by position, in place of drawn ones
     changes: tuple[tuple[str, Any], ...] = ()  # a float attribute's factor, or a list's rotation
+    repeated: tuple[int, int] | None = None  # an operand, and the one axis on which it is broadcast
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class KernelTest:
             operands, self.keywords = self.op.sample(draw, params.dtype)
         self.choices = [] if params.call else draw.choices
         self.plans: list[Plan] = []  # which keep their executables alive
+        self._is_mirrored = False  # whether the second operand is a view of the first
         self.picks = 1  # how many there are to try
         self.poison = POISONS[params.turn % 3 == 2]
         #: The operands as the host holds them: arrays, Python scalars and None.
@@ -180,6 +183,9 @@ class KernelTest:
         for position, value in chosen.items():
             array = self.operands[position]
             value = dtypes.widen(array).flat[0].item() if value is None else value
+            if self.params.scalars and len(self.operands) == 2:
+                other = self.operands[1 - position]
+                self.operands[1 - position] = sample_values.around(self._rng, other, value)
             is_single = self.params.variant.layout == "singles"
             self.operands[position] = np.array(value, array.dtype) if is_single else value
             if len(self.operands) == 1:  # a fill
@@ -211,8 +217,8 @@ class KernelTest:
                 # Repeating a scatter's indices would make duplicates, and a product overflow.
                 repeats = not (op.name == "scatter" and op.inputs[i].indexes) and op.name != "prod"
                 guarded = lay_out(x.shape, x.dtype, kind, repeats)
-                if layout == "recorded" and (call := self.params.call):
-                    order = call.orders[i] if repeats else (1,) * x.ndim
+                if order := self._order_of(i, x.ndim):
+                    order = order if repeats else tuple(rank or x.ndim for rank in order)
                     recorded = Layout(x.dtype, x.shape, layouts.in_order(x.shape, order))
                     guarded = Guarded(recorded, 0, self.poison)
                 self.operands[i] = layouts.store(guarded, x)
@@ -221,7 +227,7 @@ class KernelTest:
             lay_out(shape, out.dtype, kind, False)
             for shape, out, kind in zip(shapes, signature.outputs, out_kinds, strict=False)
         ]
-        if layout == "twins":
+        if layout in ("twins", "mirrored twins"):
             self._make_twins()
         if layout == "aliased" or (layout == "twins" and self.params.turn % 2):
             twins = [
@@ -232,11 +238,30 @@ class KernelTest:
             if twins:
                 self.outputs[0] = self._pick(twins)
 
+    def _order_of(self, position: int, rank: int) -> dtypes.Shape:
+        """The ranks of an operand's strides, if the test prescribes them."""
+        params, order = self.params, list(range(rank, 0, -1))
+        if params.variant.layout == "recorded" and params.call:
+            return params.call.orders[position]
+        if params.variant.layout.startswith("mirrored") and position == 1 and rank > 1:
+            return (*order[:-2], 1, 2)
+        if params.variant.layout == "compact" and params.repeated:
+            operand, axis = params.repeated
+            return tuple(n * ((position, a) != (operand, axis)) for a, n in enumerate(order))
+        return ()
+
     def _make_twins(self) -> None:
         """The first two operands are one tensor, as in x * x, if they can be."""
         first, second, *_ = *self.inputs, None, None
-        if first and second and first.layout == second.layout and not self.op.inputs[1].indexes:
+        if not (first and second) or self.op.inputs[1].indexes:
+            return
+        if first.layout == second.layout:
             self.inputs[0], self.operands[0] = second, self.operands[1]
+        elif self._order_of(1, len(second.layout.shape)):  # as in x @ x.T
+            turned = second.values.swapaxes(-1, -2)
+            if (first.layout.shape, first.layout.dtype) == (turned.shape, turned.dtype):
+                self.operands[0] = layouts.store(first, turned)
+                self._is_mirrored = True
 
     @property
     def memories(self) -> list[Guarded]:
@@ -255,11 +280,13 @@ class KernelTest:
         """A constant that is on the device stays where it is."""
         layout = self.params.variant.layout
         constants = [x for position in self.constants if (x := self.inputs[position])]
-        if layout == "shared":
+        if is_shared := layout in ("shared", "mirrored"):
             Guarded.upload_together(self.device, self.memories)
-        for memory in self.memories if layout != "shared" else ():
+        for memory in () if is_shared else self.memories:
             if memory not in constants or not hasattr(memory, "array"):
                 memory.upload(self.device, _SKIPPED.get(layout, 0))
+        if self._is_mirrored and (first := self.inputs[0]) and (second := self.inputs[1]):
+            second.array = first.array._view(second.layout)
         for memory in constants:
             memory.array._freeze()
 

@@ -1,6 +1,8 @@
 """Keeps a stream busy with ordinary work, so that what is queued behind it must wait its turn."""
 
 import functools
+import math
+import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -63,11 +65,20 @@ def _big_copy(device: Device) -> Callable[[], object] | None:
     return None if plan.fallbacks else functools.partial(plan.program.run, device, source, target)
 
 
-def queue_copies(device: Device, count: int) -> None:
-    """Keeps the current stream busy for a while, if there are streams."""
+def hold_back(device: Device, seconds: float) -> None:
+    """Keeps the current stream busy for about that long, if there are streams."""
     if "streams" in device._plugin.features and (big := _big_copy(device)):
-        for _ in range(count):
+        for _ in range(min(math.ceil(seconds / _copy_seconds(device, big)), 48)):
             big()
+
+
+@functools.cache
+def _copy_seconds(device: Device, big: Callable[[], object]) -> float:
+    def run() -> None:
+        big()
+        device.synchronize()
+
+    return min(timeit.repeat(run, number=1, repeat=4))
 
 
 def behind_copies(context: Context, stream: Stream, queue: Callable[[], object]) -> None:
