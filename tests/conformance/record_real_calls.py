@@ -18,7 +18,7 @@ from device_sdk.ops.evaluation import Types
 from device_sdk.ops.values import Value
 from device_sdk.plugin import Accepts, Device, DeviceInfo, Executable, Kernel, Plugin
 
-EACH = 40  # calls of one op; an elementwise one shares its family's, and keeps a sixth of that
+EACH = 48  # calls of one op; an elementwise one shares its family's, and keeps a sixth of that
 #: The script is also the plugin's file, so it is loaded twice. Both modules have this one list.
 CALLS = sys.modules["__main__"].__dict__.setdefault("CALLS", [])
 
