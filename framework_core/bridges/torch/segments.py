@@ -1,6 +1,7 @@
-"""A run of nodes that have lowerings. It is traced once for each set of shapes, then replayed."""
+"""A run of nodes that have lowerings. It is traced once, with PyTorch's symbols as ours."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,9 +13,12 @@ from torch.utils._pytree import tree_leaves
 import framework_core as fc
 from device_sdk.host import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.host.interception import located
+from device_sdk.host.symbolic import same
 from framework_core.bridges.torch import arguments, ops, strides, tensors, weights
 from framework_core.bridges.torch.ops.table import Declined
 from framework_core.core.tensor import Tensor, op
+from framework_core.graph import pytree
+from framework_core.graph.dynamic import Dynamic, Names
 from framework_core.graph.static import Static
 
 Node = Any
@@ -38,8 +42,8 @@ def _unreshaped(function: Any, values: Sequence[Any]) -> Any:
     """Applies an elementwise op before a reshape, where a fusion can join it to its producer."""
     given = [x for x in values if isinstance(x, Tensor)]
     shape, size = given[0].shape, given[0].size
-    bases = [x._base for x in given if x._base is not None and x._base.size == size]
-    if not bases or not all(x.shape == shape and x._layout.contiguous for x in given):
+    bases = [x._base for x in given if x._base is not None and same(x._base.size, size)]
+    if not bases or not all(same(x.shape, shape) and x._layout.contiguous for x in given):
         return function(*values)
     inner = bases[0].shape
     result = function(*(fc.reshape(x, inner) if isinstance(x, Tensor) else x for x in values))
@@ -54,10 +58,24 @@ def _in_order(x: Any, planned: Any, taken: set[int]) -> Any:
         return x
     order = planned.order if planned else tuple(range(x.ndim))
     turned = fc.permute_dims(x, order)
-    if x._block in taken or x._offset or not turned._layout.contiguous:
+    if x._block in taken or not same(x._offset, 0) or not turned._layout.contiguous:
         x = fc.permute_dims(op.copy(turned), [order.index(axis) for axis in range(x.ndim)])
     taken.add(x._block)
     return x
+
+
+def _symbolic_axes(example: Any) -> Names:
+    sizes = example.shape if isinstance(example, torch.Tensor) else [example]
+    return {axis: str(n) for axis, n in enumerate(sizes) if isinstance(n, torch.SymInt)}
+
+
+def _marks(examples: Sequence[Any], inputs: Sequence[Any], _: Any) -> list[Names]:
+    marks: list[Names] = []
+    for example, x in zip(examples, inputs, strict=True):
+        leaves: list[Any] = []
+        pytree.flatten(x, leaves)
+        marks += [_symbolic_axes(example) if leaf is x else {} for leaf in leaves]
+    return marks
 
 
 def _origin(node: Node) -> str:
@@ -113,7 +131,10 @@ class Segment:
         read, members = dict.fromkeys(x for n in nodes for x in n.all_input_nodes), set(nodes)
         self.inputs = [x for x in read if x not in members]
         self.planned = [_mapped(strides.planned, node.meta.get("val")) for node in outputs]
-        self.function = Static(self._interpret, guarded=False)
+        examples = [node.meta.get("val") for node in self.inputs]
+        varies = any(map(_symbolic_axes, tree_leaves(examples)))
+        dynamic = Dynamic(functools.partial(_marks, examples), automatic=True) if varies else None
+        self.function = Static(self._interpret, guarded=False, dynamic=dynamic)
 
     def cut_at(self, node: Node) -> list[Any]:
         """The steps that take the segment's place once a lowering has refused a node."""

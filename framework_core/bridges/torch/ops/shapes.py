@@ -49,7 +49,9 @@ def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Any:
 
 def _filler(value: Any, shape: Sequence[int], dtype: Any) -> Any:
     """PyTorch lets a single element of a half type overflow."""
-    return fitted(value, dtype if math.prod(shape) > 1 else working(dtype))
+    return fitted(
+        value, working(dtype) if dtype in dtypes.HALVES and math.prod(shape) < 2 else dtype
+    )
 
 
 def _fill(x: Tensor, value: Any = 0) -> Any:
