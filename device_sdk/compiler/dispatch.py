@@ -16,6 +16,7 @@ from device_sdk.errors import CaptureError, DTypeError, InvalidArgumentError
 from device_sdk.runtime.device import Device
 from device_sdk.runtime.discovery import get_device
 from device_sdk.symbolic.integers import SymInt
+from device_sdk.symbolic.reals import SymFloat
 
 #: How many programs are kept, over all ops and devices. The oldest goes first.
 CACHE_SIZE = 4096
@@ -93,7 +94,7 @@ def _plain_keyword(op: str, name: str, value: Any) -> Any:
 def _normalize(op: Op, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls the op again with arguments of the few types that its key can hold."""
     name = op.__name__
-    plain = [_plain_scalar(x) for x in operands]
+    plain = [x if type(x) is SymFloat and current_tracer() else _plain_scalar(x) for x in operands]
     for x in plain:
         if hasattr(x, "_traced_value"):
             if current_tracer() is None:

@@ -7,6 +7,7 @@ from device_sdk.symbolic.integers import key as key
 from device_sdk.symbolic.integers import quotient as quotient
 from device_sdk.symbolic.integers import same as same
 from device_sdk.symbolic.integers import simplified as simplified
+from device_sdk.symbolic.reals import SymFloat as SymFloat
 from device_sdk.symbolic.recipes import VALUES as VALUES
 from device_sdk.symbolic.recipes import Deferred as Deferred
 from device_sdk.symbolic.recipes import Input as Input

@@ -18,8 +18,8 @@ from device_sdk.ops.windows import reshaped
 
 
 def _described(x: Any) -> Operand:
-    """A tracer's stand-in for a number tells its `kind`."""
-    return x.layout if isinstance(x, Value) else x if x is None else getattr(x, "kind", type(x))
+    """Whatever stands for a number in a trace has that number's class."""
+    return x.layout if isinstance(x, Value) else x if x is None else x.__class__
 
 
 class Types:

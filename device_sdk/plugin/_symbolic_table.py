@@ -48,7 +48,9 @@ class Extents:
     def are_restricted(self) -> bool:
         """Whether there are guards, which a stored binary would not keep."""
         pairs = zip(self.symbols, self._symbols.symbols, strict=True)
-        return bool(self._symbols.guards) or any(a[1:3] != (b.min, b.max) for a, b in pairs)
+        return bool(self._symbols.guards or self._symbols.conditions) or any(
+            a[1:3] != (b.min, b.max) for a, b in pairs
+        )
 
     def add(self, compiled: Any, made_by: str, graph: Graph, prepared: Any) -> None:
         """Fills in a dsdk_prepared."""

@@ -6,6 +6,7 @@ answer. Whatever needs a plain int *pins* the expression to its example, which i
 code that was written for ints stays right, and at worst serves only one shape.
 """
 
+import functools
 import math
 import operator
 import re
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from device_sdk.errors import InvalidArgumentError
-from device_sdk.symbolic import polynomials
+from device_sdk.symbolic import polynomials, reals
 from device_sdk.symbolic.polynomials import Terms
 
 #: No layout has a longer axis.
@@ -57,6 +58,7 @@ class Symbols:
         self.symbols: list[Symbol] = []
         self.atoms: list[Symbol | Quotient] = []
         self.guards: dict[Guard, None] = {}  # in order, so that a divisor is checked before its use
+        self.conditions: list[reals.SymFloat] = []  # the guards that compare floats
         #: Counts the symbols that guards have shown to be expressions of others, or numbers.
         self.epoch = 0
         self.is_closed = False
@@ -173,12 +175,18 @@ class Symbols:
     # Guards.
 
     def _bounds(self, terms: Terms) -> tuple[int, int]:
-        low = high = 0
+        """Each atom is counted from its least value, which shows that `a*b - a` is not negative."""
+        ranges = {n: self._atom_bounds(n) for monomial, _ in terms for n in monomial}
+        shifted: Terms = ()
         for monomial, coefficient in terms:
-            ends = [coefficient]
-            for number in monomial:
-                ends = [a * b for a in (min(ends), max(ends)) for b in self._atom_bounds(number)]
-            low, high = low + min(ends), high + max(ends)
+            factors = (polynomials.collected((((n,), 1), ((), ranges[n][0]))) for n in monomial)
+            product = functools.reduce(polynomials.multiply, factors, (((), coefficient),))
+            shifted = polynomials.add(shifted, product)
+        low = high = 0
+        for monomial, coefficient in shifted:
+            most = coefficient * math.prod(ranges[n][1] - ranges[n][0] for n in monomial)
+            low += min(most, 0) if monomial else most
+            high += max(most, 0) if monomial else most
         return low, high
 
     def _atom_bounds(self, number: int) -> tuple[int, int]:
@@ -266,6 +274,8 @@ class SymInt:
         _compare(self, self.example, operator.eq)
         return self.example
 
+    __int__ = __index__
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(operator.index(self), dtype)
 
@@ -293,8 +303,10 @@ class SymInt:
         return self if _compare(self, 0, operator.ge) else -self
 
     def __pow__(self, power: Any) -> Any:
-        is_small = type(power) is int and 0 <= power <= 4
-        return math.prod([self] * power) if is_small else _pinned(operator.pow, self, power)
+        if type(power) is int and 0 <= power <= 4:
+            return math.prod([self] * power)
+        gives_float = isinstance(power, float) or (type(power) is int and power < 0)
+        return (reals.compute if gives_float else reals.pinned)(operator.pow, self, power)
 
 
 def simplified(n: Any) -> Any:
@@ -320,7 +332,9 @@ def same(a: Any, b: Any) -> bool:
 
 
 def key(n: Any) -> Any:
-    """What stands for an integer in a set or a dict. Hashing a SymInt would pin it."""
+    """What stands for a number in a set or a dict. Hashing an expression would pin it."""
+    if type(n) is reals.SymFloat:
+        return n.symbols, repr(n)
     now = simplified(n)
     return (now.symbols, now.terms) if type(now) is SymInt else now
 
@@ -382,13 +396,6 @@ def _compare(a: Any, b: Any, relation: Callable[[int, int], bool]) -> bool:
     return found
 
 
-def _pinned(function: Any, *operands: Any) -> Any:
-    """A tensor among the operands takes the expression as it is."""
-    if not all(isinstance(n, int | float | complex | np.generic | np.ndarray) for n in operands):
-        return NotImplemented
-    return function(*(operator.index(n) if type(n) is SymInt else n for n in operands))
-
-
 def _remainder(a: Any, b: Any) -> Any:
     return a - a // b * b
 
@@ -419,7 +426,10 @@ def _method(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
         a, b = (other, self) if reflected else (self, other)
         if symbolic and (type(other) in (int, SymInt, bool) or isinstance(other, np.integer)):
             return symbolic(a, b)
-        return _pinned(plain, a, b)
+        if isinstance(other, float) and name in _COMPARISONS:
+            return reals.compare(name, a, b)
+        gives_float = name == "truediv" or (isinstance(other, float) and name != "divmod")
+        return (reals.compute if gives_float else reals.pinned)(plain, a, b)
 
     return method
 
@@ -431,6 +441,6 @@ for _name in _COMPARISONS:
     setattr(SymInt, f"__{_name}__", _method(_name))
 for _name in ("pos", "trunc", "floor", "ceil"):
     setattr(SymInt, f"__{_name}__", simplified)
-for _name, _function in {"int": int, "float": float, "hash": hash, "round": round}.items():
-    setattr(SymInt, f"__{_name}__", lambda *given, f=_function: _pinned(f, *given))
+for _name, _function in {"float": float, "hash": hash, "round": round}.items():
+    setattr(SymInt, f"__{_name}__", lambda *given, f=_function: reals.pinned(f, *given))
 SymInt.__rpow__ = _method("pow", reflected=True)  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from device_sdk._native import Layout, run_recipe
 from device_sdk.symbolic.integers import Symbol, Symbols, SymInt
 from device_sdk.symbolic.polynomials import Terms
+from device_sdk.symbolic.reals import SymFloat
 
 
 class Input(NamedTuple):
@@ -53,6 +54,8 @@ class Recipe:
             self._call(operator.le, value, symbol.max)
         for relation, terms in self._symbols.guards:
             self._call(relation, self._polynomial(terms), 0)
+        for condition in self._symbols.conditions:
+            self._made(condition)
 
     def check(self, condition: Deferred) -> None:
         """Adds a call that may give False."""
@@ -112,6 +115,9 @@ class Recipe:
         kind = type(x)
         if kind is SymInt:
             return self._polynomial(x.terms) if x.symbols is self._symbols else x.example
+        if kind is SymFloat:
+            is_ours = x.symbols is self._symbols
+            return self._call(x.function, *map(self._made, x.operands)) if is_ours else x.example
         if x is VALUES:
             return self._call(None, *self._values)
         if kind is Input:
@@ -146,7 +152,7 @@ def substitute(x: Any, symbols: Symbols, values: Sequence[Any]) -> Any:
 def symbols_of(*items: Any) -> Symbols | None:
     """The symbols that some of these integers, layouts or tuples of them hold, if any do."""
     for x in items:
-        if (kind := type(x)) is SymInt:
+        if (kind := type(x)) in (SymInt, SymFloat):
             return x.symbols  # type: ignore[no-any-return]
         if kind is Layout and x.is_symbolic:
             return symbols_of(*x.shape, *x.strides)

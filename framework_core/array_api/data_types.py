@@ -79,7 +79,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise InvalidArgumentError("it needs at least one tensor or dtype")
     items = [
-        type(x) if type(x) in (bool, int, float, complex) else _dtype_of(x)
+        x.__class__ if x.__class__ in (bool, int, float, complex) else _dtype_of(x)
         for x in arrays_and_dtypes
     ]
     dtype = dtypes.promote(items)

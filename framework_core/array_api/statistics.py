@@ -86,10 +86,9 @@ def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tenso
         return a + b
     x = widened(_inexact(x))
     centred = x - op.mean(x, axes=axis, keepdims=True)
-    count = math.prod(x.shape[a] for a in views.normalize_axes(axis, x.ndim))
-    freedom = count - (int(correction) if correction % 1 == 0 else correction)  # it may be symbolic
+    freedom = math.prod(x.shape[a] for a in views.normalize_axes(axis, x.ndim)) - correction
     squares = op.sum(centred * centred, axes=axis, keepdims=keepdims)
-    return squares / (freedom if freedom > 0 else math.nan)
+    return squares / (freedom * 1.0 if freedom > 0 else math.nan)
 
 
 def narrowed(result: Tensor, x: Tensor) -> Tensor:

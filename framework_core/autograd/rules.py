@@ -74,7 +74,7 @@ def _reduction(partial: Callable[..., Any], *, wide: bool = False) -> Rule:
 
 def _mean(each: Tensor, layouts: Any, over: Shape) -> Tensor:
     shape = layouts[0].shape
-    return broadcast_to(each / max(math.prod(shape[axis] for axis in over), 1), shape)
+    return broadcast_to(each * (1 / max(math.prod(shape[axis] for axis in over), 1)), shape)
 
 
 def _extreme(each: Tensor, x: Tensor, out: Tensor, layouts: Any, over: Shape) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from device_sdk.host import CaptureError, DTypeError
 from device_sdk.host.interception import current_tracer, location, tracing
-from device_sdk.host.symbolic import SymInt
+from device_sdk.host.symbolic import SymFloat, SymInt
 
 N = TypeVar("N", int, float)
 
@@ -51,7 +51,9 @@ class Number:
 
 def value_of(x: Any) -> Any:
     """A symbolic extent is pinned, since the computation is repeated with this very value."""
-    return x.value if type(x) is Number else int(x) if type(x) is SymInt else x
+    if type(x) in (SymInt, SymFloat):
+        return x.__class__(x)
+    return x.value if type(x) is Number else x
 
 
 def _reading(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from device_sdk.host import Array, CaptureError, Layout
 from device_sdk.host.interception import EVERY_OP, RECORDING, intercepting, tracing
-from device_sdk.host.symbolic import SymInt, example, same, symbols_of
+from device_sdk.host.symbolic import SymFloat, SymInt, example, same, symbols_of
 from framework_core.autograd.graph import Edge, Node, base_of, now
 from framework_core.core import custom
 from framework_core.core.per_call import Number, Numbers
@@ -206,7 +206,7 @@ class Capture:
             self.once = self.once or "it returns a new leaf"
         stand_ins = {id(x) for x in fakes.values()}
         is_itself = self.once and not any(
-            type(x) in (Number, SymInt) or id(x) in stand_ins for x in leaves
+            type(x) in (Number, SymInt, SymFloat) or id(x) in stand_ins for x in leaves
         )
 
         # All that has a tape and is still alive is a result, or is kept by the function.
@@ -260,7 +260,7 @@ class Capture:
                 if x.trace is tracer.numbers
                 else lambda run: value
             )
-        if type(x) is SymInt:
+        if type(x) in (SymInt, SymFloat):
             return self._evaluated(x)
         if isinstance(x, np.ndarray) and not self.once:
             return lambda run: x.copy()

@@ -42,9 +42,9 @@ def _view(source: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:
     return (layout,)
 
 
-def _extent(*, value: int) -> tuple[type]:
+def _extent(*, value: float) -> tuple[type]:
     """A number that follows the symbols."""
-    return (int,)
+    return (value.__class__,)
 
 
 def _update(source: Layout, part: Layout, *, layout: Layout, offset: int) -> tuple[Layout]:

@@ -113,7 +113,8 @@ class Binding:
         if name and (name, value) in self._named:
             return self._named[name, value]
         self._sources.append(source)
-        n = self.symbols.new(name or f"s{len(self._sources) - 1}", int(value))
+        shown = name if name and name.isidentifier() else f"s{len(self._sources) - 1}"
+        n = self.symbols.new(shown, int(value))
         self._named[name or "", value] = n
         return n
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from device_sdk.host import Device, Layout, views
 from device_sdk.host.ops import OpDef, Signature
-from device_sdk.host.symbolic import Symbols, SymInt, same, simplified, substitute, symbols_of
+from device_sdk.host.symbolic import Symbols, same, simplified, substitute, symbols_of
 from framework_core.graph import dialects
 from framework_core.graph.data import Data
 
@@ -136,8 +136,11 @@ class Graph:
         )
 
     def number(self, n: Any) -> Operand:
-        """An operand for an int that may be symbolic."""
-        return self.call("graph.extent", value=n) if type(n := simplified(n)) is SymInt else n
+        """An operand for a number that may be symbolic."""
+        if self.symbols and symbols_of(n := simplified(n)) is self.symbols:
+            return self.call("graph.extent", value=n)
+        plain: complex = n.__class__(n)
+        return plain
 
     def substituted(self, values: Sequence[int], symbols: Symbols | None) -> "Graph":
         """A copy with these values for its symbols: ints, or expressions of other `symbols`."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from device_sdk.host import Layout
 from device_sdk.host.backends import Backend
+from device_sdk.host.symbolic import quotient, same, symbols_of
 from framework_core.graph.ir import Graph, Operation, Value
 
 
@@ -22,20 +23,25 @@ def moved_view(image: Layout, view: Layout, offset: int) -> tuple[Layout, int] |
 
     None if strides cannot reach them then, as when the view joins the channels with the rows.
     """
-    first, misaligned = divmod(offset, image.dtype.itemsize)
-    if view.dtype != image.dtype or misaligned or not view.size:
+    first = quotient(offset, image.dtype.itemsize)
+    if view.dtype != image.dtype or first is None or not view.size:
         return None
     old = [math.prod(image.shape[axis + 1 :]) for axis in range(4)]
     new = channels_last(image).strides
-    start = [first // step % extent for step, extent in zip(old, image.shape, strict=True)]
+    if not symbols_of(first, *old):
+        start = [first // step % extent for step, extent in zip(old, image.shape, strict=True)]
+    elif type(planes := quotient(first, old[1])) is int and 0 <= planes < image.shape[1]:
+        start = [0, planes, 0, 0]
+    else:
+        return None
     low, high, strides = list(start), list(start), []
     for extent, stride in zip(view.shape, view.strides, strict=True):
-        stride *= extent > 1
-        axis = next(a for a in range(4) if stride % old[a] == 0)
+        stride *= not same(extent, 1)
+        axis = next(a for a in range(4) if quotient(stride, old[a]) is not None)
         steps = stride // old[axis]
         (high if steps > 0 else low)[axis] += steps * (extent - 1)
         strides.append(steps * new[axis])
-    if min(low) < 0 or any(last >= n for last, n in zip(high, image.shape, strict=True)):
+    if any(n < 0 for n in low) or any(last >= n for last, n in zip(high, image.shape, strict=True)):
         return None
     moved = sum(index * step for index, step in zip(start, new, strict=True))
     return Layout(view.dtype, view.shape, tuple(strides)), moved * image.dtype.itemsize
@@ -45,7 +51,11 @@ def _is_image(x: Value) -> bool:
     """Whether it has two layouts that differ."""
     if not isinstance(x.type, Layout) or len(shape := x.type.shape) != 4:
         return False
-    return x.type.contiguous and shape[0] > 0 and shape[1] > 1 and shape[2] * shape[3] > 1
+    return (
+        x.type.contiguous
+        and x.type.size > 0
+        and not (same(shape[1], 1) or same(shape[2] * shape[3], 1))
+    )
 
 
 def _fixed_values(graph: Graph) -> set[Value]:
@@ -90,7 +100,9 @@ def choose_channels_last(graph: Graph) -> set[Value]:
             return weight.data is not None and (groups == 1 or follows)
         if op.name in asking:
             return bool(inputs)
-        return bool(op.definition) and any(x.layout.shape == result.layout.shape for x in inputs)
+        return bool(op.definition) and any(
+            same(x.layout.shape, result.layout.shape) for x in inputs
+        )
 
     for op in graph:
         is_free = len(op.results) == 1 and op.results[0] not in fixed

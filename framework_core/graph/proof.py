@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from device_sdk.host.symbolic import SymInt
+from device_sdk.host.symbolic import SymFloat, SymInt
 from framework_core.core.per_call import Computation, Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.graph import allowlist
@@ -150,7 +150,10 @@ class Proof:
         if hasattr(kind, "__dataclass_fields__") and not callable(x):
             return not is_old
         return (
-            is_old or kind in allowlist.PLAIN or kind in (Number, SymInt) or is_a(x, Tensor | tuple)
+            is_old
+            or kind in allowlist.PLAIN
+            or kind in (Number, SymInt, SymFloat)
+            or is_a(x, Tensor | tuple)
         )
 
     def _obstacle_among(self, numbers: Numbers) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 
 from device_sdk.host import Array, CaptureError, Device, Layout, Stream, views
 from device_sdk.host.interception import check_outs, location, tracing
-from device_sdk.host.symbolic import Symbols, SymInt, same
+from device_sdk.host.symbolic import Symbols, SymFloat, SymInt, same
 from framework_core.core.per_call import Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf, Scaling
@@ -200,7 +200,7 @@ class Tracer:
     def _operand(self, graph: Graph, x: Any) -> Operand:
         if isinstance(x, Array):
             return self.read(x)
-        if type(x) is SymInt:
+        if type(x) in (SymInt, SymFloat):
             return graph.number(x)
         if type(x) is not Number:
             return x  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from device_sdk.host import DType, dtypes
+from device_sdk.host.symbolic import symbols_of
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op, ops
 
@@ -23,6 +24,8 @@ def cast(x: T, dtype: DType | None) -> T:
     if isinstance(x, Tensor):
         return x if dtype is None or x.dtype == dtype else ops.cast(x, dtype=dtype)
     kind: Any = float if dtype in dtypes.FLOATS else int if dtype in dtypes.INTEGERS else bool
+    if kind is not bool and symbols_of(x) and isinstance(x, int | kind):
+        return x * kind(1)  # type: ignore[no-any-return]
     return x if x is None else kind(x)
 
 

@@ -1,6 +1,7 @@
 """The gather and scatter families. An index out of range is an error."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ def corner(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
     extents = indices.shape
     if axis is not None:
         extents = with_extent(extents, normalize_axis(axis, x.ndim), x.shape[axis])
-    require(all(map(int.__le__, extents, x.shape)), "indices is longer than data on another axis")
+    require(all(map(operator.le, extents, x.shape)), "indices is longer than data on another axis")
     return x[tuple(map(slice, extents))]
 
 

@@ -27,6 +27,8 @@ FUNCTIONS = (
     lambda a, b: -a if a > b else b,
     lambda a, b: a if b else 7,
     lambda a, b: int(a) + b,
+    lambda a, b: a + 1 if a / 2 > b - 0.5 else b,
+    lambda a, b: a + math.floor(abs(b) ** 0.5),
     lambda a, b: a + (b in {2, 3, 5}),
 )
 VALUES = st.tuples(*[st.integers(1, 6)] * 3)
@@ -141,8 +143,8 @@ def test_a_comparison_with_a_number_becomes_a_bound():
         lambda n: np.ones((n, 2)).shape[0],
         lambda n: int(np.prod((n, 1))),
         lambda n: math.sqrt(n) ** 2,
-        lambda n: n / 1,
-        lambda n: n * 1.0,
+        lambda n: float(n / 1),
+        lambda n: round(n * 1.01),
         lambda n: int(f"{n:d}"),
         lambda n: {9: 9}.get(n),
         lambda n: pickle.loads(pickle.dumps(n)),
@@ -154,6 +156,16 @@ def test_whatever_needs_a_number_pins_the_symbol(use):
     _, result, at = traced(lambda values: use(values[0]), (9, 2, 2))
     assert result == 9
     assert (at((9, 3, 3)), at((10, 2, 2))) == (9, None)
+
+
+def test_floats_follow_the_symbols():
+    def function(values):
+        a, b, c = values
+        return (1 / a, a / (b + c) - 0.5, -(b**-0.5), 2.0**c, abs(1.5 - a) * b)
+
+    symbols, _, at = traced(function, (2, 3, 4))
+    assert not symbols.guards
+    assert [at(values) for values in ALL] == [function(values) for values in ALL]
 
 
 def test_a_closed_symbol_is_its_example_except_in_a_recipe():

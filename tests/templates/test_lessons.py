@@ -122,6 +122,22 @@ def test_the_ipus_programs_share_one_packed_copy_of_a_weight(ipu):
         fc.empty(5 << 19, dtype=fc.int8, device=ipu)
 
 
+def test_the_ipu_compiles_once_for_all_lengths(ipu, monkeypatch, capfd):
+    def attend(x, weight, xp):
+        scores = xp.exp(x @ weight @ x.T)[::-1]
+        return scores[:, 1:] / xp.sum(scores, axis=1, keepdims=True) / x.shape[0]
+
+    monkeypatch.setenv("DEVICE_SDK_LOG", "debug")
+    data = RNG.standard_normal((8, 8), np.float32) / 8
+    graph.freeze(weight := fc.asarray(data, device=ipu))
+    layer = fc.to_static(lambda x: attend(x, weight, fc), dynamic_axes={0: [0]})
+    for rows in (8, 3, 2, 70, 9):
+        x = RNG.standard_normal((rows, 8), np.float32)
+        result = layer(fc.asarray(x, device=ipu)).numpy()
+        np.testing.assert_allclose(result, attend(x, data, np), rtol=1e-4)
+    assert capfd.readouterr().err.count(") was ") == 1
+
+
 def test_the_ipu_reuses_its_scratch_memory(ipu):
     def chain(x, xp):
         for _ in range(50):  # of 128 KiB, three times: more than four times the memory

@@ -72,8 +72,9 @@ PyObject *run_recipe(PyObject *module, PyObject *args);
 
 /* module.c */
 extern PyObject *dtype_codes;
-/* Of device_sdk.symbolic: the class SymInt, and the functions `same` and `measure`. */
-extern PyObject *symint_type, *same_formulas, *measure_formulas;
+/* Of device_sdk.symbolic: the classes SymInt and SymFloat, and the functions `same` and `measure`.
+ */
+extern PyObject *symint_type, *symfloat_type, *same_formulas, *measure_formulas;
 static inline bool is_symint(PyObject *x) { return (PyObject *)Py_TYPE(x) == symint_type; }
 bool dtype_from_object(PyObject *dtype, dsdk_dtype *code);
 /* Raises the class of that name in device_sdk.errors. Returns NULL. */

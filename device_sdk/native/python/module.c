@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-PyObject *dtype_codes, *symint_type, *same_formulas, *measure_formulas;
+PyObject *dtype_codes, *symint_type, *symfloat_type, *same_formulas, *measure_formulas;
 static PyObject *errors, *status_exception;
 
 bool dtype_from_object(PyObject *dtype, dsdk_dtype *code) {
@@ -84,6 +84,7 @@ PyMODINIT_FUNC PyInit__native(void) {
   if (!(errors = PyImport_ImportModule("device_sdk.errors")) ||
       !(status_exception = import_name("device_sdk.status", "exception")) ||
       !(symint_type = import_name("device_sdk.symbolic.integers", "SymInt")) ||
+      !(symfloat_type = import_name("device_sdk.symbolic.reals", "SymFloat")) ||
       !(same_formulas = import_name("device_sdk.symbolic.integers", "same")) ||
       !(measure_formulas = import_name("device_sdk.symbolic.layouts", "measure")) ||
       !(dtype_codes = import_name("device_sdk.dtypes", "PACKED_CODES"))) {

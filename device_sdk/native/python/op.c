@@ -72,6 +72,7 @@ static Reading read_operand(Op *self, Call *call, PyObject *operand) {
                 : PyComplex_CheckExact(operand) ? TAG_COMPLEX
                                                 : 0;
   if (!tag && tracer && is_symint(operand)) tag = TAG_INT;
+  if (!tag && tracer && (PyObject *)Py_TYPE(operand) == symfloat_type) tag = TAG_FLOAT;
   if (!tag && tracer && PyObject_HasAttrString(operand, "_traced_value")) tag = TAG_FLOAT;
   put(call, tag);
   return tag ? UNDERSTOOD : UNUSUAL;

@@ -27,6 +27,7 @@ from framework_core.bridges.torch import (
 from framework_core.bridges.torch.segments import LOWERINGS, Refusal, Segment
 
 Node = Any
+_SIZES = torch.SymInt | torch.SymFloat
 
 
 def _device(node: Node) -> Any:
@@ -48,7 +49,7 @@ def _devices_of(nodes: Sequence[Node]) -> dict[Node, Any]:
     for node in nodes:
         if node.target is operator.getitem:
             place = places.get(node.args[0])
-        elif isinstance(node.meta.get("val"), torch.SymInt) and not hasattr(node.target, "_schema"):
+        elif isinstance(node.meta.get("val"), _SIZES) and not hasattr(node.target, "_schema"):
             place = previous  # arithmetic on sizes
         else:
             place = _device(node) if node.target in LOWERINGS else None

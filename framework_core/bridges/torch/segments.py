@@ -1,6 +1,5 @@
 """A run of nodes that have lowerings. It is traced once, with PyTorch's symbols as ours."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -25,6 +24,8 @@ Node = Any
 
 LOWERINGS = {arguments.overload(name): lowering for name, lowering in ops.LOWERINGS.items()}
 _UNSAFE_VIEW = arguments.overload("_unsafe_view")
+#: PyTorch's own would turn our symbols into numbers.
+_ON_SIZES = {torch.sym_float: lambda n: n * 1.0, torch._sym_sqrt: lambda n: n**0.5}
 
 
 class Refusal(Exception):
@@ -152,13 +153,13 @@ class Segment:
         for node in self._nodes:
             given, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.target not in LOWERINGS:
-                values[node] = node.target(*given, **keywords)
+                values[node] = _ON_SIZES.get(node.target, node.target)(*given, **keywords)
                 continue
-            with contextlib.suppress(Declined, CaptureError, DTypeError, InvalidArgumentError):
+            try:
                 with located(_origin(node)):
                     values[node] = self._lower(node.target, given, keywords)
-                continue
-            raise Refusal(node)
+            except (Declined, CaptureError, DTypeError, InvalidArgumentError) as error:
+                raise Refusal(node) from error
         taken = {x._block for x in tree_leaves(inputs) if isinstance(x, Tensor)}
         outputs: list[Any] = _in_order([values[x] for x in self.outputs], self.planned, taken)
         return outputs

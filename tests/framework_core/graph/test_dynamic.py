@@ -1,6 +1,7 @@
 """`to_static` with marked axes: one trace gives the eager results at every extent."""
 
 import gc
+import math
 import sys
 
 import numpy as np
@@ -39,6 +40,7 @@ GENERAL = {
     "a view of a table": lambda xp, x, t: t[x.shape[1] : 2 + x.shape[1]],
     "a mean by hand": lambda xp, x, t: xp.sum(x, axis=1) / x.shape[1],
     "a mean and a variance": lambda xp, x, t: xp.mean(x, axis=1) + xp.var(x, axis=1),
+    "floats": lambda xp, x, t: x * x.shape[1] ** -0.5 + 1 / x.size,
     "positions": lambda xp, x, t: xp.arange(x.shape[1], 2 * x.shape[1]) * 2,
     "a triangle": lambda xp, x, t: xp.tril(x @ xp.permute_dims(x, (0, 2, 1))),
     "joins": lambda xp, x, t: xp.stack([xp.concat([x, x[:, 1:]], axis=1)] * 2),
@@ -50,7 +52,7 @@ GENERAL = {
 }
 PINNED = {
     "a loop": lambda xp, x, t: sum(x[:, i] * i for i in range(x.shape[1])),
-    "a float": lambda xp, x, t: x * x.shape[1] ** -0.5,
+    "a root": lambda xp, x, t: x * math.sqrt(x.shape[1]),
     "a set": lambda xp, x, t: x * (2 if x.shape[1] in {9, 16} else 3),
     "numpy": lambda xp, x, t: x + xp.asarray(np.arange(x.shape[1], dtype=np.float32))[:, None],
 }

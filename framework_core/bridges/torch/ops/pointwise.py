@@ -20,11 +20,12 @@ from framework_core.lowering.checks import guarded, require
 
 def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence[Any] = ()) -> Any:
     """As in PyTorch, the result's axes lie in memory as those of the operands do."""
-    layouts = [x._layout for x in operands if isinstance(x, Tensor)]
+    layouts = [x._layout.example for x in operands if isinstance(x, Tensor)]
     if not all(x.contiguous for x in layouts):
         shape = views.broadcast_shapes(*(x.shape for x in layouts))
         order = memory_order.elementwise(shape, tuple((x.shape, x.strides) for x in layouts))
         if (moved := [axis for axis in order if shape[axis] > 1]) != sorted(moved):
+            shape = views.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
             turned = [
                 fc.permute_dims(fc.broadcast_to(x, shape), order) if isinstance(x, Tensor) else x
                 for x in operands

@@ -92,6 +92,11 @@ def test_what_people_do_with_a_device():
 
 
 @pytest.mark.heavy
+def test_dynamic_shapes_are_compiled_once():
+    check("custom_cpu", "dynamic")
+
+
+@pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_numbers_and_errors_on_opencl():
     check("opencl_gpu", "numbers")

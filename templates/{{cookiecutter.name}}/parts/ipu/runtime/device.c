@@ -10,6 +10,7 @@ const dsdk_option_spec *const options[] = {
 
 const extension extensions[] = {
     {DSDK_GRAPH_EXTENSION, DSDK_GRAPH_VERSION, &graph_table},
+    {DSDK_SYMBOLIC_EXTENSION, DSDK_SYMBOLIC_VERSION, &symbolic_table},
     {0},
 };
 

@@ -15,6 +15,7 @@ struct dsdk_device {
 
 extern const dsdk_option_spec *const options[1];
 extern const dsdk_graph_table graph_table;
+extern const dsdk_symbolic_table symbolic_table;
 
 /* A driver's result as a status. */
 dsdk_status checked(ipu_result result, dsdk_sink *sink);

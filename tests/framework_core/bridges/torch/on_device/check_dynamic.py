@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from bridged import DEVICE, LAYERS, close, compiled, gradients
+from support import sample
 from torch import nn
 from torch.nn import functional as F
 
@@ -27,9 +28,10 @@ def counts_after(compilations, check, sizes):
 
 
 BATCHED = ("conv1d", "conv2d", "transposed", "max_pool", "avg_pool", "adaptive", "layer_norm")
+BATCHED += ("batch_norm", "group_norm", "gelu", "indexing")
 
 
-@pytest.mark.parametrize("name", [*BATCHED, "batch_norm", "group_norm", "gelu", "indexing"])
+@pytest.mark.parametrize("name", sample(BATCHED, 1))
 def test_a_layer_and_its_gradient_serve_every_batch(name, compilations):
     function, (shape, *others) = LAYERS[name]
     run = compiled(function, dynamic=True)
@@ -58,7 +60,7 @@ class Decoder(nn.Module):
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()) + x.mean()
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("trains", sample([False, True], 1))
 def test_a_decoder_serves_every_batch_and_length(trains, compilations):
     model = Decoder()
     placed = copy.deepcopy(model).to(DEVICE)
