@@ -3,7 +3,7 @@
 from device_sdk._native import Array, Op
 from device_sdk.compiler.dispatch import Mode, make_op, trim
 from device_sdk.ops import CATALOGUE
-from device_sdk.ops.attention import block_rows, default_scale
+from device_sdk.ops.attention import block_rows, default_scale, is_one_block
 from device_sdk.ops.definition import OpDef, Operand, Signature
 from device_sdk.ops.evaluation import decompose
 from device_sdk.ops.gating import GATES
@@ -30,6 +30,7 @@ __all__ = [
     "check_indices",
     "decompose",
     "default_scale",
+    "is_one_block",
     "saturated",
     "trim",
 ]

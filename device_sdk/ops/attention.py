@@ -36,6 +36,12 @@ def block_rows(batch: Shape, keys: int, depth: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
+def is_one_block(batch: Shape, queries: int, keys: int, depth: int) -> bool:
+    """Small calls are told apart without `block_rows`, which would pin symbolic extents."""
+    is_small = math.prod(batch) * queries * keys <= _BLOCK_SCORES or queries <= 2 * depth
+    return is_small or queries <= block_rows(batch, keys, depth)
+
+
 def _attention_rule(*given: Any, scale: float | None = None, causal: bool = False) -> Signature:
     query, key, value, mask, residual = given
     if mask is not None and mask.dtype not in dtypes.FLOATS:
@@ -130,10 +136,10 @@ def _attention_parts(o: Any, *operands: Any, scale: float, causal: int) -> Any:
             scores = o.where(o.less_equal(columns, rows[block, None]), scores, -math.inf)
         return o.matmul(o.softmax(scores), value)
 
-    height = block_rows(tuple(batch), keys, depth)
-    if queries <= max(height, UNSPLIT_QUERIES):
+    if queries <= UNSPLIT_QUERIES or is_one_block(tuple(batch), queries, keys, depth):
         result = attend(slice(None))
     else:
+        height = block_rows(tuple(batch), keys, depth)
         result = o.copy(0.0, shape=(*batch, queries, value.shape[-1]), dtype=value.dtype)
         for start in range(0, queries, height):
             block = slice(start, start + height)

@@ -72,8 +72,9 @@ def _symbols_in(operands: tuple[Any, ...]) -> Any:
 
 
 def pinned(function: Callable[..., Any], *operands: Any) -> Any:
-    """For the plain numbers. A tensor among the operands takes the expression as it is."""
-    if not all(isinstance(x, int | float | complex | np.generic | np.ndarray) for x in operands):
+    """For the plain numbers. A tensor, or a trace's own number, takes the expression as it is."""
+    known = int | float | complex | np.generic | np.ndarray
+    if not all(isinstance(x, known) and not hasattr(x, "_traced_value") for x in operands):
         return NotImplemented
     return function(*(x.__class__(x) if hasattr(x, "symbols") else x for x in operands))
 

@@ -50,9 +50,6 @@ class Number:
 
 
 def value_of(x: Any) -> Any:
-    """A symbolic extent is pinned, since the computation is repeated with this very value."""
-    if type(x) in (SymInt, SymFloat):
-        return x.__class__(x)
     return x.value if type(x) is Number else x
 
 
@@ -127,6 +124,7 @@ class Numbers:
     def __init__(self) -> None:
         self.computations: list[Computation] = []
         self.values: list[Any] = []
+        self.extents: dict[int, Any] = {}  # by position, those that are expressions of symbols
         self.are_plain = False  # the trace serves one call, so it is given the values themselves
         self.is_over = self.was_shown = False
         self.refusal = ""  # of an attempt to read one
@@ -142,6 +140,7 @@ class Numbers:
         return number._traced_value
 
     def add(self, kind: type, function: Callable[..., Any], arguments: Any, owner: Any) -> Any:
+        arguments = [self._extent(x) if type(x) in (SymInt, SymFloat) else x for x in arguments]
         given = [
             (self.position(x), None)
             if type(x) is Number and not x.trace.is_over
@@ -160,6 +159,13 @@ class Numbers:
         self.values.append(value)
         number = Number(self, len(self.values) - 1, value)
         self._made.append(weakref.ref(number))
+        return number
+
+    def _extent(self, x: Any) -> Any:
+        """A number for one that follows the symbols of the trace."""
+        number = self.add(x.__class__, operator.pos, [x.example], None)
+        if type(number) is Number:
+            self.extents[number._traced_value] = x
         return number
 
     def undo(self) -> None:

@@ -356,6 +356,7 @@ class Capture:
             )
         written = [buffer for buffer in tracer.buffers.values() if buffer.is_written]
         self._numbers = [] if self.once else [x.step() for x in tracer.numbers.computations]
+        self._extents = {i: self._evaluated(x) for i, x in tracer.numbers.extents.items()}
         self._checks_again = any(may_have_effects(x) for x in tracer.numbers.computations)
         self._fixed = [x if isinstance(x, Array) else None for x in tracer.sources]
         self._varying = [
@@ -459,8 +460,10 @@ class Capture:
     def run(self, tensors: Sequence[Tensor], match: Match) -> Any:
         run = _Run(tensors, match)
         numbers = run.numbers
+        extents = self._extents
         for step in self._numbers:
-            numbers.append(step(numbers))
+            is_extent = extents and len(numbers) in extents
+            numbers.append(extents[len(numbers)](run) if is_extent else step(numbers))
         if self._checks_again and self.guards and (changed := self.guards.change()):
             raise CaptureError(
                 f"{changed} changed while per_call ran, and the captured function "

@@ -4,13 +4,12 @@ The weights [..., queries, keys] are never whole. They are computed for a block 
 time, and the backward pass computes them again.
 """
 
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from device_sdk.host import Layout, Shape, dtypes, views
-from device_sdk.host.ops import block_rows, default_scale
+from device_sdk.host.ops import block_rows, default_scale, is_one_block
 from framework_core.core.formula import sum_to, widened, zeros
 from framework_core.core.tensor import Tensor
 from framework_core.core.tensor import ops as o
@@ -41,20 +40,19 @@ class _Block(NamedTuple):
     counter: int  # how many Philox counters the blocks before it use
 
 
-@functools.lru_cache(maxsize=256)
 def _split(
     query: Shape, key: Shape, value: Shape, causal: bool, whole: bool
 ) -> tuple[Shape, list[_Block], int]:
     """The leading axes, the blocks, and how many Philox counters they use."""
     batch = views.broadcast_shapes(query[:-2], key[:-2], value[:-2])
     queries, keys = query[-2], key[-2]
-    height = block_rows(batch, keys, query[-1])
-    if whole or queries <= height:
+    if whole or is_one_block(batch, queries, keys, query[-1]):
         return (
             batch,
             [_Block(_ALL, _ALL, (*batch, queries, keys), 0)],
             _counters(batch, queries * keys),
         )
+    height = block_rows(batch, keys, query[-1])
     step = height * math.ceil(queries / (height * _CAUSAL_STEPS))
     blocks, counter = [], 0
     for start in range(0, queries, height):

@@ -15,7 +15,6 @@ from device_sdk.runtime.plugin import Plugin
 from framework_core import functional, nn, random
 from framework_core.autograd import attention
 from framework_core.autograd.attention import attention_with_dropout
-from framework_core.lowering.attention import _split
 from framework_core.random import default_generator
 
 
@@ -25,9 +24,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(catalogue, "_BLOCK_SCORES", 1)
         patch.setattr(attention, "_KEPT_WEIGHTS", 100)
-        _split.cache_clear()
         yield
-    _split.cache_clear()
 
 
 @pytest.fixture

@@ -89,11 +89,24 @@ def test_each_branch_on_an_extent_is_traced_once():
 
 def test_an_extent_can_be_returned_or_given_to_per_call():
     static = fc.to_static(lambda x: (x.shape, x.size, x + 1), dynamic_axes={0: [0]})
-    scaled = fc.to_static(lambda x: x * per_call(float, abs, x.shape[0]), dynamic_axes={0: [0]})
+    scaled = fc.to_static(
+        lambda x: x * (x.size * per_call(float, abs, 1 / x.size)) * x.size, dynamic_axes={0: [0]}
+    )
     for n in LENGTHS:
         shape, size, _ = static(fc.ones((n, 3)))
         assert (shape, size, type(size)) == ((n, 3), 3 * n, int)
-        assert scaled(fc.ones(n)).tolist() == [n] * n
+        assert scaled(fc.ones(n)).tolist() == pytest.approx([n] * n)
+    assert static.trace_count == scaled.trace_count == 1
+
+
+def test_dropout_draws_what_it_would_eagerly():
+    def drawing(function):
+        fc.random.seed(3)
+        return [function(fc.ones((n, 4))).tolist() for n in LENGTHS]
+
+    layer = nn.Dropout(0.5)
+    static = fc.to_static(layer, dynamic_axes={0: [0]})
+    assert drawing(static) == drawing(layer)
     assert static.trace_count == 1
 
 
