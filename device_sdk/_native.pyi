@@ -203,7 +203,7 @@ class Communicator:
         """Waits for its groups and destroys it. Their failure stays with their results."""
 
 #: A layout, an alignment and flags. In a graph also an offset, the constant that it is within or
-#: None, and its packed expressions.
+#: None, its packed expressions, and the packed examples of its strides.
 _Operand: TypeAlias = tuple[Layout, int, int, *tuple[Any, ...]]
 
 @final

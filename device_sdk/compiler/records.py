@@ -1,5 +1,6 @@
 """A partition as the ABI's records have it, with no reference to a program's slots."""
 
+import struct
 from typing import Any, NamedTuple
 
 from device_sdk._native import Layout
@@ -105,7 +106,12 @@ def with_expressions(records: Records, symbols: Symbols) -> tuple[Records, list[
     table = Expressions(symbols, integers)
 
     def operand(x: Any) -> Any:
-        return x and (x[0].example, *x[1:3], example(x[3]), None, table.numbers(_in_operand(x)))
+        if x is None:
+            return None
+        own, rank = _in_operand(x), len(x[0].shape)
+        # A layout would change the stride of an axis whose example is 1.
+        strides = struct.pack(f"{rank}q", *map(example, own[rank:-1]))
+        return x[0].example, *x[1:3], example(x[3]), None, table.numbers(own), strides
 
     def attribute(x: Any) -> Any:
         varying = _in_attribute(x)

@@ -180,7 +180,9 @@ class Symbols:
         shifted: Terms = ()
         for monomial, coefficient in terms:
             factors = (polynomials.collected((((n,), 1), ((), ranges[n][0]))) for n in monomial)
-            product = functools.reduce(polynomials.multiply, factors, (((), coefficient),))
+            product = functools.reduce(
+                polynomials.multiply, factors, polynomials.constant(coefficient)
+            )
             shifted = polynomials.add(shifted, product)
         low = high = 0
         for monomial, coefficient in shifted:

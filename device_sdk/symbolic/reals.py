@@ -53,7 +53,7 @@ class SymFloat:
         return float, (float(self),)
 
     def __bool__(self) -> bool:
-        return compare("ne", self, 0)
+        return bool(compare("ne", self, 0))
 
     def __neg__(self) -> Any:
         return compute(operator.neg, self)

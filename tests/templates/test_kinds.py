@@ -61,10 +61,10 @@ def test_a_library_exports_one_symbol_and_imports_only_from_the_c_library(vendor
 AREAS = {
     "c_npu": {"streams", "custom"},
     "c_mlu": {"streams", "devices", "profiler", "collectives"},
-    "c_ipu": {"graph"},
+    "c_ipu": {"graph", "symbolic"},
     "python_npu": {"memory"},
     "python_mlu": {"devices"},
-    "python_ipu": {"graph"},
+    "python_ipu": {"graph", "symbolic"},
 }
 
 

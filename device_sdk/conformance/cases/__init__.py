@@ -22,6 +22,7 @@ from device_sdk.conformance.cases import (  # noqa: F401 - they register their c
     profiler,
     stream_histories,
     streams,
+    symbolic,
 )
 from device_sdk.conformance.cases.rounds import FEW_OPS, names_a_search, searches_of
 from device_sdk.conformance.cases.variants import BAD_INDICES, COMMON, ESSENTIAL, VARIANTS
@@ -33,7 +34,7 @@ from device_sdk.ops import CATALOGUE
 CustomOps = Mapping[str, Sequence[str]]  # the dtypes of each of a plugin's own ops
 #: The areas that every plugin must pass, and then those of the optional extensions.
 CORE_AREAS = ("abi", "memory", "streams", "threads", "devices")
-AREAS = (*CORE_AREAS, "graph", "custom", "profiler", ranks.AREA)
+AREAS = (*CORE_AREAS, "graph", "symbolic", "custom", "profiler", ranks.AREA)
 #: Each worker ends with this case, after it has used the plugin for the others.
 EXIT_CASE = "abi/clean_exit"
 REPLAY_CASE = "replay/file"

@@ -105,7 +105,7 @@ class Operands:
         return [memory.inspect(f"the output %{x.value}", writable=True) for x, memory in pairs]
 
 
-class _Records(Arena):
+class Records(Arena):
     """A subgraph as the header's structs."""
 
     def __init__(self, device: RawDevice, graph: Subgraph) -> None:
@@ -196,7 +196,7 @@ class _Records(Arena):
         )
 
 
-def _accepted(answer: Answer, what: str) -> None:
+def accepted(answer: Answer, what: str) -> None:
     if answer.status == C.DSDK_UNSUPPORTED:
         raise CaseUnsupported(answer.text or f"{what} declined without a reason")
     if answer.status != C.DSDK_OK:
@@ -239,7 +239,7 @@ class Executable:
     @contextlib.contextmanager
     def _call(self, operands: Operands, workspace: Memory | None, stream: Any) -> Iterator[Any]:
         device = self.device
-        with _Records(device, self.graph) as records:
+        with Records(device, self.graph) as records:
             call = records.call(operands)
             call.stream, call.executable = stream or device.stream, self._handle
             if not self.graph.compiled:
@@ -298,10 +298,10 @@ class Compiler:
     def claim(self, graph: Subgraph, position: int) -> int:
         """The node's group."""
         device, group = self.device, ffi.new("uint64_t *")
-        with _Records(device, graph) as records:
+        with Records(device, graph) as records:
             node = records.node(position, linked=False)
             answer = device.attempt("claim", node, group, table=self.table)
-        _accepted(answer, f"claim of {graph.nodes[position]}")
+        accepted(answer, f"claim of {graph.nodes[position]}")
         return int(group[0])
 
     def attempt(
@@ -309,7 +309,7 @@ class Compiler:
     ) -> tuple[Answer, Executable | None]:
         """Compiles the graph, or loads its binary."""
         device = self.device
-        with _Records(device, graph) as records:
+        with Records(device, graph) as records:
             if isinstance(source, bytes):
                 slot, given = "load", [records.array("char", source), len(source)]
             else:
@@ -323,7 +323,7 @@ class Compiler:
     def build(self, operands: Operands, source: Compilation | bytes | None = None) -> Executable:
         source = Compilation() if source is None else source
         answer, executable = self.attempt(operands.graph, operands.constants, source)
-        _accepted(answer, "load" if isinstance(source, bytes) else "compile")
+        accepted(answer, "load" if isinstance(source, bytes) else "compile")
         assert executable
         return executable
 
@@ -336,11 +336,11 @@ def prepare(
         compiler = Compiler(device)
         compiler.claim(graph, 0)
         return compiler.build(operands := Operands(device, graph, arrays)), operands
-    with _Records(device, graph) as records:
+    with Records(device, graph) as records:
         call, prepared = records.call(), records.struct("dsdk_prepared")
         call.kernel_data = kernel.data
         answer = device.attempt("prepare", call, prepared, table=kernel)
-        _accepted(answer, f"prepare of {graph.nodes[0]}")
+        accepted(answer, f"prepare of {graph.nodes[0]}")
         return Executable(device, graph, kernel, prepared), Operands(device, graph, arrays)
 
 

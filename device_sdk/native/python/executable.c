@@ -13,8 +13,9 @@ static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
   Layout *layout;
   Array *constant = NULL;
   unsigned long long alignment, offset = 0;
-  if (!PyArg_ParseTuple(item, "O!KI|KOO&", &LayoutType, &layout, &alignment, &tensor->flags,
-                        &offset, &constant, read_numbers, &tensor->expressions)) {
+  if (!PyArg_ParseTuple(item, "O!KI|KOO&O&", &LayoutType, &layout, &alignment, &tensor->flags,
+                        &offset, &constant, read_numbers, &tensor->expressions, read_numbers,
+                        &tensor->strides)) {
     return false;
   }
   tensor->offset = offset;
@@ -26,7 +27,9 @@ static bool read_tensor(PyObject *item, dsdk_tensor *tensor) {
   tensor->dtype = layout->code;
   tensor->rank = (uint32_t)layout->rank;
   tensor->shape = layout_shape(layout);
-  tensor->strides = tensor->flags & DSDK_TENSOR_SCALAR ? no_strides : layout_strides(layout);
+  if (!tensor->strides) {
+    tensor->strides = tensor->flags & DSDK_TENSOR_SCALAR ? no_strides : layout_strides(layout);
+  }
   tensor->alignment = alignment;
   return true;
 }
