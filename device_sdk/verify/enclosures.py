@@ -204,6 +204,8 @@ class NodeBounds(Intervals):
             reach = _by_samples(exact, samples) if self.uncertain else 0.0
             rounded = dtypes.widen(dtypes.convert(exact, out.dtype))
             interval = _stored(exact, reach + own, rounded, out.dtype)
+            if any(np.any(x.interval.wild & np.isnan(x.interval.exact)) for x in self.uncertain):
+                interval = interval.untamed(np.isnan(exact))  # a NaN that need not be one
         elif own is not None and widened:
             interval = hull(exact, [interval.low - own, interval.high + own])
         interval = self._whatever_the_signs(self._in_range(interval, out.dtype))

@@ -75,7 +75,9 @@ def _enclosures(
     def operand(read: Read, own: NumericProfile) -> Enclosure:
         if read.value < len(inputs):
             x = of_input(inputs[read.value], own)
-            return x._replace(signed=np.False_) if read.value in combined else x
+            # Packing may flush a constant's subnormals, and then its zeros have no sign either.
+            is_flushed = own.flushes_subnormals and read.value in constants
+            return x._replace(signed=np.False_) if is_flushed or read.value in combined else x
         readers[read.value] -= 1
         x = values[read.value] if readers[read.value] else values.pop(read.value)
         if not graph.is_view(read):
@@ -152,9 +154,7 @@ def _by_rounded_references(
             is_packed = any(
                 x and not sources and graph.inputs[x.value].constant for x in node.inputs
             )
-            # A constant's subnormals may be flushed when it is packed, even if it is only moved.
-            may_flush = is_packed and own.flushes_subnormals and not node.op.bound.arithmetic
-            if not sources and not may_flush:
+            if not sources and not (is_packed and own.flushes_subnormals):  # see `operand`
                 return Finding(node, results[node.op.outputs.index(wrong.name)], wrong), doubtful
             doubtful |= actual.keys() & results
     return None, doubtful

@@ -136,7 +136,7 @@ IDENTITIES = (
     "clip(clip(x, -1, 2), 0, 1)",
     "clip(clip(x, -2, -1), 0, 1)",
     "relu(clip(x, -2, -1))",
-    "x * clip(x + 3, 0, 6) / 6",
+    "x * clip(x + 2, 0, 4) / 4",  # with 6, combining the constants would round
     "floor(x + 0.5)",
     "floor(x / y)",
     "x - floor(x / y) * y",
