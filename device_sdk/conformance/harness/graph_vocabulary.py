@@ -142,9 +142,10 @@ def sampled_call(op: OpDef, dtype: DType, entropy: Sequence[int], turn: int) -> 
         again = Draw([*entropy, turn, number], draw.sizes, "plain", turn, draw.choices)
         other = op.sample(again, dtype)
         samples.append(other if _form_of(other) == _form_of(first) and not turn % 2 else first)
-    leaves = []
+    # A norm's constants would be combined in the half type, which its bound does not allow for.
+    leaves, may_fold = [], dtype not in dtypes.HALVES or op.precision == "half"
     for position, column in enumerate(zip(*(x.operands for x in samples), strict=True)):
-        given = Given([*map(np.asarray, column)], constant=bool(position and turn % 2))
+        given = Given([*map(np.asarray, column)], constant=bool(position and turn % 2 and may_fold))
         leaves.append(Term("None") if column[0] is None else given.term)
     keywords = tuple((key, _frozen(value)) for key, value in first.keywords.items())
     return Term(op.name, tuple(leaves), keywords)

@@ -5,8 +5,8 @@ from device_sdk.plugin import DeviceInfo, DeviceType, Option
 from device_sdk.plugin.onnx import OnnxPlugin
 
 PROFILE = {"has_float64": False, "narrows_int64": True, "flushes_subnormals": True}
-DROPS_NAN = "max min argmax argmin max_pool2d maximum minimum clip relu softmax log_softmax"
-DROPS = {"drops_nan": DROPS_NAN.split(), "drops_infinity": ("max", "min", "max_pool2d", "gelu")}
+NAN = "max min argmax argmin max_pool2d maximum minimum clip relu softmax log_softmax"
+DROPS = {"drops_nan": NAN.split(), "drops_infinity": ("max", "min", "max_pool2d", "gelu", "pow")}
 
 
 class OpenVINOPlugin(OnnxPlugin):
