@@ -141,10 +141,17 @@ def save_operator_models(folder):
     for case in cases:
         model, (inputs, _) = onnx.ModelProto(), case.data_sets[0]
         model.CopyFrom(case.model)
-        plain = all(isinstance(x, np.ndarray | np.generic) and x.size < 2000 for x in inputs)
-        if plain and len(model.graph.node) == 1:
-            for info, x in zip(model.graph.input, inputs, strict=False):
-                model.graph.initializer.append(onnx.numpy_helper.from_array(x, info.name))
+        inputs = [
+            onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in inputs
+        ]
+        pairs = zip(model.graph.input, inputs, strict=False)
+        arrays = {info.name: x for info, x in pairs if info.type.HasField("tensor_type")}
+        small = all(
+            isinstance(x, np.ndarray | np.generic) and x.size < 2000 for x in arrays.values()
+        )
+        if small and len(model.graph.node) == 1:
+            for name, x in arrays.items():
+                model.graph.initializer.append(onnx.numpy_helper.from_array(x, name))
             with contextlib.suppress(sdk.UnsupportedError):
                 load(model)
                 (own := folder / model.graph.node[0].op_type).mkdir(exist_ok=True)
