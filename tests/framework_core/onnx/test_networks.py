@@ -106,6 +106,7 @@ def test_a_minilm_that_onnx_runtime_has_optimised_matches_it(tmp_path, name):
                 f"{name} on {device}: largest error {np.abs(actual.numpy() - expected).max():.1e}"
             )
             np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)
+        assert model._graph.trace_count == 1
     path.unlink()
 
 
