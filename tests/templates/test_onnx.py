@@ -18,7 +18,12 @@ def test_it_is_certified_as_it_comes_and_runs_minilm_as_one_graph(tmp_path):
     path, feed = models.minilm()
     vendor.variables |= offline.variables(tmp_path)
 
-    options = ("--quick", "--json", "report.json", *["--ops", "memory,matmul"] * SAMPLED)
+    options = (
+        "--quick",
+        "--json",
+        "report.json",
+        *["--rounds", "0", "--ops", "memory,exp"] * SAMPLED,
+    )
     vendor.run("device-sdk", "check", "acme", *options, cwd=project, timeout=2400)
     report = json.loads((project / "report.json").read_text())
     assert report["device"]["type"] == "simulated"

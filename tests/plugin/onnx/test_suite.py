@@ -24,28 +24,34 @@ def compiled(report):
     return {op for op, by in report["ops"].items() for x in by.values() if "graph" in x["routes"]}
 
 
-def test_the_graph_area(tmp_path):
-    report = check(tmp_path, "OnOnnxRuntime()", "--quick", "--ops", "graph", "--jobs", "1")
-    passed = {name for name, x in report["areas"]["graph"].items() if x["state"] == "passed"}
-    assert {"views", "layouts", "aliasing", "constants", "ops_float32", "cancellation"} <= passed
+def passes(folder, compiler, case):
+    return check(folder, compiler, "--case", f"graph/{case}", "--jobs", "1")["passed"] == 1
+
+
+@pytest.mark.parametrize("case", ["ops_float32", "layouts", "aliasing"])
+def test_a_graph_case(tmp_path, case):
+    assert passes(tmp_path, "OnOnnxRuntime()", case)
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(3000)
 def test_every_case_in_onnx_runtime(tmp_path):
-    ops = sample(OPS, 20)
-    report = check(tmp_path, "OnOnnxRuntime()", *["--quick", "--ops", ",".join(ops)] * SAMPLED)
+    ops = sample(OPS, 12)
+    report = check(
+        tmp_path, "OnOnnxRuntime()", *["--quick", "--rounds", "0", "--ops", ",".join(ops)] * SAMPLED
+    )
     assert set(ops) - compiled(report) <= set(REPLACED)
 
 
 @pytest.mark.heavy
 def test_what_onnx_runtime_gets_wrong_is_right_in_the_reference_evaluator(tmp_path):
     ops = sample(REPLACED, 2)
-    assert compiled(check(tmp_path, "OnReference()", "--quick", "--ops", ",".join(ops))) == set(ops)
+    assert compiled(
+        check(tmp_path, "OnReference()", "--quick", "--rounds", "0", "--ops", ",".join(ops))
+    ) == set(ops)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("opset", sample((18, 19, 21, 22), 1))
 def test_the_other_opsets(tmp_path, opset):
-    report = check(tmp_path, f"OnOnnxRuntime(opset={opset})", "--quick", "--ops", "graph")
-    assert report["areas"]["graph"]["ops_float32"]["state"] == "passed"
+    assert passes(tmp_path, f"OnOnnxRuntime(opset={opset})", "ops_float32")

@@ -61,6 +61,11 @@ def where(o, condition, a, b):
     return o.Where(condition, *(o.cast(x, "int32") if x.dtype == bool else x for x in (a, b)))
 
 
+def cast(o, x):
+    """It merges two casts in a row, though the first one rounds."""
+    return o.Identity(o.cast(x, o.results[0].dtype))
+
+
 def total(o, x, axes):
     """Its ReduceSum saturates integers, and its CumSum wraps them."""
     if x.dtype.kind == "f":
@@ -73,6 +78,7 @@ def total(o, x, axes):
 #: Other spellings of ops, where the usual operator will not do.
 RULES = {
     "dsdk.where": where,
+    "dsdk.cast": cast,
     "dsdk.sum": total,
     "dsdk.tanh": lambda o, x: o.Where(o.Greater(o.Abs(x), 1e-30), o.Tanh(x), x),  # for subnormals
 }
