@@ -128,10 +128,10 @@ def test_a_detector_finds_onnx_runtimes_boxes(tmp_path, device, optimized):
 
 
 def run(proto, device, feed):
-    """The arc tangent has no decomposition, so a plugin may leave it to the host."""
+    """The arc tangent has no decomposition, and opencl_gpu may leave it to the host."""
     model = load(proto, device)
     before = Counter(model.device.fallback_counts())
-    with fc.fallback("allow"):
+    with fc.fallback("allow" if device == "opencl_gpu" else "error"):
         results = [x.numpy() for x in model.run(feed).values()]
     assert (Counter(model.device.fallback_counts()) - before).keys() <= {"atan"}
     return results
