@@ -132,7 +132,7 @@ def fitted(op: OpDef, dtype: DType, call: RealCall, draw: Draw, budget: float) -
     like = _like(op, dtype, draw)
 
     def cost(each: RealCall) -> float:
-        if op.name == "scatter" and any(np.less(*(shape or () for shape in each.shapes[:2]))):
+        if op.name == "scatter" and np.less(each.shapes[0] or (), each.shapes[1] or ()).any():
             return math.inf  # its indices could not be distinct
         try:
             return sum(
