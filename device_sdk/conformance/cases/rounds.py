@@ -16,7 +16,7 @@ _SECOND_DTYPES = (*dtypes.HALVES, dtypes.int32, dtypes.int64, *dtypes.BYTES)
 # The columns are a quick and a full run for a plugin with many ops, and the same with few.
 _ELEMENTWISE = {
     "values": "100 211 211 432",
-    "mixtures": "000 100 110 631",
+    "mixtures": "000 100 100 631",
     "limits": "000 100 100 311",
     "neighbours": "000 100 100 210",
     "histories": "000 100 100 310",
