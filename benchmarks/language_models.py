@@ -30,7 +30,7 @@ def decoder(runtime, file):
         model = framework_core.onnx.load(file, runtime)
     else:
         model = session(file)
-    return support("decoders").Decoder(model, groups=3, depth=64)
+    return support("decoders").Decoder(model)
 
 
 def decoders(precision):

@@ -13,7 +13,7 @@ from framework_core.autograd import no_grad
 from framework_core.core.arguments import checked
 from framework_core.core.formula import reshaped, widened
 from framework_core.core.tensor import Tensor, op, ops
-from framework_core.lowering import activations
+from framework_core.lowering import activations, reductions
 from framework_core.lowering.checks import require
 from framework_core.lowering.indexing import as_indices, nonnegative
 from framework_core.lowering.losses import counted_labels, huber, logistic_loss
@@ -44,6 +44,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "top_k",
 ]
 
 #: One number for both axes, or (height, width). Padding may also be (top, left, bottom, right).
@@ -67,6 +68,13 @@ def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
 
 def log_softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
     return op.log_softmax(x, axis=axis)
+
+
+@checked
+def top_k(x: Tensor, /, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest values, or all if there are fewer, largest first; and their positions."""
+    require(isinstance(k, int) and k >= 0, f"k must be an integer from 0 on, not {k!r}")
+    return reductions.top_k(x, k, axis, largest=True)
 
 
 def layer_norm(

@@ -17,7 +17,7 @@ import click
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, SAMPLED, building, device_sdk, manual, models, python, run
+from support import ROOT, SAMPLED, building, decoders, device_sdk, manual, models, python, run
 from support.mpi import mpiexec
 from support.scaffolds import VendorEnvironment
 
@@ -191,6 +191,10 @@ class Clone:
         onnx.save(model, self.folder / "model.onnx")
         np.save(self.folder / "ids.npy", rng.integers(20, size=(1, 128)))
 
+        if page == "language-models.md":
+            (self.folder / "smollm2").mkdir()
+            onnx.save(decoders.tiny_decoder(layers=1), self.folder / "smollm2" / "model.onnx")
+
         (self.folder / "train.py").write_text(manual.program(page))
         for block in manual.blocks(page):
             if page == "conformance.md" and block.language == "toml":
@@ -213,6 +217,12 @@ class Clone:
         match manual.words(command):
             case ["pip", *_] if manual.extras(command):
                 pass  # test_packaging.py installs the SDK, and looks for these extras in it
+            case ["pip", "install", "onnxruntime-genai", *_]:
+                pass  # the Makefile installs these
+            case ["python", "-m", "onnxruntime_genai.models.builder", *options]:  # it is cached
+                given = dict(zip(options[::2], options[1::2], strict=True))
+                shutil.rmtree(self.folder / given["-o"], ignore_errors=True)
+                (self.folder / given["-o"]).symlink_to(models.smollm(given["-p"]))
             case ["device-sdk", "install-pocl"]:
                 pass  # `make test` starts with it
             case ["python", "benchmarks/gpu_machine.py", _] as words:  # it needs a GPU

@@ -71,7 +71,7 @@ class _Store:
         step = self.capacity * batch * groups * depth * dtype.itemsize
         self.offsets = range(0, count * step, step)
         self.length = 0  # of the longest views so far
-        self._receipts = Tensor._allocate(device, Layout(dtype, (self.capacity,)))
+        self._receipts = Tensor._allocate(device, Layout(dtype, (self.capacity, 2)))
 
     def layout(self, length: int) -> Layout:
         """Of one cache as ONNX has it."""
@@ -84,18 +84,23 @@ class _Store:
         return [base._view(layout, offset) for offset in self.offsets]
 
     def note_written(self, start: int, stop: int) -> None:
-        """Gives these rows receipts, which can be read unless the step that wrote them failed."""
-        layout, size = Layout(self.buffer.dtype, (stop - start,), (0,)), self.buffer.dtype.itemsize
-        receipts = self._receipts._view(Layout(layout.dtype, layout.shape), start * size)
-        newest = self.offsets[-1] + (stop - 1) * self.offsets.step // self.capacity
-        op.copy(self.buffer._view(layout, newest), out=receipts)
+        """Gives these rows receipts, which can be read unless the step that wrote them failed.
+
+        A receipt is a copy of the step's last element. Both lie at odd positions, so that all
+        steps have the same alignment, and so share one plan.
+        """
+        dtype, count = self.buffer.dtype, stop - start
+        end = self.offsets[-1] + stop * self.offsets.step // self.capacity
+        last = self.buffer._view(Layout(dtype, (count,), (0,)), end - dtype.itemsize)
+        place = Layout(dtype, (count,), (2,)), (2 * start + 1) * dtype.itemsize
+        op.copy(last, out=self._receipts._view(*place))
 
     def recover(self, pasts: Sequence[Tensor]) -> None:
         """The host blames a failed step for all of a buffer, though it touched no older row."""
         try:
             pasts[-1]._await()
         except OutOfRangeError:
-            self._receipts[pasts[0].shape[2] - 1]._await()
+            self._receipts[pasts[0].shape[2] - 1, 1]._await()
             for past in pasts:
                 past._salvage()
 

@@ -97,12 +97,16 @@ class _Rewriter:
         self.added.append(numpy_helper.from_array(values, self._fresh(wish)))
         return str(self.added[-1].name)
 
-    def matrix_of(self, node: NodeProto) -> tuple[str, bool] | str:
-        """A product's initializer and whether its rows are the outputs, or why it stays float."""
-        name, by_rows = "".join(node.input[1:2]), bool(attribute(node, "transB", 0))
+    def _stored(self, name: str, by_rows: bool) -> tuple[str, bool]:
+        """The same matrix, from before the Transpose that makes it, if one does."""
         maker = self._makers.get(name)
         if maker and kind(maker) == "Transpose" and attribute(maker, "perm", [1, 0]) == [1, 0]:
-            name, by_rows = "".join(maker.input[:1]), not by_rows
+            return "".join(maker.input[:1]), not by_rows
+        return name, by_rows
+
+    def matrix_of(self, node: NodeProto) -> tuple[str, bool] | str:
+        """A product's initializer and whether its rows are the outputs, or why it stays float."""
+        name, by_rows = self._stored("".join(node.input[1:2]), bool(attribute(node, "transB", 0)))
         if (tensor := self._initializers.get(name)) is None:
             return "the second factor is not an initializer"
         if len(tensor.dims) != 2 or min(tensor.dims) < 1:
@@ -133,10 +137,11 @@ class _Rewriter:
 
     def lookup(self, node: NodeProto) -> list[NodeProto] | None:
         """For an embedding that is tied to a product, so that the float table can go."""
-        name = "".join(node.input[:1])
-        if kind(node) != "Gather" or attribute(node, "axis", 0) or (name, True) not in self._packed:
+        name, by_rows = matrix = self._stored("".join(node.input[:1]), True)
+        if kind(node) != "Gather" or attribute(node, "axis", 0) or matrix not in self._packed:
             return None
-        (b, scales, _), (n, k) = self._packed[name, True], self._initializers[name].dims
+        b, scales, _ = self._packed[matrix]
+        n, k = self._initializers[name].dims[:: 1 if by_rows else -1]
         if k % self._packing["block_size"]:
             return None
         shape = self._constant(f"{b}_shape", np.array([n, k * self._packing["bits"] // 8]))

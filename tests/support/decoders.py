@@ -1,9 +1,9 @@
-"""A language model with SmolLM2's operators at a small size, and the loop that feeds one."""
+"""A language model with SmolLM2's operators and cache, but small, and the loop that feeds one."""
 
 import numpy as np
 import onnx
 
-VOCABULARY, WIDTH, HIDDEN, HEADS, GROUPS, DEPTH, POSITIONS = 50, 64, 96, 4, 2, 16, 700
+VOCABULARY, WIDTH, HIDDEN, HEADS, GROUPS, DEPTH, POSITIONS = 50, 64, 96, 6, 3, 64, 700
 
 
 def tiny_decoder(precision="fp32", layers=2, **attention):
@@ -82,18 +82,27 @@ def tiny_decoder(precision="fp32", layers=2, **attention):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
+def session(model):
+    """ONNX Runtime on one thread, so that no other spins while the tests go on."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options)
+
+
 class Decoder:
     """Feeds `present` back as `past`. It drives a Model, or ONNX Runtime's InferenceSession."""
 
-    def __init__(self, model, groups=GROUPS, depth=DEPTH):
+    def __init__(self, model):
         self.model, self.is_peer = model, hasattr(model, "get_outputs")
         self.outputs = [x.name for x in model.get_outputs()] if self.is_peer else model.outputs
         self.pasts = [name.replace("present", "past_key_values") for name in self.outputs[1:]]
-        self.groups, self.depth = groups, depth
 
     def feed(self, ids, past=None, mask=None):
         ids = np.asarray(ids, np.int64)
-        empty = np.zeros((len(ids), self.groups, 0, self.depth), np.float32)
+        empty = np.zeros((len(ids), GROUPS, 0, DEPTH), np.float32)
         past = past or [empty] * len(self.pasts)
         if mask is None:
             mask = np.ones((len(ids), past[0].shape[2] + ids.shape[1]), np.int64)

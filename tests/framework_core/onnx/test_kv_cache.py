@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnxruntime
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -24,7 +23,7 @@ def either_way(request, monkeypatch):
 
 def pair(precision="fp32", device=None, optimize=True, **attention):
     proto = decoders.tiny_decoder(precision, **attention)
-    peer = onnxruntime.InferenceSession(proto.SerializeToString())
+    peer = decoders.session(proto)
     return decoders.Decoder(load(proto, device, optimize=optimize)), decoders.Decoder(peer)
 
 

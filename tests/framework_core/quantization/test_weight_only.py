@@ -73,6 +73,17 @@ def test_both_runtimes_run_the_file(tmp_path, bits, most, dtype):
     assert error(load(path).run(FEED)["y"], theirs) < 0.025
 
 
+def test_an_embedding_that_is_the_transpose_of_a_weight_shares_its_bytes(tmp_path):
+    text = (
+        "(int64[n] ids) => (float[n, 20] y) {t = Transpose(w) x = Gather(t, ids) y = MatMul(x, w)}"
+    )
+    model, weight = models.parsed(text), RNG.normal(size=(64, 20)).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    quantize_weights(model, path := tmp_path / "packed.onnx", bits=8)
+    assert "w" not in {x.name for x in onnx.load(path).graph.initializer}
+    assert error(models.onnxruntime_outputs(path, FEED), weight.T[FEED["ids"]] @ weight) < 0.02
+
+
 def test_a_decoder_keeps_its_other_operators(tmp_path):
     quantize_weights(decoders.tiny_decoder(), tmp_path / "packed.onnx", bits=8)
     packed, plain = (
