@@ -40,6 +40,7 @@ void check(dsdk_status status) {
 }
 
 Card &card_at(int index) {
+  is_paddles_thread();
   Card &card = cards.at(index);
   if (card.is_open) return card;
   if (closed || !hooks.open) fail(common::UNAVAILABLE, "the device is not ready, or is closed");

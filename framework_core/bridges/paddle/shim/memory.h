@@ -23,6 +23,12 @@ inline void count(const char *statistic, int card, int64_t bytes) {
   if (card < COUNTED) paddle::memory::DeviceMemoryStatUpdate(statistic, card, bytes);
 }
 
+// First asked before the thread reaches a plugin, which would give it a state if it is in Python.
+inline bool is_paddles_thread() {
+  thread_local bool answer = !PyGILState_GetThisThreadState();
+  return answer;
+}
+
 // Owns an address of the host's. The result of a recorded kernel has a placeholder at first.
 class Adopted final : public paddle::memory::allocation::Allocation {
  public:
@@ -80,8 +86,8 @@ class Adopted final : public paddle::memory::allocation::Allocation {
   static inline std::mutex lock_;
   static inline auto &watched_ = *new std::unordered_set<int64_t>;
 
-  // A predictor also uploads parameters from threads of its own, which Python has never seen.
-  const bool is_parameter_ = loading && (loading_here || !PyGILState_GetThisThreadState());
+  // A predictor also uploads parameters from threads of its own.
+  const bool is_parameter_ = loading && (loading_here || is_paddles_thread());
   bool is_real_ = false;
   std::atomic<bool> is_watched_{false};
 };

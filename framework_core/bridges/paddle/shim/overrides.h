@@ -147,13 +147,18 @@ struct CollectorOverride {
   }
 };
 
-// The memory that a predictor allocates while it is made holds its parameters.
+// The memory that a predictor allocates while it is made holds its parameters. It joins the threads
+// that upload them, which may need the GIL for a plugin in Python, and `clone` holds that.
 struct PredictorOverride {
   static inline bool (*initialize)(void *, const void *, const void *);
 
   struct Loading {
+    PyThreadState *thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
     Loading() { Adopted::loading++, Adopted::loading_here++; }
-    ~Loading() { Adopted::loading--, Adopted::loading_here--; }
+    ~Loading() {
+      Adopted::loading--, Adopted::loading_here--;
+      if (thread) PyEval_RestoreThread(thread);
+    }
   };
 
   static bool run(void *predictor, const void *scope, const void *program) {
@@ -291,8 +296,8 @@ inline void install_overrides() {
     CopyOverride<phi::CustomContext>::install(phi, "13CustomContext");
     CopyOverride<phi::DeviceContext>::install(phi, "13DeviceContext");
     CollectorOverride::install(paddle);
-    PredictorOverride::install(paddle);
   }
+  PredictorOverride::install(paddle);
   NanCheckOverride::install(paddle);
   Interruption::install(paddle);
   GeneratorOverride::install(phi);

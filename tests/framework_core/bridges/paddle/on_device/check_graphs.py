@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from bridged import DEVICE, NAME, SAMPLED, assert_same, on, paddle
 
-from device_sdk import fallback
-from framework_core.bridges.paddle.graphs import tapes
+from device_sdk import OutOfMemoryError, fallback, porting
+from framework_core.bridges.paddle.graphs import tapes, weights
 
 nn, F, Spec = paddle.nn, paddle.nn.functional, paddle.static.InputSpec
 RNG = np.random.default_rng(0)
@@ -302,6 +302,54 @@ def test_a_kernel_that_falls_back_or_reads_values_cuts_the_graph(ran):
     assert len(ran) == 3
     with fallback("error"), pytest.raises(NotImplementedError, match="lgamma"):
         static(function)(paddle.to_tensor(x))
+
+
+def test_the_default_translator_gives_graphs_too(ran):
+    def script():
+        model = seeded(Encoder())
+        forward = paddle.jit.to_static(model)
+        for ids in batches:
+            y = forward(paddle.to_tensor(ids))
+            (y * y[0]).mean().backward()
+            yield from (y, model.words.weight.grad)
+            model.clear_gradients()  # Paddle loses them when it first makes an axis dynamic
+
+    batches = [RNG.integers(0, 50, (2, n)) for n in (3, 3, 5, 6)]
+    agree(script)
+    assert len(ran) == 2 * len(batches)
+    assert None not in ran
+
+
+def test_the_check_for_nan_names_the_kernel():
+    def logarithm(x):
+        return paddle.log(x - 2) * 3
+
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        with pytest.raises(RuntimeError, match=r"op=.*log"):
+            static(logarithm)(paddle.ones([3]))
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+
+
+def test_a_program_does_without_frozen_copies_that_do_not_fit(encoder, monkeypatch, ran):
+    def refuse(x):
+        raise OutOfMemoryError("no room")
+
+    monkeypatch.setattr(weights, "_frozen_copy", refuse)
+    ours, ids = predictor(encoder), RNG.integers(0, 50, (2, 7))
+    ran.clear()
+    for _ in range(2):
+        assert_same(predict(ours, ids), predict(predictor(encoder, "cpu"), ids))
+    assert [x is not None for x in ran] == [False, True]
+
+
+def test_compare_checks_a_graph_that_was_compiled_before_it_began(encoder):
+    ours, ids = predictor(encoder), RNG.integers(0, 50, (2, 7))
+    expected = predict(ours, ids)
+    with porting.compare(folder=None), porting.coverage() as report:
+        assert_same(predict(ours, ids), expected)
+    assert "layer_norm" in str(report)
 
 
 def test_a_bad_argument_raises_under_its_op():
