@@ -327,7 +327,7 @@ class Optimizer(Compiler):
             ):
                 os.abort()
         if device.bug == "each executable leaks":
-            LEAKED.append(bytearray(100))
+            LEAKED.append(graph)
         data = [
             x and view(x.memory, x.offset, t).copy()
             for x, t in zip(graph.constants, graph.inputs, strict=True)

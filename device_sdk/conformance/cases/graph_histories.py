@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import copy
+import gc
 import itertools
 import json
 import zlib
@@ -124,8 +125,9 @@ def leaks(context: Context, compiler: Compiler) -> None:
             executable = compiler.build(operands := Operands(device, graph, rounds[0]))
             executable.release()
             graph_runs.free(operands)
+        gc.collect()  # or the suite's own garbage would hide a leak when it goes
 
-    if lost := find_leak(build, 2, *gauges, spared=48 << 10):
+    if lost := find_leak(build, 2, *gauges, compiles=True):
         raise CaseFailed(f"each executable that is released loses {lost}", "a leak")
     graph, rounds = _stateful(context)
     executable = compiler.build(operands := Operands(device, graph, rounds[0]))
@@ -135,6 +137,7 @@ def leaks(context: Context, compiler: Compiler) -> None:
         for _ in range(times):
             executable.launch(operands, workspace)
             device.wait()
+        gc.collect()
 
     if lost := find_leak(launch, 48, *gauges):
         raise CaseFailed(f"each launch loses {lost}", "a leak")

@@ -30,6 +30,11 @@ _OF_THE_PROCESS: Gauges = {
     "file descriptors": (lambda: len([*Path("/proc/self/fd").iterdir()]), 0.1),
     "threads": (lambda: len([*Path("/proc/self/task").iterdir()]), 0.1),
 }
+#: A compiler's libraries lose a little each time, which its plugin cannot help.
+_WHILE_COMPILING: Gauges = {
+    "bytes of the C heap": (_heap_bytes, 48 << 10),
+    "Python objects": (sys.getallocatedblocks, 50),
+}
 
 
 def find(
@@ -37,17 +42,17 @@ def find(
     count: int,
     lent: Callable[[], int],
     free: Callable[[], int],
-    spared: int = 0,
+    *,
+    compiles: bool = False,
 ) -> str:
     """What `repeat(times)` loses each time, if anything. It must wait for its work.
 
     `lent` counts the blocks from the host's `allocate`, and `free` the device's free bytes. Pools
     and caches stop growing, so a leak is only what grows in every one of ever longer rounds.
-    The C heap may grow by `spared` bytes each time, since a compiler's libraries lose some.
     """
     suspects = {
         **_OF_THE_PROCESS,
-        **({"bytes of the C heap": (_heap_bytes, spared)} if spared else {}),
+        **(_WHILE_COMPILING if compiles else {}),
         "blocks of host memory": (lent, 0.05),
         "bytes of device memory": (lambda: -free(), 4),
     }
