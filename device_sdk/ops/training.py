@@ -113,8 +113,8 @@ OPS = (
     ),
     OpDef(
         name="cross_entropy",
-        doc="-log_softmax(logits[n, c])[i, target[i]] for each row i. axis is 1. Targets are int32 "
-        "or int64 in [-c, c), and count from the end if negative.",
+        doc="-log_softmax(logits[n, c])[i, target[i]] for each row i, of shape [n]. axis is 1. "
+        "Targets are int32 or int64 in [-c, c), and count from the end if negative.",
         inputs=named("logits target", indexes="target"),
         attributes={"axis": "int"},
         rule=_cross_entropy_rule,

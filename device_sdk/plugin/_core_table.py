@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -213,6 +214,8 @@ def close_device(device: Any) -> None:
 
 
 def allocate(device: Any, size: int, memory: Any, sink: Any) -> int:
+    if size > sys.maxsize:  # Python's buffers would raise OverflowError
+        raise MemoryError(f"no allocation can hold {size} bytes")
     memory[0] = add_allocation(devices[device].allocate(size), "allocate")
     return OK
 

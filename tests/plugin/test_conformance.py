@@ -7,10 +7,12 @@ import pytest
 from device_sdk import conformance
 
 HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
-    "file", [HERE.parents[1] / "examples" / "memory_plugin.py", HERE / "queued_plugin.py"]
+    "file",
+    [EXAMPLES / "memory_plugin.py", EXAMPLES / "stream_plugin.py", HERE / "queued_plugin.py"],
 )
 def test_python_plugins_pass(file):
     areas = ["abi", "memory", "streams", "threads", "devices", "subtract", "max"]
