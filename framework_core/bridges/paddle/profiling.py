@@ -14,8 +14,8 @@ Record = tuple[bool, str, int, int, int, int, int, int, int, int]
 class Tracer:
     """Paddle starts it, stops it, and then collects."""
 
-    def __init__(self, plugin: str) -> None:
-        self._plugin = plugin
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
         self._profile = profile()
         self._is_running = False
         self._began = 0
@@ -38,7 +38,7 @@ class Tracer:
         self._is_running = False
         self._profile.__exit__(None)
         events = [
-            x for x in self._profile.events if (x.device or "").startswith(self._plugin + ":")
+            x for x in self._profile.events if (x.device or "").startswith(self._device_type + ":")
         ]
         calls = {(x.device, x.correlation_id): x for x in events if x.thread and x.correlation_id}
         timed = {x.name for x in self._profile.devices if x.timing == "device"}
