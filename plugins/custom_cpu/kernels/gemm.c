@@ -274,26 +274,29 @@ static void multiply_by_strips(const gemm *self, const block *task) {
   } while (k < self->depth.extent);
 }
 
+/* Gives `part` its step of the depth from `k` on. */
+static void take_step(const gemm *self, product *part, tile a, tile b, int64_t k, char *scratch) {
+  a = tile_from(a, 0, k);
+  part->depth = min64(self->depth.step, self->depth.extent - k);
+  part->a = self->stages_a ? scratch + self->a_at : a.data;
+  part->a_pitch = self->stages_a ? part->depth * self->type.compute_size : a.row_stride;
+  if (self->stages_a) {
+    tile_load(&self->type, &a, part->rows, part->depth, scratch + self->a_at, part->a_pitch);
+  }
+  part->b = tile_from(b, k, 0).data;
+  part->b_pitch = self->sweeps ? b.row_stride : b.column_stride;
+}
+
 static void multiply_in_place(const gemm *self, const block *task) {
   product part = {.rows = task->rows,
                   .columns = task->columns,
-                  .a_pitch = task->a.row_stride,
-                  .b_pitch = self->sweeps ? task->b.row_stride : task->b.column_stride,
                   .c = task->out.data,
                   .c_pitch = task->out.row_stride,
                   .addend = task->bias.data,
                   .residual_pitch = task->residual.row_stride,
                   .row_bias = task->row_bias};
   for (int64_t k = 0; k < self->depth.extent; k += part.depth) {
-    part.depth = min64(self->depth.step, self->depth.extent - k);
-    tile a = tile_from(task->a, 0, k);
-    part.a = a.data;
-    if (self->stages_a) {
-      part.a = task->scratch + self->a_at;
-      part.a_pitch = part.depth * self->type.compute_size;
-      tile_load(&self->type, &a, part.rows, part.depth, task->scratch + self->a_at, part.a_pitch);
-    }
-    part.b = tile_from(task->b, k, 0).data;
+    take_step(self, &part, task->a, task->b, k, task->scratch);
     bool is_last = k + part.depth == self->depth.extent;
     part.residual = is_last && self->adds_residual ? task->residual.data : NULL;
     part.rectifies = is_last && self->rectifies;
@@ -304,6 +307,53 @@ static void multiply_in_place(const gemm *self, const block *task) {
   }
   finish(self, &part, task->residual, task->scratch + self->residual_at);
   unstage(self, task, &part, 0, 0);
+}
+
+/* ---- Pieces of the depth ------------------------------------------------------------------- */
+
+static tile piece_sums(const gemm *self, char *workspace, int64_t piece, int64_t column) {
+  int64_t size = self->type.compute_size, pitch = self->blocks.loops[0].extent * size;
+  tile all = {workspace + self->pieces_at, pitch, size};
+  return tile_from(all, piece * self->blocks.loops[1].extent, column);
+}
+
+static void multiply_pieces(void *context, int64_t begin, int64_t end, int slot) {
+  const gemm_job *job = context;
+  const gemm *self = job->plan;
+  const loop *columns = &self->blocks.loops[0], *rows = &self->blocks.loops[1];
+  tile a = tile_of(job->at->data[GEMM_A], rows, &self->depth, GEMM_A);
+  tile b = tile_of(job->at->data[GEMM_B], &self->depth, columns, GEMM_B);
+  for (int64_t i = begin; i < end; i++) {
+    int64_t piece = i / self->work.count, column = i % self->work.count * columns->step;
+    tile sums = piece_sums(self, job->at->workspace, piece, column);
+    product part = {.rows = rows->extent,
+                    .columns = min64(columns->step, columns->extent - column),
+                    .c = sums.data,
+                    .c_pitch = sums.row_stride};
+    take_step(self, &part, a, tile_from(b, 0, column), piece * self->depth.step,
+              job->at->workspace + slot * self->slot_bytes);
+    self->in_place(&part);
+  }
+}
+
+static void add_pieces(const gemm *self, const block *task, char *workspace) {
+  map_routine *add = self->device->simd->maps[self->type.compute][MAP_ADD];
+  for (int64_t row = 0; row < task->rows; row++) {
+    char *out = tile_from(task->out, row, 0).data;
+    const char *total = task->bias.data;
+    for (int64_t piece = 0; piece < self->pieces; piece++) {
+      const char *sums =
+          tile_from(piece_sums(self, workspace, piece, task->first_column), row, 0).data;
+      if (total) add(out, (const void *[]){total, sums}, task->columns);
+      total = total ? out : sums;
+    }
+  }
+  product done = {.rows = task->rows,
+                  .columns = task->columns,
+                  .c = task->out.data,
+                  .c_pitch = task->out.row_stride};
+  finish(self, &done, task->residual, task->scratch + self->residual_at);
+  unstage(self, task, &done, 0, 0);
 }
 
 /* ---- Tasks --------------------------------------------------------------------------------- */
@@ -341,7 +391,11 @@ static void multiply_blocks(void *context, int64_t begin, int64_t end, int slot)
           tile_read(&self->type, bias, 1, task.columns, task.scratch + self->bias_at);
       task.bias = (tile){(char *)line, 0, size};
     }
-    (self->in_place ? multiply_in_place : multiply_by_strips)(self, &task);
+    if (self->pieces > 1) {
+      add_pieces(self, &task, job->at->workspace);
+    } else {
+      (self->in_place ? multiply_in_place : multiply_by_strips)(self, &task);
+    }
   }
 }
 
@@ -369,5 +423,6 @@ void gemm_run(const gemm *self, const operands *at, const gemm_source *source) {
   gemm_job job = {.plan = self, .at = at, .source = source};
   if (self->method == GEMM_CONSTANT)
     job.kept = factor_keep(self->device, at, GEMM_B, &self->b, self->depth.step, self->b_is_matrix);
+  if (self->pieces > 1) pool_run(self->device->pool, self->piece_work, multiply_pieces, &job);
   pool_run(self->device->pool, self->work, multiply_blocks, &job);
 }

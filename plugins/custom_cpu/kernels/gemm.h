@@ -59,7 +59,10 @@ typedef struct {
   /* Where each buffer lies in a thread's share of the workspace. */
   int64_t b_at, edge_at, a_at, out_at, bias_at, residual_at, slot_bytes;
 
-  work_split work;
+  /* If there are several, the steps of the depth are tasks of their own, which come first. */
+  int64_t pieces, pieces_at;
+
+  work_split work, piece_work;
   int64_t cost, workspace_bytes;
 } gemm;
 

@@ -21,8 +21,14 @@
 #define FEW_ROWS_BLOCK_BYTES (64 << 10)
 
 #define DOT_BLOCK 48
-#define THIN_BLOCK_BYTES (64 << 10)        /* of b's dense columns */
+#define THIN_BLOCK_BYTES (1 << 20)         /* of b's dense columns; long streams are the fastest */
 #define THIN_SWEEP_DEPTH (8 * BLOCK_DEPTH) /* it adds eight terms before they join a sum */
+
+/* A large b with short dense rows is cut along the depth, so that threads read whole rows. */
+#define DEPTH_PIECES 8
+#define SHORTEST_PIECE 32
+#define SMALLEST_CUT_BYTES (512 << 10)
+#define WIDEST_CUT (4 * THIN_COLUMNS)
 
 #define SMALL_TERMS 512
 #define TASKS_PER_THREAD 4
@@ -45,6 +51,7 @@ static bool is_worth_keeping(const gemm *self, const gemm_problem *problem) {
   for (int level = 0; level < problem->batch.depth; level++) {
     if (problem->batch.loops[level].strides[GEMM_B] != 0) return false;
   }
+  if (self->b_is_matrix && !packed_is_affordable(self->device, 0)) return false;
   return problem->b_is_constant && problem->depth.extent > 0 &&
          2 * problem->columns.extent >= self->panel_columns;
 }
@@ -53,7 +60,8 @@ static bool is_worth_keeping(const gemm *self, const gemm_problem *problem) {
 static void consider_thin(gemm *self, const gemm_problem *problem) {
   const format *type = &problem->type;
   /* A half type is slow to pack, unless that is done once. */
-  int64_t most_rows = type->widen && !problem->b_is_constant ? MOST_STREAMED_ROWS : THIN_ROWS;
+  int64_t most_rows =
+      type->widen && !is_worth_keeping(self, problem) ? MOST_STREAMED_ROWS : THIN_ROWS;
   if (problem->rows.extent > most_rows || !self->b_is_matrix || problem->a_is_made ||
       problem->has_row_bias || problem->has_addend || problem->depth.extent == 0) {
     return;
@@ -104,6 +112,27 @@ static void choose_constant_blocks(gemm *self, loop *rows, loop *columns, int64_
   cut(rows, down, STRIP_ROWS);
 }
 
+static int64_t longest_dot(const gemm *self) {
+  return min64(self->depth.extent, BLOCK_DEPTH * self->panel_columns / 2); /* two vectors wide */
+}
+
+/* The pieces of the depth follow from the extents alone, since the rounding depends on them. */
+static void choose_thin_blocks(gemm *self, loop *rows, loop *columns, int64_t batch,
+                               int64_t threads) {
+  int64_t n = columns->extent, k = self->depth.extent, bytes = k * n * self->type.size;
+  int64_t across = self->sweeps ? divide_up(n, THIN_COLUMNS) : divide_up(bytes, THIN_BLOCK_BYTES);
+  self->depth.step = self->sweeps ? min64(k, THIN_SWEEP_DEPTH) : longest_dot(self);
+  if (self->sweeps && batch == 1 && bytes >= SMALLEST_CUT_BYTES && n <= WIDEST_CUT &&
+      k >= DEPTH_PIECES * SHORTEST_PIECE) {
+    cut(&self->depth, max64(DEPTH_PIECES, divide_up(k, THIN_SWEEP_DEPTH)), 8);
+    self->pieces = divide_up(k, self->depth.step);
+  }
+  int64_t others = max64(batch * self->pieces, 1);
+  if (others < threads) across = round_up(across, divide_up(threads, others));
+  cut(columns, across, self->sweeps ? self->panel_columns : DOT_COLUMNS);
+  cut(rows, 1, 1);
+}
+
 /* Blocks are as large as the caches allow, and then shrink until every thread has its share. */
 static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, int64_t threads) {
   int64_t m = rows->extent, n = columns->extent, k = self->depth.extent;
@@ -117,14 +146,9 @@ static void choose_blocks(gemm *self, loop *rows, loop *columns, int64_t batch, 
     /* The prefetcher follows few rows of b at once, but each pass reloads the sums. */
     self->depth.step = m == 1 ? BLOCK_DEPTH : m == 2 ? 8 : 32;
     widest = SWEEP_BYTES / size;
-  } else if (self->method == GEMM_THIN && self->sweeps) {
-    self->depth.step = min64(k, THIN_SWEEP_DEPTH);
-    widest = SWEEP_BYTES / size;
   } else {
-    self->depth.step = min64(k, BLOCK_DEPTH * self->panel_columns / 2); /* a panel is two vectors */
-    tallest = DOT_BLOCK;
-    widest =
-        self->method == GEMM_THIN ? divide_up(THIN_BLOCK_BYTES, k * self->type.size) : DOT_BLOCK;
+    self->depth.step = longest_dot(self);
+    widest = tallest = DOT_BLOCK;
   }
   int64_t across = divide_up(max64(n, 1), widest), down = divide_up(m, max64(tallest, 1));
   if (threads > 1 && batch < threads * TASKS_PER_THREAD) {
@@ -154,7 +178,12 @@ static void plan_workspace(gemm *self, const loop *rows, const loop *columns) {
   self->out_at = reserve(used, self->stages_out ? rows->step * columns->step * size : 0);
   self->bias_at = reserve(used, columns->step * size);
   self->residual_at = reserve(used, self->join_residual ? columns->step * size : 0);
-  self->workspace_bytes = self->slot_bytes * pool_slots(self->device->pool, self->work);
+  const thread_pool *pool = self->device->pool;
+  self->workspace_bytes =
+      self->slot_bytes * max64(pool_slots(pool, self->work), pool_slots(pool, self->piece_work));
+  int64_t pieces_bytes =
+      self->pieces > 1 ? self->pieces * rows->extent * columns->extent * size : 0;
+  self->pieces_at = reserve(&self->workspace_bytes, pieces_bytes);
 }
 
 static right_factor describe_b(const gemm_problem *problem) {
@@ -202,6 +231,7 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
                  .b_is_made = problem->b_is_made,
                  .b_is_matrix = !problem->b_is_made && !problem->b,
                  .depth = problem->depth,
+                 .pieces = 1,
                  .stages_a = !problem->a_is_made && !is_dense(type, &problem->depth, GEMM_A),
                  .stages_out = !is_dense(type, &problem->columns, OUT)};
   self->method = choose_method(self, problem);
@@ -219,6 +249,8 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
   int64_t threads = min64(pool_threads(device->pool), divide_up(self->cost, SMALL_COST));
   if (self->method == GEMM_CONSTANT) {
     choose_constant_blocks(self, &rows, &columns, batch, threads);
+  } else if (self->method == GEMM_THIN) {
+    choose_thin_blocks(self, &rows, &columns, batch, threads);
   } else {
     choose_blocks(self, &rows, &columns, batch, threads);
   }
@@ -227,5 +259,10 @@ void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem) {
   memcpy(&self->blocks.loops[2], problem->batch.loops, problem->batch.depth * sizeof(loop));
   int64_t tasks = nest_iterations(&self->blocks);
   self->work = split_work(tasks, self->cost / max64(tasks, 1));
+  if (self->pieces > 1) {
+    self->piece_work =
+        split_work(tasks * self->pieces, self->cost / max64(tasks * self->pieces, 1));
+    self->work = split_work(tasks, self->pieces * rows.extent * columns.step);
+  }
   if (self->method != GEMM_SMALL) plan_workspace(self, &rows, &columns);
 }

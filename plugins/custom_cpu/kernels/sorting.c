@@ -36,8 +36,9 @@ typedef struct {
 
 /* Both zeros have one key, and so has every NaN, which is the largest. */
 static inline uint64_t float_key(uint64_t bits, uint64_t sign, uint64_t infinity) {
-  uint64_t size = bits & (sign - 1);
-  return size > infinity ? sign + infinity + 1 : bits & sign ? sign - size : sign + size;
+  uint64_t size = bits & (sign - 1), is_negative = -(uint64_t)((bits & sign) != 0);
+  /* A branch on the sign would be mispredicted half of the time. */
+  return sign + (size > infinity ? infinity + 1 : (size ^ is_negative) - is_negative);
 }
 
 #define KEYS(Bits, expression)              \

@@ -11,6 +11,7 @@ from support.packing import frozen, packed_bytes
 
 import framework_core as fc
 from framework_core import functional
+from framework_core.core.tensor import ops
 
 
 def check_product(x, weight, values):
@@ -97,14 +98,17 @@ def test_a_device_that_holds_much_keeps_its_copies_and_makes_no_more(create_plug
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-@pytest.mark.parametrize(("k", "n"), [(67, 1131), (2101, 37)])
+@pytest.mark.parametrize(("k", "n"), [(67, 1131), (2101, 37), (261, 4133)])
 def test_a_few_rows_read_a_constant_where_it_is(device, k, n, dtype, layout):
     values = whole_numbers((k, n), dtype)
     weight = frozen(values, device, layout)
     for m in (1, 2, 3, 4):
         x = whole_numbers((m, k), dtype)
-        y = (fc.asarray(x, device=device) @ weight).numpy()
-        np.testing.assert_array_equal(y, (x.astype(float) @ values.astype(float)).astype(dtype))
+        bias, residual = whole_numbers((n,), dtype), whole_numbers((m, n), dtype)
+        added = [fc.asarray(a, device=device) for a in (bias, residual)] if m % 2 else []
+        y = ops.linear(fc.asarray(x, device=device), weight, *added).numpy()
+        expected = x.astype(float) @ values.astype(float) + m % 2 * (bias + residual).astype(float)
+        np.testing.assert_array_equal(y, expected.astype(dtype))
     assert packed_bytes(device) == 0
 
 

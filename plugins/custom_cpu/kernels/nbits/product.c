@@ -3,9 +3,9 @@
 #include "kernels/panels.h"
 
 #define FLOAT_BYTES ((int64_t)sizeof(float))
-#define MOST_DOT_ROWS 2         /* for more, unpacking W is repaid */
-#define DOT_BLOCK 32            /* columns; narrow, so that the threads finish together */
-#define BLOCK_BYTES (384 << 10) /* of x, which stay in the L2 cache while W passes */
+#define MOST_DOT_ROWS 2             /* for more, unpacking W is repaid */
+#define DOT_BLOCK_BYTES (256 << 10) /* of W; long streams are the fastest */
+#define BLOCK_BYTES (384 << 10)     /* of x, which stay in the L2 cache while W passes */
 #define TALLEST_BLOCK (44 * STRIP_ROWS)
 #define FEWEST_SHARED_ROWS (8 * STRIP_ROWS) /* each block of rows unpacks W again */
 #define BLOCK_UNIT (2 * STRIP_ROWS)         /* whole strips, on every path */
@@ -145,8 +145,18 @@ void nbits_run(const nbits_product *self, thread_pool *pool, const operands *at,
 
 /* ---- Planning ------------------------------------------------------------------------------ */
 
-static void choose_blocks(nbits_product *self, int64_t threads) {
-  self->block_columns = self->unpacks ? NBITS_COLUMNS : DOT_BLOCK;
+static void choose_dot_blocks(nbits_product *self, int64_t threads) {
+  const nbits_matrix *w = &self->weight;
+  threads = min64(threads, divide_up(max64(self->cost, 1), SMALL_COST));
+  int64_t blocks = divide_up(max64(w->rows * w->depth * w->bits / 8, 1), DOT_BLOCK_BYTES);
+  loop columns = {.extent = w->rows};
+  cut(&columns, round_up(blocks, threads), CACHE_LINE / FLOAT_BYTES);
+  self->block_columns = columns.step;
+  self->block_rows = self->rows;
+}
+
+static void choose_panel_blocks(nbits_product *self, int64_t threads) {
+  self->block_columns = NBITS_COLUMNS;
   int64_t tallest = min64(max64(BLOCK_BYTES / self->x_pitch, FEWEST_SHARED_ROWS), TALLEST_BLOCK);
   int64_t across = divide_up(self->weight.rows, self->block_columns);
   int64_t down = divide_up(self->rows, tallest);
@@ -155,7 +165,7 @@ static void choose_blocks(nbits_product *self, int64_t threads) {
     down++;
   }
   loop rows = {.extent = self->rows};
-  cut(&rows, down, self->unpacks ? BLOCK_UNIT : 1);
+  cut(&rows, down, BLOCK_UNIT);
   self->block_rows = rows.step;
 }
 
@@ -190,6 +200,6 @@ void nbits_plan(nbits_product *self, const dsdk_device *device) {
   self->form = self->unpacks ? &routines->panels : &routines->dots;
   self->x_pitch = spread_pitch(self->form->row_bytes(w->depth, w->bits));
   self->cost = (self->activation ? 2 : 1) * w->rows * product_cost(self->rows, w->depth);
-  choose_blocks(self, pool_threads(device->pool));
+  (self->unpacks ? choose_panel_blocks : choose_dot_blocks)(self, pool_threads(device->pool));
   plan_workspace(self, device->pool);
 }

@@ -50,13 +50,15 @@
 #define PANEL_BYTES (2 * VECTOR_BYTES)
 #define LINE_BYTES 64
 
-/* A loop that is bound by memory asks for what it will read this many bytes later. The hardware's
- * own prefetcher stops at every page, and reaches little more than half of the bandwidth. */
-#define STREAM_BYTES 4096
+/* A loop that is bound by memory reads so many parts of a matrix side by side, each from end to
+ * end. The hardware's prefetcher then keeps far more lines in flight than for one part, or than
+ * prefetch instructions can. Those only bring the next few lines closer. */
+#define STREAMS 8
+#define STREAM_AHEAD 512
 
-/* How many lines of a matrix that is, as a multiple of `unit`. */
-ALWAYS_INLINE int64_t lines_ahead(int64_t line_bytes, int64_t unit) {
-  return (STREAM_BYTES / (unit * line_bytes + 1) + 1) * unit;
+/* The distance to prefetch at, for lines of so many bytes that are `pitch` apart. */
+ALWAYS_INLINE int64_t stream_ahead(int64_t bytes, int64_t pitch) {
+  return pitch == bytes ? STREAM_AHEAD : (STREAM_AHEAD / (bytes + 1) + 1) * pitch;
 }
 
 /* The address may lie past any array's end. */

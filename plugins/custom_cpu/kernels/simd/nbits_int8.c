@@ -78,14 +78,17 @@ ALWAYS_INLINE void round_step(step *to, const float *x, int bits) {
   }
   uint8_t bytes[VECTOR_BYTES];
   store_saturated(bytes, levels, 0);
+  __m128i first = _mm_loadu_si128((void *)bytes),
+          second = _mm_loadu_si128((void *)(bytes + HALF_STEP));
   if (bits == 4) {
-    for (int i = 0; i < HALF_STEP; i++) {
-      to->levels[i] = bytes[2 * i];
-      to->levels[HALF_STEP + i] = bytes[2 * i + 1];
-    }
-  } else {
-    memcpy(to->levels, bytes, NBITS_STEP);
+    const __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    __m128i low = _mm_shuffle_epi8(first, evens_first),
+            high = _mm_shuffle_epi8(second, evens_first);
+    first = _mm_unpacklo_epi64(low, high);
+    second = _mm_unpackhi_epi64(low, high);
   }
+  _mm_storeu_si128((void *)to->levels, first);
+  _mm_storeu_si128((void *)(to->levels + HALF_STEP), second);
   to->scale = any_lane(is_nan) ? NAN : scale;
   to->sum = sum_of_lanes(sums);
   to->start = start_at(-middle_of(bits) * (int32_t)to->sum);
@@ -174,6 +177,15 @@ static void unpack_columns(char *to, const nbits_rows *w, int64_t column, int64_
       if (has_nibbles) store_words(to + (4 + i) * PANEL_BYTES, high_nibbles(weights));
     }
   }
+}
+
+/* Writes a vector of sums, with their addends, to c from [row, column] on. */
+ALWAYS_INLINE void finish(const product *p, int64_t row, int64_t column, floats sums) {
+  int64_t count = p->columns - column, at = column * (int64_t)sizeof(float);
+  if (count <= 0) return;
+  if (p->addend) sums += load_first(p->addend + row * p->addend_pitch + at, count, splat(0));
+  if (p->residual) sums += load_first(p->residual + row * p->residual_pitch + at, count, splat(0));
+  store_first((float *)(p->c + row * p->c_pitch + at), count, sums);
 }
 
 /* At the edge a row of a is repeated, and its results are dropped. */

@@ -206,7 +206,8 @@ typedef struct {
 
 /* For so few rows that reading b from memory is the main cost. b is read where it is, in its stored
  * type, and all else is float32. They take only an addend, and read nothing past an edge. */
-#define THIN_ROWS 4 /* computed at once */
+#define THIN_ROWS 4       /* computed at once */
+#define THIN_COLUMNS 4096 /* that `sweep` computes at once, for one row */
 typedef struct {
   product_routine *dots;  /* for a b whose columns are dense */
   product_routine *sweep; /* for dense rows */
@@ -355,7 +356,7 @@ typedef struct {
 
 /* ---- Weights of 4 or 8 bits ---------------------------------------------------------------- */
 
-#define NBITS_COLUMNS 64 /* the most that a product has */
+#define NBITS_COLUMNS 64 /* the most that a product with panels has */
 
 /* Some rows of a matrix W, which are the columns of a product; see linear_nbits in the catalogue.
  * The tiles have dense rows. Scales and zero points are float32, and the latter may be NULL. */

@@ -2,6 +2,8 @@
 #include "kernels/simd/halves.h"
 #include "kernels/simd/internal.h"
 
+#define MOST_SUMS (VECTOR_BYTES == 64 ? 24 : 12) /* that fit in the registers */
+
 /* How b is stored. It is a constant wherever these functions are inlined. */
 typedef struct {
   int size;
@@ -28,9 +30,10 @@ ALWAYS_INLINE void finish(const product *p, int64_t row, int64_t column, const f
 
 /* ---- Dense columns ------------------------------------------------------------------------- */
 
-ALWAYS_INLINE void add_terms(const storage type, const int rows, floats sums[][DOT_COLUMNS],
-                             const product *p, const char *const b[], int64_t k, int64_t count) {
-  UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
+ALWAYS_INLINE void add_terms(const storage type, const int rows, const int streams,
+                             floats sums[][STREAMS], const product *p, const char *const b[],
+                             int64_t k, int64_t count) {
+  UNROLLED for (int j = 0; j < streams; j++) {
     floats y = load_some(type, b[j] + k * type.size, count);
     UNROLLED for (int i = 0; i < rows; i++) {
       const float *a = (const float *)(p->a + i * p->a_pitch) + k;
@@ -39,31 +42,34 @@ ALWAYS_INLINE void add_terms(const storage type, const int rows, floats sums[][D
   }
 }
 
+/* Each stream has `span` neighbouring columns. */
 ALWAYS_INLINE void dots_of(const storage type, const int rows, const product *p) {
-  const int64_t ahead = lines_ahead(p->depth * type.size, DOT_COLUMNS) * p->b_pitch;
-  for (int64_t column = 0; column < p->columns; column += DOT_COLUMNS) {
-    int64_t left = p->columns - column, k = 0;
-    const char *b[DOT_COLUMNS];
-    floats sums[THIN_ROWS][DOT_COLUMNS];
+  const int streams = rows * STREAMS <= MOST_SUMS ? STREAMS : STREAMS / 2;
+  const int64_t span = (p->columns + streams - 1) / streams;
+  const int64_t ahead = stream_ahead(p->depth * type.size, p->b_pitch);
+  for (int64_t first = 0; first < span; first++) {
+    const char *b[STREAMS];
+    floats sums[THIN_ROWS][STREAMS];
     /* At the edge a column is repeated, and its results are dropped. */
-    UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
-      b[j] = p->b + (column + (j < left ? j : 0)) * p->b_pitch;
+    UNROLLED for (int j = 0; j < streams; j++) {
+      b[j] = p->b + (first + j * span < p->columns ? first + j * span : first) * p->b_pitch;
       UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = splat(0);
     }
+    int64_t k = 0;
     for (; k + LANES <= p->depth; k += LANES) {
       if (k * type.size % LINE_BYTES == 0) {
-        UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) prefetch_stream(b[j] + k * type.size, ahead);
+        UNROLLED for (int j = 0; j < streams; j++) prefetch_stream(b[j] + k * type.size, ahead);
       }
-      add_terms(type, rows, sums, p, b, k, LANES);
+      add_terms(type, rows, streams, sums, p, b, k, LANES);
     }
-    if (k < p->depth) add_terms(type, rows, sums, p, b, k, p->depth - k);
+    if (k < p->depth) add_terms(type, rows, streams, sums, p, b, k, p->depth - k);
     UNROLLED for (int i = 0; i < rows; i++) {
-      float totals[DOT_COLUMNS];
-      *(four_floats *)totals = sums_of_lanes(sums[i]);
-      if (left >= DOT_COLUMNS) {
-        finish(p, i, column, totals, DOT_COLUMNS);
-      } else {
-        finish(p, i, column, totals, left);
+      float totals[STREAMS];
+      UNROLLED for (int j = 0; j < streams; j += 4) {
+        *(four_floats *)(totals + j) = sums_of_lanes(sums[i] + j);
+      }
+      for (int64_t j = 0, column = first; column < p->columns; j++, column += span) {
+        finish(p, i, column, totals + j, 1);
       }
     }
   }
@@ -71,56 +77,60 @@ ALWAYS_INLINE void dots_of(const storage type, const int rows, const product *p)
 
 /* ---- Dense rows ---------------------------------------------------------------------------- */
 
-#define SWEEP_TERMS 8 /* the rows of b that are read side by side */
-#define SWEEP_COLUMNS (SWEEP_BYTES / (int)sizeof(float))
 #define SWEEP_VECTORS (VECTOR_BYTES == 64 ? 4 : 2)
 
-/* Adds `terms` rows of b to `vectors` vectors of sums in each row. The last has `count` columns. */
+/* Some rows of b, and where their sums are. */
+typedef struct {
+  int64_t first, count, spacing;
+  int64_t ahead, sums_pitch;
+} terms;
+
+/* Adds them to `vectors` vectors of sums in each row. The last has `count` columns. */
 ALWAYS_INLINE void add_rows(const storage type, const int rows, const int vectors, int64_t count,
-                            float *sums, const product *p, int64_t k, int64_t terms, int64_t column,
-                            int64_t ahead) {
+                            float *sums, const product *p, terms of, int64_t column) {
   floats parts[THIN_ROWS][SWEEP_VECTORS];
   UNROLLED for (int i = 0; i < rows; i++) {
     UNROLLED for (int j = 0; j < vectors; j++) parts[i][j] = splat(0);
   }
-  const char *b = p->b + k * p->b_pitch + column * type.size;
 #pragma GCC unroll 1
-  for (int64_t end = k + terms; k < end; k++, b += p->b_pitch) {
+  for (int64_t left = of.count, k = of.first; left > 0; left--, k += of.spacing) {
     UNROLLED for (int j = 0; j < vectors; j++) {
-      if (j * LANES * type.size % LINE_BYTES == 0)
-        prefetch_stream(b + j * LANES * type.size, ahead);
-      floats y = load_some(type, b + j * LANES * type.size, j + 1 < vectors ? LANES : count);
+      const char *b = p->b + k * p->b_pitch + (column + j * LANES) * type.size;
+      if (j * LANES * type.size % LINE_BYTES == 0) prefetch_stream(b, of.ahead);
+      floats y = load_some(type, b, j + 1 < vectors ? LANES : count);
       UNROLLED for (int i = 0; i < rows; i++) {
         parts[i][j] += y * ((const float *)(p->a + i * p->a_pitch))[k];
       }
     }
   }
   UNROLLED for (int i = 0; i < rows; i++) {
-    float *to = sums + i * SWEEP_COLUMNS;
+    float *to = sums + i * of.sums_pitch;
     UNROLLED for (int j = 0; j < vectors; j++) {
       store(to + j * LANES, load(to + j * LANES) + parts[i][j]);
     }
   }
 }
 
+/* Each stream has `span` neighbouring rows of b. What is left over comes last. */
 ALWAYS_INLINE void sweep_of(const storage type, const int rows, const product *p) {
-  _Alignas(LINE_BYTES) float sums[THIN_ROWS * SWEEP_COLUMNS];
-  for (int64_t first = 0; first < p->columns; first += SWEEP_COLUMNS) {
-    int64_t width = p->columns - first < SWEEP_COLUMNS ? p->columns - first : SWEEP_COLUMNS;
-    int64_t ahead = lines_ahead(width * type.size, SWEEP_TERMS) * p->b_pitch;
+  _Alignas(LINE_BYTES) float sums[THIN_COLUMNS];
+  const int64_t pitch = THIN_COLUMNS / (rows == 3 ? 4 : rows), span = p->depth / STREAMS;
+  for (int64_t first = 0; first < p->columns; first += pitch) {
+    int64_t width = p->columns - first < pitch ? p->columns - first : pitch;
+    int64_t ahead = stream_ahead(width * type.size, p->b_pitch);
     for (int i = 0; i < rows; i++) {
-      for (int64_t j = 0; j < width; j += LANES) store(sums + i * SWEEP_COLUMNS + j, splat(0));
+      for (int64_t j = 0; j < width; j += LANES) store(sums + i * pitch + j, splat(0));
     }
-    for (int64_t k = 0; k < p->depth; k += SWEEP_TERMS) {
-      int64_t terms = p->depth - k < SWEEP_TERMS ? p->depth - k : SWEEP_TERMS, j = 0;
+    for (int64_t k = 0; k < span + (p->depth % STREAMS != 0); k++) {
+      terms of = k < span ? (terms){k, STREAMS, span, ahead, pitch}
+                          : (terms){span * STREAMS, p->depth % STREAMS, 1, 0, pitch};
+      int64_t j = 0;
       for (; j + SWEEP_VECTORS * LANES <= width; j += SWEEP_VECTORS * LANES) {
-        add_rows(type, rows, SWEEP_VECTORS, LANES, sums + j, p, k, terms, first + j, ahead);
+        add_rows(type, rows, SWEEP_VECTORS, LANES, sums + j, p, of, first + j);
       }
-      for (; j < width; j += LANES) {
-        add_rows(type, rows, 1, width - j, sums + j, p, k, terms, first + j, ahead);
-      }
+      for (; j < width; j += LANES) add_rows(type, rows, 1, width - j, sums + j, p, of, first + j);
     }
-    for (int i = 0; i < rows; i++) finish(p, i, first, sums + i * SWEEP_COLUMNS, width);
+    for (int i = 0; i < rows; i++) finish(p, i, first, sums + i * pitch, width);
   }
 }
 
