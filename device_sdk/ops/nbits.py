@@ -162,8 +162,8 @@ def draw_matrix(draw: Draw, dtype: DType, n: int, k: int, how: dict[str, int]) -
 def draw_input(draw: Draw, dtype: DType, m: int, k: int) -> HostArray:
     """With no infinity, and with runs of zeros, which have no scale."""
     x = dtypes.widen(draw.array((m, k), dtype, tame=True))
+    x[np.isinf(x)] = 0
     if draw.values == "special":
-        x[np.isinf(x)] = 0
         x[draw.rng.random(m) < 0.3, :256] = 0
     return dtypes.convert(x, dtype)
 
