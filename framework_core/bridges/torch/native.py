@@ -18,8 +18,8 @@ def build() -> Path:
     """Needs PyTorch installed, but does not import it."""
     framework = building.find("torch", "torch", TESTED)
     sources = sorted(Path(__file__).with_name("shim").iterdir())
-    # Optimising would lengthen the build, and PyTorch's libraries do the work.
-    flags = ["-std=c++20", "-O0", "-isystem", str(framework.folder / "include")]
+    # Reading the headers takes nearly all of the build, and higher levels would lengthen it.
+    flags = ["-std=c++20", "-O1", "-isystem", str(framework.folder / "include")]
     flags += [f"-L{framework.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
     return building.shim(framework, sources, flags)
 

@@ -18,10 +18,10 @@ namespace {
 /* Where kernels.py registers those kernels. No tensor has this key. */
 constexpr c10::DispatchKey PYTHON_KERNEL = c10::DispatchKey::PrivateUse3;
 /* A recording costs as much as this many calls. One that fails is tried again much later. */
-constexpr int PATIENCE = 8, AFTER_FAILURE = -1024;
+constexpr int PATIENCE = 8, AFTER_FAILURE = -1024, MAX_SAVINGS = 32;
 constexpr size_t MAX_CALLS = 8192, MAX_TENSORS = 12, KEY_WORDS = 192;
 
-/* One call's key, and its tensors on the device. */
+/* One call's key, whose first word stands for the op, and its tensors on the device. */
 struct Call {
   int64_t words[KEY_WORDS];
   size_t length = 0, count = 0;
@@ -120,6 +120,9 @@ using Entries = std::unordered_map<std::string, Entry, KeyHash, std::equal_to<>>
 /* Never destroyed. No replay is released under the lock, because that takes the GIL. */
 std::mutex &replays_lock = *new std::mutex;
 Entries &replays = *new Entries;
+/* For each op, the Python calls that its new replays have saved. They pay for recording its next
+ * new calls at once, as when every layer of a decoder meets a new length for each token. */
+auto &savings = *new std::unordered_map<int64_t, int>;
 thread_local bool is_recording = false;
 
 /* Keeps the replays that were used since the last time, as far as they fill half the room. */
@@ -142,7 +145,12 @@ std::shared_ptr<Replay> find_replay(const Call &call, bool *is_due) {
   }
   Entry &entry = found->second;
   entry.is_recent = entry.replay != nullptr;
-  *is_due = !entry.is_recent && ++entry.calls >= PATIENCE;
+  int &saved = savings[call.words[0]];
+  if (entry.calls < MAX_SAVINGS) entry.calls++;
+  if (entry.is_recent && entry.calls < MAX_SAVINGS && saved < MAX_SAVINGS) saved++;
+  bool is_paid = !entry.is_recent && entry.calls == 1 && saved >= PATIENCE;
+  if (is_paid) saved -= PATIENCE;
+  *is_due = is_paid || (!entry.is_recent && entry.calls >= PATIENCE);
   if (*is_due) entry.calls = AFTER_FAILURE;
   return entry.replay;
 }
