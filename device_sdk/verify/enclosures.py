@@ -204,7 +204,9 @@ class NodeBounds(Intervals):
             reach = _by_samples(exact, samples) if self.uncertain else 0.0
             rounded = dtypes.widen(dtypes.convert(exact, out.dtype))
             interval = _stored(exact, reach + own, rounded, out.dtype)
-            if any(np.any(x.interval.wild & np.isnan(x.interval.exact)) for x in self.uncertain):
+            # An excused element has the centre 0, which gives NaN beside an infinity.
+            given, excuses = (x.interval for x in self.uncertain), bool(self.profile.deviations)
+            if any(np.any(x.wild & (np.isnan(x.exact) | excuses)) for x in given):
                 interval = interval.untamed(np.isnan(exact))  # a NaN that need not be one
         elif own is not None and widened:
             interval = hull(exact, [interval.low - own, interval.high + own])
