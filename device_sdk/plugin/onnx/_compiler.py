@@ -20,7 +20,7 @@ from device_sdk.plugin.onnx._export import Export, alone
 from device_sdk.plugin.onnx._memory import ANY_LAYOUT, COPY, HostMemoryDevice
 from device_sdk.plugin.onnx._model import Model, to_proto
 from device_sdk.plugin.onnx._rules import RULES
-from device_sdk.plugin.onnx._rules.rule import UNCHANGED, Rule
+from device_sdk.plugin.onnx._rules.rule import COMMON, SINGLE, UNCHANGED, Rule
 
 _OPSETS = range(18, 23)
 #: What views, writes into a part of a tensor and extents turn into. Every compiler must take these.
@@ -52,7 +52,8 @@ class OnnxCompiler(Compiler):
     dtypes: Collection[Any] = dtypes.REAL  # that a model may have
     operators: Collection[str] | None = None  # the ONNX operators that it may have; None for all
     qdq: bool = False  # whether 8-bit layers are float ones between DequantizeLinear and Quantize
-    keeps_nan: bool = True
+    keeps_nan: bool = True  # whether to spell out what ONNX leaves open about NaN
+    widens_float16: bool = False  # whether all its arithmetic is written in float32
     #: By op, `rule(o, *operands, **attributes)` in place of the SDK's spelling, or for a custom op.
     rules: Mapping[str, Callable[..., Any]] = {}
 
@@ -77,7 +78,11 @@ class OnnxCompiler(Compiler):
     @functools.cached_property
     def _rules(self) -> dict[str, Rule]:
         own = Rule(lambda: None, UNCHANGED)
-        return RULES | {op: RULES.get(op, own)._replace(emit=f) for op, f in self.rules.items()}
+        rules = RULES | {op: RULES.get(op, own)._replace(emit=f) for op, f in self.rules.items()}
+        widened = (
+            op for op, rule in rules.items() if self.widens_float16 and rule.widens is COMMON
+        )
+        return rules | {op: rules[op]._replace(widens=SINGLE) for op in widened}
 
     def _export(self, graph: Graph, weights: Mapping[int, Any]) -> Interface:
         if self.opset not in _OPSETS:

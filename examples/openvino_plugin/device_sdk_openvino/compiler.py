@@ -8,7 +8,7 @@ from device_sdk.plugin.onnx import OnnxCompiler
 sys.modules.setdefault("openvino_telemetry", None)  # or the next line reports to Intel
 import openvino as ov
 
-INEXACT = {"erf", "remainder", "floor_divide", "atan2", "sort", "argsort", "quantize"}
+INEXACT = {"erf", "remainder", "floor_divide", "atan2", "sort", "argsort"}
 THROUGH_FLOATS = {"sum", "prod", "max", "min", "pow", "matmul", "integer_matmul", "integer_conv2d"}
 
 
@@ -19,13 +19,13 @@ def divide(o, a, b):
     return o.Div(o.Mul(a, scale), o.Mul(b, scale))
 
 
-def exp(o, x):
-    """Its Exp overflows early. The second factor makes up for the rounding of e."""
-    return o.Mul(o.Pow(2.7182817, x := o.cast(x, "float32")), o.Exp(o.Mul(x, 3.0367853e-8)))
+def exp(o, x):  # Exp overflows early. The second factor makes up for the rounding of e.
+    return o.Mul(o.Pow(2.7182817, x), o.Exp(o.Mul(x, 3.0367853e-8)))
 
 
 class OpenVINOCompiler(OnnxCompiler):
     dtypes = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32")
+    widens_float16 = True  # or it folds constants in float16
     keeps_nan = False  # the profile says so, and the host sees to it
     rules = {"dsdk.divide": divide, "dsdk.exp": exp}  # noqa: RUF012
 
@@ -34,9 +34,9 @@ class OpenVINOCompiler(OnnxCompiler):
 
     def check(self, device, call):
         op, result = call.op.removeprefix("dsdk."), call.outputs[0].dtype
-        if op in INEXACT or (op == "cast" and result == "float16"):
+        if op in INEXACT or "quantize" in op or (op == "cast" and result == "float16"):
             raise UnsupportedError("OpenVINO's result is outside the op's bound")
-        if op.startswith("quantized_") or (op in THROUGH_FLOATS and result.kind in "iu"):
+        if op in THROUGH_FLOATS and result.kind in "iu":
             raise UnsupportedError("OpenVINO computes its integers in float32")
 
     def build(self, device, model):
