@@ -66,10 +66,16 @@ static void consider_thin(gemm *self, const gemm_problem *problem) {
       problem->has_row_bias || problem->has_addend || problem->depth.extent == 0) {
     return;
   }
+  /* A b that may well be in the cache is quicker in whole panels. */
+  int64_t n = problem->columns.extent,
+          terms = nest_iterations(&problem->batch) * problem->depth.extent;
+  bool suits_strips =
+      !type->widen && n >= self->panel_columns && terms * n * type->size <= BLOCK_BYTES;
+  if (suits_strips && is_worth_keeping(self, problem)) return;
   const thin_routines *thin = &self->device->simd->thin[type->stored];
   if (problem->depth.strides[GEMM_B] == type->size && problem->depth.extent >= SHORTEST_DOT) {
     self->in_place = thin->dots;
-  } else if (problem->columns.strides[GEMM_B] == type->size) {
+  } else if (problem->columns.strides[GEMM_B] == type->size && !suits_strips) {
     self->in_place = thin->sweep;
     self->sweeps = true;
   }
