@@ -1,6 +1,7 @@
 """examples/openvino_plugin as its user meets it: installed, certified, and running whole models."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -122,7 +123,7 @@ def test_it_is_certified_with_its_profile(vendor, folder):
 @pytest.mark.heavy
 def test_a_device_that_openvino_lacks_is_refused_by_name(vendor):
     done = vendor.run("device-sdk", "check", "openvino", "--option", "device=ABACUS", status=2)
-    assert "OpenVINO has no device 'ABACUS', only CPU" in " ".join(done.stderr.split())
+    assert re.search(r"OpenVINO has \['CPU'.*\], no ABACUS", " ".join(done.stderr.split()))
 
 
 @pytest.mark.heavy

@@ -51,6 +51,7 @@ class OnnxCompiler(Compiler):
     opset: int = 20  # from 18 to 22
     dtypes: Collection[Any] = dtypes.REAL  # that a model may have
     operators: Collection[str] | None = None  # the ONNX operators that it may have; None for all
+    max_rank: int = 0  # of an operand; 0 for no limit
     qdq: bool = False  # whether 8-bit layers are float ones between DequantizeLinear and Quantize
     keeps_nan: bool = True  # whether to spell out what ONNX leaves open about NaN
     widens_float16: bool = False  # whether all its arithmetic is written in float32
@@ -97,6 +98,8 @@ class OnnxCompiler(Compiler):
         moves = call.op in ("dsdk.copy", "dsdk.take", "dsdk.gather", "dsdk.scatter")
         if not (moves or call.op in self.rules or given.isdisjoint(dtypes.COMPLEX)):
             raise UnsupportedError("ONNX has no arithmetic on complex numbers")
+        if any(0 < self.max_rank < len(x.shape) for x in (*call.inputs, *call.outputs) if x):
+            raise UnsupportedError(f"the compiler takes at most {self.max_rank} axes")
         self.check(device, call)
         nodes = needed_for(self._export(alone(call), {}).outputs)[0]
         used = given.union(x.dtype for node in nodes for x in node.outputs)

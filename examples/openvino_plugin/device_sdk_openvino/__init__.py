@@ -21,8 +21,7 @@ class OpenVINOPlugin(OnnxPlugin):
         try:
             name = core.get_property(target, "FULL_DEVICE_NAME")
         except RuntimeError as error:
-            found = ", ".join(core.available_devices)
-            raise PluginLoadError(f"OpenVINO has no device {target!r}, only {found}") from error
+            raise PluginLoadError(f"OpenVINO has {core.available_devices}, no {target}") from error
         self.compiler = OpenVINOCompiler(core, target)
         kind = DeviceType.__members__.get(target.partition(".")[0], DeviceType.ACCELERATOR)
         return [DeviceInfo(name, type=kind, driver_version=ov.get_version(), **PROFILE, **DROPS)]

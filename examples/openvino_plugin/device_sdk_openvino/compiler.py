@@ -25,6 +25,7 @@ def exp(o, x):  # Exp overflows early. The second factor makes up for the roundi
 
 class OpenVINOCompiler(OnnxCompiler):
     dtypes = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32")
+    max_rank = 8
     widens_float16 = True  # or it folds constants in float16
     keeps_nan = False  # the profile says so, and the host sees to it
     rules = {"dsdk.divide": divide, "dsdk.exp": exp}  # noqa: RUF012

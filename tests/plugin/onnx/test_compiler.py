@@ -133,13 +133,15 @@ def test_an_index_out_of_range_is_reported(on, shift, bad):
 
 def test_what_the_compiler_lacks_is_decomposed_or_declined_with_its_name(on):
     compiler = OnOnnxRuntime(operators={"Exp", "Sub", "Div", "ReduceMax", "ReduceSum"})
-    compiler.keeps_nan, compiler.dtypes = False, ["float32"]
+    compiler.keeps_nan, compiler.dtypes, compiler.max_rank = False, ["float32"], 2
     x = fc.asarray(values := floats(2, 3), device=on(compiler))
     expected = np.exp(values) / np.exp(values).sum(-1, keepdims=True)
     np.testing.assert_allclose(functional.softmax(x).numpy(), expected, rtol=1e-5)
     assert compiler.operators_of().keys() == compiler.operators
     with pytest.raises(UnsupportedError, match="does not take Sqrt"):
         fc.sqrt(x)
+    with pytest.raises(UnsupportedError, match="at most 2 axes"):
+        fc.exp(x[None, ...])
     with pytest.raises(UnsupportedError, match="does not take float16"):
         fc.astype(x, fc.float16)
 
