@@ -1,6 +1,5 @@
 """Whole networks against ONNX Runtime, on both reference plugins, with no host fallback."""
 
-from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 from support import SAMPLED, models, sample
 from support.detector import detector
 
-import framework_core as fc
 from framework_core.onnx import load
 
 pytestmark = pytest.mark.heavy
@@ -128,13 +126,7 @@ def test_a_detector_finds_onnx_runtimes_boxes(tmp_path, device, optimized):
 
 
 def run(proto, device, feed):
-    """The arc tangent has no decomposition, and opencl_gpu may leave it to the host."""
-    model = load(proto, device)
-    before = Counter(model.device.fallback_counts())
-    with fc.fallback("allow" if device == "opencl_gpu" else "error"):
-        results = [x.numpy() for x in model.run(feed).values()]
-    assert (Counter(model.device.fallback_counts()) - before).keys() <= {"atan"}
-    return results
+    return [x.numpy() for x in load(proto, device).run(feed).values()]
 
 
 def relative_error(actual, expected):

@@ -257,6 +257,93 @@ def as_the_catalogue(driver, name, inputs, layout, **keywords):
     return expected.shape
 
 
+def near_the_catalogue(driver, name, inputs, layout, out=None, **keywords):
+    """The same for an op whose result is rounded."""
+    op = CATALOGUE[name]
+    (expected,), attributes = (
+        op.evaluate(*inputs, **keywords),
+        op.lower(inputs, keywords)[0].attributes,
+    )
+    dtype = next(x.dtype for x in inputs if x is not None and x.dtype in dtypes.FLOATS)
+    out = views(expected.shape, dtype)[layout] if out is None else out
+    check(driver, name, inputs, expected, dtype, exact=False, out=out, **attributes)
+
+
+def packed_weights(driver, dtype):
+    """One row, a few, low and high tiles, and terms in several shares. Some rows are unaligned."""
+    sizes = [(1, 288, 7), (3, 64, 2), (6, 32, 19), (67, 32, 5), (5, 544, 3), (5, 0, 3)]
+    for turn, (m, k, n) in enumerate(sizes if dtype in dtypes.FLOATS else ()):
+        layout, how = turn % 3, {"bits": 8 if turn in (1, 2) else 4, "group_size": 16 << turn % 2}
+        weight = rng.integers(0, 256, (n, k * how["bits"] // 8 + turn % 2), np.uint8)[:, turn % 2 :]
+        scales = views((n, k // how["group_size"]), dtype, low=-1, high=2)[layout]
+        zero_points = [None, draw(scales.shape, np.dtype("uint8")), draw(scales.shape, dtype)][
+            layout
+        ]
+        x, residual = (views(s, dtype, low=-1, high=2)[layout] for s in [(m, k), (m, n)])
+        inputs = [x, weight, scales, zero_points, draw((n,), dtype), residual]
+        single = dataclasses.replace(driver.device.profile, compute_units=64 if k > 500 else 1)
+        with mock.patch.object(driver.device, "profile", single):
+            near_the_catalogue(driver, "linear_nbits", inputs, layout, **how)
+        if k:
+            inputs = [weight, rng.integers(-n, n, 3), scales, zero_points]
+            near_the_catalogue(driver, "take_nbits", inputs, layout, **how)
+            inputs[1][1] = n
+            with pytest.raises(Exception, match=f"out of range for an axis of {n}"):
+                driver.run("take_nbits", inputs, np.zeros((3, k), dtype), axis=0, **how)
+
+
+def grouped_attention(driver, dtype):
+    """Steps and prompts against a cache, whose rows past a length are NaN. One entry is empty."""
+    examples = [
+        (1, 3, 520, [300, 0], {"causal": True, "window": 200}),
+        (1, 5, 9, [12, 4], {"softcap": 2.5}),
+        (1, 1, 520, [131], {}),
+        (3, 2, 7, [7, 2], {"causal": True, "window": 2}),
+        (18, 1, 140, [139], {"causal": True, "window": 130}),
+        (5, 2, 6, None, {"causal": True}),
+    ]
+    for turn, (q, each, k, ends, keywords) in enumerate(examples if dtype in dtypes.FLOATS else ()):
+        batch, heads = len(ends or [k]), 2 * each
+        query = views((batch, q, heads, 5), dtype)[turn % 3]
+        key, value = (draw((k, batch, 2, n), dtype).transpose(1, 2, 0, 3) for n in (5, 6))
+        for entry, end in enumerate(ends or ()):
+            key[entry, :, end:] = value[entry, :, end:] = np.nan
+        mask = draw((batch, heads, q, k), dtype) if turn % 2 else None
+        sinks = draw((heads,), dtype) if turn in (1, 2, 4) else None
+        inputs = [query, key, value, ends and np.array(ends, np.int32), mask, sinks]
+        near_the_catalogue(driver, "grouped_attention", inputs, turn % 3, scale=1 / 8, **keywords)
+
+
+def decoder_parts(driver, dtype):
+    for layout, x in enumerate(views((3, 2, 38), dtype) if dtype in dtypes.FLOATS else ()):
+        shape, out = (3, 2, (38, 34, 6)[layout]), x if layout else None
+        cos, sin = (np.broadcast_to(draw((3, 1, shape[2]), dtype), shape) for _ in range(2))
+        for op, inputs, keywords in [
+            ("rotary_embedding", [x, cos, sin], {"interleaved": layout == 1}),
+            ("rms_norm", [x, draw((38,), dtype) if layout else None], {"epsilon": 0.25}),
+            ("silu", [x], {}),
+            ("atan2", [x, draw(x.shape, dtype)], {}),
+        ]:
+            near_the_catalogue(driver, op, inputs, layout, out, **keywords)
+
+
+def sorting(driver, dtype):
+    """Lines that share a block, and a line of three blocks. Most elements have equals."""
+    long = 4 * max(driver.device.profile.group, 32) + 3
+    calls = [*zip(views((5, 9), dtype), (0, 1, 1), strict=True), (draw((long, 2), dtype), 0)]
+    for turn, (x, axis) in enumerate([*calls, (draw((3, 1), dtype), 1)]):
+        if dtype in dtypes.FLOATS:
+            for special in (np.nan, -np.nan, np.inf, -np.inf, -0.0):
+                x[rng.random(x.shape) < 0.05] = special
+        order, out = np.argsort(wide(x), axis, kind="stable"), views(x.shape, dtype)[turn % 3]
+        check(driver, "argsort", [x], order, dtypes.int64, axis=axis)
+        check(driver, "sort", [x], np.take_along_axis(x, order, axis), dtype, out=out, axis=axis)
+        for largest, k in enumerate((x.shape[axis] * 2 // 3 or 1, min(x.shape[axis], 3))):
+            how = {"axis": axis, "k": k, "largest": largest}
+            (expected,) = CATALOGUE["top_k"].evaluate(x, **how)
+            check(driver, "top_k", [x], expected, dtypes.int64, **how)
+
+
 def convolutions(driver, dtype):
     examples = [
         ((2, 3, 5, 7), (7, 3, 3, 3), {"padding": 1}),
@@ -316,6 +403,10 @@ FAMILIES = [
     attention,
     chains,
     normalization,
+    packed_weights,
+    grouped_attention,
+    decoder_parts,
+    sorting,
     convolutions,
     pooling,
     large_windows,

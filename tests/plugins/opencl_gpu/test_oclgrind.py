@@ -20,9 +20,10 @@ KERNEL_NAMES = {
     name
     for file in Path(kernels.__file__).parent.glob("*.cl")
     for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)
-}
-#: These share out long axes, which the cpu variant has no need to.
+} | {"low_matmul"}  # which low_tiles.cl names
+#: These share out long axes and small products, which the cpu variant has no need to.
 GPU_ONLY = {
+    "low_matmul",
     "add_products",
     "join_shares",
     "list_entries",

@@ -47,8 +47,11 @@ def test_a_weight_that_may_change_is_not_packed(driver):
     assert used(driver) == 0
 
 
-def test_without_room_for_a_copy_the_product_reads_the_original(driver, monkeypatch):
-    monkeypatch.setattr(driver.device, "statistics", lambda: (260_000, 1_000_000))
+@pytest.mark.parametrize("memory", [(260_000, 1_000_000), (15 * 2**30, 16 * 2**30)])
+def test_a_device_that_is_full_or_holds_a_large_model_reads_the_original(
+    driver, monkeypatch, memory
+):
+    monkeypatch.setattr(driver.device, "statistics", lambda: memory)
     for rows in (1, 7):
         multiply(driver, rows, draw((40, 64), float32).view(Constant))
     monkeypatch.undo()

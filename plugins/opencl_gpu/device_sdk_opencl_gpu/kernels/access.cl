@@ -15,6 +15,9 @@ typedef struct {
 #define EACH(strides) ((index4)((strides).s0, (strides).s1, (strides).s2, (strides).s3))
 #define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 
+/* A VALUE in a plan: two words of its bits, the low one first. See `sources.words`. */
+#define PLANNED(words) JOIN(as_, VALUE)((BITS)upsample((uint)(words)[1], (uint)(words)[0]))
+
 /* Operands that are walked together, innermost axis first. Each row is cut into runs
  * of `width` elements, which is WIDTH or 1; its last run may be shorter. See space.py. */
 typedef struct {

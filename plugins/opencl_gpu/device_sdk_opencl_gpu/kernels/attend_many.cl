@@ -29,11 +29,10 @@ INLINE void multiply(local value_v *results, bool fresh, value_v fade, global co
   }
 }
 
-KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(residual),
-                   OPERAND(out), OPERAND(partials), constant AttentionPlan *plan) {
+KERNEL attend_many(ATTENTION_OPERANDS, constant AttentionPlan *plan) {
   local value_v queries[CHUNK], weights[CHUNK], sums[CHUNK];
-  Task task = find_task(plan, WIDTH);
-  value_v peak = SPLAT(-INFINITY), total = 0;
+  Task task = find_task(plan, PASS(lengths), PASS(sinks), WIDTH);
+  value_v peak = first_peak(plan, PASS(sinks), task), total = SPLAT(task.has_sinks);
 
   index_t first = task.begin;
   do {
@@ -55,9 +54,12 @@ KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), 
 
     FOR_OWN(i, keys) {
       index_t at = task.mask + (first + i) * plan->mask.column;
-      value_v score = weights[i] * task.scale + READ(mask, at, plan->mask.row, task.queries);
-      MASK too_early = plan->causal ? first + i - task.first_query : 0;
-      weights[i] = POSITIONS < (mask_v)(too_early) ? SPLAT(-INFINITY) : score;
+      value_v score = scaled(plan, weights[i]) + READ(mask, at, plan->mask.row, task.queries);
+      index_t ahead = first + i - task.position; /* the queries from `low` to `high` see this key */
+      MASK low = plan->causal ? held(ahead, WIDTH) : 0;
+      MASK high = plan->causal && plan->window ? held(ahead + plan->window, WIDTH) : WIDTH;
+      weights[i] =
+          (POSITIONS < (mask_v)(low)) | (POSITIONS >= (mask_v)(high)) ? SPLAT(-INFINITY) : score;
     }
     MEET;
     value_v earlier = peak;
@@ -82,10 +84,10 @@ KERNEL attend_many(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), 
     keep_weights(plan, PASS(partials), task, peak, total);
     return;
   }
-  if (plan->keys == 0) total = 1;
   FOR_OWN(i, task.columns) {
     index_t at = task.residual + i * plan->residual.column;
-    value_v result = divide(sums[i], total) + READ(residual, at, plan->residual.row, task.queries);
+    value_v result =
+        average(plan, sums[i], total) + READ(residual, at, plan->residual.row, task.queries);
     WRITE(out, task.out + i * plan->out.column, plan->out.row, task.queries, result);
   }
 }

@@ -13,12 +13,12 @@ INLINE value_v fold_lanes(value_v x, bool largest) {
   return x;
 }
 
-KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(residual),
-                  OPERAND(out), OPERAND(partials), constant AttentionPlan *plan) {
+KERNEL attend_one(ATTENTION_OPERANDS, constant AttentionPlan *plan) {
   local value_v weights[IN_VECTORS(CHUNK)], sums[IN_VECTORS(CHUNK)];
   local value_t *each = (local value_t *)weights;
-  Task task = find_task(plan, 1);
-  value_v peak = SPLAT(-INFINITY), total = 0;
+  Task task = find_task(plan, PASS(lengths), PASS(sinks), 1);
+  value_v peak = first_peak(plan, PASS(sinks), task);
+  value_v total = padded(SPLAT(task.has_sinks), 1, SPLAT(0));
   FOR_OWN(i, IN_VECTORS(task.columns)) sums[i] = 0;
 
   index_t first = task.begin;
@@ -34,7 +34,7 @@ KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), O
         terms += padded(q * k, count, SPLAT(0));
       }
       value_t bias = mask_buffer ? LOAD_ONE(mask, task.mask + (first + i) * plan->mask.column) : 0;
-      each[i] = fold_lanes(terms, false).s0 * task.scale + bias;
+      each[i] = scaled(plan, fold_lanes(terms, false)).s0 + bias;
     }
     MEET;
     value_v earlier = peak;
@@ -63,7 +63,7 @@ KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), O
     first += CHUNK;
   } while (first < task.end);
 
-  total = plan->keys == 0 ? SPLAT(1) : fold_lanes(total, false);
+  total = fold_lanes(total, false);
   if (plan->shares > 1) {
     FOR_OWN(i, IN_VECTORS(task.columns)) {
       keep(PASS(partials), task, task.left + i * WIDTH, 1, LEFT(task.columns, i), sums[i]);
@@ -74,7 +74,8 @@ KERNEL attend_one(OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), O
   FOR_OWN(i, IN_VECTORS(task.columns)) {
     int count = LEFT(task.columns, i);
     index_t at = task.residual + i * WIDTH * plan->residual.column;
-    value_v result = divide(sums[i], total) + READ(residual, at, plan->residual.column, count);
+    value_v result =
+        average(plan, sums[i], total) + READ(residual, at, plan->residual.column, count);
     WRITE(out, task.out + i * WIDTH * plan->out.column, plan->out.column, count, result);
   }
 }

@@ -2,7 +2,10 @@
  * columns of their results. It takes the keys CHUNK at a time, and whenever a query's highest score
  * rises, it fades what it has summed so far.
  *
- * With few queries or many keys, a GPU splits the keys into shares, which `join_shares` joins. */
+ * With few queries or many keys, a GPU splits the keys into shares, which `join_shares` joins.
+ *
+ * grouped_attention has `lengths`, `sinks`, a window and a softcap. Its keys are counted, and cut
+ * into shares, as the kernel runs, so the work follows a cache's length and not its capacity. */
 
 #if GROUP > 1
 #define MEET barrier(CLK_LOCAL_MEM_FENCE)
@@ -20,29 +23,33 @@ typedef struct {
 
 typedef struct {
   Space inputs;  /* the leading axes of query, key, value and mask */
-  Space results; /* and of residual and out */
-  Steps query, key, value, mask, residual, out;
+  Space results; /* and of residual, out, lengths and sinks */
+  Steps query, key, value, mask, residual, out, lengths, sinks;
   index_t queries, keys, depth, columns;
-  index_t causal;
-  index_t scale_words[2]; /* the bits of a VALUE, low word first */
-  index_t share, shares;
+  index_t causal, window;
+  index_t is_grouped; /* the queries are the last tokens, and one that sees nothing gives 0 */
+  index_t scale[2], softcap[2];
+  index_t shares;
 } AttentionPlan;
 
 typedef struct {
-  index_t query, key, value, mask, residual, out; /* where each operand's part starts */
-  index_t first_query;
+  index_t query, key, value, mask, residual, out, sinks; /* where each operand's part starts */
+  index_t position;                                      /* of the first query, among the keys */
   index_t begin, end; /* of the share's keys that any of its queries sees */
   index_t partial;    /* the first query's first result among the partial ones */
   index_t left;       /* its first column */
   int queries, columns;
-  value_t scale;
+  bool has_sinks; /* only the first share has */
 } Task;
 
 /* The partial results are value_t[share][query], where a query has its columns' sums, and then the
  * peak and the total of its weights. */
 #define PARTIAL_PITCH (plan->columns + 2)
 
-INLINE Task find_task(constant AttentionPlan *plan, int most_queries) {
+INLINE index_t held(index_t x, index_t most) { return x < 0 ? 0 : SMALLER(x, most); }
+
+INLINE Task find_task(constant AttentionPlan *plan, OPERAND(lengths), OPERAND(sinks),
+                      int most_queries) {
   index_t across = (plan->columns + CHUNK - 1) / CHUNK;
   index_t down = (plan->queries + most_queries - 1) / most_queries;
   index_t tasks = across * down * plan->inputs.runs;
@@ -57,22 +64,50 @@ INLINE Task find_task(constant AttentionPlan *plan, int most_queries) {
   task.mask = inputs.s3 + top * plan->mask.row;
   task.residual = results.s0 + top * plan->residual.row + left * plan->residual.column;
   task.out = results.s1 + top * plan->out.row + left * plan->out.column;
-  task.first_query = top;
+  task.sinks = results.s3 + top * plan->sinks.row;
+  task.has_sinks = sinks_buffer && share == 0;
   task.queries = SMALLER(plan->queries - top, most_queries);
   task.columns = SMALLER(plan->columns - left, CHUNK);
-  index_t seen = plan->causal ? SMALLER(plan->keys, top + task.queries) : plan->keys;
-  task.begin = SMALLER(share * plan->share, seen);
-  task.end = SMALLER(task.begin + plan->share, seen);
+
+  index_t keys = plan->keys;
+  if (lengths_buffer) keys = held(ELEMENTS(int, lengths)[results.s2], keys);
+  task.position = !plan->causal ? keys - 1 : plan->is_grouped ? keys - plan->queries + top : top;
+  index_t end = plan->causal ? held(task.position + task.queries, keys) : keys;
+  index_t begin = plan->window ? held(task.position + 1 - plan->window, end) : 0;
+  index_t each = (end - begin + plan->shares - 1) / plan->shares;
+  each = (each + CHUNK - 1) / CHUNK * CHUNK;
+  task.begin = SMALLER(begin + share * each, end);
+  task.end = SMALLER(task.begin + each, end);
+
   index_t row = (share * plan->inputs.runs + number / across / down) * plan->queries + top;
   task.partial = plan->shares > 1 ? row * PARTIAL_PITCH : 0;
   task.left = left;
-  BITS scale = upsample((uint)plan->scale_words[1], (uint)plan->scale_words[0]);
-  task.scale = JOIN(as_, VALUE)(scale);
   return task;
 }
 
+#define ATTENTION_OPERANDS                                                                       \
+  OPERAND(query), OPERAND(key), OPERAND(value), OPERAND(mask), OPERAND(lengths), OPERAND(sinks), \
+      OPERAND(residual), OPERAND(out), OPERAND(partials)
 #define READ(name, at, step, count) widen(JOIN(load_, STORED)(PASS(name), at, step, count))
 #define WRITE(name, at, step, count, x) JOIN(store_, STORED)(PASS(name), at, step, count, narrow(x))
+
+INLINE value_v scaled(constant AttentionPlan *plan, value_v products) {
+  value_v scores = products * PLANNED(plan->scale);
+  value_t softcap = PLANNED(plan->softcap);
+  if (softcap > 0) scores = tanh(divide(scores, SPLAT(softcap))) * softcap;
+  return scores;
+}
+
+/* A sink is a score without a value, so the softmax starts as if it had seen just that. */
+INLINE value_v first_peak(constant AttentionPlan *plan, OPERAND(sinks), Task task) {
+  if (!task.has_sinks) return SPLAT(-INFINITY);
+  return READ(sinks, task.sinks, plan->sinks.row, task.queries);
+}
+
+INLINE value_v average(constant AttentionPlan *plan, value_v sums, value_v total) {
+  if (plan->is_grouped || plan->keys == 0) total = total == SPLAT(0) ? SPLAT(1) : total;
+  return divide(sums, total);
+}
 
 /* What to subtract from scores. While all so far are minus infinity, their weights must be 0. */
 INLINE value_v shift_for(value_v peak) { return peak == SPLAT(-INFINITY) ? SPLAT(0) : peak; }
@@ -108,6 +143,6 @@ KERNEL join_shares(OPERAND(residual), OPERAND(out), OPERAND(partials),
     row %= plan->queries;
     at.s0 += row * plan->residual.row + column * plan->residual.column;
     at.s1 += row * plan->out.row + column * plan->out.column;
-    WRITE(out, at.s1, 1, 1, divide(SPLAT(sum), SPLAT(total)) + READ(residual, at.s0, 1, 1));
+    WRITE(out, at.s1, 1, 1, average(plan, SPLAT(sum), SPLAT(total)) + READ(residual, at.s0, 1, 1));
   }
 }

@@ -4,17 +4,27 @@ The generated text holds only names from this package, dtypes' names and numbers
 extent, stride or scalar's value, so equal chains share one program.
 """
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from device_sdk import UnsupportedError
-from device_sdk.plugin import Accepts, Call, Compilation, Compiler, Executable, Graph, Tensor
+from device_sdk.plugin import (
+    Accepts,
+    Call,
+    Compilation,
+    Compiler,
+    Executable,
+    Graph,
+    SymbolicExecutable,
+    Tensor,
+)
 from device_sdk_opencl_gpu.kernels import elementwise, sources, steps
 from device_sdk_opencl_gpu.kernels.space import SLOTS, Space, axes_of, ceil_div, simplify
 from device_sdk_opencl_gpu.runtime import programs
-from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
+from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
 _OPS = {f"dsdk.{op}": op for op in (*elementwise.OPS, "copy", "cast", "where")}
 _OPERAND_BYTES = 16  # a pointer and an offset
@@ -23,6 +33,7 @@ _OPERAND_BYTES = 16  # a pointer and an offset
 class ChainCompiler(Compiler):
     accepts = ~Accepts.BAD_INDICES
     views = False
+    symbolic = True
     max_nodes = 64  # past this, a build takes longer than another pass over memory ever repays
     max_operands = 32  # OpenCL's full profile promises 1,024 bytes of arguments
 
@@ -33,51 +44,74 @@ class ChainCompiler(Compiler):
             sources.require_real(device.profile, tensor.dtype)
         return int.from_bytes(hashlib.sha256(repr(call.outputs[0].shape).encode()).digest()[:8])
 
-    def compile(self, device: OpenCLDevice, graph: Graph, compilation: Compilation) -> Executable:
+    def compile(
+        self, device: OpenCLDevice, graph: Graph, compilation: Compilation
+    ) -> Executable | SymbolicExecutable:
         compilation.progress(0)  # OpenCL's build tells no progress, and cannot be stopped
-        program = _program(device, graph)
-        compilation.store(program.binary)
+        chain = _Chain(device, graph)
+        compilation.store(chain.binary())
         compilation.progress(1)
-        return _executable(device, graph, program)
+        return chain.executable()
 
-    def load(self, device: OpenCLDevice, graph: Graph, binary: bytes) -> Executable:
-        program = _program(device, graph, binary)
-        if not programs.have_one_source(binary, program.binary):
+    def load(
+        self, device: OpenCLDevice, graph: Graph, binary: bytes
+    ) -> Executable | SymbolicExecutable:
+        chain = _Chain(device, graph)
+        if not programs.have_one_source(binary, chain.binary(binary)):
             raise UnsupportedError("the binary was built from other source")
-        return _executable(device, graph, program)
+        return chain.executable()
 
 
-def _as_call(graph: Graph) -> Call:
-    return Call("chain", graph.inputs, graph.outputs, {})
+class _Chain:
+    """A graph's source, which serves all its extents."""
+
+    def __init__(self, device: OpenCLDevice, graph: Graph) -> None:
+        operands = len(graph.inputs) + len(graph.outputs)
+        if (operands + 1) * _OPERAND_BYTES > device.found.device.max_parameter_size:
+            raise UnsupportedError(f"a kernel of this device cannot take {operands} operands")
+        self._device, self._graph = device, graph
+        self._source = sources.Source(
+            ("chain.cl",), elementwise.CONSTANTS, generated=_generate(graph)
+        )
+        # The program's own dtype only sets the width of the vectors.
+        self._widest = np.dtype(f"u{max(4, *(x.dtype.itemsize for x in graph.values))}")
+
+    def binary(self, offered: bytes = b"") -> bytes:
+        """Builds the program. For a graph with symbols, it is that for extents of a usual size."""
+        call = Call("chain", (), (), {}) if self._graph.symbols else self._call(int)
+        return sources.program(self._device, self._source, self._widest, call, offered).binary
+
+    def executable(self) -> Executable | SymbolicExecutable:
+        return SymbolicExecutable(self._at) if self._graph.symbols else self._at(int)
+
+    def _call(self, evaluate: Callable[[int], int]) -> Call:
+        def sized(x: Tensor) -> Tensor:
+            shape, strides = (tuple(map(evaluate, ints)) for ints in (x.shape, x.strides))
+            return dataclasses.replace(x, shape=shape, strides=strides)
+
+        graph = self._graph
+        if len({tuple(map(evaluate, x.shape)) for x in graph.values if not x.is_scalar}) > 1:
+            raise UnsupportedError("a chain's values must have one shape")
+        return Call("chain", tuple(map(sized, graph.inputs)), tuple(map(sized, graph.outputs)), {})
+
+    def _at(self, evaluate: Callable[[int], int]) -> Executable:
+        call = self._call(evaluate)
+        program = sources.program(self._device, self._source, self._widest, call)
+        axes = axes_of(call.outputs[0].shape, *_in_memory(call))
+        space = Space(simplify(axes), program.width)
+        plan = [field for bank in _banks(call) for field in space.fields(bank)]
+        operands = [*(steps.OUT - i for i in range(len(call.outputs))), *range(len(call.inputs))]
+        step = steps.independent(program, "chain", space.runs, operands, plan)
+        return steps.executable(self._device, call, [step])
 
 
-def _in_memory(graph: Graph) -> list[Tensor]:
+def _in_memory(chain: Graph | Call) -> list[Tensor]:
     """The operands that take a slot each, in order."""
-    return [x for x in (*graph.outputs, *graph.inputs) if not x.is_scalar]
+    return [x for x in (*chain.outputs, *chain.inputs) if x and not x.is_scalar]
 
 
-def _banks(graph: Graph) -> range:
-    return range(ceil_div(len(_in_memory(graph)), SLOTS))
-
-
-def _program(device: OpenCLDevice, graph: Graph, binary: bytes = b"") -> Program:
-    if len({x.shape for x in graph.values if not x.is_scalar}) > 1:
-        raise UnsupportedError("a chain's values must have one shape")
-    operands = len(graph.inputs) + len(graph.outputs)
-    if (operands + 1) * _OPERAND_BYTES > device.found.device.max_parameter_size:
-        raise UnsupportedError(f"a kernel of this device cannot take {operands} operands")
-    # The program's own dtype only sets the width of the vectors.
-    widest = np.dtype(f"u{max(4, *(x.dtype.itemsize for x in graph.values))}")
-    source = sources.Source(("chain.cl",), elementwise.CONSTANTS, generated=_generate(graph))
-    return sources.program(device, source, widest, _as_call(graph), binary)
-
-
-def _executable(device: OpenCLDevice, graph: Graph, program: Program) -> Executable:
-    space = Space(simplify(axes_of(graph.outputs[0].shape, *_in_memory(graph))), program.width)
-    plan = [field for bank in _banks(graph) for field in space.fields(bank)]
-    operands = [*(steps.OUT - i for i in range(len(graph.outputs))), *range(len(graph.inputs))]
-    step = steps.independent(program, "chain", space.runs, operands, plan)
-    return steps.executable(device, _as_call(graph), [step])
+def _banks(chain: Graph | Call) -> range:
+    return range(ceil_div(len(_in_memory(chain)), SLOTS))
 
 
 def _generate(graph: Graph) -> str:

@@ -1,4 +1,4 @@
-"""Elementwise ops: map.cl, with arithmetic.cl or functions.cl."""
+"""Elementwise ops: map.cl, with arithmetic.cl, functions.cl or angles.cl."""
 
 from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
@@ -13,15 +13,18 @@ _CHEAP = (
 )
 _COSTLY_FOR_FLOATS = (
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh"),
-    *("pow", "floor_divide", "remainder"),
+    *("silu", "pow", "floor_divide", "remainder"),
 )
-OPS = _CHEAP + _COSTLY_FOR_FLOATS
+_ANGLES = ("asin", "acos", "atan", "atan2")
+OPS = _CHEAP + _COSTLY_FOR_FLOATS + _ANGLES
 #: A chain sets ONLY_OP in each instance of `apply`, so that its other cases are never compiled.
 CONSTANTS = sources.numbered("OP", OPS) | {"ONLY_OP": -1}
 
 
 def files(op: str, dtype: sources.DType) -> tuple[str, ...]:
     """Those that define `apply` for the op."""
+    if op in _ANGLES:
+        return ("angles.cl",)
     costly = op in _COSTLY_FOR_FLOATS and sources.is_float(dtype)
     return ("activations.cl", "functions.cl") if costly else ("arithmetic.cl",)
 

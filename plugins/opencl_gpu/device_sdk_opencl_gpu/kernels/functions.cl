@@ -61,6 +61,7 @@ INLINE value_v apply(int op, value_v a, value_v b, value_v c) {
     case OP_ERF: return erf(a);
     case OP_POW: return power_or_rest(a, b, true);
     case OP_SIGMOID: return divide(SPLAT(1), SPLAT(1) + exp(-a));
+    case OP_SILU: return divide(a, SPLAT(1) + exp(-a));
     case OP_GELU: return gelu(a);
     case OP_GELU_TANH: return gelu_tanh(a);
     case OP_FLOOR_DIVIDE:

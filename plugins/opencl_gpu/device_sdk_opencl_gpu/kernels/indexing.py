@@ -16,7 +16,7 @@ _GATHER = sources.Source(("indices.cl", "gather.cl"))
 _SCATTER_ADD = sources.Source(("indices.cl", "scatter_add.cl"))
 _RADIX, _STRETCH = 64, 16
 _SORTED = sources.Source(
-    ("indices.cl", "scatter_add_sorted.cl"), {"RADIX": _RADIX, "STRETCH": _STRETCH}
+    ("indices.cl", "merging.cl", "scatter_add_sorted.cl"), {"RADIX": _RADIX, "STRETCH": _STRETCH}
 )
 _WIDEST_VECTOR = 32  # bytes, in the gpu variant
 

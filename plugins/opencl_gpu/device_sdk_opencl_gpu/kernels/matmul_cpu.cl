@@ -61,7 +61,21 @@ INLINE void multiply_row(local value_v *block, global const STORED *a, index_t k
   }
 }
 
-KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(unused), constant MatmulPlan *plan) {
+#ifdef NBITS
+/* Columns past the last repeat it. */
+INLINE void unpack_panel(local value_v *panel, MATRIX_OPERANDS, constant MatmulPlan *plan,
+                         Tile tile, index_t start, int depth) {
+  for (int column = 0; column < VECTORS * WIDTH; column++) {
+    index_t row = tile.left + SMALLER(column, tile.columns - 1);
+    for (int k = 0; k < depth; k += PIECE) {
+      Piece piece = read_piece(PASS_MATRIX, &plan->matrix, row, (start + k) / PIECE);
+      stage_piece((local value_t *)(panel + k * VECTORS) + column, VECTORS * WIDTH, piece, start);
+    }
+  }
+}
+#endif
+
+KERNEL matmul(OPERAND(a), B_OPERANDS, RESULT_OPERANDS, OPERAND(unused), constant MatmulPlan *plan) {
   local value_v panel[DEPTH * VECTORS];
   local value_v sums[SPAN * BLOCK];
 #if IS_FLOAT16
@@ -71,14 +85,21 @@ KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(unused), constant
   index4 k_strides = EACH(plan->k_strides);
   index_t a_stride = plan->m_strides.s0;
 
+#ifdef NBITS
+  bool is_row = false;
+#else
   bool is_packed = plan->n_strides.s1 == 1 && k_strides.s1 == VECTORS * WIDTH;
   bool is_row = tile.rows == 1 && is_packed && tile.columns == VECTORS * WIDTH;
   if (is_row) {
     multiply_row(sums, ELEMENTS(STORED, a) + tile.at.s0, k_strides.s0,
                  ELEMENTS(STORED, b) + tile.at.s1, plan->k);
   }
+#endif
   for (index_t start = 0; !is_row && start < plan->k; start += DEPTH) {
     int depth = SMALLER(plan->k - start, DEPTH);
+#ifdef NBITS
+    unpack_panel(panel, PASS_MATRIX, plan, tile, start, depth);
+#else
     for (int vector = 0; vector < VECTORS; vector++) {
       Run run = run_in_tile(plan, tile, 0, vector * WIDTH);
       run.at.s1 += start * k_strides.s1;
@@ -86,6 +107,7 @@ KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(unused), constant
         panel[k * VECTORS + vector] = run.count > 0 ? LOAD(b, run, s1) : SPLAT(0);
       }
     }
+#endif
     for (int row = 0; row < tile.rows; row += ROWS) {
       index_t at = tile.at.s0 + start * k_strides.s0 + row * a_stride;
       int rows = SMALLER(tile.rows - row, ROWS);

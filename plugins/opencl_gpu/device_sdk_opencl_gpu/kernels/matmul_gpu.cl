@@ -3,7 +3,8 @@
  * registers. While they multiply one slice, the next is on its way into registers, and from there
  * into the other half of local memory. So a slice takes one barrier, and no wait for memory.
  *
- * With few tiles, the terms are split into shares, and a second launch adds those. */
+ * With few tiles, the terms are split into shares, and a second launch adds those. The kernel
+ * itself is in tile_gpu.cl. */
 
 #define ITEMS_ACROSS (SPAN < GROUP ? SPAN : GROUP)
 
@@ -78,73 +79,33 @@ INLINE void stage(local value_v *slice, Panel panel, int piece, stored_v bits) {
   }
 }
 
+/* How the kernel moves its `i`th piece of b. With NBITS, an item has whole columns of a slice. */
+#ifdef NBITS
+#define B_PIECES ((B_LENGTH * WIDTH + GROUP - 1) / GROUP)
+#define FETCH_B(i) fetch_column(PASS_MATRIX, plan, tile, get_local_id(0) + (i) * GROUP, start, end)
+#define STAGE_B(i) stage_column(b_slice, get_local_id(0) + (i) * GROUP, b_pieces[i], start)
+typedef Piece b_piece_t;
+
+INLINE Piece fetch_column(MATRIX_OPERANDS, constant MatmulPlan *plan, Tile tile, int column,
+                          index_t start, index_t end) {
+  Piece zeros = {(uint4)(0), 0, 0};
+  if (column >= tile.columns || start >= end) return zeros;
+  return read_piece(PASS_MATRIX, &plan->matrix, tile.left + column, start / PIECE);
+}
+
+INLINE void stage_column(local value_v *slice, int column, Piece piece, index_t start) {
+  if (column >= B_LENGTH * WIDTH) return;
+  stage_piece((local value_t *)slice + column, (B_LENGTH + 1) * WIDTH, piece, start);
+}
+#else
+#define B_PIECES PIECES(B_LENGTH)
+#define FETCH_B(i) fetch(PASS(b), columns, i, start, end)
+#define STAGE_B(i) stage(b_slice, columns, i, b_pieces[i])
+typedef stored_v b_piece_t;
+#endif
+
 /* The partial sums are value_v[share][matrix][row][vector]. */
 INLINE index_t vectors_in_row(constant MatmulPlan *plan) { return (plan->n + WIDTH - 1) / WIDTH; }
-
-KERNEL matmul(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(partials),
-              constant MatmulPlan *plan) {
-  local value_v a_slices[2 * SLICE(A_LENGTH)], b_slices[2 * SLICE(B_LENGTH)];
-  index_t number = get_group_id(0), tiles = get_num_groups(0) / plan->shares;
-  index_t share = number / tiles;
-  Tile tile = find_tile(plan, number - share * tiles);
-  Panel rows =
-      find_panel(a_offset, tile.at.s0, plan->m_strides.s0, plan->k_strides.s0, tile.rows, A_LENGTH);
-  Panel columns = find_panel(b_offset, tile.at.s1, plan->n_strides.s1, plan->k_strides.s1,
-                             tile.columns, B_LENGTH);
-  int top = get_local_id(0) / ITEMS_ACROSS * ROWS, left = get_local_id(0) % ITEMS_ACROSS;
-  index_t start = share * plan->share, end = SMALLER(start + plan->share, plan->k);
-
-  value_v sums[ROWS * VECTORS];
-  stored_v a_pieces[PIECES(A_LENGTH)], b_pieces[PIECES(B_LENGTH)];
-#pragma unroll
-  for (int i = 0; i < ROWS * VECTORS; i++) sums[i] = 0;
-#pragma unroll
-  for (int i = 0; i < PIECES(A_LENGTH); i++) a_pieces[i] = fetch(PASS(a), rows, i, start, end);
-#pragma unroll
-  for (int i = 0; i < PIECES(B_LENGTH); i++) b_pieces[i] = fetch(PASS(b), columns, i, start, end);
-
-  int side = 0;
-  do {
-    local value_v *a_slice = a_slices + side * SLICE(A_LENGTH);
-    local value_v *b_slice = b_slices + side * SLICE(B_LENGTH);
-#pragma unroll
-    for (int i = 0; i < PIECES(A_LENGTH); i++) stage(a_slice, rows, i, a_pieces[i]);
-#pragma unroll
-    for (int i = 0; i < PIECES(B_LENGTH); i++) stage(b_slice, columns, i, b_pieces[i]);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    start += DEPTH;
-    side ^= 1;
-#pragma unroll
-    for (int i = 0; i < PIECES(A_LENGTH); i++) a_pieces[i] = fetch(PASS(a), rows, i, start, end);
-#pragma unroll
-    for (int i = 0; i < PIECES(B_LENGTH); i++) b_pieces[i] = fetch(PASS(b), columns, i, start, end);
-#pragma unroll
-    for (int k = 0; k < DEPTH; k++) {
-      local const value_t *factors = (local const value_t *)(a_slice + k * (A_LENGTH + 1)) + top;
-      local const value_v *vectors = b_slice + k * (B_LENGTH + 1) + left;
-#pragma unroll
-      for (int i = 0; i < ROWS * VECTORS; i++) {
-        sums[i] += factors[i / VECTORS] * vectors[i % VECTORS * ITEMS_ACROSS];
-      }
-    }
-  } while (start < end);
-
-  index_t across = vectors_in_row(plan);
-  index_t partial = (share * plan->batch.runs * plan->m + tile.row) * across + tile.left / WIDTH;
-  /* The sums are shifted down, since indexing them by `i` would move them out of registers, and
-   * unrolling would copy the whole epilogue for each. */
-#pragma unroll 1
-  for (int i = 0; i < ROWS * VECTORS; i++) {
-    int row = top + i / VECTORS, vector = left + i % VECTORS * ITEMS_ACROSS;
-    if (plan->shares == 1) {
-      store_in_tile(PASS_RESULT, plan, tile, row, vector * WIDTH, sums[0]);
-    } else if (row < tile.rows && vector * WIDTH < tile.columns) {
-      ELEMENTS(value_v, partials)[partial + row * across + vector] = sums[0];
-    }
-#pragma unroll
-    for (int j = 1; j < ROWS * VECTORS; j++) sums[j - 1] = sums[j];
-  }
-}
 
 /* In this plan a tile is one vector. */
 KERNEL add_products(RESULT_OPERANDS, OPERAND(partials), constant MatmulPlan *plan) {

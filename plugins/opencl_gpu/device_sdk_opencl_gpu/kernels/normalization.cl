@@ -1,5 +1,5 @@
-/* Softmax and layer norm. A team has whole rows, and passes over them three times. A member writes
- * only elements that it alone has read, so `out` may be `x`. */
+/* Softmax, layer norm and RMS norm. A team has whole rows, and passes over them up to three times.
+ * A member writes only elements that it alone has read, so `out` may be `x`. */
 
 INLINE value_v fold_row(constant TeamPlan *plan, Team team, int fold, value_v mine,
                         local value_v *scratch) {
@@ -39,25 +39,26 @@ KERNEL softmax(OPERAND(x), OPERAND(out), constant SoftmaxPlan *plan) {
 }
 
 typedef struct {
-  TeamPlan teams;           /* x, out, weight, bias */
-  index_t epsilon_words[2]; /* the bits of a VALUE, low word first */
+  TeamPlan teams; /* x, out, weight, bias */
+  index_t epsilon[2];
 } LayerNormPlan;
 
-KERNEL layer_norm(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
-                  constant LayerNormPlan *plan) {
-  local value_v scratch[GROUP];
+INLINE void normalize_rows(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
+                           constant LayerNormPlan *plan, bool centers, local value_v *scratch) {
   constant TeamPlan *teams = &plan->teams;
   Team team = join_team(teams);
   value_v length = SPLAT(teams->terms.row_length);
 
-  value_v sum = 0;
-  FOR_TURNS(turn, team, teams) {
-    Run run = find_terms(teams, team, turn);
-    sum = accumulate(FOLD_SUM, sum, LOAD(x, run, s0), run.count);
+  value_v mean = 0;
+  if (centers) {
+    FOR_TURNS(turn, team, teams) {
+      Run run = find_terms(teams, team, turn);
+      mean = accumulate(FOLD_SUM, mean, LOAD(x, run, s0), run.count);
+    }
+    mean = divide(fold_row(teams, team, FOLD_SUM, mean, scratch), length);
   }
-  value_v mean = divide(fold_row(teams, team, FOLD_SUM, sum, scratch), length);
 
-  sum = 0;
+  value_v sum = 0;
   FOR_TURNS(turn, team, teams) {
     Run run = find_terms(teams, team, turn);
     value_v centred = LOAD(x, run, s0) - mean;
@@ -65,12 +66,22 @@ KERNEL layer_norm(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
   }
   value_v variance = divide(fold_row(teams, team, FOLD_SUM, sum, scratch), length);
 
-  BITS epsilon = upsample((uint)plan->epsilon_words[1], (uint)plan->epsilon_words[0]);
-  value_v scale = divide(SPLAT(1), square_root(variance + JOIN(as_, VALUE)(epsilon)));
+  value_v scale = divide(SPLAT(1), square_root(variance + PLANNED(plan->epsilon)));
   FOR_TURNS(turn, team, teams) {
     Run run = find_terms(teams, team, turn);
     value_v y = (LOAD(x, run, s0) - mean) * scale;
     if (weight_buffer) y *= LOAD(weight, run, s2);
-    STORE(out, run, s1, y + LOAD(bias, run, s3));
+    STORE(out, run, s1, centers ? y + LOAD(bias, run, s3) : y);
   }
+}
+
+KERNEL layer_norm(OPERAND(x), OPERAND(out), OPERAND(weight), OPERAND(bias),
+                  constant LayerNormPlan *plan) {
+  local value_v scratch[GROUP];
+  normalize_rows(PASS(x), PASS(out), PASS(weight), PASS(bias), plan, true, scratch);
+}
+
+KERNEL rms_norm(OPERAND(x), OPERAND(out), OPERAND(weight), constant LayerNormPlan *plan) {
+  local value_v scratch[GROUP];
+  normalize_rows(PASS(x), PASS(out), PASS(weight), 0, 0, plan, false, scratch);
 }

@@ -1,6 +1,4 @@
-"""Softmax and layer norm: normalization.cl."""
-
-import numpy as np
+"""Softmax, layer norm and RMS norm: normalization.cl."""
 
 from device_sdk import UnsupportedError
 from device_sdk.plugin import Call, Executable
@@ -30,16 +28,16 @@ def _softmax(device: OpenCLDevice, call: Call) -> Executable:
     return steps.executable(device, call, [step])
 
 
-def _layer_norm(device: OpenCLDevice, call: Call) -> Executable:
+def _norm(device: OpenCLDevice, call: Call) -> Executable:
     (x,) = steps.required(call, 1)
     program = sources.program(device, _SOURCE, x.dtype, call)
     affine = (t and broadcast(t, x.shape) for t in call.inputs[1:])
     walk = axes_of(x.shape, x, call.outputs[0], *affine)
     rows = _rows(program, walk, len(x.shape) - 1)
-    epsilon = np.array([call.attributes["epsilon"], 0], sources.computed(x.dtype))
-    plan = [*rows.fields(), *epsilon.view(np.int32)[:2]]
-    step = steps.step(program, "layer_norm", rows.items, (0, OUT, 1, 2), plan)
+    plan = [*rows.fields(), *sources.words(call.attributes["epsilon"], x.dtype)]
+    operands = (0, OUT, *range(1, len(call.inputs)))
+    step = steps.step(program, steps.op_name(call), rows.items, operands, plan)
     return steps.executable(device, call, [step])
 
 
-KERNELS = {"softmax": _softmax, "log_softmax": _softmax, "layer_norm": _layer_norm}
+KERNELS = {"softmax": _softmax, "log_softmax": _softmax, "layer_norm": _norm, "rms_norm": _norm}

@@ -5,6 +5,13 @@
 #define RESULT_OPERANDS OPERAND(bias), OPERAND(residual), OPERAND(out)
 #define PASS_RESULT PASS(bias), PASS(residual), PASS(out)
 
+/* With NBITS, b is the transpose of a matrix that nbits.cl reads. */
+#ifdef NBITS
+#define B_OPERANDS MATRIX_OPERANDS
+#else
+#define B_OPERANDS OPERAND(b)
+#endif
+
 /* `added` has the residual in its first slot. */
 INLINE void store_result(RESULT_OPERANDS, Run run, Run added, int activation, value_v y) {
 #if IS_FLOAT
@@ -13,6 +20,7 @@ INLINE void store_result(RESULT_OPERANDS, Run run, Run added, int activation, va
   STORE(out, run, s3, y);
 }
 
+#ifndef NBITS
 typedef struct {
   TeamPlan teams;
   Space residual; /* as teams.outputs */
@@ -39,6 +47,7 @@ KERNEL matvec(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(partials),
     store_result(PASS_RESULT, team.output, added, plan->activation, sum);
   }
 }
+#endif
 
 /* For the kernels that give each work-group a tile of the output. */
 typedef struct {
@@ -50,6 +59,9 @@ typedef struct {
   index_t residual_m_stride, residual_n_stride;
   index_t activation;
   index_t share, shares; /* of the terms; see matmul_gpu.cl */
+#ifdef NBITS
+  Matrix matrix;
+#endif
 } MatmulPlan;
 
 typedef struct {

@@ -1,13 +1,14 @@
 """Matrix products: products.cl, with matmul_gpu.cl or matmul_cpu.cl."""
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyopencl as cl
 
 from device_sdk.plugin import Call, Executable, Launch, Operand, Tensor
 from device_sdk_opencl_gpu.kernels import packing, shares, sources, steps, teams
 from device_sdk_opencl_gpu.kernels.space import Axis, Space, axes_of, broadcast, ceil_div, simplify
-from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE
+from device_sdk_opencl_gpu.kernels.steps import ABSENT, OUT, WORKSPACE, Ints
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 from device_sdk_opencl_gpu.runtime.profile import Profile, Tiles
 
@@ -15,15 +16,34 @@ DEFAULT_TILES = {
     "gpu": Tiles(group=256, span=16, rows=8, vectors=2, depth=8),
     "cpu": Tiles(group=1, span=44, rows=6, vectors=1, depth=128),
 }
-_FEW_ROWS = 2  # for each item of a GPU, in a product that is too small for its usual tiles
+_LOW_ROWS = 2  # for each item of a GPU, in a product that is too small for its usual tiles
 _ITEM_WEIGHT = 4  # a GPU holds that many times fewer of the product's items, for their registers
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh")
 ACTIVATION_CONSTANTS = sources.numbered("ACTIVATION", ACTIVATIONS)
-_CONSTANTS = teams.CONSTANTS | ACTIVATION_CONSTANTS
+
+
+class Product(NamedTuple):
+    """Its axes have the strides of a, b, bias, out and residual."""
+
+    program: Program
+    tiles: Tiles  # that the program was built with
+    batch: Sequence[Axis]
+    m: Axis
+    n: Axis
+    k: Axis
+    operands: Ints  # which end with bias, residual and out
+    activation: int = 0
 
 
 def files(variant: str) -> tuple[str, ...]:
-    return ("activations.cl", "activate.cl", "teams.cl", "products.cl", f"matmul_{variant}.cl")
+    kernels = ("tile_gpu.cl", "low_tiles.cl", "tile_gpu.cl") if variant == "gpu" else ()
+    shared = ("activations.cl", "activate.cl", "teams.cl", "products.cl")
+    return (*shared, f"matmul_{variant}.cl", *kernels)
+
+
+def constants(tiles: Tiles) -> dict[str, int]:
+    low = {"LOW_ROWS": min(tiles.rows, _LOW_ROWS)}
+    return teams.CONSTANTS | ACTIVATION_CONSTANTS | tiles.constants | low
 
 
 def tile_shape(variant: str, tiles: Tiles, width: int) -> tuple[int, int]:
@@ -70,28 +90,56 @@ def _smaller(variant: str, tiles: Tiles, width: int) -> Tiles:
     return halved("rows", "vectors") if tiles.rows * tiles.vectors > 1 else halved("group", "span")
 
 
-def _tiles_for(device: OpenCLDevice, out: Tensor, terms: int, itemsize: int) -> Tiles:
+def _is_small(profile: Profile, product: Product) -> bool:
     """A GPU takes low tiles where high ones would be half empty, or too few to keep it busy."""
-    profile = device.profile
-    tuned = device.tuned_tiles if itemsize == 4 else None  # the search runs in float32
-    tiles = fitted(profile, tuned or DEFAULT_TILES[profile.variant], itemsize)
-    if profile.variant == "cpu":
-        return tiles
-    (*batch, m, n), (rows, columns) = out.shape, tile_shape("gpu", tiles, profile.width(itemsize))
-    groups = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)
-    groups *= shares.split(profile, groups * tiles.group * _ITEM_WEIGHT, out.size, terms)[1]
-    is_small = 2 * m <= rows or groups < profile.compute_units
-    return tiles._replace(rows=min(tiles.rows, _FEW_ROWS)) if is_small else tiles
+    program, tiles, batch, m, n, k, *_ = product
+    (rows, columns), matrices = even_tile(program, tiles, m.extent), Space(simplify(batch), 1).runs
+    groups = matrices * ceil_div(m.extent, rows) * ceil_div(n.extent, columns)
+    items, outputs = groups * program.group * _ITEM_WEIGHT, matrices * m.extent * n.extent
+    groups *= shares.split(profile, items, outputs, k.extent)[1]
+    return 2 * m.extent <= rows or groups < profile.compute_units
+
+
+def tiled(
+    device: OpenCLDevice, call: Call, product: Product, panel_stride: int = 0, matrix: Ints = ()
+) -> Executable:
+    """`matrix` has the fields of nbits.cl's Matrix, if b is one."""
+    program, tiles, batch, m, n, k, operands, activation = product
+    name, is_gpu, out = "matmul", device.profile.variant == "gpu", call.outputs[0]
+    if is_gpu and _is_small(device.profile, product):
+        name, tiles = "low_matmul", tiles._replace(rows=min(tiles.rows, _LOW_ROWS))
+    (rows, columns), stack = even_tile(program, tiles, m.extent), Space(simplify(batch), 1)
+    items = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns) * program.group
+    vectors = stack.runs * m.extent * ceil_div(n.extent, program.width)
+    share, count = k.extent, 1
+    if is_gpu:
+        share, _ = shares.split(device.profile, items * _ITEM_WEIGHT, out.size, k.extent)
+        share = ceil_div(share, tiles.depth) * tiles.depth  # which keeps the reads aligned
+        count = ceil_div(k.extent, share)
+
+    def plan(*tile: int) -> list[int]:
+        sizes = [*stack.fields(), m.extent, n.extent, k.extent]
+        strides = [*m.strides[:4], *n.strides[:4], *k.strides[:4]]
+        rest = [m.strides[4], n.strides[4], activation, share, count]
+        return [*sizes, *strides, *tile, *rest, *matrix]
+
+    given, fields = (*operands, WORKSPACE), plan(rows, columns, panel_stride)
+    made = [steps.step(program, name, items * count, given, fields)]
+    if count == 1:
+        return steps.executable(device, call, made)
+    fields = plan(1, program.width, 0)
+    made.append(steps.independent(program, "add_products", vectors, given[-4:], fields))
+    vector_size = program.width * sources.computed(out.dtype).itemsize
+    return steps.executable(device, call, made, count * vectors * vector_size)
 
 
 def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Executable:
     (a, b), out, variant = steps.required(call, 2), call.outputs[0], device.profile.variant
     dtype = sources.wrapping(out.dtype)
     itemsize = sources.computed(dtype).itemsize
-    tiles = fitted(
-        device.profile, tiles or _tiles_for(device, out, a.shape[-1], itemsize), itemsize
-    )
-    source = sources.Source(files(variant), _CONSTANTS | tiles.constants, group=tiles.group)
+    tuned = device.tuned_tiles if itemsize == 4 else None  # the search runs in float32
+    tiles = fitted(device.profile, tiles or tuned or DEFAULT_TILES[variant], itemsize)
+    source = sources.Source(files(variant), constants(tiles), group=tiles.group)
     program = sources.program(device, source, dtype, call)
 
     bias, residual = (*call.inputs, None, None)[2:4]
@@ -101,30 +149,8 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     m, n = _with_stride(m, 1, 0), _with_stride(n, 0, 0)
     operands = (0, 1, 2 if bias else ABSENT, 3 if residual else ABSENT, OUT)
     activation = ACTIVATIONS.index(call.attributes.get("activation", "none"))
-    rows, columns = even_tile(program, tiles, m.extent)
-
-    def tiled(n: Axis, k: Axis, panel_stride: int) -> Executable:
-        stack = Space(simplify(batch), 1)
-        items = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns) * program.group
-        vectors = stack.runs * m.extent * ceil_div(n.extent, program.width)
-        share, count = k.extent, 1
-        if variant == "gpu":
-            share, _ = shares.split(device.profile, items * _ITEM_WEIGHT, out.size, k.extent)
-            share = ceil_div(share, tiles.depth) * tiles.depth  # which keeps the reads aligned
-            count = ceil_div(k.extent, share)
-
-        def plan(*tile: int) -> list[int]:
-            sizes = [*stack.fields(), m.extent, n.extent, k.extent]
-            strides = [*m.strides[:4], *n.strides[:4], *k.strides[:4]]
-            return [*sizes, *strides, *tile, m.strides[4], n.strides[4], activation, share, count]
-
-        given, fields = (*operands, WORKSPACE), plan(rows, columns, panel_stride)
-        made = [steps.step(program, "matmul", items * count, given, fields)]
-        if count == 1:
-            return steps.executable(device, call, made)
-        fields = plan(1, program.width, 0)
-        made.append(steps.independent(program, "add_products", vectors, given[2:], fields))
-        return steps.executable(device, call, made, count * vectors * program.width * itemsize)
+    product = Product(program, tiles, batch, m, n, k, operands, activation)
+    _, columns = even_tile(program, tiles, m.extent)
 
     is_thin = min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0
     if is_thin:
@@ -133,11 +159,12 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
         plan = [*formed.outputs.fields(1), activation]
         plain = teams.reduction(device, call, formed, "matvec", operands, plan)
     else:
-        plain = tiled(n, k, columns * n.strides[1] if n.extent > columns else 0)
+        plain = tiled(device, call, product, columns * n.strides[1] if n.extent > columns else 0)
     # On a GPU, matvec's reads already coalesce, and a tile would leave most of its items idle.
     if not packing.is_packable(b, columns) or (is_thin and variant == "gpu"):
         return plain
-    packed = tiled(_with_stride(n, 1, 1), _with_stride(k, 1, columns), k.extent * columns)
+    product = product._replace(n=_with_stride(n, 1, 1), k=_with_stride(k, 1, columns))
+    packed = tiled(device, call, product, k.extent * columns)
     return packing.with_packed(device, b, columns, packed, plain)
 
 

@@ -4,9 +4,9 @@
  * Each line of indices is listed as entries, and sorted by target, so that the updates of a target
  * form a segment, in their own order. The item at a segment's start adds them up. It takes a long
  * segment in large steps: level L holds the total of each aligned block of RADIX^L entries that
- * have one target, and the entries themselves are level 0. */
-
-typedef JOIN(INDEX, 2) entry_t; /* the target, or -1 for a bad index, and the update's number */
+ * have one target, and the entries themselves are level 0.
+ *
+ * An entry has the target, or -1 for a bad index, and the update's number. */
 
 typedef struct {
   Space lines;   /* of indices, in the third slot */
@@ -36,7 +36,7 @@ KERNEL list_entries(OPERAND(indices), OPERAND(room), OPERAND(fault), constant So
 }
 
 /* A pass of a stable merge sort, into the other bank. An item makes STRETCH entries of the result,
- * or fewer while blocks are short. It bisects for how many before them came from the left block. */
+ * or fewer while blocks are short. */
 KERNEL merge_entries(OPERAND(room), constant SortedPlan *plan) {
   index_t stretch = SMALLER(plan->block, STRETCH / 2) * 2;
   index_t in_line = (plan->count + stretch - 1) / stretch;
@@ -45,22 +45,10 @@ KERNEL merge_entries(OPERAND(room), constant SortedPlan *plan) {
     index_t done = first % (2 * plan->block), rest = plan->count - (first - done);
     index_t lefts = SMALLER(rest, plan->block), rights = SMALLER(rest - lefts, plan->block);
     global const entry_t *left = find_entries(plan, PASS(room), plan->bank, line) + first - done;
-    global const entry_t *right = left + lefts;
-    index_t i = done > rights ? done - rights : 0, high = SMALLER(done, lefts);
-    while (i < high) {
-      index_t middle = i + (high - i) / 2;
-      if (left[middle].x <= right[done - middle - 1].x) {
-        i = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
+    Merge merge = start_merge(left, lefts, left + lefts, rights, done);
     global entry_t *merged = find_entries(plan, PASS(room), 1 - plan->bank, line);
-    index_t j = done - i, last = SMALLER(first + stretch, plan->count);
-    for (index_t place = first; place < last; place++) {
-      bool takes_left = j >= rights || (i < lefts && left[i].x <= right[j].x);
-      merged[place] = takes_left ? left[i++] : right[j++];
-    }
+    index_t last = SMALLER(first + stretch, plan->count);
+    for (index_t place = first; place < last; place++) merged[place] = next_entry(&merge);
   }
 }
 

@@ -65,6 +65,12 @@ def wrapping(dtype: DType) -> DType:
     return unsigned(dtype) if dtype.kind == "i" else dtype
 
 
+def words(value: float, dtype: DType) -> list[int]:
+    """The fields from which a program for `dtype` reads the value with PLANNED."""
+    with np.errstate(over="ignore"):
+        return [*np.array([value, 0], computed(dtype)).view(np.int32)[:2]]
+
+
 def require_real(profile: Profile, dtype: DType) -> None:
     if dtype.kind == "c":
         raise UnsupportedError("complex numbers are only stored and moved")

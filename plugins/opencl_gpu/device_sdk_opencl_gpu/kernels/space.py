@@ -20,6 +20,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def broadcast(vector: Tensor, shape: tuple[int, ...], axis: int = -1) -> Tensor:
     """A 1-d tensor, laid along one axis of `shape`."""
     strides = [0] * len(shape)

@@ -6,14 +6,21 @@ from dataclasses import dataclass
 
 from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
-from device_sdk_opencl_gpu.kernels.space import Axis, Space, ceil_div, distance, simplify
+from device_sdk_opencl_gpu.kernels.space import (
+    Axis,
+    Space,
+    ceil_div,
+    distance,
+    power_of_two,
+    simplify,
+)
 from device_sdk_opencl_gpu.kernels.steps import Ints, Step
 from device_sdk_opencl_gpu.runtime.device import OpenCLDevice, Program
 
 FOLDS = ("sum", "prod", "max", "min")
 CONSTANTS = sources.numbered("FOLD", FOLDS)
 
-_NEIGHBORS = 32  # work-items whose reads a GPU merges
+NEIGHBORS = 32  # work-items whose reads a GPU merges
 _MOST_SHARES = 256
 _LONGEST_CHAIN = 4096  # turns of one item, past which rounding errors call for more shares
 _SHORTEST_CHAIN = {"gpu": 8, "cpu": 2048}  # turns of one item that are worth a second launch
@@ -51,10 +58,10 @@ def form(
     else:
         across = distance(kept[0], lead) < distance(folded[0], lead)
     outputs, terms = Space(kept, width if across else 1), Space(folded, 1 if across else width)
-    members = _power_of_two(terms.runs)
+    members = power_of_two(terms.runs)
     if across:
-        wanted = _power_of_two(program.profile.parallelism // outputs.runs)
-        room = program.group // min(_power_of_two(outputs.runs), _NEIGHBORS, program.group)
+        wanted = power_of_two(program.profile.parallelism // outputs.runs)
+        room = program.group // min(power_of_two(outputs.runs), NEIGHBORS, program.group)
         members = min(members, wanted, room)
     return Teams(program, outputs, terms, across, min(members, program.group), terms.runs)
 
@@ -79,7 +86,7 @@ def passes(teams: Teams, name: str, operands: Ints, plan: Ints) -> list[Step]:
     """One launch or two. The workspace follows `operands`, and `plan` follows the TeamPlan."""
     launches = [first := split(teams)]
     if first.shares > 1:
-        members = min(teams.members, _power_of_two(first.shares))
+        members = min(teams.members, power_of_two(first.shares))
         launches.append(
             dataclasses.replace(teams, members=members, turns=first.shares, reads_partials=True)
         )
@@ -93,7 +100,3 @@ def reduction(
     """An executable that is just the `passes`."""
     made = passes(teams, name, operands, plan)
     return steps.executable(device, call, made, workspace_size(split(teams)))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()

@@ -12,6 +12,7 @@ from device_sdk_opencl_gpu.runtime.streams import OpenCLStream
 
 _MOST_GROWTH = 3  # an allocation's copies together, as a multiple of its size
 _RESERVE = 1 / 4  # of the device's memory, which copies leave free
+_MOST_HELD = 384 * 2**20  # bytes on the device, past which copies would double a large model
 _Write = Callable[[cl.Buffer], object]
 
 
@@ -57,7 +58,7 @@ class Copies:
 
     def _make(self, size: int, stream: OpenCLStream, write: _Write) -> _Copy | None:
         free, total = self._device.statistics()
-        if free - size < total * _RESERVE:
+        if free - size < total * _RESERVE or total - free + size > _MOST_HELD:
             return None
         try:
             buffer = self._device.allocate(size)
