@@ -148,6 +148,10 @@ class ProbeBuilder(GraphBuilder):
 
     def _call(self, term: Term) -> Value:
         op, operands = self.op(term.name), self._operands(term)
+        if any(x.kind == "i" for x in term.operands[1:2]) and op.inputs[1].indexes:
+            source, indices = (min(getattr(x, "shape", ()), default=0) for x in operands[:2])
+            if source < indices:  # they are drawn for their own shortest axis
+                raise Declined
         keywords = {key: x for key, x in term.keywords if key != "again"}
         start, results = len(self.steps), self.attempt(op, operands, keywords)
         if len(results) == 1 and self._setting.strided and term in self._outputs:
