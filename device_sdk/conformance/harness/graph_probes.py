@@ -148,10 +148,11 @@ class ProbeBuilder(GraphBuilder):
 
     def _call(self, term: Term) -> Value:
         op, operands = self.op(term.name), self._operands(term)
-        if any(x.kind == "i" for x in term.operands[1:2]) and op.inputs[1].indexes:
-            source, indices = (min(getattr(x, "shape", ()), default=0) for x in operands[:2])
-            if source < indices:  # they are drawn for their own shortest axis
-                raise Declined
+        if any(spec.indexes for spec in op.inputs[1:2]):
+            source, indices = operands[:2]
+            drawn = self._leaves.get(getattr(indices, "slot", -1))
+            if drawn and min(getattr(source, "shape", ()), default=0) < drawn[0].extent:
+                raise Declined  # the indices were drawn for a larger operand
         keywords = {key: x for key, x in term.keywords if key != "again"}
         start, results = len(self.steps), self.attempt(op, operands, keywords)
         if len(results) == 1 and self._setting.strided and term in self._outputs:

@@ -16,11 +16,7 @@ def divide(o, a, b):
     """OpenVINO multiplies by the reciprocal, so a tiny or huge divisor is scaled first."""
     scale = o.Where(o.Less(o.Abs(b), 1e-30), o.constant(2.0**40, b.dtype), 1)
     scale = o.Where(o.Less(1e30, o.Abs(b)), 2.0**-40, scale)
-    return o.Div(o.Mul(a, scale), o.Mul(b, scale))
-
-
-def exp(o, x):  # Exp overflows early. The second factor makes up for the rounding of e.
-    return o.Mul(o.Pow(2.7182817, x), o.Exp(o.Mul(x, 3.0367853e-8)))
+    return o.Div(o.Mul(a, scale), o.Where(o.Less(a, a), a, o.Mul(b, scale)))
 
 
 class OpenVINOCompiler(OnnxCompiler):
@@ -28,7 +24,11 @@ class OpenVINOCompiler(OnnxCompiler):
     max_rank = 8
     widens_float16 = True  # or it folds constants in float16
     keeps_nan = False  # the profile says so, and the host sees to it
-    rules = {"dsdk.divide": divide, "dsdk.exp": exp}  # noqa: RUF012
+    rules = {  # noqa: RUF012 - the README explains these
+        "dsdk.divide": divide,
+        "dsdk.exp": lambda o, x: o.Mul(o.Pow(2.7182817, x), o.Exp(o.Mul(x, 3.0367853e-8))),
+        "dsdk.pow": lambda o, a, b: o.Pow(a, o.Where(o.Less(a, a), a, b)),
+    }
 
     def __init__(self, core, target):
         self.core, self.target, self.symbolic = core, target, not target.startswith("NPU")
