@@ -161,6 +161,7 @@ def products(driver, dtype):
         return
     long = long_enough_to_split(driver) * driver.device.profile.width(4)
     shapes = [(67, 18, 5), (7, 131, 66), (1, 37, 21), (21, 37, 1), (1, long, 1), (5, 0, 6)]
+    shapes += [(1, 3, 291)]
     for turn, (m, k, n) in enumerate(shapes):
         a, b = (views(s, dtype, low=-1, high=2)[turn % 3] for s in [(m, k), (k, n)])
         check(driver, "matmul", [a, b], wide(a) @ wide(b), dtype)

@@ -74,7 +74,7 @@ def test_the_kernels_are_right_and_leave_the_log_empty(tmp_path, variant, index_
     device, launched = output.splitlines()
     assert "Oclgrind" in device
     if dtype.startswith("float"):
-        unused = int8_cases.KERNELS | (GPU_ONLY if variant == "cpu" else set())
+        unused = int8_cases.KERNELS | (GPU_ONLY if variant == "cpu" else {"matvec_wide"})
         assert set(launched.split()) == KERNEL_NAMES - unused
 
 

@@ -133,3 +133,25 @@ KERNEL matmul(OPERAND(a), B_OPERANDS, RESULT_OPERANDS, OPERAND(unused), constant
     store_in_tile(PASS_RESULT, plan, tile, i / VECTORS, i % VECTORS * WIDTH, sums[i]);
   }
 }
+
+#ifndef NBITS
+/* A single row times a matrix with dense rows that is not packed. A tile is up to SPAN * BLOCK
+ * vectors wide, since the processor prefetches only long stretches of a row. */
+KERNEL matvec_wide(OPERAND(a), OPERAND(b), RESULT_OPERANDS, OPERAND(unused),
+                   constant MatmulPlan *plan) {
+  local value_v sums[SPAN * BLOCK];
+  Tile tile = find_tile(plan, get_group_id(0));
+  int whole = tile.columns / WIDTH, rest = tile.columns % WIDTH, vectors = whole + (rest > 0);
+  for (int i = 0; i < vectors; i++) sums[i] = 0;
+  for (index_t k = 0; k < plan->k; k++) {
+    value_t factor = LOAD_ONE(a, tile.at.s0 + k * plan->k_strides.s0);
+    index_t at = tile.at.s1 + k * plan->k_strides.s1;
+    global const JOIN(unaligned_, STORED) *row =
+        (global const JOIN(unaligned_, STORED) *)(ELEMENTS(STORED, b) + at);
+    for (int i = 0; i < whole; i++) sums[i] += factor * widen(row[i].whole);
+    if (rest)
+      sums[whole] += factor * widen(JOIN(load_, STORED)(PASS(b), at + whole * WIDTH, 1, rest));
+  }
+  for (int i = 0; i < vectors; i++) store_in_tile(PASS_RESULT, plan, tile, 0, i * WIDTH, sums[i]);
+}
+#endif

@@ -17,6 +17,7 @@ DEFAULT_TILES = {
     "cpu": Tiles(group=1, span=44, rows=6, vectors=1, depth=128),
 }
 _LOW_ROWS = 2  # for each item of a GPU, in a product that is too small for its usual tiles
+_WIDE = 8  # vectors of a row, from which on a CPU reads it faster than it walks down columns
 _ITEM_WEIGHT = 4  # a GPU holds that many times fewer of the product's items, for their registers
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh")
 ACTIVATION_CONSTANTS = sources.numbered("ACTIVATION", ACTIVATIONS)
@@ -100,19 +101,49 @@ def _is_small(profile: Profile, product: Product) -> bool:
     return 2 * m.extent <= rows or groups < profile.compute_units
 
 
+def _tile(profile: Profile, product: Product, *, is_packed: bool) -> tuple[str, int, int]:
+    """The kernel, and the rows and columns of its tiles."""
+    program, tiles, m, n = product.program, product.tiles, product.m, product.n
+    if profile.variant == "gpu" and _is_small(profile, product):
+        low = tiles._replace(rows=min(tiles.rows, _LOW_ROWS))
+        return "low_matmul", *even_tile(program, low, m.extent)
+    if not is_packed and _is_wide_row(product):
+        vectors = max(ceil_div(n.extent, profile.compute_units * program.width), _WIDE)
+        return (
+            "matvec_wide",
+            1,
+            min(vectors, tiles.span * tiles.rows * tiles.vectors) * program.width,
+        )
+    return "matmul", *even_tile(program, tiles, m.extent)
+
+
+def _is_wide_row(product: Product) -> bool:
+    """Whether a CPU multiplies one row by long, dense rows."""
+    program, m, n, k = product.program, product.m, product.n, product.k
+    is_row = program.profile.variant == "cpu" and m.extent == 1 and k.extent > 0
+    return is_row and n.strides[1] == 1 and n.extent >= _WIDE * program.width
+
+
 def tiled(
-    device: OpenCLDevice, call: Call, product: Product, panel_stride: int = 0, matrix: Ints = ()
+    device: OpenCLDevice,
+    call: Call,
+    product: Product,
+    *,
+    is_packed: bool = False,
+    matrix: Ints = (),
 ) -> Executable:
     """`matrix` has the fields of nbits.cl's Matrix, if b is one."""
     program, tiles, batch, m, n, k, operands, activation = product
-    name, is_gpu, out = "matmul", device.profile.variant == "gpu", call.outputs[0]
-    if is_gpu and _is_small(device.profile, product):
-        name, tiles = "low_matmul", tiles._replace(rows=min(tiles.rows, _LOW_ROWS))
-    (rows, columns), stack = even_tile(program, tiles, m.extent), Space(simplify(batch), 1)
+    name, rows, columns = _tile(device.profile, product, is_packed=is_packed)
+    panel_stride = columns * n.strides[1] if n.extent > columns else 0
+    if is_packed:
+        n, k = _with_stride(n, 1, 1), _with_stride(k, 1, columns)
+        panel_stride = k.extent * columns
+    stack, out = Space(simplify(batch), 1), call.outputs[0]
     items = stack.runs * ceil_div(m.extent, rows) * ceil_div(n.extent, columns) * program.group
     vectors = stack.runs * m.extent * ceil_div(n.extent, program.width)
     share, count = k.extent, 1
-    if is_gpu:
+    if device.profile.variant == "gpu":
         share, _ = shares.split(device.profile, items * _ITEM_WEIGHT, out.size, k.extent)
         share = ceil_div(share, tiles.depth) * tiles.depth  # which keeps the reads aligned
         count = ceil_div(k.extent, share)
@@ -153,18 +184,17 @@ def prepare(device: OpenCLDevice, call: Call, tiles: Tiles | None = None) -> Exe
     _, columns = even_tile(program, tiles, m.extent)
 
     is_thin = min(m.extent, n.extent) == 1 or m.extent * n.extent <= 16 or k.extent == 0
-    if is_thin:
+    if is_thin and not _is_wide_row(product):
         axes, matrix = [*batch, m, n, k], int(n.extent >= m.extent)
         formed = teams.form(program, axes, [len(axes) - 1], width=program.width, lead=matrix)
         plan = [*formed.outputs.fields(1), activation]
         plain = teams.reduction(device, call, formed, "matvec", operands, plan)
     else:
-        plain = tiled(device, call, product, columns * n.strides[1] if n.extent > columns else 0)
+        plain = tiled(device, call, product)
     # On a GPU, matvec's reads already coalesce, and a tile would leave most of its items idle.
     if not packing.is_packable(b, columns) or (is_thin and variant == "gpu"):
         return plain
-    product = product._replace(n=_with_stride(n, 1, 1), k=_with_stride(k, 1, columns))
-    packed = tiled(device, call, product, k.extent * columns)
+    packed = tiled(device, call, product, is_packed=True)
     return packing.with_packed(device, b, columns, packed, plain)
 
 
