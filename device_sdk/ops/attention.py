@@ -83,12 +83,14 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
     shapes = ((queries, depth), (keys, depth), (keys, width), (queries, keys))
     spread = 6 if draw.values == "stress" else 1
     query, key, value, mask = (draw.rng.normal(0, spread, batch + shape) for shape in shapes)
+    keywords = {"scale": draw.choice((None, 0.3)), "causal": draw.flag()}
     if draw.values in ("special", "wide"):
         hidden = draw.rng.random(mask.shape) < 0.5
         hidden[..., :1] = False
         mask[hidden] = -np.inf if draw.values == "special" else float(dtypes.finfo(dtype).min)
     elif draw.values == "patterned":  # padding on the left, or a sliding window
         rows, start = np.arange(queries)[:, None], draw.rng.integers(keys)
+        rows += 0 if keywords["causal"] else max(keys - queries, 0)  # as behind a cache
         first = np.minimum(start, rows) if draw.rng.random() < 0.5 else rows - start // 4
         hidden = np.arange(keys) < np.minimum(first, keys - 1)
         low = draw.rng.choice((-np.inf, -np.inf, -1e4, -3e4 if dtype == dtypes.float16 else -1e9))
@@ -97,7 +99,6 @@ def _attention_sample(draw: Draw, dtype: DType) -> Sample:
     elif draw.values == "spiked":  # a few keys get all the weight
         key = draw.array(key.shape, dtype, tame=True)
     operands = [dtypes.convert(x, dtype) for x in (query, key, value, mask)]
-    keywords = {"scale": draw.choice((None, 0.3)), "causal": draw.flag()}
     masked = draw.choice((None, operands[3], operands[3]))
     residual = draw.array((*batch, queries, width), dtype, tame=True) if draw.flag() else None
     return Sample([*operands[:3], masked, residual], keywords)

@@ -144,7 +144,7 @@ def leaks(context: Context, compiler: Compiler) -> None:
 
 
 def _large(context: Context) -> list[Workload]:
-    """Many kinds of node and attribute, many nodes, and a constant of more than a megabyte."""
+    """Many kinds of node and attribute, many nodes, far views, and a megabyte of constants."""
     builder = ProbeBuilder(context, [context.seed])
     layers = [
         (parse(text), None) for text in (*graph_idioms.FINE_ATTRIBUTES, *graph_idioms.LAYERS[::3])
@@ -154,8 +154,15 @@ def _large(context: Context) -> list[Workload]:
     views = parse("copy((x + y).T), flipped(x * y) + tail(x * 0.1), x.mirrored - 1e-08, x + nan")
     layers += [((x,), None) for x in views]
     weights = [(parse("x * Y + Y2"), (384, 704)), (parse("x @ Y"), (2, 520))]
+    weights += [(parse("tail(x + y) * tail(x * y)"), (2, 70_001))]  # views at large offsets
     found = [itertools.islice(_workloads(context, x, [EXACT]), 2) for x in (layers, weights)]
     return [*itertools.chain(*found), *itertools.islice(graph_scale.deep(context, 300), 1)]
+
+
+def _with_fixed_ids(operands: Operands, graph: int) -> Operands:
+    for position, memory in operands.constants.items():
+        memory.constant_id = (1 << 50) + (graph << 20) + position
+    return operands
 
 
 @case("graph")
@@ -171,14 +178,16 @@ def large_binary(context: Context) -> None:
                 continue
             with contextlib.suppress(CaseUnsupported):
                 if context.carried:
-                    Operands(compiler.device, graph, [np.zeros_like(x) for x in rounds[0]])
+                    # Other weights now have the old handles and ids, and are in use.
+                    others = Operands(compiler.device, graph, [*map(np.zeros_like, rounds[0])])
+                    graph_runs.build(context, compiler, _with_fixed_ids(others, number))
                     operands = Operands(compiler.device, graph, rounds[0], 1)  # at other handles
                     binary = zlib.decompress(base64.b64decode(stored[name]))
                     loaded = graph_runs.build(context, compiler, operands, binary)
                     when = ", loaded in another process"
                     run_judged(context, loaded, operands, when, graph_runs.LOSES)
                 else:
-                    operands = Operands(compiler.device, graph, rounds[0])
+                    operands = _with_fixed_ids(Operands(compiler.device, graph, rounds[0]), number)
                     graph_runs.build(context, compiler, operands, compilation := Compilation())
                     if compilation.binary:
                         packed = zlib.compress(compilation.binary, 1)

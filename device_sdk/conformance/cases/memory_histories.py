@@ -299,6 +299,7 @@ def small_leaks(context: Context, device: RawDevice) -> None:
     actions = {
         "allocation": allocation,
         "pinned allocation": pinned,
+        "large allocation": lambda size: allocation(device.usable_size(MIB + 61 * size)),
         "upload": lambda size: call["upload"](stream, memory, 1, pointer(host), size),
         "download": lambda size: call["download"](stream, pointer(host), memory, 1, size),
         "copy": lambda size: call["copy"](stream, memory, 0, memory, 35_000, size // 2),
@@ -321,7 +322,7 @@ def small_leaks(context: Context, device: RawDevice) -> None:
 
     for what, action in actions.items():
         with contextlib.suppress(CaseUnsupported):
-            count = 24 if what == "stream" else 192
+            count = 24 if what in ("stream", "large allocation") else 192
             gauges = driver.lent_blocks, device.free_bytes
             if lost := leaks.find(functools.partial(repeat, action), count, *gauges):
                 raise CaseFailed(f"each {what} loses {lost}", "a leak")

@@ -36,7 +36,7 @@ _TRIVIAL, _SMALL, _MEDIUM, _LARGE = 2**10, 2**14, 2**17, 2**20  # budgets for on
 _VAST = 2**24
 _LAYOUTS = (
     *("dense",) * 7,
-    *("swapped", "compact", "pitched", "channels_last", "aliased", "uneven") * 2,
+    *("swapped", "compact", "pitched", "sliced", "channels_last", "aliased", "uneven") * 2,
     *(
         "offset",
         "misaligned",
@@ -50,7 +50,7 @@ _LAYOUTS = (
     ),
     *("transposed", "reversed", "gapped", "broadcast"),
 )
-_UNMERGED = ("pitched", "compact", "swapped", "gapped")  # whose axes cannot be run as one
+_UNMERGED = ("pitched", "sliced", "compact", "swapped", "gapped")  # whose axes stay apart
 _SHARED_STATE = "a wrong result; if it is right alone, executables share state or a cache entry"
 
 
@@ -221,7 +221,8 @@ class Search:
         large = _LARGE // 2 if is_simple else heavy
         self._call("tiled", large, "plain", "dense", rank=2, usual=self.round == 0)
         self._call(self._any(("ragged", "any")), large, self._telling_values(), self._layout())
-        for layout in ("dense", "swapped", self._any(("compact", "pitched", "channels_last"))):
+        rarer = self._any(("compact", "pitched", "channels_last"))
+        for layout in ("dense", "swapped", "sliced", rarer):
             style = "tiled" if layout != "dense" and self.round % 3 == 1 else "untiled"
             self._call(style, 2 * _MEDIUM, "plain", layout, rank=2 + (layout == "channels_last"))
         for _ in range(2 if is_simple else 6):
@@ -278,6 +279,7 @@ class Search:
                 self.attempt(
                     form.params(form.fitted(extents, _LARGE // 2, axis, even=True)), _LARGE
                 )
+            self._patterns_along_each_axis()
             return
         targets = (
             len(dtypes.ALL) - 1 if "dtype" in self.op.keywords and self.op.name != "copy" else 1
@@ -287,6 +289,14 @@ class Search:
             form = self._form("sweep", rank=1, turn=turn)
             self.attempt(form.params([size if targets == 1 or size > 2**15 else 2**13] * len(form)))
         self._scalars()
+
+    def _patterns_along_each_axis(self) -> None:
+        """Whole tiles of any axis are masked, or zero, or alike."""
+        for _ in range(4):
+            form = self._form("patterned", rank=2)
+            for axis in form.axes if len(form) > 2 else ():
+                extents = [self._size_near(512) if a == axis else 4 for a in range(len(form))]
+                self.attempt(form.params(form.fitted(extents, _SMALL, axis, even=True)))
 
     def _scalars(self) -> None:
         able = [i for i, spec in enumerate(self.op.inputs) if spec.scalar]

@@ -1,8 +1,10 @@
 """Streams and events over long histories: deep queues, reused objects and counters that wrap."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import RawDevice, pointer
 from device_sdk.conformance.harness.registry import add_case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseUnsupported
-from device_sdk.conformance.harness.traffic import Traffic
+from device_sdk.conformance.harness.traffic import Traffic, noise
+from device_sdk.dtypes import HostArray
 
 _ID = 0xFEDC_BA98_7654_3200
 
@@ -57,6 +60,44 @@ def deep_queue(context: Context, device: RawDevice) -> None:
         download(device.stream, target + offset, memory, offset % 4096, 4)
     device.wait()
     expect_bytes(seen, data, f"{size} small uploads, each followed by its download")
+
+
+@case_with("streams", Context.opened)
+def large_in_order(context: Context, device: RawDevice) -> None:
+    """A transfer of any size waits for earlier work that reads or writes its bytes."""
+    queue_stall = _stall_for(device)
+    for size in (device.usable_size(n + 4096) for n in (2**16, 2**20, 2**23, 2**25)):
+        old, new = (noise(np.random.default_rng([context.seed, size, n]), size) for n in (0, 1))
+        memory, source = device.allocate(size), device.allocate_with(new)
+        writes: dict[str, tuple[HostArray, Callable[[], object]]] = {
+            "upload": (new, partial(device.upload, memory, new)),
+            "copy": (new, partial(device.call, "copy", device.stream, memory, 0, source, 0, size)),
+            "fill": (new * 0, partial(device.call, "fill", device.stream, memory, 0, 0, size)),
+        }
+        for kind, (written, write) in writes.items():
+            # Small transfers around it, which may take another route than it does.
+            before, after = np.zeros((2, 64), np.uint8), np.zeros(size, np.uint8)
+            device.upload(memory, old)
+            device.wait()
+            queue_stall(2, device.stream)
+            for _ in range(4096 * 1024 // size + 1):
+                device.download(memory, after)
+            device.download(memory, before[0], size - 64)
+            device.upload(memory, old[:64])
+            device.download(memory, before[1])
+            with contextlib.suppress(CaseUnsupported):
+                write()
+                device.upload(memory, old[-64:], size - 64)
+                device.download(memory, after)
+                device.wait()
+                what = f"the {kind} of {size} bytes"
+                expect_bytes(
+                    before.ravel(), np.r_[old[-64:], old[:64]], f"a download before {what}"
+                )
+                expect_bytes(after, np.r_[written[:-64], old[-64:]], f"a download after {what}")
+            device.wait()
+        for each in (memory, source):
+            device.deallocate(each)
 
 
 @case_with("streams", Context.opened)

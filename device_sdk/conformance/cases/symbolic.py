@@ -247,7 +247,7 @@ def many(context: Context) -> None:
             specialize(260, checks=True)
             device = compiler.device
             gauges = device.driver.lent_blocks, device.free_bytes
-            if lost := leaks.find(specialize, 4, *gauges, spared=4 << 10):
+            if lost := leaks.find(specialize, 4, *gauges, compiles=True):
                 raise CaseFailed(f"each specialisation that is released loses {lost}", "a leak")
 
 

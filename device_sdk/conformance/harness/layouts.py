@@ -13,9 +13,11 @@ from device_sdk.runtime.guard_bytes import GUARD, Guarded
 _STRIDED = ("transposed", "broadcast", "reversed", "gapped")
 _ANY = ("dense", "offset", "misaligned", *_STRIDED)
 #: Strides as frameworks have them. swapped: a transposed matrix. compact: a bias or a mask that is
-#: broadcast. pitched: a slice of longer rows. overlapping: sliding windows. spread and distant: an
-#: axis that spans more than 2^16 or 2^24 elements, at an offset past 2^24.
-_COMMON = ("swapped", "compact", "pitched", "channels_last", "overlapping", "spread", "distant")
+#: broadcast. pitched: a slice of longer rows. sliced: the same, transposed. overlapping: sliding
+#: windows. spread and distant: an axis that spans more than 2^16 or 2^24 elements, at an offset
+#: past 2^24.
+_OF_INPUTS = ("swapped", "sliced", "compact", "overlapping")
+_COMMON = (*_OF_INPUTS, "pitched", "channels_last", "spread", "distant")
 _FARTHEST = {"spread": 2**16, "distant": 2**24}
 
 
@@ -42,6 +44,9 @@ def _common_strides(shape: Shape, dtype: DType, kind: str, rng: np.random.Genera
     elif kind == "pitched" and rank > 1:
         pitch = rng.choice((3 * shape[-1], shape[-1] // 16 * 16 + 16, shape[-1] + 4))
         return in_order((*shape[:-1], int(pitch)), order)
+    elif kind == "sliced" and rank > 1:
+        *outer, a, b = _common_strides((*shape[:-2], shape[-1], shape[-2]), dtype, "pitched", rng)
+        return (*outer, b, a)
     elif kind == "overlapping" and rank > 1:
         return (*in_order(shape[:-1], order), 1)
     elif kind in _FARTHEST and (longer := [n for n in shape if n > 1]):
@@ -62,7 +67,7 @@ def choose_common_kinds(
     count = inputs + outputs
     if layout not in _COMMON:
         return choose_kinds(layout, count, rng)
-    able = inputs if layout in ("swapped", "compact", "overlapping") else count
+    able = inputs if layout in _OF_INPUTS else count
     share = {"compact": 0.15, "channels_last": 0.9, "spread": 0.3, "distant": 0}.get(layout, 0.5)
     chosen = rng.random(count) < share
     chosen[rng.integers(min(able, 2) if able == inputs > 0 else count)] = True
