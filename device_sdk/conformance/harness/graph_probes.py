@@ -151,8 +151,9 @@ class ProbeBuilder(GraphBuilder):
         if any(spec.indexes for spec in op.inputs[1:2]):
             source, indices = operands[:2]
             drawn = self._leaves.get(getattr(indices, "slot", -1))
-            if drawn and min(getattr(source, "shape", ()), default=0) < drawn[0].extent:
-                raise Declined  # the indices were drawn for a larger operand
+            shortest = min(getattr(source, "shape", ()), default=0)
+            if drawn and not drawn[0].term.given and not 0 < drawn[0].extent <= shortest:
+                raise Declined  # they were drawn for a larger operand, or not as indices
         keywords = {key: x for key, x in term.keywords if key != "again"}
         start, results = len(self.steps), self.attempt(op, operands, keywords)
         if len(results) == 1 and self._setting.strided and term in self._outputs:
