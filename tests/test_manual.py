@@ -243,7 +243,7 @@ class Clone:
                     min(ranks, 2) if SAMPLED else ranks, script, machines=hosts, cwd=self.folder
                 )
             case ["device-sdk", "check", *options] as words if not (
-                {"--ops", "--case", "--replay"} & set(options)
+                {"--ops", "--case", "--replay", "--model"} & set(options)
             ):  # other tests certify each of these plugins in full
                 self.run(*words, "--ops", "memory,add")
             case _:

@@ -44,7 +44,9 @@ def test_without_its_kernel_a_composite_is_decomposed(spy):
 @pytest.fixture
 def lacking(spy):
     """A device that can neither run softmax nor decompose it."""
-    return spy(without=["dsdk.softmax", "dsdk.exp", "dsdk.graph"]).create().device()
+    return (
+        spy(without=["dsdk.softmax", "dsdk.exp", "dsdk.graph", "dsdk.symbolic"]).create().device()
+    )
 
 
 def test_fallback_is_counted_and_warned_about_once(lacking):

@@ -15,7 +15,8 @@ def test_the_quick_check_finds_no_failure_on_any_device(tmp_path):
     failures = dict(plugin.device_errors)
     for device in plugin.devices:
         report = tmp_path / f"{device}.json"
-        done = device_sdk("check", device, "--quick", "--json", report, status=None, timeout=3600)
+        flags = ("--quick", "--rounds", "0", "--json", report)  # the heavy tests run the searches
+        done = device_sdk("check", device, *flags, status=None, timeout=3600)
         if done.returncode or json.loads(report.read_text())["passed"] < 3000:
             failures[device] = done.stdout + done.stderr
     assert not failures, "\n".join(f"{device}: {text}" for device, text in failures.items())

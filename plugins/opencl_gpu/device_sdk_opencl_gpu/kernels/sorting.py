@@ -1,6 +1,5 @@
 """sort, argsort and top_k: sorting.cl."""
 
-from device_sdk import dtypes
 from device_sdk.plugin import Call, Executable
 from device_sdk_opencl_gpu.kernels import sources, steps
 from device_sdk_opencl_gpu.kernels.space import Space, axes_of, ceil_div, power_of_two, simplify
@@ -8,6 +7,7 @@ from device_sdk_opencl_gpu.runtime.device import OpenCLDevice
 
 _LEAST_BLOCK = 64  # entries that a work-group sorts; a large one takes two for each item
 _STRETCH = {"gpu": 4, "cpu": 64}  # entries that an item merges after one bisection
+_FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
 def _prepare(device: OpenCLDevice, call: Call) -> Executable:
@@ -23,7 +23,7 @@ def _prepare(device: OpenCLDevice, call: Call) -> Executable:
     block = max(2 * program.group, _LEAST_BLOCK)
     span = min(power_of_two(max(length, 2)), block)
     pitch = min(length, ceil_div(length, span) * wanted) if length > span else 0
-    fraction_bits = dtypes.finfo(x.dtype).nmant if sources.is_float(x.dtype) else 0
+    fraction_bits = _FRACTION_BITS.get(x.dtype.name, 0)
     plan = [*lines.fields(), length, wanted, *strides[:2], x.dtype.kind == "i", fraction_bits]
     plan += [call.attributes.get("largest", 0), steps.op_name(call) != "sort", stretch, pitch]
 
