@@ -208,7 +208,8 @@ class Intervals(Numbers):
         if op.name == "pow":  # a negative number has only whole powers, and 1 has even NaN's
             a, b = given
             may_be_one = a.uncertain & (a.low <= 1) & (a.high >= 1)
-            result = result.untamed((a.low < 0) & b.uncertain | may_be_one & np.isnan(b.exact))
+            is_negative = (a.low <= 0) & np.signbit(a.low)
+            result = result.untamed(is_negative & b.uncertain | may_be_one & np.isnan(b.exact))
         if op.name == "remainder":  # it jumps wherever the quotient passes a whole number
             quotients = [np.floor(a / b) for a in given[0][1:] for b in given[1][1:]]
             result = result.untamed(np.ptp(quotients, axis=0) > 0)

@@ -43,3 +43,12 @@ def test_a_sum_that_may_wrap_may_be_anything():
     low, high = np.array([[60, 60], [1, 2]]), np.array([[70, 70], [3, 4]])
     interval = o.interval_of(o.sum(o.hold(np.dtype("int8"), low, low, high), axes=1))
     assert (interval.low.tolist(), interval.high.tolist()) == ([-128, 3], [127, 7])
+
+
+def test_a_power_of_minus_zero_has_either_sign_if_the_exponent_may_be_odd():
+    o = Intervals({}, 0, 1)
+    zero = np.array([-0.0])
+    exponent = o.hold(dtypes.float32, *np.array([[-1 + 1e-12], [-1 - 1e-7], [-1 + 1e-7]]))
+    with np.errstate(all="ignore"):
+        interval = o.interval_of(o.pow(o.hold(dtypes.float32, zero, zero, zero), exponent))
+    assert interval.wild.all() or interval.low == -np.inf

@@ -59,6 +59,12 @@ HIDDEN_FAULTS = [
         {PRODUCT: PRODUCT + "if (k > 40000 && p == k / 3) continue;"},
     ),
     Fault(
+        "fast paths",
+        "a split K for few rows and many columns drops its remainder",
+        "matmul/float32/limits",
+        {"EACH(p, k) {": "EACH(p, m <= 4 && n >= 64 && k >= 1024 ? k / 8 * 8 : k) {"},
+    ),
+    Fault(
         "sizes",
         "a grid of 65,535 rows",
         "softmax/float32/limits",

@@ -11,7 +11,7 @@ import numpy as np
 from device_sdk.conformance.cases import graph_idioms
 from device_sdk.conformance.harness import graph_probes, graph_runs
 from device_sdk.conformance.harness.context import Context
-from device_sdk.conformance.harness.executables import Executable, Operands
+from device_sdk.conformance.harness.executables import Executable, Memory, Operands
 from device_sdk.conformance.harness.graph_probes import Probe, ProbeBuilder, Setting
 from device_sdk.conformance.harness.graph_terms import Term, parse
 from device_sdk.conformance.harness.graph_values import PLAIN, Values
@@ -115,8 +115,11 @@ class _Makers:
             ("a constant's contents", "Z, Z2, Z_middle, Z_last, Z_reordered, Z.T"),
             ("a constant's value", "2, 3, 3.000001, 0, -0.0"),
         ):
-            yield what, [probe(f(X, g(Y, leaf))) for leaf in parse(leaves)]
-        yield "its weights", [probe(x) for x in parse("x @ Y, x @ Y2, x @ Y_last, x @ Y.T, x @ y")]
+            short = [f(X, g(Y, leaf)) for leaf in parse(leaves)]
+            yield what, [*map(probe, short)]
+            yield what, [probe(g(f(g(x, X), Y), x)) for x in short]  # a cache may skip small graphs
+        products = "x @ Y, x @ Y2, x @ Y_last, x @ Y.T, x @ Y.left, x.left @ Y.head, x @ y"
+        yield "its weights", [probe(x) for x in parse(products)]
         yield "its layouts", [probe(f(inner, X), strided=True) for _ in range(4)]
         shapes = ((4, 6), (6, 4), (24,), (260, 6), (4, 262), (4, 3, 2))
         yield "its shapes", [probe(f(inner, Term("row")), shape=shape) for shape in shapes]
@@ -141,10 +144,24 @@ def _confusable(context: Context, groups: Iterable[Twins]) -> None:
     source = Values(np.random.default_rng(context.entropy()))
     with graph_runs.opened(context) as compiler:
         built: list[tuple[Executable, Operands]] = []
+        weights: dict[object, Memory] = {}  # later graphs read other views of these
 
         def build(probe: Probe, bank: int, fault: str) -> None:
             inputs = [feed.values(source, bank, PLAIN) for feed in probe.feeds]
-            operands = Operands(compiler.device, probe.graph, inputs)
+            keys = {
+                i: (feed.leaf, feed.stored, feed.style, feed.spec.alignment, bank)
+                for i, feed in enumerate(probe.feeds)
+                if feed.spec.constant and not feed.offset
+            }
+            tied = [
+                (i, weights[key].viewed_as(layout))
+                for i, key in keys.items()
+                if key in weights and (layout := probe.feeds[i].spec.layout) != weights[key].layout
+            ]
+            operands = Operands(compiler.device, probe.graph, inputs, shared=tied)
+            for i, memory in operands.constants.items():
+                if i in keys and not bank and memory.layout == probe.feeds[i].stored:
+                    weights[keys[i]] = memory
             with contextlib.suppress(CaseUnsupported):
                 built.append((graph_runs.build(context, compiler, operands), operands))
                 graph_runs.run_judged(context, *built[-1], "", fault)

@@ -96,6 +96,18 @@ def size_classes(context: Context, device: RawDevice) -> None:
         expect_bytes(device.read(memory, data.size), data, f"one of {len(live)} allocations")
 
 
+@case_with("memory", Context.opened)
+def growing_sizes(context: Context, device: RawDevice) -> None:
+    """Memory that was freed serves a larger allocation, however often the size changes."""
+    size = device.usable_size(256 * MIB) // 2
+    steps = min(device.statistics()[1] // size + 2, 100)
+    memory = ffi.new("dsdk_memory *")
+    for step in range(steps):
+        answer = device.attempt("allocate", size + step * (size // 100), memory)
+        expect(answer.status == C.DSDK_OK, f"allocation {step + 1}, alone, returned {answer}")
+        device.invoke("deallocate", memory[0])
+
+
 def _many_allocations(alive: int, cycles: int, context: Context) -> None:
     """Thousands of allocations live at once, and old ones outlast a great many new ones."""
     with context.opened() as device:

@@ -183,6 +183,21 @@ class Search:
                 taken = [n for n in sorted((*ladder, past)) if self._stretched(form, axis, n)]
                 if past not in taken:
                     self._find_limit(form, axis, max(taken, default=1), past)
+            if rank == 2 and not self.op.elementwise:
+                self._long_and_wide(form)
+
+    def _long_and_wide(self, form: Form) -> None:
+        """One extent is long and ragged while another fills a vector, as in decoding."""
+        pairs = [*itertools.permutations(form.axes, 2)]
+        for long, wide in (pairs[i] for i in self.rng.permutation(len(pairs))[:12]):
+            length = int(self.rng.integers(1024, 2048 << self.round % 3)) | 1
+            sizes = [(length, self._any((64, 72, 128)), self._any((1, 1, 2)), 2 * _LARGE)]
+            if self._indexes:  # a table with a large vocabulary, and several positions in it
+                sizes += [(2**17 - length, 32, others, 10 * _LARGE) for others in (16, 1)]
+            for along, across, others, budget in sizes:
+                extents = [{long: along, wide: across}.get(a, others) for a in range(len(form))]
+                if form.cost(extents) < budget:
+                    self.attempt(form.params(extents))
 
     @property
     def _is_batched(self) -> bool:
@@ -248,17 +263,20 @@ class Search:
         self._broadcasts()
 
     def _broadcasts(self) -> None:
-        """Each operand is broadcast along each of its axes in turn, and no other."""
-        form = self._form(rank=4 - (self.op.elementwise and not self.round % 2))
-        base = form.params([self._any((2, 3)) for _ in range(len(form))], "compact")
-        drawn = KernelTest(base, self.context.device).drawn
+        """Each operand in turn is broadcast along each set of its axes."""
+        rank, tests = 4 - (self.op.elementwise and not self.round % 2), []
+        for form in (self._form(rank=rank) for _ in range(4)):
+            params = form.params([self._any((2, 3)) for _ in range(len(form))], "compact")
+            tests.append(KernelTest(params, self.context.device))
+        fullest = max(tests, key=lambda test: sum(x is not None for x in test.drawn))
+        base = fullest.params
         places = [
-            (i, a)
-            for i, x in enumerate(drawn)
-            if x and len(x.shape) > 1
-            for a in range(len(x.shape))
+            (i, axes)
+            for i, x in enumerate(fullest.drawn)
+            for count in range(1, len(x.shape) if x else 0)
+            for axes in itertools.combinations(range(len(x.shape) if x else 0), count)
         ]
-        for number in self.rng.permutation(len(places))[:10]:
+        for number in self.rng.permutation(len(places))[: 10 if self.op.elementwise else 70]:
             if not self.attempt(dataclasses.replace(base, repeated=places[number])):
                 return
 

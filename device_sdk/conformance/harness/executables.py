@@ -4,6 +4,7 @@ What the plugin is given is overwritten as soon as each call returns, as the ABI
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -49,6 +50,12 @@ class Memory:
         """In an allocation of its own."""
         self.handle = self.device.allocate_with(self.image)
         return self
+
+    def viewed_as(self, layout: Layout) -> Self:
+        """Another constant in the same bytes, as a tied weight is."""
+        view = copy.copy(self)
+        view.layout, view.constant_id = layout, next(_constant_ids)
+        return view
 
     @classmethod
     def together(cls, device: RawDevice, parts: Sequence[tuple[Input, HostArray]]) -> list[Self]:

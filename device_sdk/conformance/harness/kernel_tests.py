@@ -70,7 +70,7 @@ class KernelParams:
     call: real_calls.RealCall | None = None  # in place of the op's sampler
     scalars: tuple[tuple[int, Any], ...] = ()  # operands by position, in place of drawn ones
     changes: tuple[tuple[str, Any], ...] = ()  # a float attribute's factor, or a list's rotation
-    repeated: tuple[int, int] | None = None  # an operand, and the one axis on which it is broadcast
+    repeated: tuple[int, tuple[int, ...]] | None = None  # an operand, and its broadcast axes
 
 
 @dataclass(frozen=True)
@@ -246,8 +246,8 @@ class KernelTest:
         if params.variant.layout.startswith("mirrored") and position == 1 and rank > 1:
             return (*order[:-2], 1, 2)
         if params.variant.layout == "compact" and params.repeated:
-            operand, axis = params.repeated
-            return tuple(n * ((position, a) != (operand, axis)) for a, n in enumerate(order))
+            operand, axes = params.repeated
+            return tuple(n * (position != operand or a not in axes) for a, n in enumerate(order))
         return ()
 
     def _make_twins(self) -> None:
