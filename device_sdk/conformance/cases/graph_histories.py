@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import copy
+import dataclasses
 import gc
 import itertools
 import json
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from device_sdk.compiler.kernels import Accepts
 from device_sdk.conformance.cases import graph_idioms, graph_scale
 from device_sdk.conformance.harness import graph_probes, graph_runs, stall
 from device_sdk.conformance.harness.context import Context
@@ -112,6 +114,29 @@ def _long_run_case(name: str, count: int, queued: int, *, quick: bool) -> None:
 
 _long_run_case("long_run", 530, 70, quick=True)
 _long_run_case("more_long_run", 4200, 1100, quick=False)
+
+
+@case_with("graph", opened)
+def slices(context: Context, compiler: Compiler) -> None:
+    """Launches read successive slices of the same allocations, as batches of a data set."""
+    declared, device = context.plugin.compiler, compiler.device
+    if not (declared and declared.accepts & Accepts.OFFSETS):
+        raise CaseUnsupported("the compiler takes no offsets")
+    graph, rounds = _stateful(context)
+    moving = [i for i, x in enumerate(graph.inputs) if not (x.scalar or x.constant)]
+    alignment = max(declared.alignment, 64)
+    inputs = [
+        x._replace(alignment=alignment) if i in moving else x for i, x in enumerate(graph.inputs)
+    ]
+    graph = dataclasses.replace(graph, inputs=tuple(inputs))
+    parts = {i: Memory.together(device, [(inputs[i], x[i]) for x in rounds[:3]]) for i in moving}
+    first = Operands(device, graph, rounds[0], shared=[(i, parts[i][0]) for i in moving])
+    executable = graph_runs.build(context, compiler, first)
+    for n in (0, 1, 2, 0):
+        shared = [*first.constants.items(), *((i, parts[i][n]) for i in moving)]
+        operands = Operands(device, graph, rounds[n], shared=shared)
+        fault = "an executable remembers an offset of an earlier launch"
+        run_judged(context, executable, operands, f", on slice {n}", fault)
 
 
 @case_with("graph", opened)

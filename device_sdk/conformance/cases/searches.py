@@ -48,7 +48,7 @@ _LAYOUTS = (
         "overlapping",
         "mixed",
     ),
-    *("transposed", "reversed", "gapped", "broadcast"),
+    *("transposed", "reversed", "gapped", "broadcast", "prefix"),
 )
 _UNMERGED = ("pitched", "sliced", "compact", "swapped", "gapped")  # whose axes stay apart
 _SHARED_STATE = "a wrong result; if it is right alone, executables share state or a cache entry"
@@ -260,11 +260,23 @@ class Search:
         if len(self.op.inputs) > 1:
             for layout in ("shared", "twins", "mirrored", "mirrored twins"):
                 self._call("equal", _SMALL << 3 * (self.round % 2), "plain", layout, rank=2)
-        self._broadcasts()
+        for axes in (3 + self.round % 2, 5 + self.round % 2) if is_simple else (4,):
+            self._broadcasts(axes)
+        if not is_simple:
+            self._single_rows()
 
-    def _broadcasts(self) -> None:
+    def _single_rows(self) -> None:
+        """Each extent in turn is 1, which has a path of its own, in each layout of a slice."""
+        for layout in ("prefix", "prefix", "prefix", "pitched", "sliced"):
+            form = self._form(rank=self._any((3, 4)))
+            for axis in self.rng.permutation(len(form))[:6]:
+                extents = [1 if a == axis else self._any((2, 3, 8)) for a in range(len(form))]
+                if not self.attempt(form.params(extents, layout)):
+                    break
+
+    def _broadcasts(self, rank: int) -> None:
         """Each operand in turn is broadcast along each set of its axes."""
-        rank, tests = 4 - (self.op.elementwise and not self.round % 2), []
+        tests = []
         for form in (self._form(rank=rank) for _ in range(4)):
             params = form.params([self._any((2, 3)) for _ in range(len(form))], "compact")
             tests.append(KernelTest(params, self.context.device))
@@ -348,8 +360,9 @@ class Search:
             draw = Draw(entropy, "any", values, turn)
             call = real_calls.fitted(self.op, self.dtype, calls[number % len(calls)], draw, budget)
             if call:
-                layout = self._any(("recorded", "recorded", "recorded", "channels_last", "dense"))
-                variant = Variant("any", values, layout, self._any(("", "", "frozen")))
+                layout = self._any((*("recorded",) * 3, "channels_last", "dense", "prefix"))
+                modes = ("", "frozen", "rewritten", "rewritten")[: 4 if budget < _LARGE else 2]
+                variant = Variant("any", values, layout, self._any(modes))
                 self.attempt(KernelParams(self.op, self.dtype, variant, entropy, turn, call=call))
 
     def histories(self) -> None:

@@ -297,6 +297,16 @@ def long_timeouts(context: Context, device: RawDevice) -> None:
 
 
 @case_with("streams", Context.opened)
+def after_a_refusal(context: Context, device: RawDevice) -> None:
+    """A call that failed at once leaves no error behind for a later launch or wait."""
+    lookups = Lookups(device)
+    for number in range(3):
+        device.attempt("allocate", 2**56, ffi.new("dsdk_memory *"))
+        lookups.queue(lookups.good, _ID + number)
+        device.wait()
+
+
+@case_with("streams", Context.opened)
 def failure_histories(context: Context, device: RawDevice) -> None:
     """A stream reports its first failure each time, and no other stream or event reports it."""
     lookups, first = Lookups(device), device.stream

@@ -77,7 +77,10 @@ def _complete_means_done(context: Context, slot: str) -> None:
         device.create_stream()
         for timeout_ns in (0, 0, 50_000, 50_000, 10**9):
             data, into = context.noise(_SIZE), np.zeros(_SIZE, np.uint8)
-            large_uploads(4)
+            for _ in range(2):  # a wait that gave up must not set the goal of the next
+                large_uploads(2)
+                device.is_done("wait_stream", device.stream)
+            large_uploads(2)
             device.upload(memory, data)
             device.download(memory, into)
             awaited = device.record() if slot == "wait_event" else device.stream

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.runtime.guard_bytes import GUARD, Guarded
@@ -13,11 +14,11 @@ from device_sdk.runtime.guard_bytes import GUARD, Guarded
 _STRIDED = ("transposed", "broadcast", "reversed", "gapped")
 _ANY = ("dense", "offset", "misaligned", *_STRIDED)
 #: Strides as frameworks have them. swapped: a transposed matrix. compact: a bias or a mask that is
-#: broadcast. pitched: a slice of longer rows. sliced: the same, transposed. overlapping: sliding
-#: windows. spread and distant: an axis that spans more than 2^16 or 2^24 elements, at an offset
-#: past 2^24.
+#: broadcast. pitched: a slice of longer rows. sliced: the same, transposed. prefix: the first rows
+#: of longer matrices, as of a cache. overlapping: sliding windows. spread and distant: an axis that
+#: spans more than 2^16 or 2^24 elements, at an offset past 2^24.
 _OF_INPUTS = ("swapped", "sliced", "compact", "overlapping")
-_COMMON = (*_OF_INPUTS, "pitched", "channels_last", "spread", "distant")
+_COMMON = (*_OF_INPUTS, "pitched", "prefix", "channels_last", "spread", "distant")
 _FARTHEST = {"spread": 2**16, "distant": 2**24}
 
 
@@ -44,6 +45,11 @@ def _common_strides(shape: Shape, dtype: DType, kind: str, rng: np.random.Genera
     elif kind == "pitched" and rank > 1:
         pitch = rng.choice((3 * shape[-1], shape[-1] // 16 * 16 + 16, shape[-1] + 4))
         return in_order((*shape[:-1], int(pitch)), order)
+    elif kind == "prefix" and rank > 2:
+        axis = rank - 2 if rng.random() < 0.6 else int(rng.integers(1, rank - 1))
+        return in_order(
+            views.with_extent(shape, axis, shape[axis] + int(rng.integers(1, 6))), order
+        )
     elif kind == "sliced" and rank > 1:
         *outer, a, b = _common_strides((*shape[:-2], shape[-1], shape[-2]), dtype, "pitched", rng)
         return (*outer, b, a)
