@@ -385,6 +385,10 @@ class Search:
                 mode,
                 rank=self._any((2, 2, None)),
             )
+        for _ in range(6 * bool(self.op.attributes and not self.op.elementwise)):
+            form = self._form(rank=2, usual=True)  # the usual attributes have caches of their own
+            extents = form.fitted([self._any((8, 16))] * len(form), 2 * _MEDIUM, even=True)
+            self.attempt(form.params(extents, "dense", "rewritten"))
         if self._indexes:
             for budget in (_TRIVIAL, _SMALL, _MEDIUM):
                 self._call("any", budget, "plain", self._any(("dense", "offset")), "recovering")
