@@ -5,6 +5,7 @@ As a plugin's file it takes the option `declares`.
 
 import functools
 import sys
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,7 @@ class Deviant(Plugin):
     device_class = interpreter.Memory
     options = (Option("declares", "one of PROFILES"),)
     compiler = compiler()
+    compiler.graphs = deque(maxlen=0)  # a record of them would be a leak
 
     def discover(self, config):
         return [info(PROFILES[config.options.get("declares", "honest")])]
