@@ -104,10 +104,10 @@ class Deviant(Plugin):
     device_class = interpreter.Memory
     options = (Option("declares", "one of PROFILES"),)
     compiler = compiler()
-    compiler.graphs = deque(maxlen=0)  # a record of them would be a leak
 
     def discover(self, config):
         return [info(PROFILES[config.options.get("declares", "honest")])]
 
 
+Deviant.compiler.graphs = deque(maxlen=0)  # a record of them would be a leak
 plugin = Deviant
