@@ -80,6 +80,7 @@ BUGS = {name: case for name, (case, *_) in REWRITES.items()} | {
     "the key omits the constants": "twins",
     "the key covers 64 nodes": "twins",
     "every 257th launch is lost": "long_run",
+    "an input is bound again only if its memory changes": "slices",
     "each launch leaks": "leaks",
     "each executable leaks": "leaks",
     "a binary's length has 16 bits": "large_binary",
@@ -132,7 +133,7 @@ class Program:
             self.steps.append(
                 Step(op, dict(call.attributes), reads, node.outputs[0], call.outputs[0])
             )
-        self.launches, self.packed = 0, {}
+        self.launches, self.packed, self.bound = 0, {}, {}
         self.merge()
         self.makers = {step.value: step for step in self.steps}
         self.readers = Counter(x[0] for step in self.steps for x in step.reads if x)
@@ -225,6 +226,8 @@ class Program:
             return len(self.inputs) + value % 256 if is_narrow else value
 
         for value, (x, tensor) in enumerate(zip(given.inputs, self.inputs, strict=True)):
+            if bug == "an input is bound again only if its memory changes" and not x.scalar:
+                x = self.bound.setdefault((value, id(x.memory)), x)
             held[value] = view(x.scalar or x.memory, 0 if x.scalar else x.offset, tensor)
         held |= self.constants
         places = zip(self.results, given.outputs, self.outputs, strict=True)
