@@ -150,6 +150,8 @@ def _by_rounded_references(
         if all(x is None or x.tobytes() == y.tobytes() for x, y in zip(seen, rounded, strict=True)):
             continue
         own = _profile_of(graph, node, profile)
+        if sources:  # what its declarations excuse may be an earlier node's doing
+            own = own._replace(needed=None)
         if wrong := compare.check(node.op, node.signature, operands, seen, own):
             is_packed = any(
                 x and not sources and graph.inputs[x.value].constant for x in node.inputs
