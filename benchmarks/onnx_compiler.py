@@ -1,6 +1,7 @@
 """The OpenVINO plugin of examples/, against OpenVINO called directly on the same model.
 
-Both have the same settings. MiniLM is timed with named axes, the default, and with fixed shapes.
+Both compute in float32, and the peer keeps the fusions that the plugin must switch off. MiniLM is
+timed with named axes, the default, and with fixed shapes.
 """
 
 import sys

@@ -41,9 +41,9 @@ class OpenVINOCompiler(OnnxCompiler):
             raise UnsupportedError("OpenVINO computes its integers in float32")
 
     def build(self, device, model):
-        graph = self.core.read_model(model.by_address())
-        compiled = self.core.compile_model(graph, self.target, {"INFERENCE_PRECISION_HINT": "f32"})
-        request = compiled.create_infer_request()
+        self.core.set_property("CPU", {"SNIPPETS_MODE": "DISABLE"})  # the README says why
+        graph, hints = self.core.read_model(model.by_address()), {"INFERENCE_PRECISION_HINT": "f32"}
+        request = self.core.compile_model(graph, self.target, hints).create_infer_request()
 
         def run(inputs, outputs):
             for name, array in (inputs | outputs).items():
