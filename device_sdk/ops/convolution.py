@@ -165,6 +165,30 @@ def _bound(reference: Callable[..., Any], formula: str, terms: Callable[..., int
     return conditioned(1, error, f"(S(n) + 2 P) {formula}")
 
 
+# A kernel may multiply padding or skip it, as vendors' libraries do, and 0 * infinity is NaN.
+
+
+def _infinite_unless_finite(x: HostArray) -> HostArray:
+    return np.where(np.isfinite(dtypes.widen(x)), 0.0, np.inf)
+
+
+def _weight_meets_padding(_: DType, x: HostArray, weight: HostArray, *__: Any, **how: Any) -> Any:
+    how.pop("activation", None)
+    return np.isnan(forward(np.ones(x.shape), _infinite_unless_finite(weight), None, **how))
+
+
+def _grad_meets_padding(_: DType, x: HostArray, grad: HostArray, **how: Any) -> Any:
+    return np.isnan(_weight_grad(np.ones(x.shape), _infinite_unless_finite(grad), **how))
+
+
+def _weight_misses_pixel(_: DType, grad: HostArray, weight: HostArray, **how: Any) -> Any:
+    taps = np.isinf(_infinite_unless_finite(weight)).astype(np.float64)
+    by_channel = taps.reshape(how["groups"], len(taps) // how["groups"], *taps.shape[1:])
+    return _input_grad(np.ones(grad.shape), taps, **how) < by_channel.sum((1, 3, 4)).reshape(
+        -1, 1, 1
+    )
+
+
 def draw_layer(draw: Draw) -> tuple[Window, Shape, Shape, Shape, dict[str, Any]]:
     """A window, the shapes of x, weight and the output, and the keywords that all three take."""
     batch, depth, filters, *size = windows.draw_extents(draw, 2)
@@ -252,7 +276,6 @@ labels: partial[Labeler] = partial(einsum, whole=lambda groups=1, **_: "" if gro
 _convolution = partial(OpDef, attributes=ATTRIBUTES, defaults=DEFAULTS, precision="half")
 _ACCUMULATES = " Half types accumulate in float32."
 
-# A kernel may multiply padding or skip it, as vendors' libraries do, and 0 * infinity is NaN.
 OPS = (
     _convolution(
         name="conv2d",
@@ -265,6 +288,7 @@ OPS = (
         reference=forward,
         sample=_forward_sample,
         bound=_bound(forward, "conv2d(|x|, |weight|, |bias|)", lambda x, w, _: math.prod(w[1:])),
+        unspecified=_weight_meets_padding,
         decomposition=forward_parts,
         labels=labels("nc.. fc.. f -> nf..", added=(2,)),
     ),
@@ -278,6 +302,7 @@ OPS = (
         reference=_fused,
         sample=_fused_sample,
         bound=conditioned(2, _fused_error, "the errors of conv2d, add and the activation"),
+        unspecified=_weight_meets_padding,
         decomposition=_fused_parts,
         labels=labels("n... f... f nf.. -> nf.."),
     ),
@@ -296,6 +321,7 @@ OPS = (
             "conv2d_input_grad(|grad|, |weight|)",
             lambda grad, w, groups: grad[1] // groups * math.prod(w[2:]),
         ),
+        unspecified=_weight_misses_pixel,
         decomposition=_input_grad_parts,
         labels=labels("nf.. fc.. -> nc.."),
     ),
@@ -312,6 +338,7 @@ OPS = (
         bound=_bound(
             _weight_grad, "conv2d_weight_grad(|x|, |grad|)", lambda x, g, _: g[0] * math.prod(g[2:])
         ),
+        unspecified=_grad_meets_padding,
         decomposition=_weight_grad_parts,
         labels=labels("nc.. nf.. -> fc.."),
         precision=None,

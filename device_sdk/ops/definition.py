@@ -116,6 +116,8 @@ class OpDef:
     reference: Callable[..., Any]
     sample: Callable[[Draw, DType], Sample]
     bound: Bound = EXACT
+    #: `unspecified(the result's dtype, *operands, **attributes)` marks what may have any value.
+    unspecified: Callable[..., Any] | None = None
     decomposition: Callable[..., Any] | None = None  # which also gives the gradient, by default
 
     # Traits.

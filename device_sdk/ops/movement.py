@@ -115,6 +115,7 @@ OPS = (
         reference=lambda x: x,
         sample=_cast_sample,
         bound=_ROUNDS,
+        unspecified=lambda dtype, x: does_not_fit(x, dtype),
         elementwise=True,
         turns=(0.0,),
     ),

@@ -14,7 +14,6 @@ from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops.bounds import Bound, ulp
 from device_sdk.ops.definition import OpDef, Signature
 from device_sdk.ops.deviations import NARROWS_INT64, Deviations, entry, is_long, names_of
-from device_sdk.ops.movement import does_not_fit
 from device_sdk.runtime.device import DeviceInfo
 
 Operands = Sequence[HostArray | None]
@@ -137,8 +136,8 @@ def _mismatch(
             flushed = [_flushed(x) for x in inputs]
             other = op.compute(flushed, signature.attributes)[position]
             good |= judge(flushed, other, actual)[0]
-        if op.name == "cast" and inputs[0] is not None:
-            good |= does_not_fit(inputs[0], actual.dtype)
+        if op.unspecified and not np.all(good):
+            good |= op.unspecified(actual.dtype, *inputs, **signature.attributes)
         if op.counted and position == 0:
             good[int(results[-1]) :] = True
         if profile.deviations and not np.all(good):

@@ -19,7 +19,6 @@ from device_sdk._native import Layout
 from device_sdk.custom.intervals import Interval, Intervals, NoIntervalError, hull
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.ops.bounds import ulp
-from device_sdk.ops.movement import does_not_fit
 from device_sdk.verify.compare import NumericProfile
 from device_sdk.verify.subgraph import Node
 
@@ -156,10 +155,11 @@ class NodeBounds(Intervals):
                 yield Enclosure(interval, _at_the_ends(interval, rng))
             else:
                 result = self._result(exact, carried[position] if carried else None, samples, out)
-                yield self._as_declared(result, out.dtype) if self.profile.deviations else result
+                may_be_open = self.profile.deviations or node.op.unspecified
+                yield self._excused(result, out.dtype) if may_be_open else result
 
-    def _as_declared(self, result: Enclosure, dtype: DType) -> Enclosure:
-        """With nothing known of the elements that the device's declarations may cover."""
+    def _excused(self, result: Enclosure, dtype: DType) -> Enclosure:
+        """With nothing known of what the catalogue leaves open, or the device has declared."""
         node, interval = self.node, result.interval
         masks: list[HostArray] = []
         for end in range(3) if self.uncertain else (0,):
@@ -167,10 +167,11 @@ class NodeBounds(Intervals):
                 x and (x.interval.exact if spec.indexes else x.interval[end])
                 for x, spec in zip(self.given, node.op.inputs, strict=True)
             ]
-            deviations = self.profile.deviations
-            masks += deviations.covered(
-                node.op, node.attributes, given, interval[end], dtype
-            ).values()
+            if node.op.unspecified:
+                masks.append(node.op.unspecified(dtype, *given, **node.attributes))
+            if deviations := self.profile.deviations:
+                declared = deviations.covered(node.op, node.attributes, given, interval[end], dtype)
+                masks += declared.values()
         if not np.any(covered := np.any(masks, 0)):
             return result
         if dtype not in dtypes.FLOATS:
@@ -194,9 +195,6 @@ class NodeBounds(Intervals):
                     for end in (interval.low - slack, interval.high + slack)
                 )
                 interval = Interval(exact, low, high)
-            if node.op.name == "cast" and (x := self.given[0]):
-                unfit = np.any([does_not_fit(end, out.dtype) for end in x.interval], 0)
-                interval = interval.untamed(unfit)
             return Enclosure(interval, _at_the_ends(interval, rng))
         widened = self.profile.is_widened
         own = self._own_error(exact, out.dtype) if rng or widened or not carried else None
@@ -206,7 +204,7 @@ class NodeBounds(Intervals):
             interval = _stored(exact, reach + own, rounded, out.dtype)
             # An excused element has the centre 0, which gives NaN beside an infinity.
             given, excuses = (x.interval for x in self.uncertain), bool(self.profile.deviations)
-            if any(np.any(x.wild & (np.isnan(x.exact) | excuses)) for x in given):
+            if any(np.any(x.wild & (np.isnan(x.exact) | (x.exact == 0) | excuses)) for x in given):
                 interval = interval.untamed(np.isnan(exact))  # a NaN that need not be one
         elif own is not None and widened:
             interval = hull(exact, [interval.low - own, interval.high + own])

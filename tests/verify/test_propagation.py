@@ -144,3 +144,34 @@ def test_a_float_that_does_not_fit_an_integer_may_become_anything(first, back):
     for sound in ([lowest, lowest, lowest, 2], [0, highest, highest, 2]):
         assert graph.judge(x, change=lambda _, sound=sound: np.array(sound)) is None
     assert graph.judge(x, change=lambda _: np.array([0, highest, highest, 3])) is not None
+
+
+@pytest.mark.parametrize("then", [[], ["negative"]])
+@pytest.mark.parametrize(
+    ("name", "keywords", "is_open"),
+    [
+        ("conv2d", {}, 0),
+        ("conv2d_weight_grad", {"kernel_size": (1, 3)}, 0),
+        ("conv2d_input_grad", {"input_size": (1, 3)}, 2),
+    ],
+)
+def test_an_infinite_factor_may_meet_the_padding_or_skip_it(name, keywords, is_open, then):
+    """The first tap misses one end of the row. At the other pixels it gives infinity."""
+    row, factor = (np.array([[[x]]], np.float32) for x in ([1, 1, 1], [np.inf, 1, 1]))
+    graph = Graph([row, factor])
+    y = graph(name, 0, 1, padding=(0, 1, 0, 1), **keywords)
+    for other in then:
+        y = graph(other, y)
+
+    def with_element(position, value):
+        def change(x):
+            x = x.copy()
+            x.flat[position] = value
+            return x
+
+        return graph.judge(y, change=change)
+
+    assert with_element(is_open, np.nan) is None
+    assert with_element(is_open, -2 if then else 2) is None
+    assert with_element(1, np.nan) is not None
+    assert with_element(1, 2) is not None
