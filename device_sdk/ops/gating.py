@@ -16,7 +16,14 @@ from device_sdk.ops.bounds import Precision, conditioned, underflow
 from device_sdk.ops.definition import OpDef, Signature, named
 from device_sdk.ops.labels import einsum
 from device_sdk.ops.nbits import Packed
-from device_sdk.ops.products import matmul_error, matrix_extents, perhaps, plus, residual_rows
+from device_sdk.ops.products import (
+    ACTIVATIONS,
+    matmul_error,
+    matrix_extents,
+    perhaps,
+    plus,
+    residual_rows,
+)
 from device_sdk.ops.sampling import Draw, Sample
 
 GATES: dict[str, Callable[[HostArray], Any]] = {
@@ -141,8 +148,11 @@ def _nbits_sample(draw: Draw, dtype: DType) -> Sample:
 
 
 def _parts(o: Any, x: Any, gate: Any, up: Any, down: Any, residual: Any, activation: str) -> Any:
-    hidden = o.multiply(getattr(o, activation)(o.linear(x, gate)), o.linear(x, up))
-    return o.linear(hidden, down, None, residual)
+    if activation in ACTIVATIONS:
+        gated = o.linear(x, gate, activation=activation)
+    else:
+        gated = getattr(o, activation)(o.linear(x, gate))
+    return o.linear(o.multiply(gated, o.linear(x, up)), down, None, residual)
 
 
 def _nbits_parts(o: Any, x: Any, *others: Any, activation: str, **how: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from device_sdk.host import Layout, dtypes, ops, views
 from framework_core.graph.ir import Graph, Value
-from framework_core.graph.passes.fusions import is_tensor, with_residual
+from framework_core.graph.passes.fusions import is_tensor, on_the_device, with_residual
 from framework_core.graph.passes.matching import number_of
 from framework_core.graph.passes.rewriting import Emitter, Rule, rule
 
@@ -208,6 +208,7 @@ def repeated_heads() -> list[Rule]:
 
 @functools.cache
 def gated_layers() -> list[Rule]:
+    """Their decompositions are the ops that they replace, so every device gets them."""
     packing = ", ".join(f"{key}={key}" for key in _PACKING.split())
     packed = {name: f"{name}, {name}_scales, {name}_zeros" for name in ("gate", "up", "down")}
     matrices = ", ".join(packed.values())
@@ -225,11 +226,11 @@ def gated_layers() -> list[Rule]:
         gate, up = (products[name].format("x") for name in ("gate", "up"))
         for activation, activated in gates:
             match = f"g = {gate}; " + products["down"].format(f"multiply({activated}, {up})")
-            rules.append(rule(match, fused.format(activation)))
-    names = matrices.replace(",", "")
+            rules.append(rule(match, fused.format(activation), takes=on_the_device))
+    names, how = matrices.replace(",", ""), f"activation {_PACKING}"
     return [
         *rules,
-        with_residual("gated_feed_forward", "x gate up down", "activation"),
-        with_residual("gated_feed_forward_nbits", f"x {names}", f"activation {_PACKING}"),
+        with_residual("gated_feed_forward", "x gate up down", "activation", on_the_device),
+        with_residual("gated_feed_forward_nbits", f"x {names}", how, on_the_device),
         with_residual("linear_nbits", "x weight scales zeros bias", _PACKING),
     ]

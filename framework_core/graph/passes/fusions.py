@@ -11,7 +11,7 @@ from device_sdk.host.backends import Backend
 from device_sdk.host.symbolic import same
 from framework_core.graph.ir import Operation, Value
 from framework_core.graph.passes.matching import number_of, qualified
-from framework_core.graph.passes.rewriting import Emitter, Rule, always, rule
+from framework_core.graph.passes.rewriting import Emitter, Rule, Takes, always, natively, rule
 
 ACTIVATIONS = [name for name in ops.ACTIVATIONS if name != "none"]
 _WINDOW_KEYS = ("stride", "padding", "dilation", "groups")
@@ -128,7 +128,7 @@ def _attention(
     return o.attention(q, key, v, mask, scale=float(scale))
 
 
-def with_residual(op: str, operands: str, attributes: str = "") -> Rule:
+def with_residual(op: str, operands: str, attributes: str = "", takes: Takes = natively) -> Rule:
     """An add after `op`. The residual gets the result's shape, which any kernel can walk."""
     named = [f"{key}={key}" for key in attributes.split()]
     inner = ", ".join([*operands.split(), *named])
@@ -142,7 +142,7 @@ def with_residual(op: str, operands: str, attributes: str = "") -> Rule:
         spread = o.graph.view(residual, views.broadcast_to(residual.layout, shape))
         return o(op, *given, spread, **keywords)
 
-    return rule(f"add({op}({inner}), residual)", build)
+    return rule(f"add({op}({inner}), residual)", build, takes=takes)
 
 
 @functools.cache

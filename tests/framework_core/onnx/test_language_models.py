@@ -32,7 +32,8 @@ def test_the_primitives_suffice_and_coverage_ranks_the_ops(open_device, precisio
     with porting.coverage() as report:
         assert ours.greedy([3, 1, 4], 2)[0] == theirs.greedy([3, 1, 4], 2)[0]
     wanted = {"rms_norm", "rotary_embedding", "grouped_attention"}
-    wanted |= {"linear_nbits", "take_nbits"} if precision == "int4" else set()
+    packed = {"linear_nbits", "take_nbits", "gated_feed_forward_nbits"}
+    wanted |= packed if precision == "int4" else {"gated_feed_forward"}
     assert wanted <= {each.op for each in report.suggestions}
 
 
