@@ -22,6 +22,8 @@ for name in (
     "VALIDATE",
     "LOG",
     "DUMP_IR",
+    "TORCH",
+    "TORCH_ALIAS",
 ):
     os.environ.pop(f"DEVICE_SDK_{name}", None)
 

@@ -70,7 +70,8 @@ def test_the_wheel_holds_our_packages_and_no_others(dist):
     names = [name for name in zipfile.ZipFile(wheel).namelist() if not name.endswith("/")]
     packages = {name.partition("/")[0] for name in names if ".dist-info" not in name}
     plugins = {"device_sdk_custom_cpu", "device_sdk_opencl_gpu"}
-    assert packages == {"device_sdk", "framework_core", *plugins}  # and no grafted library
+    ours = {"device_sdk", "device_sdk_torch", "framework_core"}
+    assert packages == ours | plugins  # and no grafted library
     for name in (
         "device_sdk/include/device_sdk.h",
         "device_sdk/py.typed",

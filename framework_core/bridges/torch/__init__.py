@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, get_device
+from device_sdk.host import InvalidArgumentError, UnsupportedError, get_device
 from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
 from framework_core.bridges.torch import naming, native
@@ -27,6 +27,11 @@ def register(name: str, /, *, alias: str | None = None) -> str:
         raise InvalidArgumentError("register takes a plugin's name, and an alias, as strings")
     plugin, index = parse_target(name)
     first = get_device(plugin.name) if index is None else plugin.open([index])
+    return register_plugin(plugin, first.index, alias)
+
+
+def register_plugin(plugin: Backend, first: int, alias: str | None) -> str:
+    """As `register`, with the index of the current device, which this does not open."""
     library = native.build()
     import torch
 
@@ -39,18 +44,18 @@ def register(name: str, /, *, alias: str | None = None) -> str:
                     f"cannot register {alias}: PyTorch has one slot for such a device in a "
                     f"process, and {owner} has taken it. Use a process for each."
                 )
-            _install(alias, first, library)
+            _install(alias, plugin, first, library)
             _registered[plugin.name] = alias
         return _registered[plugin.name]
 
 
-def _install(alias: str, first: Device, library: Path) -> None:
+def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
     import torch
 
     from framework_core.bridges.torch import isolation
 
     with isolation.keeping_defaults(alias):
-        native.attach(library, first)
+        native.attach(library, plugin, first)
         # These need the ops that the shim has defined.
         from framework_core.bridges.torch import (
             autocast,
@@ -61,7 +66,7 @@ def _install(alias: str, first: Device, library: Path) -> None:
             tensors,
         )
 
-        tensors.devices.plugin = Backend.of(first)
+        tensors.devices.plugin = plugin
         torch.utils.rename_privateuse1_backend(alias)
         torch._register_device_module(alias, device_module)
     skip_package("torch")

@@ -37,7 +37,7 @@ def _hide_from_data_parallel(alias: str) -> None:
     module._get_available_device_type = lambda: None if (found := available()) == alias else found
 
 
-def _hide_from_flex_attention() -> None:
+def hide_from_flex_attention() -> None:
     """Its masks would be made on the device, where flex attention does not run."""
     module = importlib.import_module("torch.nn.attention.flex_attention")
     for function in (module.create_mask, module.create_block_mask):
@@ -73,7 +73,7 @@ def keeping_defaults(alias: str) -> Iterator[None]:
         # It warns that fork_rng initialises every device, and ours need no such thing.
         torch.random._fork_rng_warned_already = True
     if before.type == "cpu":
-        _hide_from_flex_attention()
+        hide_from_flex_attention()
     _hide_from_data_parallel(alias)
     if torch.distributed.is_available():
         _hide_from_distributed(alias, before)

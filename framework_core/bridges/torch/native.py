@@ -4,7 +4,7 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from device_sdk.host import Device, OutOfRangeError, PluginLoadError, UnsupportedError, bridging
+from device_sdk.host import OutOfRangeError, PluginLoadError, UnsupportedError, bridging
 from device_sdk.host.backends import Backend
 from framework_core.bridges import building
 
@@ -24,7 +24,7 @@ def build() -> Path:
     return building.shim(framework, sources, flags)
 
 
-def attach(library: Path, first: Device) -> None:
+def attach(library: Path, plugin: Backend, first: int) -> None:
     """PyTorch is imported by now, so its libraries are found among the loaded ones."""
     import torch
 
@@ -34,12 +34,12 @@ def attach(library: Path, first: Device) -> None:
     entry = ctypes.CDLL(str(library)).device_sdk_attach
     entry.restype = ctypes.c_char_p
     table = ctypes.c_void_p(bridging.table_address())
-    if failure := entry(table, Backend.of(first).device_count, first.index):
+    if failure := entry(table, plugin.device_count, first):
         raise UnsupportedError(f"cannot register a device with PyTorch: {failure.decode()}")
 
     def open_device(index: int) -> int:
         try:
-            return bridging.device_address(Backend.of(first).open([index]))
+            return bridging.device_address(plugin.open([index]))
         except PluginLoadError as error:
             raise RuntimeError(str(error)) from error
 
