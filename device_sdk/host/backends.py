@@ -84,6 +84,11 @@ class Backend:
         return self._plugin.compiler is not None
 
     @property
+    def compiles_each_shape(self) -> bool:
+        """Whether it has a compiler, and that takes no symbolic extents."""
+        return bool(self._plugin.compiler and not self._plugin.compiler.is_symbolic)
+
+    @property
     def maps_memory(self) -> bool:
         """Whether `Array._map` can give the host an address in its memory."""
         return "map" in self._plugin.features

@@ -53,6 +53,12 @@ class Program:
         """Whether any part of it runs on the host."""
         return bool(self._plan.fallbacks)
 
+    @functools.cached_property
+    def is_mostly_compiled(self) -> bool:
+        """Whether the plugin's compiler has more of its ops than the kernels and the host have."""
+        steps = self._plan.steps
+        return sum(len(step.nodes) for step in steps) > sum(bool(step.op) for step in steps)
+
     def serves(self, extents: tuple[int, ...]) -> bool:
         """Whether these values of its symbols meet the guards, and the device takes its calls."""
         return self._specialized is None or self._specialized(extents) is not None

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from device_sdk.host import Array, transfer
+from device_sdk.host.backends import Backend
+from framework_core.graph.buckets import Bucketed
 from framework_core.graph.compiled import Compiled, Symbolic
 from framework_core.graph.data import Data
 from framework_core.graph.ir import Graph, Operation, Value
@@ -101,7 +103,9 @@ class GraphCache:
     def _new(self, graph: Graph) -> Compiled | Symbolic:
         self._count()
         if graph.symbols:
-            return Symbolic(graph, self._optimize, self._count)
+            backend = Backend.of(graph.device)  # without a kernel, padding is compiled too
+            kind = Bucketed if backend.compiles_each_shape and backend.has_kernels else Symbolic
+            return kind(graph, self._optimize, self._count)
         return Compiled(graph, optimize=self._optimize)
 
     def compile(self, graph: Graph, inputs: Sequence[Any]) -> Runnable:

@@ -48,7 +48,7 @@ class Compiled:
                 self._passes = ()
             return self._graph
 
-    def _plan(self, inputs: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
+    def plan(self, inputs: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
         with self._lock, _collector_paused():
             if self._ready is None or self._ready[0].is_stale:
                 graph = self.graph
@@ -62,7 +62,7 @@ class Compiled:
         """Which inputs are frozen, and which are at offset 0, must be as in the first run."""
         ready = self._ready
         if ready is None or ready[0].is_stale:
-            ready = self._plan(inputs)
+            ready = self.plan(inputs)
         return ready[0].run(Tensor, (*inputs, *ready[1]))
 
 
@@ -109,7 +109,7 @@ class Symbolic:
                 return found
             is_static = is_observed() or is_validating()  # their reports show numbers
             compiled = self._at(extents, is_static=is_static)
-            new = _Variant(*compiled._plan(inputs), extents if is_static else None, compiled.graph)
+            new = _Variant(*compiled.plan(inputs), extents if is_static else None, compiled.graph)
             if kept := [x for x in self._variants if not x.program.is_stale]:
                 self._on_replan()
             self._variants = [new, *kept[: _VARIANTS - 1]]
