@@ -120,6 +120,11 @@ class Profile:
         return self._recorded
 
     @property
+    def began(self) -> int:
+        """The reading of `time.monotonic_ns` from which the events' times count."""
+        return self._began
+
+    @property
     def devices(self) -> list[DeviceSummary]:
         return [timeline.summary for timeline in self._timelines]
 

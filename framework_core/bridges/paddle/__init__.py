@@ -23,8 +23,8 @@ from device_sdk.host import (
 )
 from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
-from framework_core.bridges import building
-from framework_core.bridges.paddle import calls, kernels, profiling
+from framework_core.bridges import building, profiling
+from framework_core.bridges.paddle import calls, kernels
 from framework_core.bridges.paddle.graphs import programs, steps
 
 __all__ = ["kernel_counts", "register"]
@@ -109,17 +109,14 @@ def _allow_bfloat16_amp(paddle: ModuleType, name: str) -> None:
     )
 
 
-def _build(paddle: building.Framework) -> Path:
+def _build(paddle: building.Framework | None = None) -> Path:
+    paddle = paddle or building.find("paddle", "paddlepaddle", _TESTED)
     python, headers = Path(sysconfig.get_path("include")), paddle.folder / "include"
-    if not (python / "Python.h").exists():
-        raise PluginLoadError(
-            f"the paddle bridge is compiled on first use, which needs Python.h in {python}. "
-            "Install Python's headers (apt install python3-dev)."
-        )
+    needs = {python / "Python.h": "Install Python's headers (apt install python3-dev)."}
     flags = ["-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", f"-I{python}"]
     flags += [f"-isystem{x}" for x in (headers, headers / "third_party")]
     flags += [f"-L{paddle.folder / 'libs'}", "-l:libphi_core.so", "-l:libcommon.so"]
-    return building.shim(paddle, sorted(Path(__file__).with_name("shim").iterdir()), flags)
+    return building.shim(paddle, sorted(Path(__file__).with_name("shim").iterdir()), flags, needs)
 
 
 @contextlib.contextmanager
@@ -153,7 +150,7 @@ def _add_kernels(shim: ctypes.PyDLL, plugin: Backend, graphs: bool) -> list[str]
     shim.dsdk_paddle_is_alive.argtypes = [ctypes.c_int64]
     runner = programs.Runner(shim.dsdk_paddle_is_alive)
     graph_hooks = (steps.describe, runner.flush, runner.forget) if graphs else (None,) * 3
-    tracer, lowerings = profiling.Tracer(plugin.name), set()
+    tracer, lowerings = profiling.Tracer(plugin.name, "Paddle"), set()
     cpu_kernels = shim.dsdk_paddle_start(
         ctypes.py_object((*calls.TENSOR_HOOKS, *calls.FALLBACK_HOOKS, *graph_hooks, tracer, card))
     )

@@ -318,7 +318,7 @@ def install() -> None:
     for each, kernel in _kernels().items():
         aten.impl(each, entry(kernel), replays.KEY if each in replayed else "PrivateUse1")
         if each in replayed:
-            torch.ops.device_sdk.replay(each.name().removeprefix("aten::"))
+            torch.ops.device_sdk.replay(each.name())
     for name, composite in composites.DIFFERENTIABLE.items():
         aten.impl(name, entry(composite), "AutogradPrivateUse1")
     for key in ("Conjugate", "Negative"):  # which would resolve their flags by a copy, for ever

@@ -2,13 +2,16 @@
 
 import ctypes
 import re
+import site
 import sys
+import venv
 
 import cffi
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import run
 
 import device_sdk as sdk
 import framework_core as fc
@@ -87,6 +90,52 @@ def test_a_shim_is_built_once_for_each_version_and_failures_are_explained(tmp_pa
         building.shim(framework._replace(version="1.1"), [source], [])
 
 
+def test_a_build_shows_its_progress_and_once_installed_needs_no_cache(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
+    sources = [tmp_path / "a.cpp", tmp_path / "b.cpp"]
+    sources[0].write_text("int g() { return 7; }")
+    sources[1].write_text(
+        'int g(); extern "C" [[gnu::visibility("default")]] int f() { return g(); }'
+    )
+    framework = building.Framework("acme", "1.0", tmp_path)
+    needs = {tmp_path / "Acme.h": "Install it."}
+    with pytest.raises(sdk.PluginLoadError, match=r"needs Acme\.h in .*Install it"):
+        building.shim(framework, sources, [], needs)
+    installed = building.install(building.shim(framework, sources, []))
+    shown = capsys.readouterr()
+    assert re.fullmatch(r"(?s).*compiling .* acme 1\.0.*1/3.*2/3.*3/3\] linked.*", shown.err)
+    assert not shown.out
+    monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", "/dev/null/nowhere")
+    monkeypatch.setenv("CXX", "absent++")
+    assert building.shim(framework, sources, [], needs) == installed
+    assert ctypes.CDLL(installed).f() == 7
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.heavy
+def test_after_build_bridge_both_frameworks_run_without_a_compiler(tmp_path):
+    """In an environment of its own, which sees this one's packages."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "outer.pth").write_text(
+        f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
+    )
+    python = tmp_path / "venv/bin/python"
+    run(python, "-Pc", "from device_sdk.cli import main; main()", "build-bridge")
+    bare = {"PATH": tmp_path, "CXX": "absent++", "DEVICE_SDK_CACHE_DIR": tmp_path / "empty"}
+    for name, total in (
+        ("torch", "torch.ones(3, device='custom_cpu').sum()"),
+        ("paddle", "paddle.ones([3]).sum()"),
+    ):
+        source = f"from framework_core.bridges.{name} import register; register('custom_cpu')"
+        done = run(python, "-Pc", f"{source}; import {name}; print({total})", env=bare)
+        assert "custom_cpu:0" in done.stdout
+        assert "3." in done.stdout
+
+
 def test_a_damaged_shim_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("DEVICE_SDK_CACHE_DIR", str(tmp_path))
     source, framework = tmp_path / "shim.cpp", building.Framework("acme", "1.0", tmp_path)
@@ -103,6 +152,10 @@ def test_a_missing_or_untested_framework_is_explained(monkeypatch):
         sdk.UnsupportedError, match=f"tested with numpy 0.1, and this is numpy {np.__version__}"
     ):
         building.find("numpy", "numpy", ["0.1"])
+    with pytest.warns(UserWarning, match=r"tested with numpy 0\.1 to 0\.2"):
+        building.find("numpy", "numpy", ["0.1", "0.2"], tries_newer=True)
+    with pytest.raises(sdk.UnsupportedError, match=r"tested with numpy 10\.0"):
+        building.find("numpy", "numpy", ["10.0"], tries_newer=True)
     monkeypatch.setenv("DEVICE_SDK_ALLOW_UNTESTED", "1")
     assert building.find("numpy", "numpy", ["0.1"]).folder.samefile(
         sys.modules["numpy"].__path__[0]

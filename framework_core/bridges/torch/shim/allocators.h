@@ -1,4 +1,5 @@
 /* The allocators. The host does the caching; this counts what PyTorch's storages hold. */
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -12,7 +13,7 @@
 namespace shim {
 namespace {
 
-using c10::CachingDeviceAllocator::DeviceStats;
+using c10::CachingAllocator::Stat, c10::CachingDeviceAllocator::DeviceStats;
 
 /* Never destroyed, because tensors may outlive the library's statics. */
 struct Books {
@@ -28,12 +29,23 @@ struct Allocation {
   c10::DeviceIndex index;
 };
 
+/* Counts an allocation, or with a `sign` of -1 its release. */
+void count(const Allocation &allocation, int64_t sign) {
+  std::unique_lock held(books.lock);
+  DeviceStats &statistics = books.statistics[allocation.index];
+  auto change = sign > 0 ? &Stat::increase : &Stat::decrease;
+  (statistics.allocation[0].*change)(1);
+  (statistics.allocated_bytes[0].*change)(allocation.bytes);
+  auto total = static_cast<size_t>(statistics.allocated_bytes[0].current);
+  held.unlock();
+  c10::reportMemoryUsageToProfiler(allocation.address, sign * int64_t(allocation.bytes), total,
+                                   total, {TYPE, allocation.index});
+}
+
 void release(void *context) {
   std::unique_ptr<Allocation> allocation(static_cast<Allocation *>(context));
   host->deallocate(allocation->address);
-  std::lock_guard held(books.lock);
-  books.statistics[allocation->index].allocation[0].decrease(1);
-  books.statistics[allocation->index].allocated_bytes[0].decrease(allocation->bytes);
+  count(*allocation, -1);
 }
 
 bridge_memory memory_of(c10::DeviceIndex index) {
@@ -69,18 +81,16 @@ struct DeviceMemory final : c10::DeviceAllocator {
     return statistics;
   }
   void resetAccumulatedStats(c10::DeviceIndex index) override {
-    reset(index, &c10::CachingAllocator::Stat::reset_accumulated);
+    reset(index, &Stat::reset_accumulated);
   }
-  void resetPeakStats(c10::DeviceIndex index) override {
-    reset(index, &c10::CachingAllocator::Stat::reset_peak);
-  }
+  void resetPeakStats(c10::DeviceIndex index) override { reset(index, &Stat::reset_peak); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     bridge_memory memory = memory_of(index);
     TORCH_CHECK_NOT_IMPLEMENTED(memory.total_bytes, "the plugin does not report its capacity");
     return {memory.free_bytes, memory.total_bytes};
   }
 
-  static void reset(c10::DeviceIndex index, void (c10::CachingAllocator::Stat::*how)()) {
+  static void reset(c10::DeviceIndex index, void (Stat::*how)()) {
     std::lock_guard held(books.lock);
     DeviceStats &all = books.statistics[resolve(index)];
     for (auto *each : {&all.allocation, &all.allocated_bytes, &all.reserved_bytes}) {
@@ -110,12 +120,10 @@ struct PinnedMemory final : at::HostAllocator {
     std::lock_guard held(books.lock);
     return books.host_statistics;
   }
-  void reset_accumulated_stats() override {
-    reset(&c10::CachingAllocator::Stat::reset_accumulated);
-  }
-  void reset_peak_stats() override { reset(&c10::CachingAllocator::Stat::reset_peak); }
+  void reset_accumulated_stats() override { reset(&Stat::reset_accumulated); }
+  void reset_peak_stats() override { reset(&Stat::reset_peak); }
 
-  static void reset(void (c10::CachingAllocator::Stat::*how)()) {
+  static void reset(void (Stat::*how)()) {
     std::lock_guard held(books.lock);
     (books.host_statistics.allocations.*how)();
     (books.host_statistics.allocated_bytes.*how)();
@@ -159,10 +167,9 @@ bool is_pinned(const void *address) {
 
 c10::DataPtr own(void *address, size_t bytes, c10::DeviceIndex index) {
   if (!address) return {nullptr, c10::Device(TYPE, index)};
-  std::lock_guard held(books.lock);
-  books.statistics[index].allocation[0].increase(1);
-  books.statistics[index].allocated_bytes[0].increase(bytes);
-  return {address, new Allocation{address, bytes, index}, release, c10::Device(TYPE, index)};
+  auto *allocation = new Allocation{address, bytes, index};
+  count(*allocation, 1);
+  return {address, allocation, release, c10::Device(TYPE, index)};
 }
 
 void resize(const c10::Storage &storage, size_t bytes) {

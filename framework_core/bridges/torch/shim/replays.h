@@ -7,8 +7,6 @@
 #include <c10/core/DefaultDtype.h>
 
 #include <cstring>
-#include <mutex>
-#include <unordered_map>
 
 #include "shim.h"
 
@@ -17,9 +15,7 @@ namespace {
 
 /* Where kernels.py registers those kernels. No tensor has this key. */
 constexpr c10::DispatchKey PYTHON_KERNEL = c10::DispatchKey::PrivateUse3;
-/* A recording costs as much as this many calls. One that fails is tried again much later. */
-constexpr int PATIENCE = 8, AFTER_FAILURE = -1024, MAX_SAVINGS = 32;
-constexpr size_t MAX_CALLS = 8192, MAX_TENSORS = 12, KEY_WORDS = 192;
+constexpr size_t MAX_TENSORS = 12, KEY_WORDS = 192;
 
 /* One call's key, whose first word stands for the op, and its tensors on the device. */
 struct Call {
@@ -89,6 +85,8 @@ struct Call {
   std::string_view key() const { return {reinterpret_cast<const char *>(words), 8 * length}; }
 };
 
+}  // namespace
+
 /* One of the call's tensors, a new tensor, or else a plain value. */
 struct Result {
   int argument = -1;
@@ -106,62 +104,9 @@ struct Replay {
   }
 };
 
-struct Entry {
-  int calls = 0;
-  bool is_recent = false;
-  std::shared_ptr<Replay> replay;
-};
+namespace {
 
-struct KeyHash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-using Entries = std::unordered_map<std::string, Entry, KeyHash, std::equal_to<>>;
-
-/* Never destroyed. No replay is released under the lock, because that takes the GIL. */
-std::mutex &replays_lock = *new std::mutex;
-Entries &replays = *new Entries;
-/* For each op, the Python calls that its new replays have saved. They pay for recording its next
- * new calls at once, as when every layer of a decoder meets a new length for each token. */
-auto &savings = *new std::unordered_map<int64_t, int>;
 thread_local bool is_recording = false;
-
-/* Keeps the replays that were used since the last time, as far as they fill half the room. */
-Entries make_room() {
-  Entries old = std::exchange(replays, {});
-  for (auto &[key, entry] : old) {
-    if (entry.is_recent && replays.size() < MAX_CALLS / 2) replays[key].replay = entry.replay;
-  }
-  return old;
-}
-
-/* Counts the call. Without a replay, `is_due` says whether to record one now. */
-std::shared_ptr<Replay> find_replay(const Call &call, bool *is_due) {
-  Entries dropped;
-  std::lock_guard held(replays_lock);
-  auto found = replays.find(call.key());
-  if (found == replays.end()) {
-    if (replays.size() >= MAX_CALLS) dropped = make_room();
-    found = replays.emplace(call.key(), Entry()).first;
-  }
-  Entry &entry = found->second;
-  entry.is_recent = entry.replay != nullptr;
-  int &saved = savings[call.words[0]];
-  if (entry.calls < MAX_SAVINGS) entry.calls++;
-  if (entry.is_recent && entry.calls < MAX_SAVINGS && saved < MAX_SAVINGS) saved++;
-  bool is_paid = !entry.is_recent && entry.calls == 1 && saved >= PATIENCE;
-  if (is_paid) saved -= PATIENCE;
-  *is_due = is_paid || (!entry.is_recent && entry.calls >= PATIENCE);
-  if (*is_due) entry.calls = AFTER_FAILURE;
-  return entry.replay;
-}
-
-void set_replay(const Call &call, std::shared_ptr<Replay> replay) {
-  std::lock_guard held(replays_lock);
-  if (auto found = replays.find(call.key()); found != replays.end()) {
-    found->second.calls = 0;
-    found->second.replay.swap(replay);
-  }
-}
 
 at::Tensor tensor_of(c10::TensorImpl *impl) {
   return at::Tensor(
@@ -176,10 +121,8 @@ bool launch(const Replay &replay, const Call &call, size_t inputs, c10::Stack &s
   c10::DeviceIndex index = call.tensors[0]->device().index();
   for (const Result &result : replay.results) {
     if (result.bytes) {
-      auto made = at::detail::make_tensor<c10::TensorImpl>(
-          storage_of(*address++, result.bytes, index), KEYS, result.dtype);
-      made.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes, result.strides);
-      stack.emplace_back(std::move(made));
+      stack.emplace_back(at::Tensor(
+          adopt(*address++, result.bytes, index, result.dtype, 0, result.sizes, result.strides)));
     } else if (result.argument >= 0) {
       stack.emplace_back(tensor_of(call.tensors[result.argument]));
     } else {
@@ -217,9 +160,9 @@ void record(const c10::OperatorHandle &op, const Call &call, c10::Stack &stack) 
   for (size_t i = 0; i < call.count; i++) arguments.push_back(tensor_of(call.tensors[i]));
   auto finish = [&](bool is_usable) {
     is_recording = false;
-    return call_python("device_sdk::finish_recording", {made, is_usable})[0].toInt();
+    return call_op("finish_recording", {made, is_usable})[0].toInt();
   };
-  call_python("device_sdk::start_recording", {arguments});
+  call_op("start_recording", {arguments});
   is_recording = true;
   try {
     op.callBoxedForDispatchKey(PYTHON_KERNEL, stack);
@@ -233,7 +176,7 @@ void record(const c10::OperatorHandle &op, const Call &call, c10::Stack &stack) 
     is_usable = is_usable && describe(*x, call, replay->results.emplace_back(), made);
   }
   replay->program = reinterpret_cast<bridge_program *>(finish(is_usable));
-  if (replay->program) set_replay(call, std::move(replay));
+  if (replay->program) set_replay(call.key(), std::move(replay));
 }
 
 void replaying(const c10::OperatorHandle &op, c10::Stack *stack) {
@@ -245,9 +188,9 @@ void replaying(const c10::OperatorHandle &op, c10::Stack *stack) {
   for (size_t i = 0; is_plain && i < inputs; i++) is_plain = call.put(given[i]);
   if (is_plain && call.count) {
     bool is_due;
-    if (std::shared_ptr<Replay> replay = find_replay(call, &is_due)) {
+    if (std::shared_ptr<Replay> replay = find_replay(call.words[0], call.key(), &is_due)) {
       if (launch(*replay, call, inputs, *stack)) return;
-      set_replay(call, nullptr);
+      set_replay(call.key(), nullptr);
     } else if (is_due) {
       return record(op, call, *stack);
     }
@@ -256,15 +199,5 @@ void replaying(const c10::OperatorHandle &op, c10::Stack *stack) {
 }
 
 }  // namespace
-
-void register_replays() {
-  using torch::Library;
-  static auto &aten =
-      *new Library(Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, 0);
-  auto &own = *new Library(Library::FRAGMENT, "device_sdk", std::nullopt, __FILE__, __LINE__);
-  own.def("replay", [](std::string name) {
-    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<replaying>());
-  });
-}
 
 }  // namespace shim

@@ -88,7 +88,7 @@ def check(plugin, *subjects):
 
 @pytest.mark.heavy
 def test_what_people_do_with_a_device():
-    check("custom_cpu", "usage", "numbers", "compile", "hooks", "replays", "decoders")
+    check("custom_cpu", "usage", "numbers", "compile", "hooks", "replays", "decoders", "profiler")
 
 
 @pytest.mark.heavy

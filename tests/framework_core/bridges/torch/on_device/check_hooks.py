@@ -90,7 +90,7 @@ def test_the_old_file_format_and_scripted_modules_hold_the_values():
         for file in (io.BytesIO(), on_disk):
             torch.save(tensor(), file, _use_new_zipfile_serialization=False)
             file.seek(0)
-            close(torch.load(file), torch.arange(4.0))
+            close(torch.load(file, weights_only=False), torch.arange(4.0))
     layer, file = torch.nn.Linear(4, 2).to(DEVICE), io.BytesIO()
     torch.jit.save(torch.jit.trace(layer, tensor()), file)
     file.seek(0)

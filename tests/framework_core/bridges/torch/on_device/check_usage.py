@@ -245,7 +245,10 @@ def test_long_attention_stays_whole_and_has_the_cpus_gradients(name, compiled):
     function, shapes = LONG_ATTENTION[name]
     inputs = list(map(torch.randn, shapes))
     given = [x.to(DEVICE).requires_grad_() for x in inputs]
-    assert "Overrideable" in function(*given).grad_fn.name()
+    node = function(*given).grad_fn
+    if "Squeeze" in node.name():  # later releases of PyTorch add a batch axis to three
+        node = node.next_functions[0][0]
+    assert "Overrideable" in node.name()
     ours = torch.compile(function, backend=backend) if compiled else function
     close(gradients(ours, *given), gradients(function, *inputs), atol=1e-4, rtol=1e-4)
 

@@ -1,12 +1,10 @@
-/* The entry point. The parts are one unit, because PyTorch's headers take long to read. */
-#include "shim.h"
-
-#include <ATen/core/dispatch/Dispatcher.h>
-
+/* The entry point, and the parts that do without the dispatcher. */
 #include "allocators.h"
-#include "device.h"
+#include "hooks.h"
 #include "kernels.h"
-#include "replays.h"
+#include "profiler.h"
+#include "replay_table.h"
+#include "shim.h"
 
 namespace shim {
 
@@ -15,18 +13,13 @@ c10::DeviceIndex device_count, first_device;
 
 static std::array<std::atomic<bridge_device *>, MAX_DEVICES> devices{};
 
-std::vector<c10::IValue> call_python(const char *op, std::vector<c10::IValue> arguments) {
-  /* Straight to the kernel, past whatever traces the caller. */
-  c10::Dispatcher::singleton().findSchemaOrThrow(op, "").redispatchBoxed(
-      c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
-  return arguments;
-}
-
 void check(dsdk_status status) {
   if (status == DSDK_OK) return;
   std::string text = host->failure();
   TORCH_CHECK_WITH(OutOfMemoryError, status != DSDK_OUT_OF_MEMORY, text);
-  if (status == DSDK_INDEX_ERROR) call_python("device_sdk::raise_out_of_range", {text});
+  if (status == DSDK_INDEX_ERROR) {
+    call_python("raise_out_of_range", reinterpret_cast<int64_t>(text.c_str()));
+  }
   TORCH_CHECK(false, text);
 }
 
@@ -34,7 +27,7 @@ bridge_device *if_open(c10::DeviceIndex index) { return devices[resolve(index)];
 
 bridge_device *device_at(c10::DeviceIndex index) {
   if (bridge_device *known = if_open(index)) return known;
-  int64_t address = call_python("device_sdk::open_device", {int64_t{resolve(index)}})[0].toInt();
+  int64_t address = call_python("open_device", resolve(index));
   return devices[resolve(index)] = reinterpret_cast<bridge_device *>(address);
 }
 
@@ -54,7 +47,7 @@ extern "C" __attribute__((visibility("default"))) const char *device_sdk_attach(
     shim::register_allocators();
     shim::register_device();
     shim::register_kernels();
-    shim::register_replays();
+    shim::register_profiler();
     return nullptr;
   } catch (const std::exception &error) {
     return (failure = error.what()).c_str();

@@ -1,10 +1,10 @@
 /* The current device and stream, events, generators, and PyTorch's hooks. */
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
 
+#include "releases.h"
 #include "shim.h"
 
 namespace shim {
@@ -50,10 +50,10 @@ bool is_done(dsdk_status status) {
 
 template <typename Handle>
 void await(dsdk_status (*wait)(Handle *, uint64_t), Handle *handle) {
-  while (!is_done(wait(handle, SLICE_NS))) call_python("device_sdk::handle_signals");
+  while (!is_done(wait(handle, SLICE_NS))) call_python("handle_signals");
 }
 
-struct Guard final : c10::impl::DeviceGuardImplInterface {
+struct Guard final : GuardInterface {
   static c10::Stream named(c10::DeviceIndex index, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, c10::Device(TYPE, index), id);
   }
@@ -126,8 +126,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void **event, const c10::Stream &stream, c10::DeviceIndex,
               c10::EventFlag flag) const override {
-    bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
-    if (is_timed) synchronizeStream(stream);
+    if (is_timed(flag)) synchronizeStream(stream);
     bridge_event *handle;
     check(host->record_event(stream_of(stream), &handle));
     delete static_cast<Event *>(std::exchange(*event, new Event{handle}));
