@@ -138,6 +138,7 @@ def find_partitions(
             own = None
         blocking = [writer[key] for key in (*reads, *writes) if key in writer]
         blocking += [partition for key in writes for partition in readers.get(key, ())]
+        blocking += groups.values() if step.is_barrier else ()
         yield from (closed(other) for other in dict.fromkeys(blocking) if other is not own)
         uses.subtract(x.slot for x in step.inputs if x)
         if not isinstance(step.action, Claim):

@@ -49,6 +49,7 @@ class Step(NamedTuple):
     fallback: Fallback | None = None
     nodes: tuple["Step", ...] = ()  # of a compiled partition; their slots are numbered as before
     restored: bool = False  # whether later steps put back the NaN and infinities that it loses
+    is_barrier: bool = False  # no other step may pass it
 
     @property
     def values(self) -> tuple[Value | None, ...]:

@@ -4,14 +4,14 @@ The host chooses kernels, hands the plugin's compiler what it claims, and shares
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from device_sdk._native import Array, Layout
 from device_sdk.compiler import dispatch, observers, planner, selection, validation
 from device_sdk.compiler.constants import constant_of
 from device_sdk.compiler.selection import Argument, forced_ops
-from device_sdk.compiler.steps import Plan, Route
+from device_sdk.compiler.steps import Plan, Route, Step
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.ops.values import Scalar, Value
 from device_sdk.runtime.device import Device
@@ -115,6 +115,20 @@ class ProgramBuilder:
         """Adds a call of an op, and gives its results. Without `outs` they are new temporaries."""
         op = self._builder.op(name)
         return self._builder.emit(op, operands, attributes or {}, outs)
+
+    def call_back(
+        self, function: Callable[..., None], inputs: Sequence[Value], outputs: Sequence[Value] = ()
+    ) -> None:
+        """Has each run call `function` with an array for each input and output, in that order.
+
+        All earlier calls have been queued by then, and no later one has.
+        """
+
+        def step(*arrays: Array) -> None:
+            function(*arrays)
+
+        origin = self._builder.origin
+        self._builder.steps.append(Step(step, inputs, outputs, origin=origin, is_barrier=True))
 
     def temporary(self, layout: Layout) -> Value:
         """New dense memory with this dtype and shape."""

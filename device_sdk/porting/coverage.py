@@ -130,13 +130,16 @@ class Coverage(Tool):
         positions: Counter[int] = Counter()
         timed = [Step(functools.partial(self._count, Counter(kinds)), ())]
         for step in steps:
+            if step.selection < 0 and not step.nodes:
+                timed.append(step)
+                continue
             shares = []  # a partition's time is split evenly among its nodes
             for node in step.nodes or (step,):
                 positions[node.selection] += 1
                 part = ("", 0) if step.nodes else (node.name, positions[node.selection])
                 shares.append((kinds[node.selection], part))
             run = functools.partial(self._time, device, observers.as_function(device, step), shares)
-            timed.append(step._replace(action=run) if step.selection >= 0 or step.nodes else step)
+            timed.append(step._replace(action=run))
         return timed
 
     def _count(self, kinds: Counter[_CallKey]) -> None:

@@ -57,7 +57,7 @@ def _accumulate(total: Gradient | None, window: Window | None, part: Gradient) -
 
 
 def _deposit(leaf: Leaf, total: Gradient) -> None:
-    value = total.value._whole() if leaf.fit is None else leaf.fit(total.value)
+    value = leaf.placed(total.value)
     if value is not total.value:
         total = Gradient(value, True)
     with leaf.lock:

@@ -57,6 +57,10 @@ class Leaf:
         if (tracer := current_tracer()) is not None:
             tracer.new_leaves.add(self)
 
+    def placed(self, gradient: Any) -> Any:
+        """A gradient as this leaf keeps it: whole, or sharded as the leaf is."""
+        return gradient._whole() if self.fit is None else self.fit(gradient)
+
     @property
     def grad(self) -> Any:
         """A trace has gradients of its own, so that each run can read and set them again."""

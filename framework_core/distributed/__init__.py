@@ -14,11 +14,11 @@ from framework_core.distributed.collectives import send as send
 from framework_core.distributed.collectives import start_all_reduce as start_all_reduce
 from framework_core.distributed.data_parallel import DataParallel as DataParallel
 from framework_core.distributed.groups import Group as Group
-from framework_core.distributed.groups import Pending as Pending
 from framework_core.distributed.job import init as init
 from framework_core.distributed.job import new_group as new_group
 from framework_core.distributed.job import rank as rank
 from framework_core.distributed.job import world_size as world_size
+from framework_core.distributed.operations import Pending as Pending
 from framework_core.distributed.sharding.annotations import from_local as from_local
 from framework_core.distributed.sharding.annotations import shard_module as shard_module
 from framework_core.distributed.sharding.annotations import shard_tensor as shard_tensor

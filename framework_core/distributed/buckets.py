@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from device_sdk.host import Layout
+from device_sdk.host import Array, CaptureError, Layout, transfer
+from device_sdk.host.interception import current_tracer
 from framework_core.autograd.engine import Totals
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import Leaf
@@ -46,6 +48,21 @@ def arrange(parameters: Sequence[Tensor], limit: int) -> list[Bucket]:
     return sorted(last, key=last.__getitem__)
 
 
+@dataclass(frozen=True)
+class _Unused:
+    """A graph cannot ask whether a parameter has a gradient. It checks that these have none."""
+
+    positions: tuple[int, ...]
+
+    def __call__(self, marks: Array) -> None:
+        if transfer.read(marks)[list(self.positions)].any():
+            raise CaptureError(
+                "this rank's captured step leaves a parameter without a gradient, and another "
+                "rank has one for it. Capture the module alone, or call the function within "
+                "`accumulating()` and then call `average_gradients()`."
+            )
+
+
 class _Transfer:
     """One bucket on its way. Construction fills it and starts the all-reduce."""
 
@@ -58,7 +75,7 @@ class _Transfer:
         self._means = {leaf: flat._view(*slot) for leaf, slot in bucket.slots.items()}
         self._absent: list[tuple[int, Leaf]] = []
         for position, (leaf, mean) in enumerate(self._means.items()):
-            value = leaf.stored
+            value = leaf.grad
             if total := totals.pop(leaf, None):
                 new = total.value._whole()
                 value = new if value is None else ops.add(value, new)
@@ -72,7 +89,12 @@ class _Transfer:
     def finish(self) -> dict[Leaf, Tensor]:
         """Only a rank that lacks a gradient has to wait for the device."""
         self.pending.wait()
-        if self._absent:
+        if self._absent and (tracer := current_tracer()):
+            check = _Unused(tuple(position for position, _ in self._absent))
+            tracer.communicate("check", self._marks.device, check, [self._marks], [])
+            for _, leaf in self._absent:
+                del self._means[leaf]
+        elif self._absent:
             marks = self._marks.numpy()
             for position, leaf in self._absent:
                 if not marks[position]:
@@ -106,7 +128,7 @@ class Averaging:
         while self._started:
             means |= self._started.popleft().finish()
         for leaf, mean in means.items():
-            leaf.stored = mean._alias()
+            leaf.grad = mean._alias()
 
     def abandon(self) -> None:
         """Lets what has started end, so that ranks which all failed alike can go on."""

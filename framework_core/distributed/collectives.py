@@ -1,6 +1,7 @@
 """The collectives. Every rank of a group calls the same ones, in the same order.
 
-Each is ordered on the current stream, as an op is. Roots and peers count within the group.
+Each is ordered on the current stream, and captured, as an op is. Roots and peers count within the
+group.
 """
 
 from collections.abc import Mapping
@@ -10,20 +11,20 @@ from device_sdk.host.collectives import Collective, Kind, Reduction
 from device_sdk.host.interception import RECORDING, interception_flags
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import AutogradError
-from framework_core.distributed import job
-from framework_core.distributed.groups import Group, Pending, assign, dense_on, refuse_capture
+from framework_core.distributed import operations
+from framework_core.distributed.groups import Group, assign
 from framework_core.distributed.job import group_or_world
+from framework_core.distributed.operations import Pending
 
 _REDUCTIONS = dict(zip(("sum", "prod", "min", "max"), Reduction, strict=True))
 _ALL_REDUCE, _SUM = Kind.ALL_REDUCE, Reduction.SUM
 
 
 def _check(name: str, x: Tensor, *, written: bool = False) -> None:
-    refuse_capture(name)
     if not isinstance(x, Tensor):
         raise DTypeError(f"{name} takes a tensor, not {type(x).__name__}")
-    if x._is_fake:
-        raise InvalidArgumentError(f"{name} takes a plain tensor, not a traced or a sharded one")
+    if x._is_sharded:
+        raise InvalidArgumentError(f"{name} takes a plain tensor, not a sharded one")
     if x._tracker is not None and x.requires_grad and interception_flags() & RECORDING:
         raise AutogradError(
             f"no gradient flows through {name}. Detach the tensor, call it under no_grad, or use "
@@ -62,24 +63,20 @@ def _in_place(
     group: Group, kind: Kind, x: Tensor, reduction: Reduction = _SUM, root: int = 0
 ) -> None:
     if group.size > 1:
-        read = kind != Kind.BROADCAST or group.rank == root
-        written = kind != Kind.REDUCE or group.rank == root
-        y = group._operand(x, read=read)
-        group._run(Collective(kind, y if read else None, y if written else None, reduction, root))
-        if written and y is not x:
-            assign(x, y)
+        source = x if kind != Kind.BROADCAST or group.rank == root else None
+        target = x if kind != Kind.REDUCE or group.rank == root else None
+        operations.run(group, Collective(kind, source, target, reduction, root))
 
 
 def _into_new(
     group: Group, kind: Kind, x: Tensor, shape: Shape, reduction: Reduction = _SUM
 ) -> Tensor:
-    source = group._operand(x)
-    result = Tensor._allocate(source.device, Layout(x.dtype, shape))
+    result = Tensor._allocate(x.device, Layout(x.dtype, shape))
     if group.size > 1:
-        group._run(Collective(kind, source, result, reduction))
+        operations.run(group, Collective(kind, x, result, reduction))
     else:
         assign(result._view(Layout(x.dtype, x.shape)), x)
-    return result if source is x else result.to_device(x.device)
+    return result
 
 
 def all_reduce(x: Tensor, op: str = "sum", *, group: Group | None = None) -> None:
@@ -93,9 +90,9 @@ def start_all_reduce(x: Tensor, op: str = "sum", *, group: Group | None = None) 
     _check("start_all_reduce", x, written=True)
     group, reduction = group_or_world(group), _reduction("start_all_reduce", op, x)
     if group.size == 1:
-        return Pending(x, x, None)
-    y = dense_on(group._communicator.device if group._communicator else x.device, x)
-    return Pending(x, y, group._start(Collective(_ALL_REDUCE, y, y, reduction), y.device))
+        return Pending(x.device)
+    x = x.detach()
+    return operations.start(group, Collective(_ALL_REDUCE, x, x, reduction))
 
 
 def reduce(x: Tensor, root: int, op: str = "sum", *, group: Group | None = None) -> None:
@@ -184,23 +181,14 @@ def _exchange(
             raise InvalidArgumentError(f"{name}: {given} cannot be received into {wanted}")
         assign(target, source)
 
-    targets = {peer: group._operand(x, read=False) for peer, x in receives.items()}
-    if sends or targets:
-        group._run(
-            *(Collective(Kind.SEND, group._operand(x), None, peer=to) for to, x in sends.items()),
-            *(Collective(Kind.RECEIVE, None, x, peer=peer) for peer, x in targets.items()),
+    if sends or receives:
+        operations.run(
+            group,
+            *(Collective(Kind.SEND, x, None, peer=to) for to, x in sends.items()),
+            *(Collective(Kind.RECEIVE, None, x, peer=peer) for peer, x in receives.items()),
         )
-    for peer, x in receives.items():
-        if targets[peer] is not x:
-            assign(x, targets[peer])
 
 
 def barrier(*, group: Group | None = None) -> None:
     """Returns when every rank has called it, and has finished the work of its device."""
-    refuse_capture("barrier")
-    group = group_or_world(group)
-    if group._staging is not None:
-        group._staging.settle()
-    job.current().device.synchronize()
-    if group._staging is not None:
-        group._staging.run([], group._history)
+    operations.barrier(group_or_world(group))

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from device_sdk.host import CaptureError, DTypeError, Error, HostArray, InvalidArgumentError, views
-from device_sdk.host.interception import current_tracer
+from device_sdk.host import DTypeError, Error, HostArray, InvalidArgumentError, views
+from device_sdk.host.interception import tracing
 from framework_core.array_api.conversion import asarray
 from framework_core.autograd import engine
 from framework_core.autograd.engine import Totals
@@ -88,9 +88,7 @@ class DataParallel(Module):
     def average_gradients(self) -> None:
         """Averages every `grad` now. It is for steps whose backward passes all accumulated."""
         if self._plan.group.size > 1:
-            _refuse_capture()
-            with unrecorded():
-                Averaging(self._plan.buckets(self.named_parameters(), {}), {}).finish({})
+            _average(self._plan, self.named_parameters())
 
     # The rest makes the wrapper invisible to optimisers and checkpoints.
 
@@ -164,24 +162,24 @@ class _Plan:
     ) -> list[tuple[Bucket, Group]]:
         leaves = [x._tracker for x in parameters.values()]
         if leaves != self._leaves:
-            _check_alike(parameters, self.group)
             # Gradients are expected in the order in which this pass completes them on rank 0.
             times = np.array([last_steps.get(leaf, 0) for leaf in leaves], np.int64)
-            order = asarray(np.argsort(times, kind="stable")[::-1], device=job.current().device)
-            broadcast(order, 0, group=self.group)
+            with tracing(None):  # this happens once, so it is no part of a captured step
+                _check_alike(parameters, self.group)
+                shared = asarray(
+                    np.argsort(times, kind="stable")[::-1], device=job.current().device
+                )
+                broadcast(shared, 0, group=self.group)
+                order = shared.numpy()
             listed = list(parameters.values())
-            self._buckets = arrange([listed[i] for i in order.numpy()], self.limit)
+            self._buckets = arrange([listed[i] for i in order], self.limit)
             self._leaves = leaves
         return [(bucket, self.group) for bucket in self._buckets]
 
 
-def _refuse_capture() -> None:
-    if current_tracer() is not None:
-        raise CaptureError(
-            "gradients cannot be averaged between ranks in a captured function. Capture the "
-            "module alone, or call the function within `accumulating()` and then call "
-            "`average_gradients()`."
-        )
+def _average(plan: _Plan, parameters: Mapping[str, Tensor]) -> None:
+    with unrecorded():
+        Averaging(plan.buckets(parameters, {}), {}).finish({})
 
 
 def _reached(
@@ -198,7 +196,10 @@ def _reached(
 
 
 def _averaging() -> object:
-    return tuple(age for age, replica in _replicas.items() if not replica._accumulating)
+    return [
+        (age, replica._accumulating, [x._tracker for x in replica.parameters()])
+        for age, replica in _replicas.items()
+    ]
 
 
 def _run_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
@@ -208,7 +209,6 @@ def _run_pass(edge: Edge, seed: Gradient, retain: bool) -> Totals:
     reached = list(_reached(replicas, last_steps)) if last_steps else []
     if not reached:
         return engine.flow_back([(edge, seed)], retain)
-    _refuse_capture()
     if hasattr(_thread, "busy"):
         raise AutogradError("a backward pass within another cannot reach DataParallel's parameters")
     buckets = [pair for plan, own in reached for pair in plan.buckets(own, last_steps)]

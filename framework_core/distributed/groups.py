@@ -1,15 +1,16 @@
 """Groups of ranks. Each collective goes through the plugin if that accepts it, else through MPI."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from device_sdk.host import CaptureError, Device, Event, Layout, Stream, UnsupportedError, transfer
+from device_sdk.host import Array, Device, Layout, Stream, UnsupportedError, transfer
 from device_sdk.host.backends import Backend
 from device_sdk.host.collectives import Collective, Communicator, create_unique_id
-from device_sdk.host.interception import current_tracer, location
+from device_sdk.host.interception import current_tracer
 from framework_core.core.tensor import Tensor, ops
 
 if TYPE_CHECKING:
@@ -18,26 +19,18 @@ if TYPE_CHECKING:
     from framework_core.distributed.staging import Staging
 
 
-def refuse_capture(name: str) -> None:
-    if current_tracer() is not None:
-        raise CaptureError(
-            f"{location()}: a captured function cannot hold {name}, since a replay would leave it "
-            "out. Call it between captured functions."
-        )
-
-
-def assign(target: Tensor, source: Tensor) -> None:
-    """Copies between tensors of one shape and dtype, on any devices."""
+def assign(target: Array, source: Array) -> None:
+    """Copies between arrays of one shape and dtype, on any devices."""
     dense = target._layout.contiguous and source._layout.contiguous
-    if not dense and target.device is source.device:
+    if target.device is source.device and (not dense or current_tracer()):
         ops.copy(source, out=target)
     elif not (dense and target._copy_from(source)):
         transfer.write(target, transfer.read(source))
 
 
-def dense_on(device: Device, x: Tensor, *, read: bool = True) -> Tensor:
+def _dense_on(device: Device, x: Array | None, *, read: bool) -> Array | None:
     """`x`, or a stand-in for it that is dense and on the device."""
-    if x._layout.contiguous and x.device is device:
+    if x is None or (x._layout.contiguous and x.device is device):
         return x
     result = Tensor._allocate(device, Layout(x.dtype, x.shape))
     if read:
@@ -45,21 +38,18 @@ def dense_on(device: Device, x: Tensor, *, read: bool = True) -> Tensor:
     return result
 
 
-class Pending:
-    """A collective that was started. Leave its tensor alone until `wait` has returned."""
+def _fitted(device: Device, collective: Collective) -> Collective:
+    """With operands that a plugin takes."""
+    kind, src, dst, reduction, peer = collective
+    source = _dense_on(device, src, read=True)
+    target = source if dst is src else _dense_on(device, dst, read=False)
+    is_same = source is src and target is dst
+    return collective if is_same else Collective(kind, source, target, reduction, peer)
 
-    def __init__(self, x: Tensor, stand_in: Tensor, done: Callable[[], Event] | None) -> None:
-        self._x, self._stand_in, self._done = x.detach(), stand_in, done
-        self._copies = stand_in is not x
 
-    def wait(self) -> None:
-        """Orders the current stream's later work after the collective."""
-        refuse_capture("Pending.wait")
-        if self._done is not None:
-            self._stand_in.device.current_stream().wait(self._done())
-        if self._copies:
-            assign(self._x, self._stand_in)
-            self._copies = False
+def _copy_back(collective: Collective, fitted: Collective) -> None:
+    if collective.dst is not None and fitted.dst is not None and fitted.dst is not collective.dst:
+        assign(collective.dst, fitted.dst)
 
 
 class Group:
@@ -115,34 +105,49 @@ class Group:
     def _history(self) -> int:
         return self._communicator.digest if self._communicator else 0
 
-    def _operand(self, x: Tensor, *, read: bool = True) -> Tensor:
-        """Staging takes any tensor, and a plugin only its own dense ones."""
-        if self._communicator is None:
-            return x
-        return dense_on(self._communicator.device, x, read=read)
-
     def _run(self, *collectives: Collective) -> None:
         """One collective, or sends and receives with at most one of each for a peer."""
-        if self._communicator is not None:
+        if (communicator := self._communicator) is not None:
+            fitted = [_fitted(communicator.device, each) for each in collectives]
             try:
-                return self._communicator.launch(*collectives)
-            except UnsupportedError:
-                pass
-        assert self._staging is not None
-        self._staging.run(collectives, self._history)
-
-    def _start(self, collective: Collective, device: Device) -> Callable[[], Event]:
-        """Gives a function that waits until there is an event for the collective's end."""
-        if self._communicator is not None:
-            stream = self._stream = self._stream or device.create_stream()
-            stream.wait(device.current_stream())
-            try:
-                with stream:
-                    self._communicator.launch(collective)
+                communicator.launch(*fitted)
             except UnsupportedError:
                 pass
             else:
-                event = stream.record()
-                return lambda: event
+                for pair in zip(collectives, fitted, strict=True):
+                    _copy_back(*pair)
+                return
         assert self._staging is not None
-        return self._staging.start(collective, device, self._history).result
+        self._staging.run(collectives, self._history)
+
+    def _start(self, collective: Collective) -> Callable[[], None]:
+        """For one in place. It gives what orders the current stream's later work after that."""
+        assert collective.dst is not None
+        communicator, event = self._communicator, None
+        device = communicator.device if communicator else collective.dst.device
+        fitted = _fitted(device, collective)
+        if communicator is not None:
+            stream = self._stream = self._stream or device.create_stream()
+            stream.wait(device.current_stream())
+            with contextlib.suppress(UnsupportedError), stream:
+                communicator.launch(fitted)
+                event = stream.record()
+        assert self._staging is not None
+        staged = None if event else self._staging.start(fitted, device, self._history)
+        copies = [(collective, fitted)]
+
+        def wait() -> None:
+            done = staged.result() if staged else event
+            assert done is not None
+            device.current_stream().wait(done)
+            if copies:
+                _copy_back(*copies.pop())
+
+        return wait
+
+    def _barrier(self, device: Device) -> None:
+        if self._staging is not None:
+            self._staging.settle()
+        device.synchronize()
+        if self._staging is not None:
+            self._staging.run([], self._history)

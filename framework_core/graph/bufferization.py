@@ -131,6 +131,21 @@ class _Bufferizer:
             self.builder.copy(part, target)
         self.define(op.results[0], whole)
 
+    def communicate(self, op: Operation, time: int) -> None:
+        builder, call = self.builder, op.attributes["call"]
+        sources = [self.place(x) for x in op.values]
+        if "layouts" in op.attributes:
+            targets = [self.allocate(x) for x in op.results]
+            dense = [x if x.layout.contiguous else builder.copy(x) for x in sources]
+            builder.call_back(call, dense, targets)
+        else:
+            (place,), whole = sources, op.values[0].source[0].layout
+            is_all = place.layout.contiguous and same(place.layout.high, whole.high - whole.low)
+            targets = [place if is_all and self.is_free(place.slot, time) else builder.copy(place)]
+            builder.call_back(lambda x, _: call(x), targets, targets)
+        for value, place in zip(op.results, targets, strict=True):
+            self.define(value, place)
+
     def finish(self) -> programs.Program:
         """Each output gets memory of its own. Stores come last, from sources that none changes."""
         builder, outputs, taken = self.builder, [], set()
@@ -156,6 +171,8 @@ class _Bufferizer:
             try:
                 if op.definition:
                     self.run_op(op, time)
+                elif op.is_collective:
+                    self.communicate(op, time)
                 elif op.name == "graph.update":
                     self.update(op, time)
                 elif op.name == "graph.extent":

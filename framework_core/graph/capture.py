@@ -22,7 +22,7 @@ from framework_core.graph.compiled import Compiled, Extents, Symbolic, _collecto
 from framework_core.graph.dynamic import Binding
 from framework_core.graph.guards import Guards
 from framework_core.graph.proof import Proof, may_have_effects
-from framework_core.graph.tracing import Buffer, Tracer
+from framework_core.graph.tracing import Buffer, Part, Tracer
 
 #: Gives a value from what one run has: see `_Run`.
 Getter = Callable[["_Run"], Any]
@@ -62,18 +62,28 @@ FIXED: Match = ((), ())
 
 
 class _Run:
-    __slots__ = ("match", "numbers", "outputs", "tensors", "tracked")
+    __slots__ = ("match", "numbers", "outputs", "sharded", "tensors", "tracked")
 
     def __init__(self, tensors: Sequence[Tensor], match: Match = FIXED) -> None:
         self.tensors, self.match = tensors, match
         self.numbers: list[Any] = []
         self.outputs: Sequence[Tensor] = ()
         self.tracked: list[Tensor] = []
+        self.sharded: dict[int, Tensor] = {}  # all of each storage that has been put together
 
 
-def traits(x: Tensor | None) -> Any:
+def traits(x: Any) -> Any:
     """All that planning depends on."""
+    if x is not None and x._is_sharded:
+        part, form = x._apart()
+        return x._layout, x._offset, x._constant, form, traits(part)
     return x is not None and (x._layout, x.device, x._offset > 0, x._constant)
+
+
+def _part(x: Any) -> Tensor:
+    """What a graph takes for a tensor."""
+    part: Tensor = x._apart()[0] if x._is_sharded else x
+    return part
 
 
 def _viewed(x: Tensor, layout: Layout, shift: int) -> Tensor:
@@ -110,7 +120,7 @@ class Capture:
         self._owners: dict[Any, int] = {}  # of the arguments' leaves and nodes: their positions
         self._kept: dict[Buffer, int] = {}  # the graph's outputs
         self._tracked: list[Getter] = []  # the results that have gradients
-        self._backward: gradients.Backward | None = None
+        self._backwards: list[gradients.Backward] = []  # for those results, in their order
         self._escaped: list[tuple[Tensor, Getter]] = []  # fakes that the first run makes real
         #: The ids of the tensors that `is` could compare an argument with.
         self._compared: Collection[int] = ()
@@ -158,6 +168,7 @@ class Capture:
                 raise CaptureError(_IDENTITY)
         else:
             result = request.function(*arguments, **keywords)
+        tracer.wait_for_all()
         if proof and (refusal := tracer.refusal or tracer.numbers.refusal):
             raise CaptureError(refusal)  # the function caught it, and went another way than eagerly
         for argument, outline, leaves, arrays, is_copy in checks:
@@ -211,7 +222,9 @@ class Capture:
 
         # All that has a tape and is still alive is a result, or is kept by the function.
         alive = [y for reference in tracer.made if (y := reference()) is not None]
-        alive += [base_of(x) for x in leaves if isinstance(x, Tensor) and x._is_fake]
+        alive += [y for reference in tracer.sharded if (y := reference()) is not None]
+        alive += [x for x in leaves if isinstance(x, Tensor)]
+        alive = [base_of(x) for x in alive if tracer.owns(x)]
         taped = list({id(x): x for x in alive if self._has_tape(x)}.values())
         self._given_gradients = [(leaf, traits(x)) for leaf, x in tracer.given_gradients.items()]
         self._given_scalings = list(tracer.given_scalings.items())
@@ -238,15 +251,16 @@ class Capture:
         given = tracer, taped, self._since, cache
         functions = [op._gradient for op in list(custom._known.values()) if op._gradient]
         if not (functions and is_guarded):
-            self._backward = gradients.Backward(*given)
+            self._backwards = gradients.trace(*given)
             return
         proof = Proof(functions)
         tracer.numbers.apart = proof.apart
-        self._backward = backward = proof.run(gradients.Backward, given, {})
+        self._backwards = proof.run(gradients.trace, given, {})
         if isinstance(verdict := proof.conclude((), Numbers()), str):
             self.once = self.once or f"in a custom op's gradient, {verdict}"
         else:
-            backward.guards = verdict
+            for backward in self._backwards:
+                backward.guards = verdict
 
     def _has_tape(self, x: Tensor) -> bool:
         return x.requires_grad and isinstance(x._tracker, Node) and x._tracker not in self._owners
@@ -272,7 +286,7 @@ class Capture:
         ):
             where = self._evaluated((x._layout, x._offset - example(x._offset)))
             return lambda run: x._view(*where(run))
-        if not isinstance(x, Tensor) or (x._block and not x._is_fake):
+        if not isinstance(x, Tensor) or ((x._block or x._is_sharded) and not tracer.owns(x)):
             return lambda run: x
         if type(x._tracker) is Leaf and x._tracker not in self._owners:
             return lambda run: x  # a new leaf has to stay itself, so it escapes
@@ -292,35 +306,52 @@ class Capture:
 
     def _getter(self, tracer: Tracer, x: Tensor) -> Getter:
         layout, device, tracker = x._layout, x.device, x._tracker
-        if not x._block:
+        if not x._block and not x._is_sharded:
             empty = self._evaluated(layout) if layout.is_symbolic else lambda run: layout
             return lambda run: Tensor._allocate(device, empty(run))
         if type(tracker) is _Tracked:
             shift = x._offset - base_of(x)._offset
             return self._view_of(lambda run: run.tracked[tracker.position], layout, shift)
-        buffer = tracer.buffer(x)
-        shift = x._offset - buffer.whole._offset
-        if buffer.source is not None:
-            whole = self._input(buffer.source)
+        source, shift = tracer.source_of(x)
+        if source is not None:
+            whole = self._input(source)
             if tracker in self._owners:
                 return self._view_of(whole, layout, shift)
             return self._view_of(lambda run: whole(run)._alias(), layout, shift)
+        if x._is_sharded:
+            return self._view_of(self._storage_getter(tracer, x), layout, shift)
+        buffer = tracer.buffer(x)
         tracer.on(device)
         position = self._kept.setdefault(buffer, len(self._kept))
         if same(shift, 0) and tracer.contents(buffer).layout == layout:
             return lambda run: run.outputs[position]
         return self._view_of(lambda run: run.outputs[position], layout, shift)
 
+    def _storage_getter(self, tracer: Tracer, x: Any) -> Getter:
+        """For all of a sharded tensor's storage, which its views share in each run too."""
+        (part, form), key = x._apart(), id(x._storage)
+        get = self._getter(tracer, part)
+
+        def whole(run: _Run) -> Tensor:
+            if key not in run.sharded:
+                run.sharded[key] = form.around(get(run))
+            return run.sharded[key]._alias()
+
+        return whole
+
     def _find_escaped(self, tracer: Tracer, request: Request) -> None:
         def shared() -> list[Buffer]:
             fakes = (b for b in tracer.buffers.values() if b.whole._is_fake)
             return [buffer for buffer in fakes if buffer.whole._sharers > 1]
 
-        if shared():
+        def sharded() -> list[Tensor]:
+            return [x for each in tracer.sharded if (x := each()) is not None and tracer.owns(x)]
+
+        if shared() or sharded():
             gc.collect(0)
         compares = isinstance(request.proof, Proof) and request.proof.reach.compares_tensors
-        for x in _living(shared()):
-            if compares and x._base is None and type(tracer.buffer(x).source) is _Argument:
+        for x in (*sharded(), *_living(shared())):
+            if compares and x._base is None and type(tracer.source_of(x)[0]) is _Argument:
                 raise CaptureError(_IDENTITY)
             self.once = self.once or "it keeps a tensor that it made in Python state"
             source = x._alias() if type(x._tracker) is Leaf else x  # a leaf stays one
@@ -337,6 +368,9 @@ class Capture:
     def _input(self, source: Any) -> Getter:
         if isinstance(source, _Argument):
             return lambda run: run.tensors[source.position]
+        if isinstance(source, Part):
+            whole = self._input(source.source)
+            return lambda run: _part(whole(run))
         if isinstance(source, int):
             return lambda run: run.numbers[source]
         if isinstance(source, Leaf):
@@ -347,7 +381,7 @@ class Capture:
     def _finish(self, tracer: Tracer, tensors: Sequence[Tensor], cache: GraphCache) -> None:
         if tracer.oldest_node < self._since:
             self.once = "its backward pass goes on through ops from before the call"
-        if any(tensors[i]._block in tracer.buffers for i in self._owners.values()):
+        if any(_part(tensors[i])._block in tracer.buffers for i in self._owners.values()):
             self.once = "an argument that requires gradients is also part of its state"
         self._streams, self._waits = tracer.other_streams, tracer.waits
         if tracer.merged:
@@ -385,7 +419,11 @@ class Capture:
             graph.outputs = [tracer.contents(buffer) for buffer in self._kept]
             for buffer in written:
                 graph.add("graph.store", buffer.input, buffer.value)
-            graph.outputs += self._backward.saved if self._backward else []
+            saved = dict.fromkeys(x for backward in self._backwards for x in backward.saved)
+            positions = {x: i for i, x in enumerate(saved, len(graph.outputs))}
+            graph.outputs += saved
+            for backward in self._backwards:
+                backward.outputs = [positions[x] for x in backward.saved]
             self.compiled, varying = cache.compile(graph, self._inputs(self._first_run(tensors)))
             self._fixed += varying
             if not self.once and any(isinstance(x, Array) for x in varying):
@@ -397,8 +435,9 @@ class Capture:
             pairs: Any
             for pairs in (self._given_gradients, self._given_scalings, self._new_gradients):
                 pairs[:] = [pair for pair in pairs if pair[0] not in tracer.new_leaves]
-        both = self.guards, self._backward and self._backward.guards
-        self._all_guards = [x for x in both if x]
+        assumed = Guards(tracer.assumptions.values()) if tracer.assumptions else None
+        guards = self.guards, assumed, *(x.guards for x in self._backwards[:1])
+        self._all_guards = [x for x in guards if x]
         self._leaves = {leaf for leaf, _ in self._new_gradients if leaf not in self._owners}
 
     # Running.
@@ -479,16 +518,19 @@ class Capture:
             run.outputs = self.compiled.run(inputs, run.match[0])
             if self._waits:
                 self.compiled.device.current_stream().synchronize()
-        if self._backward:
+        if self._backwards:
             run.tracked = [get(run)._alias() for get in self._tracked]
 
             def edge_to(target: Node | Leaf) -> Edge:
                 owner = self._owners.get(target)
                 return Edge(target, None) if owner is None else Edge.of(tensors[owner], "to_static")
 
-            needed = [*run.outputs[len(self._kept) :], *(inputs[i] for i in self._backward.shared)]
-            edges = [edge_to(target) for target in self._backward.targets]
-            gradients.record(self._backward, run.tracked, needed, edges, run.match[0])
+            for position, backward in enumerate(self._backwards):
+                results = run.tracked[position : position + len(backward.layouts)]
+                needed = [run.outputs[i] for i in backward.outputs]
+                needed += [inputs[i] for i in backward.shared]
+                edges = [edge_to(target) for target in backward.targets]
+                gradients.record(backward, results, needed, edges, run.match[0])
         if self._outline is None:
             result = self._results[0](run)
         else:

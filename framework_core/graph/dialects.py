@@ -1,6 +1,7 @@
 """What the operations of each dialect take and give.
 
-`dsdk` is the catalogue. A plugin's custom ops are a dialect of its name. `graph` is below.
+`dsdk` is the catalogue. A plugin's custom ops are a dialect of its name. `graph` and `collective`
+are below.
 """
 
 import functools
@@ -62,6 +63,21 @@ def _store(target: Layout, contents: Layout) -> tuple[()]:
     return ()
 
 
+def _collective(
+    *sources: Layout, call: Callable[..., None], layouts: tuple[Layout, ...] | None = None
+) -> tuple[Layout, ...]:
+    """Each run gives `call` the sources and the results, all dense.
+
+    Without `layouts` it works in place: it gets one array, which holds the source at first.
+    """
+    if layouts is not None:
+        return layouts
+    (source,) = sources
+    return (Layout(source.dtype, source.shape),)
+
+
+#: What the names of collectives start with. Every one has side effects.
+COLLECTIVE = "collective."
 _STRUCTURE: dict[str, Callable[..., tuple[Any, ...]]] = {
     f"graph{rule.__name__.replace('_', '.')}": rule
     for rule in (_constant, _empty, _view, _extent, _update, _store)
@@ -72,7 +88,9 @@ def infer(
     device: Device, name: str, types: tuple[Operand, ...], attributes: Mapping[str, Any]
 ) -> Inferred:
     """Checks an operation, and gives the types of its results."""
-    if name not in _STRUCTURE:
+    is_collective = name.startswith(COLLECTIVE) and "call" in attributes  # else a plugin's op
+    rule: Any = _collective if is_collective else _STRUCTURE.get(name)
+    if rule is None:
         call = device, name, types, tuple(attributes.items()), repr(attributes)
         if (symbols := symbols_of(*types, *attributes.values())) is None:
             return _infer_op(*call)
@@ -80,7 +98,7 @@ def infer(
         found = symbols.memo[key] = symbols.memo.get(key) or _infer_op.__wrapped__(*call)
         return found
     try:
-        return Inferred(_STRUCTURE[name](*types, **attributes))
+        return Inferred(rule(*types, **attributes))
     except (TypeError, AttributeError) as error:
         raise DTypeError(f"{name} has the wrong operands or attributes: {error}") from None
 

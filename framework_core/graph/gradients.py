@@ -33,6 +33,17 @@ class Through(Node):
         return [self.edge.target]
 
 
+def _gradient_form(result: Any) -> Any:
+    return result._gradient_form() if result._is_sharded else None
+
+
+def _output(target: Node | Leaf, total: Any) -> tuple[Tensor, Any]:
+    """A total as a backward graph returns it, and its form if it is sharded."""
+    if isinstance(target, Leaf):
+        total = target.placed(total)
+    return total._own_copy()._apart() if total._is_sharded else (ops.copy(total), None)
+
+
 class Backward:
     """Traces the way back from `results`, and takes that part out of the tracer's graph.
 
@@ -45,9 +56,17 @@ class Backward:
     ) -> None:
         assert tracer.graph is not None
         self._cache = cache
-        graph, self.layouts = tracer.graph, [Layout(x.dtype, x.shape) for x in results]
+        graph, tracer.origin = tracer.graph, tracer.origin._replace(phase=tracer.origin.phase + 1)
+        #: How each result's gradient is to be sharded, and each target's is; None if it is not.
+        self.seed_forms = [_gradient_form(x) for x in results]
+        self.total_forms: list[Any] = []
+        self.layouts = [
+            form.part_layout if form else Layout(x.dtype, x.shape)
+            for x, form in zip(results, self.seed_forms, strict=True)
+        ]
         self.targets: list[Node | Leaf] = []
         self.saved: list[Value] = []
+        self.outputs: list[int] = []  # the positions of those among the forward graph's outputs
         self.shared: list[int] = []  # the positions of the forward graph's inputs that it reads
         self.failure: Error | None = None
         self.guards: Guards | None = None  # on what the gradients of custom ops have read
@@ -57,20 +76,24 @@ class Backward:
         stored = {buffer.input for buffer in tracer.buffers.values() if buffer.is_written}
         seeds = [Value(layout) for layout in self.layouts]
         flow = []
-        for x, seed in zip(results, seeds, strict=True):
+        for x, seed, form in zip(results, seeds, self.seed_forms, strict=True):
             fake: Any = tracer.allocate(Tensor, x.device, seed.layout)
             tracer.write(fake, seed)
-            flow.append((x, fake))
+            flow.append((x, form.around(fake) if form else fake))
         try:
             totals = flow_back(
                 [(Edge.of(x, "to_static"), Gradient(g, False)) for x, g in flow], True, since
             )
             self.targets = list(totals)
-            outputs = [tracer.read(ops.copy(total.value)) for total in totals.values()]
+            tracer.wait_for_all()
+            parts = [_output(target, total.value) for target, total in totals.items()]
+            self.total_forms = [form for _, form in parts]
+            outputs = [tracer.read(part) for part, _ in parts]
             self._graph = self._moved(graph, start, seeds, outputs, stored)
         except Error as error:  # it matters only if the caller asks for gradients
             self.failure = type(error)(*error.args)
         del graph.operations[start:]
+        tracer.pending.clear()
         for buffer, value, given in before:
             buffer.value = value if value is not None or given is not None else buffer.input
         # A custom op's gradient has leaves of its own, which are no state of the function.
@@ -160,6 +183,21 @@ class Backward:
         return graph
 
 
+def trace(
+    tracer: Tracer, results: Sequence[Tensor], since: int, cache: GraphCache
+) -> list[Backward]:
+    """One way back from all the results; or one from each, if there is communication.
+
+    A rank cannot tell by its own graph which collectives serve only a result that gets no gradient,
+    and all ranks must leave out the same ones.
+    """
+    if not tracer.communicates:
+        joint = Backward(tracer, results, since, cache)
+        if len(results) == 1 or not tracer.communicates:
+            return [joint]
+    return [Backward(tracer, [x], since, cache) for x in results]
+
+
 class _Joint(Node):
     """One run. The nodes of its results leave their gradients in `seeds`."""
 
@@ -202,12 +240,20 @@ class _Joint(Node):
             )
         tensors = self.saved.tensors()
         inputs = [tensors.get(i, number) for i, number in enumerate(self.numbers)]
-        inputs += [ops.copy(given[i]) for i in sorted(given)]
+        for i in sorted(given):
+            form = recipe.seed_forms[i]
+            inputs.append(form.part_of(given[i]) if form else ops.copy(given[i]._whole()))
         (compiled, varying), reached = recipe.compiled(tuple(sorted(given)), inputs, self.extents)
         totals = compiled.run([*inputs, *varying], self.extents)
         if not retain:
             self.saved = None
-        return [(self.edges[i], Gradient(x, True)) for i, x in zip(reached, totals, strict=True)]
+        return [
+            (
+                self.edges[i],
+                Gradient(form.around(x) if (form := recipe.total_forms[i]) else x, True),
+            )
+            for i, x in zip(reached, totals, strict=True)
+        ]
 
     def targets(self) -> Iterable[Node | Leaf]:
         return [edge.target for edge in self.edges]

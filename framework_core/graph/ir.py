@@ -1,7 +1,7 @@
 """The IR: operations over values, in strict SSA form and in the order in which they run.
 
 A tensor's type is its layout. A value never changes: a write makes a new one (`graph.update`), and
-only `graph.store` and ops that declare side effects touch anything outside the graph.
+only `graph.store`, collectives and ops that declare side effects touch anything outside the graph.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -81,8 +81,14 @@ class Operation:
         return [x for x in self.operands if type(x) is Value]
 
     @property
+    def is_collective(self) -> bool:
+        return not self.definition and self.name.startswith(dialects.COLLECTIVE)
+
+    @property
     def has_side_effects(self) -> bool:
-        return self.definition.side_effects if self.definition else self.name == "graph.store"
+        if self.definition:
+            return self.definition.side_effects
+        return self.name == "graph.store" or self.is_collective
 
 
 def types_of(operands: Sequence[Operand]) -> tuple[Type | None, ...]:
@@ -190,7 +196,9 @@ def _text_of(graph: Graph) -> str:
     for op in graph:
         arguments = [*map(shown, op.operands)]
         for key, value in op.attributes.items():
-            if not (key == "layout" and op.results[0].type == value and len(op.operands) < 2):
+            if op.is_collective:
+                arguments += [repr(value)] * (key == "call")
+            elif not (key == "layout" and op.results[0].type == value and len(op.operands) < 2):
                 arguments.append(f"{key}={_attribute(value)}")
         numbers.update({x: n for n, x in enumerate(op.results, len(numbers))})
         line = f"{op.name}({', '.join(arguments)})"

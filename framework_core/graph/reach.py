@@ -53,11 +53,6 @@ Path = tuple[str, ...]
 #: A function's variables that are known: for each name a cell, or the object that `self` is.
 Variables = Mapping[str, Any]
 
-#: What the library's own functions read besides their arguments, by the function that does.
-_AMBIENT: list[tuple[Any, str, Callable[[], Any]]] = [
-    (default_device, "the default device", default_device),
-    (engine.backward, "whether DataParallel averages", lambda: engine.pass_settings()),
-]
 #: Attributes of functions and classes that can be assigned, but are in no `__dict__`.
 _TITLES = ("__name__", "__qualname__")
 
@@ -100,8 +95,9 @@ class Reach:
         for root in (*roots, Tensor):
             named = is_a(root, types.FunctionType | type)
             self._escape(root, root.__name__ if named else type(root).__name__)
-        for function, label, read in _AMBIENT:
-            self._when(function.__code__, self._ambient, read, label)
+        self._when(default_device.__code__, self._ambient, default_device, "the default device")
+        # As they are before the call, which may change them for a while.
+        self._when(engine.backward.__code__, self._pass_settings, engine.pass_settings())
         self._when(custom_gradients.record.__code__, self._custom_gradients)
         self._when(dlpack._imported.__code__, self._block, "it shares a NumPy array's memory")
         self._when(optim.AdamW.new_state.__code__, self._block, "it makes an optimiser")
@@ -144,6 +140,11 @@ class Reach:
 
     def _ambient(self, read: Callable[[], Any], label: str) -> None:
         self._series(read, "", Live(lambda f: (f(),), read), label, by_equality=True)
+
+    def _pass_settings(self, settings: object) -> None:
+        view = Live(lambda module: (module.pass_settings(),), engine)
+        label = "what DataParallel averages"
+        self.places[id(engine), "", None] = Series(view, True, engine, (settings,), label)
 
     def _custom_gradients(self) -> None:
         for name, op in list(custom._known.items()):

@@ -77,6 +77,8 @@ def _static(x: Any) -> Any:
 
 
 def _traits_of_any_shape(x: Tensor) -> Hashable:
+    if x._is_sharded:  # whose extents are never symbols
+        return traits(x)  # type: ignore[no-any-return]
     return x.dtype, x.ndim, x.device, x._offset > 0, x._constant
 
 
@@ -251,8 +253,6 @@ class Static(Generic[P, R]):
                 is_varying = type(x) is int and self._dynamic and self._dynamic.automatic
                 ints += [x] if is_varying else []
                 signature.append(int if is_varying else _static(x))
-            elif x._is_sharded:
-                raise CaptureError("to_static cannot capture sharded tensors; call the function")
             elif (position := positions.setdefault(id(x), len(tensors))) < len(tensors):
                 signature.append(position)
             else:
@@ -310,6 +310,7 @@ class Static(Generic[P, R]):
         outline = pytree.flatten(given, leaves)
         marks = self._dynamic.marks(*given) if history else [{}] * len(leaves)
         of_tensors = {id(x): names for x, names in zip(leaves, marks, strict=True) if names}
+        of_tensors |= {id(x): {} for x in request.tensors if x._is_sharded}
         places = [i for i, x in enumerate(leaves) if type(x) is int] if ints else []
         names = [*(of_tensors.get(id(x), {}) for x in request.tensors), *(marks[i] for i in places)]
         automatic = self._dynamic.automatic

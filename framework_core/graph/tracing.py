@@ -6,19 +6,21 @@ Each allocation has a current value in the graph. A view reads from that, and a 
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from device_sdk.host import Array, CaptureError, Device, Layout, Stream, views
 from device_sdk.host.interception import check_outs, location, tracing
-from device_sdk.host.symbolic import Symbols, SymFloat, SymInt, same
+from device_sdk.host.symbolic import Symbols, SymFloat, SymInt, same, symbols_of
 from framework_core.core.per_call import Number, Numbers
 from framework_core.core.tensor import Tensor
 from framework_core.core.variable import Leaf, Scaling
 from framework_core.graph.data import Data
+from framework_core.graph.dialects import COLLECTIVE
+from framework_core.graph.guards import Slot
 from framework_core.graph.ir import Graph, Operand, Value
 
 
@@ -36,6 +38,24 @@ class Buffer:
     @property
     def is_written(self) -> bool:
         return self.input is not None and self.value is not self.input
+
+
+class Part(NamedTuple):
+    """The source of this rank's part of the sharded tensor that comes from `source`."""
+
+    source: Any
+
+
+class Origin(NamedTuple):
+    """Where in a trace the storage of a sharded tensor was made.
+
+    A sharded tensor takes part in a graph through its plain part: see `ShardedTensor._apart`.
+    """
+
+    trace: object
+    phase: int  # the function's own is 0, and each backward graph has another
+    source: Any = None  # if it stands in for a tensor that each run is given
+    offset: int = 0  # of that tensor
 
 
 def _whole(x: Array) -> Array:
@@ -71,6 +91,13 @@ class Tracer:
         self.waits = False  # whether the graph must have finished when the call returns
         self.refusal = ""  # of the first attempt to read values
         self.oldest_node = sys.maxsize  # the time of the oldest node that backward went through
+        self.origin = Origin(object(), 0)  # of the sharded tensors that are made now
+        self.sharded: list[weakref.ref[Tensor]] = []  # those that were made, and their views
+        self.communicates = False  # whether it has met a collective or a sharded tensor
+        #: What waits for each collective that was started, and has not been waited for.
+        self.pending: dict[object, Callable[[], None]] = {}
+        #: What the trace relies on besides the state that the function names.
+        self.assumptions: dict[int, Slot] = {}
 
     @property
     def graph(self) -> Graph | None:
@@ -89,11 +116,13 @@ class Tracer:
 
     # Tensors and their values.
 
-    def bind(self, like: Array, source: Any, layout: Layout | None = None) -> Tensor:
+    def bind(self, like: Tensor, source: Any, layout: Layout | None = None) -> Tensor:
         """A fake for a tensor that each run is given. The tracer does not look into `source`.
 
         `layout` is the tensor's own, with symbols for what varies.
         """
+        if like._is_sharded:
+            return self._bind_sharded(like, source)
         fake = self.allocate(Tensor, like.device, layout or like._layout.example, source)
         if like._constant:
             fake._freeze()
@@ -104,6 +133,30 @@ class Tracer:
             self._merge(like._block)
         assert isinstance(fake, Tensor)
         return fake
+
+    def _bind_sharded(self, like: Any, source: Any) -> Tensor:
+        part, form = like._apart()
+        whole = form.around(self.bind(part, Part(source)))
+        whole._storage.origin = Origin(self.origin.trace, -1, source, like._offset)
+        fake: Tensor = whole._view(like._layout, like._offset)._alias()
+        if like._constant:
+            fake._freeze()
+        return fake
+
+    def owns(self, x: Any) -> bool:
+        """Whether a tensor's values exist only in this trace."""
+        if not x._is_sharded:
+            return bool(x._is_fake)
+        origin = x._storage.origin
+        return origin is not None and origin.trace is self.origin.trace
+
+    def source_of(self, x: Any) -> tuple[Any, int]:
+        """From where each run reads a fake's allocation, if it does; and its offset from that."""
+        if x._is_sharded:
+            origin = x._storage.origin
+            return origin.source, x._offset - origin.offset
+        buffer = self.buffer(x)
+        return buffer.source, x._offset - buffer.whole._offset
 
     def allocate(
         self, kind: type[Array], device: Device, layout: Layout, source: Any = None
@@ -120,8 +173,7 @@ class Tracer:
         if found is None:
             if x._is_fake:
                 raise CaptureError(
-                    f"{location()}: this tensor has no values: it belongs to another trace, "
-                    "or is sharded"
+                    f"{location()}: this tensor has no values: it belongs to another trace"
                 )
             whole = _whole(x)
             found = self.buffers[x._block] = Buffer(whole, whole, real=whole)
@@ -270,6 +322,54 @@ class Tracer:
         raise CaptureError(message)
 
     # What Python's side of a step calls.
+
+    def communicate(
+        self,
+        name: str,
+        device: Device,
+        call: Callable[..., None],
+        sources: Sequence[Array | Value],
+        targets: Sequence[Array] | None = None,
+    ) -> Sequence[Value]:
+        """Adds a collective, whose results go to `targets`. Without those it works in place.
+
+        `call` must be hashable, and its `repr` must tell it from any other.
+        """
+        graph, self.communicates = self.on(device), True
+        graph.location = location()
+        operands = [x if isinstance(x, Value) else self.read(x) for x in sources]
+        shapes = tuple(Layout(x.dtype, x.shape) for x in targets or ())
+        layouts = {} if targets is None else {"layouts": shapes}
+        results = graph.add(COLLECTIVE + name, *operands, call=call, **layouts).results
+        for x, value in zip(targets or (), results, strict=False):
+            self.deliver(x, value)
+        return results
+
+    def deliver(self, x: Array, value: Value) -> None:
+        """A write that no op has counted."""
+        x._note_write()
+        self.write(x, value)
+
+    def wait_for_all(self) -> None:
+        """No collective outlasts its graph."""
+        while self.pending:
+            self.pending.pop(next(iter(self.pending)))()
+
+    def assume(self, holder: object, name: str, label: str) -> None:
+        """The trace holds only while this attribute keeps its value."""
+        self.assumptions[id(holder)] = Slot(getattr, holder, name, getattr(holder, name), label)
+
+    def pinned(self, x: Any) -> Any:
+        """An array, a layout, an extent or a tuple of them, for code that knows no symbols."""
+        if self._symbols is None:
+            return x
+        if isinstance(x, Array):
+            return _pinned(x) if symbols_of(x._layout, x._offset) else x
+        if type(x) is Layout:
+            return Layout(x.dtype, self.pinned(x.shape), self.pinned(x.strides))
+        if type(x) is tuple:
+            return tuple(map(self.pinned, x))
+        return int(x) if type(x) is SymInt else x
 
     def switch_to(self, stream: Stream) -> None:
         self.other_streams.add(stream)

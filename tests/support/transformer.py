@@ -65,23 +65,31 @@ def build(mesh=None, dropout=0.0):
     return model, optim.AdamW(model.named_parameters(), 0.01)
 
 
-def loss_at(model, step):
+def words_at(step):
     """Each word is to be followed by the one three further on."""
     first = np.random.default_rng(step).integers(0, WORDS, (BATCH, 1))
-    words = fc.asarray((first + 3 * np.arange(LENGTH + 1)) % WORDS)
+    return fc.asarray((first + 3 * np.arange(LENGTH + 1)) % WORDS)
+
+
+def loss_at(model, step):
+    return loss_on(model, words_at(step))
+
+
+def loss_on(model, words):
     return functional.cross_entropy(model(words[:, :-1]), words[:, 1:])
 
 
-def train(model, optimizer, steps):
-    losses = []
-    for step in steps:
-        optimizer.zero_grad()
-        loss = loss_at(model, step)
-        loss.backward()
-        optim.clip_grad_norm(model.parameters(), 1.0)
-        optimizer.step()
-        losses.append(loss.item())
-    return losses
+def update(model, optimizer, words):
+    optimizer.zero_grad()
+    loss = loss_on(model, words)
+    loss.backward()
+    optim.clip_grad_norm(model.parameters(), 1.0)
+    optimizer.step()
+    return loss
+
+
+def train(model, optimizer, steps, update=update):
+    return [update(model, optimizer, words_at(step)).item() for step in steps]
 
 
 def parts(model, optimizer):

@@ -49,7 +49,10 @@ static Reading read_array(Op *self, Call *call, Array *array) {
   }
   call->device = array->device;
   call->tracked |= array_tracker(array) != NULL;
-  if (is_fake(array) && !call->fake) call->fake = (PyObject *)array;
+  if (is_fake(array) && (!call->fake || (Py_TYPE(array) != Py_TYPE(call->fake) &&
+                                         !PyObject_HasAttrString(call->fake, "_stand_in")))) {
+    call->fake = (PyObject *)array;
+  }
   const Layout *layout = array->layout;
   for (Py_ssize_t i = 0; i < Py_SIZE(layout); i++) put(call, layout->words[i]);
   put(call, (int64_t)array_alignment(array) << 1 | (array->block && array->block->constant));

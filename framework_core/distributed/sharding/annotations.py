@@ -8,6 +8,7 @@ from device_sdk.host import DTypeError, Error, InvalidArgumentError, Shape, dtyp
 from device_sdk.host.arguments import suggestion
 from framework_core.autograd import AutogradError
 from framework_core.core.arguments import ShapeLike, checked
+from framework_core.core.formula import unrecorded
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding.geometry import TERMS, Spread, local_shape
 from framework_core.distributed.sharding.mesh import Mesh
@@ -15,7 +16,7 @@ from framework_core.distributed.sharding.placements import Placement, Replicate,
 from framework_core.distributed.sharding.tensor import (
     ShardedTensor,
     assembled,
-    locally,
+    pinned,
     placed,
     recorded,
 )
@@ -32,7 +33,7 @@ def _check_mesh(mesh: Mesh) -> None:
 
 def _spread(x: Tensor, shape: Shape, mesh: Mesh, placements: Placements) -> Spread:
     _check_mesh(mesh)
-    spread = resolve(placements, shape, mesh.shape)
+    spread = resolve(placements, tuple(map(int, shape)), mesh.shape)
     if TERMS in spread and x.dtype == dtypes.bool_:
         raise DTypeError("bools cannot be the terms of a sum")
     return spread
@@ -56,38 +57,38 @@ def from_local(
         raise DTypeError("a rank's part is a plain tensor; use shard_tensor to reshard")
     if part.requires_grad:
         raise AutogradError("from_local: no gradient flows to a rank's part; detach() it first")
-    whole = views.as_shape(shape)
+    whole = tuple(map(int, views.as_shape(shape)))
     spread = _spread(part, whole, mesh, placements)
     if part.shape != (expected := local_shape(whole, spread, mesh.position)):
         raise InvalidArgumentError(
             f"the rank at {mesh.position} holds {expected} of {whole} under {list(placements)}"
         )
-    with locally():
-        return assembled(op.copy(part), mesh, whole, spread)
+    with unrecorded():
+        return assembled(op.copy(pinned(part)), mesh, whole, spread)
+
+
+def _placed(given: Any, mesh: Mesh, placements: Placements | None) -> Any:
+    """Reshards a tensor, or those in a tuple or a list."""
+    if placements is None:
+        return given
+    if not isinstance(given, tuple | list):
+        return _placed([given], mesh, placements)[0]
+    tensors = {id(x): x for x in given if isinstance(x, Tensor)}
+    moved = {key: shard_tensor(x, mesh, placements) for key, x in tensors.items()}
+    return getattr(given, "_make", type(given))([moved.get(id(x), x) for x in given])
 
 
 class _Forward:
     """Stands in for a module's `forward`, and reshards what goes in and what comes out."""
 
     def __init__(self, module: Module, mesh: Mesh) -> None:
-        self.module, self.mesh = module, mesh
-        self.inner = vars(module).get("forward")
+        self.inner, self.mesh = module.forward, mesh
         self.inputs: Placements | None = None
         self.outputs: Placements | None = None
 
-    def _placed(self, values: Sequence[Any], placements: Placements | None) -> Sequence[Any]:
-        if placements is None:
-            return values
-        tensors = {id(x): x for x in values if isinstance(x, Tensor)}
-        moved = {key: shard_tensor(x, self.mesh, placements) for key, x in tensors.items()}
-        return [moved.get(id(x), x) for x in values]
-
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        forward = self.inner or type(self.module).forward.__get__(self.module)
-        result = forward(*self._placed(inputs, self.inputs), **keywords)
-        if not isinstance(result, tuple | list):
-            return self._placed([result], self.outputs)[0]
-        return getattr(result, "_make", type(result))(self._placed(result, self.outputs))
+        result = self.inner(*_placed(inputs, self.mesh, self.inputs), **keywords)
+        return _placed(result, self.mesh, self.outputs)
 
     def __repr__(self) -> str:
         sides = (("inputs", self.inputs), ("outputs", self.outputs))
@@ -156,7 +157,7 @@ def shard_module(
     def sharded(x: Any) -> Any:
         if id(x) not in spreads:
             return x
-        with locally():
+        with unrecorded():
             source = x if x._is_sharded else mesh._from_first(x.detach())
         result = placed(source, mesh, spreads[id(x)])
         result.requires_grad = x.is_leaf

@@ -1,6 +1,7 @@
 """This rank's share of one sharded allocation, which is read and written through views."""
 
 from device_sdk.host import Array, Layout
+from device_sdk.host.interception import current_tracer, tracing
 from framework_core.array_api.manipulation import broadcast_to
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed.sharding import geometry
@@ -18,22 +19,52 @@ class Storage:
 
     Without one, the storage is blank: it reads as zeros, and the first write chooses its spread.
     A view is any array within the fake tensor allocation that the storage stands behind.
+
+    `origin` is the tracer's, if it was made in a trace. A graph can write to the part of a storage
+    that is older than itself, but cannot replace that part.
     """
 
-    __slots__ = ("layout", "local", "mesh", "spread")
+    __slots__ = ("_writes", "layout", "local", "mesh", "origin", "spread")
 
     def __init__(self, mesh: Mesh, layout: Layout, spread: Spread, local: Tensor | None) -> None:
-        self.mesh = mesh
+        tracer = current_tracer()
+        self.mesh, self.origin = mesh, tracer and tracer.origin
+        self.local: Tensor | None = None
+        self._writes = 0
         self._hold(layout, spread, local)
 
     def _hold(self, layout: Layout, spread: Spread, local: Tensor | None) -> None:
-        self.layout, self.spread = layout, spread
+        self.layout, self.spread, writes = layout, spread, self.writes
         self.local = local if local is None or local._layout.contiguous else op.copy(local)
+        self._writes += writes - self.writes
+
+    @property
+    def writes(self) -> int:
+        """Grows with every write to this rank's part, even by a graph."""
+        return self._writes + (0 if self.local is None else self.local._writes)
+
+    def part(self, view: Array) -> Tensor:
+        """`local`, which a blank storage gets now."""
+        if self.local is None:
+            tracer = current_tracer()
+            with tracing(tracer if tracer and tracer.owns(view) else None):
+                self._choose(view, self.mesh._everywhere)
+        assert self.local is not None
+        return self.local
+
+    def _note_use(self, view: Array) -> None:
+        """A trace relies on the part that it finds in its state, which `settle` would replace."""
+        if (tracer := current_tracer()) is not None and not tracer.owns(view):
+            tracer.communicates = True
+            self.part(view)
+            if TERMS in self.spread:
+                tracer.assume(self, "spread", "the placement of a partial sum")
 
     def _cuts(self) -> Spread:
         return geometry.flattened(self.spread, self.layout.strides)
 
     def spread_of(self, view: Array) -> Spread:
+        self._note_use(view)
         if view._layout == self.layout:
             return self.spread
         if view.dtype != self.layout.dtype or not view.size:
@@ -60,6 +91,7 @@ class Storage:
 
     def read(self, view: Array, wanted: Spread) -> Tensor:
         """This rank's part of a view under `wanted`. It may be in the storage's own memory."""
+        self._note_use(view)
         if self.local is None or not view.size:
             shape = geometry.local_shape(view.shape, wanted, self.mesh.position)
             return broadcast_to(op.copy(False, dtype=view.dtype, device=view.device), shape)
@@ -71,7 +103,8 @@ class Storage:
 
     def settle(self, view: Array, wanted: Spread) -> None:
         """Adds up, once and for all views, the terms that reading under `wanted` would add up."""
-        if TERMS not in self.spread:
+        tracer = current_tracer()
+        if TERMS not in self.spread or (tracer is not None and self.origin != tracer.origin):
             return
         due = [
             own is TERMS and new is not TERMS for own, new in zip(self.spread, wanted, strict=True)

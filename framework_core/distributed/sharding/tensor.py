@@ -1,12 +1,12 @@
 """The sharded tensor, and the path of an op that has one among its operands."""
 
 import functools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
-from device_sdk.host import Array, CaptureError, Device, DType, HostArray, Layout, views
+from device_sdk.host import Array, Device, DType, HostArray, Layout, views
 from device_sdk.host.backends import Backend
 from device_sdk.host.interception import RECORDING, check_outs, current_tracer, interception_flags
 from device_sdk.host.ops import CATALOGUE
@@ -26,17 +26,29 @@ from framework_core.io import CheckpointError
 T = TypeVar("T", bound=Tensor)
 
 
-def _refuse_capture() -> None:
-    if current_tracer() is not None:
-        raise CaptureError("to_static cannot capture sharded tensors; call the function itself")
+class Form(NamedTuple):
+    """All that makes a sharded tensor, except this rank's part of it."""
+
+    mesh: Mesh
+    layout: Layout
+    spread: Spread
+
+    @property
+    def part_layout(self) -> Layout:
+        shape = local_shape(self.layout.shape, self.spread, self.mesh.position)
+        return Layout(self.layout.dtype, shape)
+
+    def around(self, part: Tensor) -> "ShardedTensor":
+        return _tensor(part.device, self.layout, Storage(*self, part))
+
+    def part_of(self, x: Tensor) -> Tensor:
+        """Of any tensor with this shape, in new memory."""
+        return _own_part(x, self.mesh, self.spread)
 
 
-@contextmanager
-def locally() -> Iterator[None]:
-    """For work on a rank's parts, which neither autograd nor autocast may see."""
-    _refuse_capture()
-    with unrecorded():
-        yield
+def pinned(x: Any) -> Any:
+    """Shards are laid out by plain numbers, so a trace that has symbols must give them up."""
+    return x if (tracer := current_tracer()) is None else tracer.pinned(x)
 
 
 class ShardedTensor(Tensor):
@@ -60,7 +72,7 @@ class ShardedTensor(Tensor):
 
     def local(self) -> Tensor:
         """A copy of this rank's part, through which no gradient flows."""
-        with locally():
+        with unrecorded():
             return op.copy(self._storage.read(self, self._spread))
 
     def gather(self) -> Tensor:
@@ -68,7 +80,7 @@ class ShardedTensor(Tensor):
         return recorded(self, self._whole())
 
     def numpy(self) -> HostArray:
-        with locally():
+        with unrecorded():
             return self._storage.read(self, self.mesh._everywhere).numpy()
 
     def __repr__(self) -> str:
@@ -95,17 +107,30 @@ class ShardedTensor(Tensor):
     def _allocate(cls, device: Any, layout: Layout, /) -> Any:
         return Tensor._allocate(device, layout)
 
+    def _on(self, storage: Storage) -> Self:
+        self._storage = storage
+        if (tracer := current_tracer()) is not None:
+            tracer.communicates = True
+            tracer.sharded.append(weakref.ref(self))
+        return self
+
     def _view(self, layout: Layout, byte_shift: int = 0, /) -> Self:
-        view = super()._view(layout, byte_shift)
-        view._storage = self._storage
-        return view
+        return super()._view(*pinned((layout, byte_shift)))._on(self._storage)
 
     def _alias(self) -> Self:
-        alias = super()._alias()
-        alias._storage = self._storage
-        return alias
+        return super()._alias()._on(self._storage)
+
+    @property
+    def _writes(self) -> int:  # type: ignore[override]
+        return super()._writes + self._storage.writes
+
+    def _embody(self, real: Any, /) -> None:
+        if self._block:
+            super()._embody(real)
+        self._storage = real._storage
 
     def _blank(self, layout: Layout) -> Tensor:
+        layout = pinned(layout)
         dense = layout if layout.contiguous else views.span(layout)
         return _tensor(self.device, layout, Storage(self.mesh, dense, self.mesh._everywhere, None))
 
@@ -127,7 +152,7 @@ class ShardedTensor(Tensor):
         self._span()._whole()._download(target)
 
     def _upload(self, source: Any, /) -> None:
-        with locally():
+        with unrecorded():
             span = self._span()
             values = Tensor._allocate(self.device, span._layout)
             values._upload(source)
@@ -135,6 +160,19 @@ class ShardedTensor(Tensor):
 
     def _map(self) -> NoReturn:
         raise dlpack.SharingError("a sharded tensor has no one memory to share; gather() it")
+
+    # How it enters and leaves a graph, which holds only plain tensors.
+
+    def _apart(self) -> tuple[Tensor, Form]:
+        """Of the whole storage, of which this may be a view."""
+        storage = self._storage
+        return storage.part(self), Form(storage.mesh, storage.layout, storage.spread)
+
+    def _gradient_form(self) -> Form:
+        return Form(self.mesh, Layout(self.dtype, self.shape), summed(self._spread))
+
+    def _own_copy(self) -> "ShardedTensor":
+        return placed(self, self.mesh, self._spread)
 
     def _write_once(self, write: Callable[..., None], values: Iterator[HostArray]) -> None:
         """Rank 0 writes a file of values that all ranks gather in turn. All learn how it went."""
@@ -158,9 +196,11 @@ class ShardedTensor(Tensor):
         kind: type[Array],
     ) -> Any:
         """The native host calls this in place of an op's program."""
-        _refuse_capture()
         keywords.pop("out", None)
         keywords.pop("device", None)
+        if (tracer := current_tracer()) is not None:
+            operands, outs = tracer.pinned((tuple(operands), tuple(outs)))
+            keywords = {key: tracer.pinned(value) for key, value in keywords.items()}
         if outs:  # so that every rank raises, whatever its part
             definition = Backend.of(device).op(name)
             layouts = [x._layout if isinstance(x, Array) else _kind(x) for x in operands]
@@ -171,19 +211,16 @@ class ShardedTensor(Tensor):
 
 
 def _kind(x: Any) -> type | None:
-    return None if x is None else type(x)
+    return None if x is None else x.__class__  # which a number that is traced gives as its kind
 
 
 def _tensor(device: Device, layout: Layout, storage: Storage) -> ShardedTensor:
-    result = ShardedTensor._fake(device, layout)
-    result._storage = storage
-    return result
+    return ShardedTensor._fake(device, layout)._on(storage)
 
 
 def assembled(local: Tensor, mesh: Mesh, shape: tuple[int, ...], spread: Spread) -> ShardedTensor:
     """The tensor of which `local` is this rank's part. It takes over the memory."""
-    layout = Layout(local.dtype, shape)
-    return _tensor(local.device, layout, Storage(mesh, layout, spread, local))
+    return Form(mesh, Layout(local.dtype, shape), spread).around(local)
 
 
 def _storage_on(x: Any, mesh: Mesh) -> Storage | None:
@@ -204,7 +241,7 @@ def _part(x: Tensor, mesh: Mesh, spread: Spread) -> Tensor:
 
 def _own_part(x: Tensor, mesh: Mesh, spread: Spread) -> Tensor:
     """This rank's part under `spread`, dense and in new memory."""
-    with locally():
+    with unrecorded():
         part = _part(x, mesh, spread)
         held = x._storage.local if isinstance(x, ShardedTensor) else x
         is_new = held is not None and part._block != held._block
@@ -214,6 +251,7 @@ def _own_part(x: Tensor, mesh: Mesh, spread: Spread) -> Tensor:
 
 def placed(x: Tensor, mesh: Mesh, spread: Spread) -> ShardedTensor:
     """A copy of any tensor with this spread. Nothing is recorded."""
+    x = pinned(x)
     return assembled(_own_part(x, mesh, spread), mesh, x.shape, spread)
 
 

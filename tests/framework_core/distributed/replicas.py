@@ -239,9 +239,60 @@ def captured():
 
     follows_one_process(model, step)
     assert (gradients.trace_count, update.trace_count) == (1, 1)
-    optim.SGD(model.parameters(), 0.1).zero_grad()
-    with pytest.raises(CaptureError, match="average_gradients"):
-        gradients(*next(iter(loader(SIZE, RANK))))
+
+
+def _whole_step(model, optimizer, x, labels):
+    optimizer.zero_grad()
+    return plain_step(model, optimizer, x, labels)
+
+
+def _in_halves(model, optimizer, x, labels):
+    optimizer.zero_grad()
+    half = x.shape[0] // 2
+    with model.accumulating():
+        first = functional.cross_entropy(model(x[:half]), labels[:half]) / 2
+        first.backward()
+    second = functional.cross_entropy(model(x[half:]), labels[half:]) / 2
+    second.backward()
+    optimizer.step()
+    return first + second
+
+
+def captured_step():
+    """Twenty steps, from one trace. Small buckets start while the backward pass goes on."""
+    for function, axes in ((_whole_step, None), (_in_halves, None), (_whole_step, {"x": [0]})):
+        step = fc.to_static(function, dynamic_axes=axes and {"x": {0: "n"}, "labels": {0: "n"}})
+        model = DataParallel(network(RANK), bucket_bytes=1024)
+        follows_one_process(model, step, epochs=5)
+        assert step.trace_count == 1, step.trace_reason
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    given = model, optimizer, *next(iter(loader(SIZE, RANK)))
+    names = [op.name for op in fc.to_static(_whole_step).graph(*given)]
+    assert names.count("collective.start_all_reduce") == names.count("collective.wait") > 1
+    between = names[names.index("collective.start_all_reduce") : names.index("collective.wait")]
+    assert {"dsdk.matmul", "dsdk.linear"} & set(between), between
+
+
+def captured_with_unused_parameters():
+    model = DataParallel(Weights(a=fc.float32, b=fc.float32))
+    a, b = model.parameters()
+
+    @fc.to_static
+    def step(uses_both):
+        a.grad = b.grad = None
+        (loss_on(a, b) if uses_both else loss_on(a)).backward()
+
+    for _ in range(2):
+        step(False)
+        assert_grad(a, MEAN)
+        assert b.grad is None
+    assert step.trace_count == 1, step.trace_reason
+    if RANK:
+        with pytest.raises(CaptureError, match="another rank has one"):
+            step(False)
+    else:
+        step(True)
+        assert_grad(b, 1 / SIZE)
 
 
 def unlike_models():

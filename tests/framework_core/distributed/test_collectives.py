@@ -56,6 +56,25 @@ def test_every_dtype_and_reduction(plugin, ranks, machines, path):
     assert mpiexec(ranks, EVERY, plugin, "whole", machines=machines).stdout == f"{path}\n"
 
 
+@pytest.mark.parametrize(
+    ("plugin", "ranks", "machines", "seeds"),
+    [
+        ("custom_cpu", 2, 1, 6),
+        *(
+            pytest.param(*each, marks=pytest.mark.heavy)
+            for each in [
+                ("custom_cpu", 3, 2, 6),
+                ("custom_cpu", 4, 1, 60),
+                ("opencl_gpu", 2, 1, 30),
+            ][: 1 if SAMPLED else None]
+        ),
+    ],
+)
+def test_captured_collectives_agree_with_numpy(plugin, ranks, machines, seeds):
+    script = EVERY.with_name("captured_collectives.py")
+    assert len(mpiexec(ranks, script, plugin, seeds, machines=machines).stdout.split()) == 5
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("unreachable", sample(["", "1"], 1))
 def test_what_a_library_declines_is_staged_and_each_rank_has_a_device(unreachable, tmp_path):
@@ -180,10 +199,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_neither_a_gradient_nor_a_captured_call_is_dropped(name):
+def test_no_gradient_is_dropped_silently(name):
     x = fc.ones(1)
-    with pytest.raises(sdk.CaptureError, match=f"cannot hold {name}"):
-        fc.to_static(lambda y: (CALLS[name](x), y + 1)[1])(fc.ones(1))
     x.requires_grad = True
     with pytest.raises(AutogradError, match=f"no gradient flows through {name}"):
         CALLS[name](x)
@@ -209,8 +226,6 @@ def test_wrong_arguments_are_named():
         "comes from new_group": lambda: distributed.barrier(group=[0]),
         r"distinct ranks from 0 to 0, not \[0, 0\]": lambda: distributed.new_group([0, 0]),
         "positive number of seconds": lambda: distributed.init(timeout=0),
-        "cannot hold Pending.wait": fc.to_static(distributed.start_all_reduce(x).wait),
-        "cannot hold barrier": fc.to_static(distributed.barrier),
     }.items():
         with pytest.raises(sdk.Error, match=text):
             call()

@@ -17,9 +17,10 @@ from framework_core.distributed.buckets import arrange
 
 SCRIPT = Path(__file__).with_name("replicas.py")
 BRIEF = ["unused_and_shared", "failing_pass", "unlike_models", "quantization_aware"]
+BRIEF += ["captured_with_unused_parameters"]
 SCENARIOS = [
     *("training", "overlap", "accumulation", "mixed_dtypes", "loss_scaling", "sub_group"),
-    *("checkpoints", "changing_parameters", "captured", *BRIEF),
+    *("checkpoints", "changing_parameters", "captured", "captured_step", *BRIEF),
 ]
 
 
@@ -38,7 +39,7 @@ def test_two_ranks_average_their_gradients(tmp_path):
     + [("custom_cpu", 2), ("custom_cpu", 4), ("opencl_gpu", 3), ("opencl_gpu", 4)] * (not SAMPLED),
 )
 def test_training_follows_one_process_and_overlaps_communication(device, ranks, tmp_path):
-    scenarios = SCENARIOS if ranks == 3 else SCENARIOS[:2]
+    scenarios = SCENARIOS if ranks == 3 else [*SCENARIOS[:2], "captured_step"]
     assert passed(device, ranks, scenarios, tmp_path) == scenarios
 
 

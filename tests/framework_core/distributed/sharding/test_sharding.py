@@ -30,7 +30,7 @@ def single_process_losses():
 
 
 def test_a_program_runs_unchanged_as_one_rank():
-    jobs = ("behaviour", "losses=3", "views=10")
+    jobs = ("behaviour", "losses=3", "views=10", "capture")
     done = run(sys.executable, SCRIPT, "custom_cpu", "1", *jobs, env={"PYTHONPATH": ROOT / "tests"})
     results = json.loads(done.stdout)
     np.testing.assert_allclose(results["losses"], single_process_losses()[:3], 0, 1e-4)
@@ -48,6 +48,17 @@ def test_an_annotated_transformer_follows_one_process_with_megatrons_collectives
     print(f"largest difference in loss: {np.abs(np.subtract(losses, expected)).max():.1e}")
     assert expected[-1] < expected[0] / 2
     np.testing.assert_allclose(losses, expected, 0, 1e-4)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("device", "mesh"), [("custom_cpu", "2")] if SAMPLED else EVERYWHERE)
+def test_a_captured_step_follows_one_process_and_captured_programs_numpy(device, mesh):
+    count = 8 if SAMPLED else 32
+    jobs = [f"captured_{name}=0:{count}" for name in ("programs", "gradients")]
+    jobs += ["capture"] * ("x" not in mesh)
+    results = on_ranks(device, mesh, f"captured_losses={STEPS}", *jobs)
+    for losses in results["captured_losses"]:
+        np.testing.assert_allclose(losses, single_process_losses(), 0, 1e-4)
 
 
 #: How many seeds each job takes; for `catalogue` and `gradients`, for each op.

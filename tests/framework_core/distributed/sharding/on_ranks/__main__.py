@@ -1,6 +1,7 @@
 import behaviour
+import captured
 import properties
 import training
 from common import main
 
-main(behaviour.JOBS | properties.JOBS | training.JOBS)
+main(behaviour.JOBS | captured.JOBS | properties.JOBS | training.JOBS)

@@ -9,7 +9,6 @@ import pytest
 from common import counted, noting, scattered
 from support.gradients import leaf
 
-import device_sdk as sdk
 import framework_core as fc
 from framework_core import distributed, functional, nn, optim, random
 from framework_core.autograd import AutogradError
@@ -18,7 +17,6 @@ from framework_core.distributed import (
     Partial,
     Replicate,
     Shard,
-    from_local,
     shard_module,
     shard_tensor,
 )
@@ -231,50 +229,6 @@ def check_a_rank_holds_only_its_share_and_frees_it(mesh):
     assert 1 <= (used() - before) / (4 * size / mesh.shape[0]) <= 1.125
     del x
     assert used() == before
-
-
-def check_capture_is_refused(mesh):
-    x, plain = sharded(mesh, Shard(0)), fc.asarray(VALUES)
-    for function, argument in (
-        (fc.exp, x),
-        (lambda y: y + x, plain),
-        (lambda y: x * y, plain),
-        (lambda y: shard_tensor(y, mesh, [Shard(0)]), plain),
-    ):
-        with pytest.raises(sdk.CaptureError, match="sharded"):
-            fc.to_static(function)(argument)
-
-
-def check_mistakes_are_named(mesh):
-    x, model = fc.asarray(VALUES), nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 6))
-    y, ranks = sharded(mesh, Shard(0)), mesh.shape[0]
-    for message, mistake in {
-        "product is the number of ranks": lambda: Mesh([ranks, 2]),
-        "is not a Mesh": lambda: shard_tensor(x, [ranks], [Shard(0)]),
-        "not a tensor": lambda: shard_tensor(VALUES, mesh, [Shard(0)]),
-        "a list of Shard": lambda: shard_tensor(x, mesh, Shard(0)),
-        "one placement for each axis": lambda: shard_tensor(x, mesh, [Shard(0), Replicate()]),
-        "axis 2 is out of range": lambda: shard_tensor(x, mesh, [Shard(2)]),
-        "does not divide an axis of 7": lambda: shard_tensor(x, mesh, [Shard(0, blocks=3)]),
-        "sizes that add up to 7": lambda: shard_tensor(x, mesh, [Shard(0, sizes=[9])]),
-        "bools cannot": lambda: shard_tensor(x > 0, mesh, [Partial()]),
-        "holds": lambda: from_local(x, mesh, [Shard(0)], shape=(7, 6)),
-        "do not broadcast": lambda: y + y.T,
-        "cannot be written to": lambda: fc.exp(y, out=y.T),
-        "repeats elements": lambda: fc.exp(y, out=fc.broadcast_to(y[:1], (7, 5))),
-        "out of range for an axis of 7": lambda: y[fc.asarray([7])].numpy(),
-        "a sharded one": lambda: distributed.all_reduce(y),
-        "Did you mean '0.weight'": lambda: shard_module(model, mesh, {"0.wieght": [Shard(0)]}),
-        "'1.bias': axis 1": lambda: shard_module(model, mesh, {"1.*": [Shard(1)]}),
-        "given both": lambda: shard_module(model, mesh, {"*": [Shard(0)], "0.bias": [Replicate()]}),
-        "one placement for each": lambda: shard_module(model, mesh, inputs={"0": []}),
-    }.items():
-        with noting(message), pytest.raises(sdk.Error, match=message):
-            mistake()
-    assert {type(x) for x in model.parameters()} == {fc.Tensor}
-    if ranks > 1:
-        with pytest.raises(ValueError, match="a different mesh"):
-            Mesh([1, ranks] if distributed.rank() else [ranks, 1])
 
 
 def behaviour(mesh):
