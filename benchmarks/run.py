@@ -28,6 +28,7 @@ NAMES = (
     "profiling",
     "paddle_bridge",
     "torch_bridge",
+    "torch_compile",
 )
 
 #: Where these are set, they hold NumPy's BLAS back.

@@ -59,6 +59,7 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
         # These need the ops that the shim has defined.
         from framework_core.bridges.torch import (
             autocast,
+            default_backend,
             device_module,
             formats,
             kernels,
@@ -74,11 +75,17 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
     kernels.install()
     formats.install()
     storages.install()
+    default_backend.install()
     autocast.install(alias)
 
 
-def backend(graph: Any, example_inputs: Sequence[Any], *, options: Any = None) -> Any:
-    """For `torch.compile(model, backend=backend)`, which also knows it as "device_sdk"."""
+def backend(
+    graph: Any, example_inputs: Sequence[Any], *, options: Any = None, mode: str | None = None
+) -> Any:
+    """For `torch.compile(model, backend=backend)`, which also knows it as "device_sdk".
+
+    The modes are Inductor's, and change nothing here.
+    """
     if not _registered:
         raise UnsupportedError("call framework_core.bridges.torch.register before compiling")
     from framework_core.bridges.torch import compiling

@@ -18,6 +18,7 @@ from framework_core.bridges.torch import (
     fallback,
     formats,
     ops,
+    optimizers,
     replays,
     tensors,
 )
@@ -289,7 +290,9 @@ def _kernels() -> dict[Any, Kernel]:
         kernels.update(_variants(aten, lowering, kernel, kernels[aten]))
     for name, function in ops.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
-    for name, composite in {**composites.PLAIN, **composites.DIFFERENTIABLE}.items():
+    for name, composite in (
+        composites.PLAIN | composites.DIFFERENTIABLE | optimizers.KERNELS
+    ).items():
         kernels[overload(name)] = composite
     # Its kernel for all devices refuses those that it does not know.
     kernels[overload("mode.values")] = functools.partial(_unserved, overload("mode.values"))

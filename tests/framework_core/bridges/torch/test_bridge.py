@@ -88,7 +88,17 @@ def check(plugin, *subjects):
 
 @pytest.mark.heavy
 def test_what_people_do_with_a_device():
-    check("custom_cpu", "usage", "numbers", "compile", "hooks", "replays", "decoders", "profiler")
+    check(
+        "custom_cpu",
+        "usage",
+        "numbers",
+        "compile",
+        "hooks",
+        "replays",
+        "decoders",
+        "profiler",
+        "optimizers",
+    )
 
 
 @pytest.mark.heavy
@@ -99,7 +109,7 @@ def test_dynamic_shapes_are_compiled_once():
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_numbers_and_errors_on_opencl():
-    check("opencl_gpu", "numbers")
+    check("opencl_gpu", "numbers", "optimizers", "profiler")
 
 
 @pytest.mark.heavy

@@ -30,6 +30,32 @@ def test_compiled_training_follows_the_cpu():
     close(actual, train(model, torch.optim.SGD, x))
 
 
+@pytest.mark.parametrize("how", [{}, {"mode": "reduce-overhead"}, {"backend": "inductor"}])
+def test_with_no_backend_named_the_devices_graphs_reach_its_compiler(how):
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)), torch.randn(3, 4)
+    expected = gradients(model, x)
+    run = torch.compile(model.to(DEVICE), **how)
+    close(gradients(run, x.to(DEVICE)), expected)
+    with torch.no_grad():
+        assert "feed_forward" in launches(run, x.to(DEVICE))
+
+
+def test_with_no_backend_named_only_the_cpus_graphs_reach_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda module, _, config_patches, **rest: seen.append(config_patches) or module,
+    )
+    torch.compiler.reset()
+    run, x = torch.compile(lambda x: x.sin() + 1, options={"max_autotune": True}), torch.randn(3)
+    close(run(x.to(DEVICE)), x.sin() + 1)
+    close(torch.compile(lambda x: (x.to(DEVICE) * 2).cpu())(x), x * 2)
+    assert not seen
+    run(x)
+    assert seen == [{"max_autotune": True}]
+
+
 @pytest.mark.parametrize("name", ["blind_query", "layer_norm", "indexing", "loss"])
 def test_compiled_gradients_match_the_cpus(name):
     function, shapes = LAYERS[name]
