@@ -63,6 +63,7 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
             device_module,
             formats,
             kernels,
+            libraries,
             storages,
             tensors,
         )
@@ -77,6 +78,7 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
     storages.install()
     default_backend.install()
     autocast.install(alias)
+    libraries.install()
 
 
 def backend(

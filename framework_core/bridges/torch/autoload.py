@@ -10,7 +10,7 @@ import torch
 
 from device_sdk.host import Error
 from device_sdk.host.backends import parse_target
-from framework_core.bridges.torch import isolation, naming, register_plugin
+from framework_core.bridges.torch import isolation, libraries, naming, register_plugin
 
 
 class _Unavailable(types.ModuleType):
@@ -76,6 +76,7 @@ def _stand_in(alias: str, failure: Exception) -> None:
     torch.utils.generate_methods_for_privateuse1_backend()
     torch._register_device_module(alias, _Unavailable(alias, failure))
     torch._C._acc.register_python_privateuseone_hook(_AbsentHooks())
+    libraries.install()
 
 
 def load(target: str, alias: str | None, *, is_requested: bool) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -58,6 +58,10 @@ def get_amp_supported_dtype() -> list[Any]:
     return [torch.float16, torch.bfloat16]
 
 
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
 @untraced
 def fallback_counts(device: Any = None) -> dict[str, int]:
     """How often each op has run elsewhere: ATen's on PyTorch's CPU, the catalogue's on the host."""
@@ -98,3 +102,12 @@ def get_rng_state(device: Any = None) -> Any:
 @untraced
 def set_rng_state(new_state: Any, device: Any = None) -> None:
     _generator(device).set_state(new_state)
+
+
+def get_rng_state_all() -> list[Any]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[Any]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
