@@ -26,6 +26,8 @@ def _check_name(name: str) -> None:
         )
     if distribution("device-sdk").entry_points.select(group=ENTRY_POINT_GROUP, name=name):
         raise InvalidArgumentError(f"{name} is the name of a plugin that comes with the SDK")
+    if name in ("paddle", "torch"):
+        raise InvalidArgumentError(f"device_sdk_{name} is a package that comes with the SDK")
 
 
 def _literal(what: str, text: str) -> str:

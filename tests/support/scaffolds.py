@@ -1,6 +1,7 @@
 """Projects from the template."""
 
 import os
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -21,6 +22,11 @@ def build(folder, name, kind):
     """The library of a new C project, which is `folder / name`."""
     device_sdk("new", name, "--kind", kind, "--output-dir", folder)
     return compile_project(folder / name)
+
+
+def with_torch_entry(pyproject):
+    """Its text, after the vendor has followed the comment in it."""
+    return re.sub(r"^# (\[.*\n)# ", r"\1", pyproject, flags=re.MULTILINE)
 
 
 class VendorEnvironment(Environment):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
-from support import ROOT, building, device_sdk, run
+from support import ROOT, building, device_sdk, run, scaffolds
 
 from device_sdk.abi import HEADER
 from device_sdk.cli import main
@@ -71,7 +71,7 @@ def test_plain_cookiecutter_refuses_a_bad_name(tmp_path):
     assert not any((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("name", [*BAD_NAMES, "", "custom_cpu"])
+@pytest.mark.parametrize("name", [*BAD_NAMES, "", "custom_cpu", "torch", "paddle"])
 def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, name):
     result = new(tmp_path / "out", name)
     assert result.exit_code == 2
@@ -103,7 +103,7 @@ def test_the_vendor_and_the_licence_stay_text(project):
     if (project / "identity.h").exists():
         command = ("cc", "-E", "-P", "-std=c11", "-Wall", "-Werror", project / "identity.h")
         assert building.build(*command).stdout.strip() == ""
-    notices = [*project.glob("identity.h"), *project.glob("*/__init__.py")]
+    notices = [*project.glob("identity.h"), *project.glob("*/plugin.py")]
     assert any("Brien" in path.read_text() for path in notices)
 
 
@@ -113,6 +113,24 @@ def test_a_project_passes_the_format_step_of_its_own_workflow(project):
     assert job["env"] == {"DEVICE_SDK": "${{ vars.DEVICE_SDK }}"}
     (step,) = (step for step in job["steps"] if step.get("name") == "Check the formatting")
     building.build("bash", "-ec", step["run"], cwd=project)
+
+
+def test_the_workflow_uses_no_action_that_runs_on_node_20(project):
+    """These are the first releases whose action.yml says node24."""
+    earliest = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    workflow = (project / ".github" / "workflows" / "ci.yml").read_text()
+    used = re.findall(r"uses: (?:actions/)?(\S+)@v(\d+)", workflow)
+    assert len(used) == workflow.count("uses:") > 0
+    assert [name for name, major in used if int(major) < earliest[name]] == []
+
+
+def test_a_projects_entry_for_pytorch_is_off_and_needs_no_sdk(project):
+    text = (project / "pyproject.toml").read_text()
+    assert "torch.backends" not in tomllib.loads(text)["project"]["entry-points"]
+    points = tomllib.loads(scaffolds.with_torch_entry(text))["project"]["entry-points"]
+    source = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])()"
+    entry = points["torch.backends"][project.name]
+    run(sys.executable, "-BS", "-c", source, entry, env={"PYTHONPATH": ""}, cwd=project)
 
 
 def test_a_project_has_the_paths_that_its_readme_lists_and_no_leftovers(project):
