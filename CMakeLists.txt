@@ -30,6 +30,9 @@ install(TARGETS _native DESTINATION device_sdk)
 
 add_subdirectory(plugins/custom_cpu)
 
+# Python reads it at start-up only from the top of site-packages.
+install(FILES device_sdk_paddle/device_sdk_paddle.pth DESTINATION .)
+
 # The template travels as package data, with a real copy of the header in place of its link.
 install(DIRECTORY templates DESTINATION device_sdk
   PATTERN device_sdk.h EXCLUDE PATTERN __pycache__ EXCLUDE)

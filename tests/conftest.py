@@ -22,6 +22,7 @@ for name in (
     "VALIDATE",
     "LOG",
     "DUMP_IR",
+    "PADDLE",
     "TORCH",
     "TORCH_ALIAS",
 ):

@@ -71,6 +71,7 @@ def test_the_wheel_holds_our_packages_and_no_others(dist):
     packages = {name.partition("/")[0] for name in names if ".dist-info" not in name}
     plugins = {"device_sdk_custom_cpu", "device_sdk_opencl_gpu"}
     ours = {"device_sdk", "device_sdk_torch", "framework_core"}
+    ours |= {"device_sdk_paddle", "device_sdk_paddle.pth"}
     assert packages == ours | plugins  # and no grafted library
     for name in (
         "device_sdk/include/device_sdk.h",

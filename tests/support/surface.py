@@ -287,7 +287,9 @@ def command_entries(group=main):
 
 def setting_entries():
     """The variables that the source reads, the entry points, and our plugins' options."""
-    folders = [ROOT / name for name in (*PACKAGES, "device_sdk_torch", "plugins")]
+    folders = [
+        ROOT / name for name in (*PACKAGES, "device_sdk_paddle", "device_sdk_torch", "plugins")
+    ]
     paths = (
         x for folder in folders for x in folder.rglob("*") if x.suffix in (".py", ".c", ".cpp")
     )

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLED, python, run
+from support import ROOT, SAMPLED, device_sdk, python, run, scaffolds
 
 HERE = Path(__file__).parent
 unsampled = pytest.mark.skipif(SAMPLED, reason="not in the sample")
@@ -116,3 +116,26 @@ def test_a_name_that_pytorch_cannot_have_leaves_it_as_it_was(target):
     source = "import torch; assert torch._C._get_privateuse1_backend_name() == 'privateuseone'"
     done = python(source, env={"DEVICE_SDK_TORCH": target})
     assert f"cannot use the plugin {target}: " in done.stderr
+
+
+@pytest.mark.heavy
+@unsampled
+def test_a_scaffolded_package_switches_itself_on(tmp_path):
+    vendor, project = scaffolds.VendorEnvironment(tmp_path / "venv"), tmp_path / "acme"
+    device_sdk("new", "acme", "--language", "python", "--output-dir", tmp_path)
+    settings = project / "pyproject.toml"
+    settings.write_text(scaffolds.with_torch_entry(settings.read_text()))
+    vendor.run("pip", "install", project)
+
+    def outcome(source, *arguments, **variables):
+        done = run(vendor.python, "-P", "-c", source, *arguments, env=variables)
+        assert "cannot use" not in done.stderr
+        return done.stdout.strip()
+
+    doubling = "import torch; print(torch.ones(1, device='acme') * 2)"
+    assert outcome(doubling) == "tensor([2.], device='acme:0')"
+    owner = "import torch; print(torch._C._get_privateuse1_backend_name())"
+    assert outcome(owner, DEVICE_SDK_TORCH="custom_cpu") == "custom_cpu"
+    assert outcome(owner, DEVICE_SDK_TORCH="") == "privateuseone"
+    (vendor.site / "device_sdk_acme" / "driver.py").write_text("raise OSError('no driver here')")
+    outcome(FAILING, "acme", "no driver here")
