@@ -27,7 +27,8 @@ $(VENV)/.pocl: | $(VENV)/.installed
 
 $(VENV)/.peers: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
-	  paddlepaddle==3.3.1 onnxruntime-genai onnx-ir expecttest scikit-learn threadpoolctl
+	  paddlepaddle==3.3.1 onnxruntime-genai onnx-ir expecttest scikit-learn threadpoolctl \
+	  accelerate==1.16.0 kernels==0.19.3 lightning==2.6.6 sentence-transformers==6.3.0
 	touch $@
 
 # Its dependencies would bring its telemetry package.
