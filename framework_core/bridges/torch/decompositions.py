@@ -17,6 +17,14 @@ _MORE = """
 """
 #: Their decompositions would round to a half type before they divide or scale.
 _IN_FLOAT32 = "_addmm_activation nll_loss_forward nll_loss2d_forward"
+#: Their means would divide by the size of an empty input.
+_LOSS_GRADIENTS = "huber_loss_backward mse_loss_backward smooth_l1_loss_backward"
+#: PyTorch has CPU kernels only for their `out=` forms, which these call.
+THROUGH_OUT = ("aten::huber_loss_backward", "aten::smooth_l1_loss_backward")
+
+
+def _taking_empty(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda g, x, y, reduction, *rest: function(g, x, y, reduction if x.numel() else 0, *rest)
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,9 +75,8 @@ def table() -> dict[Any, Callable[..., Any]]:
     found = _core_aten_decompositions_post_autograd() | more
     for op in (getattr(torch.ops.aten, name).default for name in _IN_FLOAT32.split()):
         found[op] = _in_float32(found[op])
-    # Its mean would divide by the size of an empty input.
-    mse = found[op := torch.ops.aten.mse_loss_backward.default]
-    found[op] = lambda g, x, target, reduction: mse(g, x, target, reduction if x.numel() else 0)
+    for op in (getattr(torch.ops.aten, name).default for name in _LOSS_GRADIENTS.split()):
+        found[op] = _taking_empty(found[op])
     for names, holds in _ASSUMED.items():
         for op in (getattr(torch.ops.aten, name).default for name in names.split()):
             found[op] = _only_if(holds, found[op])

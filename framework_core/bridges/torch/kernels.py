@@ -278,7 +278,7 @@ def _kernels() -> dict[Any, Kernel]:
         aten: None
         for aten in decompositions.table()
         if arguments.is_dispatched(aten)
-        and has_kernel(aten, "CPU")
+        and (has_kernel(aten, "CPU") or aten.name() in decompositions.THROUGH_OUT)
         and not (aten.is_view or has_kernel(aten, "CompositeImplicitAutograd"))
     }
     served |= {overload(name): each for name, each in ops.LOWERINGS.items() if each.is_eager}

@@ -60,6 +60,20 @@ def test_a_running_product_has_no_overflow_of_its_own(values):
     agrees(lambda x: x.cumprod(0), torch.tensor(values))
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("values", [[-3.0, -0.5, -0.25, 0.0, 0.5, 2.0], []])
+@pytest.mark.parametrize(
+    ("loss", "how"),
+    [(F.huber_loss, {"delta": 0.5}), (F.smooth_l1_loss, {"beta": 0.5}), (F.smooth_l1_loss, {})],
+)
+def test_robust_losses_have_their_gradients_on_the_device(loss, how, values, reduction):
+    def slopes(x, y):
+        return gradients(lambda *given: loss(*given, reduction=reduction, **how), x, y)[1]
+
+    with sdk.fallback("error"):
+        agrees(slopes, torch.tensor(values), torch.zeros(len(values)))
+
+
 def test_pooling_chooses_the_first_of_the_largest_and_the_last_nan():
     x = torch.tensor([[1, math.nan, math.nan, 2, 3, 5, 5, 4]])
     agrees(lambda x: F.max_pool1d(x, 4, return_indices=True), x, equal_nan=True)
