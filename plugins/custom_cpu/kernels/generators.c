@@ -16,7 +16,6 @@ struct generator_plan {
   format type;
   map_routine *from_int64;
   int64_t length, stride;
-  work_split work;
 };
 
 static void fill_iota(const generator_plan *plan, const operands *at, int64_t start, int64_t count,
@@ -65,19 +64,13 @@ static void generate_tiles(void *context, int64_t begin, int64_t end, int slot) 
   }
 }
 
-static dsdk_status run_generator(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
-  const generator_plan *plan = (const generator_plan *)base;
-  pool_run(base->pool, plan->work, generate_tiles, &(kernel_job){plan, at});
-  return DSDK_OK;
-}
-
 static dsdk_status publish(dsdk_device *device, const dsdk_call *call, generator_plan *plan,
                            int64_t element_cost, dsdk_prepared *prepared, dsdk_sink *sink) {
   plan->length = call->outputs[0]->shape[0];
   plan->stride = byte_stride(call->outputs[0], 0);
-  plan->work = split_work(divide_up(plan->length, TILE_ELEMENTS), TILE_ELEMENTS * element_cost);
-  plan->base = (dsdk_executable){.run = run_generator, .cost = plan->length * element_cost};
+  plan->base = split_plan(generate_tiles, divide_up(plan->length, TILE_ELEMENTS),
+                          TILE_ELEMENTS * element_cost);
+  plan->base.cost = plan->length * element_cost; /* the last tile may be short */
   return kernel_publish(device, call, &plan->base, sizeof *plan, 0, prepared, sink);
 }
 

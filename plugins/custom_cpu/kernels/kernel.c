@@ -31,6 +31,12 @@ const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name) {
   return NULL;
 }
 
+dsdk_status run_ranges(const dsdk_executable *plan, const operands *at, dsdk_sink *sink) {
+  (void)sink;
+  pool_run(plan->pool, plan->work, plan->range, &(kernel_job){plan, at});
+  return DSDK_OK;
+}
+
 dsdk_status kernel_publish(dsdk_device *device, const dsdk_call *call, const dsdk_executable *plan,
                            size_t plan_bytes, int64_t workspace_bytes, dsdk_prepared *prepared,
                            dsdk_sink *sink) {

@@ -28,7 +28,6 @@ static inline void operands_move(operands *to, int position, const operands *fro
 const dsdk_tensor *operand_of(const dsdk_call *call, uint32_t position);
 void list_operands(const dsdk_call *call, const dsdk_tensor *tensors[MAX_OPERANDS]);
 
-/* The call's attribute of that name, or NULL if the op has none. */
 /* An older host's struct is smaller than ours, and one of ours does not state its size. */
 static inline dsdk_tensor tensor_copy(const dsdk_tensor *tensor) {
   dsdk_tensor copy = {0};
@@ -36,6 +35,7 @@ static inline dsdk_tensor tensor_copy(const dsdk_tensor *tensor) {
   return copy;
 }
 
+/* The call's attribute of that name, or NULL if the op has none. */
 const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name);
 
 static inline bool is_constant(const dsdk_tensor *tensor) {
@@ -68,6 +68,8 @@ typedef dsdk_status run_function(const dsdk_executable *plan, const operands *at
 
 struct dsdk_executable {
   run_function *run;
+  range_function *range; /* with `work`, for a plan from `split_plan` */
+  work_split work;
   thread_pool *pool;
   packed_store *packed; /* NULL unless an operand is constant */
   int64_t cost;         /* see SMALL_COST */
@@ -80,6 +82,16 @@ typedef struct {
   const void *plan;
   const operands *at;
 } kernel_job;
+
+/* Has the pool call the plan's `range` for all its `work`, with a kernel_job. */
+run_function run_ranges;
+
+/* The start of a plan whose work is `count` independent items. */
+static inline dsdk_executable split_plan(range_function *range, int64_t count, int64_t item_cost) {
+  work_split work = split_work(count, item_cost);
+  return (dsdk_executable){
+      .run = run_ranges, .range = range, .work = work, .cost = count * item_cost};
+}
 
 /* Ends a prepare: hands the host a copy of the `plan_bytes` at `plan`. The caller has set the
  * plan's `run` and `cost`. */

@@ -27,7 +27,6 @@ typedef struct {
   double epsilon;
   line_operand weight, bias;
   int64_t slot_bytes; /* each thread's share of the workspace; 0 if no line is staged */
-  work_split work;
 } norm_plan;
 
 typedef struct {
@@ -70,7 +69,7 @@ static dsdk_status run_norm(const dsdk_executable *base, const operands *at, dsd
       .weight = read_line(plan, &plan->weight, at->data[WEIGHT], at->workspace),
       .bias = read_line(plan, &plan->bias, at->data[BIAS], at->workspace),
       .epsilon = plan->epsilon};
-  pool_run(base->pool, plan->work, normalize_lines, &(norm_job){plan, at, parameters});
+  pool_run(base->pool, base->work, base->range, &(norm_job){plan, at, parameters});
   return DSDK_OK;
 }
 
@@ -115,21 +114,21 @@ static dsdk_status prepare_norm(dsdk_device *device, const dsdk_call *call, dsdk
   int64_t fewest = is_transposed(across, &plan.along, X) ? TRANSPOSED_LINES : 1;
   across->step = max64(min64(across->extent, max64(GROUP_ELEMENTS / max64(length, 1), fewest)), 1);
   int64_t group_cost = across->step * length * ELEMENT_COST;
-  plan.work = split_work(nest_iterations(&plan.lines), group_cost);
-  plan.base = (dsdk_executable){.run = run_norm, .cost = plan.work.count * group_cost};
+  plan.base = split_plan(normalize_lines, nest_iterations(&plan.lines), group_cost);
+  plan.base.run = run_norm;
 
   for (int i = OUT; i <= X; i++) {
     if (is_direct(&plan.type, tile_of(NULL, across, &plan.along, i), across->step, length))
       continue;
     plan.slot_bytes = round_up(across->step * length * plan.type.compute_size, CACHE_LINE);
   }
-  int64_t workspace = plan.slot_bytes * pool_slots(device->pool, plan.work);
+  int64_t workspace = plan.slot_bytes * pool_slots(device->pool, plan.base.work);
   if (has_weights) {
     plan.epsilon = attribute->float_value;
     plan.weight = plan_line(&plan.type, operand_of(call, WEIGHT), &workspace);
     plan.bias = plan_line(&plan.type, operand_of(call, BIAS), &workspace);
   }
-  if (plan.work.count == 1 && workspace == 0) plan.base.run = run_whole;
+  if (plan.base.work.count == 1 && workspace == 0) plan.base.run = run_whole;
   return kernel_publish(device, call, &plan.base, sizeof plan, workspace, prepared, sink);
 }
 

@@ -16,7 +16,6 @@ typedef struct {
   loop along;
   int64_t rotated;    /* the elements of a line that are not just copied */
   int64_t line_bytes; /* of a staged line; a thread has one for each input */
-  work_split work;
 } rotary_plan;
 
 static void rotate_lines(void *context, int64_t begin, int64_t end, int slot) {
@@ -48,13 +47,6 @@ static void rotate_lines(void *context, int64_t begin, int64_t end, int slot) {
   }
 }
 
-static dsdk_status run_rotary(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
-  const rotary_plan *plan = (const rotary_plan *)base;
-  pool_run(base->pool, plan->work, rotate_lines, &(kernel_job){plan, at});
-  return DSDK_OK;
-}
-
 static dsdk_status prepare_rotary(dsdk_device *device, const dsdk_call *call,
                                   dsdk_prepared *prepared, dsdk_sink *sink) {
   const dsdk_tensor *tensors[MAX_OPERANDS];
@@ -73,9 +65,8 @@ static dsdk_status prepare_rotary(dsdk_device *device, const dsdk_call *call,
     plan.line_bytes = round_up(plan.rotated * plan.type.compute_size, CACHE_LINE);
   }
   int64_t line_cost = plan.along.extent * ELEMENT_COST;
-  plan.work = split_work(nest_iterations(&plan.lines), line_cost);
-  plan.base = (dsdk_executable){.run = run_rotary, .cost = plan.work.count * line_cost};
-  int64_t workspace = SIN * plan.line_bytes * pool_slots(device->pool, plan.work);
+  plan.base = split_plan(rotate_lines, nest_iterations(&plan.lines), line_cost);
+  int64_t workspace = SIN * plan.line_bytes * pool_slots(device->pool, plan.base.work);
   return kernel_publish(device, call, &plan.base, sizeof plan, workspace, prepared, sink);
 }
 

@@ -13,7 +13,6 @@ typedef struct {
   format type, out_type;
   loop_nest lines; /* an iteration is a group of lines */
   loop along;
-  work_split work;
 } scan_plan;
 
 static void scan_lines(void *context, int64_t begin, int64_t end, int slot) {
@@ -40,18 +39,11 @@ static void scan_lines(void *context, int64_t begin, int64_t end, int slot) {
   }
 }
 
-static dsdk_status run_scan(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
-  const scan_plan *plan = (const scan_plan *)base;
-  pool_run(base->pool, plan->work, scan_lines, &(kernel_job){plan, at});
-  return DSDK_OK;
-}
-
 /* Whether one call of the routine does it all, which is the usual small op. */
 static bool is_small_and_dense(const scan_plan *plan) {
   const loop *across = &plan->lines.loops[0], *along = &plan->along;
   int64_t outputs = plan->running ? along->extent : 1;
-  return plan->work.count == 1 && along->step == along->extent &&
+  return plan->base.work.count == 1 && along->step == along->extent &&
          is_direct(&plan->type, tile_of(NULL, across, along, X), across->extent, along->extent) &&
          is_direct(&plan->out_type, tile_of(NULL, across, along, OUT), across->extent, outputs);
 }
@@ -81,9 +73,8 @@ static dsdk_status prepare_scan(dsdk_device *device, const dsdk_call *call, dsdk
   loop *across = &plan.lines.loops[0];
   choose_tile(across, &plan.along, TILE_ELEMENTS, is_transposed(across, &plan.along, X));
   int64_t group_cost = across->step * plan.along.extent * ELEMENT_COST;
-  plan.work = split_work(nest_iterations(&plan.lines), group_cost);
-  plan.base = (dsdk_executable){.run = is_small_and_dense(&plan) ? run_whole : run_scan,
-                                .cost = plan.work.count * group_cost};
+  plan.base = split_plan(scan_lines, nest_iterations(&plan.lines), group_cost);
+  if (is_small_and_dense(&plan)) plan.base.run = run_whole;
   return kernel_publish(device, call, &plan.base, sizeof plan, 0, prepared, sink);
 }
 

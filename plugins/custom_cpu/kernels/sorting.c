@@ -29,7 +29,6 @@ typedef struct {
   loop along;
   int64_t wanted; /* the length of an output's line */
   int64_t slot_bytes;
-  work_split work;
 } sorting_plan;
 
 /* ---- Keys ---------------------------------------------------------------------------------- */
@@ -191,13 +190,6 @@ static void sort_lines(void *context, int64_t begin, int64_t end, int slot) {
   }
 }
 
-static dsdk_status run_sorting(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
-  const sorting_plan *plan = (const sorting_plan *)base;
-  pool_run(base->pool, plan->work, sort_lines, &(kernel_job){plan, at});
-  return DSDK_OK;
-}
-
 static dsdk_status prepare_sorting(dsdk_device *device, const dsdk_call *call,
                                    dsdk_prepared *prepared, dsdk_sink *sink) {
   const dsdk_tensor *tensors[] = {[OUT] = call->outputs[0], [X] = call->inputs[0]};
@@ -212,10 +204,9 @@ static dsdk_status prepare_sorting(dsdk_device *device, const dsdk_call *call,
   if (status != DSDK_OK) return status;
   int64_t line_cost = plan.along.extent + room_for(&plan) * ELEMENT_COST;
   plan.slot_bytes = round_up(2 * room_for(&plan) * (int64_t)sizeof(entry), CACHE_LINE);
-  plan.work = split_work(nest_iterations(&plan.lines), line_cost);
-  plan.base = (dsdk_executable){.run = run_sorting, .cost = plan.work.count * line_cost};
+  plan.base = split_plan(sort_lines, nest_iterations(&plan.lines), line_cost);
   return kernel_publish(device, call, &plan.base, sizeof plan,
-                        plan.slot_bytes * pool_slots(device->pool, plan.work), prepared, sink);
+                        plan.slot_bytes * pool_slots(device->pool, plan.base.work), prepared, sink);
 }
 
 const dsdk_kernel sorting_kernels[] = {

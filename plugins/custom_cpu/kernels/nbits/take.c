@@ -15,7 +15,6 @@ typedef struct {
   matrix_operand out;
   bool wide_indices;
   int64_t index_stride;
-  work_split work;
 } take_plan;
 
 /* The row that an index names, which may be out of range. */
@@ -61,8 +60,8 @@ static void take_rows(void *context, int64_t begin, int64_t end, int slot) {
 
 static dsdk_status run_take(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
   const take_plan *plan = (const take_plan *)base;
-  pool_run(base->pool, plan->work, take_rows, &(kernel_job){plan, at});
-  for (int64_t i = 0; i < plan->work.count; i++) {
+  run_ranges(base, at, sink);
+  for (int64_t i = 0; i < base->work.count; i++) {
     int64_t index = read_index(plan, at, i);
     if (is_in_range(plan, index)) continue;
     return dsdk_fail(sink, DSDK_INDEX_ERROR,
@@ -84,8 +83,8 @@ static dsdk_status prepare_take(dsdk_device *device, const dsdk_call *call, dsdk
     status = describe_floats(simd, operand_of(call, OUT), OUT, &plan.out, sink);
   if (status != DSDK_OK) return status;
   int64_t row_cost = plan.table.depth * ELEMENT_COST;
-  plan.work = split_work(indices->shape[0], row_cost);
-  plan.base = (dsdk_executable){.run = run_take, .cost = plan.work.count * row_cost};
+  plan.base = split_plan(take_rows, indices->shape[0], row_cost);
+  plan.base.run = run_take;
   return kernel_publish(device, call, &plan.base, sizeof plan, 0, prepared, sink);
 }
 
