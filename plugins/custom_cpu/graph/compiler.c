@@ -25,8 +25,7 @@ static dsdk_status describe_node(const simd_path *simd, const dsdk_node *node, m
 static dsdk_status claim(dsdk_device *device, const dsdk_node *node, uint64_t *group,
                          dsdk_sink *sink) {
   map_step step;
-  dsdk_status status = describe_node(device->simd, node, &step, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_node(device->simd, node, &step, sink));
   const dsdk_tensor *out = node->call->outputs[0];
   *group = out->rank; /* a hash of the shape */
   for (uint32_t axis = 0; axis < out->rank; axis++) {
@@ -57,8 +56,7 @@ static dsdk_status describe_graph(const simd_path *simd, const dsdk_graph *graph
                     graph->call->outputs[0])) { /* their hashes are equal */
       return dsdk_fail(sink, DSDK_UNSUPPORTED, "the nodes differ in shape");
     }
-    dsdk_status status = describe_node(simd, node, &steps[n], sink);
-    if (status != DSDK_OK) return status;
+    TRY(describe_node(simd, node, &steps[n], sink));
   }
   return DSDK_OK;
 }

@@ -57,8 +57,7 @@ static dsdk_status publish(dsdk_device *device, const dsdk_call *call, attention
                            dsdk_prepared *prepared, dsdk_sink *sink) {
   const dsdk_tensor *out = call->outputs[0];
   plan->simd = device->simd;
-  dsdk_status status = format_for_arithmetic(plan->simd, out, &plan->type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(plan->simd, out, &plan->type, sink));
   plan->routines = plan->simd->attentions[plan->type.compute];
   if (!plan->routines) return unsupported_dtype(out, sink);
   if (max64(plan->depth.extent, plan->width.extent) > DEEPEST) {

@@ -93,8 +93,7 @@ dsdk_status prepare_channels_last(dsdk_device *device, const dsdk_call *call, co
   const dsdk_tensor *bias = operand_of(call, GEMM_BIAS);
   const dsdk_tensor *residual = operand_of(call, GEMM_RESIDUAL);
   convolution_plan plan = {.shape = *shape, .channels = x->shape[1]};
-  dsdk_status status = staged_begin(&plan.staged, device, call, sink);
-  if (status != DSDK_OK) return status;
+  TRY(staged_begin(&plan.staged, device, call, sink));
   plan.staged.compute = convolve;
   staged_operand(&plan.staged, GEMM_A, x, channels_last_order);
   staged_operand(&plan.staged, GEMM_BIAS, bias, NULL);
@@ -127,8 +126,7 @@ dsdk_status prepare_channels_last(dsdk_device *device, const dsdk_call *call, co
                           .a_is_made = unfolds,
                           .b = &b,
                           .depth_step = terms_per_pass(shape, plan.channels)};
-  status = find_activation(device->simd, call, problem.type.compute, &problem.activation, sink);
-  if (status != DSDK_OK) return status;
+  TRY(find_activation(device->simd, call, problem.type.compute, &problem.activation, sink));
   gemm_plan(&plan.gemm, device, &problem);
   return staged_publish(&plan.staged, sizeof plan, plan.gemm.cost, plan.gemm.workspace_bytes,
                         device, call, prepared, sink);

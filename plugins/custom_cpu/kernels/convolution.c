@@ -326,10 +326,8 @@ static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *cal
   }
 
   convolution_plan plan = {.simd = device->simd, .passes = 1};
-  dsdk_status status = staged_begin(&plan.staged, device, call, sink);
-  if (status != DSDK_OK) return status;
-  status = find_activation(device->simd, call, plan.staged.type.compute, &l.activation, sink);
-  if (status != DSDK_OK) return status;
+  TRY(staged_begin(&plan.staged, device, call, sink));
+  TRY(find_activation(device->simd, call, plan.staged.type.compute, &l.activation, sink));
   int64_t buffer_bytes = op->plan(&plan, device, &l);
   return staged_publish(&plan.staged, sizeof plan, plan.passes * plan.gemm.cost,
                         plan.gemm.workspace_bytes + buffer_bytes, device, call, prepared, sink);

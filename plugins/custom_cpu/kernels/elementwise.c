@@ -9,8 +9,7 @@ static dsdk_status describe(const simd_path *simd, const mapped_op *entry, const
                             map_step *step, dsdk_sink *sink) {
   const dsdk_tensor *x = call->inputs[0], *out = call->outputs[0];
   format type;
-  dsdk_status status = format_for_arithmetic(simd, x, &type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(simd, x, &type, sink));
 
   map_op op = entry->op == MAP_INVERT && is_bool(x) ? MAP_IS_ZERO : entry->op;
   bool vectorised = entry->cost != POLYNOMIAL || type.compute == TYPE_FLOAT32;

@@ -77,8 +77,7 @@ static dsdk_status publish(dsdk_device *device, const dsdk_call *call, generator
 static dsdk_status prepare_iota(dsdk_device *device, const dsdk_call *call, dsdk_prepared *prepared,
                                 dsdk_sink *sink) {
   generator_plan plan = {.fill = fill_iota};
-  dsdk_status status = format_for_arithmetic(device->simd, call->outputs[0], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, call->outputs[0], &plan.type, sink));
   plan.from_int64 = device->simd->conversions[TYPE_INT64][plan.type.compute];
   return publish(device, call, &plan, 4, prepared, sink);
 }

@@ -258,8 +258,7 @@ static dsdk_status prepare_scatter(dsdk_device *device, const dsdk_call *call,
   if (plan.walk.kind == SCATTER_ADD && integers) {
     plan.walk.pair = integer_adders[type->size];
   } else if (plan.walk.kind == SCATTER_ADD) {
-    dsdk_status status = format_for_arithmetic(simd, out, &plan.walk.type, sink);
-    if (status != DSDK_OK) return status;
+    TRY(format_for_arithmetic(simd, out, &plan.walk.type, sink));
     plan.walk.pair = float_adders[type->compute_size];
   }
 

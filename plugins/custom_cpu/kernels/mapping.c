@@ -133,8 +133,7 @@ dsdk_status prepare_mapping(dsdk_device *device, const dsdk_call *call, dsdk_pre
                             dsdk_sink *sink) {
   const mapped_op *op = call->kernel_data;
   map_step step;
-  dsdk_status status = op->describe(device->simd, op, call, &step, sink);
-  if (status != DSDK_OK) return status;
+  TRY(op->describe(device->simd, op, call, &step, sink));
   const dsdk_tensor *tensors[MAX_OPERANDS];
   list_operands(call, tensors);
   mapping_kernel plan = {0};

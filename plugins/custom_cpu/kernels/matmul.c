@@ -75,10 +75,8 @@ static dsdk_status prepare_matmul(dsdk_device *device, const dsdk_call *call,
   const dsdk_tensor *tensors[MAX_OPERANDS];
   list_operands(call, tensors);
   gemm_problem problem;
-  dsdk_status status = describe_product(device->simd, tensors, &problem, sink);
-  if (status != DSDK_OK) return status;
-  status = find_activation(device->simd, call, problem.type.compute, &problem.activation, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_product(device->simd, tensors, &problem, sink));
+  TRY(find_activation(device->simd, call, problem.type.compute, &problem.activation, sink));
 
   /* Vectors run along the output's rows, so those should be its long, dense direction. */
   bool by_columns =
@@ -168,12 +166,10 @@ static dsdk_status prepare_feed_forward(dsdk_device *device, const dsdk_call *ca
                                  gates ? &hidden : NULL};
   const dsdk_tensor *outward[] = {t[OUT], &hidden, t[of->weight2], t[of->bias2], t[of->residual]};
   gemm_problem up, first, second;
-  dsdk_status status = describe_product(device->simd, inward, &first, sink);
-  if (status != DSDK_OK) return status;
-  status = find_activation(device->simd, call, first.type.compute, &first.activation, sink);
-  if (status == DSDK_OK) status = describe_product(device->simd, outward, &second, sink);
-  if (status == DSDK_OK && gates) status = describe_product(device->simd, upward, &up, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_product(device->simd, inward, &first, sink));
+  TRY(find_activation(device->simd, call, first.type.compute, &first.activation, sink));
+  TRY(describe_product(device->simd, outward, &second, sink));
+  if (gates) TRY(describe_product(device->simd, upward, &up, sink));
 
   int64_t bands = max64(divide_up(m, max64(HIDDEN_BYTES / pitch, FEWEST_BAND_ROWS)), 1);
   feed_forward_plan plan = {.positions = of, .rows = second.rows};

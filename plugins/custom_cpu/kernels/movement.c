@@ -26,9 +26,8 @@ static dsdk_status describe_cast(const simd_path *simd, const mapped_op *op, con
   (void)op;
   const dsdk_tensor *x = call->inputs[0], *out = call->outputs[0];
   format from, to;
-  dsdk_status status = format_for_arithmetic(simd, x, &from, sink);
-  if (status == DSDK_OK) status = format_for_arithmetic(simd, out, &to, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(simd, x, &from, sink));
+  TRY(format_for_arithmetic(simd, out, &to, sink));
 
   *step = (map_step){.routine = simd->conversions[from.compute][to.compute],
                      .input_count = 1,

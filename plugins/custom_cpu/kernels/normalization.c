@@ -104,8 +104,7 @@ static dsdk_status prepare_norm(dsdk_device *device, const dsdk_call *call, dsdk
   uint32_t axis = has_weights ? tensors[X]->rank - 1 : (uint32_t)attribute->int_value;
   norm_plan plan = {.lines = nest_over(tensors, 2, X, ~only_axis(axis)),
                     .along = loop_along(tensors, 2, X, axis)};
-  dsdk_status status = format_for_arithmetic(device->simd, tensors[X], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, tensors[X], &plan.type, sink));
   plan.routine = device->simd->norms[plan.type.compute][op];
   if (!plan.routine) return unsupported_dtype(tensors[X], sink);
 

@@ -229,10 +229,8 @@ static int64_t choose_bands(planes_plan *plan) {
 dsdk_status prepare_planes(dsdk_device *device, const dsdk_call *call, band_op op,
                            const window *shape, dsdk_prepared *prepared, dsdk_sink *sink) {
   planes_plan plan = {.has = roles_of[op], .shape = *shape};
-  dsdk_status status = staged_begin(&plan.staged, device, call, sink);
-  if (status != DSDK_OK) return status;
-  status = find_activation(device->simd, call, plan.staged.type.compute, &plan.activation, sink);
-  if (status != DSDK_OK) return status;
+  TRY(staged_begin(&plan.staged, device, call, sink));
+  TRY(find_activation(device->simd, call, plan.staged.type.compute, &plan.activation, sink));
   plan.has_residual = operand_of(call, RESIDUAL) != NULL;
   bool joins_images = plan.has.weight == NONE;
   for (int i = 0; i <= (int)call->input_count; i++) {

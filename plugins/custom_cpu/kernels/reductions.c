@@ -162,8 +162,7 @@ static dsdk_status prepare_reduction(dsdk_device *device, const dsdk_call *call,
   const simd_path *simd = device->simd;
   const dsdk_tensor *tensors[] = {[OUT] = call->outputs[0], [X] = call->inputs[0]};
   reduction_plan plan = {.op = call->kernel_data, .terms = 1, .parts = 1};
-  dsdk_status status = format_for_arithmetic(simd, tensors[X], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(simd, tensors[X], &plan.type, sink));
   plan.fold = simd->folds[plan.type.compute][plan.op->fold];
   plan.combine = simd->maps[plan.type.compute][plan.op->combine];
   plan.from_uint8 = simd->conversions[TYPE_UINT8][plan.type.compute];

@@ -56,8 +56,7 @@ static dsdk_status prepare_rotary(dsdk_device *device, const dsdk_call *call,
                       .lines = nest_over(tensors, SIN + 1, OUT, ~only_axis(axis)),
                       .along = loop_along(tensors, SIN + 1, OUT, axis),
                       .rotated = tensors[COS]->shape[axis]};
-  dsdk_status status = format_for_arithmetic(device->simd, tensors[X], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, tensors[X], &plan.type, sink));
   plan.routines = device->simd->attentions[plan.type.compute];
   if (!plan.routines) return unsupported_dtype(tensors[X], sink);
   for (int i = OUT; i <= SIN; i++) {

@@ -65,8 +65,7 @@ static dsdk_status prepare_scan(dsdk_device *device, const dsdk_call *call, dsdk
   scan_plan plan = {.running = op == SCAN_SUM,
                     .lines = nest_over(tensors, 2, X, ~only_axis(axis)),
                     .along = loop_along(tensors, 2, X, axis)};
-  dsdk_status status = format_for_arithmetic(device->simd, tensors[X], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, tensors[X], &plan.type, sink));
   plan.out_type = plan.running ? plan.type : format_for_moving(device->simd, tensors[OUT]);
   plan.routine = device->simd->scans[plan.type.compute][op];
 

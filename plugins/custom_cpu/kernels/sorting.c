@@ -200,8 +200,7 @@ static dsdk_status prepare_sorting(dsdk_device *device, const dsdk_call *call,
                        .lines = nest_over(tensors, 2, X, ~only_axis(axis)),
                        .along = loop_along(tensors, 2, X, axis),
                        .wanted = tensors[OUT]->shape[axis]};
-  dsdk_status status = format_for_arithmetic(device->simd, tensors[X], &plan.type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, tensors[X], &plan.type, sink));
   int64_t line_cost = plan.along.extent + room_for(&plan) * ELEMENT_COST;
   plan.slot_bytes = round_up(2 * room_for(&plan) * (int64_t)sizeof(entry), CACHE_LINE);
   plan.base = split_plan(sort_lines, nest_iterations(&plan.lines), line_cost);

@@ -83,8 +83,7 @@ static dsdk_status run_staged(const dsdk_executable *base, const operands *at, d
 dsdk_status staged_begin(staged_plan *self, dsdk_device *device, const dsdk_call *call,
                          dsdk_sink *sink) {
   *self = (staged_plan){.base.run = run_staged, .device = device};
-  dsdk_status status = format_for_arithmetic(device->simd, call->outputs[0], &self->stored, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(device->simd, call->outputs[0], &self->stored, sink));
   if (!device->simd->windows[self->stored.compute])
     return unsupported_dtype(call->outputs[0], sink);
   int size = self->stored.compute_size;

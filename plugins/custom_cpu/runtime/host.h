@@ -1,10 +1,18 @@
-/* Host memory for the plugin's own objects. The host counts it, so leaks are seen. */
+/* Statuses, and host memory for the plugin's own objects. The host counts that, so leaks are seen.
+ */
 #ifndef RUNTIME_HOST_H
 #define RUNTIME_HOST_H
 
 #include "device_sdk.h"
 
 #define CACHE_LINE 64
+
+/* Returns a failure from the calling function, which must have nothing to clean up. */
+#define TRY(call)                           \
+  do {                                      \
+    dsdk_status status_ = (call);           \
+    if (status_ != DSDK_OK) return status_; \
+  } while (0)
 
 /* Zeroed memory, or NULL. */
 static inline void *host_allocate(const dsdk_host *host, size_t bytes) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "runtime/cpus.h"
+#include "runtime/host.h"
 #include "runtime/instruction_sets.h"
 
 #define MAX_DEVICES 64
@@ -52,13 +53,9 @@ dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink 
                       .threads = cpus < MAX_THREADS ? cpus : MAX_THREADS,
                       .memory_limit = physical_memory(),
                       .packing_limit = PACKING_LIMIT};
-  dsdk_status status = parse_count(config, "devices", MAX_DEVICES, &parsed->devices, sink);
-  if (status != DSDK_OK) return status;
-  status = parse_count(config, "threads", MAX_THREADS, &parsed->threads, sink);
-  if (status != DSDK_OK) return status;
-  status = parse_count(config, "memory_limit", INT64_MAX, &parsed->memory_limit, sink);
-  if (status != DSDK_OK) return status;
-  status = parse_count(config, "packing_limit", INT64_MAX, &parsed->packing_limit, sink);
-  if (status != DSDK_OK) return status;
+  TRY(parse_count(config, "devices", MAX_DEVICES, &parsed->devices, sink));
+  TRY(parse_count(config, "threads", MAX_THREADS, &parsed->threads, sink));
+  TRY(parse_count(config, "memory_limit", INT64_MAX, &parsed->memory_limit, sink));
+  TRY(parse_count(config, "packing_limit", INT64_MAX, &parsed->packing_limit, sink));
   return choose_path(dsdk_find_option(config, "simd", "auto"), &parsed->simd, sink);
 }

@@ -18,14 +18,13 @@ static void destroy_plugin(dsdk_plugin *plugin) {
 static dsdk_status create_plugin(const dsdk_host *host, const dsdk_config *config,
                                  dsdk_plugin **plugin, uint32_t *device_count, dsdk_sink *sink) {
   options chosen;
-  dsdk_status status = options_parse(config, &chosen, sink);
-  if (status != DSDK_OK) return status;
+  TRY(options_parse(config, &chosen, sink));
 
   dsdk_plugin *self = host_allocate(host, sizeof *self);
   if (!self) return out_of_host_memory(sink);
   *self = (dsdk_plugin){.host = host, .simd = chosen.simd, .kernels = kernel_table_create(host)};
-  status = self->kernels ? pool_create(host, (int)chosen.threads, &self->pool, sink)
-                         : out_of_host_memory(sink);
+  dsdk_status status = self->kernels ? pool_create(host, (int)chosen.threads, &self->pool, sink)
+                                     : out_of_host_memory(sink);
   if (status != DSDK_OK) {
     destroy_plugin(self);
     return status;
@@ -55,8 +54,7 @@ static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_c
                                dsdk_device **device, dsdk_sink *sink) {
   (void)index;
   options chosen;
-  dsdk_status status = options_parse(config, &chosen, sink);
-  if (status != DSDK_OK) return status;
+  TRY(options_parse(config, &chosen, sink));
 
   dsdk_device *self = host_allocate(plugin->host, sizeof *self);
   if (!self) return out_of_host_memory(sink);

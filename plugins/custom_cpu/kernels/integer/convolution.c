@@ -188,9 +188,7 @@ static dsdk_status prepare_convolution(dsdk_device *device, const dsdk_call *cal
       .shape = window_of(call, x, call->outputs[0], weight->shape + 2),
       .is_depthwise =
           groups > 1 && weight->shape[1] == 1 && filters < integer_panel_columns(device->simd)};
-  dsdk_status status =
-      epilogue_plan(&plan.gemm.epilogue, device->simd, call, ~only_axis(1), 1, sink);
-  if (status != DSDK_OK) return status;
+  TRY(epilogue_plan(&plan.gemm.epilogue, device->simd, call, ~only_axis(1), 1, sink));
   plan_reorder(&plan, device->simd, x, plan.is_depthwise ? filters : 1);
   int64_t bytes = (plan.is_depthwise ? plan_depthwise : plan_product)(&plan, device);
   return kernel_publish(device, call, &plan.gemm.base, sizeof plan, plan.images_bytes + bytes,

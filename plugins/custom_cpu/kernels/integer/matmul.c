@@ -43,9 +43,7 @@ static dsdk_status prepare_matmul(dsdk_device *device, const dsdk_call *call,
                                .keeps_weight = is_constant(weight)},
                       .row_stride = byte_stride(x, row),
                       .term_stride = byte_stride(x, column)};
-  dsdk_status status =
-      epilogue_plan(&plan.gemm.epilogue, device->simd, call, only_axis(row), column, sink);
-  if (status != DSDK_OK) return status;
+  TRY(epilogue_plan(&plan.gemm.epilogue, device->simd, call, only_axis(row), column, sink));
   loop_nest batch = nest_over(tensors, WEIGHT + 1, OUT, ~(only_axis(row) | only_axis(column)));
   for (int level = 0; level < batch.depth; level++) {
     plan.gemm.keeps_weight &= batch.loops[level].strides[WEIGHT] == 0;

@@ -47,9 +47,8 @@ static dsdk_status describe(const simd_path *simd, const dsdk_call *call, const 
   int64_t rows = x->shape[0];
   self->rows = divide_up(rows, max64(divide_up(rows, TALLEST_BAND), 1));
   self->may_round = find_attribute(call, "input_bits")->int_value == 8;
-  dsdk_status status = describe_floats(simd, x, X, &self->x, sink);
-  if (status == DSDK_OK) status = describe_floats(simd, out, OUT, &self->out, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_floats(simd, x, X, &self->x, sink));
+  TRY(describe_floats(simd, out, OUT, &self->out, sink));
   return describe_nbits(simd, call, weight, weight + 1, &self->weight, sink);
 }
 
@@ -64,10 +63,9 @@ static dsdk_status prepare_linear(dsdk_device *device, const dsdk_call *call,
   const dsdk_tensor *out = operand_of(call, OUT);
   linear_plan plan = {.rows = out->shape[0]};
   nbits_product *last = &plan.last;
-  dsdk_status status = describe(simd, call, out, operand_of(call, X), WEIGHT, last, sink);
-  if (status == DSDK_OK) status = describe_addend(simd, call, BIAS, &last->bias, sink);
-  if (status == DSDK_OK) status = describe_addend(simd, call, RESIDUAL, &last->residual, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe(simd, call, out, operand_of(call, X), WEIGHT, last, sink));
+  TRY(describe_addend(simd, call, BIAS, &last->bias, sink));
+  TRY(describe_addend(simd, call, RESIDUAL, &last->residual, sink));
   nbits_plan(last, device);
   plan.base = (dsdk_executable){.run = run_bands, .cost = last->cost};
   return kernel_publish(device, call, &plan.base, sizeof plan, last->workspace_bytes, prepared,
@@ -86,14 +84,11 @@ static dsdk_status prepare_gated(dsdk_device *device, const dsdk_call *call,
                         .strides = (const int64_t[]){pitch / (int64_t)sizeof(float), 1}};
   linear_plan plan = {.rows = out->shape[0]};
   nbits_product *gated = &plan.gated, *last = &plan.last;
-  dsdk_status status = describe(simd, call, &hidden, operand_of(call, X), UP, gated, sink);
-  if (status == DSDK_OK) status = describe_nbits(simd, call, GATE, GATE + 1, &gated->gate, sink);
-  if (status == DSDK_OK)
-    status = find_activation(simd, call, TYPE_FLOAT32, &gated->activation, sink);
-  if (status == DSDK_OK) status = describe(simd, call, out, &hidden, DOWN, last, sink);
-  if (status == DSDK_OK)
-    status = describe_addend(simd, call, GATED_RESIDUAL, &last->residual, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe(simd, call, &hidden, operand_of(call, X), UP, gated, sink));
+  TRY(describe_nbits(simd, call, GATE, GATE + 1, &gated->gate, sink));
+  TRY(find_activation(simd, call, TYPE_FLOAT32, &gated->activation, sink));
+  TRY(describe(simd, call, out, &hidden, DOWN, last, sink));
+  TRY(describe_addend(simd, call, GATED_RESIDUAL, &last->residual, sink));
   nbits_plan(gated, device);
   nbits_plan(last, device);
   plan.hidden_at = max64(gated->workspace_bytes, last->workspace_bytes);

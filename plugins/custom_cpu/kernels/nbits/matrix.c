@@ -13,8 +13,7 @@ dsdk_status describe_floats(const simd_path *simd, const dsdk_tensor *tensor, in
   *operand = (matrix_operand){.present = false};
   if (!tensor) return DSDK_OK;
   format type;
-  dsdk_status status = format_for_arithmetic(simd, tensor, &type, sink);
-  if (status != DSDK_OK) return status;
+  TRY(format_for_arithmetic(simd, tensor, &type, sink));
   if (type.compute == TYPE_UINT8) {
     type.compute = TYPE_FLOAT32;
     type.compute_size = sizeof(float);
@@ -45,9 +44,7 @@ dsdk_status describe_nbits(const simd_path *simd, const dsdk_call *call, int wei
       .rows = bytes->shape[0],
       .depth = bytes->shape[1] * 8 / bits,
       .weight = place(bytes, weight, format_for_moving(simd, bytes))};
-  dsdk_status status =
-      describe_floats(simd, operand_of(call, scales), scales, &matrix->scales, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_floats(simd, operand_of(call, scales), scales, &matrix->scales, sink));
   return describe_floats(simd, operand_of(call, scales + 1), scales + 1, &matrix->zero_points,
                          sink);
 }

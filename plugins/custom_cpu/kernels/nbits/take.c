@@ -78,10 +78,8 @@ static dsdk_status prepare_take(dsdk_device *device, const dsdk_call *call, dsdk
   take_plan plan = {.unpack = simd->unpack,
                     .wide_indices = indices->dtype.bits == 64,
                     .index_stride = byte_stride(indices, 0)};
-  dsdk_status status = describe_nbits(simd, call, TABLE, SCALES, &plan.table, sink);
-  if (status == DSDK_OK)
-    status = describe_floats(simd, operand_of(call, OUT), OUT, &plan.out, sink);
-  if (status != DSDK_OK) return status;
+  TRY(describe_nbits(simd, call, TABLE, SCALES, &plan.table, sink));
+  TRY(describe_floats(simd, operand_of(call, OUT), OUT, &plan.out, sink));
   int64_t row_cost = plan.table.depth * ELEMENT_COST;
   plan.base = split_plan(take_rows, indices->shape[0], row_cost);
   plan.base.run = run_take;
