@@ -22,6 +22,7 @@ target_compile_definitions(custom_cpu_options INTERFACE
   _GNU_SOURCE PLUGIN_VERSION="${PROJECT_VERSION}")
 target_compile_options(custom_cpu_options INTERFACE
   -Wall -Wextra $<$<BOOL:${DSDK_WERROR}>:-Werror>
+  -Wno-unused-parameter  # the ABI and the tables of routines fix the signatures
   -fno-strict-aliasing)  # device memory and staging buffers hold one type after another
 
 file(GLOB sources CONFIGURE_DEPENDS

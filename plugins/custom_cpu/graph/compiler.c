@@ -106,7 +106,6 @@ static dsdk_status compile(dsdk_device *device, const dsdk_graph *graph,
 /* The copy has loops and operands of its own, and shares the instructions. */
 static dsdk_status specialize(dsdk_device *device, const dsdk_call *call, const int64_t *values,
                               dsdk_prepared *prepared, dsdk_sink *sink) {
-  (void)values;
   const program *generic = (const program *)call->executable;
   size_t bytes = sizeof *generic + (size_t)generic->operand_count * sizeof(program_operand);
   program *self = host_allocate(device->host, bytes);
@@ -131,7 +130,6 @@ typedef struct {
 } launch;
 
 static dsdk_status run_launch(void *arguments, dsdk_sink *sink) {
-  (void)sink;
   launch *self = arguments;
   uint64_t start = trace_begin(&self->ticket);
   char *data[PROGRAM_OPERANDS];

@@ -63,7 +63,6 @@ static void store(const program *self, const machine *state) {
 }
 
 static void run_tiles(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const program_job *job = context;
   const program *self = job->program;
   machine state;

@@ -293,7 +293,6 @@ static int64_t most_keys(const attention_job *job) {
 }
 
 dsdk_status run_attention(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const attention_plan *plan = (const attention_plan *)base;
   attention_job job = {.plan = plan, .at = at, .blocks = nest_iterations(&plan->blocks)};
   int64_t keys = most_keys(&job);

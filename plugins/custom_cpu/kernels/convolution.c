@@ -112,7 +112,6 @@ static void sum_weight_grad(const staged_plan *staged, const operands *at) {
 }
 
 static void fold_planes(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const convolution_plan *plan = job->plan;
   const window *shape = &plan->unfolded.shape;

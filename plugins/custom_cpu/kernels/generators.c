@@ -20,7 +20,6 @@ struct generator_plan {
 
 static void fill_iota(const generator_plan *plan, const operands *at, int64_t start, int64_t count,
                       tile_buffer *values) {
-  (void)at;
   int64_t positions[TILE_ELEMENTS];
   for (int64_t i = 0; i < count; i++) positions[i] = start + i;
   convert(plan->from_int64, values->bytes, positions, count);
@@ -44,7 +43,6 @@ static void philox(uint64_t key, uint64_t counter, uint32_t words[4]) {
 
 static void fill_random(const generator_plan *plan, const operands *at, int64_t start,
                         int64_t count, tile_buffer *values) {
-  (void)plan;
   uint64_t key = *(const uint64_t *)at->data[1], counter = *(const uint64_t *)at->data[2];
   for (int64_t i = 0; i < count; i += 4) {
     philox(key, counter + (uint64_t)(start + i) / 4, (uint32_t *)values->bytes + i);
@@ -52,7 +50,6 @@ static void fill_random(const generator_plan *plan, const operands *at, int64_t 
 }
 
 static void generate_tiles(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const generator_plan *plan = job->plan;
   tile out = {.data = job->at->data[OUT], .column_stride = plan->stride};

@@ -109,7 +109,6 @@ static void move_elements(walk_job *job, tile plain, tile indexed, tile indices,
 }
 
 static void walk_runs(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   walk_job *job = context;
   const loop_nest *nest = &job->plan->nest;
   cursor at;

@@ -32,7 +32,6 @@ const dsdk_attribute *find_attribute(const dsdk_call *call, const char *name) {
 }
 
 dsdk_status run_ranges(const dsdk_executable *plan, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   pool_run(plan->pool, plan->work, plan->range, &(kernel_job){plan, at});
   return DSDK_OK;
 }

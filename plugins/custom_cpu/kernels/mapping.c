@@ -48,7 +48,6 @@ static tile tile_at(const mapping_job *job, const cursor *at, int operand) {
 }
 
 static void copy_tiles(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const mapping_job *job = context;
   const loop_nest *nest = &job->plan->nest;
   const format *type = &job->plan->step.formats[OUT];
@@ -61,7 +60,6 @@ static void copy_tiles(void *context, int64_t begin, int64_t end, int slot) {
 }
 
 static void map_tiles(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const mapping_job *job = context;
   const mapping *plan = job->plan;
   tile_buffer buffers[1 + MAP_INPUTS];
@@ -106,13 +104,11 @@ typedef struct {
 } mapping_kernel;
 
 static dsdk_status run_tiled(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   mapping_run(&((const mapping_kernel *)base)->mapping, base->pool, at->data);
   return DSDK_OK;
 }
 
 static dsdk_status run_whole(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const mapping *plan = &((const mapping_kernel *)base)->mapping;
   plan->step.routine(at->data[OUT], (const void *const *)&at->data[1], plan->nest.loops[0].extent);
   return DSDK_OK;

@@ -39,7 +39,6 @@ typedef struct {
 } matmul_plan;
 
 static dsdk_status run_matmul(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   gemm_run(&((const matmul_plan *)base)->gemm, at, NULL);
   return DSDK_OK;
 }
@@ -131,7 +130,6 @@ static void multiply(const gemm *plan, const operands *at, char *out, char *a, i
 
 static dsdk_status run_feed_forward(const dsdk_executable *base, const operands *at,
                                     dsdk_sink *sink) {
-  (void)sink;
   const feed_forward_plan *plan = (const feed_forward_plan *)base;
   const layer_operands *of = plan->positions;
   const loop *rows = &plan->rows;

@@ -4,14 +4,12 @@
 
 static dsdk_status describe_copy(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
                                  map_step *step, dsdk_sink *sink) {
-  (void)op, (void)sink;
   *step = copying_step(simd, call->outputs[0]);
   return DSDK_OK;
 }
 
 static dsdk_status describe_where(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
                                   map_step *step, dsdk_sink *sink) {
-  (void)op, (void)sink;
   format condition = format_for_moving(simd, call->inputs[0]);
   format type = format_for_moving(simd, call->outputs[0]);
   *step = (map_step){.routine = simd->selects[type.size],
@@ -23,7 +21,6 @@ static dsdk_status describe_where(const simd_path *simd, const mapped_op *op, co
 
 static dsdk_status describe_cast(const simd_path *simd, const mapped_op *op, const dsdk_call *call,
                                  map_step *step, dsdk_sink *sink) {
-  (void)op;
   const dsdk_tensor *x = call->inputs[0], *out = call->outputs[0];
   format from, to;
   TRY(format_for_arithmetic(simd, x, &from, sink));

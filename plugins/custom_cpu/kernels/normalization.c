@@ -63,7 +63,6 @@ static const void *read_line(const norm_plan *plan, const line_operand *operand,
 }
 
 static dsdk_status run_norm(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const norm_plan *plan = (const norm_plan *)base;
   norm_parameters parameters = {
       .weight = read_line(plan, &plan->weight, at->data[WEIGHT], at->workspace),
@@ -75,7 +74,6 @@ static dsdk_status run_norm(const dsdk_executable *base, const operands *at, dsd
 
 /* For one group of lines that needs no staging, which is the usual small op. */
 static dsdk_status run_whole(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const norm_plan *plan = (const norm_plan *)base;
   norm_parameters parameters = {.weight = plan->weight.present ? at->data[WEIGHT] : NULL,
                                 .bias = plan->bias.present ? at->data[BIAS] : NULL,

@@ -66,7 +66,6 @@ typedef struct {
 } packing_job;
 
 static void pack_groups(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const packing_job *job = context;
   const right_factor *b = job->b;
   const simd_path *simd = job->device->simd;

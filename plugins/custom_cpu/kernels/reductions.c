@@ -93,7 +93,6 @@ static char *part_result(const kernel_job *job, int64_t task) {
 }
 
 static void reduce_parts(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const reduction_plan *plan = job->plan;
   for (int64_t task = begin; task < end; task++) {
@@ -107,7 +106,6 @@ static void reduce_parts(void *context, int64_t begin, int64_t end, int slot) {
 }
 
 static void reduce_groups(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const reduction_plan *plan = job->plan;
   tile_buffer buffer;
@@ -134,7 +132,6 @@ static void reduce_groups(void *context, int64_t begin, int64_t end, int slot) {
 }
 
 static dsdk_status run_reduction(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const reduction_plan *plan = (const reduction_plan *)base;
   kernel_job job = {plan, at};
   pool_run(base->pool, plan->work, plan->parts == 1 ? reduce_groups : reduce_parts, &job);

@@ -16,7 +16,6 @@ typedef struct {
 } scan_plan;
 
 static void scan_lines(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const scan_plan *plan = job->plan;
   const loop *across = &plan->lines.loops[0], *along = &plan->along;
@@ -49,7 +48,6 @@ static bool is_small_and_dense(const scan_plan *plan) {
 }
 
 static dsdk_status run_whole(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const scan_plan *plan = (const scan_plan *)base;
   tile_buffer state;
   plan->routine(at->data[OUT], at->data[X], plan->lines.loops[0].extent, plan->along.extent, 0,

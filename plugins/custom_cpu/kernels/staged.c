@@ -13,7 +13,6 @@ typedef struct {
 } staging_job;
 
 static void copy_tiles(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const staging_job *job = context;
   const loop_nest *tiles = &job->plan->copies[job->operand].tiles;
   cursor at;
@@ -67,7 +66,6 @@ static char *stage(const staged_plan *plan, const operands *at, int operand) {
 }
 
 static dsdk_status run_staged(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const staged_plan *plan = (const staged_plan *)base;
   operands dense = *at;
   for (int i = 0; i < MAX_OPERANDS; i++) dense.data[i] = stage(plan, at, i);

@@ -46,10 +46,7 @@ static simd_path path_for(level chosen) {
 
 static level highest_level(void) { return PORTABLE; }
 
-static simd_path path_for(level chosen) {
-  (void)chosen;
-  return portable_path;
-}
+static simd_path path_for(level chosen) { return portable_path; }
 
 #endif
 

@@ -90,14 +90,12 @@ static dsdk_status import_memory(dsdk_device *device, void *pointer, uint64_t by
 }
 
 static dsdk_status map(dsdk_device *device, dsdk_memory memory, void **pointer, dsdk_sink *sink) {
-  (void)device, (void)sink;
   *pointer = memory_address(memory, 0);
   return DSDK_OK;
 }
 
 static dsdk_status statistics(dsdk_device *device, uint64_t *free_bytes, uint64_t *total_bytes,
                               dsdk_sink *sink) {
-  (void)sink;
   *free_bytes = device->capacity - device->allocated;
   *total_bytes = device->capacity;
   return DSDK_OK;
@@ -115,7 +113,6 @@ typedef struct {
 } transfer;
 
 static void transfer_range(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const transfer *job = context;
   if (job->src) {
     memcpy(job->dst + begin, job->src + begin, (size_t)(end - begin));
@@ -125,7 +122,6 @@ static void transfer_range(void *context, int64_t begin, int64_t end, int slot) 
 }
 
 static dsdk_status run_transfer(void *arguments, dsdk_sink *sink) {
-  (void)sink;
   transfer *job = arguments;
   work_split work = {.count = (int64_t)job->bytes, .grain = SMALL_COST * BYTES_PER_COST};
   uint64_t start = trace_begin(&job->ticket);
@@ -163,7 +159,7 @@ static dsdk_status copy(dsdk_device *device, dsdk_stream *stream, dsdk_memory ds
 static dsdk_status copy_peer(dsdk_device *device, dsdk_stream *stream, dsdk_memory dst,
                              uint64_t dst_offset, dsdk_device *src_device, dsdk_memory src,
                              uint64_t src_offset, uint64_t bytes, dsdk_sink *sink) {
-  (void)src_device; /* all devices share one address space */
+  /* All devices share one address space. */
   return copy(device, stream, dst, dst_offset, src, src_offset, bytes, sink);
 }
 

@@ -36,7 +36,6 @@ static dsdk_status create_plugin(const dsdk_host *host, const dsdk_config *confi
 
 static dsdk_status describe_device(dsdk_plugin *plugin, uint32_t index, dsdk_device_info *info,
                                    dsdk_sink *sink) {
-  (void)sink;
   dsdk_device_info ours = {.size = sizeof ours,
                            .type = DSDK_DEVICE_CPU,
                            .driver_version = PLUGIN_VERSION,
@@ -52,7 +51,6 @@ static dsdk_status describe_device(dsdk_plugin *plugin, uint32_t index, dsdk_dev
 
 static dsdk_status open_device(dsdk_plugin *plugin, uint32_t index, const dsdk_config *config,
                                dsdk_device **device, dsdk_sink *sink) {
-  (void)index;
   options chosen;
   TRY(options_parse(config, &chosen, sink));
 

@@ -263,7 +263,6 @@ static void destroy_stream(dsdk_device *device, dsdk_stream *stream) {
 /* Waits sleep without spinning, because the work needs every CPU. */
 static dsdk_status wait_stream(dsdk_device *device, dsdk_stream *stream, uint64_t timeout_ns,
                                dsdk_sink *sink) {
-  (void)device;
   monitor_lock(&stream->monitor);
   uint64_t target = stream->queued;
   deadline limit = is_idle(stream) ? 0 : deadline_after(timeout_ns);
@@ -306,14 +305,12 @@ static dsdk_status record_event(dsdk_device *device, dsdk_stream *stream, dsdk_e
 }
 
 static void destroy_event(dsdk_device *device, dsdk_event *event) {
-  (void)device;
   monitor_lock(&event->monitor);
   unlock_and_release(event);
 }
 
 static dsdk_status wait_event(dsdk_device *device, dsdk_event *event, uint64_t timeout_ns,
                               dsdk_sink *sink) {
-  (void)device;
   monitor_lock(&event->monitor);
   dsdk_status status = await_event(event, deadline_after(timeout_ns), sink);
   monitor_unlock(&event->monitor);

@@ -54,7 +54,6 @@ void trace_keep(const trace_ticket *ticket, uint32_t kind, const char *name, uin
 /* ---- The extension ------------------------------------------------------------------------- */
 
 static dsdk_status start(dsdk_device *device, uint64_t capacity, dsdk_sink *sink) {
-  (void)sink;
   tracer *self = &device->tracer;
   pthread_mutex_lock(&self->lock);
   self->capacity = capacity;
@@ -65,7 +64,6 @@ static dsdk_status start(dsdk_device *device, uint64_t capacity, dsdk_sink *sink
 }
 
 static dsdk_status stop(dsdk_device *device, dsdk_sink *sink) {
-  (void)sink;
   device->tracer.open_session = 0;
   return DSDK_OK;
 }
@@ -73,7 +71,6 @@ static dsdk_status stop(dsdk_device *device, dsdk_sink *sink) {
 /* Takes the records away first, so that running work never waits for the collector. */
 static dsdk_status collect(dsdk_device *device, const dsdk_collector *collector, uint64_t *dropped,
                            dsdk_sink *sink) {
-  (void)sink;
   tracer *self = &device->tracer;
   pthread_mutex_lock(&self->lock);
   dsdk_trace_record *records = self->records;
@@ -89,7 +86,6 @@ static dsdk_status collect(dsdk_device *device, const dsdk_collector *collector,
 }
 
 static dsdk_status read_clock(dsdk_device *device, uint64_t *ticks, dsdk_sink *sink) {
-  (void)device, (void)sink;
   *ticks = monotonic_ns();
   return DSDK_OK;
 }

@@ -34,7 +34,6 @@ static tile unfold_rows(const integer_gemm *gemm, char *images, uint8_t zero, in
 /* For a window of one tap that visits every pixel. */
 static tile find_pixels(const integer_gemm *gemm, char *images, uint8_t zero, int64_t first,
                         int64_t count, tile buffer) {
-  (void)zero, (void)count, (void)buffer;
   return tile_from((tile){images, ((const convolution_plan *)gemm)->pixel_bytes, 1}, first, 0);
 }
 
@@ -135,7 +134,6 @@ static int64_t plan_depthwise(convolution_plan *plan, dsdk_device *device) {
 
 static dsdk_status run_convolution(const dsdk_executable *base, const operands *at,
                                    dsdk_sink *sink) {
-  (void)sink;
   const convolution_plan *plan = (const convolution_plan *)base;
   operands given = *at;
   if (plan->reorders) {

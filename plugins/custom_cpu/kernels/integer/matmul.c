@@ -9,7 +9,6 @@ typedef struct {
 
 static tile find_rows(const integer_gemm *gemm, char *x, uint8_t zero, int64_t first, int64_t count,
                       tile buffer) {
-  (void)zero;
   const matmul_plan *plan = (const matmul_plan *)gemm;
   int64_t terms = term_count(&gemm->weight);
   tile rows = tile_from((tile){x, plan->row_stride, plan->term_stride}, first, 0);
@@ -19,7 +18,6 @@ static tile find_rows(const integer_gemm *gemm, char *x, uint8_t zero, int64_t f
 }
 
 static dsdk_status run_matmul(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   integer_gemm_run((const integer_gemm *)base, at);
   return DSDK_OK;
 }

@@ -95,7 +95,6 @@ typedef struct {
 } packing_job;
 
 static void pack_panels(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const packing_job *job = context;
   const weight_layout *layout = job->layout;
   const simd_path *simd = job->device->simd;

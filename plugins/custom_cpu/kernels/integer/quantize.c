@@ -48,7 +48,6 @@ static scaling scaling_of(const dsdk_call *call) {
 
 static dsdk_status describe_scaling(const simd_path *simd, const mapped_op *op,
                                     const dsdk_call *call, map_step *step, dsdk_sink *sink) {
-  (void)op;
   if (scaling_of(call) == FOR_EACH_ELEMENT) {
     return dsdk_fail(sink, DSDK_UNSUPPORTED, "only one scale for all elements is fused");
   }
@@ -77,7 +76,6 @@ static void plan_scaling(scaling_plan *plan, const simd_path *simd, const dsdk_c
 }
 
 static dsdk_status run_scaling(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const scaling_plan *plan = (const scaling_plan *)base;
   int32_t zero = 0;
   char *data[] = {at->data[OUT], at->data[X], at->data[SCALE],

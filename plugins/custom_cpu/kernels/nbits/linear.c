@@ -21,7 +21,6 @@ static void skip_rows(operands *at, const matrix_operand *operand, int64_t rows)
 }
 
 static dsdk_status run_bands(const dsdk_executable *base, const operands *at, dsdk_sink *sink) {
-  (void)sink;
   const linear_plan *plan = (const linear_plan *)base;
   const nbits_product *gated = &plan->gated, *last = &plan->last;
   for (int64_t row = 0; row < plan->rows; row += last->rows) {

@@ -48,7 +48,6 @@ static void unpack_row(const take_plan *plan, const operands *at, int64_t from, 
 }
 
 static void take_rows(void *context, int64_t begin, int64_t end, int slot) {
-  (void)slot;
   const kernel_job *job = context;
   const take_plan *plan = job->plan;
   for (int64_t i = begin; i < end; i++) {

@@ -138,7 +138,6 @@ ALWAYS_INLINE void accumulate(words *sum, words term) {
 
 ALWAYS_INLINE void add_wide_terms(const int rows, int panels, strip_sums sums, const char *a,
                                   integer_product *p) {
-  (void)panels;
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++) {
     prefetch_next(&p->by_step, 1);
@@ -194,7 +193,6 @@ static const integer_form plain_form = {.size = 2,
 
 ALWAYS_INLINE void add_narrow_terms(const int rows, int panels, strip_sums sums, const char *a,
                                     integer_product *p) {
-  (void)panels;
   const words ones = 0x00010001 + (words){0};
   const char *b = p->panel;
   for (int64_t step = 0; step < p->steps; step++, b += 2 * PANEL_BYTES) {

@@ -40,7 +40,6 @@ ALWAYS_INLINE floats multiply_chunk(const int bits, words weights, floats zeros,
 }
 
 static void multiply_dots(const product *p, const nbits_rows *w, char *scratch) {
-  (void)scratch;
   if (w->bits == 4) {
     dots_of(multiply_chunk, sizeof(chunk), 4, p, w);
   } else {
@@ -52,10 +51,7 @@ static void multiply_dots(const product *p, const nbits_rows *w, char *scratch) 
 
 #define PASS_DEPTH (NBITS_SCRATCH_DEPTH / (int)sizeof(float))
 
-static int64_t float_row_bytes(int64_t depth, int bits) {
-  (void)bits;
-  return depth * (int64_t)sizeof(float);
-}
+static int64_t float_row_bytes(int64_t depth, int bits) { return depth * (int64_t)sizeof(float); }
 
 static void take_floats(char *row, const float *x, int64_t depth, int bits) {
   memcpy(row, x, (size_t)float_row_bytes(depth, bits));

@@ -138,7 +138,6 @@ ALWAYS_INLINE floats multiply_chunk(const int bits, words weights, floats zeros,
 }
 
 static void multiply_dots(const product *p, const nbits_rows *w, char *scratch) {
-  (void)scratch;
   if (MOST_BITS == 4 || w->bits == 4) {
     dots_of(multiply_chunk, sizeof(chunk), 4, p, w);
   } else {
@@ -153,7 +152,6 @@ static void multiply_dots(const product *p, const nbits_rows *w, char *scratch) 
 #define STRIP_HEIGHT (VECTOR_BYTES == 64 ? 6 : 4)
 
 static int64_t step_row_bytes(int64_t depth, int bits) {
-  (void)bits;
   return depth / NBITS_STEP * (int64_t)sizeof(step);
 }
 

@@ -49,7 +49,6 @@ ALWAYS_INLINE double sum_of(floats f(floats), const float *x, float centre, int6
 }
 
 static void softmax_float32(void *out, const void *in, int64_t count, const norm_parameters *p) {
-  (void)p;
   float *y = out;
   float scale = 1 / (float)sum_of(vector_exp_of_negative, in, largest_of(in, count), count, y);
   for (int64_t i = 0; i < count; i++) y[i] *= scale;
@@ -57,7 +56,6 @@ static void softmax_float32(void *out, const void *in, int64_t count, const norm
 
 static void log_softmax_float32(void *out, const void *in, int64_t count,
                                 const norm_parameters *p) {
-  (void)p;
   const float *x = in;
   float *y = out;
   float largest = largest_of(x, count);
@@ -103,7 +101,6 @@ static void add_term(careful_sum *sum, double term) {
 }
 
 static void softmax_float64(void *out, const void *in, int64_t count, const norm_parameters *p) {
-  (void)p;
   const double *x = in;
   double *y = out, largest = largest_double(x, count);
   careful_sum sum = {0};
@@ -113,7 +110,6 @@ static void softmax_float64(void *out, const void *in, int64_t count, const norm
 
 static void log_softmax_float64(void *out, const void *in, int64_t count,
                                 const norm_parameters *p) {
-  (void)p;
   const double *x = in;
   double *y = out, largest = largest_double(x, count);
   careful_sum sum = {0};

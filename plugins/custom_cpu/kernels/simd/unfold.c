@@ -117,7 +117,6 @@ ALWAYS_INLINE void gather_with(const int load_count, const gather *self, transfe
 }
 
 ALWAYS_INLINE void run_gather(const gather *self, transfer move, int size) {
-  (void)size;
   switch (self->load_count) {
     case 1: gather_with(1, self, move); break;
     case 2: gather_with(2, self, move); break;
@@ -130,7 +129,6 @@ ALWAYS_INLINE void run_gather(const gather *self, transfer move, int size) {
 typedef corners gather;
 
 ALWAYS_INLINE void plan_gather(gather *self, const corners *from, int64_t stride, int size) {
-  (void)stride, (void)size;
   *self = *from;
 }
 

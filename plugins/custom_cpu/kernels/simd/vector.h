@@ -171,10 +171,7 @@ ALWAYS_INLINE floats load_indexed(const float *from, int64_t count, mask index) 
   return (floats){from[index[0]], from[index[1]], from[index[2]], from[index[3]]};
 }
 
-ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) {
-  (void)pitch;
-  return load(from);
-}
+ALWAYS_INLINE floats load_quads(const char *from, int64_t pitch) { return load(from); }
 ALWAYS_INLINE floats zip_low(floats a, floats b) { return (floats){a[0], b[0], a[1], b[1]}; }
 ALWAYS_INLINE floats zip_high(floats a, floats b) { return (floats){a[2], b[2], a[3], b[3]}; }
 
