@@ -6,8 +6,7 @@
  *  - host_drop takes no lock and calls no plugin, so it is safe in a destructor: inside a Python
  *    plugin's callback, under the GIL, or in a forked child.
  * Plugin, device and stream structs are never freed, so pointers to them stay valid. */
-#ifndef HOST_H
-#define HOST_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -463,5 +462,3 @@ dsdk_status host_specialize(host_device *device, host_executable *executable,
 /* Whatever the status, the caller drops the blocks left in slots past its own. */
 dsdk_status host_run(const host_program *program, host_stream *stream, host_slot *slots,
                      const host_cell *cells, host_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the host's source files share with one another. */
-#ifndef HOST_INTERNAL_H
-#define HOST_INTERNAL_H
+#pragma once
 
 #include <time.h>
 
@@ -262,5 +261,3 @@ dsdk_status failures_report(host_stream *stream, host_scope scope, host_error *e
 /* A bit for each stream that may have unverified writes to the block. */
 uint64_t failures_writers(const host_resource *block);
 void failures_forget(host_resource *resource); /* with the device's lock held */
-
-#endif

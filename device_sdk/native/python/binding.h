@@ -1,6 +1,5 @@
 /* The Python types of device_sdk._native; _native.pyi describes them from the outside. */
-#ifndef BINDING_H
-#define BINDING_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -204,5 +203,3 @@ bool program_is_native(const Program *program);
 /* Runs such a program without the GIL. Each result gets an address, as a bridge's blocks do. */
 dsdk_status program_run_native(const Program *program, host_device *device, host_slot *slots,
                                void **results, host_error *error);
-
-#endif

@@ -3,8 +3,7 @@
  * The program runs once for each tile of the graph's shape. An instruction is a call of the very
  * routine that the node's own kernel calls, so the results are the same. Values between the nodes
  * live in buffers in the L1 cache. */
-#ifndef GRAPH_PROGRAM_H
-#define GRAPH_PROGRAM_H
+#pragma once
 
 #include "kernels/mapping.h"
 
@@ -68,5 +67,3 @@ void program_lay_out(program *self, const dsdk_call *call, const simd_path *simd
 
 /* `data` has the address of each operand. */
 void program_run(const program *self, char *const data[]);
-
-#endif

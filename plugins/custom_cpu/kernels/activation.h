@@ -1,6 +1,5 @@
 /* The activations that a product fuses. */
-#ifndef KERNELS_ACTIVATION_H
-#define KERNELS_ACTIVATION_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/simd/path.h"
@@ -8,5 +7,3 @@
 /* The routine for the call's `activation`: NULL for "none", or if the op has no such attribute. */
 dsdk_status find_activation(const simd_path *simd, const dsdk_call *call, element_type type,
                             map_routine **routine, dsdk_sink *sink);
-
-#endif

@@ -9,8 +9,7 @@
  * and their sums are merged in the same way.
  *
  * attention_plan.c chooses the blocks, and attention.c runs them. */
-#ifndef KERNELS_ATTENTION_H
-#define KERNELS_ATTENTION_H
+#pragma once
 
 #include "kernels/panels.h"
 
@@ -43,5 +42,3 @@ typedef struct {
 } attention_plan;
 
 run_function run_attention;
-
-#endif

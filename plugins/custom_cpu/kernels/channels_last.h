@@ -1,6 +1,5 @@
 /* conv2d and fused_conv2d for images whose channels are innermost. */
-#ifndef KERNELS_CHANNELS_LAST_H
-#define KERNELS_CHANNELS_LAST_H
+#pragma once
 
 #include "kernels/window.h"
 
@@ -8,5 +7,3 @@ bool suits_channels_last(const dsdk_call *call);
 
 dsdk_status prepare_channels_last(dsdk_device *device, const dsdk_call *call, const window *shape,
                                   dsdk_prepared *prepared, dsdk_sink *sink);
-
-#endif

@@ -1,6 +1,5 @@
 /* How a dtype is stored, and the type in which it is computed. */
-#ifndef KERNELS_FORMAT_H
-#define KERNELS_FORMAT_H
+#pragma once
 
 #include "device_sdk.h"
 #include "kernels/simd/path.h"
@@ -32,5 +31,3 @@ static inline void convert(map_routine *routine, void *out, const void *in, int6
 
 /* The answer to a call in a dtype for which the op has no routine. */
 dsdk_status unsupported_dtype(const dsdk_tensor *tensor, dsdk_sink *sink);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The output is cut into blocks, and each is one task that shares nothing with the others, so
  * threads never wait for each other. gemm_plan.c chooses the blocks, and gemm.c runs them. */
-#ifndef KERNELS_GEMM_H
-#define KERNELS_GEMM_H
+#pragma once
 
 #include "kernels/panels.h"
 
@@ -83,5 +82,3 @@ typedef struct {
 void gemm_plan(gemm *self, dsdk_device *device, const gemm_problem *problem);
 /* `source` is NULL unless a factor is made. */
 void gemm_run(const gemm *self, const operands *at, const gemm_source *source);
-
-#endif

@@ -1,7 +1,6 @@
 /* What all kernels share. A kernel's prepare makes a plan that starts with a dsdk_executable, and
  * one launch function and one release function serve every op. */
-#ifndef KERNELS_KERNEL_H
-#define KERNELS_KERNEL_H
+#pragma once
 
 #include "kernels/nest.h"
 #include "runtime/host.h"
@@ -118,5 +117,3 @@ void kernel_release(dsdk_device *device, dsdk_executable *plan);
    .prepare = prepare_function,                                         \
    .launch = kernel_launch,                                             \
    .release = kernel_release}
-
-#endif

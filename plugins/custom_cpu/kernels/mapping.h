@@ -1,6 +1,5 @@
 /* Applies a map_routine to whole tensors of one shape, tile by tile and on every thread. */
-#ifndef KERNELS_MAPPING_H
-#define KERNELS_MAPPING_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/tile.h"
@@ -42,5 +41,3 @@ map_step copying_step(const simd_path *simd, const dsdk_tensor *tensor);
 /* `tensors` are the output and then the inputs. */
 void mapping_plan(mapping *self, const map_step *step, const dsdk_tensor *const tensors[]);
 void mapping_run(const mapping *self, thread_pool *pool, char *const data[]);
-
-#endif

@@ -1,6 +1,5 @@
 /* Nests of loops that walk several strided tensors together. */
-#ifndef KERNELS_NEST_H
-#define KERNELS_NEST_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -89,5 +88,3 @@ static inline void cursor_next(cursor *at, const loop_nest *nest) {
 static inline int64_t cursor_span(const cursor *at, const loop_nest *nest, int level) {
   return min64(nest->loops[level].step, nest->loops[level].extent - at->indices[level]);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The right factor of a product as the inner loops read it: panels of a few columns, whose rows
  * follow each other in memory. */
-#ifndef KERNELS_PANELS_H
-#define KERNELS_PANELS_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/tile.h"
@@ -63,5 +62,3 @@ typedef struct {
  * device holds little; see packed_is_affordable. */
 kept_panels factor_keep(dsdk_device *device, const operands *at, int position,
                         const right_factor *b, int64_t depth_step, bool is_optional);
-
-#endif

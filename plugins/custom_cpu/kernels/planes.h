@@ -1,7 +1,6 @@
 /* Ops in which each plane of the images is on its own: pooling and depthwise convolution.
  * A task transposes a band of rows of several planes into panels; see `band` in simd/path.h. */
-#ifndef KERNELS_PLANES_H
-#define KERNELS_PLANES_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/simd/path.h"
@@ -9,5 +8,3 @@
 /* A whole prepare, for the op that `op` computes. */
 dsdk_status prepare_planes(dsdk_device *device, const dsdk_call *call, band_op op,
                            const window *shape, dsdk_prepared *prepared, dsdk_sink *sink);
-
-#endif

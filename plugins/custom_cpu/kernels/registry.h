@@ -1,6 +1,5 @@
 /* The kernel extension's table, gathered from the families. */
-#ifndef KERNELS_REGISTRY_H
-#define KERNELS_REGISTRY_H
+#pragma once
 
 #include "device_sdk.h"
 
@@ -13,5 +12,3 @@ extern const dsdk_kernel attention_kernels[], convolution_kernels[], elementwise
 
 /* One allocation of host memory, which the caller frees; or NULL. */
 dsdk_kernel_table *kernel_table_create(const dsdk_host *host);
-
-#endif

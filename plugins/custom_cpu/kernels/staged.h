@@ -1,8 +1,7 @@
 /* Kernels that use each element many times, and so see only dense operands of the compute type.
  * Any other operand passes whole through the workspace, at little cost beside the op's own.
  * A constant is copied only once. */
-#ifndef KERNELS_STAGED_H
-#define KERNELS_STAGED_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/tile.h"
@@ -41,5 +40,3 @@ void staged_operand(staged_plan *self, int operand, const dsdk_tensor *tensor, c
 dsdk_status staged_publish(staged_plan *self, size_t plan_bytes, int64_t cost,
                            int64_t workspace_bytes, dsdk_device *device, const dsdk_call *call,
                            dsdk_prepared *prepared, dsdk_sink *sink);
-
-#endif

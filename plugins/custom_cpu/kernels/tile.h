@@ -1,8 +1,7 @@
 /* Staging: inner loops take dense arrays of a compute type. A piece of a tensor that is anything
  * else passes through a buffer that stays in the L1 cache, so one loop serves every layout and
  * several dtypes. */
-#ifndef KERNELS_TILE_H
-#define KERNELS_TILE_H
+#pragma once
 
 #include "kernels/format.h"
 #include "kernels/nest.h"
@@ -71,5 +70,3 @@ static inline void tile_write(const format *type, tile to, int64_t rows, int64_t
                               const char *values) {
   if (values != to.data) tile_store(type, &to, rows, columns, values, columns * type->compute_size);
 }
-
-#endif

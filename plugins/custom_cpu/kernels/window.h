@@ -1,6 +1,5 @@
 /* The geometry that convolution and pooling share. */
-#ifndef KERNELS_WINDOW_H
-#define KERNELS_WINDOW_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/simd/positions.h"
@@ -26,5 +25,3 @@ static const int channels_last_order[] = {0, 2, 3, 1}; /* the axes, outermost fi
 
 /* Whether the channels lie nearer together than the pixels do. */
 bool has_channels_last(const dsdk_tensor *images);
-
-#endif

@@ -1,7 +1,6 @@
 /* Statuses, and host memory for the plugin's own objects. The host counts that, so leaks are seen.
  */
-#ifndef RUNTIME_HOST_H
-#define RUNTIME_HOST_H
+#pragma once
 
 #include "device_sdk.h"
 
@@ -27,5 +26,3 @@ static inline void host_free(const dsdk_host *host, void *pointer) {
 static inline dsdk_status out_of_host_memory(dsdk_sink *sink) {
   return dsdk_fail(sink, DSDK_OUT_OF_MEMORY, "the host is out of memory");
 }
-
-#endif

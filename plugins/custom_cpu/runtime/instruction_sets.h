@@ -1,6 +1,5 @@
 /* The instruction sets that this build has paths for, and which of them the CPU has. */
-#ifndef RUNTIME_INSTRUCTION_SETS_H
-#define RUNTIME_INSTRUCTION_SETS_H
+#pragma once
 
 #include "device_sdk.h"
 #include "kernels/simd/path.h"
@@ -9,5 +8,3 @@
 
 /* `name` is one of those. "auto" is the first of the others that the CPU has. */
 dsdk_status choose_path(const char *name, simd_path *path, dsdk_sink *sink);
-
-#endif

@@ -1,6 +1,5 @@
 /* Device memory, which here is ordinary memory. */
-#ifndef RUNTIME_MEMORY_H
-#define RUNTIME_MEMORY_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/queue.h>
@@ -42,5 +41,3 @@ dsdk_status memory_upload(dsdk_device *device, dsdk_stream *stream, dsdk_memory 
                           uint64_t dst_offset, const void *src, uint64_t bytes, dsdk_sink *sink);
 dsdk_status memory_download(dsdk_device *device, dsdk_stream *stream, void *dst, dsdk_memory src,
                             uint64_t src_offset, uint64_t bytes, dsdk_sink *sink);
-
-#endif

@@ -1,6 +1,5 @@
 /* The options that a user can set, and their checks. */
-#ifndef RUNTIME_OPTIONS_H
-#define RUNTIME_OPTIONS_H
+#pragma once
 
 #include "runtime/plugin.h"
 
@@ -17,5 +16,3 @@ typedef struct {
 
 /* Fills in every field, with its default where `config` has no value. */
 dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink *sink);
-
-#endif

@@ -1,8 +1,7 @@
 /* Copies of constants in the layout that a kernel reads best. A copy belongs to the constant's
  * allocation, so every executable and stream shares it. It lives as long as the constant, or until
  * an allocation needs its room. */
-#ifndef RUNTIME_PACKED_H
-#define RUNTIME_PACKED_H
+#pragma once
 
 #include "runtime/memory.h"
 #include "runtime/thread.h"
@@ -59,5 +58,3 @@ void packed_drop(dsdk_device *device, allocation *constant);
 /* As memory_take, but it waits for running work to leave the copies, and frees as many as it must.
  */
 char *packed_evict_for(dsdk_device *device, uint64_t bytes);
-
-#endif

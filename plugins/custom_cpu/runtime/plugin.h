@@ -1,6 +1,5 @@
 /* The state of a plugin and of its devices. There is no other, so plugins can coexist. */
-#ifndef RUNTIME_PLUGIN_H
-#define RUNTIME_PLUGIN_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -30,5 +29,3 @@ struct dsdk_device {
   tracer tracer;
   failure_list failures;
 };
-
-#endif

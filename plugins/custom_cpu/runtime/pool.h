@@ -1,6 +1,5 @@
 /* The threads that all of a plugin's streams and devices share. */
-#ifndef RUNTIME_POOL_H
-#define RUNTIME_POOL_H
+#pragma once
 
 #include "device_sdk.h"
 
@@ -35,5 +34,3 @@ int pool_slots(const thread_pool *pool, work_split work);
 /* Returns when every item is done. The caller works too, so it never waits for a thread that is
  * busy elsewhere. Any threads may call at once. */
 void pool_run(thread_pool *pool, work_split work, range_function *run, void *context);
-
-#endif

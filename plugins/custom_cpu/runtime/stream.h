@@ -1,6 +1,5 @@
 /* Streams and events. Each stream is a queue with a thread of its own. */
-#ifndef RUNTIME_STREAM_H
-#define RUNTIME_STREAM_H
+#pragma once
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -33,5 +32,3 @@ dsdk_status stream_submit(dsdk_stream *stream, task_function *run, void *argumen
 dsdk_status stream_submit_waiting(dsdk_stream *stream, bool (*attempt)(void *arguments),
                                   task_function *run, void *arguments, size_t size,
                                   dsdk_sink *sink);
-
-#endif

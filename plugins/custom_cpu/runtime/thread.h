@@ -1,6 +1,5 @@
 /* What streams and the pool need from the operating system. */
-#ifndef RUNTIME_THREAD_H
-#define RUNTIME_THREAD_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -44,5 +43,3 @@ void monitor_unlock(monitor *self);
 void monitor_wake_all(monitor *self);
 /* Sleeps with the lock released, and may wake for no reason. False once `limit` has passed. */
 bool monitor_wait(monitor *self, deadline limit);
-
-#endif

@@ -1,7 +1,6 @@
 /* The profiler extension. Work carries a ticket from the call that queued it, and records itself
  * when it runs. */
-#ifndef RUNTIME_TRACE_H
-#define RUNTIME_TRACE_H
+#pragma once
 
 #include "runtime/thread.h"
 
@@ -47,5 +46,3 @@ static inline void trace_end(const trace_ticket *ticket, uint32_t kind, const ch
 static inline void trace_counter(const trace_ticket *ticket, const char *name, double value) {
   if (ticket->session) trace_keep(ticket, DSDK_TRACE_COUNTER, name, monotonic_ns(), value);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* From the exact sums of an 8-bit product to its output: the scales, the bias, the activation, the
  * residual and requantisation, all while the sums are in the L1 cache. */
-#ifndef KERNELS_INTEGER_EPILOGUE_H
-#define KERNELS_INTEGER_EPILOGUE_H
+#pragma once
 
 #include "kernels/integer/operands.h"
 
@@ -61,5 +60,3 @@ int64_t epilogue_locate(const epilogue *self, const column_block *block, int64_t
 /* Writes the output of a band. The sums are lost. */
 void epilogue_finish(const epilogue *self, const column_block *block, int64_t first_row,
                      int64_t rows, uint32_t *sums);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The inner loops multiply the values as they are. The zero points are taken out afterwards, with
  * the sums of the weight's columns and of x's rows, so a packed weight does not depend on them. */
-#ifndef KERNELS_INTEGER_GEMM_H
-#define KERNELS_INTEGER_GEMM_H
+#pragma once
 
 #include "kernels/integer/epilogue.h"
 #include "kernels/integer/panels.h"
@@ -34,5 +33,3 @@ struct integer_gemm {
 /* Adds to the plan's cost, and returns the bytes of the workspace. */
 int64_t integer_gemm_plan(integer_gemm *self, dsdk_device *device, const loop_nest *batch);
 void integer_gemm_run(const integer_gemm *self, const operands *at);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the 8-bit kernels share. */
-#ifndef KERNELS_INTEGER_OPERANDS_H
-#define KERNELS_INTEGER_OPERANDS_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/tile.h"
@@ -34,5 +33,3 @@ static inline element_type quantized_type(const dsdk_tensor *tensor) {
  * flipped. That moves its values and its zero point alike, and so leaves their differences. */
 static inline uint8_t flip_to_unsigned(const dsdk_tensor *x) { return is_signed(x) ? 0x80 : 0; }
 static inline uint8_t flip_to_signed(const dsdk_tensor *x) { return is_signed(x) ? 0 : 0x80; }
-
-#endif

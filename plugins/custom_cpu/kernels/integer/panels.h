@@ -1,7 +1,6 @@
 /* The weight of an 8-bit product as the inner loops read it: panels of a few columns, in one of the
  * forms of simd/path.h. */
-#ifndef KERNELS_INTEGER_PANELS_H
-#define KERNELS_INTEGER_PANELS_H
+#pragma once
 
 #include "kernels/integer/operands.h"
 #include "kernels/panels.h"
@@ -46,5 +45,3 @@ integer_panels block_panels(const simd_path *simd, const weight_layout *layout, 
  * Their `form` is NULL if there is no room to keep them; see packed_find. */
 integer_panels constant_panels(dsdk_device *device, const operands *at,
                                const weight_layout *layout);
-
-#endif

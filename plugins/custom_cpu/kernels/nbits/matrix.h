@@ -1,6 +1,5 @@
 /* A matrix of 4- or 8-bit weights, which is three operands of a call. */
-#ifndef KERNELS_NBITS_MATRIX_H
-#define KERNELS_NBITS_MATRIX_H
+#pragma once
 
 #include "kernels/kernel.h"
 #include "kernels/tile.h"
@@ -42,5 +41,3 @@ typedef struct {
 /* The zero points are the operand after the scales. */
 dsdk_status describe_nbits(const simd_path *simd, const dsdk_call *call, int weight, int scales,
                            nbits_matrix *matrix, dsdk_sink *sink);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The rows of x are first brought into the form that the inner loop reads. Each task then computes
  * one block of the output. W is read where it is, and no copy of it is kept. */
-#ifndef KERNELS_NBITS_PRODUCT_H
-#define KERNELS_NBITS_PRODUCT_H
+#pragma once
 
 #include "kernels/nbits/matrix.h"
 
@@ -30,5 +29,3 @@ void nbits_plan(nbits_product *self, const dsdk_device *device);
 
 /* For at most as many rows as were planned. */
 void nbits_run(const nbits_product *self, thread_pool *pool, const operands *at, int64_t rows);
-
-#endif

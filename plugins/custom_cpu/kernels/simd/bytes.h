@@ -7,8 +7,7 @@
  * add_pairs        in each lane, the dot product of two pairs of int16
  * add_byte_pairs   in each 16 bits, that of two uint8 and two int8, saturated; not on every path
  * add_quad         a sum, plus the dot product of four uint8 and four int8; only with VNNI */
-#ifndef KERNELS_SIMD_BYTES_H
-#define KERNELS_SIMD_BYTES_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -117,6 +116,4 @@ ALWAYS_INLINE bool any_lane(mask m) { return (m[0] | m[1] | m[2] | m[3]) != 0; }
 ALWAYS_INLINE words larger_words(words a, words b) {
   return (words)choose((mask)a > (mask)b, (floats)a, (floats)b);
 }
-#endif
-
 #endif

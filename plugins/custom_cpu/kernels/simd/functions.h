@@ -1,7 +1,6 @@
 /* Transcendental functions of float vectors. The polynomials are minimax fits of the relative
  * error, and tests/plugins/custom_cpu/test_accuracy.py holds each function to its bound. */
-#ifndef KERNELS_SIMD_FUNCTIONS_H
-#define KERNELS_SIMD_FUNCTIONS_H
+#pragma once
 
 #include "kernels/simd/vector.h"
 
@@ -163,5 +162,3 @@ ALWAYS_INLINE floats vector_acos(floats x) {
   floats far = choose(x < 0.0f, 2 * HALF_PI - 2.0f * angle, 2.0f * angle);
   return choose(a > 0.5f, far, HALF_PI - with_sign_of(x, angle));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Vectors of floats that are stored in a half type. The portable path has none for float16. */
-#ifndef KERNELS_SIMD_HALVES_H
-#define KERNELS_SIMD_HALVES_H
+#pragma once
 
 #include "kernels/simd/vector.h"
 
@@ -34,7 +33,5 @@ ALWAYS_INLINE floats load_bfloat16(const void *from) {
   typedef uint16_t four_halves __attribute__((vector_size(8), aligned(1)));
   return (floats)(__builtin_convertvector(*(const four_halves *)from, words) << 16);
 }
-
-#endif
 
 #endif

@@ -1,6 +1,5 @@
 /* What the files of one path share. */
-#ifndef KERNELS_SIMD_INTERNAL_H
-#define KERNELS_SIMD_INTERNAL_H
+#pragma once
 
 #include "kernels/simd/path.h"
 #include "kernels/simd/vector.h"
@@ -85,5 +84,3 @@ extern const window_routines *const SIMD(windows)[COMPUTE_TYPE_COUNT];
 extern const integer_routines SIMD(integers);
 extern const quantizing_routines SIMD(quantizing);
 extern const nbits_routines SIMD(nbits_float), SIMD(nbits_int8);
-
-#endif

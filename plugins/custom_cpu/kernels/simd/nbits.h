@@ -3,8 +3,7 @@
  * It reads the rows of W a vector at a time, where they are. A lane thus has 8 or 4 neighbouring
  * weights, all of one group. The row of a has a chunk for each vector, which is laid out so that
  * the weights need no shuffling. */
-#ifndef KERNELS_SIMD_NBITS_H
-#define KERNELS_SIMD_NBITS_H
+#pragma once
 
 #include "kernels/simd/bytes.h"
 #include "kernels/simd/internal.h"
@@ -121,5 +120,3 @@ ALWAYS_INLINE void dots_of(chunk_product multiply, const int chunk_bytes, const 
     }
   }
 }
-
-#endif

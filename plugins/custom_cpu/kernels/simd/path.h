@@ -2,8 +2,7 @@
  *
  * The files in this folder are compiled once for each instruction set, and each compilation is a
  * path. Its routines know nothing of tensors or threads, and most take only dense arrays. */
-#ifndef KERNELS_SIMD_PATH_H
-#define KERNELS_SIMD_PATH_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -463,5 +462,3 @@ extern const simd_path portable_path, avx2_path, avx512_path;
 extern const integer_routines avx512_vnni_integers;
 extern const nbits_routines avx512_vnni_nbits_int8;
 extern const pair_routines avx512_bf16_pairs;
-
-#endif

@@ -1,6 +1,5 @@
 /* The walk over the windows of some images. */
-#ifndef KERNELS_SIMD_POSITIONS_H
-#define KERNELS_SIMD_POSITIONS_H
+#pragma once
 
 #include "kernels/simd/path.h"
 
@@ -38,5 +37,3 @@ static inline const char *line_under(const window *shape, int64_t pixel_bytes, c
   if (!is_inside(&shape->down, y)) return NULL;
   return images + (at.image * shape->down.pixels + y) * shape->across.pixels * pixel_bytes;
 }
-
-#endif

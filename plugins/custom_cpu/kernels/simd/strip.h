@@ -1,6 +1,5 @@
 /* What the instances of strip_template.h share: the size of a block, and the prefetching. */
-#ifndef KERNELS_SIMD_STRIP_H
-#define KERNELS_SIMD_STRIP_H
+#pragma once
 
 #include "kernels/simd/internal.h"
 
@@ -20,5 +19,3 @@ ALWAYS_INLINE void prefetch_row(const char *first, int64_t offset, const int vec
     __builtin_prefetch((const void *)((uintptr_t)first + (uintptr_t)(offset + at)));
   }
 }
-
-#endif

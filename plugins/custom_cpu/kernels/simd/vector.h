@@ -1,7 +1,6 @@
 /* Vectors of floats in the compiler's own vector types. Operators work on them lane by lane, and
  * the few functions that operators cannot express well have one form for each path. */
-#ifndef KERNELS_SIMD_VECTOR_H
-#define KERNELS_SIMD_VECTOR_H
+#pragma once
 
 #include <stdint.h>
 #include <string.h>
@@ -211,5 +210,3 @@ ALWAYS_INLINE four_floats sums_of_lanes(const floats x[4]) {
 #endif
   return sums;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What plugin.c needs from device.c, and the helpers that it offers. */
-#ifndef PLUGIN_H
-#define PLUGIN_H
+#pragma once
 
 #include "device_sdk.h"
 
@@ -36,5 +35,3 @@ void host_delete(const dsdk_host *host, void *pointer);
 /* Reads an option from 1 to `most`. If the user did not set it, `*value` stays. */
 dsdk_status read_option(const dsdk_config *config, const char *key, long most, long *value,
                         dsdk_sink *sink);
-
-#endif

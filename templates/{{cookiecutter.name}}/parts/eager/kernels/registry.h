@@ -1,7 +1,6 @@
 /* Registration. Each macro takes a unique identifier, and then the fields of the ABI's struct.
  * Entries of one file keep their order. */
-#ifndef REGISTRY_H
-#define REGISTRY_H
+#pragma once
 
 #include "device_sdk.h"
 
@@ -22,5 +21,3 @@ void add_pattern(const dsdk_pattern *pattern);
 /* Complete once the library is loaded. */
 extern dsdk_kernel_table kernel_table;
 extern dsdk_op_table op_table;
-
-#endif

@@ -3,8 +3,7 @@
  * It has two stages. `translate` selects the instructions, once for each graph, and is where a real
  * compiler spends its time. `link_image` fills in the extents and plans the memory, for each shape.
  */
-#ifndef COMPILER_H
-#define COMPILER_H
+#pragma once
 
 #include "runtime/device.h"
 
@@ -53,5 +52,3 @@ dsdk_status translate(const dsdk_graph *graph, const dsdk_compilation *compilati
 /* link.c. Makes `image` from the binary, for these values of its expressions. */
 ipu_result link_image(const dsdk_host *host, const ipu_image *binary, uint64_t bytes,
                       const int64_t *values, slots slots, ipu_image *image);
-
-#endif

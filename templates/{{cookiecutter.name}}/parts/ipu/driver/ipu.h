@@ -2,8 +2,7 @@
  *
  * The chip has its own memory, which the host cannot dereference. It runs no single op: only whole
  * programs, whose shapes are fixed. Every call is synchronous, and calls must not overlap. */
-#ifndef IPU_H
-#define IPU_H
+#pragma once
 
 #include <stdint.h>
 
@@ -87,5 +86,3 @@ ipu_result ipu_load(ipu_chip *chip, const ipu_image *image, uint64_t bytes, ipu_
 void ipu_unload(ipu_chip *chip, ipu_program *program);
 /* `bindings` has an entry for each slot. */
 void ipu_run(ipu_chip *chip, const ipu_program *program, const ipu_binding *bindings);
-
-#endif

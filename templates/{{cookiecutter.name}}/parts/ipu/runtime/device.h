@@ -1,6 +1,5 @@
 /* The device, as the rest of the plugin sees it. */
-#ifndef DEVICE_H
-#define DEVICE_H
+#pragma once
 
 #include "driver/ipu.h"
 #include "runtime/plugin.h"
@@ -19,5 +18,3 @@ extern const dsdk_symbolic_table symbolic_table;
 
 /* A driver's result as a status. */
 dsdk_status checked(ipu_result result, dsdk_sink *sink);
-
-#endif

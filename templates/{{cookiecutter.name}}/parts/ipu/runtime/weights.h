@@ -1,7 +1,6 @@
 /* Packed weights, by constant id. A model is compiled once for each shape of its inputs, and all
  * those programs share one packed copy of each weight. */
-#ifndef WEIGHTS_H
-#define WEIGHTS_H
+#pragma once
 
 #include "runtime/device.h"
 
@@ -9,5 +8,3 @@
 ipu_result acquire_weight(dsdk_device *device, uint64_t id, const dsdk_tensor *matrix,
                           ipu_address *packed);
 void release_weight(dsdk_device *device, ipu_address packed);
-
-#endif

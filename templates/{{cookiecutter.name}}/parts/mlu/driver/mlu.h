@@ -2,8 +2,7 @@
  *
  * Each card has its own memory, which the host cannot dereference, any number of in-order queues,
  * and a tracing unit. Any threads may call at once. */
-#ifndef MLU_H
-#define MLU_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -93,5 +92,3 @@ void mlu_trace_enable(mlu_card *card, uint64_t capacity);
 void mlu_trace_disable(mlu_card *card);
 /* Takes up to `most` entries out of the buffer. Adds those that did not fit it to `*lost`. */
 size_t mlu_trace_read(mlu_card *card, mlu_trace_entry *entries, size_t most, uint64_t *lost);
-
-#endif

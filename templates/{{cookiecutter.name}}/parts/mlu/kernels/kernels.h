@@ -1,6 +1,5 @@
 /* What the kernels share. In each file, `run` is the code for the card, and `launch` queues it. */
-#ifndef KERNELS_H
-#define KERNELS_H
+#pragma once
 
 #include "kernels/registry.h"
 #include "runtime/device.h"
@@ -30,5 +29,3 @@ static inline dsdk_status invoke(const dsdk_call *call, mlu_kernel kernel, const
   mlu_tag tag = sink->correlation_id;
   return checked(mlu_invoke(queue_of(call->stream), tag, kernel, arguments, size), sink);
 }
-
-#endif

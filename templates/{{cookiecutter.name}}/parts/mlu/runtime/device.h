@@ -1,6 +1,5 @@
 /* A card, as the rest of the plugin sees it. */
-#ifndef DEVICE_H
-#define DEVICE_H
+#pragma once
 
 #include "driver/mlu.h"
 #include "runtime/plugin.h"
@@ -24,5 +23,3 @@ extern const dsdk_collective_table collective_table;
 
 /* A driver's result as a status. */
 dsdk_status checked(mlu_result result, dsdk_sink *sink);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The chip has its own memory, which the host cannot dereference, and one in-order queue.
  * Calls on a context must not overlap. */
-#ifndef NPU_H
-#define NPU_H
+#pragma once
 
 #include <stdint.h>
 
@@ -100,5 +99,3 @@ typedef struct {
   npu_address x, out;
 } npu_softmax_task;
 npu_result npu_softmax(npu_context *context, const npu_softmax_task *task);
-
-#endif

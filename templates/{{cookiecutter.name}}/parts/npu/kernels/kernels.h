@@ -1,6 +1,5 @@
 /* What the kernels share. */
-#ifndef KERNELS_H
-#define KERNELS_H
+#pragma once
 
 #include "identity.h"
 #include "kernels/registry.h"
@@ -32,5 +31,3 @@ dsdk_status launch_formula(dsdk_device *device, const dsdk_call *call, dsdk_sink
   static const npu_formula formula_##id = compute_##id;                                  \
   KERNEL(id, .op = name, LIBRARY_OPERANDS(DSDK_ACCEPTS_ALIASING), .data = &formula_##id, \
          .prepare = check_dtypes, .launch = launch_formula)
-
-#endif

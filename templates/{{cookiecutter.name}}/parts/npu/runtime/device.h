@@ -1,6 +1,5 @@
 /* The device, as the rest of the plugin sees it. */
-#ifndef DEVICE_H
-#define DEVICE_H
+#pragma once
 
 #include "driver/npu.h"
 #include "runtime/plugin.h"
@@ -19,5 +18,3 @@ extern const dsdk_stream_table stream_table;
 dsdk_status checked(npu_result result, dsdk_sink *sink);
 /* The same, for a command that was queued on behalf of `stream`. */
 dsdk_status queued(dsdk_device *device, dsdk_stream *stream, npu_result result, dsdk_sink *sink);
-
-#endif

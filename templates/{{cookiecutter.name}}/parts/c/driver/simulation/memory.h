@@ -1,6 +1,5 @@
 /* SIMULATED device memory. Only the simulation includes this. */
-#ifndef SIMULATION_MEMORY_H
-#define SIMULATION_MEMORY_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -29,5 +28,3 @@ typedef struct {
 void sim_for_each_row(sim_loop loop, void (*row)(const sim_loop *, const void *), const void *data);
 /* Copies a to out. */
 void sim_copy(sim_loop loop, int64_t element_bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* A SIMULATED hardware queue, played by a thread. Only the simulation includes this. */
-#ifndef SIMULATION_QUEUE_H
-#define SIMULATION_QUEUE_H
+#pragma once
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -34,5 +33,3 @@ bool sim_queue_submit(sim_queue *queue, void (*run)(const void *), const void *a
                       size_t size);
 
 uint64_t sim_nanoseconds(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* A SIMULATED card. Only the simulation includes this. */
-#ifndef SIMULATION_CARD_H
-#define SIMULATION_CARD_H
+#pragma once
 
 #include "driver/mlu.h"
 #include "driver/simulation/memory.h"
@@ -20,5 +19,3 @@ struct mlu_card {
 uint64_t current_session(mlu_card *card);
 /* Keeps an entry, unless a newer session has begun. */
 void trace(mlu_card *card, uint64_t session, mlu_trace_entry entry);
-
-#endif

@@ -1,6 +1,5 @@
 /* The SIMULATED chip. Only the simulation includes this. */
-#ifndef SIMULATION_CONTEXT_H
-#define SIMULATION_CONTEXT_H
+#pragma once
 
 #include "driver/npu.h"
 #include "driver/simulation/memory.h"
@@ -15,5 +14,3 @@ static inline npu_result submit(npu_context *context, void (*run)(const void *),
                                 size_t size) {
   return sim_queue_submit(&context->queue, run, task, size) ? NPU_SUCCESS : NPU_NO_RESOURCES;
 }
-
-#endif
