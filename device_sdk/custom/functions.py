@@ -7,9 +7,9 @@ import numpy as np
 
 from device_sdk import dtypes, status
 from device_sdk._native import Layout
-from device_sdk.abi import C, ffi
+from device_sdk.abi import Arena, C, ffi
 from device_sdk.custom import table
-from device_sdk.custom.signature import UNKNOWN
+from device_sdk.custom.signature import KINDS, UNKNOWN
 from device_sdk.dtypes import DType, HostArray, Shape
 from device_sdk.errors import DeviceError, PluginLoadError
 from device_sdk.ops.definition import AttributeValue, Maybe
@@ -22,23 +22,13 @@ Attributes = Mapping[str, AttributeValue]
 _SINK_BYTES = 1024
 
 
-class _Arena:
+class _Arena(Arena):
     """C data that lives for one call."""
-
-    def __init__(self) -> None:
-        self._kept: list[Any] = []
-
-    def array(self, kind: str, items: Any) -> Any:
-        self._kept.append(ffi.new(f"{kind}[]", items))
-        return self._kept[-1]
-
-    def struct(self, kind: str, **fields: Any) -> Any:
-        return self.array(kind, [{"size": ffi.sizeof(kind), **fields}])
 
     def tensor(self, layout: Layout | None, address: int = 0) -> Any:
         if layout is None:
             return ffi.NULL
-        shape, strides = (self.array("int64_t", x) for x in (layout.shape, layout.strides))
+        shape, strides = list(layout.shape), list(layout.strides)
         fields = {"rank": len(shape), "shape": shape, "strides": strides, "memory": address}
         dtype, alignment = dtypes.to_abi(layout.dtype), layout.dtype.itemsize
         return self.struct("dsdk_tensor", dtype=dtype, alignment=alignment, **fields)
@@ -46,29 +36,13 @@ class _Arena:
     def host_tensor(self, x: HostArray | None) -> Any:
         return ffi.NULL if x is None else self.tensor(Layout(x.dtype, x.shape), x.ctypes.data)
 
-    def attribute(self, name: str, value: AttributeValue) -> Any:
-        fields: dict[str, Any]
-        if isinstance(value, tuple):
-            ints = self.array("int64_t", value)
-            fields = {"type": C.DSDK_ATTRIBUTE_INTS, "ints": ints, "int_count": len(value)}
-        elif isinstance(value, str):
-            text = self.array("char", value.encode())
-            fields = {"type": C.DSDK_ATTRIBUTE_STRING, "string_value": text}
-        elif isinstance(value, float):
-            fields = {"type": C.DSDK_ATTRIBUTE_FLOAT, "float_value": value}
-        else:
-            fields = {"type": C.DSDK_ATTRIBUTE_INT, "int_value": value}
-        return self.struct("dsdk_attribute", name=self.array("char", name.encode()), **fields)
-
     def call(
         self, op: table.Declared, inputs: list[Any], outputs: list[Any], attributes: Attributes
     ) -> Any:
-        typed = [self.attribute(*item) for item in attributes.items()]
-        lists = [("input", "tensor", inputs), ("output", "tensor", outputs)]
-        fields = {"kernel_data": op.data}
-        for name, kind, items in (*lists, ("attribute", "attribute", typed)):
-            fields |= {f"{name}_count": len(items), f"{name}s": self.array(f"dsdk_{kind} *", items)}
-        return self.struct("dsdk_call", **fields)
+        typed = [(name, KINDS[type(value)], value) for name, value in attributes.items()]
+        call = self.call_of(inputs, outputs, typed)
+        call.kernel_data = op.data
+        return call
 
     def run(self, op: table.Declared, function: Any, where: str | None, *arguments: Any) -> None:
         plugin = op.plugin()

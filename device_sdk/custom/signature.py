@@ -44,7 +44,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
-_KINDS: dict[type, str] = {bool: "int", int: "int", float: "float", str: "string", tuple: "ints"}
+KINDS: dict[type, str] = {bool: "int", int: "int", float: "float", str: "string", tuple: "ints"}
 _DTYPES = {str(dtype): dtype for dtype in dtypes.ALL}
 
 
@@ -104,7 +104,7 @@ class Attribute:
 
     @property
     def kind(self) -> str:
-        return _KINDS[type(self.default)]
+        return KINDS[type(self.default)]
 
     def normalized(self, value: Any) -> AttributeValue:
         """The value as a kernel gets it."""

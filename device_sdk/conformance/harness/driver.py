@@ -6,11 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from device_sdk import abi
 from device_sdk.abi import EXTENSIONS, C, ffi, read_struct
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import HostArray
@@ -18,7 +18,6 @@ from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.options import cache_dir
 from device_sdk.runtime.plugin import Plugin
 
-T = TypeVar("T")
 MIB = 1 << 20
 CANARY = 0xC5
 _STATUSES = "OK FAILED UNSUPPORTED INVALID_ARGUMENT OUT_OF_MEMORY DEVICE_LOST TIMEOUT INDEX_ERROR"
@@ -31,12 +30,6 @@ def status_name(status: int) -> str:
 
 def pointer(array: HostArray) -> Any:
     return ffi.cast("void *", array.ctypes.data)
-
-
-@functools.cache
-def _types(kind: str) -> tuple[Any, Any, int]:
-    """An array of a C type, a pointer to it, and its size."""
-    return ffi.typeof(f"{kind}[]"), ffi.typeof(f"{kind} *"), ffi.sizeof(kind)
 
 
 class Answer(NamedTuple):
@@ -54,17 +47,8 @@ class Answer(NamedTuple):
             raise CaseFailed(f"{slot} returned {self}")
 
 
-class Arena:
-    """Owns what a plugin is given. As a context manager it overwrites all that at the end.
-
-    With `growth`, every struct is that many bytes larger than this header's, as a later host's
-    would be.
-    """
-
-    def __init__(self, growth: int = 0) -> None:
-        self.growth = growth
-        self._kept: list[Any] = []
-        self._arrays: list[Any] = []
+class Arena(abi.Arena):
+    """Owns what a plugin is given. As a context manager it overwrites all that at the end."""
 
     def __enter__(self) -> Self:
         return self
@@ -72,35 +56,6 @@ class Arena:
     def __exit__(self, *exception: object) -> None:
         for array in self._arrays:
             ffi.buffer(array)[:] = bytes([CANARY]) * ffi.sizeof(array)
-
-    def keep(self, value: T) -> T:
-        self._kept.append(value)
-        return value
-
-    def array(self, kind: str, items: Any) -> Any:
-        array = ffi.new(_types(kind)[0], items)
-        self._arrays.append(array)
-        return array
-
-    def struct(self, kind: str, /, **fields: Any) -> Any:
-        """A zeroed struct with its size set.
-
-        The arena also owns the arrays that bytes and lists become, and functions' callbacks.
-        """
-        _, pointer_type, size = _types(kind)
-        struct = ffi.cast(pointer_type, self.array("char", size + self.growth))
-        struct.size = size + self.growth
-        for name, value in fields.items():
-            if type(value) is int:
-                pass
-            elif isinstance(value, bytes):
-                value = self.array("char", value)
-            elif isinstance(value, list):
-                value = self.array(ffi.typeof(getattr(struct, name)).item.cname, value)
-            elif isinstance(value, FunctionType | MethodType):
-                value = self.keep(ffi.callback(ffi.typeof(getattr(struct, name)), value))
-            setattr(struct, name, value)
-        return struct
 
 
 class Driver(Arena):

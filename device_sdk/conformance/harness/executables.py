@@ -16,7 +16,6 @@ import numpy as np
 from device_sdk import dtypes
 from device_sdk._native import Layout
 from device_sdk.abi import C, ffi
-from device_sdk.compiler.kernels import ATTRIBUTE_TYPES
 from device_sdk.conformance.harness.driver import Answer, Arena, RawDevice
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import HostArray
@@ -137,22 +136,9 @@ class Records(Arena):
             tensor.memory, tensor.offset = memory.handle, memory.base + memory.offset
         return tensor
 
-    def _attribute(self, name: str, kind: str, value: Any) -> Any:
-        fields = {f"{kind}_value": value.encode() if kind == "string" else value}
-        if kind == "ints":
-            fields = {"ints": list(value), "int_count": len(value)}
-        return self.struct(
-            "dsdk_attribute", name=name.encode(), type=ATTRIBUTE_TYPES[kind], **fields
-        )
-
-    def _call(self, inputs: list[Any], outputs: list[Any], node: Node | None) -> Any:
-        kinds = node.op.attributes.items() if node else ()
-        attributes = [self._attribute(x, kind, node.attributes[x]) for x, kind in kinds if node]
-        ends = {"inputs": [*inputs, ffi.NULL], "outputs": [*outputs, ffi.NULL]}
-        call = self.struct("dsdk_call", **ends, attributes=attributes)
-        call.input_count, call.output_count = len(inputs), len(outputs)
-        call.attribute_count = len(attributes)
-        return call
+    def _call(self, inputs: list[Any], outputs: list[Any], node: Node) -> Any:
+        kinds = node.op.attributes.items()
+        return self.call_of(inputs, outputs, [(x, kind, node.attributes[x]) for x, kind in kinds])
 
     def _whole(self, value: int, memory: Memory | None = None) -> Any:
         return self.tensor(Read(value, self.graph.layouts[value]), memory)
@@ -184,7 +170,7 @@ class Records(Arena):
             for i, x in enumerate(graph.outputs)
         ]
         if graph.compiled:
-            return self._call(inputs, outputs, None)
+            return self.call_of(inputs, outputs)
         (node,) = graph.nodes
         return self._call([inputs[x.value] if x else ffi.NULL for x in node.inputs], outputs, node)
 
