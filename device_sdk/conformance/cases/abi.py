@@ -1,6 +1,5 @@
 """ABI hygiene: struct sizes, older and newer hosts, statuses and leaks."""
 
-import contextlib
 import resource
 from pathlib import Path
 
@@ -155,9 +154,7 @@ def leaks(context: Context, device: RawDevice) -> None:
     data = np.ones(device.usable_size(8 * MIB), np.uint8)
 
     def in_use() -> dtypes.HostArray:
-        with contextlib.suppress(CaseUnsupported):
-            return np.array([_resident_bytes(), -device.statistics()[0]])
-        return np.array([_resident_bytes(), 0])
+        return np.array([_resident_bytes(), -device.free_bytes()])
 
     # Drivers and sanitizers keep some freed memory. Only growth that never ends is a leak.
     for _ in range(6):

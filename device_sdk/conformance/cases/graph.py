@@ -56,7 +56,7 @@ def _plain_inputs(context: Context, graph: Subgraph, turn: int) -> list[HostArra
 
 def _any_graph(
     context: Context, *generators: Generator, rows: int = 0
-) -> tuple[Subgraph, Callable[[int], list[HostArray]]]:
+) -> tuple[Subgraph, Callable[[int], Arrays]]:
     """The first that the compiler claims, else one op; and the inputs of each turn."""
     for generator in generators:
         with contextlib.suppress(CaseUnsupported):

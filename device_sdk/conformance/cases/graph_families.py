@@ -67,7 +67,7 @@ class Scope(NamedTuple):
     def knows(self, terms: Terms) -> bool:
         """Whether the compiler claims all their ops, of those that a vocabulary can have."""
         names = {x.name for x in subterms(terms) if x.operands} - VIEWS.keys()
-        logic = self.language.vocabularies.get(dtypes.bool_)
+        logic = self.language.get(dtypes.bool_)
         lacking = names - self.v.names - (logic.names if logic else set())
         return all(name.endswith(("2d", "batch_norm")) for name in lacking)
 
@@ -86,7 +86,7 @@ def _around(call: Term, inner: Term, sides: Sequence[Term] = _SIDES) -> list[Ter
 def _pairs(s: Scope, cost: float = 1) -> Iterator[tuple[float, Term, Term]]:
     """A cost, a producer and a consumer. Products and sums are fused most, so they are cheaper."""
     for first in s.v.forms:
-        after = s.language.vocabularies.get(first.result)
+        after = s.language.get(first.result)
         own = cost * first.cost * (0.7 if first.term.name in ("matmul", "linear") else 1)
         for total, second in s.cheap(after.forms if after else (), cost=own):
             yield total, first.term, second
@@ -133,7 +133,7 @@ def rewrites(s: Scope) -> Iterator[Wish]:
 
 
 def _choices(s: Scope, tests: Sequence[Form]) -> Iterator[Wish]:
-    logic = s.language.vocabularies.get(dtypes.bool_)
+    logic = s.language.get(dtypes.bool_)
     for cost, test in s.cheap(tests, cost=0.7):
         for other in (Y, Term("0")):
             for a, b in ((X, other), (other, X)):
@@ -307,7 +307,7 @@ def casts(s: Scope) -> Iterator[Wish]:
         return [x.result for x in v.forms if x.term.name == "cast"] if v else []
 
     for middle in targets(s.v):
-        there, once = s.language.vocabularies.get(middle), cast(X, middle)
+        there, once = s.language.get(middle), cast(X, middle)
         for last in targets(there):
             twice = cast(once, last)
             yield Wish((0.7 if last == s.v.dtype else 1.2) / s.v.cost**0.7, (twice,))

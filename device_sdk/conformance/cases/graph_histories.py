@@ -42,7 +42,7 @@ def _workloads(
 ) -> Iterator[Workload]:
     """Those that the compiler claims, in its first dtype, side by side."""
     builder = ProbeBuilder(context, [context.seed])
-    for v in list(language_of(context).vocabularies.values())[:1]:
+    for v in list(language_of(context).values())[:1]:
         found = (
             builder.probe(terms, Setting(v.dtype, shape or v.shape)) for terms, shape in wanted
         )
@@ -51,7 +51,7 @@ def _workloads(
 
 
 def _stateful(context: Context, shape: Shape | None = None) -> Workload:
-    forms = [f.term for v in language_of(context).vocabularies.values() for f in v.closed]
+    forms = [f.term for v in language_of(context).values() for f in v.closed]
     plain = ((x(x(X, Term("Y")), Y),) for x in forms if x.name != "copy")
     for terms in (*map(parse, _STATEFUL), *plain):
         for workload in _workloads(context, [(terms, shape)], TURNS):
@@ -174,7 +174,7 @@ def _large(context: Context) -> list[Workload]:
     layers = [
         (parse(text), None) for text in (*graph_idioms.FINE_ATTRIBUTES, *graph_idioms.LAYERS[::3])
     ]
-    for dtype in list(language_of(context).vocabularies)[:1]:
+    for dtype in list(language_of(context))[:1]:
         layers += [((call,), None) for _, call in sampled_calls(context, builder, dtype, 2)]
     views = parse("copy((x + y).T), flipped(x * y) + tail(x * 0.1), x.mirrored - 1e-08, x + nan")
     layers += [((x,), None) for x in views]

@@ -13,6 +13,8 @@ from device_sdk import layout as views
 from device_sdk._native import Layout
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.graph_builder import GraphBuilder
+from device_sdk.conformance.harness.graph_runs import Workload
+from device_sdk.conformance.harness.graph_vocabulary import form_of
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.dtypes import DType, HostArray
 from device_sdk.ops import CATALOGUE
@@ -21,20 +23,14 @@ from device_sdk.ops.sampling import VALUES, Draw, Sample
 from device_sdk.ops.values import Value
 from device_sdk.verify.subgraph import Subgraph
 
-#: A graph, and the inputs of each of its launches.
-Workload = tuple[Subgraph, list[list[HostArray]]]
-
 
 def _samples(
     op: OpDef, dtype: DType, entropy: Sequence[int], sizes: str, turn: int
 ) -> list[Sample]:
     """One call with each kind of values; with plain ones where a kind changes the call."""
 
-    def form(sample: Sample) -> Any:
-        return [x if x is None else (x.dtype, x.shape) for x in sample.operands], sample.keywords
-
     plain, *others = (op.sample(Draw(entropy, sizes, values, turn), dtype) for values in VALUES)
-    return [plain, *(other if form(other) == form(plain) else plain for other in others)]
+    return [plain, *(other if form_of(other) == form_of(plain) else plain for other in others)]
 
 
 class _OpGroup:

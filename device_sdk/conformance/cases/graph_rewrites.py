@@ -49,7 +49,7 @@ def probes_of(context: Context, family: Family, limit: float) -> Iterator[Probe]
     """Those that the compiler claims, the cheapest first. The seed orders those that cost alike."""
     builder, language = ProbeBuilder(context, [context.seed]), language_of(context)
     wished = []
-    for v in language.vocabularies.values():
+    for v in language.values():
         rng = random.Random(f"{context.seed} {family.wishes.__name__} {v.dtype}")
         scope = Scope(context, builder, language, v, rng, max(limit / v.cost, _BASIC))
         own = list(family.wishes(scope))

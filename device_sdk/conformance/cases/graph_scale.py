@@ -31,7 +31,7 @@ def _grown(
     context: Context, number: int, shape: Shape, grow: Callable[[Grower], object], most: int = 2
 ) -> Iterable[Workload]:
     """In the compiler's first dtype, and in that shape if it takes awkward ones."""
-    for v in language_of(context).vocabularies.values():
+    for v in language_of(context).values():
         for own in (shape, v.shape) if v.dtype in _SIGNED else ():
             with contextlib.suppress(Declined):
                 grow(g := Grower(context, [*context.entropy(), number], v.dtype, own))
@@ -155,7 +155,7 @@ def _sizes_case(name: str, sizes: Sequence[Sized], *, quick: bool) -> None:
         """Fused nodes, views and constants are right at the sizes of real models."""
         with graph_runs.opened(context) as compiler:
             builder, ran = ProbeBuilder(context, [context.seed]), 0
-            for dtype in list(language_of(context).vocabularies)[:1]:
+            for dtype in list(language_of(context))[:1]:
                 for shape, texts, turns in sizes:
                     found = (builder.probe(parse(text), Setting(dtype, shape)) for text in texts)
                     fitting = [x for x in found if x and graph_runs.fits(compiler, x.graph)]

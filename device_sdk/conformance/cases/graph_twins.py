@@ -125,7 +125,7 @@ class _Makers:
         yield "its shapes", [probe(f(inner, Term("row")), shape=shape) for shape in shapes]
         total = f(X, Term("sum", (inner,), (("axes", 0),)))
         yield "its shapes", [probe(total, shape=shape) for shape in shapes[:2]]
-        others = list(language_of(self.context).vocabularies)
+        others = list(language_of(self.context))
         yield "its dtype", [probe(f(inner, X), dtype=dtype) for dtype in others]
         yield from self._long(f, g)
 
@@ -199,7 +199,7 @@ def _confusable(context: Context, groups: Iterable[Twins]) -> None:
 
 def _makers(context: Context) -> list[_Makers]:
     builder = ProbeBuilder(context, [context.seed])
-    return [_Makers(context, builder, v) for v in language_of(context).vocabularies.values()]
+    return [_Makers(context, builder, v) for v in language_of(context).values()]
 
 
 def twins(context: Context) -> None:

@@ -201,7 +201,7 @@ class Executable:
 
     def __init__(self, device: RawDevice, graph: Subgraph, table: Any, prepared: Any) -> None:
         self.device, self.graph, self._table = device, graph, table
-        self._handle, self._workspace_bytes = prepared.executable, prepared.workspace_bytes
+        self.handle, self._workspace_bytes = prepared.executable, prepared.workspace_bytes
         device.executables.append(self.release)
 
     def workspace(self) -> Memory | None:
@@ -234,7 +234,7 @@ class Executable:
         device = self.device
         with Records(device, self.graph) as records:
             call = records.call(operands)
-            call.stream, call.executable = stream or device.stream, self._handle
+            call.stream, call.executable = stream or device.stream, self.handle
             if not self.graph.compiled:
                 call.kernel_data = self._table.data
             if workspace:
@@ -252,8 +252,8 @@ class Executable:
     def release(self) -> None:
         """Its work must have finished."""
         self.device.executables.remove(self.release)
-        if self._handle and self._table.release:
-            self.device.invoke("release", self._handle, table=self._table)
+        if self.handle and self._table.release:
+            self.device.invoke("release", self.handle, table=self._table)
 
 
 class Compilation:
@@ -298,9 +298,13 @@ class Compiler:
         return int(group[0])
 
     def attempt(
-        self, graph: Subgraph, constants: dict[int, Memory], source: Compilation | bytes
+        self,
+        graph: Subgraph,
+        constants: dict[int, Memory],
+        source: Compilation | bytes,
+        describe: Callable[[Records, dict[int, Memory]], Any] = Records.whole_graph,
     ) -> tuple[Answer, Executable | None]:
-        """Compiles the graph, or loads its binary."""
+        """Compiles the graph, or loads its binary. `describe` makes its dsdk_graph."""
         device = self.device
         with Records(device, graph) as records:
             if isinstance(source, bytes):
@@ -308,14 +312,19 @@ class Compiler:
             else:
                 slot, given = "compile", [source.record(records)]
             prepared = records.struct("dsdk_prepared")
-            whole = records.whole_graph(constants)
+            whole = describe(records, constants)
             answer = device.attempt(slot, whole, *given, prepared, table=self.table)
             built = answer.status == C.DSDK_OK
             return answer, Executable(device, graph, self.table, prepared) if built else None
 
     def build(self, operands: Operands, source: Compilation | bytes | None = None) -> Executable:
         source = Compilation() if source is None else source
-        answer, executable = self.attempt(operands.graph, operands.constants, source)
+        return self.require(operands.graph, operands.constants, source)
+
+    def require(
+        self, graph: Subgraph, constants: dict[int, Memory], source: Compilation | bytes, *how: Any
+    ) -> Executable:
+        answer, executable = self.attempt(graph, constants, source, *how)
         accepted(answer, "load" if isinstance(source, bytes) else "compile")
         assert executable
         return executable

@@ -110,23 +110,21 @@ class Vocabulary:
         return calls[other % len(calls)](x, Term("z9")) if calls else x
 
 
-class Language:
-    """The compiler's vocabularies, the cheapest first."""
-
-    def __init__(self, builder: ProbeBuilder) -> None:
-        order = dict.fromkeys((*_DTYPES, *dtypes.REAL))
-        found = (Vocabulary(builder, dtype) for dtype in order)
-        self.vocabularies = {v.dtype: v for v in found if v.names - {"copy"}}
-        for first in list(self.vocabularies.values())[:1]:
-            first.cost = 1.0
+#: The compiler's vocabularies, the cheapest first.
+Language = dict[DType, Vocabulary]
 
 
 @functools.lru_cache(maxsize=1)
 def language_of(context: Context) -> Language:
-    return Language(ProbeBuilder(context, [context.seed]))
+    builder = ProbeBuilder(context, [context.seed])
+    found = (Vocabulary(builder, dtype) for dtype in dict.fromkeys((*_DTYPES, *dtypes.REAL)))
+    language = {v.dtype: v for v in found if v.names - {"copy"}}
+    for first in list(language.values())[:1]:
+        first.cost = 1.0
+    return language
 
 
-def _form_of(sample: Sample) -> Any:
+def form_of(sample: Sample) -> Any:
     return [x if x is None else (x.dtype, x.shape) for x in sample.operands], sample.keywords
 
 
@@ -141,7 +139,7 @@ def sampled_call(op: OpDef, dtype: DType, entropy: Sequence[int], turn: int) -> 
     for number in TURNS[1:]:
         again = Draw([*entropy, turn, number], draw.sizes, "plain", turn, draw.choices)
         other = op.sample(again, dtype)
-        samples.append(other if _form_of(other) == _form_of(first) and not turn % 2 else first)
+        samples.append(other if form_of(other) == form_of(first) and not turn % 2 else first)
     # A norm's constants would be combined in the half type, which its bound does not allow for.
     leaves, may_fold = [], dtype not in dtypes.HALVES or op.precision == "half"
     for position, column in enumerate(zip(*(x.operands for x in samples), strict=True)):

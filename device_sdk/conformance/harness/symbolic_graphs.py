@@ -103,15 +103,7 @@ class Generic:
         self._table, self._made = device.driver.extension("SYMBOLIC"), list[Executable]()
         graph = symbolic.at(symbolic.symbols.examples)
         assert graph is not None
-        with Records(device, graph) as records:
-            if isinstance(source, bytes):
-                slot, given = "load", [records.array("char", source), len(source)]
-            else:
-                slot, given = "compile", [source.record(records)]
-            prepared, whole = records.struct("dsdk_prepared"), symbolic.describe(records, constants)
-            accepted(device.attempt(slot, whole, *given, prepared, table=compiler.table), slot)
-            self._handle = prepared.executable
-            self._compiled = Executable(device, graph, compiler.table, prepared)
+        self._compiled = compiler.require(graph, constants, source, symbolic.describe)
 
     def specialize(self, values: Values) -> Executable | None:
         """None if the plugin declines these values, or the graph does not allow them."""
@@ -121,7 +113,7 @@ class Generic:
         numbers = substitute(symbolic.table.values, symbolic.symbols, values)
         with Records(device, graph) as records, contextlib.suppress(CaseUnsupported):
             call, prepared = records.call(), records.struct("dsdk_prepared")
-            call.executable, listed = self._handle, records.array("int64_t", numbers)
+            call.executable, listed = self._compiled.handle, records.array("int64_t", numbers)
             answer = device.attempt("specialize", call, listed, prepared, table=self._table)
             accepted(answer, "specialize")
             self._made.append(Executable(device, graph, self._compiler.table, prepared))
