@@ -1,9 +1,8 @@
 """`device-sdk check`."""
 
-import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import click
 
 from device_sdk import conformance, files
-from device_sdk.cli.common import output_file, plugin_options
+from device_sdk.cli.common import model_inputs, output_file, plugin_options
 from device_sdk.conformance import models, runner
 from device_sdk.conformance.harness.waivers import LEVELS
 from device_sdk.conformance.report import render
@@ -46,16 +45,6 @@ def _progress() -> Iterator[Callable[[int, int, int], None]]:
         )
 
 
-def _named(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> Any:
-    named = {name: value for name, equals, value in (x.partition("=") for x in pairs) if equals}
-    if len(named) != len(pairs):
-        raise click.BadParameter("write NAME=VALUE, once for each input")
-    return named
-
-
-_by_input = functools.partial(click.option, multiple=True, callback=_named)
-
-
 @click.command()
 @click.argument("target")
 @click.option("--quick", is_flag=True, help="Run the cases that find most faults.")
@@ -69,10 +58,7 @@ _by_input = functools.partial(click.option, multiple=True, callback=_named)
 @click.option(
     "--model", type=click.Path(path_type=Path), help="Only this ONNX model's calls and subgraphs."
 )
-@_by_input(
-    "--shape", "shapes", metavar="NAME=1x128", help="Make up the model's input in this shape."
-)
-@_by_input("--input", "inputs", metavar="NAME=F.npy", help="The values of the model's input.")
+@model_inputs
 @click.option(
     "--replays",
     type=click.Path(file_okay=False, path_type=Path),

@@ -1,5 +1,5 @@
 """Options for a framework's own subcommand of `device-sdk`."""
 
-from device_sdk.cli.common import output_file, plugin_options
+from device_sdk.cli.common import model_inputs, output_file, plugin_options
 
-__all__ = ["output_file", "plugin_options"]
+__all__ = ["model_inputs", "output_file", "plugin_options"]

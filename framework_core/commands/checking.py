@@ -10,7 +10,6 @@ from framework_core.onnx.reader import files_of as files_of
 
 def run(path: str, device: Device, shapes: Mapping[str, str], inputs: Mapping[str, str]) -> None:
     """Once, with the inputs that `device-sdk run` would give it."""
-    paths, written = ([f"{name}={x}" for name, x in given.items()] for given in (inputs, shapes))
-    model, arrays = ModelArguments(Path(path), str(device), paths, written, {}).load({})
+    model, arrays = ModelArguments(Path(path), str(device), inputs, shapes, {}).load({})
     for tensor in model.run(arrays).values():
         tensor.numpy()

@@ -1,9 +1,8 @@
 """A model and its inputs, from a command's arguments."""
 
-import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ import numpy as np
 from device_sdk.host import HostArray, InvalidArgumentError, Layout, Shape, dtypes, files, views
 from device_sdk.host.arguments import suggestion
 from device_sdk.host.backends import open_device
-from device_sdk.host.commands import plugin_options
+from device_sdk.host.commands import model_inputs, plugin_options
 from framework_core.io import npy
 
 if TYPE_CHECKING:
@@ -29,15 +28,6 @@ model_argument = click.argument("model_path", metavar="MODEL.onnx", type=click.P
 device_option = click.option(
     "--device", "target", metavar="D", help="A device, or the path of a plugin's file."
 )
-
-
-def _by_name(flag: str, pairs: Sequence[str]) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for name, equals, value in (pair.partition("=") for pair in pairs):
-        if not equals or name in named:
-            raise InvalidArgumentError(f"{flag} {name}: write NAME=VALUE, once for each input")
-        named[name] = value
-    return named
 
 
 def _shape(name: str, spec: "TensorSpec", text: str | None) -> Shape:
@@ -98,12 +88,7 @@ def _stand_in(spec: "Spec") -> tuple["TensorSpec", Callable[[HostArray], Any]]:
 
 def model_options(command: Any) -> Any:
     """Gives a command the fields of `ModelArguments` as keywords."""
-    repeated = functools.partial(click.option, multiple=True)
-    paths = repeated("--input", "paths", metavar="NAME=F.npy", help="An input's values.")
-    shapes = repeated(
-        "--shape", "shapes", metavar="NAME=1x128", help="Make up an input of this shape."
-    )
-    return model_argument(device_option(paths(shapes(plugin_options(command)))))
+    return model_argument(device_option(model_inputs(plugin_options(command))))
 
 
 @dataclass(frozen=True)
@@ -112,15 +97,15 @@ class ModelArguments:
 
     model_path: Path
     target: str | None
-    paths: Sequence[str]
-    shapes: Sequence[str]
+    inputs: Mapping[str, str]
+    shapes: Mapping[str, str]
     options: Mapping[str, str]
 
     def load(self, written: Mapping[str, Path | None]) -> tuple["Model", dict[str, Any]]:
         """The model on its device, and its inputs. `written` has the output files by flag."""
         from framework_core.onnx import OptionalSpec, load, reader
 
-        paths, shapes = _by_name("--input", self.paths), _by_name("--shape", self.shapes)
+        paths, shapes = self.inputs, self.shapes
         for name in paths.keys() & shapes.keys():
             raise InvalidArgumentError(f"{name} has both --input and --shape")
         files.check_outputs(written, paths.values())

@@ -21,6 +21,7 @@ from support.vendor import Vendor
 
 import device_sdk as sdk
 import framework_core as fc
+from device_sdk.cli.common import by_name
 from device_sdk.compiler import binary_cache, dispatch
 from device_sdk.conformance import config
 from device_sdk.ops import CATALOGUE
@@ -127,7 +128,7 @@ def calibration(rng, folder):
 def shape(rng, folder):
     text = reworded(rng.choice(("x=2x3", "x=(2, 0, 3)", "x=")), rng)
     with mock.patch.object(inputs, "_GENERATED_LIMIT", SMALL):
-        for name, value in inputs._by_name("--shape", [text]).items():
+        for name, value in by_name("--shape", [text]).items():
             inputs._generate_input(
                 name if name.isascii() else "y", TensorSpec(fc.float32, None), value
             )
