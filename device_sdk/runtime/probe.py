@@ -5,9 +5,9 @@ fault, and a new process starts again without it.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -16,7 +16,6 @@ import time
 from typing import IO, Any
 
 from device_sdk.errors import PluginLoadError
-from device_sdk.runtime.device import DeviceInfo
 from device_sdk.runtime.discovery import registry
 from device_sdk.runtime.inventory import PluginInfo, inspect
 
@@ -34,7 +33,7 @@ def probe_plugins(timeout: float = TIMEOUT) -> list[PluginInfo]:
         notes, death, output = _attempt(failures, timeout)
         if notes and "plugins" in notes[-1]:
             sys.stderr.write(output)
-            return [_restored(plugin) for plugin in notes[-1]["plugins"]]
+            return list(pickle.loads(bytes.fromhex(notes[-1]["plugins"])))
         cause = f"{death}\n{output[-_OUTPUT_TAIL:]}".strip()
         if not notes or notes[-1]["position"] in failures:
             raise PluginLoadError(f"the process that lists the plugins {cause}")
@@ -80,16 +79,6 @@ def _attempt(
         return _notes(log), death, output.read().decode(errors="replace")
 
 
-def _restored(fields: dict[str, Any]) -> PluginInfo:
-    def restored(info: dict[str, Any]) -> DeviceInfo:
-        lists: Any = {key: tuple(x) for key, x in info.items() if isinstance(x, list)}
-        return DeviceInfo(**info | lists)
-
-    devices = {name: restored(info) for name, info in fields["devices"].items()}
-    fields.update(extensions=tuple(fields["extensions"]), devices=devices)
-    return PluginInfo(**fields)
-
-
 def _serve(descriptor: str, failures: str) -> None:
     sources = registry.sources()
     for position, (name, cause) in json.loads(failures):
@@ -106,8 +95,8 @@ def _serve(descriptor: str, failures: str) -> None:
         plugins = []
         for position, source in enumerate(sources):
             note(position=position, name=source.name)
-            plugins.append(dataclasses.asdict(inspect(source)))
-        note(plugins=plugins)
+            plugins.append(inspect(source))
+        note(plugins=pickle.dumps(plugins).hex())
 
 
 if __name__ == "__main__":
