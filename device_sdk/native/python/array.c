@@ -169,6 +169,12 @@ static PyObject *array_download(Array *self, PyObject *dst) {
   return with_buffer(self, dst, false);
 }
 
+/* For an optional memory operation: False if the plugin does not offer it. */
+static PyObject *was_done(dsdk_status status, const host_error *error, Device *device) {
+  bool answered = status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error->queued);
+  return answered ? PyBool_FromLong(status == DSDK_OK) : raise_status(status, error, device);
+}
+
 static PyObject *array_copy_from(Array *self, PyObject *args) {
   Array *src;
   if (!PyArg_ParseTuple(args, "O!", &ArrayType, &src) || !check_span(self, span_bytes(src))) {
@@ -181,10 +187,7 @@ static PyObject *array_copy_from(Array *self, PyObject *args) {
   CALL_HOST(self->device->host->plugin,
             host_copy(stream_of(self), self->block, span_start(self), src->block, span_start(src),
                       span_bytes(src), &error))
-  if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
-    return PyBool_FromLong(status == DSDK_OK);
-  }
-  return raise_status(status, &error, self->device);
+  return was_done(status, &error, self->device);
 }
 
 static PyObject *array_fill(Array *self, PyObject *args) {
@@ -195,10 +198,7 @@ static PyObject *array_fill(Array *self, PyObject *args) {
   if (!array_count_write(self)) return NULL;
   CALL_HOST(self->device->host->plugin, host_fill(stream_of(self), self->block, span_start(self),
                                                   value, span_bytes(self), &error))
-  if (status == DSDK_OK || (status == DSDK_UNSUPPORTED && !error.queued)) {
-    return PyBool_FromLong(status == DSDK_OK);
-  }
-  return raise_status(status, &error, self->device);
+  return was_done(status, &error, self->device);
 }
 
 /* The caller may write as well as read, so work that only reads the array is waited for too. */

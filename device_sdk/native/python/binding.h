@@ -103,7 +103,17 @@ PyObject *close_at_exit(PyObject *module, PyObject *args);
     PyEval_RestoreThread(error.caller);              \
   }
 
-/* The same for a device, returning NULL from the caller on failure. */
+/* The same for a call that starts or ends a plugin, and so cannot enter it. `check` is NULL, or
+ * the error's `interrupted`. */
+#define CALL_UNLOCKED(check, call)    \
+  host_error error;                   \
+  host_error_init(&error);            \
+  error.interrupted = (check);        \
+  error.caller = PyEval_SaveThread(); \
+  dsdk_status status = (call);        \
+  PyEval_RestoreThread(error.caller);
+
+/* CALL_HOST for a device, returning NULL from the caller on failure. */
 #define CALL_DEVICE(device, call)                                       \
   do {                                                                  \
     CALL_HOST((device)->host->plugin, call)                             \

@@ -91,12 +91,7 @@ PyObject *close_at_exit(PyObject *module, PyObject *args) {
   if (uncaught && PyErr_GivenExceptionMatches(uncaught, PyExc_KeyboardInterrupt)) note_interrupt();
   if (!deadline) deadline = seen ? now() + PATIENCE_NS : INT64_MAX;
 
-  host_error error;
-  host_error_init(&error);
-  error.interrupted = gives_up;
-  error.caller = PyEval_SaveThread();
-  dsdk_status status = host_plugin_close(plugin->host, &error);
-  PyEval_RestoreThread(error.caller);
+  CALL_UNLOCKED(gives_up, host_plugin_close(plugin->host, &error))
   if (status == DSDK_OK) Py_RETURN_TRUE;
   if (status != HOST_INTERRUPTED && status != DSDK_CANCELLED) {
     return raise_status(status, &error, plugin);

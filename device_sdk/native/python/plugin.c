@@ -31,11 +31,7 @@ PyObject *open_library(PyObject *module, PyObject *path) {
   PyObject *encoded;
   if (!PyUnicode_FSConverter(path, &encoded)) return NULL;
   const dsdk_core_table *table;
-  host_error error;
-  host_error_init(&error);
-  PyThreadState *thread = PyEval_SaveThread();
-  dsdk_status status = host_open_library(PyBytes_AS_STRING(encoded), &table, &error);
-  PyEval_RestoreThread(thread);
+  CALL_UNLOCKED(NULL, host_open_library(PyBytes_AS_STRING(encoded), &table, &error))
   Py_DECREF(encoded);
   return status == DSDK_OK ? PyLong_FromVoidPtr((void *)table) : raise_status(status, &error, NULL);
 }
@@ -77,11 +73,7 @@ static PyObject *plugin_create(Plugin *self, PyObject *args) {
       !config_init(&config, options, cache_dir)) {
     return NULL;
   }
-  host_error error;
-  host_error_init(&error);
-  PyThreadState *thread = PyEval_SaveThread();
-  dsdk_status status = host_plugin_create(self->host, &config.config, &error);
-  PyEval_RestoreThread(thread);
+  CALL_UNLOCKED(NULL, host_plugin_create(self->host, &config.config, &error))
   PyMem_Free(config.storage);
   if (status != DSDK_OK) return raise_status(status, &error, NULL);
   watch_interrupts();
@@ -89,12 +81,7 @@ static PyObject *plugin_create(Plugin *self, PyObject *args) {
 }
 
 static PyObject *plugin_close(Plugin *self, PyObject *unused) {
-  host_error error;
-  host_error_init(&error);
-  error.interrupted = check_signals;
-  error.caller = PyEval_SaveThread();
-  dsdk_status status = host_plugin_close(self->host, &error);
-  PyEval_RestoreThread(error.caller);
+  CALL_UNLOCKED(check_signals, host_plugin_close(self->host, &error))
   if (status != DSDK_OK) return raise_status(status, &error, self);
   Py_RETURN_NONE;
 }
