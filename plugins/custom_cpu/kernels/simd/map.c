@@ -88,6 +88,7 @@ static double floored_quotient(double a, double b) {
 
 /* ---- The tables ---------------------------------------------------------------------------- */
 
+#define ROUTINE(op, name, cost) [op] = TYPED(name),
 #define TEMPLATE "kernels/simd/map_template.h"
 #include "kernels/simd/each_type.h"
 

@@ -40,7 +40,7 @@ UNARY(ceil, T, LIBM(ceil)(x))
 UNARY(cos, T, LIBM(cos)(x))
 UNARY(expm1, T, LIBM(expm1)(x))
 UNARY(floor, T, LIBM(floor)(x))
-UNARY(is_nan, uint8_t, IS_NAN(x))
+UNARY(isnan, uint8_t, IS_NAN(x))
 UNARY(log, T, LIBM(log)(x))
 UNARY(log1p, T, LIBM(log1p)(x))
 UNARY(round, T, LIBM(rint)(x))
@@ -95,13 +95,13 @@ static T TYPED(power_of)(T a, T b) {
 }
 
 UNARY(abs, T, IS_NEGATIVE(x) ? (T)(0 - WRAPPING(x)) : x)
-UNARY(invert, T, ~x)
+UNARY(bitwise_invert, T, ~x)
 UNARY(is_zero, uint8_t, x == 0)
 BINARY(bitwise_and, T, (a) & (b))
 BINARY(bitwise_or, T, a | b)
 BINARY(bitwise_xor, T, a ^ b)
-BINARY(left_shift, T, WRAPPING(b) < WIDTH ? WRAPPING(a) << b : 0)
-BINARY(right_shift, T, WRAPPING(b) < WIDTH ? a >> b : a >> (WIDTH - 1) >> 1)
+BINARY(bitwise_left_shift, T, WRAPPING(b) < WIDTH ? WRAPPING(a) << b : 0)
+BINARY(bitwise_right_shift, T, WRAPPING(b) < WIDTH ? a >> b : a >> (WIDTH - 1) >> 1)
 BINARY(floor_divide, T, TYPED(quotient_of)(a, b))
 BINARY(remainder, T, TYPED(remainder_of)(a, b))
 BINARY(pow, T, TYPED(power_of)(a, b))
@@ -109,58 +109,10 @@ BINARY(pow, T, TYPED(power_of)(a, b))
 #endif
 
 static map_routine *const TYPED(maps)[MAP_COUNT] = {
-    [MAP_ABS] = TYPED(abs),
-    [MAP_ADD] = TYPED(add),
-    [MAP_CLIP] = TYPED(clip),
-    [MAP_EQUAL] = TYPED(equal),
-    [MAP_FLOOR_DIVIDE] = TYPED(floor_divide),
-    [MAP_GREATER] = TYPED(greater),
-    [MAP_GREATER_EQUAL] = TYPED(greater_equal),
-    [MAP_IS_NONZERO] = TYPED(is_nonzero),
-    [MAP_LESS] = TYPED(less),
-    [MAP_LESS_EQUAL] = TYPED(less_equal),
-    [MAP_MAXIMUM] = TYPED(maximum),
-    [MAP_MINIMUM] = TYPED(minimum),
-    [MAP_MULTIPLY] = TYPED(multiply),
-    [MAP_NEGATIVE] = TYPED(negative),
-    [MAP_NOT_EQUAL] = TYPED(not_equal),
-    [MAP_POW] = TYPED(pow),
-    [MAP_RELU] = TYPED(relu),
-    [MAP_REMAINDER] = TYPED(remainder),
-    [MAP_SIGN] = TYPED(sign),
-    [MAP_SUBTRACT] = TYPED(subtract),
 #if T_IS_FLOAT
-    [MAP_ACOS] = TYPED(acos),
-    [MAP_ASIN] = TYPED(asin),
-    [MAP_ATAN] = TYPED(atan),
-    [MAP_ATAN2] = TYPED(atan2),
-    [MAP_CEIL] = TYPED(ceil),
-    [MAP_COS] = TYPED(cos),
-    [MAP_DIVIDE] = TYPED(divide),
-    [MAP_ERF] = TYPED(erf),
-    [MAP_EXP] = TYPED(exp),
-    [MAP_EXPM1] = TYPED(expm1),
-    [MAP_FLOOR] = TYPED(floor),
-    [MAP_GELU] = TYPED(gelu),
-    [MAP_GELU_TANH] = TYPED(gelu_tanh),
-    [MAP_IS_NAN] = TYPED(is_nan),
-    [MAP_LOG] = TYPED(log),
-    [MAP_LOG1P] = TYPED(log1p),
-    [MAP_ROUND] = TYPED(round),
-    [MAP_RSQRT] = TYPED(rsqrt),
-    [MAP_SIGMOID] = TYPED(sigmoid),
-    [MAP_SILU] = TYPED(silu),
-    [MAP_SIN] = TYPED(sin),
-    [MAP_SQRT] = TYPED(sqrt),
-    [MAP_TANH] = TYPED(tanh),
-    [MAP_TRUNC] = TYPED(trunc),
+    FLOAT_MAPS(ROUTINE)
 #else
-    [MAP_AND] = TYPED(bitwise_and),
-    [MAP_INVERT] = TYPED(invert),
     [MAP_IS_ZERO] = TYPED(is_zero),
-    [MAP_LEFT_SHIFT] = TYPED(left_shift),
-    [MAP_OR] = TYPED(bitwise_or),
-    [MAP_RIGHT_SHIFT] = TYPED(right_shift),
-    [MAP_XOR] = TYPED(bitwise_xor),
+    INTEGER_MAPS(ROUTINE)
 #endif
-};
+        COMMON_MAPS(ROUTINE) ROUTINE(MAP_IS_NONZERO, is_nonzero, CHEAP)};

@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "kernels/simd/maps.h"
+
 /* Arithmetic exists in the first six types. The others are widened to one of them. */
 typedef enum {
   TYPE_UINT8,
@@ -50,60 +52,9 @@ typedef void copy_routine(const tile *dst, const tile *src, int64_t rows, int64_
 /* out[i] = f(in[0][i], in[1][i], ...). `out` may be exactly an input of its own element size. */
 typedef void map_routine(void *out, const void *const in[], int64_t count);
 
-typedef enum {
-  MAP_ABS,
-  MAP_ACOS,
-  MAP_ADD,
-  MAP_AND,
-  MAP_ASIN,
-  MAP_ATAN,
-  MAP_ATAN2,
-  MAP_CEIL,
-  MAP_CLIP,
-  MAP_COS,
-  MAP_DIVIDE,
-  MAP_EQUAL,
-  MAP_ERF,
-  MAP_EXP,
-  MAP_EXPM1,
-  MAP_FLOOR,
-  MAP_FLOOR_DIVIDE,
-  MAP_GELU,
-  MAP_GELU_TANH,
-  MAP_GREATER,
-  MAP_GREATER_EQUAL,
-  MAP_INVERT,
-  MAP_IS_NAN,
-  MAP_IS_NONZERO,
-  MAP_IS_ZERO,
-  MAP_LEFT_SHIFT,
-  MAP_LESS,
-  MAP_LESS_EQUAL,
-  MAP_LOG,
-  MAP_LOG1P,
-  MAP_MAXIMUM,
-  MAP_MINIMUM,
-  MAP_MULTIPLY,
-  MAP_NEGATIVE,
-  MAP_NOT_EQUAL,
-  MAP_OR,
-  MAP_POW,
-  MAP_RELU,
-  MAP_REMAINDER,
-  MAP_RIGHT_SHIFT,
-  MAP_ROUND,
-  MAP_RSQRT,
-  MAP_SIGMOID,
-  MAP_SIGN,
-  MAP_SILU,
-  MAP_SIN,
-  MAP_SQRT,
-  MAP_SUBTRACT,
-  MAP_TANH,
-  MAP_TRUNC,
-  MAP_XOR,
-  MAP_COUNT
-} map_op;
+/* The first two are no ops of the catalogue. */
+#define MAP_NUMBER(op, name, cost) op,
+typedef enum { MAP_IS_ZERO, MAP_IS_NONZERO, ALL_MAPS(MAP_NUMBER) MAP_COUNT } map_op;
 
 /* ---- Folds and scans ----------------------------------------------------------------------- */
 
