@@ -27,7 +27,7 @@ from device_sdk.conformance.harness.executables import (
 )
 from device_sdk.conformance.harness.graph_builder import Declined, GraphBuilder, inputs_for
 from device_sdk.conformance.harness.graph_runs import digest, exercise, judge, opened, run_judged
-from device_sdk.conformance.harness.registry import CASES, Case, case, case_with, expect
+from device_sdk.conformance.harness.registry import add_case, case, case_with, expect
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.verify.subgraph import Subgraph
@@ -83,39 +83,32 @@ def table(context: Context, compiler: Compiler) -> None:
         expect(group == compiler.claim(graph, position), "a node's group changed")
 
 
-def _shape_case(generator: Generator) -> None:
-    def run(context: Context) -> None:
-        with opened(context) as compiler:
-            graph = _generated(context, generator)
-            classes = enumerate(("plain", "plain", "wide", "special"))
-            rounds = [inputs_for(graph, [*context.entropy(), n], values) for n, values in classes]
-            exercise(context, compiler, graph, rounds)
-
-    run.__doc__ = generator.__doc__
-    CASES[f"graph/{generator.__name__}"] = Case(run)
+def _shape(generator: Generator, context: Context) -> None:
+    with opened(context) as compiler:
+        graph = _generated(context, generator)
+        classes = enumerate(("plain", "plain", "wide", "special"))
+        rounds = [inputs_for(graph, [*context.entropy(), n], values) for n, values in classes]
+        exercise(context, compiler, graph, rounds)
 
 
-def _ops_case(dtype: dtypes.DType) -> None:
-    def run(context: Context) -> None:
-        """Each op that the compiler claims is within its bound, as a kernel must be."""
-        with opened(context) as compiler:
-            reason, ran = f"the compiler claims no op in {dtype}", False
-            for graph, rounds in every_op(context, dtype):
-                try:
-                    exercise(context, compiler, graph, rounds)
-                    ran = True
-                except CaseUnsupported as declined:
-                    reason = str(declined)
-            if not ran:
-                raise CaseUnsupported(reason)
-
-    CASES[f"graph/ops_{dtype}"] = Case(run, quick=dtype == dtypes.float32, timeout_factor=10)
+def _ops(dtype: dtypes.DType, context: Context) -> None:
+    """Each op that the compiler claims is within its bound, as a kernel must be."""
+    with opened(context) as compiler:
+        reason, ran = f"the compiler claims no op in {dtype}", False
+        for graph, rounds in every_op(context, dtype):
+            try:
+                exercise(context, compiler, graph, rounds)
+                ran = True
+            except CaseUnsupported as declined:
+                reason = str(declined)
+        if not ran:
+            raise CaseUnsupported(reason)
 
 
 for _generator in graph_shapes.SHAPES:
-    _shape_case(_generator)
+    add_case(f"graph/{_generator.__name__}", _shape, _generator, says=_generator.__doc__)
 for _dtype in dtypes.ALL:
-    _ops_case(_dtype)
+    add_case(f"graph/ops_{_dtype}", _ops, _dtype, quick=_dtype == np.float32, timeout_factor=10)
 
 
 def _frozen(device: RawDevice, graph: Subgraph, inputs: Arrays) -> dict[int, Memory]:

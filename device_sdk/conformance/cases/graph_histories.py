@@ -23,7 +23,7 @@ from device_sdk.conformance.harness.graph_terms import Term, Terms, parse
 from device_sdk.conformance.harness.graph_values import EXACT, TURNS
 from device_sdk.conformance.harness.graph_vocabulary import X, Y, language_of, sampled_calls
 from device_sdk.conformance.harness.leaks import find as find_leak
-from device_sdk.conformance.harness.registry import CASES, Case, case, case_with
+from device_sdk.conformance.harness.registry import add_case, case, case_with
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.dtypes import Shape
 from device_sdk.verify.subgraph import Input
@@ -59,7 +59,7 @@ def _stateful(context: Context, shape: Shape | None = None) -> Workload:
     raise CaseUnsupported("the compiler claims no such graph")
 
 
-def _long_run(context: Context, compiler: Compiler, count: int, queued: int) -> None:
+def _launch_often(context: Context, compiler: Compiler, count: int, queued: int) -> None:
     device, (graph, rounds) = compiler.device, _stateful(context)
     first = Operands(device, graph, rounds[0])
     sets = [
@@ -103,17 +103,14 @@ def _long_run(context: Context, compiler: Compiler, count: int, queued: int) -> 
         operands.results()  # which finds an input that has changed
 
 
-def _long_run_case(name: str, count: int, queued: int, *, quick: bool) -> None:
-    def run(context: Context) -> None:
-        """Every one of very many launches is right, whether or not the host waits between them."""
-        with opened(context) as compiler:
-            _long_run(context, compiler, count, queued)
-
-    CASES[f"graph/{name}"] = Case(run, quick, timeout_factor=10)
+def _long_run(count: int, queued: int, context: Context) -> None:
+    """Every one of very many launches is right, whether or not the host waits between them."""
+    with opened(context) as compiler:
+        _launch_often(context, compiler, count, queued)
 
 
-_long_run_case("long_run", 530, 70, quick=True)
-_long_run_case("more_long_run", 4200, 1100, quick=False)
+add_case("graph/long_run", _long_run, 530, 70, timeout_factor=10)
+add_case("graph/more_long_run", _long_run, 4200, 1100, quick=False, timeout_factor=10)
 
 
 @case_with("graph", opened)

@@ -13,7 +13,7 @@ from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.graph_probes import MOST_PROBES, Probe, ProbeBuilder, Setting
 from device_sdk.conformance.harness.graph_values import HARD, PLAIN
 from device_sdk.conformance.harness.graph_vocabulary import language_of
-from device_sdk.conformance.harness.registry import CASES, Case
+from device_sdk.conformance.harness.registry import add_case
 from device_sdk.conformance.harness.result import CaseUnsupported
 
 
@@ -83,7 +83,7 @@ def _identity(probe: Probe) -> object:
     return *nodes, graph.outputs, *((x.leaf.term.name, x.spec) for x in probe.feeds)
 
 
-def _run(context: Context, family: Family, *, is_quick: bool) -> None:
+def _run(family: Family, is_quick: bool, context: Context) -> None:
     with graph_runs.opened(context) as compiler:
         probes, rng = quick_probes(context, family), random.Random(context.seed)
         run = functools.partial(graph_runs.run_probes, context, compiler)
@@ -103,8 +103,7 @@ def _run(context: Context, family: Family, *, is_quick: bool) -> None:
             raise CaseUnsupported("the compiler claims no such graph")
 
 
-for _family, _is_quick in itertools.product(FAMILIES, (True, False)):
-    _function = functools.partial(_run, family=_family, is_quick=_is_quick)
-    _function.__doc__ = _family.wishes.__doc__
-    _name = "more_" * (not _is_quick) + _family.wishes.__name__
-    CASES[f"graph/{_name}"] = Case(_function, _is_quick, timeout_factor=10)
+for _family in FAMILIES:
+    _add = functools.partial(add_case, timeout_factor=10, says=_family.wishes.__doc__)
+    _add(f"graph/{_family.wishes.__name__}", _run, _family, True)
+    _add(f"graph/more_{_family.wishes.__name__}", _run, _family, False, quick=False)

@@ -9,7 +9,6 @@ from device_sdk import dtypes
 from device_sdk.conformance.cases import graph_idioms
 from device_sdk.conformance.harness import graph_probes, graph_runs
 from device_sdk.conformance.harness.context import Context
-from device_sdk.conformance.harness.executables import Compiler
 from device_sdk.conformance.harness.graph_builder import Declined
 from device_sdk.conformance.harness.graph_growth import Grower
 from device_sdk.conformance.harness.graph_probes import ProbeBuilder, Setting
@@ -17,7 +16,7 @@ from device_sdk.conformance.harness.graph_runs import Workload
 from device_sdk.conformance.harness.graph_terms import parse
 from device_sdk.conformance.harness.graph_values import EXACT, PLAIN
 from device_sdk.conformance.harness.graph_vocabulary import language_of
-from device_sdk.conformance.harness.registry import CASES, Case
+from device_sdk.conformance.harness.registry import add_case
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.dtypes import Shape
 from device_sdk.ops.values import Scalar, Value
@@ -93,21 +92,19 @@ def tangles(context: Context, count: int) -> Iterator[Workload]:
             yield graph_probes.in_place(graph, rng) if in_place else graph, rounds
 
 
-def _run(context: Context, compiler: Compiler, workloads: Iterable[Workload]) -> None:
-    reasons = []
-    for workload in workloads:
-        reasons.append(graph_runs.exercise_in_halves(context, compiler, *workload, reloads=True))
-    if all(reasons):
-        raise CaseUnsupported(reasons[0] if reasons else "the compiler claims no such graph")
+def _run(source: Source, scale: int, context: Context) -> None:
+    with graph_runs.opened(context) as compiler:
+        reasons = [
+            graph_runs.exercise_in_halves(context, compiler, *workload, reloads=True)
+            for workload in source(context, scale)
+        ]
+        if all(reasons):
+            raise CaseUnsupported(reasons[0] if reasons else "the compiler claims no such graph")
 
 
 def _register(name: str, source: Source, scale: int, *, quick: bool) -> None:
-    def run(context: Context) -> None:
-        with graph_runs.opened(context) as compiler:
-            _run(context, compiler, source(context, scale))
-
-    run.__doc__ = source.__doc__
-    CASES[f"graph/{name}"] = Case(run, quick, timeout_factor=10)
+    says = source.__doc__
+    add_case(f"graph/{name}", _run, source, scale, quick=quick, timeout_factor=10, says=says)
 
 
 for _source, _small, _large in ((deep, 1100, 4500), (wide, 280, 1100), (tangles, 9, 60)):
@@ -150,21 +147,18 @@ _MORE_SIZES: Sequence[Sized] = (
 )
 
 
-def _sizes_case(name: str, sizes: Sequence[Sized], *, quick: bool) -> None:
-    def run(context: Context) -> None:
-        """Fused nodes, views and constants are right at the sizes of real models."""
-        with graph_runs.opened(context) as compiler:
-            builder, ran = ProbeBuilder(context, [context.seed]), 0
-            for dtype in list(language_of(context))[:1]:
-                for shape, texts, turns in sizes:
-                    found = (builder.probe(parse(text), Setting(dtype, shape)) for text in texts)
-                    fitting = [x for x in found if x and graph_runs.fits(compiler, x.graph)]
-                    ran += graph_runs.run_probes(context, compiler, fitting, turns)
-            if not ran:
-                raise CaseUnsupported("the compiler claims no such graph")
-
-    CASES[f"graph/{name}"] = Case(run, quick, timeout_factor=10)
+def _sizes(sizes: Sequence[Sized], context: Context) -> None:
+    """Fused nodes, views and constants are right at the sizes of real models."""
+    with graph_runs.opened(context) as compiler:
+        builder, ran = ProbeBuilder(context, [context.seed]), 0
+        for dtype in list(language_of(context))[:1]:
+            for shape, texts, turns in sizes:
+                found = (builder.probe(parse(text), Setting(dtype, shape)) for text in texts)
+                fitting = [x for x in found if x and graph_runs.fits(compiler, x.graph)]
+                ran += graph_runs.run_probes(context, compiler, fitting, turns)
+        if not ran:
+            raise CaseUnsupported("the compiler claims no such graph")
 
 
-_sizes_case("sizes", _SIZES, quick=True)
-_sizes_case("more_sizes", _MORE_SIZES, quick=False)
+add_case("graph/sizes", _sizes, _SIZES, timeout_factor=10)
+add_case("graph/more_sizes", _sizes, _MORE_SIZES, quick=False, timeout_factor=10)

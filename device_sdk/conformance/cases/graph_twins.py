@@ -24,7 +24,7 @@ from device_sdk.conformance.harness.graph_vocabulary import (
     sampled_calls,
     with_other_attributes,
 )
-from device_sdk.conformance.harness.registry import CASES, Case
+from device_sdk.conformance.harness.registry import add_case
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.verify.subgraph import Output, Read, Subgraph
 
@@ -215,5 +215,5 @@ def more_twins(context: Context) -> None:
     _confusable(context, [*groups, *(x for m in makers[1:2] for x in m.all())])
 
 
-CASES["graph/twins"] = Case(twins, timeout_factor=10)
-CASES["graph/more_twins"] = Case(more_twins, quick=False, timeout_factor=10)
+add_case("graph/twins", twins, timeout_factor=10)
+add_case("graph/more_twins", more_twins, quick=False, timeout_factor=10)

@@ -36,7 +36,7 @@ def _transfers(powers: Sequence[int], context: Context) -> None:
         traffic.check_all()
 
 
-add_case("memory/large_transfers", _transfers, (13, 15, 16, 17, 18, 20, 22, 24), quick=True)
+add_case("memory/large_transfers", _transfers, (13, 15, 16, 17, 18, 20, 22, 24))
 add_case("memory/larger_transfers", _transfers, (14, 19, 21, 23, 26), quick=False)
 
 
@@ -139,7 +139,7 @@ def _many_allocations(alive: int, cycles: int, context: Context) -> None:
         expect_bytes(seen[: len(memories)].ravel(), data[: len(memories)].ravel(), "8 from each")
 
 
-add_case("memory/many_allocations", _many_allocations, 4200, 1500, quick=True)
+add_case("memory/many_allocations", _many_allocations, 4200, 1500)
 add_case("memory/countless_allocations", _many_allocations, 1100, 66_000, quick=False)
 
 

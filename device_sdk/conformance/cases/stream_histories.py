@@ -222,7 +222,7 @@ def _worn(count: int, context: Context) -> None:
         expect(device.is_done("wait_event", old), f"an event is undone by {count} more")
 
 
-add_case("streams/worn", _worn, 4200, quick=True)
+add_case("streams/worn", _worn, 4200)
 add_case("streams/worn_out", _worn, 66_000, quick=False)
 
 

@@ -11,7 +11,7 @@ from device_sdk.abi import C
 from device_sdk.conformance.harness import executables, stall
 from device_sdk.conformance.harness.context import Context
 from device_sdk.conformance.harness.driver import Answer, Driver, RawDevice, status_name
-from device_sdk.conformance.harness.registry import case, case_with, expect, expect_bytes
+from device_sdk.conformance.harness.registry import add_case, case_with, expect, expect_bytes
 from device_sdk.conformance.harness.result import CaseUnsupported
 from device_sdk.ops import CATALOGUE
 from device_sdk.verify.subgraph import Subgraph
@@ -41,7 +41,7 @@ def in_order(context: Context, device: RawDevice) -> None:
     stall.behind_uploads(device, scenario)
 
 
-def _memory_operation_in_order(context: Context, slot: str) -> None:
+def _waits_its_turn(slot: str, context: Context) -> None:
     with context.opened() as device:
         source, target = (device.allocate_with(context.noise(_SIZE)) for _ in range(2))
         origin = (source, 0) if slot == "copy" else (7,)
@@ -58,19 +58,11 @@ def _memory_operation_in_order(context: Context, slot: str) -> None:
         stall.behind_uploads(device, scenario)
 
 
-@case("streams")
-def copy_in_order(context: Context) -> None:
-    """An on-device copy waits its turn."""
-    _memory_operation_in_order(context, "copy")
+add_case("streams/copy_in_order", _waits_its_turn, "copy", says="An on-device copy waits its turn.")
+add_case("streams/fill_in_order", _waits_its_turn, "fill", says="A fill waits its turn.")
 
 
-@case("streams")
-def fill_in_order(context: Context) -> None:
-    """A fill waits its turn."""
-    _memory_operation_in_order(context, "fill")
-
-
-def _complete_means_done(context: Context, slot: str) -> None:
+def _complete_means_done(slot: str, context: Context) -> None:
     """Polls a stream or an event, and looks at a download as soon as it is said to be done."""
     with context.opened() as device:
         large_uploads, memory = stall.large_uploads(device), device.allocate(_SIZE)
@@ -90,16 +82,11 @@ def _complete_means_done(context: Context, slot: str) -> None:
             expect(device.is_done(slot, awaited), f"{slot} timed out after it had succeeded")
 
 
-@case("streams")
-def stream_completion(context: Context) -> None:
-    """wait_stream succeeds only when the work is done, and mere queries get there."""
-    _complete_means_done(context, "wait_stream")
-
-
-@case("streams")
-def event_completion(context: Context) -> None:
-    """An event completes only after the work before it, and mere queries get there."""
-    _complete_means_done(context, "wait_event")
+for _kind, _says in (
+    ("stream", "wait_stream succeeds only when the work is done, and mere queries get there."),
+    ("event", "An event completes only after the work before it, and mere queries get there."),
+):
+    add_case(f"streams/{_kind}_completion", _complete_means_done, f"wait_{_kind}", says=_says)
 
 
 @case_with("streams", Context.opened)

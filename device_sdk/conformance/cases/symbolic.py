@@ -1,6 +1,7 @@
 """The symbolic extension: one compiled graph is right at every shape that it is specialised for."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from device_sdk.conformance.harness.graph_builder import (
     GraphBuilder,
     inputs_for,
 )
-from device_sdk.conformance.harness.registry import CASES, Case
+from device_sdk.conformance.harness.registry import add_case
 from device_sdk.conformance.harness.result import CaseFailed, CaseUnsupported
 from device_sdk.conformance.harness.symbolic_graphs import Generic, SymbolicGraph, Values
 from device_sdk.dtypes import DType
@@ -186,27 +187,22 @@ def _exercise(runs: _Runs, source: Any, values: Sequence[Values]) -> int:
     return len(made)
 
 
-def _shapes_case(generator: Generator, *, thorough: bool) -> None:
-    def run(context: Context) -> None:
-        count, reason = 0, "the compiler claims no such graph, or declines each shape of it"
-        with _opened(context) as compiler:
-            for examples in _EXAMPLES[1:] if thorough else _EXAMPLES[:1]:
-                for position, symbolic in enumerate(_generated(context, generator, examples)):
-                    values = list(_values(context, symbolic, thorough=thorough))
-                    runs = _Runs(context, compiler, symbolic)
-                    try:
-                        count += _exercise(runs, Compilation(), values)
-                    except CaseUnsupported as declined:
-                        reason = str(declined)
-                    else:
-                        if not position:  # it has taken all the growths together
-                            break
-            if not count:
-                raise CaseUnsupported(reason)
-
-    run.__doc__ = generator.__doc__
-    name = f"symbolic/{'more' * thorough}{generator.__name__}".replace("/_", "/")
-    CASES[name] = Case(run, quick=not thorough, timeout_factor=2)
+def _shapes(generator: Generator, thorough: bool, context: Context) -> None:
+    count, reason = 0, "the compiler claims no such graph, or declines each shape of it"
+    with _opened(context) as compiler:
+        for examples in _EXAMPLES[1:] if thorough else _EXAMPLES[:1]:
+            for position, symbolic in enumerate(_generated(context, generator, examples)):
+                values = list(_values(context, symbolic, thorough=thorough))
+                runs = _Runs(context, compiler, symbolic)
+                try:
+                    count += _exercise(runs, Compilation(), values)
+                except CaseUnsupported as declined:
+                    reason = str(declined)
+                else:
+                    if not position:  # it has taken all the growths together
+                        break
+        if not count:
+            raise CaseUnsupported(reason)
 
 
 def _any_graph(context: Context, examples: Values) -> SymbolicGraph:
@@ -251,7 +247,9 @@ def many(context: Context) -> None:
                 raise CaseFailed(f"each specialisation that is released loses {lost}", "a leak")
 
 
-for _generator, _thorough in itertools.product((_elementwise, _layers, _views, _in_place), (0, 1)):
-    _shapes_case(_generator, thorough=bool(_thorough))
-CASES["symbolic/binary"] = Case(binary)
-CASES["symbolic/many"] = Case(many, timeout_factor=2)
+for _generator in (_elementwise, _layers, _views, _in_place):
+    _add = functools.partial(add_case, timeout_factor=2, says=_generator.__doc__)
+    _add(f"symbolic/{_generator.__name__[1:]}", _shapes, _generator, False)
+    _add(f"symbolic/more{_generator.__name__}", _shapes, _generator, True, quick=False)
+add_case("symbolic/binary", binary)
+add_case("symbolic/many", many, timeout_factor=2)

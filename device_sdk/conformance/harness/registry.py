@@ -49,10 +49,21 @@ def case_with(area: str, fixture: Fixture[T]) -> Callable[[Callable[[Context, T]
     return register
 
 
-def add_case(case_id: str, function: Callable[..., None], *arguments: object, quick: bool) -> None:
-    """One of several cases that a function makes. It gets `arguments`, and then the context."""
-    bound = functools.update_wrapper(functools.partial(function, *arguments), function)
-    CASES[case_id] = Case(bound, quick, 1 if quick else 5)
+def add_case(
+    case_id: str,
+    function: Callable[..., None],
+    *arguments: object,
+    quick: bool = True,
+    timeout_factor: int = 0,
+    says: str | None = None,
+) -> None:
+    """One of several cases that a function makes. It gets `arguments`, and then the context.
+
+    `says` stands in for the function's docstring.
+    """
+    bound = functools.partial(function, *arguments)
+    bound.__doc__ = says or function.__doc__
+    CASES[case_id] = Case(bound, quick, timeout_factor or (1 if quick else 5))
 
 
 def expect(condition: object, message: str) -> None:
