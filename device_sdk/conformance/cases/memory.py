@@ -21,10 +21,6 @@ def _ranges() -> Iterator[tuple[int, int]]:
     yield from ((_SIZE - 1, 1), (_SIZE - 7, 7), (0, _SIZE))
 
 
-def _mapped(address: Any, size: int) -> Any:
-    return np.frombuffer(ffi.buffer(address, size), np.uint8)
-
-
 @case_with("memory", Context.opened)
 def round_trip(context: Context, device: RawDevice) -> None:
     """Bytes of any length come back as they were uploaded."""
@@ -103,25 +99,21 @@ def fill(context: Context, device: RawDevice) -> None:
 @case_with("memory", Context.opened)
 def pinned(context: Context, device: RawDevice) -> None:
     """Copies work from and to any part of pinned memory."""
-    address, data = ffi.new("void **"), context.noise(4001)
-    device.call("allocate_pinned", _SIZE, address)
-    host, memory = _mapped(address[0], _SIZE), device.allocate(data.size)
+    data = context.noise(4001)
+    host, memory = device.allocate_pinned(_SIZE), device.allocate(data.size)
     host[3:4004] = data
     device.upload(memory, host[3:4004])
     device.download(memory, host[-4001:])
     device.wait()
     expect_bytes(host[-4001:], data, "a round trip")
-    device.invoke("deallocate_pinned", address[0])
+    device.invoke("deallocate_pinned", pointer(host))
 
 
 @case_with("memory", Context.opened)
 def mapping(context: Context, device: RawDevice) -> None:
     """A mapping is aligned, and shows the allocation's bytes in both directions."""
-    address, data = ffi.new("void **"), context.noise(_SIZE)
-    memory = device.allocate(_SIZE)
-    device.call("map", memory, address)
-    host = _mapped(address[0], _SIZE)
-    expect(host.ctypes.data % device.info.alignment == 0, "the address is not aligned")
+    memory, data = device.allocate(_SIZE), context.noise(_SIZE)
+    host = device.mapping(memory, _SIZE)
     device.upload(memory, data)
     device.wait()
     expect_bytes(host, data, "an upload, seen through the mapping")
@@ -135,13 +127,10 @@ def importing(context: Context) -> None:
     released: list[int] = []
     release = ffi.callback("void(void *)", lambda p: released.append(int(ffi.cast("size_t", p))))
     with context.driver() as driver:
-        device, memory, data = driver.open(), ffi.new("dsdk_memory *"), context.noise(_SIZE)
-        storage = driver.keep(np.zeros(_SIZE + device.info.alignment, np.uint8))
-        host = storage[-storage.ctypes.data % device.info.alignment :][:_SIZE]
-        host[:] = data
-        device.call("import_memory", pointer(host), _SIZE, release, ffi.cast("void *", 77), memory)
-        expect_bytes(device.read(device.adopt(memory[0]), _SIZE), data, "the imported bytes")
-        device.upload(memory[0], ~data)
+        device, data = driver.open(), context.noise(_SIZE)
+        memory, host = device.imported(data, release, 77)
+        expect_bytes(device.read(memory, _SIZE), data, "the imported bytes")
+        device.upload(memory, ~data)
         device.wait()
         expect_bytes(host, ~data, "the host's memory after an upload")
         expect(not released, "release was called while the handle was live")

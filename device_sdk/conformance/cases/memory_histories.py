@@ -179,14 +179,12 @@ def sizes_that_wrap(context: Context, device: RawDevice) -> None:
 @case_with("memory", Context.opened)
 def host_blocks(context: Context, device: RawDevice) -> None:
     """Pinned blocks of any size stay apart, and transfers from and to them keep their order."""
-    rng, address, blocks = np.random.default_rng(context.entropy()), ffi.new("void **"), []
+    rng, blocks = np.random.default_rng(context.entropy()), []
     largest = device.usable_size(5 * MIB + 1)
     memory = device.allocate(largest)
     for size in (100, 4097, largest, 70_001, 4096, MIB + 1, 5000, 2 * MIB, 9000):
-        size = min(size, largest)
-        device.call("allocate_pinned", size, address)
-        host = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
-        host[:] = data = noise(rng, size)
+        host = device.allocate_pinned(min(size, largest))
+        host[:] = data = noise(rng, host.size)
         blocks.append((host, data))
         if len(blocks) > 4:
             device.invoke("deallocate_pinned", pointer(blocks.pop(0)[0]))
@@ -206,14 +204,8 @@ def host_blocks(context: Context, device: RawDevice) -> None:
 def many_mappings(context: Context, device: RawDevice) -> None:
     """Each mapping stays at its address, and shows what every kind of transfer has done."""
     traffic = Traffic(device, context.entropy(), [1, 100, 4097, device.usable_size(2 * MIB + 5)])
-    address, views = ffi.new("void **"), []
-    for memory, model in zip(traffic.memories, traffic.models, strict=True):
-        device.call("map", memory, address)
-        expect(
-            int(ffi.cast("uintptr_t", address[0])) % device.info.alignment == 0,
-            "a mapping is not aligned",
-        )
-        views.append(np.frombuffer(ffi.buffer(address[0], model.size), np.uint8))
+    pairs = zip(traffic.memories, traffic.models, strict=True)
+    views = [device.mapping(memory, model.size) for memory, model in pairs]
     for _ in range(8):
         for _ in range(12):
             traffic.queue_any()
@@ -222,27 +214,21 @@ def many_mappings(context: Context, device: RawDevice) -> None:
             expect_bytes(view, model, "transfers, seen through a mapping")
             model[-50:] += 1
             view[-50:] = model[-50:]
-            device.call("map", memory, address)
+            device.mapping(memory, model.size)
     traffic.check_all()
 
 
 @case_with("memory", Context.driver)
 def many_imports(context: Context, driver: Driver) -> None:
     """Each of many imports is used in place, and is released once, with its own owner."""
-    device, released, handle = driver.open(), [], ffi.new("dsdk_memory *")
+    device, released = driver.open(), []
     note = driver.keep(
         ffi.callback("void(void *)", lambda p: released.append(int(ffi.cast("size_t", p))))
     )
     live: dict[int, tuple[int, Any]] = {}
     for owner in range(1, 81):
-        size, alignment = (
-            (1, 100, 4097, 70_001)[owner % 4] + MIB * (owner == 9),
-            device.info.alignment,
-        )
-        storage = driver.keep(np.zeros(size + alignment, np.uint8))
-        host = storage[-storage.ctypes.data % alignment :][:size]
-        device.call("import_memory", pointer(host), size, note, ffi.cast("void *", owner), handle)
-        live[owner] = device.adopt(handle[0]), host
+        size = (1, 100, 4097, 70_001)[owner % 4] + MIB * (owner == 9)
+        live[owner] = device.imported(np.zeros(size, np.uint8), note, owner)
         device.deallocate(device.allocate(size))
         if owner % 3 == 0:
             device.deallocate(live.pop(owner - 1)[0])

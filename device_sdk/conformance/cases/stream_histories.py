@@ -25,14 +25,7 @@ _ID = 0xFEDC_BA98_7654_3200
 def _stall_for(device: RawDevice) -> Callable[[int, Any], None]:
     """What queues a number of large uploads on any stream."""
     device.create_stream()  # or the case is unsupported
-    uploads = stall.large_uploads(device)
-
-    def queue(count: int, stream: Any) -> None:
-        first, device.stream = device.stream, stream
-        uploads(count)
-        device.stream = first
-
-    return queue
+    return stall.large_uploads(device)
 
 
 @case_with("streams", Context.opened)

@@ -270,10 +270,32 @@ class RawDevice:
             return self.statistics()[0]
         return 0
 
+    def _made(self, kind: str, slot: str, *arguments: Any) -> Any:
+        """The result of a function that writes it through its last argument."""
+        result = ffi.new(f"{kind} *")
+        self.call(slot, *arguments, result)
+        return result[0]
+
     def allocate(self, size: int) -> int:
-        memory = ffi.new("dsdk_memory *")
-        self.call("allocate", size, memory)
-        return self.adopt(memory[0])
+        return self.adopt(self._made("dsdk_memory", "allocate", size))
+
+    def allocate_pinned(self, size: int) -> HostArray:
+        address = self._made("void *", "allocate_pinned", size)
+        return np.frombuffer(ffi.buffer(address, size), np.uint8)
+
+    def mapping(self, memory: int, size: int) -> HostArray:
+        host = np.frombuffer(ffi.buffer(self._made("void *", "map", memory), size), np.uint8)
+        if host.ctypes.data % self.info.alignment:
+            raise CaseFailed("a mapping's address is not aligned")
+        return host
+
+    def imported(self, data: HostArray, release: Any, owner: int) -> tuple[int, HostArray]:
+        """The handle of an aligned copy of the bytes, and that copy."""
+        storage = self.driver.keep(np.zeros(data.size + self.info.alignment, np.uint8))
+        host = storage[-storage.ctypes.data % self.info.alignment :][: data.size]
+        host[:] = data
+        arguments = (pointer(host), data.size, release, ffi.cast("void *", owner))
+        return self.adopt(self._made("dsdk_memory", "import_memory", *arguments)), host
 
     def adopt(self, memory: int) -> int:
         self._allocations.append(memory)
@@ -310,20 +332,18 @@ class RawDevice:
     def create_stream(self) -> Any:
         if not self.driver.streams:
             raise CaseUnsupported("the plugin has no streams")
-        stream = ffi.new("dsdk_stream **")
-        self.call("create_stream", stream)
-        self._streams.append(stream[0])
-        return stream[0]
+        stream = self._made("dsdk_stream *", "create_stream")
+        self._streams.append(stream)
+        return stream
 
     def destroy_stream(self, stream: Any) -> None:
         self._streams.remove(stream)
         self.invoke("destroy_stream", stream)
 
     def record(self, stream: Any = None) -> Any:
-        event = ffi.new("dsdk_event **")
-        self.call("record_event", stream or self.stream, event)
-        self._events.append(event[0])
-        return event[0]
+        event = self._made("dsdk_event *", "record_event", stream or self.stream)
+        self._events.append(event)
+        return event
 
     def destroy_event(self, event: Any) -> None:
         self._events.remove(event)

@@ -4,6 +4,7 @@ import functools
 import math
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,14 @@ NEVER_BUSY = "the stream could not be stalled: its work is done by the time that
 UPLOADS = (8, 24, 64)
 
 
-def large_uploads(device: RawDevice) -> Callable[[int], None]:
-    """Gets ready, and returns what queues a number of them on the device's first stream."""
+def large_uploads(device: RawDevice) -> Callable[..., None]:
+    """Gets ready, and returns what queues a number of them on a stream, by default the first."""
     ballast = np.ones(device.usable_size(16 * MIB), np.uint8)
     memory = device.allocate(ballast.size)
 
-    def queue(count: int) -> None:
+    def queue(count: int, stream: Any = None) -> None:
         for _ in range(count):
-            device.upload(memory, ballast)
+            device.upload(memory, ballast, stream=stream)
 
     return queue
 
