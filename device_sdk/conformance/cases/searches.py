@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -60,7 +60,7 @@ class _Found(Exception):
 
 
 class Search:
-    """One round of one search. Each public method but `attempt` is a kind of search."""
+    """One round of one search. It has a method for each of `rounds.KINDS`."""
 
     def __init__(self, context: Context, name: str, dtype: DType, number: int) -> None:
         self.context, self.dtype, self.round = context, dtype, number - 1
@@ -578,20 +578,6 @@ def _special_scalars(dtype: DType) -> list[Any]:
     return [*dtypes.widen(dtypes.convert(np.array(numbers), dtype)).tolist()]
 
 
-KINDS: dict[str, Callable[[Search], None]] = {
-    kind.__name__: kind
-    for kind in (
-        Search.values,
-        Search.mixtures,
-        Search.limits,
-        Search.neighbours,
-        Search.histories,
-        Search.models,
-        Search.vast,
-    )
-}
-
-
 def is_offered(context: Context, op: OpDef) -> bool:
     """Whether the plugin has a kernel for the op, or claims a small call. Nothing is compiled."""
     if (op.qualified_name, op.version) in context.plugin.kernels:
@@ -629,7 +615,7 @@ def run(context: Context) -> Outcome | str:
     try:
         if not is_own(context, name, search.dtype):
             raise CaseUnsupported("the plugin does not run it itself")
-        KINDS[kind](search)
+        getattr(search, kind)()
     except _Found as found:
         return found.outcome
     if not search.route:
