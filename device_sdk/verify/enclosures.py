@@ -270,10 +270,8 @@ class NodeBounds(Intervals):
         op = self.node.op
         if op.elementwise and op.kind == "composite" and op.bound.ulps:  # x (1 + erf) comes first
             edge = float(dtypes.finfo(dtype).max) / 2
-            low, high = (
-                np.where(x.low < -edge, -np.inf, x.low),
-                np.where(x.high > edge, np.inf, x.high),
-            )
+            low = np.where(x.low < -edge, -np.inf, x.low)
+            high = np.where(x.high > edge, np.inf, x.high)
             return Interval(x.exact, low, high)
         if op.elementwise or op.bound.conditioning is None:
             return x

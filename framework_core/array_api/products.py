@@ -28,10 +28,8 @@ def tensordot(
         axes = list(range(-count, 0)), list(range(count))
     if len(axes) != 2:
         raise InvalidArgumentError(f"axes is a count or two lists of axes, not {axes}")
-    summed1, summed2 = (
-        views.normalize_axes(axes[0], x1.ndim),
-        views.normalize_axes(axes[1], x2.ndim),
-    )
+    summed1 = views.normalize_axes(axes[0], x1.ndim)
+    summed2 = views.normalize_axes(axes[1], x2.ndim)
     inner1, inner2 = [x1.shape[a] for a in summed1], [x2.shape[a] for a in summed2]
     if inner1 != inner2:
         raise InvalidArgumentError(f"the contracted extents {inner1} and {inner2} differ")

@@ -533,10 +533,8 @@ class Search:
 
     def is_own(self) -> bool:
         """Whether the plugin takes any of a few calls of the op in this dtype."""
-        self.rng, has_kernel = (
-            np.random.default_rng(0),
-            (self.op.qualified_name, self.op.version) in self.context.plugin.kernels,
-        )
+        self.rng = np.random.default_rng(0)
+        has_kernel = (self.op.qualified_name, self.op.version) in self.context.plugin.kernels
         probes = [(2, 3), (2, 64), (3, 4), (1, 256), (4, 32)][: 5 if has_kernel else 2]
         for turn, (rank, extent) in enumerate(probes * (3 if "dtype" in self.op.keywords else 1)):
             form = self._form(rank=rank, usual=turn < 2, turn=turn)
@@ -591,10 +589,8 @@ def is_offered(context: Context, op: OpDef) -> bool:
             params = form.params([extent if len(form) < 4 else 3] * len(form))
             test = KernelTest(params, context.device)
             signature = op.signature(test.drawn, test.keywords)
-            inputs, outputs = (
-                [x and Value(x) for x in signature.inputs],
-                [*map(Value, signature.outputs)],
-            )
+            inputs = [x and Value(x) for x in signature.inputs]
+            outputs = [*map(Value, signature.outputs)]
             if not isinstance(
                 claim(context.device, KernelCall(op, signature, inputs, outputs)), str
             ):

@@ -162,10 +162,8 @@ def _constant(context: Context, test: KernelTest, plan: Plan) -> Failure | None:
         return failure
     mixed = test.sibling(0)
     for position in test.constants:
-        mixed.inputs[position], mixed.operands[position] = (
-            test.inputs[position],
-            test.operands[position],
-        )
+        mixed.inputs[position] = test.inputs[position]
+        mixed.operands[position] = test.operands[position]
     mixed.upload()
     if failure := _again(context, mixed, plan, "the same constants beside other operands"):
         return failure

@@ -41,11 +41,9 @@ def deep_queue(context: Context, device: RawDevice) -> None:
     data, seen = (
         device.driver.keep(x) for x in (context.noise(4 * size), np.zeros(4 * size, np.uint8))
     )
-    upload, download, memory = (
-        device.direct("upload"),
-        device.direct("download"),
-        traffic.memories[0],
-    )
+    upload = device.direct("upload")
+    download = device.direct("download")
+    memory = traffic.memories[0]
     source, target = (ffi.cast("char *", pointer(x)) for x in (data, seen))
     queue_stall(24, device.stream)
     for offset in range(0, data.size, 4):
@@ -172,16 +170,12 @@ def _worn(count: int, context: Context) -> None:
     """After a great many transfers and events, old events stay complete and new ones are not."""
     with context.opened() as device:
         queue_stall, other = _stall_for(device), device.create_stream()
-        record, upload, made = (
-            device.direct("record_event"),
-            device.direct("upload"),
-            ffi.new("dsdk_event **"),
-        )
-        memory, old, byte = (
-            device.allocate(64),
-            device.record(),
-            device.driver.keep(np.zeros(1, np.uint8)),
-        )
+        record = device.direct("record_event")
+        upload = device.direct("upload")
+        made = ffi.new("dsdk_event **")
+        memory = device.allocate(64)
+        old = device.record()
+        byte = device.driver.keep(np.zeros(1, np.uint8))
         for number in range(1, count + 1):
             upload(device.stream, memory, 0, pointer(byte), 1)
             record(device.stream, made)
@@ -231,11 +225,9 @@ def pending_events(context: Context, device: RawDevice) -> None:
         queue_stall(3 + others // 100, device.stream)
         device.upload(memory, data)
         device.download(memory, seen)
-        event, made, record = (
-            device.record(),
-            ffi.new("dsdk_event **"),
-            device.direct("record_event"),
-        )
+        event = device.record()
+        made = ffi.new("dsdk_event **")
+        record = device.direct("record_event")
         later = []
         for _ in range(others):
             record(idle, made)

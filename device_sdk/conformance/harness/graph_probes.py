@@ -253,10 +253,8 @@ class Batch:
         # An input that is overwritten is the probe's own.
         private = {x.alias: -1 - len(self.probes) for x in graph.outputs}
         keys = [(feed, private.get(value, bank)) for value, feed in enumerate(feeds)]
-        nodes, outputs = (
-            self._node_count + len(graph.nodes),
-            self._output_count + len(graph.outputs),
-        )
+        nodes = self._node_count + len(graph.nodes)
+        outputs = self._output_count + len(graph.outputs)
         operands = len(self._inputs) + sum(key not in self._inputs for key in keys) + outputs
         is_full = 0 < limits.max_nodes < nodes or 0 < limits.max_operands < operands
         if self.probes and (is_full or len(self.probes) == MOST_PROBES):

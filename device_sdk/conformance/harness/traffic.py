@@ -100,10 +100,8 @@ class Traffic:
         if kind != "download":
             self._history = f", some time after {length} bytes' {kind} to offset {offset}"
             if checked:
-                start, end = (
-                    max(offset - 4096, 0),
-                    min(offset + length + 4096, self.models[which].size),
-                )
+                start = max(offset - 4096, 0)
+                end = min(offset + length + 4096, self.models[which].size)
                 self.download(which, start, end - start)
 
     def queue_any(self, longest: int = 2**18) -> None:

@@ -116,11 +116,9 @@ class Export:
         return View(x.shape, x.strides, quotient(node.offsets[position], x.dtype.itemsize))
 
     def _read(self, node: Node, position: int) -> Wire:
-        value, x, view = (
-            node.inputs[position],
-            node.call.inputs[position],
-            self._view(node, position),
-        )
+        value = node.inputs[position]
+        x = node.call.inputs[position]
+        view = self._view(node, position)
         assert value is not None
         assert x is not None
         whole = self.tensors[value]
