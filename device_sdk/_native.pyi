@@ -194,6 +194,9 @@ class Communicator:
         rank_count: int,
         machine_count: int,
         timeout_ns: int,
+        job_ranks: bytes | None,
+        address: str | None,
+        share: Callable[[bytes], bytes | str] | None,
         /,
     ) -> Self: ...
     def launch(self, *collectives: tuple[int, Array | None, Array | None, int, int]) -> None:

@@ -89,6 +89,11 @@ class Backend:
         return bool(self._plugin.compiler and not self._plugin.compiler.is_symbolic)
 
     @property
+    def has_streams(self) -> bool:
+        """Without them, every call has finished when it returns."""
+        return "streams" in self._plugin.features
+
+    @property
     def maps_memory(self) -> bool:
         """Whether `Array._map` can give the host an address in its memory."""
         return "map" in self._plugin.features

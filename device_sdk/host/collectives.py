@@ -1,6 +1,20 @@
-"""A plugin's collectives. The framework starts the ranks, and carries the unique id to them."""
+"""A plugin's collectives, and what ranks need to find and to watch each other through a store."""
 
 from device_sdk._native import create_unique_id
-from device_sdk.runtime.collectives import Collective, Communicator, Kind, Reduction
+from device_sdk.runtime.collectives import Collective, Communicator, Kind, Reduction, reduced
+from device_sdk.runtime.rendezvous import Rendezvous, Store
+from device_sdk.runtime.watchdog import CallLog, LoggedCall, Watchdog
 
-__all__ = ["Collective", "Communicator", "Kind", "Reduction", "create_unique_id"]
+__all__ = [
+    "CallLog",
+    "Collective",
+    "Communicator",
+    "Kind",
+    "LoggedCall",
+    "Reduction",
+    "Rendezvous",
+    "Store",
+    "Watchdog",
+    "create_unique_id",
+    "reduced",
+]

@@ -762,6 +762,15 @@ typedef struct dsdk_membership {
   /* How long joining, and each collective, may wait for another rank; UINT64_MAX is for ever. It
    * counts from when the stream reaches the collective, and may count anew after each progress. */
   uint64_t timeout_ns;
+
+  /* Since 1.1. Each may be NULL, on all ranks alike, and lasts until create_communicator ends. */
+  const uint32_t *job_ranks; /* the number by which the user knows each rank, for messages */
+  const char *address;       /* the numeric IP address at which the other ranks reach this one */
+  /* For a library that must publish endpoints: gathers `bytes` from each rank's `own` into `all`,
+   * in rank order. Every rank calls it as often as the others, on the thread that is joining. It
+   * keeps the time-out. Only the job's ranks learn the bytes, as with the unique id. */
+  dsdk_status (*share)(void *context, const void *own, void *all, uint32_t bytes, dsdk_sink *sink);
+  void *share_context;
 } dsdk_membership;
 
 /* The door for a vendor's communication library. The host starts the ranks and carries the unique

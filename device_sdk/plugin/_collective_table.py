@@ -3,7 +3,7 @@
 from typing import Any
 
 from device_sdk.abi import ffi
-from device_sdk.errors import UnsupportedError
+from device_sdk.errors import DeviceError, InvalidArgumentError, UnsupportedError
 from device_sdk.plugin._callbacks import Arena, Handles
 from device_sdk.plugin._calls import read_dtype
 from device_sdk.plugin._collectives import Collective, Communicator, Membership
@@ -44,14 +44,30 @@ def create_unique_id(device: Any, out: Any, sink: Any) -> int:
 
 def create_communicator(device: Any, place: Any, out: Any, sink: Any) -> int:
     whole = bytes(ffi.buffer(place.unique_id, _PREFIX + _LONGEST_ID))
+    is_joining = True
+
+    def share(own: bytes) -> list[bytes]:
+        if not is_joining:
+            raise InvalidArgumentError("a membership can share only during create_communicator")
+        parts = ffi.new("char[]", len(own) * place.rank_count)
+        if place.share(place.share_context, ffi.from_buffer(own), parts, len(own), sink) != OK:
+            raise DeviceError(ffi.string(sink.text).decode(errors="replace"))
+        return [ffi.unpack(parts + n * len(own), len(own)) for n in range(place.rank_count)]
+
     membership = Membership(
         rank=place.rank,
         rank_count=place.rank_count,
         machine_count=place.machine_count,
         unique_id=whole[_PREFIX:][: int.from_bytes(whole[:_PREFIX])],
         timeout=seconds(place.timeout_ns),
+        job_ranks=tuple(place.job_ranks[0 : place.rank_count]) if place.job_ranks else None,
+        address=ffi.string(place.address).decode() if place.address else None,
+        share=share if place.share else None,
     )
-    created = devices[device].create_communicator(membership)
+    try:
+        created = devices[device].create_communicator(membership)
+    finally:
+        is_joining = False
     out[0] = _communicators.add(checked(created, Communicator, "create_communicator"))
     return OK
 

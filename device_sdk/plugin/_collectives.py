@@ -1,7 +1,7 @@
 """The door for a vendor's communication library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -22,6 +22,11 @@ class Membership:
     machine_count: int  # over which the ranks are spread
     unique_id: bytes  # what `create_unique_id` returned on rank 0
     timeout: float  # seconds that joining, and each collective, may wait for another rank
+    # Each of these may be None, on all ranks alike.
+    job_ranks: tuple[int, ...] | None = None  # the number by which the user knows each rank
+    address: str | None = None  # the IP address at which the other ranks reach this one
+    #: While joining: takes this rank's bytes, as many on every rank, and gives those of all.
+    share: Callable[[bytes], list[bytes]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -21,16 +21,39 @@ PyObject *create_unique_id(PyObject *module, PyObject *args) {
   return raise_status(status, &error, device);
 }
 
+/* `context` is Communicator's adapter, which gives all the bytes, or the text of a failure. */
+static dsdk_status share(void *context, const void *own, void *all, uint32_t bytes,
+                         dsdk_sink *sink) {
+  PyGILState_STATE state = PyGILState_Ensure();
+  PyObject *result = PyObject_CallFunction(context, "y#", bytes ? own : "", (Py_ssize_t)bytes);
+  dsdk_status status = DSDK_OK;
+  if (result && PyBytes_Check(result)) {
+    if (bytes) memcpy(all, PyBytes_AS_STRING(result), (size_t)PyBytes_GET_SIZE(result));
+  } else {
+    const char *text = result ? PyUnicode_AsUTF8(result) : NULL;
+    status = dsdk_fail(sink, DSDK_FAILED, "%s", text ? text : "the ranks could not share");
+    PyErr_Clear();
+  }
+  Py_XDECREF(result);
+  PyGILState_Release(state);
+  return status;
+}
+
 static PyObject *communicator_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   Device *device;
-  const char *unique_id;
-  Py_ssize_t length;
+  const char *unique_id, *job_ranks;
+  Py_ssize_t length, job_ranks_length;
+  PyObject *sharing;
   dsdk_membership membership = {.size = sizeof membership};
-  if (!PyArg_ParseTuple(args, "O!y#IIIK", &DeviceType, &device, &unique_id, &length,
+  if (!PyArg_ParseTuple(args, "O!y#IIIKz#zO", &DeviceType, &device, &unique_id, &length,
                         &membership.rank, &membership.rank_count, &membership.machine_count,
-                        &membership.timeout_ns)) {
+                        &membership.timeout_ns, &job_ranks, &job_ranks_length, &membership.address,
+                        &sharing)) {
     return NULL;
   }
+  membership.job_ranks = (const uint32_t *)job_ranks;
+  membership.share = sharing == Py_None ? NULL : share;
+  membership.share_context = sharing;
   uint32_t wanted = device->host->plugin->collectives.unique_id_bytes;
   if (wanted && length != wanted) {
     return raise_error("InvalidArgumentError", "a unique id of %S has %u bytes, not %zd", device,

@@ -93,11 +93,16 @@ void call_reduce(const call *self, char *out, const char *const inputs[], uint32
   }
 }
 
-description describe(const signature *is) {
+bool signature_is_valid(const signature *is, uint32_t rank_count) {
+  return is->kind < LENGTH(kinds) && is->reduction < LENGTH(reductions) && is->peer < rank_count &&
+         is->dtype.code < LENGTH(type_names) && type_names[is->dtype.code];
+}
+
+description describe(const signature *is, const uint32_t *rank_names) {
   char bits[4] = "", peer[24] = "";
   if (is->dtype.code != DSDK_BOOL) snprintf(bits, sizeof bits, "%u", is->dtype.bits);
   if (kinds[is->kind].peer) {
-    snprintf(peer, sizeof peer, " %s rank %u", kinds[is->kind].peer, is->peer);
+    snprintf(peer, sizeof peer, " %s rank %u", kinds[is->kind].peer, rank_names[is->peer]);
   }
   description result;
   snprintf(result.text, sizeof result.text, "%s%s of %" PRIu64 " %s%s%s", kinds[is->kind].name,

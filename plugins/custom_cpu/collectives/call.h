@@ -39,10 +39,20 @@ static inline uint64_t bytes_from(const call *self, uint64_t begin, uint64_t mos
 void call_reduce(const call *self, char *out, const char *const inputs[], uint32_t input_count,
                  uint64_t bytes);
 
+/* Whether another rank's call is the counterpart of this one. */
+static inline bool call_matches(const call *self, const signature *theirs) {
+  if (!is_message(self)) return memcmp(&self->is, theirs, sizeof *theirs) == 0;
+  return theirs->count == self->is.count &&
+         memcmp(&theirs->dtype, &self->is.dtype, sizeof theirs->dtype) == 0;
+}
+
+/* Whether `describe` can take what has come from the network. */
+bool signature_is_valid(const signature *is, uint32_t rank_count);
+
 /* "all_reduce(sum) of 4 float32" */
 typedef struct {
   char text[72];
 } description;
-description describe(const signature *is);
+description describe(const signature *is, const uint32_t *rank_names);
 
 #endif

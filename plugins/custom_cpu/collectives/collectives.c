@@ -3,6 +3,7 @@
 
 #include "collectives/communicator.h"
 #include "collectives/join.h"
+#include "collectives/network_join.h"
 #include "runtime/plugin.h"
 #include "runtime/stream.h"
 
@@ -48,7 +49,14 @@ static bool advance(void *argument) {
 }
 
 static description describe_wait(const group *self) {
-  return describe(&self->calls[self->first].is);
+  return describe(&self->calls[self->first].is, self->communicator->shared.names);
+}
+
+static void time_out(const group *self) {
+  segment *shared = &self->communicator->shared;
+  segment_fail(shared, "rank %u waited for rank %u past the time-out of %g s, in %s",
+               shared->names[shared->rank], shared->names[first_of(self->awaited)],
+               (double)self->communicator->timeout_ns / 1e9, describe_wait(self).text);
 }
 
 /* After a nap that nobody ended: fails the communicator if more waiting is in vain. Returns
@@ -63,15 +71,13 @@ static bool investigate(group *self, deadline limit) {
   if (!deadlocked) departed &= self->awaited;
 
   if (departed) {
-    segment_fail(shared, "rank %u has died or left, and rank %u waits in %s", first_of(departed),
-                 shared->rank, describe_wait(self).text);
+    segment_miss(shared, &self->calls[self->first], first_of(departed));
   } else if (deadlocked) {
     segment_fail(shared, "the ranks disagree: all wait for each other, rank %u for rank %u in %s",
-                 shared->rank, first_of(self->awaited), describe_wait(self).text);
+                 shared->names[shared->rank], shared->names[first_of(self->awaited)],
+                 describe_wait(self).text);
   } else if (monotonic_ns() >= limit) {
-    segment_fail(shared, "rank %u waited for rank %u past the time-out of %g s, in %s",
-                 shared->rank, first_of(self->awaited),
-                 (double)self->communicator->timeout_ns / 1e9, describe_wait(self).text);
+    time_out(self);
   }
   return false;
 }
@@ -88,6 +94,17 @@ static void sleep_until_progress(group *self) {
     if (investigate(self, limit)) break;
   }
   segment_disarm(shared);
+}
+
+/* The same between machines. */
+static void poll_until_progress(group *self) {
+  dsdk_communicator *communicator = self->communicator;
+  deadline limit = deadline_after(communicator->timeout_ns);
+  while (!advance(self) && !segment_failure(&communicator->shared)) {
+    if (monotonic_ns() >= limit) time_out(self);
+    deadline look = deadline_after(NAP_NS); /* for an abort by another thread */
+    network_nap(communicator->remote, look < limit ? look : limit);
+  }
 }
 
 /* ---- A group on its stream ----------------------------------------------------------------- */
@@ -123,13 +140,15 @@ static bool attempt_group(void *arguments) {
 static dsdk_status run_group(void *arguments, dsdk_sink *sink) {
   group *self = *(group **)arguments;
   const segment *shared = &self->communicator->shared;
+  network *remote = self->communicator->remote;
   bool going = start(self);
   while (going && self->awaited) {
-    if (!spin_until(advance, self)) sleep_until_progress(self);
+    if (!spin_until(advance, self)) (remote ? poll_until_progress : sleep_until_progress)(self);
     if (self->awaited && segment_failure(shared)) {
       going = finishes(self); /* a rank may do its share and then fail */
     }
   }
+  if (!going && remote) network_raise_alarm(remote);
   end(self);
   return going ? DSDK_OK : dsdk_fail(sink, DSDK_FAILED, "%s", segment_failure(shared));
 }
@@ -163,30 +182,47 @@ static dsdk_status launch(dsdk_device *device, dsdk_stream *stream, dsdk_communi
 }
 
 static void destroy_communicator(dsdk_device *device, dsdk_communicator *communicator) {
+  if (communicator->remote) network_close(communicator->remote);
+  host_free(device->host, communicator->remote);
   segment_destroy(&communicator->shared);
   host_free(device->host, communicator);
 }
 
-static dsdk_status create_communicator(dsdk_device *device, const dsdk_membership *membership,
+static dsdk_status connect_ranks(dsdk_device *device, dsdk_communicator *self,
+                                 const dsdk_membership *membership, dsdk_sink *sink) {
+  if (membership->machine_count <= 1) {
+    return join(&self->shared, membership->unique_id, self->timeout_ns, sink);
+  }
+  if (!(self->remote = host_allocate(device->host, sizeof(network)))) {
+    return out_of_host_memory(sink);
+  }
+  network_init(self->remote, &self->shared, &self->progress);
+  dsdk_status status = segment_map_privately(&self->shared, sink);
+  return status == DSDK_OK ? network_join(self->remote, membership, sink) : status;
+}
+
+static dsdk_status create_communicator(dsdk_device *device, const dsdk_membership *given,
                                        dsdk_communicator **communicator, dsdk_sink *sink) {
-  uint32_t rank = membership->rank, rank_count = membership->rank_count;
+  dsdk_membership membership;
+  dsdk_read_struct(&membership, sizeof membership, given);
+  uint32_t rank = membership.rank, rank_count = membership.rank_count;
   if (rank_count < 2 || rank >= rank_count) {
     return dsdk_fail(sink, DSDK_INVALID_ARGUMENT, "a communicator cannot have rank %u of %u", rank,
                      rank_count);
   }
-  if (membership->machine_count > 1) {
-    return dsdk_fail(sink, DSDK_UNSUPPORTED, "shared memory cannot connect ranks on %u machines",
-                     membership->machine_count);
+  if (membership.machine_count > 1 && !(membership.address && membership.share)) {
+    return dsdk_fail(sink, DSDK_UNSUPPORTED, "ranks on %u machines need their addresses",
+                     membership.machine_count);
   }
   if (rank_count > MAX_RANKS) {
-    return dsdk_fail(sink, DSDK_UNSUPPORTED, "shared memory connects at most %d ranks, not %u",
+    return dsdk_fail(sink, DSDK_UNSUPPORTED, "a communicator has at most %d ranks, not %u",
                      MAX_RANKS, rank_count);
   }
   dsdk_communicator *self = host_allocate(device->host, sizeof *self);
   if (!self) return out_of_host_memory(sink);
-  self->timeout_ns = membership->timeout_ns;
-  segment_init(&self->shared, rank, rank_count);
-  dsdk_status status = join(&self->shared, membership->unique_id, self->timeout_ns, sink);
+  self->timeout_ns = membership.timeout_ns;
+  segment_init(&self->shared, &membership);
+  dsdk_status status = connect_ranks(device, self, &membership, sink);
   if (status != DSDK_OK) {
     destroy_communicator(device, self);
     return status;
@@ -197,13 +233,14 @@ static dsdk_status create_communicator(dsdk_device *device, const dsdk_membershi
 
 static void abort_communicator(dsdk_device *device, dsdk_communicator *communicator) {
   (void)device;
-  segment_fail(&communicator->shared, "rank %u aborted the communicator",
-               communicator->shared.rank);
+  segment *shared = &communicator->shared;
+  segment_fail(shared, "rank %u aborted the communicator", shared->names[shared->rank]);
+  if (communicator->remote) network_raise_alarm(communicator->remote);
 }
 
 const dsdk_collective_table collective_table = {
     .size = sizeof(dsdk_collective_table),
-    .unique_id_bytes = UNIQUE_ID_BYTES,
+    .unique_id_bytes = sizeof(communicator_id),
     .create_unique_id = join_create_id,
     .create_communicator = create_communicator,
     .destroy_communicator = destroy_communicator,

@@ -1,4 +1,4 @@
-/* The collectives extension, for ranks on one machine. */
+/* The collectives extension, over shared memory on one machine and over TCP between several. */
 #ifndef COLLECTIVES_COLLECTIVES_H
 #define COLLECTIVES_COLLECTIVES_H
 

@@ -3,15 +3,17 @@
 #ifndef COLLECTIVES_COMMUNICATOR_H
 #define COLLECTIVES_COMMUNICATOR_H
 
-#include "collectives/segment.h"
+#include "collectives/network.h"
 
 /* The host orders a communicator's groups, so one thread at a time uses the counters. */
 struct dsdk_communicator {
   segment shared;
+  network *remote; /* NULL on one machine */
   uint64_t timeout_ns;
   uint64_t progress;          /* grows with every slot that is written or read */
   uint64_t offered, finished; /* the numbers of this rank's last rounds */
   uint64_t sent[MAX_RANKS];
+  rank_set untold, unheard; /* between machines: who lacks this rank's offer, and whose it lacks */
 };
 
 /* For a collective in which all ranks take part. */
@@ -19,12 +21,5 @@ rank_set advance_rounds(dsdk_communicator *self, call *work);
 
 /* For a send or a receive. */
 rank_set advance_message(dsdk_communicator *self, call *work);
-
-/* Fails the communicator, because the call of `rank` does not match this rank's. */
-static inline void disagree(dsdk_communicator *self, const call *work, uint32_t rank,
-                            const signature *theirs) {
-  segment_fail(&self->shared, "the ranks disagree: rank %u called %s, and rank %u %s",
-               self->shared.rank, describe(&work->is).text, rank, describe(theirs).text);
-}
 
 #endif

@@ -1,10 +1,9 @@
-/* Rank 0 listens on an abstract Unix socket, whose name is the unique id. Such a name is in no
+/* Rank 0 listens on an abstract Unix socket, whose name is from the unique id. Such a name is in no
  * file system, and goes with the process. Three notes pass over each connection: rank 0 hands over
  * the file, the guest says whether it has attached, and rank 0 says whether all have. */
 #include "collectives/join.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -32,16 +31,16 @@ typedef struct {
 
 dsdk_status join_create_id(dsdk_device *device, void *unique_id, dsdk_sink *sink) {
   (void)device;
-  if (getrandom(unique_id, UNIQUE_ID_BYTES, 0) == UNIQUE_ID_BYTES) return DSDK_OK;
+  if (getrandom(unique_id, sizeof(communicator_id), 0) == sizeof(communicator_id)) return DSDK_OK;
   return dsdk_fail(sink, DSDK_FAILED, "cannot draw a unique id: %s", strerror(errno));
 }
 
 /* ---- Sockets ------------------------------------------------------------------------------- */
 
-static address address_of(const uint8_t *unique_id) {
+static address address_of(const communicator_id *id) {
   address result = {.name.sun_family = AF_UNIX};
   char *end = stpcpy(result.name.sun_path + 1, "custom_cpu-");
-  for (int i = 0; i < UNIQUE_ID_BYTES; i++) end += sprintf(end, "%02x", unique_id[i]);
+  for (size_t i = 0; i < sizeof id->name; i++) end += sprintf(end, "%02x", id->name[i]);
   result.length = (socklen_t)(end - (char *)&result.name);
   return result;
 }
@@ -54,8 +53,7 @@ static bool is_same_user(int connection) {
          peer.uid == geteuid();
 }
 
-/* Whether one of the sockets became readable, or was closed, before `limit`. */
-static bool await_any(struct pollfd *sockets, nfds_t count, deadline limit) {
+bool await_any(struct pollfd *sockets, nfds_t count, deadline limit) {
   for (;;) {
     uint64_t now = monotonic_ns();
     struct timespec left = timespec_of(limit > now ? limit - now : 0);
@@ -226,10 +224,10 @@ static dsdk_status visit_host(segment *shared, int connection, const address *pl
   return receive_note(connection, "rank 0", limit, &verdict, NULL, sink);
 }
 
-dsdk_status join(segment *shared, const void *unique_id, uint64_t timeout_ns, dsdk_sink *sink) {
+dsdk_status join(segment *shared, const communicator_id *id, uint64_t timeout_ns, dsdk_sink *sink) {
   int own = socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0);
   if (own < 0) return dsdk_fail(sink, DSDK_FAILED, "cannot open a socket: %s", strerror(errno));
-  address place = address_of(unique_id);
+  address place = address_of(id);
   deadline limit = deadline_after(timeout_ns);
   dsdk_status status = shared->rank == 0 ? host_ranks(shared, own, &place, limit, sink)
                                          : visit_host(shared, own, &place, limit, sink);

@@ -19,9 +19,8 @@ static bool get(dsdk_communicator *self, const call *work, uint64_t begin, uint6
   uint64_t number = *taken + 1;
   const slot *piece = channel_slot(&self->shared, peer, me, number);
   if (piece->number != number) return false;
-  if (piece->is.count != work->is.count ||
-      memcmp(&piece->is.dtype, &work->is.dtype, sizeof(dsdk_dtype)) != 0) {
-    disagree(self, work, peer, &piece->is);
+  if (!call_matches(work, &piece->is)) {
+    segment_disagree(&self->shared, work, peer, &piece->is);
     return false;
   }
   if (bytes) memcpy(work->dst + begin, piece->data, bytes);
@@ -29,9 +28,17 @@ static bool get(dsdk_communicator *self, const call *work, uint64_t begin, uint6
   return true;
 }
 
+/* Between machines it is one frame, which the sockets buffer. */
+static bool move_frame(network *remote, const call *work) {
+  bool sends = work->is.kind == DSDK_COLLECTIVE_SEND;
+  frame whole = {{{sends ? (char *)work->src : work->dst, work->bytes}}};
+  return (sends ? network_put : network_get)(remote, work->is.peer, LANE_MESSAGES, work, whole);
+}
+
 rank_set advance_message(dsdk_communicator *self, call *work) {
   uint64_t piece = self->shared.channel_bytes;
   rank_set peer = only(work->is.peer);
+  if (self->remote) return move_frame(self->remote, work) ? 0 : peer;
   do {
     uint64_t begin = work->steps * piece, bytes = bytes_from(work, begin, piece);
     if (!(work->is.kind == DSDK_COLLECTIVE_SEND ? put : get)(self, work, begin, bytes)) return peer;

@@ -2,7 +2,9 @@
  * board, waits for those of the others, and takes what it needs from them.
  *
  * A rank offers round n + 1 only after it has taken from round n. So whoever has seen all offers
- * of round n + 1 may write over round n: two slots suffice, and nothing is acknowledged. */
+ * of round n + 1 may write over round n: two slots suffice, and nothing is acknowledged.
+ *
+ * Between machines each rank has a copy of the boards, and is sent what it will take from them. */
 #include "collectives/communicator.h"
 
 /* One round of one call. A slot holds a piece of `piece` bytes, or one for each rank. */
@@ -36,6 +38,12 @@ static void take_from(const round_state *now, uint32_t owner, char *part) {
   memcpy(part + begin_of(now), place(now, owner, 0), length_of(now));
 }
 
+static frame needed_of_own(const round_state *now, uint32_t owner, uint32_t reader) {
+  (void)reader;
+  bool offers = now->work->is.kind == DSDK_COLLECTIVE_ALL_GATHER || owner == now->work->is.peer;
+  return (frame){{{place(now, owner, 0), offers ? length_of(now) : 0}}};
+}
+
 static void take_broadcast(const round_state *now) {
   take_from(now, now->work->is.peer, now->work->dst);
 }
@@ -55,6 +63,10 @@ static void offer_parts(const round_state *now) {
   EACH_RANK(rank) {
     if (rank != me) memcpy(place(now, me, rank), source_for(now, rank), length_of(now));
   }
+}
+
+static frame needed_of_parts(const round_state *now, uint32_t owner, uint32_t reader) {
+  return (frame){{{place(now, owner, reader), length_of(now)}}};
 }
 
 static void take_parts(const round_state *now) {
@@ -97,6 +109,15 @@ static void offer_terms(const round_state *now) {
   }
 }
 
+static frame needed_of_terms(const round_state *now, uint32_t owner, uint32_t reader) {
+  const call *work = now->work;
+  uint64_t term = bytes_from(work, turn_of(now, work->steps, reader), now->piece), result = 0;
+  if (work->steps > 0 && (work->is.kind == DSDK_COLLECTIVE_ALL_REDUCE || reader == work->is.peer)) {
+    result = bytes_from(work, turn_of(now, work->steps - 1, owner), now->piece);
+  }
+  return (frame){{{place(now, owner, reader), term}, {place(now, owner, owner), result}}};
+}
+
 static void take_terms_and_results(const round_state *now) {
   const call *work = now->work;
   uint32_t me = now->shared->rank;
@@ -123,13 +144,17 @@ typedef enum { ONE_PIECE, PIECE_OF_EACH_PART, PIECES_IN_TURN } slot_use;
 static const struct {
   slot_use use;
   void (*offer)(const round_state *now), (*take)(const round_state *now);
+  frame (*needed)(const round_state *now, uint32_t owner, uint32_t reader);
 } algorithms[] = {
-    [DSDK_COLLECTIVE_ALL_REDUCE] = {PIECES_IN_TURN, offer_terms, take_terms_and_results},
-    [DSDK_COLLECTIVE_REDUCE] = {PIECES_IN_TURN, offer_terms, take_terms_and_results},
-    [DSDK_COLLECTIVE_BROADCAST] = {ONE_PIECE, offer_own, take_broadcast},
-    [DSDK_COLLECTIVE_ALL_GATHER] = {ONE_PIECE, offer_own, take_gathered},
-    [DSDK_COLLECTIVE_REDUCE_SCATTER] = {PIECE_OF_EACH_PART, offer_parts, take_reduced_part},
-    [DSDK_COLLECTIVE_ALL_TO_ALL] = {PIECE_OF_EACH_PART, offer_parts, take_parts},
+    [DSDK_COLLECTIVE_ALL_REDUCE] = {PIECES_IN_TURN, offer_terms, take_terms_and_results,
+                                    needed_of_terms},
+    [DSDK_COLLECTIVE_REDUCE] = {PIECES_IN_TURN, offer_terms, take_terms_and_results,
+                                needed_of_terms},
+    [DSDK_COLLECTIVE_BROADCAST] = {ONE_PIECE, offer_own, take_broadcast, needed_of_own},
+    [DSDK_COLLECTIVE_ALL_GATHER] = {ONE_PIECE, offer_own, take_gathered, needed_of_own},
+    [DSDK_COLLECTIVE_REDUCE_SCATTER] = {PIECE_OF_EACH_PART, offer_parts, take_reduced_part,
+                                        needed_of_parts},
+    [DSDK_COLLECTIVE_ALL_TO_ALL] = {PIECE_OF_EACH_PART, offer_parts, take_parts, needed_of_parts},
 };
 
 static uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
@@ -153,12 +178,30 @@ static rank_set absentees(dsdk_communicator *self, const round_state *now) {
     const slot *theirs = board_slot(now->shared, rank, now->number);
     if (theirs->number != now->number) {
       absent |= only(rank);
-    } else if (memcmp(&theirs->is, &now->work->is, sizeof(signature)) != 0) {
-      disagree(self, now->work, rank, &theirs->is);
+    } else if (!call_matches(now->work, &theirs->is)) {
+      segment_disagree(&self->shared, now->work, rank, &theirs->is);
       return only(rank);
     }
   }
   return absent;
+}
+
+/* The same between machines, where this rank's offer must also have left. */
+static rank_set remote_absentees(dsdk_communicator *self, const round_state *now) {
+  const call *work = now->work;
+  uint32_t me = now->shared->rank;
+  EACH_RANK(rank) {
+    if (self->untold & only(rank) && network_put(self->remote, rank, LANE_ROUNDS, work,
+                                                 algorithms[work->is.kind].needed(now, me, rank))) {
+      self->untold &= ~only(rank);
+    }
+    if (self->unheard & only(rank) &&
+        network_get(self->remote, rank, LANE_ROUNDS, work,
+                    algorithms[work->is.kind].needed(now, rank, me))) {
+      self->unheard &= ~only(rank);
+    }
+  }
+  return self->unheard ? self->unheard : self->untold;
 }
 
 rank_set advance_rounds(dsdk_communicator *self, call *work) {
@@ -171,9 +214,10 @@ rank_set advance_rounds(dsdk_communicator *self, call *work) {
       slot *mine = board_slot(shared, shared->rank, now.number);
       mine->is = work->is;
       mine->number = self->offered = now.number;
-      segment_ring(shared, all_of(shared->rank_count) & ~only(shared->rank));
+      self->untold = self->unheard = all_of(shared->rank_count) & ~only(shared->rank);
+      segment_ring(shared, self->untold);
     }
-    rank_set absent = absentees(self, &now);
+    rank_set absent = (self->remote ? remote_absentees : absentees)(self, &now);
     if (absent) return absent;
     if (work->bytes) algorithms[work->is.kind].take(&now);
     self->finished++;

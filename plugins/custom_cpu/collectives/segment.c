@@ -14,12 +14,15 @@
 #define BOARD_BYTES (256 << 10)
 #define CHANNEL_BYTES (64 << 10)
 #define BUDGET (8 << 20)
+/* Between machines every round waits for the network, so there are fewer and larger ones. */
+#define REMOTE_BYTES (4 << 20)
+#define REMOTE_BUDGET (64 << 20)
 
 typedef struct {
   _Alignas(CACHE_LINE) _Atomic uint32_t bell; /* the number of a nap, or 0 once it is rung */
   _Atomic uint32_t napping;                   /* that number, once the rank has looked again */
   pid_t process;
-  char failure[200];
+  char failure[FAILURE_BYTES];
 } seat;
 
 struct header {
@@ -29,8 +32,8 @@ struct header {
 
 /* ---- The layout ---------------------------------------------------------------------------- */
 
-static uint64_t slot_bytes(uint64_t most, uint64_t slots) {
-  while (most * slots > BUDGET) most /= 2;
+static uint64_t slot_bytes(uint64_t most, uint64_t slots, uint64_t budget) {
+  while (most * slots > budget) most /= 2;
   return most;
 }
 
@@ -38,15 +41,21 @@ static uint64_t channel_pitch(const segment *self) {
   return CACHE_LINE + CHANNEL_SLOTS * (sizeof(slot) + self->channel_bytes);
 }
 
-void segment_init(segment *self, uint32_t rank, uint32_t rank_count) {
-  uint64_t pairs = (uint64_t)rank_count * (rank_count - 1);
-  *self = (segment){.rank = rank,
-                    .rank_count = rank_count,
-                    .board_bytes = slot_bytes(BOARD_BYTES, 2 * rank_count),
-                    .channel_bytes = slot_bytes(CHANNEL_BYTES, CHANNEL_SLOTS * pairs),
-                    .boards = sizeof(struct header) + rank_count * sizeof(seat),
+void segment_init(segment *self, const dsdk_membership *membership) {
+  uint32_t count = membership->rank_count;
+  bool is_private = membership->machine_count > 1;
+  uint64_t pairs = is_private ? 0 : (uint64_t)count * (count - 1);
+  *self = (segment){.rank = membership->rank,
+                    .rank_count = count,
+                    .board_bytes = is_private ? slot_bytes(REMOTE_BYTES, 2 * count, REMOTE_BUDGET)
+                                              : slot_bytes(BOARD_BYTES, 2 * count, BUDGET),
+                    .channel_bytes = slot_bytes(CHANNEL_BYTES, CHANNEL_SLOTS * pairs, BUDGET),
+                    .boards = sizeof(struct header) + count * sizeof(seat),
                     .file = -1};
-  self->channels = self->boards + 2 * rank_count * (sizeof(slot) + self->board_bytes);
+  for (uint32_t rank = 0; rank < count; rank++) {
+    self->names[rank] = membership->job_ranks ? membership->job_ranks[rank] : rank;
+  }
+  self->channels = self->boards + 2 * count * (sizeof(slot) + self->board_bytes);
   self->bytes = self->channels + pairs * channel_pitch(self);
   pthread_mutex_init(&self->failing, NULL);
 }
@@ -118,6 +127,14 @@ dsdk_status segment_attach(segment *self, dsdk_sink *sink) {
   return DSDK_OK;
 }
 
+dsdk_status segment_map_privately(segment *self, dsdk_sink *sink) {
+  void *mapping =
+      mmap(NULL, self->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return out_of_host_memory(sink);
+  self->header = mapping;
+  return DSDK_OK;
+}
+
 void segment_destroy(segment *self) {
   if (self->header) munmap(self->header, self->bytes);
   if (self->file >= 0) close(self->file);
@@ -186,6 +203,17 @@ void segment_fail(segment *self, const char *format, ...) {
   }
   pthread_mutex_unlock(&self->failing);
   segment_ring(self, all_of(self->rank_count));
+}
+
+void segment_disagree(segment *self, const call *work, uint32_t rank, const signature *theirs) {
+  const uint32_t *names = self->names;
+  segment_fail(self, "the ranks disagree: rank %u called %s, and rank %u %s", names[self->rank],
+               describe(&work->is, names).text, names[rank], describe(theirs, names).text);
+}
+
+void segment_miss(segment *self, const call *work, uint32_t rank) {
+  segment_fail(self, "rank %u has died or left, and rank %u waits in %s", self->names[rank],
+               self->names[self->rank], describe(&work->is, self->names).text);
 }
 
 const char *segment_failure(const segment *self) {

@@ -1,6 +1,7 @@
 /* The memory that the ranks of a communicator share, and how they wake and watch each other.
  *
- * It is a file without a name, so the kernel frees it with the last rank, however that ends. */
+ * It is a file without a name, so the kernel frees it with the last rank, however that ends.
+ * Ranks on several machines each have a private one instead, with boards and no channels. */
 #ifndef COLLECTIVES_SEGMENT_H
 #define COLLECTIVES_SEGMENT_H
 
@@ -27,6 +28,7 @@ typedef struct {
 /* One rank's view of the segment. */
 typedef struct {
   uint32_t rank, rank_count;
+  uint32_t names[MAX_RANKS];           /* the number by which the user knows each rank */
   uint64_t board_bytes, channel_bytes; /* of the data in one slot of each sort */
   uint64_t boards, channels, bytes;    /* where those start, and where the segment ends */
   int file;                            /* or -1 */
@@ -35,11 +37,13 @@ typedef struct {
   pthread_mutex_t failing;
 } segment;
 
-void segment_init(segment *self, uint32_t rank, uint32_t rank_count);
+void segment_init(segment *self, const dsdk_membership *membership);
 void segment_destroy(segment *self);
 /* One rank makes the file. Each rank then attaches to it. */
 dsdk_status segment_create_file(segment *self, dsdk_sink *sink);
 dsdk_status segment_attach(segment *self, dsdk_sink *sink);
+/* In place of both, between machines. */
+dsdk_status segment_map_privately(segment *self, dsdk_sink *sink);
 
 /* Each rank has a board of two slots, which it writes in turn and all others read. */
 slot *board_slot(const segment *self, uint32_t rank, uint64_t number);
@@ -61,8 +65,14 @@ rank_set segment_departed(const segment *self, rank_set ranks);
 /* Whether all ranks nap, so that none will ever be rung. */
 bool segment_is_deadlocked(const segment *self);
 
+#define FAILURE_BYTES 200
+
 /* Fails the communicator for all ranks, unless it has failed already. Any thread may call. */
 DSDK_PRINTF(2, 3) void segment_fail(segment *self, const char *format, ...);
+/* The same, because the call of `rank` does not match this rank's. */
+void segment_disagree(segment *self, const call *work, uint32_t rank, const signature *theirs);
+/* The same, because `rank` is gone. */
+void segment_miss(segment *self, const call *work, uint32_t rank);
 /* The reason for the failure, or NULL. */
 const char *segment_failure(const segment *self);
 

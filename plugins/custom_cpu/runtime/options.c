@@ -16,10 +16,10 @@
 #define OPTION(...) &(const dsdk_option_spec){.size = sizeof(dsdk_option_spec), __VA_ARGS__}
 
 const dsdk_option_spec *const option_specs[OPTION_COUNT] = {
-    OPTION(.key = "devices", .help = "the number of devices, from 1 to 64 (default: 1)"),
-    OPTION(.key = "threads",
-           .help =
-               "threads for one op, from 1 to 1024 (default: the CPUs that the process may use)"),
+    OPTION(.key = "devices", .help = "the number of devices, from 1 to 64 (default: 1, or under "
+                                     "torchrun one for each of the machine's ranks)"),
+    OPTION(.key = "threads", .help = "threads for one op, from 1 to 1024 (default: the CPUs that "
+                                     "the process may use, or under torchrun its share of them)"),
     OPTION(.key = "simd", .help = "the instruction set: " INSTRUCTION_SETS " (default: auto)"),
     OPTION(.key = "memory_limit", .per_device = 1,
            .help = "the bytes that a device may allocate (default: the machine's memory)"),
@@ -47,9 +47,17 @@ static uint64_t physical_memory(void) {
   return pages > 0 && page_bytes > 0 ? (uint64_t)pages * (uint64_t)page_bytes : INT64_MAX;
 }
 
+/* The processes that torchrun has started on this machine, or 1. */
+static int local_ranks(void) {
+  const char *text = getenv("LOCAL_WORLD_SIZE");
+  long count = text ? strtol(text, NULL, 10) : 1;
+  return count < 1 ? 1 : count < MAX_DEVICES ? (int)count : MAX_DEVICES;
+}
+
 dsdk_status options_parse(const dsdk_config *config, options *parsed, dsdk_sink *sink) {
-  int cpus = available_cpus();
-  *parsed = (options){.devices = 1,
+  int ranks = local_ranks(), cpus = available_cpus() / ranks;
+  if (cpus < 1) cpus = 1;
+  *parsed = (options){.devices = ranks,
                       .threads = cpus < MAX_THREADS ? cpus : MAX_THREADS,
                       .memory_limit = physical_memory(),
                       .packing_limit = PACKING_LIMIT};

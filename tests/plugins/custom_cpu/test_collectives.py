@@ -1,4 +1,4 @@
-"""Collectives in shared memory. The conformance suite checks the extension's general rules.
+"""Collectives in shared memory and over TCP. The conformance suite checks the general rules.
 
 Where nobody has to die the ranks are threads, which start quickly."""
 
@@ -6,10 +6,11 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.stores import MemoryStore, together
 
 import framework_core as fc
 from device_sdk import Error, UnsupportedError
@@ -28,24 +30,12 @@ from device_sdk.runtime.collectives import (
     Reduction,
     create_unique_id,
 )
+from device_sdk.runtime.rendezvous import Rendezvous
 
 #: Longer than pytest allows a test, so that a failure cannot have come from the time-out.
 PATIENT = 100_000
 UFUNCS = [np.add, np.multiply, np.minimum, np.maximum]
 DTYPES = ["bool", "int8", "uint16", "uint32", "int64", "float16", "float32", "float64"]
-
-
-def together(*functions):
-    """Each function's result, or the error that it raised."""
-
-    def outcome(function):
-        try:
-            return function()
-        except Error as error:
-            return error
-
-    with ThreadPoolExecutor(len(functions)) as threads:
-        return list(threads.map(outcome, functions))
 
 
 class Rank:
@@ -66,23 +56,35 @@ class Rank:
         return str(raised.value)
 
 
+def over_tcp(store, rank, count, address="127.0.0.1"):
+    """What a communicator needs to take each rank for a machine."""
+    share = Rendezvous(store, "test", range(count), rank, PATIENT).share
+    return {"machine_count": count, "address": address, "share": share}
+
+
 @pytest.fixture
-def connect(create_plugin):
+def remote():
+    return False
+
+
+both_transports = pytest.mark.parametrize("remote", [False, True], ids=["memory", "tcp"])
+
+
+@pytest.fixture
+def connect(create_plugin, remote):
     """Joins ranks, each with a device of its own."""
     with contextlib.ExitStack() as stack:
 
         def connect(count, timeout=PATIENT, plugins=None):
             plugins = plugins or [create_plugin(devices=count, threads=1)] * count
             devices = [plugin.device(rank) for rank, plugin in enumerate(plugins)]
-            name = create_unique_id(devices[0])
-            communicators = together(
-                *(
-                    lambda rank=rank: Communicator(
-                        devices[rank], name, rank, count, timeout=timeout
-                    )
-                    for rank in range(count)
-                )
-            )
+            name, store = create_unique_id(devices[0]), MemoryStore()
+
+            def join(rank):
+                how = over_tcp(store, rank, count) if remote else {}
+                return Communicator(devices[rank], name, rank, count, timeout=timeout, **how)
+
+            communicators = together(*(partial(join, rank) for rank in range(count)))
             for communicator in communicators:
                 stack.enter_context(communicator)
                 stack.callback(communicator.abort)
@@ -143,6 +145,7 @@ def prepare(ranks, call, rng):
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
+@both_transports
 def test_groups_of_any_calls_match_numpy(connect, count):
     ranks = connect(count)
 
@@ -183,6 +186,7 @@ def test_ranks_on_different_instruction_sets_get_the_same_bits(connect, create_p
 
 
 @pytest.mark.parametrize("receives_first", [True, False])
+@both_transports
 def test_a_send_in_a_group_may_be_received_outside_it(connect, receives_first):
     a, b = connect(2)
     message = np.arange(300_000, dtype=np.int32)
@@ -235,9 +239,7 @@ def test_shared_memory_is_bounded_and_goes_with_the_communicator(connect, count,
 @pytest.mark.parametrize(
     ("count", "machines", "reason"), [(65, 1, "at most 64 ranks"), (2, 2, "on 2 machines")]
 )
-def test_ranks_that_shared_memory_cannot_connect_are_declined(
-    create_plugin, count, machines, reason
-):
+def test_ranks_that_it_cannot_connect_are_declined(create_plugin, count, machines, reason):
     device = create_plugin().device(0)
     name = create_unique_id(device)
     with pytest.raises(UnsupportedError, match=reason):
@@ -256,6 +258,7 @@ def test_ranks_that_shared_memory_cannot_connect_are_declined(
         (Kind.BROADCAST, {"peer": 2}, "broadcast of 4 float32 from rank 2"),
     ],
 )
+@both_transports
 def test_every_rank_is_told_how_two_disagree(connect, kind, fields, text):
     ranks = connect(3)
     ranks[0].start(Kind.ALL_REDUCE)
@@ -269,6 +272,7 @@ def test_every_rank_is_told_how_two_disagree(connect, kind, fields, text):
         assert "all_reduce(sum) of 4 float32" in failure
 
 
+@both_transports
 def test_a_receive_of_another_size_writes_nothing(connect):
     a, b = connect(2)
     a.communicator.launch(Collective(Kind.SEND, a.array([7] * 5, "float32"), None, peer=1))
@@ -289,6 +293,7 @@ def test_ranks_that_wait_for_each_other_fail_before_the_time_out(connect, kind):
         assert "all wait for each other" in rank.failure()
 
 
+@both_transports
 def test_the_time_out_names_the_missing_rank_and_fails_later_calls(connect):
     a, b, late = connect(3, timeout=1)
     for rank in (a, b):
@@ -300,6 +305,7 @@ def test_the_time_out_names_the_missing_rank_and_fails_later_calls(connect):
     assert expected in late.failure()
 
 
+@both_transports
 def test_an_abort_wakes_every_rank(connect):
     *waiting, quitter = connect(3)
     for rank in waiting:
@@ -326,6 +332,94 @@ def test_all_who_join_learn_why_it_failed(create_plugin, places, timeout, text):
         assert text in str(outcome)
     assert segments() == []
     assert len(list(Path("/proc/self/fd").iterdir())) <= files
+
+
+# ---- Between machines --------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("remote", [True])
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind != Kind.RECEIVE])
+def test_calls_of_several_rounds_pass_through_sockets(connect, kind):
+    ranks = connect(3)
+    call = kind, np.dtype("int64"), 600_001, Reduction.SUM, 31
+    sides = list(prepare(ranks, call, np.random.default_rng(0)))
+    for rank, (collectives, *_) in zip(ranks, sides, strict=True):
+        rank.communicator.launch(*collectives)
+    for _, dst, expected in sides:
+        assert dst.numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("remote", [True])
+def test_a_rank_may_leave_after_its_share_and_is_missed_later(connect):
+    a, b = connect(2)
+    a.start(Kind.SEND, count=5000, peer=1)
+    a.communicator.close()
+    inbox = b.array(np.zeros(5000), "float32")
+    b.communicator.launch(Collective(Kind.RECEIVE, None, inbox, peer=0))
+    assert set(inbox.tolist()) == {1}
+    b.start(Kind.ALL_REDUCE)
+    assert "rank 0 has died or left, and rank 1 waits in all_reduce(sum)" in b.failure()
+
+
+def listeners():
+    """The IPv4 addresses and ports on which this process listens."""
+    files = set()
+    for file in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            files.add(str(file.readlink()))
+    rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
+    places = [x[1].split(":") for x in rows if x[3] == "0A" and f"socket:[{x[9]}]" in files]
+    return {(socket.inet_ntoa(bytes.fromhex(ip)[::-1]), int(port, 16)) for ip, port in places}
+
+
+def test_a_rank_listens_on_its_address_until_those_with_the_id_have_joined(create_plugin):
+    device, before = create_plugin().device(0), listeners()
+    name, store = create_unique_id(device), MemoryStore()
+    with contextlib.ExitStack() as stack:
+
+        def join(rank, name, **how):
+            return stack.enter_context(Communicator(device, name, rank, 2, timeout=PATIENT, **how))
+
+        def others():
+            how = over_tcp(store, 1, 2)
+            endpoints = []
+
+            def share(own):
+                endpoints[:] = endpoints or how["share"](own)
+                return endpoints
+
+            with pytest.raises(Error, match="rank 0 did not admit rank 1"):
+                join(1, name[:-1] + bytes([name[-1] ^ 1]), **how | {"share": share})
+            (place,) = listeners() - before
+            assert place[0] == "127.0.0.2"
+            silent, talker = (stack.enter_context(socket.create_connection(place)) for _ in "ab")
+            talker.sendall(b"hello")
+            assert talker.recv(1) == b""
+            joined = join(1, name, **how | {"share": share})
+            assert silent.recv(1) == b""
+            return joined
+
+        ranks = together(lambda: join(0, name, **over_tcp(store, 0, 2, "127.0.0.2")), others)
+        assert [communicator.rank for communicator in ranks] == [0, 1]
+        assert listeners() == before
+
+
+def test_an_address_that_cannot_be_used_is_an_error_on_every_rank(create_plugin):
+    device = create_plugin().device(0)
+    name, store = create_unique_id(device), MemoryStore()
+    joins = (
+        partial(Communicator, device, name, n, 2, timeout=PATIENT, **over_tcp(store, n, 2, "name"))
+        for n in range(2)
+    )
+    for outcome in together(*joins):
+        assert "rank 0 cannot listen on its address" in str(outcome)
+
+
+@pytest.mark.parametrize(("ranks", "devices"), [("3", 3), ("0", 1), ("many", 1)])
+def test_torchruns_ranks_get_a_device_each(create_plugin, monkeypatch, ranks, devices):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert create_plugin().device_count == devices
+    assert create_plugin(devices=2).device_count == 2
 
 
 # ---- Processes ---------------------------------------------------------------------------------
@@ -369,7 +463,7 @@ def job(create_plugin):
             return Rank(self.device, stack.enter_context(communicator))
 
         def is_named(self):
-            return f"@custom_cpu-{self.name.hex()}" in Path("/proc/net/unix").read_text()
+            return f"@custom_cpu-{self.name[:16].hex()}" in Path("/proc/net/unix").read_text()
 
     with stack:
         yield Job()
