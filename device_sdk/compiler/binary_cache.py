@@ -7,7 +7,9 @@ import contextlib
 import hashlib
 import itertools
 import os
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 from device_sdk.runtime import options
 
@@ -15,6 +17,16 @@ from device_sdk.runtime import options
 MAX_BYTES, MAX_FILES = 4 << 30, 4096
 _DIGEST = 32
 _writes = itertools.count()
+
+
+class Carried(NamedTuple):
+    """Binaries that travel with a model, under names that do not depend on the machine."""
+
+    binaries: dict[str, bytes]
+    collects: bool  # whether those that are compiled, or read from disk, are added
+
+
+carried: ContextVar[Carried | None] = ContextVar("carried", default=None)
 
 
 def _folder(plugin: str) -> Path:

@@ -59,7 +59,8 @@ class _Graph:
     def executable(self, records: Records) -> Executable | str:
         """Or the reason why the compiler declined."""
         key = (self.device, records, repr([node.attributes for node in records.nodes]), self.ids)
-        if (executable := _executables.get(key)) is not None:
+        carried = binary_cache.carried.get() if self.compiler.loads else None
+        if (executable := _executables.get(key)) is not None and not (carried and carried.collects):
             return executable
         device, operands = self.device, list(records.operands)
         for position, pair in enumerate(self.fixed):
@@ -71,7 +72,9 @@ class _Graph:
         executable.checks_indices = self.checks_indices
         compilation = _compilation(device, executable, records, self.ids)
         name = _binary_name(device, records, self.fixed) if self.compiler.loads else ""
-        binary = binary_cache.read(device._plugin.name, name) if name else None
+        portable = _binary_name(device, records, self.fixed, portable=True) if carried else ""
+        binary = carried.binaries.get(portable) if carried else None
+        binary = binary or (binary_cache.read(device._plugin.name, name) if name else None)
         loaded = binary is not None and compilation.run(binary) is None
         if not loaded:
             title = f"{device}: compiling {len(records.nodes)} nodes"
@@ -79,6 +82,8 @@ class _Graph:
                 return kernels.quoted(reason)
             if name and (binary := compilation.binary):
                 binary_cache.write(device._plugin.name, name, binary)
+        if carried and carried.collects and binary:
+            carried.binaries[portable] = binary
         if os.environ.get("DEVICE_SDK_LOG") == "debug":
             how = "loaded from the cache" if loaded else "compiled"
             print(f"{device}: {self.name} was {how}", file=sys.stderr)
@@ -158,14 +163,25 @@ def _compilation(
     return Compilation(device, call, nodes, count, *lists, *table)
 
 
-def _binary_name(
-    device: Device, records: Records, fixed: Sequence[tuple[Array, Value] | None]
-) -> str:
+def environment(device: Device, *, portable: bool) -> tuple[Any, ...]:
+    """All that a binary depends on, besides its graph."""
     plugin, info = device._plugin, device.info
-    contents = [x and (constant_of(x[0]).digest, x[0]._offset + x[1].offset) for x in fixed]
     versions = (device_sdk.__version__, plugin.version, info.name, info.driver_version)
-    code = discovery.code_stamps.get(plugin.table_address)
-    key = (versions, code, sorted(device.options.items()), records.identity, contents)
+    code: Any = discovery.code_stamps.get(plugin.table_address)
+    if portable:
+        code = plugin.name, discovery.code_digests(plugin.table_address)
+    return versions, code, sorted(device.options.items())
+
+
+def _binary_name(
+    device: Device,
+    records: Records,
+    fixed: Sequence[tuple[Array, Value] | None],
+    *,
+    portable: bool = False,
+) -> str:
+    contents = [x and (constant_of(x[0]).digest, x[0]._offset + x[1].offset) for x in fixed]
+    key = (*environment(device, portable=portable), records.identity, contents)
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 

@@ -8,7 +8,7 @@ from device_sdk.compiler.kernels import Accepts
 from device_sdk.ops.definition import OpDef
 from device_sdk.ops.expression import Pattern
 from device_sdk.runtime import discovery, plugin
-from device_sdk.runtime.device import Device
+from device_sdk.runtime.device import Device, DeviceInfo
 from device_sdk.runtime.discovery import default_device, registry, split_device
 from device_sdk.runtime.inventory import list_plugins
 
@@ -71,6 +71,22 @@ class Backend:
     def open(self, indices: Iterable[int]) -> Device:
         """The first of these devices that works, with a warning if one before it does not."""
         return registry.first_working(self._started(), indices)
+
+    def describe(self, index: int) -> DeviceInfo:
+        """What a device says of itself. It is not opened."""
+        return self._started().describe(index)
+
+    def configure(self, options: Mapping[str, object]) -> None:
+        """Sets its options for the whole process. Once it has started, they cannot change."""
+        registry.configure(self.name, options)
+
+    def open_with(self, index: int, options: Mapping[str, str]) -> Device:
+        """A device with these options on top of the process's own.
+
+        If they differ from those, it belongs to a further instance of the plugin, which serves all
+        who ask for the same options and lasts as long as the process.
+        """
+        return registry.with_options(self._started(), index, options)
 
     def _started(self) -> plugin.Plugin:
         return self._plugin if self.is_started else registry.plugin(self.name)

@@ -1,6 +1,8 @@
 """Finds plugins by entry point and by path, and loads each on first use."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import re
 import sys
@@ -26,14 +28,34 @@ _python_plugins: list[object] = []  # their tables must outlive every call
 code_stamps: dict[int, list[tuple[int, int]]] = {}
 #: Those files, of all plugins.
 code_files: set[Path] = set()
+_files_by_table: dict[int, list[Path]] = {}
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[int, int]]:
+    return sorted((s.st_size, s.st_mtime_ns) for s in map(Path.stat, files))
 
 
 def _note_code(table_address: int, files: Collection[Path]) -> None:
-    code_files.update(file.absolute() for file in files)
+    _files_by_table[table_address] = [file.absolute() for file in files]
+    code_files.update(_files_by_table[table_address])
     with contextlib.suppress(OSError):
-        code_stamps[table_address] = sorted(
-            (s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)
-        )
+        code_stamps[table_address] = _stamps(files)
+
+
+@functools.cache
+def code_digests(table_address: int) -> list[str]:
+    """Of a plugin's files. Unlike their stamps, they are the same wherever it is installed.
+
+    If a file has changed since it was loaded, they match those of no other process.
+    """
+    files, digests = _files_by_table.get(table_address, []), []
+    with contextlib.suppress(OSError):
+        for file in files:
+            with file.open("rb") as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+        if _stamps(files) == code_stamps.get(table_address, []):
+            return sorted(digests)
+    return [os.urandom(16).hex()]
 
 
 def _files_of(kind: type) -> list[Path]:
@@ -155,6 +177,7 @@ class Registry:
         self.devices: dict[str, Device] = {}
         self.own: Device | None = None  # see `adopt`
         self._sources: list[Source] | None = None
+        self._instances: dict[tuple[Plugin, frozenset[tuple[str, str]]], Plugin] = {}
 
     def sources(self) -> list[Source]:
         """Files first, then entry points."""
@@ -267,6 +290,20 @@ class Registry:
                     warnings.warn(message, RuntimeWarning, stacklevel=4)
                 return device
         raise PluginLoadError("\n".join(failures))
+
+    def with_options(self, plugin: Plugin, index: int, settings: Mapping[str, str]) -> Device:
+        """A started plugin's device if it has these options, else that of a further instance."""
+        plugin.check_options(settings)
+        with self.lock:
+            own = self.options_of(plugin, index)
+            if settings.items() <= (plugin.options | own).items():
+                return self.first_working(plugin, [index])
+            if (key := (plugin, frozenset(settings.items()))) not in self._instances:
+                merged = {**plugin.options, **settings}
+                self._instances[key] = Plugin(plugin.table_address).create(merged)
+            instance = self._instances[key]
+            instance.device_options[index] = {k: v for k, v in own.items() if k not in settings}
+            return instance.device(index)
 
     def adopt(self, device: Device) -> None:
         """Makes a rank's device the default, and what its plugin's name means without an index."""
