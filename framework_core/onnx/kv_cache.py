@@ -35,12 +35,12 @@ from framework_core.onnx.graph import Graph, Node, Values, labelled, step
 from framework_core.onnx.operators import OPERATORS, decoders
 
 #: A buffer has room for half as many tokens again as it starts with, in steps of this many.
-_GRANULE = 256
+GRANULE = 256
 #: The slots of the inputs that take the place of the pasts and the lengths.
 _BUFFER, _TOTAL, _KNOWN_TOTAL, _NEW = _OWN = -1, -2, -3, -4
 #: Positions among the inputs of GroupQueryAttention.
-_PASTS, _LENGTHS, _QUERY_LENGTHS = slice(3, 5), slice(5, 7), slice(16, 17)
-_PER_POSITION = slice(9, 11)  # position_ids and attention_bias
+PASTS, LENGTHS, _QUERY_LENGTHS = slice(3, 5), slice(5, 7), slice(16, 17)
+PER_POSITION = slice(9, 11)  # position_ids and attention_bias
 
 _ATTENTION = OPERATORS["com.microsoft.GroupQueryAttention"]
 _APPENDING = Operator(decoders.attend_in_place)
@@ -65,7 +65,7 @@ class _Store:
 
     def __init__(self, device: Device, dtype: DType, count: int, shape: Shape) -> None:
         batch, groups, length, depth = shape
-        self.capacity = -(-3 * length // (2 * _GRANULE)) * _GRANULE
+        self.capacity = -(-3 * length // (2 * GRANULE)) * GRANULE
         layout = Layout(dtype, (count, self.capacity, batch, groups, depth))
         self.buffer = Tensor._allocate(device, layout)
         step = self.capacity * batch * groups * depth * dtype.itemsize
@@ -106,7 +106,7 @@ class _Store:
 
 
 @functools.lru_cache(maxsize=64)
-def _takes_length_as_operand(device: Device, dtype: DType, shape: Shape) -> bool:
+def takes_length_as_operand(device: Device, dtype: DType, shape: Shape) -> bool:
     """Whether it is best to attend to a whole buffer of this shape, with `lengths`.
 
     A token then changes no shape, so nothing is prepared or compiled again. But a decomposition
@@ -125,7 +125,7 @@ def _takes_length_as_operand(device: Device, dtype: DType, shape: Shape) -> bool
     return attends or not Backend.of(device).has_kernels
 
 
-def _needed(nodes: Sequence[Node], slots: Sequence[int]) -> tuple[list[Node], set[int]]:
+def needed(nodes: Sequence[Node], slots: Sequence[int]) -> tuple[list[Node], set[int]]:
     """Copies of the nodes that these values depend on, and all that those read."""
     live, kept = set(slots), []
     for node in reversed(nodes):
@@ -135,7 +135,7 @@ def _needed(nodes: Sequence[Node], slots: Sequence[int]) -> tuple[list[Node], se
     return kept[::-1], live
 
 
-def _layers(graph: Graph) -> list[Node]:
+def cached_layers(graph: Graph) -> list[Node]:
     """The attention nodes whose caches come from the caller and go back, and nowhere else."""
     reads = Counter(slot for node in graph.nodes for slot in (*node.inputs, *node.captures))
     reads.update(graph.outputs)
@@ -146,10 +146,34 @@ def _layers(graph: Graph) -> list[Node]:
         if node.operator is _ATTENTION
         and len(node.outputs) == 3
         and not any(node.inputs[_QUERY_LENGTHS])
-        and all(slot in given and reads[slot] == 1 for slot in node.inputs[_PASTS])
+        and all(slot in given and reads[slot] == 1 for slot in node.inputs[PASTS])
         and all(slot in graph.outputs and reads[slot] == 1 for slot in node.outputs[1:])
     ]
-    return [node for node in found if node.inputs[_LENGTHS] == found[0].inputs[_LENGTHS]]
+    return [node for node in found if node.inputs[LENGTHS] == found[0].inputs[LENGTHS]]
+
+
+class Lengths:
+    """The nodes that count a layer's tokens, to be run ahead of the others."""
+
+    def __init__(self, graph: Graph, layer: Node) -> None:
+        self._slots, self._constants = layer.inputs[LENGTHS], graph.constants
+        self._nodes, read = needed(graph.nodes, self._slots)
+        #: Those of the graph's inputs on which the count depends.
+        self.inputs = read.intersection(graph.inputs)
+
+    def of(self, values: Values) -> tuple[HostArray, HostArray]:
+        """Each entry's last position and the total length, both flat. It changes `values`."""
+        constants = self._constants
+        for node in self._nodes:
+            operands = [values.get(slot, constants.get(slot)) for slot in node.inputs]
+            quick = _ON_THE_HOST.get(node.operator)
+            if quick and all(type(x) is np.ndarray and x.dtype.kind == "i" for x in operands):
+                with labelled(node.label):
+                    values[node.outputs[0]] = np.asarray(quick(node.ctx, *operands))
+            else:
+                step(node, constants, values)
+        last, total = (np.asarray(values.get(x, constants.get(x))).ravel() for x in self._slots)
+        return last, total
 
 
 class KVCache:
@@ -157,27 +181,26 @@ class KVCache:
 
     def __init__(self, graph: Graph, layers: Sequence[Node], slots: Mapping[str, int]) -> None:
         self._slots, self._outputs = slots, graph.outputs
-        self._pasts = [slot for node in layers for slot in node.inputs[_PASTS]]
+        self._pasts = [slot for node in layers for slot in node.inputs[PASTS]]
         by_slot = {slot: name for name, slot in slots.items()}
         self._past_names = dict.fromkeys(by_slot[slot] for slot in self._pasts)
         self._presents = [slot for node in layers for slot in node.outputs[1:]]
-        self._lengths = layers[0].inputs[_LENGTHS]
-        self._counting, counted = _needed(graph.nodes, self._lengths)
-        self._counted = {name: slot for name, slot in slots.items() if slot in counted}
+        self._lengths = Lengths(graph, layers[0])
+        self._counted = {name: slot for name, slot in slots.items() if slot in self._lengths.inputs}
         numbers = {id(node): number for number, node in enumerate(layers)}
         nodes = [
             _appending(node, numbers[id(node)]) if id(node) in numbers else node
             for node in graph.nodes
         ]
         outputs = [slot for slot in graph.outputs if slot not in self._presents]
-        nodes, read = _needed(nodes, [*outputs, *(node.outputs[0] for node in layers)])
+        nodes, read = needed(nodes, [*outputs, *(node.outputs[0] for node in layers)])
         inputs = [slot for slot in (*graph.inputs, *_OWN) if slot in read]
         batch = graph.names.get(self._pasts[0], {}).get(0)
         buffer = {1: "capacity"} if batch is None else {1: "capacity", 2: batch}
         own = {_BUFFER: buffer, _KNOWN_TOTAL: {0: "total"}, _NEW: {0: "new"}}
         names = {**graph.names, **own}
         self.graph = Graph(nodes, inputs, outputs, graph.constants, graph.optimize, names=names)
-        self._has_static_shapes = not any(any(node.inputs[_PER_POSITION]) for node in layers)
+        self._has_static_shapes = not any(any(node.inputs[PER_POSITION]) for node in layers)
         self._lock = threading.Lock()
         #: By the identity of the read-only tensor of which a store's views are views.
         self._stores: dict[int, _Store] = {}
@@ -185,7 +208,7 @@ class KVCache:
     @classmethod
     def of(cls, graph: Graph, slots: Mapping[str, int]) -> "KVCache | None":
         """`slots` has those of the inputs by name."""
-        layers = _layers(graph)
+        layers = cached_layers(graph)
         return cls(graph, layers, slots) if layers else None
 
     def known_pasts(self, inputs: Any) -> Collection[str]:
@@ -212,16 +235,7 @@ class KVCache:
             for name, slot in self._counted.items()
             if slot in given
         }
-        constants = self.graph.constants
-        for node in self._counting:
-            operands = [values.get(slot, constants.get(slot)) for slot in node.inputs]
-            quick = _ON_THE_HOST.get(node.operator)
-            if quick and all(type(x) is np.ndarray and x.dtype.kind == "i" for x in operands):
-                with labelled(node.label):
-                    values[node.outputs[0]] = np.asarray(quick(node.ctx, *operands))
-            else:
-                step(node, constants, values)
-        last, total = (np.asarray(values.get(x, constants.get(x))).ravel() for x in self._lengths)
+        last, total = self._lengths.of(values)
         fits = total.size == 1 and last.tolist() == [total[0] - 1] * batch
         return int(total[0]) if fits else 0
 
@@ -271,7 +285,7 @@ class KVCache:
         claimed = self._claimed(pasts, total) if is_known else None
         base, store = claimed or self._copied(pasts, total)
         buffer = given[_BUFFER] = store.buffer
-        if self._has_static_shapes and _takes_length_as_operand(
+        if self._has_static_shapes and takes_length_as_operand(
             buffer.device, buffer.dtype, buffer.shape[1:]
         ):
             given[_TOTAL] = transfer.from_host(Tensor, buffer.device, np.array(total, np.int32))
@@ -294,5 +308,5 @@ def _is_plain(x: Any) -> bool:
 
 def _appending(node: Node, layer: int) -> Node:
     ctx = replace(node.ctx, attributes={**node.ctx.attributes, "layer": layer}, output_count=1)
-    inputs = [*node.inputs[:3], *_OWN, *node.inputs[_LENGTHS.stop :]]
+    inputs = [*node.inputs[:3], *_OWN, *node.inputs[LENGTHS.stop :]]
     return Node(node.label, _APPENDING, ctx, inputs, node.outputs[:1])

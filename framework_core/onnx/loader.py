@@ -107,11 +107,16 @@ class Loader:
     """Without a `source`, constants stay on the host, so that it can work during a trace."""
 
     def __init__(
-        self, functions: Library, device: Device, source: reader.Source | None, optimize: bool
+        self,
+        functions: Library,
+        device: Device,
+        source: reader.Source | None,
+        optimize: bool,
+        uploader: transfer.Uploader | None = None,
     ) -> None:
         self._library, self._device = functions, device
         self._source = source or reader.Source()
-        self._uploader = transfer.Uploader(device)
+        self._uploader = uploader or transfer.Uploader(device)
         self._optimize, self._upload = optimize, source is not None
         self._slots = itertools.count(ABSENT + 1)
         self._constants: dict[int, Any] = {}

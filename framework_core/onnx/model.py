@@ -26,7 +26,7 @@ from framework_core.onnx.graph import TensorSpec, Values, collected, fits
 from framework_core.onnx.kv_cache import KVCache
 from framework_core.onnx.loader import Loader
 from framework_core.onnx.packed import BITS, PackedTensor, byte_count, packed_bytes, wider
-from framework_core.onnx.specs import OptionalSpec, SequenceSpec, Spec, input_spec
+from framework_core.onnx.specs import OptionalSpec, SequenceSpec, Spec, input_spec, open_axes
 
 
 class Model:
@@ -44,13 +44,7 @@ class Model:
         self._specs = {info.name: input_spec(info) for info in graph.input}
         self._graph = Loader(functions, device, source, optimize).model(graph, opsets)
         self._slots = dict(zip(self._specs, self._graph.inputs, strict=True))
-        self._graph.names = {
-            self._slots[name]: {
-                a: n or "" for a, n in enumerate(spec.shape) if not isinstance(n, int)
-            }
-            for name, spec in self._specs.items()
-            if isinstance(spec, TensorSpec) and spec.shape
-        }
+        self._graph.names = {self._slots[k]: open_axes(spec) for k, spec in self._specs.items()}
         #: The inputs that `run` must be given. One that has an initializer may be given too.
         self.inputs = {
             name: spec

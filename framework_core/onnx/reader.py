@@ -54,7 +54,7 @@ def dtype_of(element_type: int, what: str) -> DType:
     return dtype
 
 
-def _confined(model: Path, location: str) -> Path:
+def confined(model: Path, location: str) -> Path:
     """If the model is a link, as in a download cache, its target's folder is its folder too."""
     parts = PureWindowsPath(location)  # which knows both separators
     if not (parts.anchor or ".." in parts.parts):
@@ -64,7 +64,7 @@ def _confined(model: Path, location: str) -> Path:
     raise InvalidArgumentError(f"{location!r} leads out of the model's folder")
 
 
-def _pieces(stream: BinaryIO, span: range, dtype: DType) -> Iterator[HostArray]:
+def read_pieces(stream: BinaryIO, span: range, dtype: DType) -> Iterator[HostArray]:
     """Each is overwritten by the next."""
     buffer = np.empty(min(len(span), _PIECE), np.uint8)
     for start in span[::_PIECE]:
@@ -81,7 +81,7 @@ def _pieces(stream: BinaryIO, span: range, dtype: DType) -> Iterator[HostArray]:
 
 def _external_pieces(file: Path, span: range, dtype: DType) -> Iterator[HostArray]:
     with _unchanged(file) as (stream, _):
-        yield from _pieces(stream, span, dtype)
+        yield from read_pieces(stream, span, dtype)
 
 
 @contextlib.contextmanager
@@ -175,7 +175,7 @@ class Source:
                     f"{what} is damaged: {len(inside)} bytes do not make {dtype}{list(shape)}"
                 )
             self._spend(length, what)
-            return Contents(dtype, shape, _pieces(self._lazy_reader.stream, inside, dtype))
+            return Contents(dtype, shape, read_pieces(self._lazy_reader.stream, inside, dtype))
         try:
             values = onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
@@ -196,7 +196,7 @@ class Source:
 
     def _external(self, tensor: onnx.TensorProto, length: int, model: Path) -> tuple[Path, range]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = _confined(model, str(entries.get("location", "")))
+        file = confined(model, str(entries.get("location", "")))
         offset = int(entries.get("offset", 0))
         if offset < 0 or int(entries.get("length", length)) != length:
             raise InvalidArgumentError(f"its offset or length does not suit its {length} bytes")

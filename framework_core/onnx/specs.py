@@ -64,3 +64,9 @@ def input_spec(info: onnx.ValueInfoProto) -> Spec:
     if info.type.HasField("optional_type"):
         return OptionalSpec(_present(info.type.optional_type.elem_type, what))
     return _present(info.type, what)
+
+
+def open_axes(spec: Spec) -> dict[int, str]:
+    """The axes whose extents an input leaves open, with their names if they have any."""
+    shape = spec.shape if isinstance(spec, TensorSpec) else None
+    return {axis: n or "" for axis, n in enumerate(shape or ()) if not isinstance(n, int)}

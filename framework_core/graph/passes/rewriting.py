@@ -109,15 +109,11 @@ def _described(x: Any) -> Any:
     return x.kind if isinstance(x, programs.Scalar) else type(x)
 
 
-class _Rewriter:
-    def __init__(self, graph: Graph, rules: Iterable[Rule]) -> None:
-        self.graph, self.emitter = graph, Emitter(graph)
-        #: By the name of the last op: each rule, and the ops that must make that one's operands.
-        self.rules: dict[str, list[tuple[Rule, set[str]]]] = defaultdict(list)
-        for each in rules:
-            needs = {qualified(x.op) for x in each.match.operands if isinstance(x, Apply)}
-            self.rules[qualified(each.match.op)].append((each, needs))
-        self.forced = programs.forced_ops()  # which must stay what they are
+class Router:
+    """Asks a device once about each kind of call."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self.routes: dict[Any, str] = {}
 
     def route(self, op: Operation) -> str:
@@ -127,8 +123,20 @@ class _Rewriter:
         key = (op.name, tuple(map(_described, operands)), repr(op.attributes))
         if key not in self.routes:
             name = op.definition.name
-            self.routes[key] = programs.route(self.graph.device, name, operands, op.attributes)
+            self.routes[key] = programs.route(self.device, name, operands, op.attributes)
         return self.routes[key]
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, rules: Iterable[Rule]) -> None:
+        self.graph, self.emitter = graph, Emitter(graph)
+        #: By the name of the last op: each rule, and the ops that must make that one's operands.
+        self.rules: dict[str, list[tuple[Rule, set[str]]]] = defaultdict(list)
+        for each in rules:
+            needs = {qualified(x.op) for x in each.match.operands if isinstance(x, Apply)}
+            self.rules[qualified(each.match.op)].append((each, needs))
+        self.forced = programs.forced_ops()  # which must stay what they are
+        self.route = Router(graph.device).route
 
     def replacement(self, each: Rule, root: Operation, names: dict[str, Any]) -> Value | None:
         graph, start = self.graph, len(self.graph.operations)

@@ -15,6 +15,7 @@ from framework_core.lowering.basics import filled, merged
 from framework_core.lowering.checks import guarded, require
 from framework_core.lowering.normalization import inverse_rms, rms_norm
 from framework_core.lowering.padding import padded
+from framework_core.onnx import extents
 from framework_core.onnx.context import Context, Lowering, Value
 from framework_core.onnx.schemas import INT, MICROSOFT, schema
 
@@ -174,13 +175,29 @@ def _checked_extras(
     return extras
 
 
+def _positions(
+    ctx: Context, q: Tensor, last_positions: Tensor, extras: _Extras
+) -> tuple[Tensor, Tensor]:
+    """Those of the new tokens, and how many keys each entry of the batch then has."""
+    tokens, lengths = q.shape[1], fc.reshape(last_positions, q.shape[:1]) + 1
+    # A prompt may be padded on the right, and so be longer than its entry of `lengths`.
+    starts = op.maximum(
+        lengths - (tokens if extras.query_lengths is None else extras.query_lengths), 0
+    )
+    return starts[:, None] + ctx.arange(tokens), starts + tokens if ctx["causal"] else lengths
+
+
+def _check_past(past: Tensor, rows: Tensor) -> None:
+    expected = (*rows.shape[:2], "any", rows.shape[3])
+    fits = past.ndim == 4 and (*past.shape[:2], "any", past.shape[3]) == expected
+    require(fits and past.dtype == rows.dtype, f"the past must be {rows.dtype} {expected}")
+
+
 def _present(past: Tensor | None, rows: Tensor, positions: Tensor, total: int) -> Tensor:
     """A copy of the cache, with `rows` at their positions."""
     rows = swapped(rows)
     past = rows[:, :, :0] if past is None else past
-    expected = (*rows.shape[:2], "any", rows.shape[3])
-    fits = past.ndim == 4 and (*past.shape[:2], "any", past.shape[3]) == expected
-    require(fits and past.dtype == rows.dtype, f"the past must be {rows.dtype} {expected}")
+    _check_past(past, rows)
     cache = padded(past, {2: (0, max(total - past.shape[2], 0))})
     return op.scatter(cache, positions[:, None, :, None], rows, axis=2)
 
@@ -205,16 +222,38 @@ def _group_query_attention(
         tokens <= length and (length <= past + tokens or extras.query_lengths is not None),
         f"total_sequence_length is {length}, but there are {past} past tokens and {tokens} new",
     )
-    lengths = fc.reshape(last_positions, q.shape[:1]) + 1
-    # A prompt may be padded on the right, and so be longer than its entry of `lengths`.
-    starts = op.maximum(
-        lengths - (tokens if extras.query_lengths is None else extras.query_lengths), 0
-    )
-    positions = starts[:, None] + ctx.arange(tokens)
+    positions, seen = _positions(ctx, q, last_positions, extras)
     query, key, value = _heads(ctx, q, k, v, extras, positions)
     key, value = (_present(*x, positions, length) for x in ((past_key, key), (past_value, value)))
-    seen = starts + tokens if ctx["causal"] else lengths
     return _attended(ctx, query, key, value, seen, extras), key, value
+
+
+def attend_in_buffers(
+    ctx: Context,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    last_positions: Tensor,
+    total: HostArray | None,
+    *optional: Value | None,
+) -> tuple[Tensor, HostArray]:
+    """GroupQueryAttention that writes to its pasts, which have room for the new rows.
+
+    Without `total` no shape depends on the length. The second result is the number of new tokens.
+    """
+    require(q.ndim == 3, "the query must be [batch, tokens, heads * depth]")
+    tokens, length = q.shape[1], keys.shape[2] if total is None else total.item()
+    require(tokens <= length, f"total_sequence_length is less than the {tokens} new tokens")
+    extras = _checked_extras(ctx, optional, tokens, length)
+    positions, seen = _positions(ctx, q, last_positions, extras)
+    query, *rows = _heads(ctx, q, k, v, extras, positions)
+    caches = [keys[:, :, :length], values[:, :, :length]]
+    for cache, added in zip(caches, map(swapped, rows), strict=True):
+        _check_past(cache, added)
+        op.scatter(cache, positions[:, None, :, None], added, axis=2, out=cache)
+    return _attended(ctx, query, caches[0], caches[1], seen, extras), extents.integers([tokens], ())
 
 
 def padding_bias(ctx: Context, mask: Tensor, batch: int, keys: int, like: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ PROMPT = [[3, 1, 4, 1, 5]]
 @pytest.fixture(params=[True, False], ids=["length as operand", "length in shapes"], autouse=True)
 def either_way(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(kv_cache, "_takes_length_as_operand", lambda *_: False)
+        monkeypatch.setattr(kv_cache, "takes_length_as_operand", lambda *_: False)
 
 
 def pair(precision="fp32", device=None, optimize=True, **attention):

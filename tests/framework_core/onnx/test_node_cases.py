@@ -1,23 +1,20 @@
 """ONNX's own node tests. Each gives the right answer, or is refused as unsupported."""
 
 import re
-import warnings
 from collections import defaultdict
 
 import numpy as np
 import onnx
 import pytest
 from support import SAMPLED
+from support.node_cases import RANDOM, check, collected
 
 import device_sdk as sdk
 import framework_core as fc
-from device_sdk import dtypes
 from framework_core.onnx import backend, library
 from framework_core.onnx.operators import OPERATORS, SCHEMAS
 
-# The expected values of the former come from NumPy's generator. ONNX's own evaluator fails the
-# latter, which a test below confirms.
-RANDOM = r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
+# ONNX's own evaluator fails these, which a test below confirms.
 FAULTY = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 # These expect float32's rounding errors where the answer is 0, which a test below confirms too.
 NOISY = r"test_dft_inverse(_opset19)?"
@@ -35,41 +32,12 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def cases():
-    from onnx.backend.test.case.node import collect_testcases
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return collect_testcases(None)
-
-
-def arrays(values):
-    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+    return collected()
 
 
 def has_no_strings(case):
     kinds = [info.type.tensor_type for info in (*case.model.graph.input, *case.model.graph.output)]
     return all(kind.elem_type != onnx.TensorProto.STRING for kind in kinds)
-
-
-def compare(case, result, output):
-    if output is None or isinstance(output, list):
-        assert type(result) is type(output)
-        for pair in zip(result or (), output or (), strict=True):
-            compare(case, *pair)
-        return
-    assert (result.dtype, result.shape) == (output.dtype, output.shape)
-    # The cases' tolerance is about one ULP of float16, and less than one of bfloat16.
-    half = output.dtype in dtypes.HALVES
-    rtol = 2 * float(dtypes.finfo(output.dtype).eps) if half else case.rtol
-    if not re.fullmatch(RANDOM, case.name):
-        widen = dtypes.widen if output.dtype in dtypes.ALL else lambda x: x.astype(np.float32)
-        np.testing.assert_allclose(widen(result), widen(np.asarray(output)), rtol, case.atol)
-
-
-def check(case, run):
-    for inputs, outputs in case.data_sets:
-        for pair in zip(run(arrays(inputs)), arrays(outputs), strict=True):
-            compare(case, *pair)
 
 
 def verdict(case, optimize):
