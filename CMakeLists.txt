@@ -33,6 +33,17 @@ add_subdirectory(plugins/custom_cpu)
 # Python reads it at start-up only from the top of site-packages.
 install(FILES device_sdk_paddle/device_sdk_paddle.pth DESTINATION .)
 
+# The library that ONNX Runtime loads. It needs neither that project's headers nor Python's.
+file(GLOB provider_sources CONFIGURE_DEPENDS framework_core/bridges/onnxruntime/native/*.c)
+add_library(device_sdk_provider MODULE ${provider_sources})
+set_target_properties(device_sdk_provider PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_include_directories(device_sdk_provider PRIVATE .)
+target_compile_options(device_sdk_provider PRIVATE # ONNX Runtime fixes the signatures
+  -Wall -Wextra -Wshadow -Wno-unused-parameter $<$<BOOL:${DSDK_WERROR}>:-Werror>)
+target_link_libraries(device_sdk_provider PRIVATE Threads::Threads)
+target_link_options(device_sdk_provider PRIVATE -Wl,-z,nodelete)
+install(TARGETS device_sdk_provider DESTINATION framework_core/bridges/onnxruntime)
+
 # The template travels as package data, with a real copy of the header in place of its link.
 install(DIRECTORY templates DESTINATION device_sdk
   PATTERN device_sdk.h EXCLUDE PATTERN __pycache__ EXCLUDE)

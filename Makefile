@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 PIP_BUILD := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BUILT_FROM := CMakeLists.txt pyproject.toml \
-  $(shell find device_sdk/include device_sdk/native device_sdk/host/bridge.h plugins templates -type f \
-    -not -path '*/__pycache__/*' -not -path '*/build/*')
+  $(shell find device_sdk/include device_sdk/native device_sdk/host/bridge.h plugins templates \
+    framework_core/bridges/onnxruntime/native -type f -not -path '*/__pycache__/*' -not -path '*/build/*')
 C_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 
 .PHONY: demo install test test-all test-heavy lint format benchmark clean
@@ -28,7 +28,7 @@ $(VENV)/.pocl: | $(VENV)/.installed
 $(VENV)/.peers: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 tinygrad==0.14.0 transformers==5.27.1 \
 	  paddlepaddle==3.3.1 onnxruntime-genai onnx-ir expecttest scikit-learn threadpoolctl \
-	  accelerate==1.16.0 kernels==0.19.3 lightning==2.6.6 sentence-transformers==6.3.0
+	  accelerate==1.16.0 kernels==0.19.3 lightning==2.6.6 sentence-transformers==6.3.0 rapidocr==3.10.0
 	touch $@
 
 # Its dependencies would bring its telemetry package.

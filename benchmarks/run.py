@@ -19,6 +19,7 @@ NAMES = (
     "language_models",
     "lengths",
     "onnx_compiler",
+    "onnxruntime_provider",
     "starting",
     "scaling",
     "opencl",

@@ -32,6 +32,9 @@ ELSEWHERE = {
     ("writing-a-plugin.md", "python"): GUIDE,
     ("writing-a-plugin.md", "c"): GUIDE,
     ("custom-ops.md", "python"): "custom/test_calls.py::test_the_manuals_code_runs",
+    ("onnxruntime.md", "python"): (
+        "framework_core/bridges/onnxruntime/test_provider.py::test_the_pages_examples_run"
+    ),
     ("paddle.md", "python"): (
         "framework_core/bridges/paddle/test_paddle.py::test_the_pages_examples_run"
     ),

@@ -77,6 +77,8 @@ def test_the_wheel_holds_our_packages_and_no_others(dist):
         "device_sdk/include/device_sdk.h",
         "device_sdk/py.typed",
         "framework_core/py.typed",
+        "framework_core/bridges/onnxruntime/libdevice_sdk_provider.so",
+        "framework_core/bridges/onnxruntime/native/api.h",
     ):
         assert name in names
     shims = [*ROOT.glob("framework_core/bridges/*/shim/*"), ROOT / "device_sdk/host/bridge.h"]

@@ -1,1 +1,1 @@
-"""Stock PaddlePaddle and stock PyTorch on any plugin: `paddle.register` and `torch.register`."""
+"""Stock PaddlePaddle, PyTorch and ONNX Runtime on any plugin. Each package has a `register`."""
