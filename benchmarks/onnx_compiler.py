@@ -20,8 +20,7 @@ import framework_core.onnx
 from device_sdk.runtime.plugin import Plugin
 
 sys.path.append(str(ROOT / "examples" / "openvino_plugin"))
-from device_sdk_openvino import OpenVINOPlugin
-from device_sdk_openvino.compiler import ov
+from device_sdk_openvino import OpenVINOPlugin, ov
 
 
 def open_device(*, symbolic):

@@ -20,7 +20,7 @@ PRELUDE = """
 import collections, sys
 import numpy as np
 import device_sdk
-from device_sdk_openvino.compiler import OpenVINOCompiler
+from device_sdk_openvino import OpenVINOCompiler
 
 built, build = [], OpenVINOCompiler.build
 

@@ -152,8 +152,8 @@ class ProbeBuilder(GraphBuilder):
             source, indices = operands[:2]
             drawn = self._leaves.get(getattr(indices, "slot", -1))
             shortest = min(getattr(source, "shape", ()), default=0)
-            if drawn and not drawn[0].term.given and not 0 < drawn[0].extent <= shortest:
-                raise Declined  # they were drawn for a larger operand, or not as indices
+            if not (drawn and (drawn[0].term.given or 0 < drawn[0].extent <= shortest)):
+                raise Declined  # they are computed, or were not drawn as this operand's indices
         keywords = {key: x for key, x in term.keywords if key != "again"}
         start, results = len(self.steps), self.attempt(op, operands, keywords)
         if len(results) == 1 and self._setting.strided and term in self._outputs:

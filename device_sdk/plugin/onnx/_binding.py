@@ -51,10 +51,11 @@ def _dense(x: HostArray) -> HostArray:
 
 
 def weight(device: Device[Any], x: Tensor, constant: Constant) -> HostArray:
-    """A constant's elements as they are stored. If it has gaps, all models share one dense copy."""
+    """A constant's elements. If it has gaps or is reversed, all models share one dense copy."""
     array = _weights.get(constant.id)
     if array is None:
-        array = _dense(_Place.of(stored(x).view, x.dtype).array(device, constant))
+        place = _Place.of(stored(x, is_weight=True).view, x.dtype)
+        array = _dense(place.array(device, constant))
         array.flags.writeable = False
         _weights[constant.id] = array
     return array

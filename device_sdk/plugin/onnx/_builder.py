@@ -159,6 +159,10 @@ class Builder:
         result = self.Cast(x, to=np.dtype(dtype))
         return shaped(result, x.shape) if x.has_shape else result
 
+    def opaque(self, value: Any, like: Wire) -> Wire:
+        """A value that a compiler does not take for a constant, since it seems to read `like`."""
+        return self.Where(self.Less(like, like), like, value)
+
     def reshape(self, x: Wire, shape: Extents) -> Wire:
         """Like the methods below, it needs the operand's shape and gives the result's."""
         if (earlier := made_by(x, "Reshape")) and (source := earlier.inputs[0]):

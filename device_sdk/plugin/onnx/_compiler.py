@@ -91,6 +91,10 @@ class OnnxCompiler(Compiler):
         dialect = Dialect(self.opset, self.qdq, self.keeps_nan)
         return Interface(Export(graph, self._rules, dialect, weights))
 
+    def _check_dtypes(self, used: set[Any]) -> None:
+        if lacking := sorted(map(str, used.difference(map(np.dtype, self.dtypes)))):
+            raise UnsupportedError(f"the compiler does not take {lacking[0]}")
+
     def claim(self, device: Any, call: Call) -> int:
         if call.op not in self._rules or (call.op_version != 1 and call.op not in self.rules):
             raise UnsupportedError("ONNX has no operator for it")
@@ -100,13 +104,11 @@ class OnnxCompiler(Compiler):
             raise UnsupportedError("ONNX has no arithmetic on complex numbers")
         if any(0 < self.max_rank < len(x.shape) for x in (*call.inputs, *call.outputs) if x):
             raise UnsupportedError(f"the compiler takes at most {self.max_rank} axes")
+        self._check_dtypes(given)  # so that a rule meets no other
         self.check(device, call)
         nodes = needed_for(self._export(alone(call), {}).outputs)[0]
-        used = given.union(x.dtype for node in nodes for x in node.outputs)
         # Shapes are int64 in any model.
-        allowed = {np.dtype(x) for x in self.dtypes} | ({dtypes.int64} - given)
-        if lacking := sorted(map(str, used - allowed)):
-            raise UnsupportedError(f"the compiler does not take {lacking[0]}")
+        self._check_dtypes({x.dtype for node in nodes for x in node.outputs} - {dtypes.int64})
         if self.operators is not None:
             for node in nodes:
                 if node.operator not in self.operators and node.operator not in _STRUCTURAL:

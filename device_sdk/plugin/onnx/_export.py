@@ -40,8 +40,13 @@ def alone(call: Call) -> Graph:
     return Graph((node,), inputs, call.outputs, results, *none)
 
 
-def stored(x: Tensor) -> _views.Stored:
-    return _views.as_stored(View(x.shape, x.strides))
+def stored(x: Tensor, *, is_weight: bool = False) -> _views.Stored:
+    """A weight is reversed beforehand, since a compiler would only fold that into a copy."""
+    own = _views.as_stored(View(x.shape, x.strides))
+    if not (is_weight and own.flipped):
+        return own
+    strides = tuple(x.strides[axis] for axis in own.order)
+    return _views.Stored(View(own.view.shape, strides), (), own.order)
 
 
 def _broadcast(shapes: Sequence[Extents]) -> Extents:
@@ -67,7 +72,7 @@ class Export:
         self.o = o = Builder(dialect, self._symbolic)
         self.checks: list[IndexCheck] = []
         self.symbols: dict[str, tuple[Wire, Extent]] = {}  # those that are inputs of their own
-        self.stored = [stored(x) for x in graph.inputs]
+        self.stored = [stored(x, is_weight=i in constants) for i, x in enumerate(graph.inputs)]
         self.inputs = [self._input(i, x, constants.get(i)) for i, x in enumerate(graph.inputs)]
         self._values = [
             wire if x.is_scalar else _views.unpack(o, wire, layout)

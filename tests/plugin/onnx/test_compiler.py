@@ -73,6 +73,15 @@ def test_weights_are_the_devices_own_memory_in_every_model(on, tmp_path):
         np.testing.assert_allclose(session.run(None, feed)[0], result, atol=1e-5)
 
 
+def test_a_reversed_weight_arrives_reversed(on):
+    compiler, values, x = OnOnnxRuntime(), floats(6, 6), floats(2, 6)
+    device = on(compiler)
+    weight = fc.flip(frozen(values, device), axis=0)
+    result = fc.to_static(lambda x: x @ weight @ weight.T)(fc.asarray(x, device=device))
+    np.testing.assert_allclose(result.numpy(), x @ values[::-1] @ values[::-1].T, atol=1e-4)
+    assert "Slice" not in {node.op_type for node in compiler.models[0].proto.graph.node}
+
+
 def test_dense_operands_are_bound_without_a_copy(on):
     seen = []
 
