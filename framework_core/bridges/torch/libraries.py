@@ -283,6 +283,12 @@ def _lightning(module: Any, connector: str, precision: str, plugin: str) -> None
         lambda other: _name() if _is_available() else other()
     )
 
+    @_around(owner, "_choose_gpu_accelerator_backend")
+    def _(choose: Any) -> Any:
+        """Without a GPU it would refuse."""
+        has_gpu = torch.cuda.is_available() or torch.mps.is_available()
+        return choose() if has_gpu else _name()
+
     @_around(owner, "_choose_strategy")
     def _(choose: Any, self: Any) -> Any:
         strategy = choose(self)

@@ -41,7 +41,7 @@ def test_the_trainer_follows_the_cpu(tmp_path, precision, dtype):
 
 def test_the_older_package_resumes(tmp_path):
     package = importlib.import_module("pytorch_lightning")
-    fitted(tmp_path, package, accelerator=NAME, devices=[0])
+    fitted(tmp_path, package, accelerator="gpu", devices=[0])
     (checkpoint,) = tmp_path.rglob("*.ckpt")
     losses, seen = fitted(tmp_path, package, 2, checkpoint, accelerator=NAME, devices="1")
     close(losses, tiny.plain_losses(epochs=2)[4:])

@@ -88,7 +88,7 @@ def test_train_with_kernels(llama):
 def trainer(bert, folder, dropout=0.0, **how):
     model = AutoModelForSequenceClassification.from_pretrained(bert, hidden_dropout_prob=dropout)
     settings = {"max_steps": 4, "learning_rate": 3e-3, "logging_steps": 1, "save_steps": 2}
-    settings |= {"per_device_train_batch_size": 4, "disable_tqdm": True, "optim": "adamw_torch"}
+    settings |= {"per_device_train_batch_size": 4, "disable_tqdm": True}
     arguments = TrainingArguments(folder, **settings | how)
     return Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS)
 
