@@ -24,7 +24,7 @@ from device_sdk.host import (
 from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
 from framework_core.bridges import building, profiling
-from framework_core.bridges.paddle import calls, kernels
+from framework_core.bridges.paddle import calls, embeddings, kernels
 from framework_core.bridges.paddle.graphs import programs, steps
 
 __all__ = ["kernel_counts", "register"]
@@ -72,6 +72,7 @@ def register(name: str | os.PathLike[str] | Device, /, *, graphs: bool = True) -
     _state.plugin, _state.shim = plugin, shim
     skip_package("paddle")
     _allow_bfloat16_amp(paddle, plugin.name)
+    embeddings.install(paddle, plugin.name)
     paddle.set_device(f"{plugin.name}:{index}")
     return plugin.name
 

@@ -103,6 +103,29 @@ def _gaussian(
     return cast(_drawn(random.normal, shape, dtype, seed or key, device) * std + mean, dtype)
 
 
+def _inverse_erf(y: Tensor) -> Any:
+    """Winitzki's approximation, which is within 0.2%, and a step of Newton's method."""
+    logarithm = op.log((1 - y) * (1 + y))
+    middle = logarithm / 2 + 2 / (math.pi * 0.147)
+    size = op.sqrt(op.maximum(op.sqrt(middle * middle - logarithm / 0.147) - middle, 0.0))
+    x = op.where(y < 0, -size, size)
+    return x - (op.erf(x) - y) * op.exp(x * x) * (math.sqrt(math.pi) / 2)
+
+
+@lowers("truncated_gaussian_random", grouped="seed low high dtype")
+def _truncated_gaussian(
+    shape: Ints, mean: float, std: float, how: Group, *, key: int, device: Device
+) -> Any:
+    """The bounds are values, not multiples of the deviation."""
+    if std <= 0:
+        return "its deviation is not positive"
+    scale, edge = std * math.sqrt(2), 1 - float(np.finfo(working(how.dtype)).eps)
+    low, high = (math.erf((bound - mean) / scale) for bound in (how.low, how.high))
+    fractions = _drawn(random.uniform, shape, how.dtype, how.seed or key, device)
+    values = _inverse_erf(op.clip(fractions * (high - low) + low, -edge, edge)) * scale + mean
+    return cast(op.clip(values, how.low, how.high), how.dtype)
+
+
 @lowers("uniform_inplace", grouped="diagonal step value")
 def _uniform_inplace(
     x: Tensor, low: float, high: float, seed: int, rest: Group, *, key: int

@@ -128,7 +128,6 @@ _OF_FLOATS_WIDENED: Table = {
     "elementwise_pow_grad": lambda x, y, g, *, outs: backward(
         "pow", g, [x, y], outs, out=None if outs[1] is False else x**y
     ),
-    "pow": lambda x, exponent: x * x if exponent == 2 else x**exponent,
     "pow_grad": lambda x, g, exponent: backward("pow", g, [x, exponent]),
     "multiply_grad": _aligned_grad("multiply"),
     "tan_grad": lambda x, g: backward("tan", g, [x], out=op.tan(x)),
@@ -187,6 +186,15 @@ _OF_REALS: Table = {
 lower_all(_OF_REALS, dtypes.REAL)
 lower_all(_same("bitwise_and bitwise_or bitwise_xor"), dtypes.BITS)
 lowers("bitwise_not", dtypes.BITS)(op.bitwise_invert)
+
+
+@lowers("pow", dtypes.REAL_NUMBERS, wide=True)
+def _pow(x: Tensor, exponent: float) -> Any:
+    if x.dtype in dtypes.INTEGERS:
+        if exponent < 0 or exponent % 1:
+            return "it raises integers to a negative or a fractional power"
+        exponent = int(exponent)
+    return x * x if exponent == 2 else x**exponent
 
 
 @lowers("divide_grad", wide=True)

@@ -118,6 +118,8 @@ _OF_FLOATS_WIDENED: Table = {
     "label_smooth_grad": lambda g, share: g * (1 - share),
     "bce_loss": _bce_loss,
     "bce_loss_grad": lambda x, label, g: g * (x - label) / op.maximum((1 - x) * x, 1e-12),
+    "log_loss": lambda x, label, e: (label - 1) * op.log(1 - x + e) - label * op.log(x + e),
+    "log_loss_grad": lambda x, label, g, e: g * ((1 - label) / (1 - x + e) - label / (x + e)),
     "dot": lambda x, y: op.sum(x * y, axes=-1),
     "dot_grad": lambda x, y, g, *, outs: backward("multiply", g[..., None], [x, y], outs),
     "log_softmax": _log_softmax,

@@ -43,6 +43,7 @@ CASES = [
     *each("P.$(a)", "abs sign square bitwise_not logical_not", "j*"),
     ("P.acosh(a + 1.5), P.sign(a.detach() - 0.5)", "p*"),
     ("F.gelu(a, approximate=True), F.softplus(a, 2, 3), F.elu(a, 0.5), F.relu(a - a)", "f*"),
+    ("P.pow(a, 0), P.pow(a, 2), P.pow(a, 5), P.pow(a.astype('int64'), 3.0)", "j*"),
     ("a**2, a**0.5, a**-1.5, a**0", "p*"),
     ("P.scale(a, 2, 3), P.scale(a, 2, 3, False), a + 1, -a, a / 3", "f*"),
     ("P.scale(a, 2.7, 3), P.clip(a, -2, 4), a.astype('float64'), a.astype('bool')", "j*"),
@@ -134,6 +135,7 @@ CASES = [
     ("P.addmm(a, b, c, 0.5, 3.0)", "fn,2 fn,4 f4,2"),
     ("F.label_smooth(a), F.label_smooth(a, b, 0.3)", "pn,4 P1,4"),
     ("C.bce_loss(a, b)", "p* P*"),
+    ("F.log_loss(a, b), F.log_loss(a, b, 0.1)", "pn,1 Pn,1"),
     ("C.huber_loss(a, b, 1.5)", "f* f*"),
     ("F.group_norm(a, 2, weight=b, bias=c)", "fn,4,2,3 f4 f4"),
     ("F.group_norm(a, 2, weight=b, bias=c, data_format='NHWC')", "fn,2,3,4 f4 f4"),
@@ -206,6 +208,7 @@ CASES = [
     # Random kernels at settings that leave nothing to chance.
     ("F.dropout(a, 1.0), F.dropout(a, 0.3, training=False, mode='downscale_in_infer')", "fn,4"),
     ("F.dropout(a, 1e-12)", "f*"),
+    ("C.truncated_gaussian_random(a.shape, 0.0, 1.0, 0, 0.5, 0.500001, a.dtype, place())", "F*"),
     (
         "P.uniform(a.shape, min=2, max=2.000001), P.normal(2.0, 0.0, a.shape), "
         "P.randint(4, 5, a.shape), P.bernoulli((a > 0).astype('float32'))",

@@ -10,6 +10,7 @@ from bridged import DEVICE, IS_COMPLETE, NAME, assert_same, bridge, on, paddle, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from scipy import stats
 
 import device_sdk as sdk
 from device_sdk import porting, profiler
@@ -251,6 +252,42 @@ def test_random_kernels_follow_the_seed_and_their_distributions():
     np.testing.assert_allclose([x.mean() for x in first], [2, 1, 0, 0.3, 1], atol=0.05)
     np.testing.assert_allclose([x.var() for x in first], [1 / 3, 4, 2, 0.21, 1 / 3], rtol=0.05)
     assert not np.array_equal(paddle.rand([8]).numpy(), paddle.rand([8]).numpy())
+
+
+@pytest.mark.parametrize(("mean", "std", "a", "b"), [(1.0, 2.0, 0.0, 5.0), (0.0, 0.02, -2.0, 2.0)])
+def test_a_truncated_normal_has_its_distribution(mean, std, a, b):
+    paddle.seed(0)
+    start = paddle.nn.initializer.TruncatedNormal(mean, std, a, b)
+    drawn = paddle.create_parameter([50000], "float32", default_initializer=start).numpy()
+    expected = stats.truncnorm((a - mean) / std, (b - mean) / std, mean, std)
+    assert a <= drawn.min() < drawn.max() <= b
+    assert stats.kstest(drawn, expected.cdf).pvalue > 0.01
+
+
+def trained_table(kind, wrap=lambda layer: layer, sparse=True, **settings):
+    start = paddle.nn.initializer.Assign(np.arange(10, dtype="float32").reshape(5, 2))
+    table = paddle.nn.Embedding(5, 2, padding_idx=4, sparse=sparse, weight_attr=start)
+    optimizer = getattr(paddle.optimizer, kind)(0.1, parameters=table.parameters(), **settings)
+    run = wrap(table)
+    for rows in ([0, 0, 1], [2, 4, 1], [3, 3, 3]):
+        run(paddle.to_tensor(rows)).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return [table.weight.numpy()]
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Momentum", "Adam", "AdamW"])
+def test_a_sparse_embedding_trains_as_a_dense_one_does_on_the_cpu(kind):
+    expected = on("cpu", lambda: trained_table(kind, sparse=False))
+    assert_same(trained_table(kind), expected)
+    assert_same(trained_table(kind, paddle.jit.to_static), expected)
+
+
+def test_lazy_updates_of_a_sparse_embedding_are_refused_on_the_device_alone():
+    with pytest.raises(sdk.UnsupportedError, match="Pass lazy_mode=False"):
+        trained_table("Adam", lazy_mode=True)
+    (lazy,) = on("cpu", lambda: trained_table("Adam", lazy_mode=True))
+    assert 0.899 < lazy[0, 1] < 1  # one step from 1, and no momentum after it
 
 
 def test_dropouts_gradient_uses_its_mask():

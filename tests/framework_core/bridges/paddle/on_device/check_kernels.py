@@ -46,6 +46,7 @@ def recurrent(mode, x, first, pool, lengths, layers, is_bidirectional):
 
 
 NAMES = {"P": paddle, "F": paddle.nn.functional, "C": paddle._C_ops, "np": np}
+NAMES |= {"place": paddle.framework._current_expected_place}
 NAMES |= {"put": put, "stepped": stepped, "recurrent": recurrent}
 
 
