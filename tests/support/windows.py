@@ -18,6 +18,8 @@ LAYERS = [
     ((1, 40, 9, 9), (5, 40, 1, 1), {}),
     ((1, 3, 45, 50), (14, 3, 7, 7), {"stride": 2, "padding": 3}),
     ((1, 2, 20, 20), (3, 2, 18, 17), {"padding": 1}),  # more taps than a block has terms
+    ((2, 1, 9, 20), (7, 1, 3, 20), {}),  # one window across, as in a text classifier
+    ((2, 2, 15, 4), (3, 2, 9, 2), {"dilation": (2, 1), "padding": (1, 0)}),
     ((64, 4, 8, 8), (8, 4, 3, 3), {"padding": 1}),
     ((37, 6, 5, 3), (9, 2, 2, 2), {"groups": 3}),
     ((6, 32, 48, 48), (4, 16, 7, 7), {"stride": 2, "padding": 3, "groups": 2}),

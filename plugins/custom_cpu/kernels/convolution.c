@@ -256,6 +256,8 @@ static int64_t plan_folding(convolution_plan *plan, dsdk_device *device, const l
 
 static int64_t plan_input_grad(convolution_plan *plan, dsdk_device *device, const layer *l) {
   if (l->shape.down.stride > 1 || l->shape.across.stride > 1) return plan_folding(plan, device, l);
+  /* The mirrored window visits every pixel, so with few windows it multiplies mostly padding. */
+  if (2 * window_count(&l->shape) < pixel_count(&l->shape)) return plan_folding(plan, device, l);
   stage_weight(plan, l, (const int[]){0, 2, 1, 3, 4});
   layer backwards = {.x = l->y,
                      .y = l->x,

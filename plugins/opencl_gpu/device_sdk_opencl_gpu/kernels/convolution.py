@@ -21,6 +21,7 @@ TILES = {
 }
 _PLACE_BYTES = 32  # with 64-bit indices
 _MOST_PHASES = 1024
+_MANY_TAPS = 8
 
 
 class _Product(NamedTuple):
@@ -167,20 +168,33 @@ def _phases(layer: Layer, number: int, axis: WindowAxis) -> Iterator[_Phase]:
         yield _Phase(pixels, taps, (tap * weight, window * y, first * x), window)
 
 
+def _phase_count(axes: Sequence[WindowAxis]) -> int:
+    return math.prod(min(axis.stride, axis.pixels) for axis in axes)
+
+
+def _unslid(axis: WindowAxis) -> WindowAxis:
+    """An only window has any stride. With a long one, each pixel visits just its own tap."""
+    is_wasteful = axis.windows == 1 and axis.taps >= _MANY_TAPS
+    return axis._replace(stride=max(axis.stride, axis.pixels)) if is_wasteful else axis
+
+
 def _input_grad(device: OpenCLDevice, call: Call) -> Executable:
     """One product for each pair of phases, so that no work is spent on the gaps of a stride."""
     images, factor = steps.required(call, 2)
     layer = Layer(call, call.outputs[0], images, factor)
     if is_depthwise(layer):
         return windows.depthwise_input_grad(device, layer)
-    if math.prod(min(axis.stride, axis.pixels) for axis in layer.axes) > _MOST_PHASES:
+    axes = [_unslid(axis) for axis in layer.axes]
+    if _phase_count(axes) > _MOST_PHASES:
+        axes = list(layer.axes)
+    if _phase_count(axes) > _MOST_PHASES:
         raise UnsupportedError(f"its strides would take more than {_MOST_PHASES} launches")
     groups, channels, filters = counts(layer)
     x, y, weight = map(strides_of, (layer.x, images, factor))
     rows = Axis(channels, (weight[1], 0, 0, x[1]))
     stack = Axis(groups, (filters * weight[0], filters * y[1], 0, channels * x[1]))
     products = []
-    for down, across in itertools.product(*(_phases(layer, *a) for a in enumerate(layer.axes))):
+    for down, across in itertools.product(*(_phases(layer, *a) for a in enumerate(axes))):
         columns = [Axis(images.shape[0], (x[0], y[0], 0, 0)), down.pixels, across.pixels]
         terms = [Axis(filters, (weight[0], y[1], 0, 0)), down.taps, across.taps]
         in_weight, in_grad, in_out = map(sum, zip(down.origin, across.origin, strict=True))
