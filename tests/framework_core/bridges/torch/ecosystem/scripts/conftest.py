@@ -1,9 +1,11 @@
+"""The whole suite loads this, so only its fixtures import PyTorch."""
+
 import pytest
-import tiny
 
 
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
+    import tiny
     from transformers import BertForSequenceClassification
 
     settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -13,6 +15,7 @@ def bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
+    import tiny
     from transformers import LlamaForCausalLM
 
     settings = {"num_key_value_heads": 1, "pad_token_id": 0, "eos_token_id": None}
