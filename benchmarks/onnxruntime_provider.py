@@ -21,7 +21,7 @@ def main() -> None:
             "Model.run": lambda feed=feed: model.run(feed)["last_hidden_state"].numpy(),
         }
         np.testing.assert_allclose(*(run() for run in contenders.values()), rtol=0, atol=1e-4)
-        timings = race(contenders, calls=max(3, 1024 // math.prod(shape)))
+        timings = race(contenders, calls=max(2, 512 // math.prod(shape)), rounds=21)
         report(f"MiniLM {shape[0]}x{shape[1]}", timings, time_at_most=1.05)
 
 

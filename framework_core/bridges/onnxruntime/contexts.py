@@ -86,6 +86,7 @@ def check_extents(sets: Sequence[Mapping[str, int]], types: Mapping[str, onnx.Ty
 
 def _run_example(partition: Partition, shapes: Sequence[Shape], on_host: bool) -> None:
     device = partition.device
+    place = None if on_host else device
 
     def ones(dtype: DType, shape: Shape) -> Any:
         values = np.ones(shape, dtype)
@@ -95,7 +96,7 @@ def _run_example(partition: Partition, shapes: Sequence[Shape], on_host: bool) -
 
     inputs = [ones(spec.dtype, x) for spec, x in zip(partition.inputs, shapes, strict=True)]
     with contextlib.suppress(OutOfRangeError):  # which is about the values
-        partition.run(inputs, lambda _, *kind: tensors.scratch(None if on_host else device, *kind))
+        partition.run(inputs, lambda _, dtype, shape, __: tensors.scratch(place, dtype, shape))
 
 
 def compile_ahead(

@@ -17,8 +17,8 @@ from framework_core.onnx.packed import PackedTensor
 from framework_core.onnx.specs import open_axes, spec_of
 
 #: Gives the buffer for the output at some position, with this dtype and shape.
-#: A packed type's buffer is its bytes.
-Outputs: TypeAlias = Callable[[int, DType, Shape], Buffer]
+#: A packed type's buffer is its bytes. The last argument, if any, holds the result and may be it.
+Outputs: TypeAlias = Callable[[int, DType, Shape, Tensor | None], Buffer]
 
 
 class Partition:
@@ -44,30 +44,43 @@ class Partition:
         given = dict(zip(graph.inputs, inputs, strict=True))
         results = None
         if self._cache and not any(type(x) is PackedTensor for x in inputs):
-            results = self._cache.run(given, lambda x, *kind: outputs(self._positions[x], *kind))
+            results = self._cache.run(
+                given, lambda x, dtype, shape: outputs(self._positions[x], dtype, shape, None)
+            )
         if results is None:
             values = {slot: self._on_device(x) for slot, x in given.items()}
             results = dict(zip(graph.outputs, graph.run(values), strict=True))
 
         # An output may be bound to an input's memory, of which another result may be a view.
         borrowed = {x._block for x in map(_data, inputs) if isinstance(x, Tensor)}
-        ready = []
+        moves, given_away = [], set[int]()
         for position, slot in enumerate(graph.outputs):
             if (result := results.get(slot)) is None:
                 continue
             name, dtype = self._outputs[position]
             if result.dtype != dtype:
                 raise DTypeError(f"{name!r} is {result.dtype}, but the model declares {dtype}")
+            spare = None
             if isinstance(data := _data(result), Tensor):
                 data = transfer.to_device(data, self.device) if data._block in borrowed else data
+                if _is_whole(data) and data._block not in given_away:
+                    given_away.add((spare := data)._block)
+            moves.append((outputs(position, dtype, result.shape, spare), data))
+        # All that was done while the device worked. A run that fails writes to no output.
+        for _, data in moves:
+            if isinstance(data, Tensor):
                 data._await()
-            ready.append((position, result, data))
-        for position, result, data in ready:
-            tensors.store(outputs(position, result.dtype, result.shape), data)
+        for target, data in moves:
+            tensors.store(target, data)
 
     def _on_device(self, x: Any) -> Any:
         data = tensors.on_device(_data(x), self.device)
         return replace(x, data=data) if type(x) is PackedTensor else data
+
+
+def _is_whole(x: Tensor) -> bool:
+    """Whether it is a dense start of an allocation that may be written to."""
+    return x._layout.contiguous and x.size > 0 and not (x._offset or x._constant or x._is_read_only)
 
 
 def _data(x: Any) -> Any:

@@ -23,6 +23,7 @@ from framework_core.bridges.onnxruntime import contexts, partitioning, probing, 
 from framework_core.bridges.onnxruntime.api import Api, ffi, lib
 from framework_core.bridges.onnxruntime.graphs import Graph, Node
 from framework_core.bridges.onnxruntime.partitions import Partition
+from framework_core.core.tensor import Tensor
 from framework_core.onnx.packed import PackedTensor
 
 #: After a plugin's name, it makes that of its provider.
@@ -59,12 +60,17 @@ class Kernel:
         api.check(lib.dsdk_ort_inputs(api.table, context, self._count, described))
         inputs, made = [tensors.view(described[i]) for i in self._inputs], described + self._count
 
-        def output(position: int, dtype: DType, shape: Shape) -> Any:
+        def output(position: int, dtype: DType, shape: Shape, spare: Tensor | None) -> Any:
             if (index := self._outputs[position]) is None:
                 return tensors.scratch(partition.device, dtype, shape)
-            api.check(lib.dsdk_ort_output(api.table, context, index, shape, len(shape), made))
-            if (target := tensors.view(made)).dtype != dtype:
-                raise InvalidArgumentError(f"an output is {dtype}, not {target.dtype}")
+            offer = (0, 0) if spare is None else (spare._give_address(), spare._layout.high)
+            asked = index, shape, len(shape), *offer
+            api.check(lib.dsdk_ort_output(api.table, context, *asked, made))
+            if (found := tensors.dtype_of(made.type)) != dtype:
+                raise InvalidArgumentError(f"an output is {dtype}, not {found}")
+            if spare is not None and made.address == offer[0]:
+                return spare
+            target = tensors.view(made)
             return target.data if type(target) is PackedTensor else target
 
         profilers = tuple(self._provider.profilers)

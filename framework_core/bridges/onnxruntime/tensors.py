@@ -37,7 +37,7 @@ def onnx_type(number: int) -> int:
 
 
 @functools.cache
-def _dtype(number: int) -> DType:
+def dtype_of(number: int) -> DType:
     return reader.dtype_of(onnx_type(number), "a tensor")
 
 
@@ -64,7 +64,7 @@ def scratch(device: Device | None, dtype: DType, shape: Shape) -> Buffer:
 
 def view(described: Any) -> Buffer | PackedTensor:
     """Of a `dsdk_ort_tensor`. It must not outlive the call from ONNX Runtime."""
-    dtype, shape = _dtype(described.type), shape_of(described)
+    dtype, shape = dtype_of(described.type), shape_of(described)
     layout = stored_layout(dtype, shape)
     data: Buffer
     if described.device:
@@ -96,7 +96,7 @@ def _dense(x: Tensor) -> Tensor:
 
 def store(target: Buffer, x: Buffer) -> None:
     """Copies between any two places."""
-    if not x.size:
+    if target is x or not x.size:
         return
     if not isinstance(x, Tensor):
         if isinstance(target, Tensor):

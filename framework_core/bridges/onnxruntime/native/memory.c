@@ -23,10 +23,22 @@ static bool succeeded(dsdk_status status) {
   return status == DSDK_OK;
 }
 
+/* A result that may become an output as it is, while this thread is in dsdk_ort_output. */
+static _Thread_local struct {
+  void *address;
+  size_t bytes;
+} offered;
+
 static bool allocate_on(allocator *self, size_t bytes, void **address) {
   uintptr_t device = self->device;
   if (!device && !hooks.open(self->plugin, self->index, &device)) return false;
   self->device = device;
+  if (offered.address && offered.bytes == bytes &&
+      (uintptr_t)host->device_of(offered.address) == device) {
+    *address = offered.address;
+    offered.address = NULL;
+    return true;
+  }
   return succeeded(host->allocate((bridge_device *)device, bytes, address));
 }
 
@@ -117,10 +129,15 @@ OrtStatus *dsdk_ort_inputs(const OrtApi *api, const OrtKernelContext *context, s
 }
 
 OrtStatus *dsdk_ort_output(const OrtApi *api, OrtKernelContext *context, size_t position,
-                           const int64_t *shape, size_t rank, dsdk_ort_tensor *tensor) {
+                           const int64_t *shape, size_t rank, uintptr_t spare, size_t spare_bytes,
+                           dsdk_ort_tensor *tensor) {
   OrtValue *value;
-  TRY(api->KernelContext_GetOutput(context, position, shape, rank, &value));
-  return describe(api, value, tensor);
+  offered.address = (void *)spare;
+  offered.bytes = spare_bytes;
+  OrtStatus *status = api->KernelContext_GetOutput(context, position, shape, rank, &value);
+  if (offered.address) host->deallocate(offered.address);
+  offered.address = NULL;
+  return status ? status : describe(api, value, tensor);
 }
 
 /* ---- Copies -------------------------------------------------------------------------------- */

@@ -66,6 +66,9 @@ void dsdk_ort_raise_later(uintptr_t object);
 
 OrtStatus *dsdk_ort_inputs(const OrtApi *, const OrtKernelContext *, size_t count,
                            dsdk_ort_tensor *tensors);
-/* Allocates an output, unless the caller has bound it or this has been called for it before. */
+/* Allocates an output, unless the caller has bound it or this has been called for it before.
+ * `spare` is 0, or the address of memory with `spare_bytes` that already holds the result. The
+ * call takes that address over, and makes it the output's if there is one to allocate. */
 OrtStatus *dsdk_ort_output(const OrtApi *, OrtKernelContext *, size_t position,
-                           const int64_t *shape, size_t rank, dsdk_ort_tensor *tensor);
+                           const int64_t *shape, size_t rank, uintptr_t spare, size_t spare_bytes,
+                           dsdk_ort_tensor *tensor);

@@ -168,8 +168,25 @@ def test_an_output_that_stays_on_the_device_feeds_the_next_run(device):
             binding.bind_output("y", *bridge.memory_of(device))
             session.run_with_iobinding(binding)
             (value,) = binding.get_outputs()
-    assert not {x.name for x in profile.events} & {"upload", "download"}
+    assert not {x.name for x in profile.events} & {"upload", "download", "memory copy"}
     np.testing.assert_array_equal(value.numpy(), np.tile(floats(3), 8))
+
+
+def test_each_output_has_memory_of_its_own():
+    model = parsed("""(float[80] x) => (float[80] a, float[80] b, float[80] c, float[80] d) {
+        a = Neg(x) b = Identity(a) c = Identity(x) d = Identity(w) }""")
+    given = options(whole=True, optimize=False)
+    session = bridge.session(with_weights(model, w=floats(80, seed=1)), "custom_cpu", given)
+    x = value_on("custom_cpu", floats(80))
+    for _ in range(2):
+        binding = bound(session, {"x": x}, {})
+        for name in "abcd":
+            binding.bind_output(name, *bridge.memory_of("custom_cpu"))
+        session.run_with_iobinding(binding)
+        right = -floats(80), -floats(80), floats(80), floats(80, seed=1)
+        for value, expected in zip(binding.get_outputs(), right, strict=True):
+            np.testing.assert_array_equal(value.numpy(), expected)
+            value.update_inplace(np.zeros(80, np.float32))
 
 
 def test_outputs_may_be_bound_to_the_inputs_memory():
