@@ -15,7 +15,7 @@ class Tracer:
     """The framework starts it, stops it, and then collects."""
 
     def __init__(self, plugin: str, framework: str) -> None:
-        self._plugin, self._framework = plugin, framework
+        self._name, self._framework = plugin, framework
         self._profile = profile()
         self._is_running = False
         self.offset = 0  # of the wall clock from the monotonic one
@@ -39,9 +39,7 @@ class Tracer:
             return
         self._is_running = False
         self._profile.__exit__(None)
-        events = [
-            x for x in self._profile.events if (x.device or "").startswith(self._plugin + ":")
-        ]
+        events = [x for x in self._profile.events if (x.device or "").startswith(self._name + ":")]
         calls = {(x.device, x.correlation_id): x for x in events if x.thread and x.correlation_id}
         began = self._profile.began + self.offset
         timed = {x.name for x in self._profile.devices if x.timing == "device"}
