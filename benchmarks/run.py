@@ -30,6 +30,7 @@ NAMES = (
     "paddle_bridge",
     "torch_bridge",
     "torch_compile",
+    "torch_training",
 )
 
 #: Where these are set, they hold NumPy's BLAS back.

@@ -13,7 +13,8 @@ _HALF = """
     _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding
     conv3d conv3d.padding conv_transpose1d conv_transpose2d.input conv_transpose3d.input
     convolution einsum linalg_multi_dot linalg_vecdot linear matmul mm mv prelu
-    scaled_dot_product_attention
+    scaled_dot_product_attention gru.data gru.input lstm.data lstm.input rnn_relu.data
+    rnn_relu.input rnn_tanh.data rnn_tanh.input
 """
 _FULL = """
     acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh

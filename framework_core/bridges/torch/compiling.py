@@ -18,12 +18,12 @@ from framework_core.bridges.torch import (
     aliasing,
     decompositions,
     formats,
-    kernels,
     segments,
     strides,
     tensors,
     weights,
 )
+from framework_core.bridges.torch.entering import entry
 from framework_core.bridges.torch.segments import LOWERINGS, Refusal, Segment
 
 Node = Any
@@ -137,7 +137,7 @@ class _Program:
             members = set(nodes)
             needed = [x for x in nodes if not members.issuperset(x.users)]
             steps += nodes if place is None else segments.steps_of(nodes, needed, place, frozen)
-        self._run = kernels.entry(_Steps(steps, self._output.all_input_nodes).run)
+        self._run = entry(_Steps(steps, self._output.all_input_nodes).run)
 
     def __call__(self, inputs: list[Any]) -> Any:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from framework_core.bridges.torch import transformer
+from framework_core.bridges.torch import recurrent, transformer
 from framework_core.bridges.torch.tensors import is_ours
 
 
@@ -64,6 +64,7 @@ def _quantile(aten: Any) -> Callable[..., Any]:
 
 #: Autograd goes through their parts.
 DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
+    **recurrent.KERNELS,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_native_multi_head_attention": transformer.attention,

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from device_sdk.host import DTypeError, InvalidArgumentError, OutOfMemoryError, OutOfRangeError
+from device_sdk.host import DTypeError, InvalidArgumentError
 from device_sdk.host.views import may_overlap_itself
 from framework_core.bridges.torch import (
     arguments,
-    checks,
     composites,
     decompositions,
     fallback,
@@ -23,11 +22,9 @@ from framework_core.bridges.torch import (
     tensors,
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
+from framework_core.bridges.torch.entering import Kernel, entry
 from framework_core.bridges.torch.ops.table import Declined, Lowering
-from framework_core.bridges.torch.tracing import untraced
 from framework_core.core.tensor import Tensor, op
-
-Kernel = Callable[..., Any]
 
 #: Registrations last as long as their library does.
 _libraries: list[Any] = []
@@ -52,25 +49,6 @@ _thread = _Thread()
 def library(namespace: str) -> Any:
     _libraries.append(torch.library.Library(namespace, "IMPL"))
     return _libraries[-1]
-
-
-def entry(kernel: Kernel) -> Kernel:
-    """A function that PyTorch calls, maybe on a backward thread or under torch.compile."""
-
-    def entered(*given: Any, **keywords: Any) -> Any:
-        try:
-            # backward() leaves its caller's context here, and with it the fallback policy.
-            if torch._C._is_key_in_tls("context") and (
-                context := torch._C._get_obj_in_tls("context")
-            ):
-                return context.copy().run(kernel, *given, **keywords)
-            return kernel(*given, **keywords)
-        except OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from error
-        except OutOfRangeError as error:
-            raise checks.as_in_pytorch(error) from None
-
-    return untraced(entered)
 
 
 class _Operands:

@@ -7,7 +7,7 @@ from typing import Any
 import framework_core as fc
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering.checks import require
-from framework_core.lowering.recurrent import MAX_UNROLLED, Cell, Sequences, parts, unrolled
+from framework_core.lowering.recurrent import MAX_UNROLLED, Cell, parts, unrolled
 from framework_core.onnx.context import Context, Lowering, Value, leave_trace
 from framework_core.onnx.operators.activations import activation
 from framework_core.onnx.operators.indexing import checked_lengths, reversed_sequences
@@ -74,7 +74,7 @@ def _recurrent(step: Callable[..., list[Tensor]], gates: int, defaults: Sequence
             state = [zeros if s is None else fc.moveaxis(s, layout, 0)[d] for s in initial]
             inputs = products[0](d, x, w[d].T, biases[0])
             inputs = reverse(inputs) if backward else inputs
-            y, *state = unrolled(functools.partial(step, cell), inputs, state, Sequences(lengths))
+            y, *state = unrolled(functools.partial(step, cell), inputs, state, lengths)
             results.append([reverse(y) if backward else y, *state])
         outputs, *states = zip(*results, strict=True)
         y = fc.stack(outputs, axis=1)

@@ -98,6 +98,7 @@ def test_what_people_do_with_a_device():
         "decoders",
         "profiler",
         "optimizers",
+        "recurrent",
     )
 
 
@@ -109,7 +110,7 @@ def test_dynamic_shapes_are_compiled_once():
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_numbers_and_errors_on_opencl():
-    check("opencl_gpu", "numbers", "optimizers", "profiler")
+    check("opencl_gpu", "numbers", "optimizers", "profiler", "recurrent")
 
 
 @pytest.mark.heavy
