@@ -51,3 +51,14 @@ def top_k(x: Tensor, k: int | None, axis: int, *, largest: bool) -> tuple[Tensor
         least = op.min(op.where(op.isnan(x), math.inf, x), axes=axis, keepdims=True)
         order = op.argmax(cast(x == least, x.dtype), axis=axis, keepdims=True)
     return op.gather(x, order, axis=axis), order
+
+
+def p_norm(x: Tensor, p: float) -> Tensor:
+    """Along the last axis. With a `p` of 0 it counts the elements that are not 0."""
+    if p in (math.inf, -math.inf):
+        return (op.max if p > 0 else op.min)(abs(x), axes=-1)
+    if p == 2:
+        return op.sqrt(op.sum(x * x, axes=-1))
+    if p in (0, 1):
+        return op.sum(abs(x) if p else op.sign(abs(x)), axes=-1)
+    return op.pow(op.sum(op.pow(abs(x), float(p)), axes=-1), 1 / p)

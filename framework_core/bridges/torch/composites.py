@@ -62,6 +62,20 @@ def _quantile(aten: Any) -> Callable[..., Any]:
     return checked
 
 
+def _rrelu(
+    x: Any,
+    noise: Any,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    slopes = torch.empty_like(x).uniform_(lower, upper, generator=generator)
+    return x * noise.copy_(torch.where(x <= 0, slopes, 1))
+
+
 #: Autograd goes through their parts.
 DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
     **recurrent.KERNELS,
@@ -74,6 +88,8 @@ DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
 }
 PLAIN: dict[str, Callable[..., Any]] = {
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "rrelu_with_noise": _rrelu,
+    "rrelu_with_noise_": lambda x, *rest: x.copy_(_rrelu(x, *rest)),
     "_amp_update_scale_": _update_scale,
     "_has_compatible_shallow_copy_type": _can_replace_data,
     # Its kernel for all devices writes through the pointer.

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 #: Beyond those that lead to core ATen.
 _MORE = """
     _adaptive_avg_pool2d _addmm_activation _batch_norm_with_update _native_batch_norm_legit
-    _native_batch_norm_legit_functional adaptive_max_pool2d adaptive_max_pool3d bucketize
+    _native_batch_norm_legit_functional bucketize
     grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm native_group_norm
     upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d
 """
@@ -73,6 +73,8 @@ def table() -> dict[Any, Callable[..., Any]]:
     """For ops that return new tensors."""
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
     found = _core_aten_decompositions_post_autograd() | more
+    # Its second result is not the log-sum-exp that the op returns.
+    found.pop(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, None)
     for op in (getattr(torch.ops.aten, name).default for name in _IN_FLOAT32.split()):
         found[op] = _in_float32(found[op])
     for op in (getattr(torch.ops.aten, name).default for name in _LOSS_GRADIENTS.split()):

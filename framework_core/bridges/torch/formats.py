@@ -64,7 +64,8 @@ _TABLE: dict[str, Rule] = {
     max_pool3d_with_indices max_unpool2d native_batch_norm native_group_norm pixel_shuffle
     pixel_unshuffle roll upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
     _upsample_nearest_exact3d upsample_nearest2d_backward upsample_nearest3d_backward
-    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward _upsample_bicubic2d_aa
+    _upsample_bilinear2d_aa upsample_bilinear2d_backward upsample_trilinear3d_backward
     """: _format_of(0),
     """
     _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward avg_pool2d_backward

@@ -1,7 +1,6 @@
 """Eager mode. An op is served by its lowering, else by PyTorch's decomposition, else on the CPU."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -71,7 +70,8 @@ class _Operands:
             if self._lowering.is_pointwise and first.ndim and first.is_floating_point():
                 return arguments.translated(x.item())
             x = x.to(first.device)
-        arguments.translated(x.dtype)
+        if not (self._lowering.takes_complex and x.dtype in tensors.DTYPES):
+            arguments.translated(x.dtype)
         if x.ndim > tensors.MAX_RANK:
             raise Declined(f"a tensor has more than {tensors.MAX_RANK} dimensions")
         borrowed = tensors.borrow(x)
@@ -273,7 +273,8 @@ def _kernels() -> dict[Any, Kernel]:
     ).items():
         kernels[overload(name)] = composite
     # Its kernel for all devices refuses those that it does not know.
-    kernels[overload("mode.values")] = functools.partial(_unserved, overload("mode.values"))
+    mode = overload("mode.values")
+    kernels[mode] = _with_outputs(kernels[overload("mode")], mode, casts=False)
     kernels[overload("_copy_from")] = tensors.copy
     return kernels
 

@@ -67,6 +67,17 @@ def is_dense(layout: Layout) -> bool:
     )
 
 
+def as_pairs(x: Tensor) -> Tensor:
+    """A view of complex numbers, with one more axis for their two parts."""
+    strides = (*(2 * step for step in x._layout.strides), 1)
+    return x._view(Layout(np.dtype(f"f{x.dtype.itemsize // 2}"), (*x.shape, 2), strides))
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    dense = pairs if pairs._layout.contiguous and not pairs._offset else op.copy(pairs)
+    return dense._view(Layout(np.dtype(f"c{2 * pairs.dtype.itemsize}"), pairs.shape[:-1]))
+
+
 def reach(x: Any) -> int:
     """How many elements lie from the first to the last."""
     return 1 + sum(int(n - 1) * int(s) for n, s in zip(x.shape, x.stride(), strict=True))
@@ -112,6 +123,23 @@ def _download(source: Any) -> Any:
     return _mirror(source, read=True)[0]
 
 
+def _converts(source: Any, target: Any) -> bool:
+    are_known = all(x.dtype in DTYPES and not x.is_neg() for x in (source, target))
+    differ = source.dtype != target.dtype or source.is_conj() or target.is_conj()
+    return bool(are_known and differ and target.ndim < MAX_RANK)
+
+
+def _copy_to_complex(source: Any, target: Any) -> None:
+    """It takes no kernel for complex numbers, and follows PyTorch's flags for conjugates."""
+    x, out = borrow(source).to_device(devices[target.get_device()]), as_pairs(borrow(target))
+    pairs = op.cast(as_pairs(x) if source.is_complex() else x[..., None], dtype=out.dtype)
+    out[..., 0] = pairs[..., 0]
+    if source.is_complex():
+        out[..., 1] = pairs[..., 1] if source.is_conj() == target.is_conj() else -pairs[..., 1]
+    else:
+        out[..., 1] = -0.0 if target.is_conj() else 0.0
+
+
 def copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
     """`target.copy_(source)`, where either is on a device."""
     if source.shape != target.shape:
@@ -127,6 +155,8 @@ def copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
         )
     elif source.is_cpu:
         _upload(source, target)
+    elif target.is_complex() and _converts(source, target):
+        _copy_to_complex(source, target)
     elif is_plain(source) and is_plain(target):
         x, out = borrow(source), borrow(target)
         if not (x._layout == out._layout and is_dense(x._layout) and out._copy_from(x)):

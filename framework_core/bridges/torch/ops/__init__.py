@@ -2,6 +2,7 @@
 
 from framework_core.bridges.torch.ops import (  # noqa: F401
     attention,
+    complex,
     indexing,
     layers,
     pointwise,
@@ -10,6 +11,8 @@ from framework_core.bridges.torch.ops import (  # noqa: F401
     reductions,
     resampling,
     shapes,
+    special,
+    statistics,
     windows,
 )
 from framework_core.bridges.torch.ops.table import FILLS, LOWERINGS

@@ -8,15 +8,29 @@ import framework_core as fc
 from device_sdk.host import DTypeError, InvalidArgumentError, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.array_api.manipulation import along
-from framework_core.bridges.torch.ops.rules import as_mask, axis_of, fitted, promoted, same_dtype
+from framework_core.bridges.torch.ops.rules import (
+    as_mask,
+    axis_of,
+    fitted,
+    floating,
+    promoted,
+    same_dtype,
+)
 from framework_core.bridges.torch.ops.table import LOWERINGS, Declined, lowers, writer
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import indexing
-from framework_core.lowering.basics import at_least_1d, cast, filled, iota
+from framework_core.lowering.basics import at_least_1d, cast, filled, iota, trailing
 from framework_core.lowering.checks import require
+from framework_core.lowering.reductions import p_norm
 
 _ALL = slice(None)
+_COMBINATIONS = {
+    "amax": op.maximum,
+    "amin": op.minimum,
+    "prod": op.multiply,
+    "multiply": op.multiply,
+}
 
 
 def _unsigned(indices: Tensor, extent: int) -> Tensor:
@@ -162,12 +176,40 @@ writer("scatter_add")(functools.partial(_scatter_into, op.scatter_add))
 _scatter, _scatter_add = LOWERINGS["scatter.src"].function, LOWERINGS["scatter_add"].function
 
 
+def _scatter_by(
+    combine: Any, x: Tensor, dim: int, indices: Tensor, source: Any, with_self: bool
+) -> Tensor:
+    """The catalogue's scatter only adds. So the values are sorted by target, and each run of them
+    is combined into its last, in passes that double their reach."""
+    axis, indices, count = axis_of(x, dim), at_least_1d(indices), indices.size
+    if not count:
+        return x
+    if not isinstance(source, Tensor):
+        source = filled(fitted(source, x.dtype), indices.shape, x)
+    same_dtype(x, source)
+    numbers = indexing.corner(at_least_1d(fc.reshape(iota(x.size, x), x.shape)), indices, axis)
+    targets = op.gather(numbers, _unsigned(indices, numbers.shape[axis]), axis=axis)
+    order = op.argsort(targets := fc.reshape(targets, count))
+    source = widened(indexing.corner(at_least_1d(source), indices, None))
+    targets, values = op.take(targets, order), op.take(fc.reshape(source, count), order)
+    for reach in (1 << n for n in range(int(count - 1).bit_length())):
+        joined = combine(values[:-reach], values[reach:])
+        values[reach:] = op.where(targets[:-reach] == targets[reach:], joined, values[reach:])
+    flat = fc.concat([fc.reshape(x, x.size), filled(0, (1,), x)])  # the last is for what is dropped
+    if with_self:
+        values = combine(widened(op.take(flat, targets)), values)
+    targets[:-1] = op.where(targets[:-1] == targets[1:], x.size, targets[:-1])
+    return fc.reshape(op.scatter(flat, targets, cast(values, x.dtype))[:-1], x.shape)
+
+
 @lowers("scatter.reduce scatter.value_reduce scatter_reduce.two")
 def _scatter_reduce(
     x: Tensor, dim: int, indices: Tensor, source: Any, how: str, with_self: bool = True
 ) -> Any:
+    if how in _COMBINATIONS:
+        return _scatter_by(_COMBINATIONS[how], x, dim, indices, source, with_self)
     if how not in ("add", "sum", "mean") or (how == "mean" and x.dtype not in dtypes.FLOATS):
-        raise Declined(f"the catalogue has no scatter by {how}")
+        raise Declined(f"the bridge has no scatter of {x.dtype} by {how}")
     if how == "mean" and x.dtype in dtypes.HALVES:
         same_dtype(x, source)
         return cast(
@@ -178,6 +220,57 @@ def _scatter_reduce(
         return total
     counts = _scatter_add(filled(int(with_self), x.shape, x, dtypes.int64), dim, indices, 1)
     return total / cast(op.maximum(counts, 1), x.dtype)
+
+
+@lowers("index_reduce")
+def _index_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, *how: Any) -> Any:
+    axis, source = axis_of(x, dim), at_least_1d(source)
+    fits = indices.ndim <= 1 and source.shape == with_extent(
+        at_least_1d(x).shape, axis, indices.size
+    )
+    require(
+        fits and how[0] in ("prod", "mean", "amax", "amin"), "the source or the reduction is wrong"
+    )
+    column = trailing(at_least_1d(indices), source.ndim - 1 - axis)
+    return _scatter_reduce(x, dim, fc.broadcast_to(column, source.shape), source, *how)
+
+
+@lowers("put")
+def _put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Any:
+    same_dtype(x, source)
+    require(indices.size == source.size and indices.dtype == dtypes.int64, "the indices are wrong")
+    scatter = op.scatter_add if accumulate else op.scatter
+    return fc.reshape(scatter(*(fc.reshape(y, y.size) for y in (x, indices, source))), x.shape)
+
+
+@writer("embedding_renorm")
+def _renorm(weight: Tensor, indices: Tensor, most: float, p: float) -> None:
+    require(
+        weight.ndim == 2 and indices.dtype in (dtypes.int32, dtypes.int64),
+        "it takes a matrix and indices",
+    )
+    indices = fc.reshape(indices, indices.size)
+    rows = widened(op.take(floating(weight), indices, axis=0))
+    norms = p_norm(rows, p)[:, None]
+    weight[indices] = cast(
+        op.where(norms > most, rows * (most / (norms + 1e-7)), rows), weight.dtype
+    )
+
+
+@lowers("nonzero_static")
+def _nonzero_static(x: Tensor, size: int, fill: int) -> Any:
+    require(size >= 0, "the size is negative")
+    is_set = fc.reshape(cast(x, dtypes.bool_), x.size)
+    ranks = op.cumsum(cast(is_set, dtypes.int64)) - 1
+    rows = op.where(is_set & (ranks < size), ranks, size)  # the last is for what is dropped
+    places = op.scatter(filled(-1, (size + 1,), ranks), rows, iota(x.size, x))[:size]
+    result, rest = filled(fill, (size, x.ndim), ranks), places
+    for axis in reversed(range(x.ndim if x.size else 0)):
+        result[:, axis], rest = (
+            op.where(places < 0, fill, rest % x.shape[axis]),
+            rest // x.shape[axis],
+        )
+    return result
 
 
 @lowers("nonzero")

@@ -57,8 +57,8 @@ def _check_parameters(x: Tensor, *parameters: Tensor | None) -> None:
 
 @lowers("native_layer_norm")
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> Any:
-    if not x.size or any(p is not None and list(p.shape) != shape for p in (weight, bias)):
-        raise InvalidArgumentError("it is empty, or a parameter has another shape")
+    if 0 in shape or any(p is not None and list(p.shape) != shape for p in (weight, bias)):
+        raise InvalidArgumentError("its rows are empty, or a parameter has another shape")
     _check_parameters(x, weight, bias)
     first, epsilon = _first_axis(floating(x), shape), float(epsilon)
     return layer_norm(x, first, weight, bias, epsilon), *layer_statistics(x, first, epsilon)

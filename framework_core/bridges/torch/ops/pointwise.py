@@ -35,7 +35,7 @@ def _in_memory_order(function: Function, operands: Sequence[Any], rest: Sequence
     return function(*operands, *rest)
 
 
-def _pointwise(function: Function, count: int, domain: str) -> Function:
+def pointwise(function: Function, count: int, domain: str) -> Function:
     """The first `count` arguments are promoted together."""
     is_one_op = type(function) is type(op.add) or function in (_add, _subtract, _multiply)
 
@@ -237,7 +237,7 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
 
 for (_count, _domain), _table in _TABLES.items():
     for _names, _function in _table.items():
-        lowers(_names, is_pointwise=True)(_pointwise(_function, _count, _domain))
+        lowers(_names, is_pointwise=True)(pointwise(_function, _count, _domain))
 
 
 def _fitting(lowered: Function, start: int, *, in_working_dtype: bool = False) -> Function:
@@ -264,14 +264,14 @@ for _names, _start, _is_wide in (
         _function = _fitting(LOWERINGS[_name].function, _start, in_working_dtype=_is_wide)
         lowers(_name, is_pointwise=True)(_function)
 
-_THRESHOLD = _pointwise(lambda x, g, limit: op.where(x <= limit, 0, g), 2, "any")
+_THRESHOLD = pointwise(lambda x, g, limit: op.where(x <= limit, 0, g), 2, "any")
 # The result is laid out as the input is, not as the gradient.
 lowers("threshold_backward", is_pointwise=True)(lambda g, x, limit: _THRESHOLD(x, g, limit))
 
 _DIVISIONS = {
-    None: _pointwise(op.divide, 2, "to float"),
-    "trunc": _pointwise(_dividing(truncated_divide), 2, "any"),
-    "floor": _pointwise(_dividing(floor_divide), 2, "any"),
+    None: pointwise(op.divide, 2, "to float"),
+    "trunc": pointwise(_dividing(truncated_divide), 2, "any"),
+    "floor": pointwise(_dividing(floor_divide), 2, "any"),
 }
 
 

@@ -101,6 +101,26 @@ def _exponential(x: Tensor, rate: float, generator: Any) -> Any:
     )
 
 
+@lowers("log_normal")
+def _log_normal(x: Tensor, mean: float, deviation: float, generator: Any) -> Any:
+    _require(deviation > 0)
+    return cast(op.exp(_normal(widened(x), mean, deviation, generator)), x.dtype)
+
+
+@lowers("cauchy")
+def _cauchy(x: Tensor, median: float, width: float, generator: Any) -> Any:
+    _require(width > 0)
+    fractions = _fractions(x, generator, working(floating(x).dtype))
+    return cast(op.tan((fractions - 0.5) * math.pi) * width + median, x.dtype)
+
+
+@lowers("geometric")
+def _geometric(x: Tensor, chance: float, generator: Any) -> Any:
+    _require(0 < chance < 1)
+    fractions = _fractions(x, generator, x.dtype if x.dtype == dtypes.float64 else dtypes.float32)
+    return cast(op.floor(op.log1p(-fractions) / math.log1p(-chance)) + 1, x.dtype)
+
+
 @lowers("bernoulli.p bernoulli.Tensor")
 def _bernoulli(x: Tensor, chance: Any, generator: Any) -> Any:
     if isinstance(chance, Tensor):

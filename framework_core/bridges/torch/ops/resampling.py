@@ -1,8 +1,8 @@
-"""Nearest interpolation.
+"""The interpolations that PyTorch cannot decompose, with gradients, and sampling of volumes.
 
-Which element a position on a boundary takes depends on rounding, and PyTorch's CPU rounds in
-several ways, by the sizes and the memory format. So it is asked, once for each shape: it resizes
-one line of numbered elements for each axis. The values stay on the device.
+In nearest interpolation, which element a position on a boundary takes depends on rounding, and
+PyTorch's CPU rounds in several ways, by the sizes and the memory format. So it is asked, once for
+each shape: it resizes one line of numbered elements for each axis. The values stay on the device.
 """
 
 import functools
@@ -15,14 +15,14 @@ import framework_core as fc
 from device_sdk.host import HostArray, InvalidArgumentError, Shape, dtypes
 from device_sdk.host.views import with_extent
 from framework_core.bridges.torch import memory_order
-from framework_core.bridges.torch.ops.rules import floating
+from framework_core.bridges.torch.ops.rules import floating, same_dtype
 from framework_core.bridges.torch.ops.table import Function, lowers
 from framework_core.core.formula import widened
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.basics import cast
 from framework_core.lowering.checks import require
 from framework_core.lowering.indexing import take_grad
-from framework_core.lowering.resampling import resampled
+from framework_core.lowering.resampling import filter_taps, grid_sample, resampled, resampled_grad
 
 #: With at least this many channels last, or at most this height plus width, the CPU has a kernel
 #: that rounds differently.
@@ -93,3 +93,49 @@ for _kind in ("upsample_nearest", "_upsample_nearest_exact"):
     for _name in (f"{_kind}{count}d" for count in (1, 2, 3)):
         lowers(_name)(_nearest(_name))
         lowers(f"{_name}_backward")(_nearest_backward(f"{_name}_backward"))
+
+
+def _filters(name: str, shape: Any, sizes: list[int], corners: bool, *scales: Any) -> Any:
+    """Each axis that changes, with its taps and their weights."""
+    fits = len(shape) - 2 == len(sizes) == len(scales) and min(*shape[1:], *sizes) > 0
+    require(fits, "the rank or an extent is wrong")
+    smooths, cubic = "_aa" in name, "cubic" in name
+    for axis, (n, m, scale) in enumerate(zip(shape[2:], sizes, scales, strict=True), 2):
+        step = (n - 1) / max(m - 1, 1) * (m > 1) if corners else 1 / scale if scale else n / m
+        if n != m or (cubic and not smooths and step != 1):
+            half = 0.0 if corners and not smooths else 0.5
+            centres, zoom = (np.arange(m) + half) * step - half, 1 / max(step * smooths, 1)
+            coefficient = (-0.5 if smooths else -0.75) if cubic else None
+            yield axis, *filter_taps(centres, n, zoom, coefficient, only_inside=smooths)
+
+
+def _filtered(name: str, x: Tensor, *how: Any) -> Any:
+    y = widened(floating(x))
+    for axis, taps, weights in _filters(name, x.shape, *how):
+        y = resampled(y, axis, taps, weights)
+    return cast(y, x.dtype)
+
+
+def _filtered_backward(name: str, g: Tensor, sizes: list[int], shape: list[int], *how: Any) -> Any:
+    require(list(g.shape) == shape[:2] + sizes, "the gradient has another shape")
+    total = widened(floating(g))
+    for axis, taps, weights in _filters(name, shape, sizes, *how):
+        total = resampled_grad(total, axis, shape[axis], taps, weights)
+    return cast(total, g.dtype)
+
+
+_ANTIALIASED = "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"
+_PLAIN = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
+for _name in _ANTIALIASED:
+    lowers(_name)(functools.partial(_filtered, _name))
+for _name in _ANTIALIASED + _PLAIN:
+    lowers(f"{_name}_backward")(functools.partial(_filtered_backward, _name))
+
+
+@lowers("grid_sampler_3d")
+def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Any:
+    same_dtype(floating(x), grid)
+    fits = x.ndim == 5 and 0 not in x.shape[2:] and mode in (0, 1) and padding in (0, 1, 2)
+    require(fits, "the volume, the mode or the padding is wrong")
+    paddings = "zeros", "border", "reflection"
+    return grid_sample(x, grid, "nearest" if mode else "linear", paddings[padding], bool(corners))

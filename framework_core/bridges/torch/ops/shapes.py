@@ -31,7 +31,7 @@ def _cat(parts: list[Tensor], dim: int) -> Any:
 
 
 @lowers("constant_pad_nd")
-def _pad(x: Tensor, widths: list[int], value: Any) -> Tensor:
+def pad(x: Tensor, widths: list[int], value: Any) -> Tensor:
     """`widths` has the last axis's first. A negative one crops."""
     require(len(widths) in range(0, 2 * x.ndim + 1, 2), "there must be two widths for each axis")
     pairs = {x.ndim - 1 - i // 2: (widths[i], widths[i + 1]) for i in range(0, len(widths), 2)}
@@ -82,6 +82,11 @@ def _linspace(start: Any, end: Any, count: int, dtype: Any, _: Any, device: Devi
     return cast(fc.linspace(start, end, count, dtype=working(dtype), device=device), dtype)
 
 
+def _logspace(start: Any, end: Any, count: int, base: float, dtype: Any, *rest: Any) -> Any:
+    return cast(op.pow(float(base), _linspace(start, end, count, working(dtype), *rest)), dtype)
+
+
+FILLS["logspace.out"] = _logspace
 FILLS["arange.start_out"] = _arange
 FILLS["linspace.out"] = _linspace
 FILLS["eye.m_out"] = lambda n, m, dtype, _, device: fc.eye(n, m, dtype=dtype, device=device)

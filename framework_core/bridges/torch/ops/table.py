@@ -21,6 +21,7 @@ class Lowering(NamedTuple):
     function: Function
     is_eager: bool = True  # else it serves graphs alone, and PyTorch needs no kernel for it
     is_pointwise: bool = False
+    takes_complex: bool = False
     takes_cpu_indices: bool = False
     write: Function | None = None  # the in-place form, which changes its first argument
 

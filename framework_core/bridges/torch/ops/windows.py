@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import framework_core as fc
+from device_sdk.host.views import with_extent
 from framework_core.bridges.torch.ops.rules import floating, same_dtype
 from framework_core.bridges.torch.ops.table import Declined, Function, lowers
 from framework_core.core.formula import zeros
 from framework_core.core.tensor import Tensor, op
 from framework_core.lowering import pooling
-from framework_core.lowering.basics import channel_sum, merged
+from framework_core.lowering.basics import channel_sum, iota, merged
 from framework_core.lowering.checks import require
 from framework_core.lowering.convolution import Convolution
 from framework_core.lowering.windows import Axis, sliding
@@ -84,6 +85,24 @@ def _max_pool(count: int) -> Function:
     return lowered
 
 
+def _adaptive_max_pool(count: int, x: Tensor, sizes: list[int]) -> Any:
+    """The windows are made equally long by repeating the last pixel of the shorter ones."""
+    extents = _batched(floating(x), count).shape[2:]
+    require(len(sizes) == count and min(*sizes, *x.shape[-count - 1 :]) > 0, "an extent is wrong")
+    taps: Any = 0
+    for axis, (n, m) in enumerate(zip(extents, sizes, strict=True)):
+        width = max(-(-(i + 1) * n // m) - i * n // m for i in range(m))
+        numbers = iota(m, x)[:, None]
+        pixels = op.minimum(numbers * n // m + iota(width, x), ((numbers + 1) * n - 1) // m)
+        shape = with_extent(with_extent((1,) * 2 * count, axis, m), count + axis, width)
+        taps = taps * n + fc.reshape(pixels, shape)
+    taps = merged(taps, count)
+    windows = op.take(merged(x, x.ndim - count), taps, axis=-1)
+    chosen = op.argmax(windows, axis=-1, keepdims=True)
+    pair = windows, fc.broadcast_to(taps, windows.shape)
+    return tuple(op.gather(y, chosen, axis=-1)[..., 0] for y in pair)
+
+
 def _max_pool_backward(count: int) -> Function:
     def lowered(g: Tensor, x: Tensor, *rest: Any) -> Any:
         positions, g = (merged(y, y.ndim - count) for y in (rest[-1], g))
@@ -109,7 +128,10 @@ def _average_pool(count: int) -> Function:
 
 @lowers("_adaptive_avg_pool3d")
 def _adaptive_average(x: Tensor, counts: list[int]) -> Any:
-    require(x.ndim in (4, 5) and x.size and min(counts) > 0, "the rank or an extent is wrong")
+    require(
+        x.ndim in (4, 5) and 0 not in x.shape[-4:] and min(counts) > 0,
+        "the rank or an extent is wrong",
+    )
     return pooling.adaptive_average_pool(floating(x), tuple(counts))
 
 
@@ -121,6 +143,7 @@ def _adaptive_average_backward(g: Tensor, x: Tensor) -> Any:
 for _n in (2, 3):
     lowers(f"max_pool{_n}d_with_indices")(_max_pool(_n))
     lowers(f"max_pool{_n}d_with_indices_backward")(_max_pool_backward(_n))
+    lowers(f"adaptive_max_pool{_n}d")(functools.partial(_adaptive_max_pool, _n))
     lowers(f"adaptive_max_pool{_n}d_backward")(_max_pool_backward(_n))
     lowers(f"avg_pool{_n}d")(_average_pool(_n))
     lowers(f"avg_pool{_n}d_backward")(functools.partial(_averaged, pooling.average_pool_grad, _n))

@@ -99,6 +99,7 @@ def test_what_people_do_with_a_device():
         "profiler",
         "optimizers",
         "recurrent",
+        "operators",
     )
 
 
@@ -110,7 +111,7 @@ def test_dynamic_shapes_are_compiled_once():
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_numbers_and_errors_on_opencl():
-    check("opencl_gpu", "numbers", "optimizers", "profiler", "recurrent")
+    check("opencl_gpu", "numbers", "optimizers", "profiler", "recurrent", "operators")
 
 
 @pytest.mark.heavy

@@ -38,7 +38,7 @@ WRITES = [
     lambda x: x.masked_fill_(x > 0, -1),
     lambda x: torch.mul(x, 2, out=x),
     lambda x: x.__setitem__(x < 0, 5.0),
-    lambda x: x.erfinv_(),  # on the CPU
+    lambda x: x.i0_(),  # on the CPU
 ]
 
 
@@ -207,8 +207,8 @@ def test_a_fallback_is_counted_warned_of_and_refused_in_strict_mode():
 def test_strict_mode_holds_in_a_backward_pass():
     x = torch.ones(2, device=DEVICE, requires_grad=True)
     with sdk.fallback("allow"):
-        y = x.lgamma().sum()
-    with pytest.raises(sdk.UnsupportedError, match="digamma"):
+        y = x.digamma().sum()
+    with pytest.raises(sdk.UnsupportedError, match="polygamma"):
         y.backward()
 
 
