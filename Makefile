@@ -31,6 +31,12 @@ $(VENV)/.peers: | $(VENV)/.installed
 	  accelerate==1.16.0 kernels==0.19.3 lightning==2.6.6 sentence-transformers==6.3.0 rapidocr==3.10.0
 	touch $@
 
+# The PyTorch bridge is also tested with this release, which only those tests have on their path.
+$(VENV)/.second-torch: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile --no-cache-dir --upgrade --target $(VENV)/second-torch \
+	  torch==2.14.1
+	touch $@
+
 # Its dependencies would bring its telemetry package.
 $(VENV)/.openvino: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps openvino
@@ -52,7 +58,7 @@ test: install $(VENV)/.pocl
 # With TEST_SAMPLE=1 each heavy job runs a seeded sample of itself.
 test-all: test test-heavy
 
-test-heavy: install $(VENV)/.pocl $(VENV)/.peers $(VENV)/.openvino
+test-heavy: install $(VENV)/.pocl $(VENV)/.peers $(VENV)/.second-torch $(VENV)/.openvino
 	$(PYTEST) -m heavy --durations=20
 
 lint: install

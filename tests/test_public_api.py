@@ -244,7 +244,7 @@ def test_every_name_is_on_its_modules_pages(names, entries):
 def test_every_flag_and_setting_is_in_the_manual(entries):
     page = (ROOT / "docs" / "api.md").read_text()
     listed = {"device-sdk --version"} if "`device-sdk --version`" in page else set()
-    for command, row in re.findall(r"^\| `(device-sdk \w+)(.*)", page, re.MULTILINE):
+    for command, row in re.findall(r"^\| `(device-sdk [\w-]+)(.*)", page, re.MULTILINE):
         listed |= {f"{command} {flag}" for flag in re.findall(r"`(--[\w-]+)", row)}
     assert listed == {name for name in entries if " --" in name}
     variables = set(re.findall(r"^\| `(DEVICE_SDK_\w+)`", page, re.MULTILINE))

@@ -17,6 +17,11 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), which or "default")
 
 
+def composite(name: str, *given: Any) -> Any:
+    """Calls the kernel that PyTorch has made of other ops, where the bridge has put its own."""
+    return overload(name)._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *given)
+
+
 def is_dispatched(op: Any) -> bool:
     """Some overloads exist in TorchScript alone."""
     return bool(torch._C._dispatch_has_kernel(op.name()))

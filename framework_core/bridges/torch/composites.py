@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from framework_core.bridges.torch import recurrent, transformer
+from framework_core.bridges.torch.embedding_bag import embedding_bag
 from framework_core.bridges.torch.tensors import is_ours
 
 
@@ -83,6 +84,8 @@ DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
     "_thnn_fused_gru_cell": _gru_cell,
     "_native_multi_head_attention": transformer.attention,
     "_transformer_encoder_layer_fwd": transformer.encoder_layer,
+    "embedding_bag": embedding_bag,
+    "embedding_bag.padding_idx": embedding_bag,
     "quantile": _quantile(torch.ops.aten.quantile.default),
     "nanquantile": _quantile(torch.ops.aten.nanquantile.default),
 }

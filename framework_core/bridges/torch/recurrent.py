@@ -8,7 +8,7 @@ import torch
 
 from framework_core.bridges import recurrent
 from framework_core.bridges.torch import tensors
-from framework_core.bridges.torch.arguments import overload
+from framework_core.bridges.torch.arguments import composite
 from framework_core.bridges.torch.entering import entry
 from framework_core.bridges.torch.tracing import untraced
 from framework_core.core.tensor import Tensor, op
@@ -57,7 +57,7 @@ class _Pass(NamedTuple):
         options = operands[-3] is not None, 1, 0.0, False, False, False
         for time in range(x.shape[1])[:: -1 if self.is_reversed else 1]:
             first = state if self.kind == "lstm" else state[0]
-            _, *new = _composite(f"{self.kind}.input", x[:, time], first, weights, *options)
+            _, *new = composite(f"{self.kind}.input", x[:, time], first, weights, *options)
             outputs[time] = new[0]
             if self.running is not None:
                 outputs[time] = new[0].where(self.running[time], 0)
@@ -95,10 +95,6 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(results, wanted, gradients, create_graph=is_recorded))
         return None, *(next(found) if is_needed else None for is_needed in needed)
-
-
-def _composite(name: str, *given: Any) -> Any:
-    return overload(name)._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *given)
 
 
 def _are_plain(given: Sequence[Any]) -> bool:
@@ -165,7 +161,7 @@ def _padded(kind: str, x: Any, first: Any, weights: Any, *rest: Any) -> Any:
     options, batch_first = _Options(*rest[:5]), rest[5]
     state = first if kind == "lstm" else [first]
     if x.ndim != 3 or not _fit(kind, x, x.shape[not batch_first], state, weights, options):
-        return _composite(f"{kind}.input", x, first, weights, *rest)
+        return composite(f"{kind}.input", x, first, weights, *rest)
     x = x.transpose(0, 1).contiguous() if batch_first else x
     y, *last = _network(kind, x, None, state, weights, options)
     return y.transpose(0, 1) if batch_first else y, *last
@@ -185,7 +181,7 @@ def _packed(kind: str, data: Any, sizes: Any, first: Any, weights: Any, *rest: A
             x, running = x.view(*running.shape, -1), running[..., None].to(data.device)
             y, *last = _network(kind, x, running, state, weights, options)
             return y.flatten(0, 1).index_select(0, places), *last
-    return _composite(f"{kind}.data", data, sizes, first, weights, *rest)
+    return composite(f"{kind}.data", data, sizes, first, weights, *rest)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

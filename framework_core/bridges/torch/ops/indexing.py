@@ -147,6 +147,18 @@ def _embedding_backward(g: Tensor, indices: Tensor, count: int, padding: int, sc
     return indexing.take_grad(g, indices, (count, g.shape[-1]), 0)
 
 
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_backward(g: Tensor, x: Tensor, widths: list[int]) -> Any:
+    require(g.ndim == x.ndim > len(widths) // 2, "the ranks are wrong")
+    total = widened(g)
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        axis, n = x.ndim - back, x.shape[-back]
+        require(g.shape[axis] == before + n + after, "the gradient has another shape")
+        sources = op.clip(iota(g.shape[axis], g) - before, 0, n - 1)
+        total = indexing.take_grad(total, sources, with_extent(total.shape, axis, n), axis)
+    return cast(total, g.dtype)
+
+
 @lowers("gather")
 def _gather(x: Tensor, dim: int, indices: Tensor, *_: Any) -> Any:
     axis = axis_of(x, dim)

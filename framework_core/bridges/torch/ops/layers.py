@@ -89,6 +89,15 @@ def _rms_norm_backward(g: Tensor, x: Tensor, shape: list[int], *rest: Any) -> An
     return like_operands(rms_norm_grad(rows[0], rows[1], weight, inverse, wanted), (x, weight))
 
 
+@lowers("_weight_norm_interface_backward")
+def _weight_norm_backward(g: Tensor, v: Tensor, gain: Tensor, norms: Tensor, dim: int) -> Any:
+    axes = tuple(axis for axis in range(v.ndim) if axis != axis_of(v, dim))
+    g, wide, inverse = widened(g), widened(v), 1 / widened(norms)
+    of_gain = op.sum(g * wide, axes=axes, keepdims=True) * inverse
+    of_v = (g - wide * (of_gain * inverse)) * (widened(gain) * inverse)
+    return like_operands((of_v, of_gain), (v, gain))
+
+
 @lowers("_native_batch_norm_legit_no_training")
 def _batch_norm_of(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, epsilon: float

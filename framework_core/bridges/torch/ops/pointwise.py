@@ -221,6 +221,9 @@ _TABLES: dict[tuple[int, str], dict[str, Function]] = {
         "gelu_backward": lambda g, x, form: _form(
             form, activations.gelu_grad, activations.gelu_tanh_grad
         )(g, x),
+        "hardshrink_backward softshrink_backward": lambda g, x, limit: op.where(
+            abs(x) <= limit, 0.0, g
+        ),
         "sigmoid_backward": activations.sigmoid_grad,
         "tanh_backward": lambda g, y: g * (1 - y * y),
         "lerp.Scalar": _lerp,

@@ -29,9 +29,8 @@ def _coefficients(function: Any, low: float, high: float, degree: int) -> list[f
 
 def _fitted(function: Any, x: Tensor, low: float, high: float, degree: int) -> Tensor:
     t = (x - (low + high) / 2) * (2 / (high - low))
-    total, *rest = _coefficients(function, low, high, degree)
-    result: Tensor = functools.reduce(lambda y, c: t * y + c, rest, total)  # type: ignore[assignment]
-    return result
+    first, second, *rest = _coefficients(function, low, high, degree)
+    return functools.reduce(lambda y, c: y * t + c, rest, t * first + second)
 
 
 def _scaled_tail(u: float) -> float:

@@ -111,6 +111,7 @@ def _search(table: Tensor, x: Any, narrow: bool, right: bool, side: Any, sorter:
 
 def _distinct(x: Tensor, dim: int | None, inverse: bool, counts: bool, *, sorts: bool) -> Any:
     """The distinct elements or slices, where each of `x` went, and how many went to each."""
+    runs: Tensor | None
     if not x.size:
         require(dim is None or (x.shape.count(0) == 1 and not x.shape[dim]), "a slice is empty")
         nothing = filled(0, (0,), x, dtypes.int64)

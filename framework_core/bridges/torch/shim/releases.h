@@ -1,4 +1,4 @@
-/* What differs between the releases of PyTorch in C++. releases.py has the rest. */
+/* What differs between the releases of PyTorch for the bridge. Its Python is the same for all. */
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>

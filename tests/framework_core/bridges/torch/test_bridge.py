@@ -1,6 +1,9 @@
 """A process can register one device, so all that needs PyTorch runs in others."""
 
+import importlib.metadata
 import json
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -80,27 +83,31 @@ print(kept)
     assert done.stdout == "tensor([2., 2.], device='acme_two:1')\n"
 
 
-def check(plugin, *subjects):
-    files = [CHECKS / f"check_{subject}.py" for subject in subjects]
-    variables = {"TORCH_TEST_PLUGIN": plugin, "PYTHONPATH": CHECKS}
+@pytest.fixture(params=["first", "second"])
+def release(request):
+    """The search path of each PyTorch that `make test-heavy` installs, before the environment's."""
+    if request.param == "first":
+        return []
+    folder = Path(os.environ.get("TEST_SECOND_TORCH") or Path(sys.prefix, "second-torch"))
+    assert (folder / "torch").is_dir(), "`make .venv/.second-torch` installs a second PyTorch"
+    return [str(folder)]
+
+
+def check(plugin, subjects, release=()):
+    files = [CHECKS / f"check_{subject}.py" for subject in subjects.split()]
+    variables = {
+        "TORCH_TEST_PLUGIN": plugin,
+        "PYTHONPATH": os.pathsep.join([*release, str(CHECKS)]),
+    }
     run(sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, env=variables)
 
 
 @pytest.mark.heavy
-def test_what_people_do_with_a_device():
-    check(
-        "custom_cpu",
-        "usage",
-        "numbers",
-        "compile",
-        "hooks",
-        "replays",
-        "decoders",
-        "profiler",
-        "optimizers",
-        "recurrent",
-        "operators",
+def test_what_people_do_with_a_device(release):
+    subjects = (
+        "usage numbers compile hooks replays decoders profiler optimizers recurrent operators"
     )
+    check("custom_cpu", subjects, release)
 
 
 @pytest.mark.heavy
@@ -111,7 +118,7 @@ def test_dynamic_shapes_are_compiled_once():
 @pytest.mark.heavy
 @pytest.mark.skipif(SAMPLED, reason="not in the sample")
 def test_numbers_and_errors_on_opencl():
-    check("opencl_gpu", "numbers", "optimizers", "profiler", "recurrent", "operators")
+    check("opencl_gpu", "numbers optimizers profiler recurrent operators")
 
 
 @pytest.mark.heavy
@@ -131,20 +138,27 @@ def test_the_manuals_example_runs():
     assert "device='custom_cpu:0'" in python(manual.program("pytorch.md")).stdout
 
 
-def judged(results, *options):
-    run(sys.executable, "-P", HERE / "opinfo.py", results, *options, timeout=3000)
+def judged(results, *options, release=()):
+    variables = {"PYTHONPATH": os.pathsep.join(release)}
+    run(sys.executable, "-P", HERE / "opinfo.py", results, *options, env=variables, timeout=3000)
     return {x["name"]: x for x in map(json.loads, results.read_text().splitlines())}.values()
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(3000)
-def test_pytorchs_operator_samples_match_the_cpu(tmp_path):
-    records = judged(tmp_path / "results", *["--share=80", "--samples=6"] * SAMPLED)
-    assert len(records) == (80 if SAMPLED else 677)
+def test_pytorchs_operator_samples_match_the_cpu_as_the_manual_says(tmp_path, release):
+    installed = next(importlib.metadata.distributions(name="torch", path=[*release, *sys.path]))
+    version = ".".join(installed.version.split(".")[:2])
+    row = rf"^\| {version} \| (\d+) \| (\d+) \| (\d+) \|$"
+    stated = re.search(row, (ROOT / "docs/pytorch.md").read_text(), re.M)
+    assert stated, f"the manual has no results for PyTorch {version}"
+    records = judged(tmp_path / "results", release=release)
     for record in records:
         assert record["verdict"] == EXCEPTIONS.get(record["name"], ["match"])[0], record
-    whole = [x for x in records if x["verdict"] == "match" and not x["fallbacks"]]
-    assert len(whole) >= (47 if SAMPLED else 482)
+    matching = [x for x in records if x["verdict"] == "match"]
+    whole = [x for x in matching if not x["fallbacks"]]
+    for found, floor in zip((records, matching, whole), stated.groups(), strict=True):
+        assert len(found) >= int(floor)
 
 
 @pytest.mark.heavy

@@ -110,11 +110,22 @@ def test_draws_follow_their_distribution(draw, law):
     close((drawn[:, None] <= points).float().mean(0), law(points), atol=0.015, rtol=0)
 
 
+def test_a_normalised_weight_has_the_cpus_gradients():
+    v, gain = torch.randn(4, 3, 2), torch.randn(4, 1, 1)
+    agrees(lambda *x: gradients(torch._weight_norm, *x), v, gain)
+    agrees(
+        lambda *x: gradients(lambda *x: torch._weight_norm(*x, 2), *x),
+        v.permute(2, 1, 0).contiguous(),
+        gain.view(1, 1, 4),
+    )
+
+
 def test_they_are_compiled_too():
     def compute(x):
         pooled, places = F.adaptive_max_pool2d(x.erfc()[None], (2, 3), return_indices=True)
         largest = x.scatter_reduce(0, (x > 0).long(), x, "amax")
-        return pooled, places, largest.cummax(1)[1], x.median(0)[0], torch.fft.rfft(x).abs()
+        bags = F.embedding_bag((x > 0).long(), x)
+        return bags, pooled, places, largest.cummax(1)[1], x.median(0)[0], torch.fft.rfft(x).abs()
 
     run = compiled(compute, dynamic=True)
     for x in (torch.randn(5, 7), torch.randn(6, 4)):
