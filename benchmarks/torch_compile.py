@@ -1,14 +1,16 @@
-"""The first call of distilgpt2's `generate` under a plain `torch.compile`, in a new process.
+"""The waits of a first use: the shim's build, and distilgpt2's `generate` under `torch.compile`.
 
-The peer is the same call on PyTorch's CPU with the backend "aot_eager", which traces as the bridge
-does and then compiles nothing. So the ratio shows what the SDK adds to PyTorch's own tracing.
+The peer of `generate` is the same call on PyTorch's CPU with the backend "aot_eager", which traces
+as the bridge does and then compiles nothing. So the ratio shows what the SDK adds to that tracing.
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 
-from harness import Timing, report
+from harness import THREADS, Timing, report
 
 TARGET = 15  # seconds
 
@@ -34,6 +36,16 @@ def first_call(plugin: str, cache: str) -> float:
     return seconds
 
 
+def shim_build() -> float:
+    from framework_core.bridges.torch import native
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["DEVICE_SDK_CACHE_DIR"] = sys.prefix = folder  # where no earlier build lies
+        start = time.perf_counter()
+        native.build()
+        return time.perf_counter() - start
+
+
 def main() -> None:
     for cache in ("dynamic", "static"):
         timings = {}
@@ -43,6 +55,7 @@ def main() -> None:
         report(f"First compiled generate of 32 tokens, {cache} cache", timings)
         met = "met" if timings["custom_cpu"].median < TARGET else "NOT MET"
         print(f"    target under {TARGET} s: {met}")
+    print(f"Building PyTorch's shim on {THREADS} cores: {shim_build():.1f} s")
 
 
 if __name__ == "__main__":

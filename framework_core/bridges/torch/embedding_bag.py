@@ -26,7 +26,7 @@ def embedding_bag(
     fits = fits and (padding is None or -len(weight) <= padding < len(weight))
     if factors is not None:
         fits = fits and (mode, factors.shape, factors.dtype) == (_SUM, indices.shape, weight.dtype)
-    if by_frequency or sparse or not fits:
+    if not fits or ((by_frequency or sparse) and weight.requires_grad):
         given = weight, indices, offsets, by_frequency, mode, sparse, factors, has_end, padding
         return composite("embedding_bag.padding_idx", *given)
     are_inside = (offsets[0] == 0) & (offsets[-1] <= len(indices))

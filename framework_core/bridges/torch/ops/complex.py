@@ -56,7 +56,7 @@ def _scaled(y: Tensor, shape: Any, dims: list[int], norm: int, *, inverse: bool)
 
 
 def _check(x: Tensor, dims: list[int], dtypes_taken: Any) -> None:
-    is_valid = x.size and dims and all(0 <= axis < x.ndim for axis in dims)
+    is_valid = dims and all(0 <= axis < x.ndim and x.shape[axis] for axis in dims)
     require(is_valid and x.dtype in dtypes_taken, "the dtype or a dimension is not one for an FFT")
 
 

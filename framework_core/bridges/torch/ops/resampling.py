@@ -132,10 +132,24 @@ for _name in _ANTIALIASED + _PLAIN:
     lowers(f"{_name}_backward")(functools.partial(_filtered_backward, _name))
 
 
+@functools.cache
+def _has_tricubic() -> bool:
+    """Later releases of PyTorch have this mode."""
+    point = torch.zeros(1, 1, 1, 1, 3, device="cpu")
+    try:
+        torch.grid_sampler_3d(point, point, 2, 0, False)
+    except RuntimeError:
+        return False
+    return True
+
+
 @lowers("grid_sampler_3d")
 def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Any:
     same_dtype(floating(x), grid)
-    fits = x.ndim == 5 and 0 not in x.shape[2:] and mode in (0, 1) and padding in (0, 1, 2)
-    require(fits, "the volume, the mode or the padding is wrong")
-    paddings = "zeros", "border", "reflection"
-    return grid_sample(x, grid, "nearest" if mode else "linear", paddings[padding], bool(corners))
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    fits = x.ndim == 5 and 0 not in x.shape[2:] and padding in (0, 1, 2)
+    require(
+        fits and (mode in (0, 1) or (mode == 2 and _has_tricubic())),
+        "the volume or a mode is wrong",
+    )
+    return grid_sample(x, grid, modes[mode], paddings[padding], bool(corners))
