@@ -38,7 +38,7 @@ WRITES = [
     lambda x: x.masked_fill_(x > 0, -1),
     lambda x: torch.mul(x, 2, out=x),
     lambda x: x.__setitem__(x < 0, 5.0),
-    lambda x: x.i0_(),  # on the CPU
+    lambda x: x.polygamma_(2),  # on the CPU
 ]
 
 
