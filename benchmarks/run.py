@@ -29,6 +29,7 @@ NAMES = (
     "profiling",
     "paddle_bridge",
     "torch_bridge",
+    "torch_distributed",
     "torch_compile",
     "torch_training",
 )

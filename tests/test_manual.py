@@ -26,8 +26,13 @@ from device_sdk.abi import HEADER
 from device_sdk.ops import expression
 
 GUIDE = "templates/test_guide.py::test_the_guides_commands_and_code_do_what_it_says"
+TORCHRUN = (
+    "framework_core/bridges/torch/distributed/test_distributed.py::test_the_manuals_example_runs"
+)
 #: The tests that run all of a page's blocks in one language.
 ELSEWHERE = {
+    ("pytorch-distributed.md", "python"): TORCHRUN,
+    ("pytorch-distributed.md", "sh"): TORCHRUN,
     ("writing-a-plugin.md", "sh"): GUIDE,
     ("writing-a-plugin.md", "python"): GUIDE,
     ("writing-a-plugin.md", "c"): GUIDE,

@@ -336,11 +336,22 @@ void failures_refused(host_stream *stream, host_work *work, dsdk_status status,
   pthread_mutex_unlock(&device->lock);
 }
 
+static void follow(host_stream *stream, uint64_t call) {
+  if (follows(stream, call)) return;
+  stream->followed[call % HOST_MAX_STREAMS] = call;
+  stream->followed_since[call % HOST_MAX_STREAMS] = stream->queued;
+}
+
+/* And with it whatever that call has waited for. */
 void failures_follow(host_stream *stream, uint64_t call) {
-  pthread_mutex_lock(&stream->device->lock);
-  uint64_t *followed = &stream->followed[call % HOST_MAX_STREAMS];
-  if (call > *followed) *followed = call;
-  pthread_mutex_unlock(&stream->device->lock);
+  host_device *device = stream->device;
+  pthread_mutex_lock(&device->lock);
+  const host_stream *source = stream_of(device, call);
+  follow(stream, call);
+  for (uint32_t i = 0; i < device->stream_count; i++) {
+    if (source->followed_since[i] <= call) follow(stream, source->followed[i]);
+  }
+  pthread_mutex_unlock(&device->lock);
 }
 
 /* ---- Learning of a failure ----------------------------------------------------------------- */

@@ -252,7 +252,8 @@ typedef struct host_stream {
   _Atomic uint64_t verified;           /* the last call of which the outcome is known */
   uint64_t checking;                   /* the last call that may report a bad index */
   uint64_t followed[HOST_MAX_STREAMS]; /* the last call of each stream that this one waits for */
-  uint32_t thread;                     /* that queued the last call */
+  uint64_t followed_since[HOST_MAX_STREAMS]; /* this one's own last call when it began to */
+  uint32_t thread;                           /* that queued the last call */
   uint64_t passed; /* what was retired up to this epoch is no longer in use here */
   host_resource *fence;
   uint64_t fence_epoch;

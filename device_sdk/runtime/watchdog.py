@@ -30,28 +30,31 @@ _CLOSING = 2**32  # is added to the count of alarms before the store ends
 @dataclass(slots=True)
 class LoggedCall:
     number: int
+    digest: int  # of this call and all before it
     text: str
     since: float
     #: Set this once the call is launched. It raises `DeviceError` if the call has failed.
     is_done: Callable[[], bool] = lambda: False
+    #: Whether the end of the job waits for it. A receive that nobody has waited for is not.
+    is_owed: bool = True
 
 
 class CallLog:
     """The calls that some ranks all make, in one order. It comes from `Watchdog.log`."""
 
     def __init__(
-        self, name: str, ranks: Sequence[int], timeout: float, abort: Callable[[], None], owed: bool
+        self, name: str, ranks: Sequence[int], timeout: float, abort: Callable[[], None]
     ) -> None:
         self.name, self.ranks, self.timeout = name, list(ranks), timeout
-        self._abort, self._is_owed = abort, owed
+        self._abort = abort
         self._history = deque([(0, 0, "")], _HISTORY)  # a call's number, digest and text
         self._pending: deque[LoggedCall] = deque()
 
     def add(self, text: str) -> LoggedCall:
         """Before a call is launched, by one thread at a time. Every rank gives the same text."""
         count, digest, _ = self._history[-1]
-        call = LoggedCall(count + 1, text, time.monotonic())
-        self._history.append((call.number, zlib.crc32(text.encode(), digest), text))
+        call = LoggedCall(count + 1, zlib.crc32(text.encode(), digest), text, time.monotonic())
+        self._history.append((call.number, call.digest, text))
         self._pending.append(call)
         return call
 
@@ -135,17 +138,15 @@ class Watchdog:
         ranks: Sequence[int],
         timeout: float,
         abort: Callable[[], None],
-        *,
-        owed: bool = True,
     ) -> CallLog:
         """Watches another group, whose `ranks` all give it one `name`, such as "group 2".
 
-        `abort` makes its calls fail. Unless other ranks are `owed` them, `close` abandons them.
+        `abort` makes its calls fail.
         """
         with self._lock:
             while name in self._logs:
                 name += "'"
-            log = CallLog(name, ranks, timeout, abort, owed)
+            log = CallLog(name, ranks, timeout, abort)
             self._logs = self._logs | {name: log}  # a copy, since the threads read it
         return log
 
@@ -171,7 +172,7 @@ class Watchdog:
     def settle(self, logs: Sequence[CallLog]) -> None:
         """Waits for the calls that are owed, or for a failure, and abandons the others."""
         self._look()
-        while not self.has_failed and any(log._is_owed and log._pending for log in logs):
+        while not self.has_failed and any(x.is_owed for log in logs for x in log._pending.copy()):
             time.sleep(0.002)
             self._look()
         if not self.has_failed:

@@ -320,3 +320,23 @@ def test_a_join_that_runs_out_of_memory_is_not_tried_again(spy):
     with pytest.raises(MemoryError):
         Communicator(device, create_unique_id(device), 0, 2, timeout=1)
     assert watcher.calls.count("create_communicator") == 1
+
+
+def test_a_stream_that_waits_through_another_does_not_hold_up_the_host(joined):
+    communicator, device, recorder = joined
+    recorder.permits = threading.Semaphore(0)
+    first, second, third = (device.create_stream() for _ in range(3))
+    x = floats(device, 2)
+    device.synchronize()
+    with first:
+        communicator.launch(all_reduce(x))
+    second.wait(first)
+    third.wait(second)
+    timer = threading.Timer(10, recorder.permits.release)  # lets a host that blocks go on
+    timer.start()
+    with third:
+        x._upload(bytes(8))
+    assert recorder.ran == []
+    timer.cancel()
+    recorder.permits.release()
+    assert x.tolist() == [0, 0]

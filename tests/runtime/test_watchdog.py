@@ -135,6 +135,6 @@ def test_the_first_cause_comes_before_the_ranks_that_it_holds_up(start):
 
 def test_a_call_that_nobody_is_owed_is_abandoned_at_the_end(start):
     (rank,) = start(1)
-    rank.watchdog.log("messages", [0], PATIENT, rank.aborted.set, owed=False).add("recv")
+    rank.log.add("recv").is_owed = False
     rank.watchdog.close()
     assert rank.aborted.is_set()

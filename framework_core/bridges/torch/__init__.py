@@ -1,5 +1,6 @@
 """Makes any plugin a device of the unmodified PyTorch wheel. See docs/pytorch.md."""
 
+import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,14 +21,22 @@ def register(name: str, /, *, alias: str | None = None) -> str:
     """Registers a plugin, by its name or its library's path, and returns its device type's name.
 
     PyTorch knows it as `alias`, which by default is its name with any digits spelled out.
-    Its first device that opens is the current one, and the others are opened when they are used.
+    Its first device that opens is the current one, or under torchrun the rank's own. The others
+    are opened when they are used.
     A process can have one plugin registered. Registering it again changes nothing.
     """
     if not isinstance(name, str) or not isinstance(alias, str | None):
         raise InvalidArgumentError("register takes a plugin's name, and an alias, as strings")
     plugin, index = parse_target(name)
+    index = device_of_rank(plugin) if index is None else index
     first = get_device(plugin.name) if index is None else plugin.open([index])
     return register_plugin(plugin, first.index, alias)
+
+
+def device_of_rank(plugin: Backend) -> int | None:
+    """Under torchrun, the ranks of a machine take the plugin's devices in turn."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    return int(rank) % max(plugin.device_count, 1) if rank.isdecimal() else None
 
 
 def register_plugin(plugin: Backend, first: int, alias: str | None) -> str:
@@ -54,6 +63,7 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
 
     from framework_core.bridges.torch import isolation
 
+    accelerator = torch._C._get_accelerator()
     with isolation.keeping_defaults(alias):
         native.attach(library, plugin, first)
         # These need the ops that the shim has defined.
@@ -79,6 +89,10 @@ def _install(alias: str, plugin: Backend, first: int, library: Path) -> None:
     default_backend.install()
     autocast.install(alias)
     libraries.install()
+    if torch.distributed.is_available():
+        from framework_core.bridges.torch import distributed
+
+        distributed.install(alias, accelerator)
 
 
 def backend(

@@ -10,7 +10,13 @@ import torch
 
 from device_sdk.host import Error
 from device_sdk.host.backends import parse_target
-from framework_core.bridges.torch import isolation, libraries, naming, register_plugin
+from framework_core.bridges.torch import (
+    device_of_rank,
+    isolation,
+    libraries,
+    naming,
+    register_plugin,
+)
 
 
 class _Unavailable(types.ModuleType):
@@ -91,6 +97,7 @@ def load(target: str, alias: str | None, *, is_requested: bool) -> None:
     try:
         plugin, index = parse_target(target)
         name = plugin.name
+        index = device_of_rank(plugin) if index is None else index
         if (index or 0) >= plugin.device_count:
             plugin.open([index or 0])  # for its error
         register_plugin(plugin, index or 0, alias)

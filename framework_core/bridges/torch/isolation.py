@@ -44,22 +44,6 @@ def hide_from_flex_attention() -> None:
         function.__defaults__ = ("cpu", *function.__defaults__[1:])
 
 
-def _hide_from_distributed(alias: str, before: Any) -> None:
-    """Until the device has a backend, process groups and meshes keep their default device."""
-    current = torch._C._get_accelerator
-    # The one other caller is meant to follow the accelerator, and keeps its first answers.
-    torch.get_device_module.cache_clear()
-    torch.get_device_module()
-    torch.get_device_module(None)
-    torch.get_device_module(device=None)
-
-    def accelerator(check: bool = False) -> Any:
-        has_backend = alias in torch.distributed.Backend.default_device_backend_map
-        return current(check) if has_backend else before
-
-    torch._C._get_accelerator = accelerator
-
-
 @contextlib.contextmanager
 def keeping_defaults(alias: str) -> Iterator[None]:
     """Around the registration of a device."""
@@ -75,5 +59,3 @@ def keeping_defaults(alias: str) -> Iterator[None]:
     if before.type == "cpu":
         hide_from_flex_attention()
     _hide_from_data_parallel(alias)
-    if torch.distributed.is_available():
-        _hide_from_distributed(alias, before)

@@ -35,7 +35,7 @@ def process_group():
         dist.all_reduce(total := model(torch.ones(2)).detach())
         dist.barrier()
         dcp.save(model.state_dict(), checkpoint_id=folder)
-        configuration = dist.get_backend_config()
+        configuration = dist.get_backend(), "cpu:gloo" in dist.get_backend_config().split(",")
         dist.destroy_process_group()
     return total.tolist(), configuration
 
