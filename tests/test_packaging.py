@@ -40,7 +40,7 @@ def test_the_wheel_is_manylinux_and_has_the_packages_version(dist):
 def test_the_sdist_has_every_source(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    sources = ("CMakeLists.txt", "device_sdk", "framework_core", "plugins", "templates")
+    sources = ("CMakeLists.txt", "device_sdk*", "framework_core", "plugins", "templates")
     assert set(run("git", "ls-files", *sources, cwd=ROOT).stdout.splitlines()) - names == set()
 
 

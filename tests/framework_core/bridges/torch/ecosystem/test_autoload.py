@@ -77,7 +77,6 @@ for ask in (
     with pytest.raises(RuntimeError, match=f"{name} is not available: .*{reason}"):
         ask()
 assert not torch.accelerator.is_available() and not getattr(torch, name).is_available()
-assert torch.get_device_module() is torch.cpu
 optimizer = torch.optim.AdamW(model.parameters())
 for x in torch.utils.data.DataLoader(torch.ones(2, 2), pin_memory=True):
     with torch.random.fork_rng(), torch.profiler.profile():

@@ -48,3 +48,16 @@ with pytest.raises(RuntimeError, match="no plugin named 'acme'"):
     lightning.Trainer(accelerator="acme")
 """
     python(source, env=variables(tmp_path, "acme"), cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "library", ["accelerate", *(pytest.param(x, marks=unsampled) for x in ("fabric", "lightning"))]
+)
+def test_two_ranks_train_one_model(tmp_path, library):
+    """Lightning starts its own second process."""
+    launcher = ("-m", "accelerate.commands.launch") if library == "accelerate" else ()
+    settings = {"DEVICE_SDK_TORCH": "custom_cpu", "DEVICE_SDK_FALLBACK": "error"}
+    settings |= {"DEVICE_SDK_OPTIONS": "devices=2,threads=1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = (sys.executable, *launcher, SCRIPTS / "ranks.py", library)
+    done = run(*command, env=settings | {"HF_HOME": tmp_path}, cwd=tmp_path, timeout=300)
+    assert sorted(x for x in done.stdout.split() if "right:" in x) == ["right:0", "right:1"]
