@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,11 @@ def sample(items, count):
     """All of `items`, or a seeded `count` of them in a sampled run."""
     items = list(items)
     return random.Random(0).sample(items, min(count, len(items))) if SAMPLED else items
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def run(*command, env=None, status=0, **keywords):

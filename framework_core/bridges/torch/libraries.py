@@ -46,6 +46,10 @@ def _device_of_rank(local_rank: int) -> Any:
     return _device(local_rank % torch.accelerator.device_count())
 
 
+def _backend() -> str:
+    return str(torch.distributed.get_default_backend_for_device(_name()))
+
+
 def _is_out_of_memory(original: Callable[[Any], bool], error: Any) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or original(error)
 
@@ -124,9 +128,7 @@ def _accelerate_state(module: Any) -> None:
         backend, kind = prepare(self, *given, **keywords)
         is_rank = int(os.environ.get("LOCAL_RANK", -1)) >= 0
         if kind == kinds.NO and is_rank and _is_ours(self.default_device):
-            return backend or torch.distributed.get_default_backend_for_device(
-                _name()
-            ), kinds.MULTI_GPU
+            return backend or _backend(), kinds.MULTI_GPU
         return backend, kind
 
     @_around(module.PartialState, "set_device")
@@ -136,6 +138,12 @@ def _accelerate_state(module: Any) -> None:
             self.device = _device_of_rank(self.local_process_index)
             torch.accelerator.set_device_index(self.device)
         set_device(self)
+
+
+def _accelerate_launch(module: Any) -> None:
+    """It would count no devices, and start one process. Other callers must not get this answer."""
+    listed = module.get_distributed_backend
+    module.get_distributed_backend = lambda name: _backend() if _is_ours(name) else listed(name)
 
 
 def _accelerate_modeling(module: Any) -> None:
@@ -318,6 +326,7 @@ def _lightning_memory(module: Any) -> None:
 
 def install() -> None:
     adaptations: dict[str, Callable[[Any], None]] = {
+        "accelerate.commands.launch": _accelerate_launch,
         "accelerate.state": _accelerate_state,
         "accelerate.utils.memory": _accelerate_memory,
         "accelerate.utils.modeling": _accelerate_modeling,

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SAMPLED, device_sdk, python, run, scaffolds
+from support import ROOT, SAMPLED, device_sdk, free_port, python, run, scaffolds
 
 HERE = Path(__file__).parent
 unsampled = pytest.mark.skipif(SAMPLED, reason="not in the sample")
@@ -44,6 +44,7 @@ device_sdk_torch.load_from_environment()
 def test_ranks_and_spawned_workers_have_the_device_and_open_only_what_they_use():
     variables = CARDS | {"DEVICE_SDK_TORCH": "ram", "BROKEN": "0"}
     torchrun = (sys.executable, "-P", "-m", "torch.distributed.run", "--master-addr=127.0.0.1")
+    torchrun += (f"--master-port={free_port()}",)
     ranks = 1 if SAMPLED else 2
     done = run(*torchrun, f"--nproc-per-node={ranks}", HERE / "rank.py", env=variables)
     assert sorted(done.stdout.split()) == ["ram:1", "ram:2"][:ranks]

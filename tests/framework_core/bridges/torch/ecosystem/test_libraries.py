@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import SAMPLED, offline, python, run
+from support import SAMPLED, free_port, offline, python, run
 
 SCRIPTS = Path(__file__).with_name("scripts")
 pytestmark = pytest.mark.heavy
@@ -55,7 +55,13 @@ with pytest.raises(RuntimeError, match="no plugin named 'acme'"):
 )
 def test_two_ranks_train_one_model(tmp_path, library):
     """Lightning starts its own second process."""
-    launcher = ("-m", "accelerate.commands.launch") if library == "accelerate" else ()
+    launcher = (
+        "-m",
+        "accelerate.commands.accelerate_cli",
+        "launch",
+        f"--main_process_port={free_port()}",
+    )
+    launcher *= library == "accelerate"
     settings = {"DEVICE_SDK_TORCH": "custom_cpu", "DEVICE_SDK_FALLBACK": "error"}
     settings |= {"DEVICE_SDK_OPTIONS": "devices=2,threads=1", "GLOO_SOCKET_IFNAME": "lo"}
     command = (sys.executable, *launcher, SCRIPTS / "ranks.py", library)
