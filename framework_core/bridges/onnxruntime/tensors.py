@@ -62,10 +62,16 @@ def scratch(device: Device | None, dtype: DType, shape: Shape) -> Buffer:
     return Tensor._allocate(device, layout) if device else np.empty(layout.shape, layout.dtype)
 
 
+@functools.lru_cache(maxsize=256)
+def _described(element_type: int, shape: Shape) -> tuple[DType, Layout]:
+    dtype = dtype_of(element_type)
+    return dtype, stored_layout(dtype, shape)
+
+
 def view(described: Any) -> Buffer | PackedTensor:
     """Of a `dsdk_ort_tensor`. It must not outlive the call from ONNX Runtime."""
-    dtype, shape = dtype_of(described.type), shape_of(described)
-    layout = stored_layout(dtype, shape)
+    shape = shape_of(described)
+    dtype, layout = _described(described.type, shape)
     data: Buffer
     if described.device:
         data = Tensor._at(_devices[described.device], described.address, layout)
