@@ -117,7 +117,7 @@ def test_it_is_certified_with_its_profile(vendor, folder):
     assert SAMPLED or report["level"] == "graph"
     assert "graph" in report["ops"]["linear"]["float32"]["routes"]
     if SAMPLED:
-        for case in ("graph/ops_float32", "symbolic/many"):
+        for case in ("graph/ops_float32", "graph/rewrites", "symbolic/many"):
             vendor.run("device-sdk", "check", "openvino", "--case", case, cwd=folder)
 
 

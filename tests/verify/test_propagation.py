@@ -175,3 +175,11 @@ def test_an_infinite_factor_may_meet_the_padding_or_skip_it(name, keywords, is_o
     assert with_element(is_open, -2 if then else 2) is None
     assert with_element(1, np.nan) is not None
     assert with_element(1, 2) is not None
+
+
+def test_a_half_value_that_is_kept_wider_has_a_relative_bound_past_its_range():
+    graph = Graph([np.array([25.3], np.float16)], fused=True)
+    y = graph("cast", graph("exp", 0), dtype=np.float32)
+    assert graph.judge(y, change=lambda x: x * 0.9999) is None
+    assert graph.judge(y, change=lambda x: x * np.inf) is None
+    assert graph.judge(y, change=lambda x: x * 0.99) is not None

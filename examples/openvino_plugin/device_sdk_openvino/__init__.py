@@ -10,8 +10,9 @@ sys.modules.setdefault("openvino_telemetry", None)  # or the next line reports t
 import openvino as ov
 
 PROFILE = {"has_float64": False, "narrows_int64": True, "flushes_subnormals": True}
-NAN = "max min argmax argmin max_pool2d maximum minimum clip relu softmax log_softmax"
-DROPS = {"drops_nan": NAN.split(), "drops_infinity": ("max", "min", "max_pool2d", "gelu")}
+BOTH = ("max", "min", "max_pool2d", "conv2d", "fused_conv2d")
+NAN = ("argmax", "argmin", "maximum", "minimum", "clip", "relu", "softmax", "log_softmax")
+DROPS = {"drops_nan": (*BOTH, *NAN), "drops_infinity": (*BOTH, "gelu")}
 INEXACT = {"erf", "remainder", "floor_divide", "atan2", "sort", "argsort"}
 THROUGH_FLOATS = {"sum", "prod", "max", "min", "pow", "matmul", "integer_matmul", "integer_conv2d"}
 
