@@ -21,7 +21,7 @@ from framework_core.bridges.torch.distributed.channels import Channel, OwnMessag
 from framework_core.bridges.torch.distributed.job import Job, server_of
 from framework_core.bridges.torch.distributed.staging import create_gloo
 from framework_core.bridges.torch.distributed.work import Works
-from framework_core.bridges.torch.kernels import entry
+from framework_core.bridges.torch.entering import entry
 
 NAME = "device_sdk"
 _CPU = torch.device("cpu")
