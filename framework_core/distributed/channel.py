@@ -1,29 +1,27 @@
-"""Collectives on host arrays, through MPI.
+"""Collectives on host arrays, through a transport such as MPI.
 
-MPI only moves bytes, in pieces, so every dtype and count takes one path. NumPy reduces them in rank
-order, and every rank gets the same bits. Before any data moves, the ranks compare their calls.
+That only moves bytes, in pieces, so every dtype and count takes one path. NumPy reduces them in
+rank order, and every rank gets the same bits. Before any data moves, the ranks compare their calls.
 
 Each operation is a generator that yields the requests that it must wait for, so several can make
 progress together under one time-out.
 """
 
 import math
-import os
 import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from mpi4py import MPI
 
 from device_sdk.host import DeviceError, HostArray, dtypes
 from device_sdk.host.collectives import Kind, Reduction
+from framework_core.distributed.transports import Lane, Request, Transport
 
-Task: TypeAlias = Generator[list[MPI.Request], None, Any]
+Task: TypeAlias = Generator[list[Request], None, Any]
 
 PIECE_BYTES = 8 << 20
 _SMALL_BYTES = 64 << 10  # up to which every rank gathers all the parts and reduces them itself
-_SPIN, _LONGEST_NAP = 0.002, 0.001  # seconds
 
 #: What ranks do together besides the kinds of the ABI.
 BARRIER, EXIT, JOIN = range(len(Kind), len(Kind) + 3)
@@ -56,7 +54,7 @@ class Fingerprint(NamedTuple):
 
 
 def _raw(values: HostArray) -> HostArray:
-    return values.reshape(-1, copy=False).view(np.uint8)
+    return values.view(np.uint8)
 
 
 def _pieces(values: HostArray, multiple: int = 1) -> Iterator[slice]:
@@ -74,17 +72,21 @@ def _reduced(parts: HostArray, reduction: int) -> HostArray:
 
 
 #: Requests that were given up. MPI may still write to the buffers that they hold.
-_abandoned: list[list[MPI.Request]] = []
+_abandoned: list[list[Request]] = []
 
 
-def complete(tasks: Sequence[Task], timeout: float, what: object) -> list[Any]:
+def complete(tasks: Sequence[tuple["Channel", Task]], timeout: float, what: object) -> list[Any]:
     """Runs tasks together, for their results. It fails if none moves for `timeout` seconds."""
-    results = dict.fromkeys(tasks)
-    waiting: dict[Task, list[MPI.Request]] = {task: [] for task in tasks}
-    moved = time.monotonic()
+    if not tasks:
+        return []
+    results = {task: None for _, task in tasks}
+    waiting: dict[Task, list[Request]] = {task: [] for task in results}
+    transport, moved = tasks[0][0].transport, time.monotonic()
     try:
         while waiting:
-            ready = [task for task, requests in waiting.items() if MPI.Request.Testall(requests)]
+            for requests in waiting.values():
+                requests[:] = [each for each in requests if not each.is_done()]
+            ready = [task for task, requests in waiting.items() if not requests]
             for task in ready:
                 try:
                     waiting[task] = next(task)
@@ -93,28 +95,33 @@ def complete(tasks: Sequence[Task], timeout: float, what: object) -> list[Any]:
                     del waiting[task]
             if ready:
                 moved = time.monotonic()
-            elif (idle := time.monotonic() - moved) > timeout:
-                raise DeviceError(f"{what} timed out: it waited {timeout:g} s for another rank")
-            elif idle < _SPIN:
-                os.sched_yield()
+            elif (idle := time.monotonic() - moved) <= timeout:
+                transport.idle(idle)
             else:
-                time.sleep(min(idle / 16, _LONGEST_NAP))
-    except MPI.Exception as error:
-        raise DeviceError(f"{what} failed in MPI: {error}") from None
+                late = {n for own, task in tasks for n in own.awaited(waiting.get(task, ()))}
+                names = ", ".join(f"rank {n}" for n in sorted(late)) or "another rank"
+                raise DeviceError(f"{what} timed out: it waited {timeout:g} s for {names}")
+    except transport.errors as error:
+        raise DeviceError(f"{what} failed: {error}") from None
     finally:
         _abandoned.extend(waiting.values())
     return list(results.values())
 
 
 class Channel:
-    """One MPI communicator. Arrays are dense, and flat or with a row for each rank."""
+    """The ranks of one transport. Arrays are dense, and flat or with a row for each rank."""
 
-    def __init__(self, comm: MPI.Intracomm, names: Sequence[int]) -> None:
-        self._comm, self._size, self._rank = comm, comm.size, comm.rank
+    def __init__(self, transport: Transport, names: Sequence[int]) -> None:
+        self.transport, self._size, self._rank = transport, transport.size, transport.rank
         self._names = names  # each rank's number in the job, for messages
 
+    def awaited(self, requests: Sequence[Request]) -> list[int]:
+        return [self._names[each.peer] for each in requests if each.peer is not None]
+
     def agree(self, call: Fingerprint) -> Task:
-        calls = yield from self._gathered(np.array(call, np.uint64))
+        """It goes from rank to rank, so that a time-out can name those that are late."""
+        own, calls = np.array(call, np.uint64), np.empty((self._size, len(call)), np.uint64)
+        yield self.transport.pairwise(lambda peer: _raw(own), _raw(calls))
         for rank, row in enumerate(calls.tolist()):
             theirs = Fingerprint._make(row)
             if theirs._replace(history=call.history) != call:
@@ -133,17 +140,17 @@ class Channel:
 
     def share(self, values: HostArray, timeout: float) -> HostArray:
         """Every rank's small array."""
-        parts: HostArray = complete([self._gathered(values)], timeout, Fingerprint(JOIN))[0]
+        parts: HostArray = complete([(self, self._gathered(values))], timeout, Fingerprint(JOIN))[0]
         return parts
 
     def _gathered(self, part: HostArray) -> Task:
         parts = np.empty((self._size, part.size), part.dtype)
-        yield [self._comm.Iallgather(_raw(part), _raw(parts))]
+        yield self.transport.all_gather(_raw(part), _raw(parts))
         return parts
 
     def _swapped(self, parts: HostArray) -> Task:
         result = np.empty(parts.shape, parts.dtype)
-        yield [self._comm.Ialltoall(_raw(np.ascontiguousarray(parts)), _raw(result))]
+        yield self.transport.all_to_all(_raw(np.ascontiguousarray(parts)), _raw(result))
         return result
 
     def run(self, call: Fingerprint, values: HostArray) -> Task:
@@ -156,7 +163,7 @@ class Channel:
                 yield from self._all_reduce(values, call.reduction)
             case Kind.BROADCAST:
                 for piece in _pieces(values):
-                    yield [self._comm.Ibcast(_raw(values[piece]), call.peer)]
+                    yield self.transport.broadcast(_raw(values[piece]), call.peer)
             case Kind.ALL_GATHER:
                 result = np.empty(stacked, values.dtype)
                 for piece in _pieces(result):
@@ -184,21 +191,22 @@ class Channel:
         for piece in _pieces(body, self._size):
             parts = body[piece].reshape(self._size, -1)
             own = _reduced((yield from self._swapped(parts)), reduction)
-            yield [self._comm.Iallgather(_raw(own), _raw(parts))]
+            yield self.transport.all_gather(_raw(own), _raw(parts))
         if tail.size:
             tail[...] = _reduced((yield from self._gathered(tail)), reduction)
 
     def _send(self, call: Fingerprint, values: HostArray) -> Task:
-        """It waits for the receiver at any size, so a small test finds a program's deadlock."""
-        yield [self._comm.Issend(_raw(np.array(call, np.uint64)), call.peer)]
+        """If it can, it waits for the receiver at any size, so a small test finds a deadlock."""
+        header = _raw(np.array(call, np.uint64))
+        yield [self.transport.send(header, call.peer, Lane.MESSAGES, meets=True)]
         for piece in _pieces(values):
-            yield [self._comm.Isend(_raw(values[piece]), call.peer)]
+            yield [self.transport.send(_raw(values[piece]), call.peer, Lane.MESSAGES)]
 
     def _receive(self, call: Fingerprint, values: HostArray) -> Task:
         header = np.empty(len(call), np.uint64)
-        yield [self._comm.Irecv(_raw(header), call.peer)]
+        yield [self.transport.receive(_raw(header), call.peer, Lane.MESSAGES)]
         theirs = Fingerprint._make(header.tolist())
         if (theirs.dtype, theirs.length) != (call.dtype, call.length):
             raise self._disagreement(call, call.peer, theirs)
         for piece in _pieces(values):
-            yield [self._comm.Irecv(_raw(values[piece]), call.peer)]
+            yield [self.transport.receive(_raw(values[piece]), call.peer, Lane.MESSAGES)]

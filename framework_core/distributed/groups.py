@@ -1,9 +1,8 @@
-"""Groups of ranks. Each collective goes through the plugin if that accepts it, else through MPI."""
+"""Groups of ranks. Each collective goes through the plugin if that accepts it, or is staged."""
 
 import contextlib
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +11,8 @@ from device_sdk.host.backends import Backend
 from device_sdk.host.collectives import Collective, Communicator, create_unique_id
 from device_sdk.host.interception import current_tracer
 from framework_core.core.tensor import Tensor, ops
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
-    from framework_core.distributed.staging import Staging
+from framework_core.distributed.channel import Channel
+from framework_core.distributed.staging import Staging
 
 
 def assign(target: Array, source: Array) -> None:
@@ -72,12 +68,8 @@ class Group:
     def __deepcopy__(self, memo: object) -> "Group":
         return self
 
-    def _join(self, comm: "MPI.Intracomm", device: Device, machine: int, timeout: float) -> None:
+    def _join(self, channel: Channel, device: Device, machine: int, timeout: float) -> None:
         """The plugin's library is used only if it accepts on every rank."""
-        from framework_core.distributed.channel import Channel
-        from framework_core.distributed.staging import Staging
-
-        channel = Channel(comm, self.ranks)
         self._staging = Staging(channel, self.size, timeout)
         try:
             unique_id = create_unique_id(device)
@@ -92,7 +84,13 @@ class Group:
         machines = len(set(facts[:, 0].tolist()))
         try:
             communicator = Communicator(
-                device, unique_id, self.rank, self.size, timeout=timeout, machine_count=machines
+                device,
+                unique_id,
+                self.rank,
+                self.size,
+                timeout=timeout,
+                machine_count=machines,
+                job_ranks=self.ranks,
             )
         except UnsupportedError:
             communicator = None
@@ -106,7 +104,7 @@ class Group:
         return self._communicator.digest if self._communicator else 0
 
     def _run(self, *collectives: Collective) -> None:
-        """One collective, or sends and receives with at most one of each for a peer."""
+        """One collective, or any sends and receives."""
         if (communicator := self._communicator) is not None:
             fitted = [_fitted(communicator.device, each) for each in collectives]
             try:

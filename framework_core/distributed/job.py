@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from device_sdk.host import Device, DTypeError, InvalidArgumentError, get_device
 from device_sdk.host.backends import Backend, default_device, set_default_device, split_device
 from device_sdk.host.views import as_int
 from framework_core.distributed import cores, launch
+from framework_core.distributed.channel import EXIT, Channel, Fingerprint, complete
 from framework_core.distributed.groups import Group
 
 if TYPE_CHECKING:
@@ -46,6 +47,12 @@ def _device_order(rank: int, ranks: int, devices: int) -> list[int]:
     return [own, *spare, *taken]
 
 
+def _channel(comm: "MPI.Intracomm", ranks: Sequence[int]) -> Channel:
+    from framework_core.distributed.transports.mpi import MpiTransport
+
+    return Channel(MpiTransport(comm), ranks)
+
+
 class _LaunchedJob(Job):
     def __init__(self, timeout: float) -> None:
         with launch.deadline("distributed.init", timeout):
@@ -64,11 +71,9 @@ class _LaunchedJob(Job):
         launch.start_watchdog()
 
     def open(self, backend: Backend, index: int | None) -> Device:
-        from framework_core.distributed.channel import Channel
-
         self._failure = "distributed.init did not finish"
         own = zlib.crc32(np.array(sorted(os.sched_getaffinity(0))).tobytes())
-        masks = Channel(self._local, self._neighbours).share(np.array([own]), self._timeout)
+        masks = _channel(self._local, self._neighbours).share(np.array([own]), self._timeout)
         sharers = np.flatnonzero(masks == own).tolist()
         if backend.is_started:  # its threads are there already
             sharers = [self._local.rank]
@@ -89,7 +94,7 @@ class _LaunchedJob(Job):
 
     def _join(self, group: Group, comm: "MPI.Intracomm", device: Device) -> None:
         self._failure = f"it could not join {group}"
-        group._join(comm, device, self._neighbours[0], self._timeout)
+        group._join(_channel(comm, group.ranks), device, self._neighbours[0], self._timeout)
         self._connected.append(group)
         self._failure = None
 
@@ -119,15 +124,14 @@ class _LaunchedJob(Job):
         """
         from mpi4py import MPI
 
-        from framework_core.distributed.channel import EXIT, Fingerprint, complete
-
         stagings = [(group, group._staging) for group in self._connected if group._staging]
         for _, staging in stagings:
             staging.settle()
         self.device.synchronize()
         exits = []
         for group, staging in stagings:
-            exits.append(staging.channel.agree(Fingerprint(EXIT, history=group._history)))
+            call = Fingerprint(EXIT, history=group._history)
+            exits.append((staging.channel, staging.channel.agree(call)))
             staging.failure = "this rank has left the job"
             if group._communicator is not None:
                 group._communicator.close()

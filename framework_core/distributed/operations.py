@@ -86,7 +86,7 @@ def _forms(*collectives: Collective) -> tuple[tuple[Kind, bool, bool, Reduction,
 
 
 def run(group: Group, *collectives: Collective) -> None:
-    """One collective, or sends and receives with at most one of each for a peer."""
+    """One collective, or any sends and receives."""
     if (tracer := current_tracer()) is None:
         return group._run(*collectives)
     sources = [x.src for x in collectives if x.src is not None]

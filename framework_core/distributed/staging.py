@@ -1,4 +1,4 @@
-"""Collectives on tensors without the plugin's help: download, MPI, upload."""
+"""Collectives on tensors without the plugin's help: download, move, upload."""
 
 import threading
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ import numpy as np
 from device_sdk.host import Array, Device, DeviceError, Event, HostArray, Stream, dtypes, transfer
 from device_sdk.host.collectives import Collective, Kind
 from device_sdk.host.tools import annotate
-from framework_core.distributed.channel import BARRIER, Channel, Fingerprint, complete
+from framework_core.distributed.channel import BARRIER, Channel, Fingerprint, Task, complete
 
 _SCATTERS = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
+_Move = tuple[Fingerprint, HostArray, Array | None]  # a call, its values and its target
 
 
 class Staging:
@@ -69,16 +70,26 @@ class Staging:
     def _move(self, group: Sequence[Collective], history: int) -> None:
         if not group:
             call = Fingerprint(BARRIER, history=history)
-            complete([self.channel.agree(call)], self._timeout, call)
+            complete([(self.channel, self.channel.agree(call))], self._timeout, call)
             return
         calls = [self._fingerprint(each, history) for each in group]
         # All is downloaded first, so that the time-out counts only the wait for other ranks.
-        pairs = zip(group, calls, strict=True)
-        tasks = [self.channel.run(call, _downloaded(each.src, call)) for each, call in pairs]
-        results = complete(tasks, self._timeout, " with ".join(map(str, calls)))
-        for each, values in zip(group, results, strict=True):
-            if each.dst is not None:
-                transfer.write(each.dst, values.reshape(each.dst.shape))
+        series: dict[tuple[int, int], list[_Move]] = {}
+        for each, call in zip(group, calls, strict=True):
+            move = call, _downloaded(each.src, call), each.dst
+            series.setdefault((call.kind, call.peer), []).append(move)
+        tasks = [(self.channel, self._in_turn(moves)) for moves in series.values()]
+        for results in complete(tasks, self._timeout, " with ".join(map(str, calls))):
+            for target, values in results:
+                transfer.write(target, values.reshape(target.shape))
+
+    def _in_turn(self, moves: Sequence[_Move]) -> Task:
+        """Messages to one peer, or from one, keep their order. It gives what is to be written."""
+        results = []
+        for call, values, target in moves:
+            result = yield from self.channel.run(call, values)
+            results += [] if target is None else [(target, result)]
+        return results
 
     def _fingerprint(self, collective: Collective, history: int) -> Fingerprint:
         kind, src, dst, reduction, peer = collective

@@ -47,7 +47,7 @@ def _reduced(request: Request, plan: Plan, x: Tensor, combination: str) -> Tenso
         part = part / (request.operands[0].size // plan.result.size)
     for dim in plan.contracted:
         if plan.spread[dim] is WHOLE:
-            part = reduce(collectives.all_gather(part, group=mesh._groups[dim]), axes=0)
+            part = reduce(collectives.all_gather(part, group=mesh._group(dim)), axes=0)
     return part if wide == dtype else op.cast(part, dtype=dtype)
 
 

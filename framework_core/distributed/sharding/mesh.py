@@ -11,6 +11,7 @@ from framework_core.array_api.conversion import asarray
 from framework_core.core.arguments import ShapeLike
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed import collectives, job
+from framework_core.distributed.groups import Group
 from framework_core.distributed.sharding.geometry import WHOLE, Spread
 
 
@@ -36,10 +37,12 @@ class Mesh:
         grid: Any = np.arange(ranks).reshape(self.shape)
         own = self.position
         lines = (grid[(*own[:dim], slice(None), *own[dim + 1 :])] for dim in range(grid.ndim))
-        #: For each axis, the ranks whose positions differ from this one's along that alone.
         self._groups = [
             job.new_group(line.tolist()) if line.size < ranks else None for line in lines
         ]
+
+    def _group(self, dim: int) -> Group | None:
+        return self._groups[dim]
 
     def _agree(self) -> None:
         generator = random.default_generator

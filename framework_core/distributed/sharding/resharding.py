@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import Protocol
 
 from device_sdk.host import Layout, Shape
 from device_sdk.host.views import with_extent
@@ -10,6 +11,7 @@ from framework_core.array_api.manipulation import permute_dims
 from framework_core.core.formula import reshaped
 from framework_core.core.tensor import Tensor, op
 from framework_core.distributed import collectives
+from framework_core.distributed.groups import Group
 from framework_core.distributed.sharding.geometry import (
     TERMS,
     WHOLE,
@@ -21,7 +23,16 @@ from framework_core.distributed.sharding.geometry import (
     nests,
     with_part,
 )
-from framework_core.distributed.sharding.mesh import Mesh
+
+
+class Grid(Protocol):
+    """Ranks in a grid, as one of them sees it: a `Mesh`, or one of a bridge's framework."""
+
+    shape: Shape
+    position: Shape
+
+    def _group(self, dim: int) -> Group | None:
+        """The ranks whose positions differ from this one's along that axis alone."""
 
 
 def zeros(shape: Shape, like: Tensor) -> Tensor:
@@ -122,9 +133,9 @@ class _Ranges:
         return result
 
 
-def _exchanged(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Split, new: Split) -> Tensor:
+def _exchanged(x: Tensor, mesh: Grid, dim: int, shape: Shape, old: Split, new: Split) -> Tensor:
     """From a split of one axis to a split of another."""
-    rank, group, before = mesh.position[dim], mesh._groups[dim], _Ranges(shape, old)
+    rank, group, before = mesh.position[dim], mesh._group(dim), _Ranges(shape, old)
     sent = _Ranges(before.part_shape(before.widest), new)
     stack = collectives.all_to_all(sent.stacked(before.padded(x, rank)), group=group)
     received = sent.trimmed(stack, rank)
@@ -132,9 +143,9 @@ def _exchanged(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Split, new: S
     return _Ranges(mine, old).joined(received) if received.size else zeros(mine, x)
 
 
-def _changed(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Part, new: Part) -> Tensor:
+def _changed(x: Tensor, mesh: Grid, dim: int, shape: Shape, old: Part, new: Part) -> Tensor:
     """One dim's change. `shape` is what the ranks along that dim hold together."""
-    rank, group = mesh.position[dim], mesh._groups[dim]
+    rank, group = mesh.position[dim], mesh._group(dim)
     if isinstance(old, Split):
         if isinstance(new, Split) and new.axis != old.axis:
             return _exchanged(x, mesh, dim, shape, old, new)
@@ -152,7 +163,7 @@ def _changed(x: Tensor, mesh: Mesh, dim: int, shape: Shape, old: Part, new: Part
     return zeros(shape, x) if new is TERMS and rank else x
 
 
-def resharded(x: Tensor, mesh: Mesh, shape: Shape, source: Spread, target: Spread) -> Tensor:
+def resharded(x: Tensor, mesh: Grid, shape: Shape, source: Spread, target: Spread) -> Tensor:
     """This rank's part under `target`, from its part under `source`. It may be a view of `x`."""
     for dim, new in _route(source, target):
         others, old = with_part(source, dim, WHOLE), source[dim]

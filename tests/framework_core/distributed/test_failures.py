@@ -16,7 +16,7 @@ FAULTS = {
     "raises": ["KeyError: 'oops'", "rank 1 ends the job"],
     "exits": ["rank 1", "exit|left|destroyed"],
     "vanishes": ["rank 1"],
-    "absent": ["all_reduce", r"\b3(\.0+)? s"],
+    "absent": ["all_reduce", r"for rank 1|rank 1 ", r"\b3(\.0+)? s"],
     "kind": ["disagree", "all.reduce", "broadcast"],
     "count": ["disagree", r"\b3\b", r"\b4\b"],
     "empty": ["disagree", r"\b4\b"],
