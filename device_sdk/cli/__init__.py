@@ -15,6 +15,7 @@ _OWN = {
     "list": "device_sdk.cli.listing:list_plugins",
     "new": "device_sdk.cli.new:new",
     "ops": "device_sdk.cli.ops:ops",
+    "tune": "device_sdk.cli.tune:tune",
 }
 
 
