@@ -28,6 +28,7 @@ NAMES = (
     "attention",
     "profiling",
     "paddle_bridge",
+    "tuner",
     "torch_bridge",
     "torch_distributed",
     "torch_compile",

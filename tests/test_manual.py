@@ -29,6 +29,8 @@ GUIDE = "templates/test_guide.py::test_the_guides_commands_and_code_do_what_it_s
 TORCHRUN = (
     "framework_core/bridges/torch/distributed/test_distributed.py::test_the_manuals_example_runs"
 )
+ON_RANKS = "framework_core/bridges/paddle/test_distributed.py"
+PADDLE_RANKS = f"{ON_RANKS}::test_the_pages_script_runs_with_and_without_the_variable"
 #: The tests that run all of a page's blocks in one language.
 ELSEWHERE = {
     ("pytorch-distributed.md", "python"): TORCHRUN,
@@ -43,6 +45,9 @@ ELSEWHERE = {
     ("paddle.md", "python"): (
         "framework_core/bridges/paddle/test_paddle.py::test_the_pages_examples_run"
     ),
+    ("paddle-distributed.md", "python"): PADDLE_RANKS,
+    ("paddle-distributed.md", "sh"): PADDLE_RANKS,
+    ("tuning.md", "sh"): f"{ON_RANKS}::test_the_tuners_page_tunes_the_example",
     ("pytorch.md", "python"): (
         "framework_core/bridges/torch/test_bridge.py::test_the_manuals_example_runs"
     ),
@@ -149,7 +154,10 @@ def test_commands_even_within_sentences_name_what_exists(page):
                 command = cli.main.get_command(click.Context(cli.main), name)
                 assert command, text
                 flags = {flag for option in command.params for flag in option.opts}
-                assert set(re.findall(r"--[\w-]+", text)) <= {"--help", *flags}, text
+                assert set(re.findall(r"--[\w-]+", text.partition(" python ")[0])) <= {
+                    "--help",
+                    *flags,
+                }, text
             case ["make", target]:
                 assert target in targets
             case ["python" | "pytest" | "mpiexec", *arguments]:

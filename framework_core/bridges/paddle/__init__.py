@@ -24,7 +24,8 @@ from device_sdk.host import (
 from device_sdk.host.backends import Backend, parse_target
 from device_sdk.host.interception import skip_package
 from framework_core.bridges import building, profiling
-from framework_core.bridges.paddle import calls, embeddings, kernels
+from framework_core.bridges.paddle import calls, distributed, embeddings, kernels
+from framework_core.bridges.paddle.distributed import launching
 from framework_core.bridges.paddle.graphs import programs, steps
 
 __all__ = ["kernel_counts", "register"]
@@ -60,6 +61,7 @@ def register(name: str | os.PathLike[str] | Device, /, *, graphs: bool = True) -
         raise InvalidArgumentError(f"Paddle has a device named {plugin.name}; rename the plugin")
     framework = building.find("paddle", "paddlepaddle", _TESTED)
     library = _build(framework)
+    launching.choose_backend(plugin, index)
     offer = (plugin.name, bridging.table_address(), plugin.device_count, index)
     with _offering(offer, library, framework):
         paddle = importlib.import_module("paddle")
@@ -69,6 +71,7 @@ def register(name: str | os.PathLike[str] | Device, /, *, graphs: bool = True) -
     shim = ctypes.PyDLL(str(library))
     atexit.register(shim.dsdk_paddle_close)
     _state.lowerings = _add_kernels(shim, plugin, graphs)
+    distributed.install(paddle, shim, plugin)
     _state.plugin, _state.shim = plugin, shim
     skip_package("paddle")
     _allow_bfloat16_amp(paddle, plugin.name)
@@ -92,13 +95,9 @@ def _default_device(name: str | os.PathLike[str] | Device) -> Device:
     if isinstance(name, Device):
         return name
     plugin, index = parse_target(name)
-    if index is not None:
-        return plugin.open([index])
-    flag = f"FLAGS_selected_{plugin}s"
-    selected = os.environ.get(flag, "").partition(",")[0].strip()
-    if selected and not selected.isdecimal():
-        raise InvalidArgumentError(f"{flag} must list device indices, not {selected!r}")
-    return get_device(f"{plugin}:{selected}" if selected else plugin.name)
+    with launching.own_cores(plugin):
+        index = launching.device_index(plugin) if index is None else index
+        return get_device(plugin.name) if index is None else plugin.open([index])
 
 
 def _allow_bfloat16_amp(paddle: ModuleType, name: str) -> None:

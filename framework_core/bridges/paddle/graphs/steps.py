@@ -73,7 +73,7 @@ def describe(
     `call` has the names of the lowering's keywords, its arguments and its `outs`.
     """
     names, arguments, outs = call[0] or (), *call[1:]
-    if "target" in names:
+    if "target" in names or "group" in names:
         return None
     known = {"device": device, "dtype": dtype, "outs": outs, "in_place": False}
     keywords = {name: known[name] for name in names if name != "key"}

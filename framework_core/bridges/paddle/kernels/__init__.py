@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from device_sdk.host import UnsupportedError, dtypes
 from framework_core.bridges.paddle.kernels import (  # noqa: F401
+    collectives,
     convolution,
     creation,
     elementwise,
+    experts,
     indexing,
     layers,
     movement,

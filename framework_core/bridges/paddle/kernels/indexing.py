@@ -78,6 +78,27 @@ def _embedding_grad(ids: Tensor, weight: Tensor, g: Tensor, padding: int) -> Any
     )
 
 
+def _own_rows(ids: Tensor, weight: Tensor, first: int) -> tuple[Tensor, Tensor]:
+    """For a part of a table, which starts at row `first`: rows of it, and which are the ids'."""
+    rows = cast(ids, dtypes.int64) - first
+    is_own = (rows >= 0) & (rows < len(weight))
+    return op.where(is_own, rows, 0), is_own[..., None]
+
+
+@lowers("c_embedding")
+def _split_embedding(weight: Tensor, ids: Tensor, first: int, words: int) -> Any:
+    if words >= 0:  # an id that no rank has is an error, and not a row of zeros
+        ids = op.take(iota(words, ids), indexing.nonnegative(ids, words))
+    rows, is_own = _own_rows(ids, weight, first)
+    return op.where(is_own, op.take(weight, rows, axis=0), 0.0)
+
+
+@lowers("c_embedding_grad")
+def _split_embedding_grad(weight: Tensor, ids: Tensor, g: Tensor, first: int) -> Any:
+    rows, is_own = _own_rows(ids, weight, first)
+    return _take_grad(weight, rows, op.where(is_own, g, 0.0), 0)
+
+
 @lowers("one_hot", dtypes.SIGNED)
 def _one_hot(ids: Tensor, classes: int) -> Any:
     blank = fc.zeros((*ids.shape, classes), dtype=dtypes.float32, device=ids.device)

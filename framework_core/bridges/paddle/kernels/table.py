@@ -10,7 +10,8 @@ It may also ask, by keyword-only parameters, for:
 - `outs`: for each output False if it is not wanted, else the Layout that Paddle expects, if any;
 - `in_place`: whether the first output is the first input;
 - `key`: the next 64 bits of Paddle's random generator, which only an op may read;
-- `target`: the view that `strided_copy` writes to.
+- `target`: the view that `strided_copy` writes to;
+- `group`: the ranks that a collective is for. Such a call runs by itself.
 
 In a program, a lowering is traced, and its inputs may have any strides. A call in which it reads
 values or writes to an input runs by itself.

@@ -4,6 +4,8 @@
 
 #include <cstdlib>
 #include <memory>
+#include <mutex>
+#include <set>
 
 #include "paddle/common/errors.h"
 #include "paddle/phi/backends/device_ext.h"
@@ -11,8 +13,8 @@
 namespace shim {
 namespace {
 
-int default_card;
-thread_local int current_card = default_card;
+std::mutex streams_lock;
+auto &collectives_streams = *new std::set<bridge_stream *>;
 
 // Paddle records an event again and again, while another thread may wait for it. Each of the
 // host's is recorded once, so this holds the latest.
@@ -177,14 +179,19 @@ void serve_streams(C_DeviceInterface &table) {
   table.create_stream = [](C_Device device, C_Stream *result) {
     Card &card = card_of(device);
     bridge_stream *stream = card.first_stream;
-    if (card.streams++) check(host->create_stream(card.device, &stream));
+    if (is_for_collectives || card.streams++) check(host->create_stream(card.device, &stream));
+    std::lock_guard guard(streams_lock);
+    if (is_for_collectives) collectives_streams.insert(stream);
     *result = reinterpret_cast<C_Stream>(stream);
     return C_SUCCESS;
   };
   table.destroy_stream = [](C_Device device, C_Stream stream) {
     if (closed || ours(stream) == card_of(device).first_stream) return C_SUCCESS;
+    std::unique_lock guard(streams_lock);
+    bool is_counted = !collectives_streams.erase(ours(stream));
+    guard.unlock();
     host->destroy_stream(ours(stream));
-    card_of(device).streams--;
+    card_of(device).streams -= is_counted;
     return C_SUCCESS;
   };
   table.query_stream = [](C_Device device, C_Stream stream) {
@@ -302,6 +309,7 @@ EXPORTED void InitPlugin(CustomRuntimeParams *params) {
   shim::serve_streams(*params->interface);
   shim::serve_events(*params->interface);
   shim::serve_profiler(*params->interface);
+  shim::serve_collectives(*params->interface);
 }
 
 EXPORTED void dsdk_paddle_close() { shim::closed = true; }

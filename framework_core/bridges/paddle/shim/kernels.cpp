@@ -165,6 +165,7 @@ Ref keyword_of(const Kernel &kernel, const KernelCall &call, PyObject *name, PyO
   auto is = [&](const char *text) { return PyUnicode_CompareWithASCIIString(name, text) == 0; };
   if (is("device")) return borrowed(device);
   if (is("dtype")) return ToPython()(kernel.dtype);
+  if (is("group")) return borrowed(group_of(*call.context));
   if (is("target")) return target_of(call, device);
   if (is("in_place")) {
     const DenseTensor &x = *call.inputs[0][0], &out = *call.outputs[0][0];
@@ -336,9 +337,15 @@ bool read_signature(const phi::KernelArgsDef &defs, Signature &signature) {
   return is_known;
 }
 
+// Where the CPU has none of that name, Paddle's for any custom device, which only gives a
+// signature.
 const phi::Kernel *cpu_kernel(const std::string &name, phi::DataType dtype) {
   const phi::KernelKeyMap &known = phi::KernelFactory::Instance().kernels().at(name);
-  auto found = known.find({phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype});
+  bool is_on_cpu = std::any_of(known.begin(), known.end(), [](const auto &each) {
+    return each.first.backend() == phi::Backend::CPU;
+  });
+  phi::Backend backend = is_on_cpu ? phi::Backend::CPU : phi::Backend::CUSTOM;
+  auto found = known.find({backend, phi::DataLayout::ALL_LAYOUT, dtype});
   return found == known.end() ? nullptr : &found->second;
 }
 

@@ -1,5 +1,5 @@
-// What the two halves of the shim share. device.cpp serves Paddle's device interface, and
-// kernels.cpp its kernels.
+// What the parts of the shim share. device.cpp serves Paddle's device interface, kernels.cpp its
+// kernels, and distributed.cpp its collectives.
 #pragma once
 
 #include <Python.h>
@@ -14,6 +14,11 @@ extern "C" {
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
+struct C_DeviceInterface;
+namespace phi {
+class DeviceContext;
+}
+
 namespace shim {
 
 struct Card {
@@ -22,13 +27,17 @@ struct Card {
   bridge_device *device;
   bridge_stream *first_stream;  // the host's default stream, which is Paddle's too
   std::string name;
-  std::atomic<int> streams{0};                     // how many Paddle holds
+  std::atomic<int> streams{0};                     // how many Paddle holds for kernels
   std::atomic<int64_t> allocated{0}, reserved{0};  // as Paddle was last told
 };
 
 inline const bridge_table *host;
 inline const char *device_type;
 inline std::deque<Card> cards;
+inline int default_card;
+inline thread_local int current_card = default_card;
+// Whether the streams that this thread makes are a group's. A slot puts those behind the first.
+inline thread_local bool is_for_collectives;
 
 // Paddle's static destructors run after Python and the plugin have gone.
 inline std::atomic<bool> closed;
@@ -56,5 +65,9 @@ void describe_card(int index, void *properties);
 void count_reserved(int card);
 // Memory that any of the card's streams may use at once.
 void *allocate(int card, size_t bytes);
+// Fills in the slots of collectives.
+void serve_collectives(C_DeviceInterface &table);
+// The group that Paddle has chosen for a kernel. The reference is borrowed.
+PyObject *group_of(const phi::DeviceContext &context);
 
 }  // namespace shim

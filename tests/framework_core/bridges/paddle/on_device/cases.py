@@ -123,6 +123,7 @@ CASES = [
     ("P.nonzero(a)", "in,4"),
     ("F.one_hot(a, 4)", "i*"),
     ("F.embedding(a, b), F.embedding(a, b, padding_idx=1)", "i* f3,5"),
+    ("P._C_ops.c_embedding(b, a, 1, 4), P._C_ops.c_embedding(b, a, 0, -1)", "i* f3,5"),
     ("a @ b, P.matmul(b, a, True, True)", "fn,4 f4,2"),
     (
         "a @ b, a @ c, P.matmul(a, a, False, True), P.matmul(c, a, False, True), c @ c",

@@ -11,6 +11,7 @@ from bridged import NAME, assert_same, bridge, on, paddle, paddle_fallbacks
 from cases import CASES, EAGER_CASES, KINDS, VIEW_CASES
 
 from device_sdk import fallback
+from framework_core.bridges.paddle.kernels.table import LOWERINGS
 
 #: For each variant, the kernels that ran in a case that matched.
 REACHED = collections.defaultdict(set)
@@ -166,6 +167,12 @@ def test_a_short_reversed_sequence_has_the_gradient_of_the_cpus_result(mode):
 
 def test_every_kernel_was_reached():
     kernels = set(bridge.kernel_counts())
+    # The CPU cannot run the kernels of these two modules, so on_ranks/ checks them.
+    kernels -= {
+        name
+        for name, lowering in LOWERINGS.items()
+        if getattr(lowering.function, "__module__", "").endswith((".collectives", ".experts"))
+    }
     print({variant: len(names) for variant, names in REACHED.items()}, "of", len(kernels))
     assert len(kernels) >= 150
     assert not kernels - REACHED["plain"]
