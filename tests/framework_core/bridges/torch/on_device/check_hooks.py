@@ -85,12 +85,16 @@ def test_the_device_names_its_dtypes():
     assert torch.qint8 not in dtypes
 
 
-def test_the_old_file_format_and_scripted_modules_hold_the_values():
+def test_the_old_file_format_holds_the_values():
     with tempfile.TemporaryFile() as on_disk:
         for file in (io.BytesIO(), on_disk):
             torch.save(tensor(), file, _use_new_zipfile_serialization=False)
             file.seek(0)
             close(torch.load(file, weights_only=False), torch.arange(4.0))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="later releases of PyTorch lack it")
+def test_a_saved_script_module_holds_the_values():
     layer, file = torch.nn.Linear(4, 2).to(DEVICE), io.BytesIO()
     torch.jit.save(torch.jit.trace(layer, tensor()), file)
     file.seek(0)
