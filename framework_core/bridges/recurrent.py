@@ -16,7 +16,7 @@ from framework_core.lowering.basics import cast
 from framework_core.lowering.recurrent import State, parts
 
 #: The numbers of steps in a program.
-_RUNS = (8, 1)
+_RUNS = (16, 4, 1)
 #: From this many steps on, frozen copies of the matrices, which a plugin may pack, pay.
 _FROZEN_FROM = 8
 

@@ -100,6 +100,8 @@ def _dividing(function: Function, *, takes_numbers: bool = False) -> Function:
 def _power(a: Any, b: Any) -> Any:
     if isinstance(b, int) and b < 0:
         raise InvalidArgumentError("an integer has no negative power")
+    if not isinstance(b, Tensor) and b == 1:  # as in the gradient of a square
+        return a
     if isinstance(b, Tensor) or b not in (2, 3, 0.5, -0.5):
         return op.pow(a, b)
     return a * a if b == 2 else a * a * a if b == 3 else op.sqrt(a) if b > 0 else op.rsqrt(a)

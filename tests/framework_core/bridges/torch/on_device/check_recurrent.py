@@ -103,7 +103,7 @@ def test_autocast_and_dropout_take_effect():
 def test_new_lengths_and_weights_soon_need_no_new_program():
     layer, counts = nn.LSTM(3, 5, batch_first=True), []
     ours = copy.deepcopy(layer).to(DEVICE)
-    for length in (17, 9, 26, 40):
+    for length in (37, 21, 54, 40):
         layer.weight_hh_l0.mul_(1.1), ours.weight_hh_l0.mul_(1.1)
         x, h = torch.randn(2, length, 3), torch.randn(2, 1, 2, 5)
         h = h.unbind() if counts else [h[0]] * 2  # the first call's two states are one tensor
