@@ -3,9 +3,9 @@ the cores. Each call is timed to its completion, on rank 0's clock."""
 
 import copy
 import os
-import socket
 import subprocess
 import sys
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -75,8 +75,9 @@ def perceptron():
     return model, torch.randn(128, 1024), torch.randint(10, (128,))
 
 
-def run_rank() -> None:
-    dist.init_process_group("device_sdk")
+def run_rank(folder: str) -> None:
+    rank = int(os.environ["LOCAL_RANK"])
+    dist.init_process_group("device_sdk", f"file://{folder}/store", rank=rank, world_size=RANKS)
     places = {"custom_cpu": ("custom_cpu", None), "gloo": ("cpu", dist.new_group(backend="gloo"))}
     torch.manual_seed(dist.get_rank())
     results = [
@@ -94,13 +95,18 @@ def start_ranks() -> None:
         "DEVICE_SDK_TORCH": "custom_cpu",
         "DEVICE_SDK_FALLBACK": "error",
         "GLOO_SOCKET_IFNAME": "lo",
+        "LOCAL_WORLD_SIZE": str(RANKS),
         "OMP_NUM_THREADS": str(max(THREADS // RANKS, 1)),
     }
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
-    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"
-    subprocess.run([*launcher, *place, __file__], env=os.environ | variables, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        command = sys.executable, __file__, folder
+        ranks = [
+            subprocess.Popen(command, env=os.environ | variables | {"LOCAL_RANK": str(rank)})
+            for rank in range(RANKS)
+        ]
+        statuses = [rank.wait() for rank in ranks]
+    sys.exit(any(statuses))
 
 
 if __name__ == "__main__":
-    run_rank() if "RANK" in os.environ else start_ranks()
+    run_rank(sys.argv[1]) if sys.argv[1:] else start_ranks()
