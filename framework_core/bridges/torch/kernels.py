@@ -15,6 +15,7 @@ from framework_core.bridges.torch import (
     decompositions,
     fallback,
     formats,
+    large_tensors,
     ops,
     optimizers,
     replays,
@@ -276,6 +277,7 @@ def _kernels() -> dict[Any, Kernel]:
     mode = overload("mode.values")
     kernels[mode] = _with_outputs(kernels[overload("mode")], mode, casts=False)
     kernels[overload("_copy_from")] = tensors.copy
+    large_tensors.improve(kernels)
     return kernels
 
 

@@ -106,6 +106,7 @@ def check(plugin, subjects, release=()):
 def test_what_people_do_with_a_device(release):
     subjects = (
         "usage numbers compile hooks replays decoders profiler optimizers recurrent operators"
+        " large_tensors"
     )
     check("custom_cpu", subjects, release)
 
