@@ -1,5 +1,7 @@
 """torch.distributed on the device. What the ranks do is in on_ranks/."""
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -35,13 +37,13 @@ FORMS = [
 SECOND_CALL = "all_reduce(float32[6], max), which is call 2 of the default group"
 
 
-@pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    """Runs a job, and gives each rank's exit status and output."""
-    command = [sys.executable, HERE / "on_ranks", tmp_path_factory.mktemp("jobs")]
-    paths_of_modules = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+@contextlib.contextmanager
+def launcher(folder, *search_path):
+    """A function that runs a job, and gives each rank's exit status and output."""
+    folders = filter(None, [*search_path, ROOT / "tests", os.environ.get("PYTHONPATH")])
+    variables = os.environ | VARIABLES | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    variables = os.environ | VARIABLES | {"PYTHONPATH": os.pathsep.join(paths_of_modules)}
+    command = [sys.executable, HERE / "on_ranks", folder]
     with subprocess.Popen(command, env=variables, **pipes) as server:
 
         def launch(*scenarios, plugin="custom_cpu", ranks=2, **job):
@@ -52,16 +54,23 @@ def launch(tmp_path_factory):
         yield launch
 
 
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    with launcher(tmp_path_factory.mktemp("jobs")) as launch:
+        yield launch
+
+
+def assert_passes(launch, *scenarios, is_noisy=False, **job):
+    outcomes = launch(*scenarios, **job)
+    everything = "\n".join(output for _, output in outcomes)
+    for status, output in outcomes:
+        assert (status, output.count("passed ")) == (0, len(scenarios)), everything
+        assert is_noisy or "device-sdk:" not in output, everything
+
+
 @pytest.fixture
 def passes(launch):
-    def passes(*scenarios, **job):
-        outcomes = launch(*scenarios, **job)
-        everything = "\n".join(output for _, output in outcomes)
-        for status, output in outcomes:
-            assert (status, output.count("passed ")) == (0, len(scenarios)), everything
-            assert job.get("is_noisy") or "device-sdk:" not in output, everything
-
-    return passes
+    return functools.partial(assert_passes, launch)
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +119,15 @@ def test_shards_may_be_uneven_and_steps_compiled(passes):
     passes(*scenarios, ranks=3, backend="cpu:gloo,custom_cpu:device_sdk")
 
 
+@unsampled
+def test_the_second_release_of_pytorch(tmp_path):
+    folder = Path(os.environ.get("TEST_SECOND_TORCH") or Path(sys.prefix, "second-torch"))
+    assert (folder / "torch").is_dir(), "`make .venv/.second-torch` installs a second PyTorch"
+    with launcher(tmp_path, folder) as launch:
+        assert_passes(launch, *COLLECTIVES, *FORMS, binds=True)
+        assert_passes(launch, "training.only_on_the_cpu")
+
+
 @paths("opencl_gpu", "mlu")
 def test_other_plugins_train(passes, path):
     passes("training.ddp", "training.one_forward_one_backward", **path)
@@ -125,8 +143,8 @@ def test_a_job_on_gloo_can_have_a_group_for_the_device(passes):
 
 def torchrun(*words, prefix=(), env=None, **keywords):
     variables = VARIABLES | {"DEVICE_SDK_TORCH": "custom_cpu", "HF_HUB_OFFLINE": "1"} | (env or {})
-    launcher = (*prefix, sys.executable, "-P", "-m", "torch.distributed.run")
-    return run(*launcher, *map(str, words), env=variables, **keywords)
+    command = (*prefix, sys.executable, "-P", "-m", "torch.distributed.run")
+    return run(*command, *map(str, words), env=variables, **keywords)
 
 
 def on_loopback():
@@ -148,8 +166,8 @@ def example(tmp_path):
 
 @unsampled
 def test_the_manuals_example_runs(example):
-    ((setting, launcher, *words),) = map(manual.words, manual.commands("pytorch-distributed.md"))
-    assert (setting, launcher) == ("DEVICE_SDK_TORCH=custom_cpu", "torchrun")
+    ((setting, program, *words),) = map(manual.words, manual.commands("pytorch-distributed.md"))
+    assert (setting, program) == ("DEVICE_SDK_TORCH=custom_cpu", "torchrun")
     assert "custom_cpu:1" in torchrun(*on_loopback(), *words, cwd=example.parent).stdout
 
 
