@@ -54,7 +54,11 @@ def _allow_underscores_in_meshes() -> None:
 def _create_subgroups_anew() -> None:
     """`new_group` would hand the parent's backend to C++, and ours is in Python."""
     source = distributed_c10d._get_split_source
-    distributed_c10d._get_split_source = lambda x: None if type(x) is ProcessGroup else source(x)
+
+    def source_if_native(parent: Any, *rest: Any) -> Any:
+        return None if isinstance(parent, ProcessGroup) else source(parent, *rest)
+
+    distributed_c10d._get_split_source = source_if_native
 
 
 def install(alias: str, before: Any) -> None:

@@ -103,7 +103,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         gloo = create_gloo(store, rank, len(ranks), timeout, _address_for_gloo(meeting))
         gloo.options.global_ranks_in_group, gloo.options.group_name = ranks, name
-        gloo._set_sequence_number_for_group()
         self._cpu = dist.ProcessGroup(store, rank, len(ranks))
         for group in (self, self._cpu):
             group._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
@@ -284,14 +283,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, *given: Any, **keywords: Any) -> Any:
-        """It is gloo's until the group has been named for the device or has used it."""
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        """It is gloo's until the group has been made for the device or has used it."""
+        if not isinstance(opts, dist.BarrierOptions):
+            opts, timeout = dist.BarrierOptions(), opts or timeout
+            opts.timeout = timeout or opts.timeout
         backend, _ = dist.distributed_c10d._world.pg_map.get(self, (NAME, None))
-        if len(self._ranks) == 1 or not (NAME in backend or None in self._channels):
-            return self._cpu.barrier(*given, **keywords)
+        is_ours = NAME in backend or self.bound_device_id or None in self._channels
+        if len(self._ranks) == 1 or not is_ours:
+            opts.device = _CPU
+            return self._cpu.barrier(opts)
         call = Call(self._ranks, self._rank)
         call.texts.append("barrier()")
-        return self._channel().submit(call)
+        work = self._channel().submit(call)
+        if opts.timeout > timedelta(0) and not opts.asyncOp:
+            work.wait(opts.timeout)
+        return work
 
     # ---- Messages ----------------------------------------------------------------------------
 

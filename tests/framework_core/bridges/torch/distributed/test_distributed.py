@@ -120,6 +120,16 @@ def test_shards_may_be_uneven_and_steps_compiled(passes):
 
 
 @unsampled
+def test_the_usual_recipes(passes):
+    passes(
+        "training.fsdp_as_large_models_use_it",
+        "training.ddp_with_a_sharded_optimizer_and_uneven_inputs",
+        "training.interleaved_pipeline",
+        backend="device_sdk",
+    )
+
+
+@unsampled
 def test_the_second_release_of_pytorch(tmp_path):
     folder = Path(os.environ.get("TEST_SECOND_TORCH") or Path(sys.prefix, "second-torch"))
     assert (folder / "torch").is_dir(), "`make .venv/.second-torch` installs a second PyTorch"

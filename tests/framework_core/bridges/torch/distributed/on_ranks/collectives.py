@@ -213,6 +213,13 @@ def asynchronous_work():
     assert first.wait(timedelta(seconds=60))
     assert (first.is_completed(), first.is_success()) == (True, True)
 
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"not finished within 0\.01 s"):
+            dist.barrier(timeout=timedelta(seconds=0.01))
+    common.meet("given up")
+    if rank != 0:
+        dist.barrier()
+
     tensors = [put(torch.ones(2)), put(torch.ones(3, dtype=torch.int64))]
     with dist._coalescing_manager(device=x.device, async_ops=True) as manager:
         dist.broadcast(x[:4].fill_(rank), 1)

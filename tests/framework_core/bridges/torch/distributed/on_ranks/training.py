@@ -10,11 +10,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed._composable import checkpoint
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 from torch.nn import functional as F
@@ -170,6 +172,45 @@ def fsdp_from_a_checkpoint():
     follows(mean_over_ranks(losses), network(), adam)
 
 
+def fsdp_as_large_models_use_it():
+    """Made without memory, in mixed precision, with checkpointing and clipped gradients."""
+    with torch.device("meta"):
+        model = network()
+    for block in model[1:-1]:
+        checkpoint(block)
+    for module in (*model[1:-1], model):
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    model.to_empty(device=common.device)
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    (whole := network()).load_state_dict(
+        {name: x.full_tensor() for name, x in model.state_dict().items()}
+    )
+    assert len(set(whole[0].weight.flatten().tolist())) == WORDS * WIDTH  # no two shards alike
+
+    def clip():
+        assert 0 < nn.utils.clip_grad_norm_(model.parameters(), 100).full_tensor() < 100
+
+    losses = train(on_the_device(model), descent(model), share=everyone(), after=clip)
+    follows(mean_over_ranks(losses), whole, bound=0.03)
+
+
+def ddp_with_a_sharded_optimizer_and_uneven_inputs():
+    model = DistributedDataParallel(network().to(common.device), static_graph=True)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.5)
+    follows(mean_over_ranks(train(model, optimizer, share=everyone())), network())
+
+    layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model = DistributedDataParallel(layers.to(common.device))
+    with model.join():
+        optimizer = descent(model)
+        for _ in range(dist.get_rank() + 1):
+            model(torch.randn(3, 2, device=common.device)).square().sum().backward()
+            optimizer.step()
+    dist.all_gather_object(weights := [None] * everyone()[1], layers[1].weight.tolist())
+    assert weights[0] == weights[-1] != [1, 1]
+
+
 def split_blocks(model, mesh, layout):
     """Between the layers, activations have this layout."""
     plan = {
@@ -224,18 +265,23 @@ def pipeline(kind):
         nn.Sequential(*(copy.deepcopy(whole[n]) for n in layers)).to(common.device)
     )
     stage = pipelining.PipelineStage(part, rank, size, next(part.parameters()).device)
-    schedule, optimizer, losses = kind(stage, 4, loss_of), descent(part), []
+    run_schedule(kind(stage, 4, loss_of), part, whole)
+
+
+def run_schedule(schedule, part, whole):
+    optimizer, losses = descent(part), []
+    is_first, is_last = dist.get_rank() == 0, dist.get_rank() == dist.get_world_size() - 1
     with common.on_its_path():
         for step in range(STEPS):
             x, y = (t.to(common.device) for t in batch(step))
-            if stage.is_last:
+            if is_last:
                 schedule.step(target=y, losses=(found := []))
                 losses.append(torch.stack(found).mean().item())
             else:
-                schedule.step(*[x] * stage.is_first)
+                schedule.step(*[x] * is_first)
             optimizer.step()
             optimizer.zero_grad()
-    if stage.is_last:
+    if is_last:
         follows(losses, whole)
 
 
@@ -245,6 +291,18 @@ def gpipe():
 
 def one_forward_one_backward():
     pipeline(pipelining.Schedule1F1B)
+
+
+def interleaved_pipeline():
+    rank, size = everyone()
+    whole, place = network(*[Block] * (2 * size - 2)), torch.empty(0, device=common.device).device
+    parts = nn.ModuleList(copy.deepcopy(whole[n]) for n in (rank, rank + size)).to(place)
+    stages = [
+        pipelining.PipelineStage(part, rank + n * size, 2 * size, place)
+        for n, part in enumerate(parts)
+    ]
+    schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss_of)
+    run_schedule(schedule, parts, whole)
 
 
 class Experts(nn.Module):
