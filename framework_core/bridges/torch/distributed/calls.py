@@ -55,7 +55,7 @@ def copy(source: Tensor, target: Tensor) -> None:
             op.copy(source, out=target)
 
 
-def _copied(source: Tensor) -> Tensor:
+def copied(source: Tensor) -> Tensor:
     copy(source, result := _empty(source, source.size))
     return result
 
@@ -216,7 +216,7 @@ class Call:
         self._check_whole("reduce_scatter", x, out)
         self.texts.append(f"reduce_scatter({shown(x)}, {_name(how).lower()})")
         src, dst = self.source(x), self.target(out)
-        src = src if self._is_own_part(dst, src) else _copied(src)
+        src = src if self._is_own_part(dst, src) else copied(src)
         self._reduce(Kind.REDUCE_SCATTER, x, src, dst, how)
 
     def reduce_scatter(self, out: Any, parts: Sequence[Any], how: Any) -> None:
@@ -248,7 +248,7 @@ class Call:
         self._check_whole("all_gather", out, x)
         self.texts.append(f"all_gather({shown(x)})")
         src, dst = self.source(x), self.target(out)
-        src = src if self._is_own_part(src, dst) else _copied(src)
+        src = src if self._is_own_part(src, dst) else copied(src)
         self.collectives.append(Collective(Kind.ALL_GATHER, src, dst))
 
     def all_gather(self, parts: Sequence[Any], x: Any) -> None:
@@ -271,7 +271,7 @@ class Call:
         blocks = {x._block for x in receives.values()}
         for peer, x in sends.items():
             if x._block in blocks and any(x._relation(y) for y in receives.values()):
-                x = _copied(x)
+                x = copied(x)
             if peer != self._rank:
                 self.collectives.append(Collective(Kind.SEND, x, None, peer=peer))
             elif x.size == receives[peer].size:
@@ -337,5 +337,5 @@ class Call:
             self.exchange(dict(enumerate(sources)), dict(enumerate(targets)))
         else:
             self.texts.append(f"all_to_all({shown(x)})")
-            src = _copied(src) if src._relation(dst) else src
+            src = copied(src) if src._relation(dst) else src
             self.collectives.append(Collective(Kind.ALL_TO_ALL, src, dst))

@@ -8,17 +8,29 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from device_sdk.host import Device, DeviceError, Event, Stream, UnsupportedError
+from device_sdk.host import Device, DeviceError, Error, Event, Stream, UnsupportedError
 from device_sdk.host.backends import Backend
 from device_sdk.host.collectives import Communicator, Rendezvous
 from device_sdk.host.tools import annotate
-from framework_core.bridges.torch.distributed.calls import Call, copy
+from framework_core.bridges.torch.distributed.calls import Call, copied, copy
 from framework_core.bridges.torch.distributed.job import Job
 from framework_core.bridges.torch.distributed.staging import Staging, create_gloo
-from framework_core.bridges.torch.distributed.work import Work
-from framework_core.core.tensor import Tensor, op
+from framework_core.bridges.torch.distributed.work import Progress, Work
+from framework_core.core.tensor import Tensor
 
 _LARGEST_GROUP = 4096  # of the ABI
+
+
+def _detach_sources(call: Call, stream: Stream) -> None:
+    """Before the host sends what may await an index check, it waits for the checking stream. By now
+    that may also hold the program's later work, which may wait for this very call."""
+    sources = [x.src for x in call.collectives]
+    call.collectives = [
+        each._replace(src=copied(src)) if isinstance(src, Tensor) else each
+        for each, src in zip(call.collectives, sources, strict=True)
+    ]
+    if any(src is not None for src in sources):
+        stream.synchronize()
 
 
 class Channel:
@@ -43,8 +55,7 @@ class Channel:
         self._staging: Staging | None = None
         self._store: object = None  # of the staging
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
-        self._deferred = threading.Event()  # is set once the thread has queued all its calls
-        self._deferred.set()
+        self._deferred: Progress | None = None  # the thread's last call, until it has finished
         self._thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
         self._thread.start()
 
@@ -61,7 +72,7 @@ class Channel:
             try:
                 if not self._launch_now(call, work, is_async):
                     ready = stream.device.current_stream().record() if stream else None
-                    self._deferred = work.progress.is_queued
+                    self._deferred = work.progress
                     context = contextvars.copy_context()
                     self._tasks.put(
                         partial(context.run, self._run, call, logged.digest, work, ready)
@@ -92,8 +103,11 @@ class Channel:
         return True
 
     def _launch_now(self, call: Call, work: Work, is_async: bool) -> bool:
-        """Not for messages: a launch may wait for the one before, whose peer may be sending."""
-        if self._sender is not None or not (self._stream and self._deferred.is_set()):
+        """Not behind the thread's work, which the host may wait for when the threads change."""
+        with contextlib.suppress(Error):
+            if self._deferred is not None and self._deferred.is_done():
+                self._deferred = None
+        if self._deferred is not None or self._stream is None or self._communicator is None:
             return False
         stream = current = self._stream.device.current_stream()
         if is_async:
@@ -158,6 +172,8 @@ class Channel:
                         stream.synchronize()
                         self._watchdog.settle([])
                         self._check()
+                    if self._communicator is not None:
+                        _detach_sources(call, stream)
                 if not self._launch(call):
                     self._stage(call, digest)
                 call.finish()
@@ -173,7 +189,8 @@ class Channel:
         for library in (self._communicator, self._staging):
             if library is not None:
                 library.abort()
-        self._deferred.wait(1)  # a thread that left gloo during Python's exit would crash it
+        if deferred := self._deferred:  # to leave gloo during Python's exit would crash it
+            deferred.is_queued.wait(1)
 
     def close(self) -> None:
         """Its calls have finished, or have been aborted."""
@@ -205,7 +222,7 @@ class OwnMessages:
         self._expected: deque[tuple[Call, Tensor, Work]] = deque()
 
     def send(self, call: Call, source: Tensor) -> Work:
-        self._sent.append(op.copy(source))
+        self._sent.append(copied(source))
         self._deliver()
         return run_alone(call)
 

@@ -32,6 +32,7 @@ FORMS = [
     for name in (
         *("ddp", "ddp_with_its_options", "fsdp", "fsdp_from_a_checkpoint", "tensor_parallel"),
         *("sequence_parallel", "gpipe", "one_forward_one_backward", "mixture_of_experts"),
+        "interleaved_pipeline",
     )
 ]
 SECOND_CALL = "all_reduce(float32[6], max), which is call 2 of the default group"
@@ -124,7 +125,6 @@ def test_the_usual_recipes(passes):
     passes(
         "training.fsdp_as_large_models_use_it",
         "training.ddp_with_a_sharded_optimizer_and_uneven_inputs",
-        "training.interleaved_pipeline",
         backend="device_sdk",
     )
 
