@@ -1,7 +1,9 @@
 """Spares a compiler of fixed shapes most lengths, by running them at a few longer ones."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,34 @@ from framework_core.core.tensor import Tensor
 from framework_core.graph import padding
 from framework_core.graph.compiled import Compiled, Extents, Symbolic
 from framework_core.graph.ir import Graph, Value
+from framework_core.graph.passes.rewriting import Router
 
 #: So many shapes are compiled as they are. A program that has no more never pays for padding.
 _EXACT = 2
 _KEPT = 32
+_unpadded: ContextVar[tuple[set[Extents], bool] | None] = ContextVar("unpadded", default=None)
+
+
+@contextlib.contextmanager
+def unpadded(extents: set[Extents], *, collect: bool = False) -> Iterator[None]:
+    """Within the block, this thread runs these extents as they are, whatever has run before.
+
+    That suits binaries which were compiled ahead. With `collect`, all extents that occur are added.
+    """
+    token = _unpadded.set((extents, collect))
+    try:
+        yield
+    finally:
+        _unpadded.reset(token)
+
+
+def _is_unpadded(extents: Extents) -> bool:
+    if (given := _unpadded.get()) is None:
+        return False
+    listed, collects = given
+    if collects:
+        listed.add(extents)
+    return extents in listed
 
 
 def bucket_of(extent: int) -> int:
@@ -85,9 +111,13 @@ class Bucketed(Symbolic):
         except padding.UnprovenError:
             return None
 
-    def _compile(self, buckets: Extents) -> Compiled:
+    def _compile(self, buckets: Extents) -> Compiled | None:
+        """None if the device lacks an op. A plan would show that only after it has compiled."""
         assert self._padded is not None
-        return Compiled(self._padded[0].substituted(buckets, None), optimize=False)
+        compiled = Compiled(self._padded[0].substituted(buckets, None), optimize=False)
+        router = Router(self.device)
+        lacks = any(op.definition and router.route(op) == "host" for op in compiled.graph)
+        return None if lacks else compiled
 
     def _route(self, inputs: Sequence[Any], extents: Extents) -> _Route | None:
         if self._padded is None or self._padded[2](extents) is None:
@@ -97,7 +127,8 @@ class Bucketed(Symbolic):
         limits = (symbol.max for symbol in graph.symbols.symbols)
         buckets = tuple(map(min, map(bucket_of, extents), limits))
         try:
-            compiled = self._compiled(buckets)
+            if (compiled := self._compiled(buckets)) is None:
+                return None
         except InvalidArgumentError:  # such as a table that is too short for the bucket
             return None
         wanted = [x.expression for x in extras], [x.type for x in graph.outputs]
@@ -123,7 +154,8 @@ class Bucketed(Symbolic):
             if len(self._exact) < _EXACT:
                 self._exact.add(extents)
             is_costly = any(x.program.is_mostly_compiled for x in self._variants)
-            if extents in self._exact or not is_costly or is_observed() or is_validating():
+            is_exact = _is_unpadded(extents) or extents in self._exact
+            if is_exact or not is_costly or is_observed() or is_validating():
                 route = None
             elif extents in self._routes:
                 route = self._routes[extents]

@@ -27,9 +27,11 @@ Axes: TypeAlias = tuple[Factors, ...]
 _NEUTRAL: dict[str, float] = {
     **dict.fromkeys(("sum", "mean", "any", "matmul", "linear", "attention"), 0),
     **dict.fromkeys(("prod", "all"), 1),
-    **dict.fromkeys(("max", "softmax", "log_softmax"), -math.inf),
-    "min": math.inf,
+    **dict.fromkeys(("max", "argmax", "softmax", "log_softmax"), -math.inf),
+    **dict.fromkeys(("min", "argmin"), math.inf),
 }
+#: They give the first of equal elements, which is a real one if all the padding comes last.
+_POSITIONS = ("argmax", "argmin")
 
 
 class UnprovenError(Exception):
@@ -78,7 +80,8 @@ def _viewed(source: Layout, axes: Axes, layout: Layout, offset: int) -> Axes:
     if not source.is_symbolic:
         _require(not symbols_of(offset, *(simplified(stride) for _, stride in walked)))
         return _plain(layout.shape)
-    _require(source.contiguous and source.dtype == layout.dtype and layout.example.size)
+    _require(source.contiguous and layout.example.size)
+    _require(source.dtype.itemsize == layout.dtype.itemsize)
     digits = _merged([n for factors in axes for n in factors])
     steps = [math.prod(digits[i + 1 :]) for i in range(len(digits))]
     low, high, taken = [0] * len(digits), [0] * len(digits), set[int]()
@@ -127,6 +130,10 @@ def _labels(op: Operation) -> tuple[Labels, Any]:
         return Labels(given, result), None
     if name in ("softmax", "log_softmax"):
         return Labels([range(rank)], range(rank)), op.attributes.get("axis", -1) % rank
+    if name in _POSITIONS:
+        axis = op.attributes.get("axis", -1) % ranks[0]
+        kept = [None if a == axis else a for a in range(ranks[0]) if a != axis or rank == ranks[0]]
+        return Labels([range(ranks[0])], kept), None
     labels = op.definition.label_axes(ranks, rank, op.attributes)
     if labels is None or len(op.results) > 1 or op.has_side_effects:
         raise UnprovenError
@@ -186,6 +193,7 @@ class _Padder:
                 _require(label is not None and same(found.setdefault(label, factors), factors))
                 if label == mixed or label not in labels.result:
                     _require(name in _NEUTRAL)
+                    _require(name not in _POSITIONS or not symbols_of(*factors[1:]))
                     x = self.hidden(x, axis, _NEUTRAL[name])
                 elif op.definition.inputs[position].indexes and not is_zero_padded:
                     x = self.hidden(x, axis, 0)  # or it might be out of range

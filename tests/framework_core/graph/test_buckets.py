@@ -61,13 +61,18 @@ PADDED = {
     "a sum of merged rows": lambda xp, x, t: xp.sum(xp.reshape(x + 1, (-1, 2)), axis=0),
     "halves": lambda xp, x, t: xp.concat([-x[..., 2:], x[..., :2]], axis=-1) * x,
     "indices": looked_up,
+    "a position": lambda xp, x, t: xp.argmin(xp.abs(x), axis=1),
+    "a position among ties": lambda xp, x, t: xp.argmax(x * 0 - np.inf, axis=1, keepdims=True),
+    "a position in a row": lambda xp, x, t: xp.argmax(xp.reshape(-xp.abs(x), (2, -1)), axis=1),
+    "a product of elements": lambda xp, x, t: xp.prod(xp.tanh(x) / 4 + 1, axis=1),
 }
 EXACT = {
     "the last row": lambda xp, x, t: (x + 1)[:, -1] * 2,
     "a reversal": lambda xp, x, t: xp.flip(x + 1, axis=1) * 2,
     "a longer axis": lambda xp, x, t: xp.concat([x, x], axis=1) * 2,
     "a sort": lambda xp, x, t: xp.sort(x + 1, axis=1) * 2,
-    "a position": lambda xp, x, t: xp.argmin(xp.abs(x), axis=1),
+    "a position in all rows": lambda xp, x, t: xp.argmin(xp.abs(x)),
+    "a row by its index": lambda xp, x, t: xp.take(x + 1, xp.argmax(t[:1, :2], axis=1) - 2, axis=1),
     "a flat result": lambda xp, x, t: xp.reshape(x, (-1,)) * 2 + 1,
     "another reading": lambda xp, x, t: xp.reshape(x + 1, (2, 4, -1)) * 2,
     "rows in another order": lambda xp, x, t: xp.sum(
@@ -107,6 +112,7 @@ def test_what_padding_would_change_is_compiled_for_each_length(name):
 def test_a_device_that_could_not_mask_gets_the_true_lengths():
     compiler = interpreter.Interpreter(lambda call: None if call.op == "dsdk.where" else 0)
     assert compiled_lengths(PADDED["a product"], compiler=compiler) == [5, 9, 17, 20, 19, 45]
+    assert len(compiler.graphs) == 6  # and none for a bucket
 
 
 @given(st.integers(1, 2**40))
