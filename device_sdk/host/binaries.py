@@ -27,7 +27,14 @@ def carrying(binaries: dict[str, bytes], *, collect: bool = False) -> Iterator[N
         binary_cache.carried.reset(token)
 
 
-def fingerprint(device: Device) -> str:
-    """A digest of the SDK's version, the plugin's code, the device, its driver and its options."""
-    described = repr(compilation.environment(device, portable=True))
-    return hashlib.sha256(described.encode()).hexdigest()
+def fingerprint(device: Device) -> dict[str, str]:
+    """A digest of each thing that a binary depends on, under a name such as "driver"."""
+    (sdk, version, model, driver), code, options = compilation.environment(device, portable=True)
+    parts = {
+        "release of the SDK": sdk,
+        "build of the plugin": (version, code),
+        "device model": model,
+        "driver": driver,
+        **{f"value of the option {key}": value for key, value in options},
+    }
+    return {name: hashlib.sha256(repr(x).encode()).hexdigest() for name, x in parts.items()}

@@ -62,9 +62,8 @@ class Fallback:
         """Surrounds the host's work. It raises, or warns and counts, as the policy says."""
         policy = "allow" if self.forced else _current_policy()
         if policy == "error":
-            source = (
-                '--strict or fallback("error")' if _policy.get() else "DEVICE_SDK_FALLBACK=error"
-            )
+            block = 'fallback("error") or the option --strict, which overrule DEVICE_SDK_FALLBACK'
+            source = block if _policy.get() else "DEVICE_SDK_FALLBACK=error"
             raise UnsupportedError(
                 f"{self.explain(device)}\nHost fallback is off. To allow it, remove {source}. "
                 "`device-sdk coverage` lists all that a model lacks."

@@ -4,28 +4,28 @@ import os
 import sys
 import threading
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
-from device_sdk.host import InvalidArgumentError, UnsupportedError, get_device
+from device_sdk.host import Device, InvalidArgumentError, UnsupportedError, get_device
 from device_sdk.host.backends import Backend, parse_target
 
 __all__ = ["memory_of", "register", "session"]
 
+_Target: TypeAlias = str | os.PathLike[str] | Device
 _lock = threading.Lock()
 
 
-def _target(name: str | os.PathLike[str]) -> tuple[Backend, int | None]:
-    if not isinstance(name, str | os.PathLike):
-        raise InvalidArgumentError(f"a plugin is named by a string or a path, not by {name!r}")
+def _target(name: _Target) -> tuple[Backend, int | None]:
+    if not isinstance(name, str | os.PathLike | Device):
+        raise InvalidArgumentError(f"expected a plugin's name, its path or a Device, not {name!r}")
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise UnsupportedError(
             'this needs the "onnxruntime" extra of device-sdk: pip install ".[onnxruntime]"'
         )
-    plugin, index = parse_target(name)
-    return plugin, index
+    return parse_target(str(name) if isinstance(name, Device) else name)
 
 
-def register(name: str | os.PathLike[str], /, **options: object) -> str:
+def register(name: _Target, /, **options: object) -> str:
     """Adds a plugin's devices to `onnxruntime.get_ep_devices()`, and returns their `ep_name`.
 
     The plugin is given by its name or its file's path. `options` are its options for the whole
@@ -45,7 +45,7 @@ def register(name: str | os.PathLike[str], /, **options: object) -> str:
     return registration.provider_name(plugin)
 
 
-def _registered(device: str | os.PathLike[str]) -> tuple[str, str]:
+def _registered(device: _Target) -> tuple[str, str]:
     """The provider's name, and the device's."""
     plugin, index = _target(device)
     provider, count = register(device), plugin.device_count
@@ -58,12 +58,12 @@ def _registered(device: str | os.PathLike[str]) -> tuple[str, str]:
 
 def session(
     model: Any,
-    device: str | os.PathLike[str],
+    device: _Target,
     sess_options: Any = None,
     /,
     **provider_options: object,
 ) -> Any:
-    """An `onnxruntime.InferenceSession` on `NAME`, `NAME:INDEX` or a plugin's file.
+    """An `onnxruntime.InferenceSession` on `NAME`, `NAME:INDEX`, a `Device` or a plugin's file.
 
     `model` is a path, bytes or a `ModelProto`. The provider is added to `sess_options`, so those
     serve one call.
@@ -81,7 +81,7 @@ def session(
     return onnxruntime.InferenceSession(source, options, enable_fallback=False)
 
 
-def memory_of(device: str | os.PathLike[str], /) -> tuple[str, int]:
+def memory_of(device: _Target, /) -> tuple[str, int]:
     """The `device_type` and `device_id` by which `OrtValue` and `IOBinding` know its memory."""
     _, name = _registered(device)
     from framework_core.bridges.onnxruntime import registration

@@ -4,13 +4,16 @@ A cache whose `past` and `present` are bound to one buffer on the device is neve
 the host, only the rows in use go to the device, and only the new rows come back.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from device_sdk.host import Device, DType, Error, HostArray, Shape, transfer
 from framework_core.bridges.onnxruntime import tensors
+from framework_core.bridges.onnxruntime.api import OrtError
 from framework_core.bridges.onnxruntime.tensors import Buffer
 from framework_core.core.tensor import Tensor
 from framework_core.lowering.checks import require
@@ -20,6 +23,8 @@ from framework_core.onnx.graph import Graph, Node, Values
 from framework_core.onnx.kv_cache import GRANULE, LENGTHS, PASTS, PER_POSITION
 from framework_core.onnx.operators import decoders
 
+#: Gives the buffer for the output in some slot, with this dtype and shape.
+_Outputs: TypeAlias = Callable[[int, DType, Shape], Buffer]
 #: The slots of the inputs that take the place of the lengths.
 _LAST, _TOTAL = -1, -2
 _IN_BUFFERS = Operator(decoders.attend_in_buffers)
@@ -70,18 +75,28 @@ class Cache:
         return cls(device, graph, layers) if layers else None
 
     def _counts(self, given: Mapping[int, Buffer], shape: Shape) -> tuple[HostArray, int] | None:
-        """Each entry's last position and the total length, if every row will have a value."""
+        """Each entry's last position, and the total length."""
         counted = {slot: tensors.on_host(given[slot]) for slot in self._lengths.inputs}
         last, totals = self._lengths.of(counted)
-        if totals.size != 1 or last.size != shape[0]:
-            return None
-        total = int(totals[0])
-        least = total - 1 if total > shape[2] else 0
-        return (last, total) if least <= last.min() and last.max() < total else None
+        return (last, int(totals[0])) if totals.size == 1 and last.size == shape[0] else None
 
-    def run(
-        self, given: Mapping[int, Buffer], output: Callable[[int, DType, Shape], Buffer]
-    ) -> Values | None:
+    def _presents_for(self, past: Buffer, total: int, output: _Outputs) -> list[Buffer]:
+        """ONNX Runtime shows a bound output only to one who asks for its very shape."""
+        batch, groups, held, depth = past.shape
+        grown = batch, groups, max(held, total), depth
+        try:
+            return [output(slot, past.dtype, grown) for slot in self._presents]
+        except OrtError:
+            with contextlib.suppress(OrtError):
+                first = output(self._presents[0], past.dtype, past.shape)
+                require(
+                    total <= held or tensors.span(first) != tensors.span(past),
+                    f"the KV cache is full: its buffers have room for {held} tokens, and this step "
+                    f"needs {total}",
+                )
+            raise
+
+    def run(self, given: Mapping[int, Buffer], output: _Outputs) -> Values | None:
         """Fills the presents, and gives the other outputs. With None it has changed nothing."""
         pasts = [given[slot] for slot in self._pasts]
         dtype, shape = pasts[0].dtype, pasts[0].shape
@@ -92,8 +107,9 @@ class Cache:
         if (counts := self._counts(given, shape)) is None:
             return None
         (last, total), held = counts, shape[2]
-        grown = (*shape[:2], max(held, total), shape[3])
-        presents = [output(slot, dtype, grown) for slot in self._presents]
+        presents = self._presents_for(pasts[0], total, output)
+        if last.min() < (total - 1 if total > held else 0) or last.max() >= total:
+            return None  # some row would have no value
         moves = [x for x in zip(presents, pasts, strict=True) if len({*map(tensors.span, x)}) > 1]
         others = [*(given[slot] for slot in self._others), *(past for _, past in moves)]
         is_here = all(isinstance(x, Tensor) and x.device is self._device for x in presents)

@@ -1,7 +1,7 @@
 """EPContext nodes, which hold a partition's graph, its weights and its compiler's binaries.
 
 The three are a zip archive, in the node or in a file beside the model. The node also has the
-archive's digest, and the fingerprint of the device that the binaries are for.
+archive's digest, and the fingerprint of the device and the extents that the binaries are for.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -38,6 +39,8 @@ from framework_core.bridges.onnxruntime import probing, tensors
 from framework_core.bridges.onnxruntime.graphs import Weights
 from framework_core.bridges.onnxruntime.partitions import Partition
 from framework_core.core.tensor import Tensor
+from framework_core.graph import buckets
+from framework_core.graph.compiled import Extents
 from framework_core.onnx import reader
 from framework_core.onnx.packed import BITS, PackedTensor, byte_count, packed_bytes
 from framework_core.onnx.schemas import MICROSOFT
@@ -49,10 +52,26 @@ EXTENTS = "context_extents"
 _EMBEDDED_LIMIT = 2**31 - 2**20  # bytes; a protobuf message ends at 2 GiB
 
 
+@dataclass
+class Precompiled:
+    """What the plugin's compiler has made of a partition."""
+
+    binaries: dict[str, bytes] = field(default_factory=dict)
+    extents: set[Extents] = field(default_factory=set)  # at which it ran, without padding
+
+    @contextlib.contextmanager
+    def in_use(self, *, collect: bool = False) -> Iterator[None]:
+        with (
+            binaries.carrying(self.binaries, collect=collect),
+            buckets.unpadded(self.extents, collect=collect),
+        ):
+            yield
+
+
 class Context(NamedTuple):
     partition: Partition
-    binaries: dict[str, bytes]
-    is_current: bool  # whether they are for this device
+    compiled: Precompiled
+    differences: list[str]  # between this device and the one that it was compiled for
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -64,6 +83,15 @@ def maker_of(node: onnx.NodeProto) -> str | None:
     if (node.domain, node.op_type) != (DOMAIN, KIND):
         return None
     return next((a.s.decode(errors="replace") for a in node.attribute if a.name == "source"), "")
+
+
+def inputs_of(node: onnx.NodeProto) -> list[str]:
+    """Those of an EPContext node that its graph reads. See `save` for the others."""
+    names: list[str] = [*node.input]
+    try:
+        return names[: len(names) - json.loads(attributes_of(node)["notes"])["unread"]]
+    except (KeyError, TypeError, ValueError):  # `load` reports damage
+        return names
 
 
 def parse_extents(text: str) -> list[dict[str, int]]:
@@ -101,24 +129,30 @@ def _run_example(partition: Partition, shapes: Sequence[Shape], on_host: bool) -
 
 def compile_ahead(
     partition: Partition, sets: Sequence[Mapping[str, int]], *, on_host: bool
-) -> tuple[dict[str, bytes], list[str]]:
+) -> tuple[Precompiled, list[str]]:
     """Runs it on ones. Gives the binaries that it needed, and the errors of its examples.
 
     By default, an open first axis has the extent 1, which gets a graph of its own, and then 2.
     """
-    specs, found, errors = partition.inputs, dict[str, bytes](), []
+    specs, found, errors = partition.inputs, Precompiled(), []
     if any(spec.shape is None for spec in specs):
-        return found, ["the rank of an input is not known"]
+        return found, ["the model does not give the rank of one of its inputs"]
     firsts = {n: 1 for spec in specs for n in (spec.shape or ())[:1] if isinstance(n, str)}
-    examples: dict[tuple[Shape, ...], None] = {}
+    names = {n for spec in specs for n in spec.shape or () if isinstance(n, str) and n}
+    examples: dict[tuple[Shape, ...], str] = {}  # with the advice if it fails
     for named in map(dict, sets or (firsts, {})):
-        examples[(*(probing.example_shape(spec.shape or (), named) for spec in specs),)] = None
-    with binaries.carrying(found, collect=True):
-        for shapes in examples:
+        guessed = ", ".join(sorted(names.difference(named if sets else ())))
+        shapes = tuple(probing.example_shape(spec.shape or (), named) for spec in specs)
+        advice = f" If the cause is the extent guessed for {guessed}, set {EXTENTS}."
+        examples[shapes] = advice * bool(guessed)
+    with found.in_use(collect=True):
+        for shapes, advice in examples.items():
             try:
                 _run_example(partition, shapes, on_host)
             except Error as error:
-                errors.append(str(error))
+                errors.append(
+                    f"inputs full of ones, of the shapes {[*shapes]}, give: {error}.{advice}"
+                )
     return found, errors
 
 
@@ -147,18 +181,22 @@ def save(
     provider: str,
     model: onnx.ModelProto,
     weights: Weights,
-    compiled: Mapping[str, bytes],
+    compiled: Precompiled,
     beside: Path | None,
+    unread: int,
 ) -> dict[str, bytes | int]:
-    """The attributes of the node. The archive is embedded, unless it goes `beside` a model."""
+    """The attributes of the node. The archive is embedded, unless it goes `beside` a model.
+
+    The node's last `unread` inputs are there only so that ONNX Runtime saves them.
+    """
     if beside is None:
-        digest = _write(embedded := io.BytesIO(), model, weights, compiled)
+        digest = _write(embedded := io.BytesIO(), model, weights, compiled.binaries)
         if len(contents := embedded.getvalue()) > _EMBEDDED_LIMIT:
             raise UnsupportedError("a partition of 2 GiB cannot be embedded in the model")
     else:
         try:
             with tempfile.TemporaryFile(dir=beside.parent) as scratch:
-                digest = _write(scratch, model, weights, compiled)
+                digest = _write(scratch, model, weights, compiled.binaries)
                 # Named by its contents, it cannot replace the file of another model.
                 path = beside.with_name(f"{beside.stem}_{digest[:16]}.bin")
                 with files.replacing(path) as file:
@@ -167,6 +205,7 @@ def save(
             raise InvalidArgumentError(f"cannot write beside {beside}: {error.strerror}") from None
         contents = os.fsencode(path.name)
     notes = {"version": VERSION, "sha256": digest, "fingerprint": binaries.fingerprint(device)}
+    notes |= {"extents": sorted(compiled.extents), "unread": unread}
     return {
         "source": provider.encode(),
         "embed_mode": int(beside is None),
@@ -213,6 +252,12 @@ def _opened(attributes: Mapping[str, Any], model_path: str) -> IO[bytes]:
     return path.open("rb")
 
 
+def _differences(saved: object, own: Mapping[str, str]) -> list[str]:
+    if not isinstance(saved, dict):
+        return ["release of the SDK"]
+    return [name for name in {**own, **saved} if own.get(name) != saved.get(name)]
+
+
 def load(device: Device, node: onnx.NodeProto, model_path: str) -> Context:
     attributes, what = attributes_of(node), f"cannot load the EPContext node {node.name!r}"
     try:
@@ -226,14 +271,18 @@ def load(device: Device, node: onnx.NodeProto, model_path: str) -> Context:
                 raise InvalidArgumentError("its archive is compressed")
             model = onnx.load_model_from_string(archive.read("graph.onnx"))
             if (len(model.graph.input), len(model.graph.output)) != (
-                len(node.input),
+                len(inputs_of(node)),
                 len(node.output),
             ):
                 raise InvalidArgumentError("its inputs or outputs are not those of its graph")
             names = [x for x in archive.namelist() if x.startswith("binaries/")]
-            is_current = notes["fingerprint"] == binaries.fingerprint(device)
-            compiled = {x.partition("/")[2]: archive.read(x) for x in names if is_current}
-            return Context(Partition(device, model, _Members(archive)), compiled, is_current)
+            compiled = Precompiled()
+            if not (
+                differences := _differences(notes["fingerprint"], binaries.fingerprint(device))
+            ):
+                compiled.binaries = {x.partition("/")[2]: archive.read(x) for x in names}
+                compiled.extents = {*map(tuple, notes["extents"])}
+            return Context(Partition(device, model, _Members(archive)), compiled, differences)
     except Error as error:
         error.args = (f"{what}: {error}",)
         raise

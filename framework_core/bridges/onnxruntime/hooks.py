@@ -1,11 +1,13 @@
 """What the library calls in Python, and how an exception gets back to ONNX Runtime."""
 
 import atexit
-import ctypes
 import functools
+import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 from device_sdk.host import (
@@ -78,18 +80,20 @@ _HOOKS: dict[str, Callable[..., object]] = {
 }
 
 
-class _Interruption:
-    """What a signal's handler has raised in a hook, where ONNX Runtime would make an error of it.
+def _raise_in(caller: FrameType, error: BaseException) -> None:
+    """Has the frame that called ONNX Runtime raise `error`, in place of what that call gives.
 
-    Python raises it again when it is next in control, since it then asks whether this is true.
+    Only a trace function can replace an exception that is on its way, as a debugger's does to quit.
+    Python then drops it and stops tracing, so the earlier tracer is put back at that moment.
     """
 
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
+    def trace(*_: object) -> NoReturn:
+        raise error
 
-    def __bool__(self) -> NoReturn:
-        _kept.remove(self)
-        raise self._error
+    caller.f_trace = None  # which ends an earlier interruption
+    caller.f_trace = functools.partial(trace)  # an object that no traceback keeps alive
+    weakref.finalize(caller.f_trace, sys.settrace, sys.gettrace())
+    sys.settrace(lambda *_: None)
 
 
 def _fail(kind: type[BaseException], error: BaseException, frames: Any) -> bool:
@@ -99,9 +103,9 @@ def _fail(kind: type[BaseException], error: BaseException, frames: Any) -> bool:
         code = lib.ORT_INVALID_ARGUMENT
     elif isinstance(error, UnsupportedError):
         code = lib.ORT_NOT_IMPLEMENTED
-    elif not isinstance(error, Exception):
-        _kept.append(later := _Interruption(error.with_traceback(None)))
-        lib.dsdk_ort_raise_later(id(later))
+    elif not isinstance(error, Exception):  # from a signal's handler
+        if caller := sys._getframe().f_back:
+            _raise_in(caller, error.with_traceback(None))
         message = kind.__name__
     elif not isinstance(error, Error | Warning):
         message = "".join(traceback.format_exception(kind, error, frames, limit=-8))
@@ -131,8 +135,5 @@ def install() -> None:
         hook = functools.partial(_succeeds, function)
         _kept.append(ffi.callback(types[name], hook, onerror=_fail))
         setattr(table, name, _kept[-1])
-    for name, symbol in (("add_pending_call", "Py_AddPendingCall"), ("is_true", "PyObject_IsTrue")):
-        address = ctypes.cast(getattr(ctypes.pythonapi, symbol), ctypes.c_void_p).value
-        setattr(table, name, ffi.cast(types[name], address))
     lib.dsdk_ort_install(bridging.table_address(), table)
     atexit.register(_close)

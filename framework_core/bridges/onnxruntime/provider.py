@@ -15,12 +15,12 @@ from device_sdk.host import (
     InvalidArgumentError,
     Shape,
     UnsupportedError,
-    binaries,
     bridging,
 )
 from device_sdk.host.backends import Backend
 from framework_core.bridges.onnxruntime import contexts, partitioning, probing, profiling, tensors
-from framework_core.bridges.onnxruntime.api import Api, ffi, lib
+from framework_core.bridges.onnxruntime.api import Api, ffi, lib, strings
+from framework_core.bridges.onnxruntime.contexts import Precompiled
 from framework_core.bridges.onnxruntime.graphs import Graph, Node
 from framework_core.bridges.onnxruntime.partitions import Partition
 from framework_core.core.tensor import Tensor
@@ -46,7 +46,7 @@ class Kernel:
         provider: "Provider",
         name: str,
         partition: Partition,
-        compiled: dict[str, bytes],
+        compiled: Precompiled,
         inputs: Sequence[int],
         outputs: Sequence[int | None],
     ) -> None:
@@ -74,9 +74,9 @@ class Kernel:
             return target.data if type(target) is PackedTensor else target
 
         profilers = tuple(self._provider.profilers)
-        if not (profilers or self._compiled):
+        if not (profilers or self._compiled.binaries):
             return partition.run(inputs, output)
-        with binaries.carrying(self._compiled), contextlib.ExitStack() as stack:
+        with self._compiled.in_use(), contextlib.ExitStack() as stack:
             if profilers:
                 stack.enter_context(profiling.recording(partition.device, self._name, profilers))
             partition.run(inputs, output)
@@ -95,6 +95,7 @@ class Provider:
         self._within: dict[str, str] = {}  # the reasons of nodes with subgraphs, by label
         self._saves = entries.get("ep.context_enable") == "1"
         self._extents: list[dict[str, int]] = []
+        self._unread: list[str] = []  # further inputs of the next EPContext node
         self._has_device_memory = self._has_compiled = False
         _providers[id(self)] = self
 
@@ -153,18 +154,45 @@ class Provider:
         if owner and left:  # its node is told as the fallback
             self._within[owner.nodes[0].label] = f"it holds the {left[0][0].label}: {left[0][1]}"
         elif not owner:
-            contexts.check_extents(self._extents if self._saves else [], graph.types)
+            if self._saves:
+                self._prepare_saving(handle, graph, groups, left)
             self._left = [(node.proto.op_type, node.label, reason) for node, reason in left]
         self._log(f"claims {sum(map(len, groups))} of {len(nodes)} nodes, in {len(groups)} parts")
         for node, reason in left:
             self._log(f"leaves the {node.label}: {reason}")
         claimed = [([nodes[i].handle for i in group], True) for group in groups]
         own = (x for x in nodes if contexts.maker_of(x.proto) == self._name)
-        return claimed + [([node.handle], False) for node in own]
+        return claimed + [
+            ([x.handle], graph.constants.keys().isdisjoint(contexts.inputs_of(x.proto)))
+            for x in own
+        ]
+
+    def _prepare_saving(
+        self, handle: Any, graph: Graph, groups: list[list[int]], left: list[tuple[Node, str]]
+    ) -> None:
+        contexts.check_extents(self._extents, graph.types)
+        if not (groups or _set_apart(graph)) and len(self._in_session()) == 1:
+            raise UnsupportedError(  # ONNX Runtime would succeed, and write no file
+                f"there is nothing to save: {self.device} takes no node outside control flow. "
+                f"It leaves the {left[0][0].label}: {left[0][1]}"
+            )
+        for node, _ in left:
+            if any(a.HasField("g") for a in node.proto.attribute):
+                message = f"nothing inside the {node.label} is compiled ahead"
+                self._log(message, lib.ORT_LOGGING_LEVEL_WARNING)
+        # ONNX Runtime loses an initializer that only subgraphs read, unless a node names it too.
+        stored = graph.names(self.api.items("Graph_GetInitializers", handle))
+        inner = {name for node, _ in left for name in node.reads}
+        inner.difference_update(name for node, _ in left for name in node.proto.input)
+        self._unread = sorted(inner.intersection(stored))
+
+    def _in_session(self) -> set[str]:
+        """The names of the SDK's providers in this session, which share a logger."""
+        return {x._name for x in _providers.copy().values() if x._logger == self._logger}
 
     def _refuse_foreign_contexts(self, graph: Graph) -> None:
-        """ONNX Runtime would fail too, but not say why. A session's providers share a logger."""
-        present = {x._name for x in _providers.copy().values() if x._logger == self._logger}
+        """ONNX Runtime would fail too, but not say why."""
+        present = self._in_session()
         for node in graph.nodes:
             maker = contexts.maker_of(node.proto) or ""
             if maker.endswith(SUFFIX) and maker not in present:
@@ -203,21 +231,25 @@ class Provider:
             self.start()
             self._has_compiled = True
         graph, name = Graph(api, handle), api.text("Node_GetName", fused)
-        values = [api.items(f"Node_Get{side}", fused) for side in ("Inputs", "Outputs")]
-        given, wanted = (graph.names(each) for each in values)
+        sides = ("Inputs", "Outputs")
+        given, wanted = (graph.names(api.items(f"Node_Get{side}", fused)) for side in sides)
         if contexts.maker_of((first := graph.nodes[0]).proto) is not None:
-            inputs, outputs = [*first.proto.input], [*first.proto.output]
+            inputs, outputs = contexts.inputs_of(first.proto), [*first.proto.output]
             partition, compiled = self._loaded(first, self._model_path(handle))
         else:
             inputs, outputs = [x for x in given if x not in graph.constants], wanted
             opsets = [onnx.helper.make_opsetid(*pair) for pair in sorted(graph.opsets.items())]
             proto = graph.proto(graph.nodes, inputs, outputs)
             model = onnx.ModelProto(graph=proto, opset_import=opsets)
-            partition, compiled = Partition(self.device, model, graph.weights), {}
+            partition, compiled = Partition(self.device, model, graph.weights), Precompiled()
             if self._saves:
-                attributes = self._saved(partition, model, graph, self._destination(handle))
-                kept = [x for x, key in zip(values[0], given, strict=True) if key in inputs]
-                context_node[0] = self._context_node(fused, kept, values[1], attributes)
+                unread, self._unread = [x for x in self._unread if x not in inputs], []
+                beside = self._destination(handle)
+                compiled = self._precompiled(partition)
+                attributes = contexts.save(
+                    self.device, self._name, model, graph.weights, compiled, beside, len(unread)
+                )
+                context_node[0] = self._context_node(fused, inputs + unread, outputs, attributes)
         positions = [wanted.index(x) if x in wanted else None for x in outputs]
         return Kernel(self, name, partition, compiled, [*map(given.index, inputs)], positions)
 
@@ -225,12 +257,12 @@ class Provider:
         path = ffi.string(self.api.get("Graph_GetModelPath", handle) or ffi.new("char[]", 1))
         return os.fsdecode(path) or self._entries.get("ep.context_file_path", "")
 
-    def _loaded(self, node: Node, model_path: str) -> tuple[Partition, dict[str, bytes]]:
+    def _loaded(self, node: Node, model_path: str) -> tuple[Partition, Precompiled]:
         if self._saves:
             raise InvalidArgumentError("this is an EPContext model already: compile its original")
-        partition, compiled, is_current = contexts.load(self.device, node.proto, model_path)
-        if not is_current:
-            stale = f"the {node.label} was compiled for another version, device, driver or options"
+        partition, compiled, differences = contexts.load(self.device, node.proto, model_path)
+        if differences:
+            stale = f"the {node.label} was compiled for another {' and another '.join(differences)}"
             if self._entries.get("session.disable_model_compile") == "1":
                 raise UnsupportedError(f"{stale}, and session.disable_model_compile is set")
             self._log(f"{stale}, and is compiled again", lib.ORT_LOGGING_LEVEL_WARNING)
@@ -246,20 +278,18 @@ class Provider:
             return Path(path).with_name(f"{Path(path).stem}_ctx.onnx")
         raise InvalidArgumentError("an EPContext model needs a path, unless it embeds its data")
 
-    def _saved(
-        self, partition: Partition, model: onnx.ModelProto, graph: Graph, beside: Path | None
-    ) -> dict[str, bytes | int]:
-        compiled: dict[str, bytes] = {}
-        if Backend.of(self.device).has_compiler:
-            on_host = not self._has_device_memory
-            compiled, errors = contexts.compile_ahead(partition, self._extents, on_host=on_host)
-            for error in errors:
-                message = f"a partition is left to compile when it runs; set {contexts.EXTENTS}"
-                self._log(f"{message}: {error}", lib.ORT_LOGGING_LEVEL_WARNING)
-        return contexts.save(self.device, self._name, model, graph.weights, compiled, beside)
+    def _precompiled(self, partition: Partition) -> Precompiled:
+        if not Backend.of(self.device).has_compiler:
+            return Precompiled()
+        on_host = not self._has_device_memory
+        compiled, errors = contexts.compile_ahead(partition, self._extents, on_host=on_host)
+        for error in errors:
+            message = f"a partition is left to compile when it runs: {error}"
+            self._log(message, lib.ORT_LOGGING_LEVEL_WARNING)
+        return compiled
 
     def _context_node(
-        self, fused: Any, inputs: list[Any], outputs: list[Any], given: Mapping[str, bytes | int]
+        self, fused: Any, inputs: list[str], outputs: list[str], given: Mapping[str, bytes | int]
     ) -> Any:
         api = self.api
         attributes = [
@@ -271,6 +301,6 @@ class Provider:
             for key, x in given.items()
         ]
         kind = contexts.KIND.encode(), contexts.DOMAIN.encode(), api.get("Node_GetName", fused)
-        reads, writes = ([api.get("GetValueInfoName", x) for x in xs] for xs in (inputs, outputs))
+        reads, writes = (strings([x.encode() for x in names]) for names in (inputs, outputs))
         lists = reads, len(reads), writes, len(writes), attributes, len(attributes)
         return api.get("CreateNode", *kind, *lists)  # which takes the attributes over

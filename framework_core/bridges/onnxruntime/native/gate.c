@@ -14,7 +14,6 @@ static atomic_int inside;
 static _Thread_local struct {
   OrtErrorCode code;
   char message[8192];
-  void *raising;
 } last;
 
 static void forget_other_threads(void) { inside = 0; }
@@ -40,8 +39,6 @@ bool enter(void) {
 }
 
 bool leave(bool succeeded) {
-  if (last.raising) hooks.add_pending_call(hooks.is_true, last.raising);
-  last.raising = NULL;
   inside--;
   return succeeded;
 }
@@ -51,7 +48,7 @@ void dsdk_ort_fail(OrtErrorCode code, const char *message) {
   snprintf(last.message, sizeof last.message, "%s", message);
 }
 
-void dsdk_ort_raise_later(uintptr_t object) { last.raising = (void *)object; }
+const char *failure_message(void) { return last.message; }
 
 OrtStatus *failure(const OrtApi *api) {
   return api->CreateStatus(last.code ? last.code : ORT_FAIL, last.message);

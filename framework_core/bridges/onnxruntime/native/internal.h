@@ -37,6 +37,7 @@ bool enter(void);
 bool leave(bool succeeded);
 /* For this thread's latest dsdk_ort_fail. */
 OrtStatus *failure(const OrtApi *);
+const char *failure_message(void);
 OrtStatus *out_of_memory(const OrtApi *);
 
 #define GATED(call) (enter() && leave(call))

@@ -42,13 +42,26 @@ static bool allocate_on(allocator *self, size_t bytes, void **address) {
   return succeeded(host->allocate((bridge_device *)device, bytes, address));
 }
 
-/* An allocator cannot return an error, so the first use of the tensor gives it. */
-static _Thread_local bool allocation_failed;
+/* An allocator cannot return an error, and ONNX Runtime makes a tensor of NULL. So each use of that
+ * tensor fails, with the reason if this thread's latest refusal was of its size. */
+static _Thread_local struct {
+  size_t bytes;
+  char reason[1024];
+} refused;
+
+static OrtStatus *never_allocated(const OrtApi *api, size_t bytes) {
+  char message[sizeof refused.reason + 128];
+  bool is_known = refused.bytes == bytes;
+  snprintf(message, sizeof message, "the allocation of a tensor of %zu bytes has failed%s%s", bytes,
+           is_known ? ": " : "", is_known ? refused.reason : "");
+  return api->CreateStatus(ORT_FAIL, message);
+}
 
 static void *allocate(OrtAllocator *base, size_t bytes) {
   void *address;
   if (GATED(allocate_on((allocator *)base, bytes, &address))) return address;
-  allocation_failed = true;
+  refused.bytes = bytes;
+  snprintf(refused.reason, sizeof refused.reason, "%s", failure_message());
   return NULL;
 }
 
@@ -109,9 +122,9 @@ static OrtStatus *describe(const OrtApi *api, const OrtValue *value, dsdk_ort_te
   tensor->address = (uintptr_t)address;
   tensor->device = (uintptr_t)host->device_of(address);
   if (!bytes || tensor->device) return NULL;
-  if (!address && allocation_failed) return failure(api);
+  if (!address) return never_allocated(api, bytes);
   const OrtEpApi *ep_api = api->GetEpApi();
-  if (address && !is_ours(ep_api, ep_api->Value_GetMemoryDevice(value))) return NULL;
+  if (!is_ours(ep_api, ep_api->Value_GetMemoryDevice(value))) return NULL;
   char message[128];
   snprintf(message, sizeof message, "%p is not within an allocation of a device", address);
   return api->CreateStatus(ORT_INVALID_ARGUMENT, message);

@@ -47,9 +47,6 @@ typedef struct {
   bool (*start_profile)(uintptr_t profiler, uintptr_t ep, int64_t offset_ns);
   bool (*end_profile)(uintptr_t profiler, OrtProfilingEventsContainer *);
   bool (*release)(uintptr_t object);
-  /* Py_AddPendingCall and PyObject_IsTrue, for dsdk_ort_raise_later. */
-  int (*add_pending_call)(int (*)(void *), void *);
-  int (*is_true)(void *);
 } dsdk_ort_hooks;
 
 /* `host` is the table of bridge.h. The hooks are copied. */
@@ -61,8 +58,6 @@ int dsdk_ort_close(void);
 
 /* Says why the hook that this thread is in fails. */
 void dsdk_ort_fail(OrtErrorCode code, const char *message);
-/* Has Python take the truth of an object, which raises, once this thread is back from the hook. */
-void dsdk_ort_raise_later(uintptr_t object);
 
 OrtStatus *dsdk_ort_inputs(const OrtApi *, const OrtKernelContext *, size_t count,
                            dsdk_ort_tensor *tensors);

@@ -131,6 +131,14 @@ def test_a_failed_step_leaves_the_cache_good_for_the_next(new_client):
     np.testing.assert_allclose(client([[1]]), PEER([[1]], PEER(STEPS[0])[1])[0], atol=1e-4)
 
 
+@pytest.mark.parametrize("shortest", [CAPACITY, 5])
+def test_a_full_cache_says_so(new_client, shortest):
+    client = new_client(2)
+    client.mask = (np.arange(CAPACITY) < np.array([[CAPACITY], [shortest]])).astype(np.int64)
+    with pytest.raises(RuntimeError, match=r"KV cache is full.* 600 tokens.* needs 601"):
+        client([[1], [2]])
+
+
 def test_a_present_apart_from_its_past_leaves_that_as_it_was(new_client):
     client = new_client()
     client(STEPS[0])

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -85,7 +86,8 @@ print(session(*sys.argv[1:]).run(None, {"x": numpy.ones((2, 40), "f4")})[0].toli
     right = np.tanh(np.ones((2, 40)) @ floats(40, 40))
     np.testing.assert_allclose(json.loads(done.stdout), right, atol=1e-5)
     assert work() == {expected}
-    assert ("is compiled again" in done.stderr) == bool(change)
+    which = {"": [], "driver": ["driver"], "code": ["build of the plugin"]}[change]
+    assert re.findall("for another (.*), and is compiled again", done.stderr) == which
 
 
 def test_other_options_compile_it_again_or_are_refused(work, tmp_path):
@@ -95,7 +97,9 @@ def test_other_options_compile_it_again_or_are_refused(work, tmp_path):
     assert work() == {"compile"}
     entry = {"session.disable_model_compile": 1}
     agree(bridge.session(path, SIMULATED, options(**entry)), MODEL, X)
-    with pytest.raises(errors.NotImplemented, match="compiled for another"):
+    with pytest.raises(
+        errors.NotImplemented, match="another value of the option lacks, and session"
+    ):
         bridge.session(path, SIMULATED, options(**entry), lacks="sin")
 
 
@@ -121,6 +125,38 @@ def test_open_axes_are_compiled_for_all_extents_or_for_those_named(work, tmp_pat
     assert work() == (set() if symbolic else {"compile"})
 
 
+@pytest.mark.parametrize("lengths", [(17, 13, 11, 9), (9, 11, 13, 17), (5, 6, 19, 17, 9, 13, 11)])
+def test_the_saved_lengths_need_no_compilation_in_any_order(work, tmp_path, lengths):
+    model = parsed("""(float[batch, length] x) => (float[batch, length] y) {
+        t = Tanh(x) s = Softmax(t) y = Mul(s, x) }""")
+    saved = 9, 11, 13, 17
+    extents = ";".join(f"batch=2,length={n}" for n in saved)
+    session = whole(save(model, tmp_path, pads=1, context_extents=extents), SIMULATED, pads=1)
+    for n in lengths:
+        work()
+        agree(session, model, {"x": floats(2, n)})
+        assert ("compile" in work()) == (n not in saved)
+    for n in (41, 42, 43, 44):  # other lengths still share a bucket
+        work()
+        agree(session, model, {"x": floats(2, n)})
+    assert work() == set()
+
+
+@pytest.mark.parametrize(
+    ("shape", "extents", "advice"),
+    [("n", "", True), ("n", "n=4", False), ("?", "", False), ("", "", False)],
+)
+def test_extents_are_advised_only_where_they_can_help(tmp_path, capfd, shape, extents, advice):
+    model = parsed(f"""(float[{shape}] x) => (float[7] y) <int64[1] s = {{7}}> {{
+        r = Reshape(x, s) y = Neg(r) }}""")
+    given = options(**{"ep.context_enable": 1, "ep.context_file_path": tmp_path / "saved.onnx"})
+    given.log_severity_level = 2
+    bridge.session(model, SIMULATED, given, context_extents=extents)
+    log = capfd.readouterr().err
+    assert "is left to compile when it runs" in log
+    assert ("context_extents" in log) == advice
+
+
 @pytest.mark.parametrize(("text", "message"), [("bach=1", "Did you mean 'batch'"), ("4", "like")])
 def test_bad_extents_are_refused(tmp_path, text, message):
     with pytest.raises(errors.InvalidArgument, match=message):
@@ -140,6 +176,27 @@ def test_partitions_control_flow_and_an_overridable_initializer_survive(tmp_path
     assert [x.op_type for x in onnx.load(path).graph.node].count("EPContext") == 2
     for condition in (True, False):
         agree(session, model, {"x": floats(3, 3), "c": np.array(condition)}, 1e-4)
+
+
+@pytest.mark.parametrize("inputs", ["", ", float[3, 3] w", ", float[3, 3] o"])
+@pytest.mark.parametrize("outside", ["Abs(x)", "Mul(x, w)", "Mul(x, o)"])
+def test_an_initializer_that_a_branch_on_the_cpu_reads_is_saved(tmp_path, inputs, outside):
+    model = parsed(f"""(float[3, 3] x, bool c{inputs}) => (float[3, 3] y) {{ a = {outside}
+        y = If(c) <then_branch = t () => (float[3, 3] r) {{ d = Det(a) r = Add(w, d) }},
+            else_branch = e () => (float[3, 3] r) {{ r = Mul(a, w) }}> }}""")
+    with_weights(model, w=floats(3, 3), o=floats(3, 3, seed=1))
+    with sdk.fallback("allow"):
+        session = bridge.session(save(model, tmp_path, "custom_cpu"), "custom_cpu")
+    for condition in (True, False):
+        agree(session, model, {"x": floats(3, 3, seed=2), "c": np.array(condition)}, 1e-4)
+
+
+def test_saving_fails_if_there_would_be_no_file(tmp_path):
+    model = parsed("""(float[3, 3] x, bool c) => (float[] y) {
+        y = If(c) <then_branch = t () => (float[] r) { r = Det(x) },
+            else_branch = e () => (float[] r) { r = Neg(x) }> }""")
+    with pytest.raises(errors.NotImplemented, match=r"nothing to save.*If node.*Det"):
+        save(model, tmp_path, "custom_cpu")
 
 
 def test_a_damaged_missing_or_foreign_file_is_refused(tmp_path):

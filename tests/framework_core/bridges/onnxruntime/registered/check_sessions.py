@@ -3,6 +3,7 @@
 import gc
 import json
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,7 @@ from support.nodes import floats
 
 import device_sdk as sdk
 from device_sdk import profiler
+from framework_core.bridges.onnxruntime import probing
 
 ENCODER, IDS = models.tiny_encoder(), {"ids": np.arange(6).reshape(2, 3)}
 LOOKUP = with_weights(
@@ -206,6 +208,37 @@ def test_values_of_another_plugin_or_instance_are_copied():
         np.testing.assert_array_equal(y.numpy(), -floats(4))
 
 
+def test_a_device_serves_in_place_of_its_name():
+    bridge.register(SIMULATED)
+    device = sdk.get_device("simulated:7")
+    assert (
+        bridge.memory_of(device) == bridge.memory_of("simulated:7") != bridge.memory_of(SIMULATED)
+    )
+    before = device.memory_stats().allocations
+    agree(whole(ENCODER, device), ENCODER, IDS)
+    assert device.memory_stats().allocations > before
+
+
+def test_a_session_whose_provider_claims_nothing_takes_values_on_the_device():
+    with sdk.fallback("allow"):
+        session = bridge.session(
+            parsed("(float[2, 2] x) => (float y) { y = Det(x) }"), "custom_cpu"
+        )
+        assert session.run(None, {"x": value_on("custom_cpu", np.diag(np.float32([2, 3])))}) == [6]
+
+
+def test_a_value_that_got_no_memory_reports_its_own_size_in_any_thread():
+    session = whole(parsed("(float[n] x) => (float[n] y) { y = Neg(x) }"))
+    create, place = ort.OrtValue.ortvalue_from_shape_and_type, bridge.memory_of("custom_cpu")
+    first, second = (create([n], np.float32, *place) for n in (2**50, 2**51))
+    with pytest.raises(errors.Fail, match=f"{2**53} bytes has failed: .*allocate"):
+        session.run(None, {"x": second})
+    with pytest.raises(errors.Fail, match=f"{2**52} bytes has failed$"):
+        session.run(None, {"x": first})
+    with ThreadPoolExecutor(1) as pool, pytest.raises(errors.Fail, match=f"{2**53} bytes has"):
+        pool.submit(session.run, None, {"x": second}).result()
+
+
 def test_a_pointer_that_is_not_the_devices_is_refused():
     session, x = whole(parsed("(float[4] x) => (float[4] y) { y = Neg(x) }")), floats(4)
     binding = bound(session, {}, {})
@@ -251,8 +284,9 @@ def test_onnx_runtimes_own_threads_may_run_it():
     np.testing.assert_allclose(results, on_cpu(ENCODER).run(None, IDS), atol=1e-5)
 
 
+@pytest.mark.parametrize("is_bound", [False, True])
 @pytest.mark.parametrize("raised", [KeyboardInterrupt(), SystemExit(3)])
-def test_what_a_signals_handler_raises_in_a_run_reaches_the_caller(raised):
+def test_the_run_itself_raises_what_a_signals_handler_raises(raised, is_bound):
     model = parsed("""(int64 n, float[2] x) => (float[2] y) {
         y = Loop(n, "", x) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] c) {
             on = Identity(go) c = Neg(a) }> }""")
@@ -262,19 +296,35 @@ def test_what_a_signals_handler_raises_in_a_run_reaches_the_caller(raised):
     def handler(*_):
         raise raised
 
-    def serve():
-        try:
-            session.run(None, feed | {"n": np.array(2**60)})
-        except errors.Fail:
-            str(threading.current_thread())  # any Python that follows
-
-    previous = signal.signal(signal.SIGVTALRM, handler)
+    endless, caught = feed | {"n": np.array(2**60)}, None
+    binding = bound(
+        session, {k: ort.OrtValue.ortvalue_from_numpy(x) for k, x in endless.items()}, {}
+    )
+    binding.bind_output("y")
+    previous, tracer = signal.signal(signal.SIGVTALRM, handler), sys.gettrace()
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
-    with pytest.raises(type(raised)) as caught:
-        serve()
+    try:
+        session.run_with_iobinding(binding) if is_bound else session.run(None, endless)
+    except type(raised) as error:
+        caught = error
     signal.signal(signal.SIGVTALRM, previous)
-    assert caught.value is raised
+    assert (caught, sys.gettrace()) == (raised, tracer)
     agree(session, model, feed)
+
+
+def test_an_interrupted_session_is_not_created_and_a_debugger_goes_on(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(probing, "obstacles", interrupt)
+    previous = sys.gettrace()
+    sys.settrace(debugger := lambda *_: None)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            bridge.session(LOOKUP, "custom_cpu")
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(previous)
 
 
 def profiled(device, folder):

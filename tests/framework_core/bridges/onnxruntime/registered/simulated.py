@@ -5,7 +5,7 @@ import os
 
 from support import interpreter
 
-from device_sdk.plugin import DeviceInfo, DeviceType, Executable, Option, Plugin
+from device_sdk.plugin import DeviceInfo, DeviceType, Executable, Kernel, Option, Plugin
 
 
 def note(event):
@@ -42,11 +42,15 @@ class plugin(Plugin):
     options = (
         Option("lacks", "the ops that the compiler declines"),
         Option("symbolic", "1 to compile once for all extents"),
+        Option("pads", "1 for a kernel that copies, with which the host pads to buckets"),
     )
 
     def discover(self, config):
         lacks = {f"dsdk.{name}" for name in config.options.get("lacks", "").split()}
         kind = Symbolic if config.options.get("symbolic") == "1" else Storing
         self.compiler = kind(lambda call: None if call.op in lacks else 0)
+        if config.options.get("pads") == "1":
+            self.kernels = [Kernel("dsdk.copy", interpreter.prepare, accepts=interpreter.ANYTHING)]
+            self.compiler = kind(inner_copies=True)
         driver = os.environ.get("SIMULATED_DRIVER", "1")
         return [DeviceInfo("NumPy", type=DeviceType.SIMULATED, driver_version=driver)] * 10
