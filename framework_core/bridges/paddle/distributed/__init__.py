@@ -28,6 +28,7 @@ def install(paddle: ModuleType, shim: ctypes.PyDLL, plugin: Backend) -> None:
     legacy_ops.install(paddle, plugin.name, shim.dsdk_paddle_choose_group)
     _join_groups_when_made(paddle, shim, job, slots)
     _gather_for_numpy(paddle, plugin.name)
+    _name_backend_in_spawn()
 
     # Paddle's group for a custom device ignores these, so two ranks that both send would deadlock.
     core.ProcessGroupCustom._start_coalescing = lambda group: slots.start_batch()
@@ -78,6 +79,18 @@ def _join_groups_when_made(paddle: ModuleType, shim: ctypes.PyDLL, job: Job, slo
         group._is_instantiate = True
 
     eager.__init__, static.instantiate = join_eager, join_static
+
+
+def _name_backend_in_spawn() -> None:
+    """`spawn` chooses xccl, and does not tell its processes, which would then take gloo."""
+    spawn = vars(importlib.import_module("paddle.distributed.spawn"))
+    prepare = spawn["_prepare_trainer_env"]
+
+    def variables(cluster: Any, trainer: Any, backend: str | None = None) -> Any:
+        named = {"PADDLE_DISTRI_BACKEND": backend} if backend == "xccl" else {}
+        return prepare(cluster, trainer, backend) | named
+
+    spawn["_prepare_trainer_env"] = variables
 
 
 def _gather_for_numpy(paddle: ModuleType, name: str) -> None:

@@ -103,6 +103,24 @@ def test_the_tuners_page_tunes_the_example(tmp_path):
     assert 0 < trial["peak_memory"] < 2**26
 
 
+@pytest.mark.heavy
+@pytest.mark.skipif(SAMPLED, reason="the launcher's tests have the same ranks")
+def test_spawn_starts_a_rank_for_each_device(tmp_path):
+    (tmp_path / "spawning.py").write_text("""
+import paddle, paddle.distributed as dist
+
+def main():
+    dist.init_parallel_env()
+    dist.all_reduce(x := paddle.ones([2]))
+    assert (str(x.place), x.tolist()) == (f"Place(custom_cpu:{dist.get_rank()})", [2, 2])
+
+if __name__ == "__main__":
+    dist.spawn(main, nprocs=2)
+""")
+    env = {"DEVICE_SDK_PADDLE": "custom_cpu", "DEVICE_SDK_OPTIONS": "custom_cpu.devices=2"}
+    run(sys.executable, "spawning.py", env=env, cwd=tmp_path, timeout=120)
+
+
 def test_a_rank_gets_what_a_launcher_without_the_plugin_leaves_out(monkeypatch):
     plugin, flag = Backend.find("custom_cpu"), "FLAGS_selected_custom_cpus"
     monkeypatch.setattr(os, "environ", {"PADDLE_DISTRI_BACKEND": "gloo"})
