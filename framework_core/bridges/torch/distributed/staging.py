@@ -26,8 +26,9 @@ def create_gloo(store: Any, rank: int, size: int, timeout: float, address: str |
     if address is None:
         return dist.ProcessGroupGloo(store, rank, size, timeout=limit)
     options = dist.ProcessGroupGloo._Options()
-    options._timeout, options._threads = limit, 2
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    link = dist.ProcessGroupGloo.create_device(hostname=address)
+    for name, value in {"_timeout": limit, "_threads": 2, "_devices": [link]}.items():
+        setattr(options, name, value)
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
