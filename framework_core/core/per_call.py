@@ -7,7 +7,7 @@ import math
 import operator
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, final
 
 import numpy as np
@@ -198,6 +198,17 @@ class Numbers:
 
     def _replaced(self, x: Any) -> Any:
         return x.value if type(x) is Number and x.trace is self else x
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For work that happens once and for real, even within a trace. A replay leaves it out.
+
+    So whatever a plugin runs for it is no obstacle to replaying.
+    """
+    tracer = current_tracer()
+    with tracing(None), tracer.numbers.apart(None) if tracer else contextlib.nullcontext():
+        yield
 
 
 def changing(owner: Any, kind: type[N], function: Callable[..., Any], /, *arguments: Any) -> N:

@@ -12,12 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from device_sdk.host import DTypeError, Error, HostArray, InvalidArgumentError, views
-from device_sdk.host.interception import tracing
 from framework_core.array_api.conversion import asarray
 from framework_core.autograd import engine
 from framework_core.autograd.engine import Totals
 from framework_core.autograd.graph import Edge, Gradient
 from framework_core.core.formula import unrecorded
+from framework_core.core.per_call import untraced
 from framework_core.core.tensor import Tensor, ops
 from framework_core.core.variable import AutogradError, Leaf, Scaling
 from framework_core.distributed import job
@@ -164,7 +164,7 @@ class _Plan:
         if leaves != self._leaves:
             # Gradients are expected in the order in which this pass completes them on rank 0.
             times = np.array([last_steps.get(leaf, 0) for leaf in leaves], np.int64)
-            with tracing(None):  # this happens once, so it is no part of a captured step
+            with untraced():
                 _check_alike(parameters, self.group)
                 shared = asarray(
                     np.argsort(times, kind="stable")[::-1], device=job.current().device

@@ -9,7 +9,8 @@ from typing import Any
 
 from device_sdk.host import Array, Device
 from device_sdk.host.collectives import Collective, Kind, Reduction
-from device_sdk.host.interception import current_tracer, tracing
+from device_sdk.host.interception import current_tracer
+from framework_core.core.per_call import untraced
 from framework_core.distributed import job
 from framework_core.distributed.groups import Group
 
@@ -121,7 +122,7 @@ class Pending:
         if tracer is not None and self in tracer.pending:
             tracer.pending.pop(self)()
         elif self._wait is not None:
-            with tracing(None):
+            with untraced():
                 self._wait()
                 if tracer is not None:  # so that a replay on another stream is after it too
                     tracer.switch_to(self._device.current_stream())

@@ -1,6 +1,7 @@
 """Run on every rank: `replicas.py DEVICE FOLDER SCENARIO...`. Rank 0 names those that passed."""
 
 import copy
+import gc
 import sys
 import time
 from pathlib import Path
@@ -263,6 +264,7 @@ def captured_step():
     for function, axes in ((_whole_step, None), (_in_halves, None), (_whole_step, {"x": [0]})):
         step = fc.to_static(function, dynamic_axes=axes and {"x": {0: "n"}, "labels": {0: "n"}})
         model = DataParallel(network(RANK), bucket_bytes=1024)
+        gc.collect()  # an earlier replica that ends meanwhile would cost a trace
         follows_one_process(model, step, epochs=5)
         assert step.trace_count == 1, step.trace_reason
     optimizer = optim.SGD(model.parameters(), 0.1)

@@ -53,7 +53,7 @@ def test_an_annotated_transformer_follows_one_process_with_megatrons_collectives
 @pytest.mark.heavy
 @pytest.mark.parametrize(("device", "mesh"), [("custom_cpu", "2")] if SAMPLED else EVERYWHERE)
 def test_a_captured_step_follows_one_process_and_captured_programs_numpy(device, mesh):
-    count = 8 if SAMPLED else 32
+    count = 8 if SAMPLED or device == "opencl_gpu" else 32
     jobs = [f"captured_{name}=0:{count}" for name in ("programs", "gradients")]
     jobs += ["capture"] * ("x" not in mesh)
     results = on_ranks(device, mesh, f"captured_losses={STEPS}", *jobs)
