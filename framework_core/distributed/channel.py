@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from device_sdk.host import DeviceError, HostArray, dtypes
-from device_sdk.host.collectives import Kind, Reduction
+from device_sdk.host.collectives import Kind, Reduction, reduced
 from framework_core.distributed.transports import Lane, Request, Transport
 
 Task: TypeAlias = Generator[list[Request], None, Any]
@@ -27,7 +27,6 @@ _SMALL_BYTES = 64 << 10  # up to which every rank gathers all the parts and redu
 BARRIER, EXIT, JOIN = range(len(Kind), len(Kind) + 3)
 _OTHERS = {BARRIER: "barrier()", EXIT: "its exit", JOIN: "joining"}
 _REDUCING = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
-_UFUNCS = (np.add, np.multiply, np.minimum, np.maximum)
 
 
 class Fingerprint(NamedTuple):
@@ -62,13 +61,6 @@ def _pieces(values: HostArray, multiple: int = 1) -> Iterator[slice]:
     column = values.itemsize * math.prod(values.shape[:-1])
     step = max(PIECE_BYTES // column // multiple, 1) * multiple
     return (slice(start, start + step) for start in range(0, values.shape[-1], step))
-
-
-def _reduced(parts: HostArray, reduction: int) -> HostArray:
-    dtype = parts.dtype
-    wide = dtypes.convert(parts, dtypes.float32) if dtype in dtypes.HALVES else parts
-    with np.errstate(all="ignore"):
-        return dtypes.convert(_UFUNCS[reduction].reduce(wide, axis=0, dtype=wide.dtype), dtype)
 
 
 #: Requests that were given up. MPI may still write to the buffers that they hold.
@@ -172,7 +164,7 @@ class Channel:
                 result, parts = np.empty(call.length, values.dtype), values.reshape(stacked)
                 for piece in _pieces(parts):
                     terms = yield from self._swapped(parts[:, piece])
-                    result[piece] = _reduced(terms, call.reduction)
+                    result[piece] = reduced(terms, call.reduction)
             case Kind.ALL_TO_ALL:
                 result = values.reshape(stacked)
                 for piece in _pieces(result):
@@ -190,10 +182,10 @@ class Channel:
         body, tail = values[:even], values[even:]
         for piece in _pieces(body, self._size):
             parts = body[piece].reshape(self._size, -1)
-            own = _reduced((yield from self._swapped(parts)), reduction)
+            own = reduced((yield from self._swapped(parts)), reduction)
             yield self.transport.all_gather(_raw(own), _raw(parts))
         if tail.size:
-            tail[...] = _reduced((yield from self._gathered(tail)), reduction)
+            tail[...] = reduced((yield from self._gathered(tail)), reduction)
 
     def _send(self, call: Fingerprint, values: HostArray) -> Task:
         """If it can, it waits for the receiver at any size, so a small test finds a deadlock."""
