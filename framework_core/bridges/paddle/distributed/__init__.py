@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from device_sdk.host import UnsupportedError
 from device_sdk.host.backends import Backend
 from framework_core.bridges.paddle.distributed import legacy_ops, resharding
 from framework_core.bridges.paddle.distributed.job import Job
@@ -29,6 +30,7 @@ def install(paddle: ModuleType, shim: ctypes.PyDLL, plugin: Backend) -> None:
     _join_groups_when_made(paddle, shim, job, slots)
     _gather_for_numpy(paddle, plugin.name)
     _name_backend_in_spawn()
+    _refuse_lost_gradients(paddle, job)
 
     # Paddle's group for a custom device ignores these, so two ranks that both send would deadlock.
     core.ProcessGroupCustom._start_coalescing = lambda group: slots.start_batch()
@@ -91,6 +93,21 @@ def _name_backend_in_spawn() -> None:
         return prepare(cluster, trainer, backend) | named
 
     spawn["_prepare_trainer_env"] = variables
+
+
+def _refuse_lost_gradients(paddle: ModuleType, job: Job) -> None:
+    """In a program `c_identity` has no gradient, and the layers before it would get none."""
+    plain, is_traced = paddle._C_ops.c_identity, paddle.base.dygraph.base.in_to_static_mode
+
+    def c_identity(x: Any, *rest: Any) -> Any:
+        if is_traced() and paddle.is_grad_enabled() and not x.stop_gradient and job.is_ours():
+            raise UnsupportedError(
+                "jit.to_static cannot train fleet's tensor-parallel layers, because Paddle gives "
+                "c_identity no gradient there. Use distributed.to_static, or paddle.no_grad()."
+            )
+        return plain(x, *rest)
+
+    paddle._C_ops.c_identity = c_identity
 
 
 def _gather_for_numpy(paddle: ModuleType, name: str) -> None:

@@ -15,9 +15,16 @@ struct Hooks {
 };
 inline Hooks hooks;
 
+// It also suspends the frame hook of jit.to_static, which would trace the bridge's own Python.
 struct Gil {
   PyGILState_STATE state = PyGILState_Ensure();
-  ~Gil() { PyGILState_Release(state); }
+  PyInterpreterState *python = PyInterpreterState_Get();
+  _PyFrameEvalFunction hook = _PyInterpreterState_GetEvalFrameFunc(python);
+  Gil() { _PyInterpreterState_SetEvalFrameFunc(python, _PyEval_EvalFrameDefault); }
+  ~Gil() {
+    if (hook != _PyEval_EvalFrameDefault) _PyInterpreterState_SetEvalFrameFunc(python, hook);
+    PyGILState_Release(state);
+  }
 };
 
 [[noreturn]] void fail_as_python_did();

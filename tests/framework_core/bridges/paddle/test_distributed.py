@@ -21,6 +21,7 @@ FORMS = ["data_parallel", "tensor_parallel", "pipeline_parallel", "shard_tensor"
 FORMS += ["sharding_stage1", "sharding_stage2", "sharding_stage3", "mixture_of_experts"]
 EVEN = ["shard_tensor_in_stages", "data_parallel_to_static", "gates_with_a_capacity"]
 EVEN += ["collectives_in_a_program", "shard_tensor_to_static", "sharded_optimizer_to_static"]
+EVEN += ["tensor_parallel_to_static"]
 HYBRID = ["tensor_and_pipeline", "data_and_pipeline", "data_and_tensor"]
 
 

@@ -185,6 +185,20 @@ def split_layers():
         np.testing.assert_allclose(outcome(group, dtype), wanted, 0, tolerance * abs(wanted).max())
 
 
+def tensor_parallel_to_static():
+    group = hybrid_groups(tensor=SIZE).get_model_parallel_group()
+
+    def traced(full_graph):
+        model = nn.Sequential(*layers(group))
+        model[-1].gather_output = True
+        return paddle.jit.to_static(model, full_graph=full_graph)
+
+    with np.testing.assert_raises_regex(Exception, "cannot train fleet's tensor-parallel"):
+        traced(True)(batch_at(0)[0])
+    model = traced(False)
+    assert_follows(train(model, fleet.distributed_optimizer(optimizer_of(model))), expected())
+
+
 def collectives_in_a_program():
     group = hybrid_groups(tensor=SIZE).get_model_parallel_group()
     model = nn.Sequential(*layers(group))
