@@ -268,11 +268,13 @@ class NodeBounds(Intervals):
     def _in_range(self, x: Interval, dtype: DType) -> Interval:
         """Allows for partial results, which may overflow or underflow where the whole does not."""
         op = self.node.op
-        if dtype in dtypes.HALVES:  # a value that is kept wider has no ULP past the dtype's range
+        if dtype in dtypes.HALVES:  # it may be kept in float32, even past the dtype's range
             half = dtypes.finfo(dtype)
             beyond = (np.abs(x.exact) > float(half.max)) & np.isfinite(x.exact)
             slack = np.where(beyond, np.abs(x.exact) * float(half.eps), 0)
-            x = Interval(x.exact, x.low - slack, x.high + slack)
+            low, high = x.low - slack, x.high + slack
+            low, high = np.minimum(low, np.float32(low)), np.maximum(high, np.float32(high))
+            x = Interval(x.exact, low, high)
         if op.elementwise and op.kind == "composite" and op.bound.ulps:  # x (1 + erf) comes first
             edge = float(dtypes.finfo(dtype).max) / 2
             low = np.where(x.low < -edge, -np.inf, x.low)

@@ -183,3 +183,11 @@ def test_a_half_value_that_is_kept_wider_has_a_relative_bound_past_its_range():
     assert graph.judge(y, change=lambda x: x * 0.9999) is None
     assert graph.judge(y, change=lambda x: x * np.inf) is None
     assert graph.judge(y, change=lambda x: x * 0.99) is not None
+
+
+def test_a_half_value_that_is_kept_wider_is_rounded_to_float32():
+    graph = Graph([np.array([x], np.float16) for x in (94.5, 0.000707, -94.5)], fused=True)
+    y = graph("subtract", 2, graph("subtract", 1, 0))
+    assert graph.values[y] == pytest.approx(-0.0007095, rel=1e-4)
+    assert graph.judge(y) is None
+    assert graph.judge(y, change=lambda x: x * 1.02) is not None
