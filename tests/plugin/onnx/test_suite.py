@@ -9,7 +9,7 @@ from device_sdk.plugin.onnx._rules import RULES
 
 OPS = [name.removeprefix("dsdk.") for name in RULES]
 #: ONNX Runtime's kernels for these are wrong somewhere, so the scaffold replaces or declines them.
-REPLACED = ["where", "sum", "prod", "tanh", "sigmoid", "silu", "acos"]
+REPLACED = ["where", "sum", "prod", "tanh", "sigmoid", "silu", "log", "asin", "acos"]
 
 
 def check(folder, compiler, *options):

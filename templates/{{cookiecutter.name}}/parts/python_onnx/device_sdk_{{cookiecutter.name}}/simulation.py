@@ -44,7 +44,7 @@ def build(model: Model) -> Run:
 def check(device: object, call: Call) -> None:
     """Declines what ONNX Runtime gets wrong. The host decomposes that, or computes it."""
     op, dtypes = call.op.removeprefix("dsdk."), [x.dtype for x in call.inputs if x]
-    if op in ("sigmoid", "silu", "acos"):
+    if op in ("sigmoid", "silu", "asin", "acos"):
         raise UnsupportedError("its approximation is too coarse")
     if op in ("sin", "cos", "tanh", "log_softmax") and dtypes[0] == np.float64:
         raise UnsupportedError("its float64 version is inexact")
@@ -80,5 +80,6 @@ RULES = {
     "dsdk.where": where,
     "dsdk.cast": cast,
     "dsdk.sum": total,
+    "dsdk.log": lambda o, x: o.Log(o.cast(x, "float64")),  # its float32 version is too coarse
     "dsdk.tanh": lambda o, x: o.Where(o.Greater(o.Abs(x), 1e-30), o.Tanh(x), x),  # for subnormals
 }
