@@ -19,6 +19,7 @@ _COUNT = click.IntRange(1, 2**31)
 _RECOMPUTE = {"both": (False, True), "no": (False,), "yes": (True,)}
 #: If this many fail before any has done otherwise, the fault is likely to be the command's.
 _PATIENCE = 3
+_GO_ON = "Run this again to go on."
 
 
 def _counts(context: click.Context, option: click.Parameter, text: str | None) -> Sequence[int]:
@@ -110,11 +111,17 @@ def tune(command: tuple[str, ...], **given: Any) -> None:
         record.save(best)
     click.echo(_table(search))
     if untried := count - len(search.results):
-        click.echo(f"\n{untried} of {count} layouts are untried. Run this again to go on.")
+        is_broken = _all_failed(record) and len(record.trials) >= _PATIENCE
+        advice = "Every trial has failed: check the command." if is_broken else _GO_ON
+        click.echo(f"\n{untried} of {count} layouts are untried. {advice}")
     if best is None:
         click.echo(f"\nNo layout has succeeded. The logs are in {folder}.")
         sys.exit(1)
     click.echo(f"\nThe best is {best.name}:\n  {shlex.join(job.filled(best))}")
+
+
+def _all_failed(record: history.History) -> bool:
+    return all(x.status == "failed" for x in record.trials.values())
 
 
 def _search(
@@ -124,9 +131,7 @@ def _search(
 
     def trial(layout: ParallelLayout) -> Result | None:
         known = record.trials.get(layout)
-        is_hopeless = len(started) >= _PATIENCE and all(
-            x.status == "failed" for x in record.trials.values()
-        )
+        is_hopeless = len(started) >= _PATIENCE and _all_failed(record)
         if (known and (known.status == "ok" or not retry)) or len(started) == limit or is_hopeless:
             return known
         click.echo(f"{layout.name}: ", nl=False, err=True)

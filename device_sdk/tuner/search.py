@@ -79,7 +79,7 @@ class Search:
         fitting = self._alike(layout, "ok")
         plain = [x.micro_batch for x in fitting if not x.recompute]
         if layout.recompute and layout.micro_batch <= max(plain, default=0):
-            return "it fits without recomputation"
+            return f"a micro-batch of {max(plain)} fits without recomputation"
         for recompute in sorted({False, layout.recompute}):
             smaller = [x for x in fitting if x.recompute == recompute]
             if smaller and self._cost(last := smaller[-1]) > _NOISE * min(map(self._cost, smaller)):

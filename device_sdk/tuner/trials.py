@@ -1,5 +1,6 @@
 """Runs the training command with one layout, and reads from its logs how that went."""
 
+import itertools
 import math
 import os
 import re
@@ -16,7 +17,7 @@ from typing import Literal, NamedTuple
 from device_sdk.errors import InvalidArgumentError
 from device_sdk.tuner.space import ParallelLayout, Space
 
-_NUMBER = r"\s*[:=]?\s*(\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
+_NUMBER = r"\s*[:=]?\s*(-?\d+(?:,\d+)*(?:\.\d*)?(?:e[-+]?\d+)?)"
 STEP_TIME, PEAK_MEMORY = rf"step[ _]time{_NUMBER}", rf"peak[ _]memory{_NUMBER}"
 _OUT_OF_MEMORY = re.compile(
     r"out of (device )?memory|MemoryError|Resource_?Exhausted|bad_alloc|cannot allocate memory",
@@ -49,13 +50,13 @@ def _pattern(what: str, text: str) -> re.Pattern[str]:
 
 
 def _numbers(pattern: re.Pattern[str], line: str) -> Iterator[float]:
+    """NaN for a match that is no such number. A comma could mean thousands or a fraction."""
     for text in pattern.findall(line):
         try:
             number = float(text)
         except ValueError:
-            continue
-        if math.isfinite(number):
-            yield number
+            number = math.nan
+        yield number if 0 <= number < math.inf else math.nan
 
 
 def _logs(folder: Path) -> list[Path]:
@@ -123,18 +124,22 @@ class Command:
 
     def _judged(self, folder: Path, status: int | None) -> Result:
         """A log's figure is the median of its later half, and the trial's is the worst log's."""
-        figures, peaks, is_full, error = [], list[float](), False, ""
+        figures, peaks, is_full, error, unread = [], list[float](), False, "", ""
         for file in _logs(folder):
             values = list[float]()
             with file.open(errors="replace") as log:
                 while line := log.readline(_LONGEST_LINE):
-                    values += _numbers(self._metric, line)
-                    peaks += _numbers(self._memory, line)
+                    for pattern, numbers in ((self._metric, values), (self._memory, peaks)):
+                        read = list(_numbers(pattern, line))
+                        numbers += itertools.filterfalse(math.isnan, read)
+                        unread = unread or line.strip()[:_LONGEST_NOTE] * any(map(math.isnan, read))
                     is_full |= bool(_OUT_OF_MEMORY.search(line))
                     if not error and (found := _ERROR.search(line)):
                         error = " ".join(line[found.start() :].split())[:_LONGEST_NOTE]
             figures += [statistics.median(values[len(values) // 2 :])] if values else []
         peak = int(max(peaks)) if peaks else None
+        if status == 0 and unread:
+            return Result("failed", note=f"the figure is not a plain number in {unread!r}")
         if status == 0 and figures:
             return Result("ok", (min if self.maximize else max)(figures), peak)
         if is_full:  # even if the other ranks have then waited until the time-out

@@ -93,6 +93,8 @@ echo "7 tokens/s" > "$2/workerlog.1"; echo "9 tokens/s"; echo "1 tokens/s" > "$2
     ("command", "note"),
     [
         (["true"], "failed: no line of its logs matches"),
+        (["echo", "step_time 1,234.5"], "not a plain number in 'step_time 1,234.5'"),
+        (["echo", "step_time -1"], "not a plain number"),
         (["no such program"], "failed: status 127; cannot run no such program"),
         (["sh", "-c", "echo step_time 1; echo KeyError: 7; exit 3"], "status 3; KeyError: 7"),
         (["sh", "-c", "kill -9 $$"], "failed: status 137"),
@@ -105,7 +107,7 @@ def test_a_failure_is_explained(command, note):
 
 def test_a_broken_command_is_not_run_for_every_layout_and_can_be_retried(folder):
     given = ("--devices", "1", "--batch", "8", "sh", "-c", "cat figure")
-    assert "5 of 8 layouts are untried" in tune(*given, status=1)
+    assert "5 of 8 layouts are untried. Every trial has failed" in tune(*given, status=1)
     (folder / "figure").write_text("step_time 1")
     tune("--retry", *given)
     assert {each["status"] for each in record(folder)["trials"]} == {"ok"}

@@ -73,7 +73,7 @@ def test_each_reason_to_prune_saves_trials():
     notes = {layout: result.note for layout, result in search.results.items()}
     assert notes[4, 1, 1, 1, False].startswith("its share of the state")
     assert notes[2, 2, 1, 8, False].startswith("it would need about")
-    assert notes[2, 2, 1, 4, True] == "it fits without recomputation"
+    assert notes[2, 2, 1, 4, True] == "a micro-batch of 4 fits without recomputation"
     assert notes[1, 1, 4, 32, True].endswith("was slower than a smaller one")
     assert sum(x.status != "pruned" for x in search.results.values()) < len(notes) / 2
 
