@@ -19,6 +19,7 @@ from framework_core.bridges.torch import (
     ops,
     optimizers,
     replays,
+    sync_batch_norm,
     tensors,
 )
 from framework_core.bridges.torch.arguments import has_kernel, overload
@@ -270,7 +271,7 @@ def _kernels() -> dict[Any, Kernel]:
     for name, function in ops.FILLS.items():
         kernels[overload(name)] = _filling(overload(name), function)
     for name, composite in (
-        composites.PLAIN | composites.DIFFERENTIABLE | optimizers.KERNELS
+        composites.PLAIN | composites.DIFFERENTIABLE | optimizers.KERNELS | sync_batch_norm.KERNELS
     ).items():
         kernels[overload(name)] = composite
     # Its kernel for all devices refuses those that it does not know.

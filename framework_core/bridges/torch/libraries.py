@@ -320,6 +320,12 @@ def _lightning_ddp(module: Any, method: str) -> None:
         return None if _is_ours(self.root_device) else ids(self)
 
 
+def _lightning_profiler(module: Any) -> None:
+    @_around(module.PyTorchProfiler, "_default_activities")
+    def _(listed: Any, self: Any) -> Any:
+        return listed(self) + [module.ProfilerActivity.PrivateUse1] * _is_available()
+
+
 def _lightning_memory(module: Any) -> None:
     _around(module, "is_oom_error")(_is_out_of_memory)
 
@@ -344,6 +350,7 @@ def install() -> None:
                 module, "_AcceleratorConnector", "_precision_flag", "_precision_plugin_flag"
             ),
             f"{trainer}.strategies.ddp": lambda x: _lightning_ddp(x, "determine_ddp_device_ids"),
+            f"{trainer}.profilers.pytorch": _lightning_profiler,
             f"{trainer}.utilities.memory": _lightning_memory,
         }
     for fabric in ("lightning.fabric", "lightning_fabric"):

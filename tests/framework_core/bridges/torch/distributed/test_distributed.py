@@ -32,7 +32,7 @@ FORMS = [
     for name in (
         *("ddp", "ddp_with_its_options", "fsdp", "fsdp_from_a_checkpoint", "tensor_parallel"),
         *("sequence_parallel", "gpipe", "one_forward_one_backward", "mixture_of_experts"),
-        "interleaved_pipeline",
+        *("interleaved_pipeline", "sync_batch_norm"),
     )
 ]
 SECOND_CALL = "all_reduce(float32[6], max), which is call 2 of the default group"

@@ -104,6 +104,28 @@ def on_the_device(model):
     return model
 
 
+def sync_batch_norm():
+    """Ranks with batches of different sizes normalise as one process does the whole."""
+    (rank, size), generator = everyone(), torch.Generator().manual_seed(0)
+    x, g = (torch.randn(size * (size + 1) // 2, 3, 4, 5, generator=generator) for _ in "xg")
+    for affine in (True, False):
+        whole, given = nn.BatchNorm2d(3, affine=affine), (x * 2 + 5).requires_grad_()
+        for parameter in whole.parameters():
+            parameter.data.normal_(generator=generator)
+        layer = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).to(common.device)
+        (expected := whole(given)).backward(g)
+        own = slice(rank * (rank + 1) // 2, (rank + 1) * (rank + 2) // 2)
+        part = given.detach()[own].to(common.device).requires_grad_()
+        (y := layer(part)).backward(g[own].to(common.device))
+        common.close(y, expected[own])
+        common.close(part.grad, given.grad[own])
+        common.close(layer.state_dict()["running_mean"], whole.running_mean)
+        common.close(layer.state_dict()["running_var"], whole.running_var)
+        for ours, theirs in zip(layer.parameters(), whole.parameters(), strict=True):
+            dist.all_reduce(ours.grad)
+            common.close(ours.grad, theirs.grad, atol=1e-4, rtol=0)
+
+
 def ddp():
     with common.on_its_path():
         index = torch.accelerator.current_device_index()

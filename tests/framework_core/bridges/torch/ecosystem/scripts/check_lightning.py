@@ -39,6 +39,12 @@ def test_the_trainer_follows_the_cpu(tmp_path, precision, dtype):
     assert seen == {(NAME, dtype)}
 
 
+def test_its_profiler_records_the_device(tmp_path):
+    profiler = lightning.pytorch.profilers.PyTorchProfiler(export_to_chrome=False)
+    fitted(tmp_path, epochs=2, profiler=profiler)
+    assert sum(event.device_time_total for event in profiler.function_events) > 0
+
+
 def test_the_older_package_resumes(tmp_path):
     package = importlib.import_module("pytorch_lightning")
     fitted(tmp_path, package, accelerator="gpu", devices=[0])
