@@ -1,6 +1,7 @@
 """`paddle.distributed` under Paddle's own launcher. The checks are in on_ranks/."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -90,6 +91,20 @@ def test_the_pages_script_runs_with_and_without_the_variable(tmp_path):
         lines = [re.search(r"^rank \d on (\S+): (.*)", log, re.MULTILINE) for log in logs]
         assert [line[1] for line in lines] == ["custom_cpu:0", "custom_cpu:1"]
         assert lines[0][2] == lines[1][2]
+
+
+LAYOUTS = [("--tensor", "2"), ("--pipeline", "2"), ("--recompute", "1")]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("layout", sample(LAYOUTS, 1), ids="".join)
+def test_the_example_learns_its_rule(layout, tmp_path):
+    log = launch(2, tmp_path, ROOT / "examples/train_paddle_parallel.py", *layout)[1][0]
+    losses = [float(x) for x in re.findall(r"^step \d+ loss (\S+)", log, re.MULTILINE)]
+    guessing = math.log(64)  # among its words
+    assert len(losses) == 20
+    assert losses[0] > 0.9 * guessing
+    assert losses[-1] < 0.1 * guessing
 
 
 @pytest.mark.heavy
