@@ -45,6 +45,19 @@ with device_sdk.fallback("error"):
 assert operators["MatMul"] + operators["Conv"] == int(sys.argv[2]), operators
 """
 
+LENGTHS = """
+import resource
+import framework_core.onnx
+
+peaks = []
+with device_sdk.fallback("error"):
+    model = framework_core.onnx.load(sys.argv[1], "openvino")
+    for length in range(110, 10, -1):
+        model.run({name: np.ones((1, length), np.int64) for name in model.inputs})
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+assert peaks[-1] - peaks[20] < 20, peaks
+"""
+
 TORCH = """
 import torch
 from framework_core.bridges.torch import register
@@ -146,6 +159,11 @@ def test_minilm_is_one_model_for_all_lengths(vendor, folder):
     path, feed = models.minilm()
     lengths = sample(range(2, feed["input_ids"].shape[1]), 4)
     run_onnx(vendor, folder, path, 48, [{k: x[:, :n] for k, x in feed.items()} for n in lengths])
+
+
+@pytest.mark.heavy
+def test_memory_does_not_grow_with_each_new_length(vendor, folder):
+    script(vendor, folder, LENGTHS, models.minilm()[0])
 
 
 @pytest.mark.heavy

@@ -1,11 +1,13 @@
 """A plugin around OpenVINO. It is tested on OpenVINO's CPU device, and has met no NPU."""
 
+import os
 import sys
 
 from device_sdk import PluginLoadError, UnsupportedError
 from device_sdk.plugin import DeviceInfo, DeviceType, Option
 from device_sdk.plugin.onnx import OnnxCompiler, OnnxPlugin
 
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")  # it keeps code for each shape
 sys.modules.setdefault("openvino_telemetry", None)  # or the next line reports to Intel
 import openvino as ov
 
@@ -39,7 +41,8 @@ class OpenVINOCompiler(OnnxCompiler):
         "dsdk.where": lambda o, c, a, b: o.Where(o.Equal(o.cast(c, "int32"), 1), a, b),
     }
 
-    def __init__(self, core, target):
+    def __init__(self, core, target):  # the README explains the properties
+        core.set_property("CPU", {"SNIPPETS_MODE": "DISABLE", "CPU_RUNTIME_CACHE_CAPACITY": "16"})
         self.core, self.target, self.symbolic = core, target, not target.startswith("NPU")
 
     def check(self, device, call):
@@ -50,7 +53,6 @@ class OpenVINOCompiler(OnnxCompiler):
             raise UnsupportedError("OpenVINO computes its integers in float32")
 
     def build(self, device, model):
-        self.core.set_property("CPU", {"SNIPPETS_MODE": "DISABLE"})  # the README says why
         graph, hints = self.core.read_model(model.by_address()), {"INFERENCE_PRECISION_HINT": "f32"}
         request = self.core.compile_model(graph, self.target, hints).create_infer_request()
 
