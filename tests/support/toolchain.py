@@ -5,6 +5,8 @@ from collections import Counter
 
 import onnx
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_sigmoid import sigmoid
 
 from device_sdk.plugin import DeviceInfo, DeviceType
 from device_sdk.plugin.onnx import OnnxCompiler, OnnxPlugin
@@ -35,11 +37,18 @@ class OnOnnxRuntime(Checked):
     run_by = staticmethod(simulation["build"])
 
 
+class Sigmoid(OpRun):
+    """The evaluator's own rounds to float16 after each of its three steps."""
+
+    def _run(self, x):
+        return (sigmoid(x.astype("float64")).astype(x.dtype),)
+
+
 class OnReference(Checked):
     """The SDK's own spellings, where ONNX Runtime needs others."""
 
     def run_by(self, model):
-        evaluator = ReferenceEvaluator(model.serialize())
+        evaluator = ReferenceEvaluator(model.serialize(), new_ops=[Sigmoid])
         return lambda inputs, outputs: evaluator.run(None, inputs)
 
 

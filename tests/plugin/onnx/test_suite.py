@@ -7,7 +7,8 @@ from support import SAMPLED, device_sdk, offline, sample
 
 from device_sdk.plugin.onnx._rules import RULES
 
-OPS = [name.removeprefix("dsdk.") for name in RULES]
+#: A copy that stands alone goes to a kernel. The graph cases export those among other ops.
+OPS = [name.removeprefix("dsdk.") for name in RULES if name != "dsdk.copy"]
 #: ONNX Runtime's kernels for these are wrong somewhere, so the scaffold replaces or declines them.
 REPLACED = ["where", "sum", "prod", "tanh", "sigmoid", "silu", "log", "asin", "acos"]
 
