@@ -3,6 +3,7 @@
 Any extent may be symbolic. No function asks whether it is 1 unless the result depends on that.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from device_sdk._native import Layout
 from device_sdk.dtypes import HostArray, Shape
 from device_sdk.errors import DTypeError, InvalidArgumentError, OutOfRangeError
-from device_sdk.symbolic.integers import SymInt, example, quotient, same
+from device_sdk.symbolic.integers import SymInt, example, quotient, same, stretches
 
 
 def describe(layout: Layout) -> str:
@@ -60,19 +61,15 @@ def _is_one(extent: int) -> bool:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    result = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if _is_one(result[axis]):
-                result[axis] = extent
-            elif _is_one(extent) or extent == result[axis] or extent == 1:
-                continue
-            elif result[axis] == 1:
-                result[axis] = extent
-            else:
-                listed = " and ".join(map(str, shapes))
-                raise InvalidArgumentError(f"shapes {listed} do not broadcast")
-    return tuple(result)
+    result = []
+    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        extents = [n for n in column if not _is_one(n)] or [1]
+        whole = next((n for n in extents if example(n) != 1), extents[0])
+        if not all(n is whole or n == whole or stretches(n) for n in extents):
+            listed = " and ".join(map(str, shapes))
+            raise InvalidArgumentError(f"shapes {listed} do not broadcast")
+        result.append(whole)
+    return tuple(reversed(result))
 
 
 def broadcast_to(layout: Layout, shape: Shape) -> Layout:
@@ -80,7 +77,7 @@ def broadcast_to(layout: Layout, shape: Shape) -> Layout:
         return layout
     added = len(shape) - len(layout.shape)
     pairs = zip(layout.shape, shape[max(added, 0) :], strict=False)
-    if added < 0 or not all(_is_one(n) or n in (m, 1) for n, m in pairs):
+    if added < 0 or not all(_is_one(n) or n == m or stretches(n) for n, m in pairs):
         raise InvalidArgumentError(f"shape {layout.shape} does not broadcast to {shape}")
     kept = (0 if _is_one(n) else step for n, step in zip(layout.shape, layout.strides, strict=True))
     return Layout(layout.dtype, shape, (0,) * added + tuple(kept))

@@ -84,9 +84,9 @@ class Symbols:
         """From now on each expression acts as its example, except in a recipe."""
         self.is_closed, self.epoch, self.memo = True, self.epoch + 1, {}
 
-    def pin(self) -> None:
-        """Fixes every symbol at its example."""
-        for symbol in self.symbols:
+    def pin(self, terms: Terms | None = None) -> None:
+        """Fixes the symbols of an expression at their examples, or else every symbol."""
+        for symbol in [self.atoms[n] for n in self.symbols_in(terms or ())] or self.symbols:
             operator.index(self.number(self._atom(symbol)))
 
     def renewed(self, examples: Sequence[int]) -> "tuple[Symbols, list[Any]]":
@@ -204,7 +204,7 @@ class Symbols:
         low, high = self._bounds(terms)
         if relation is operator.ge and low < 0 <= high:
             self._at_least_zero(terms if answer else polynomials.subtract((((), -1),), terms))
-        elif relation is operator.eq and low <= 0 <= high and low != high:
+        elif relation is operator.eq and low <= 0 <= high:  # even if proved, so that it is solved
             terms = self._without_common_factors(terms)
             if answer:
                 self._equal_to_zero(terms)
@@ -331,6 +331,19 @@ def same(a: Any, b: Any) -> bool:
         return a == b if _PLAIN.issuperset(map(type, a + b)) else all(map(same, a, b))
     a, b = simplified(a), simplified(b)
     return a is b or (type(a) is not SymInt and type(b) is not SymInt and bool(a == b))
+
+
+def stretches(n: Any) -> bool:
+    """Whether an extent is 1 in the call at hand. If so, `same(n, 1)` holds from then on.
+
+    A guard such as `n // 2 == 1` would not do: layouts and passes would still see an axis to step
+    along, where broadcasting has to repeat one element.
+    """
+    if n != 1:
+        return False
+    if type(now := simplified(n)) is SymInt:
+        now.symbols.pin(now.terms)
+    return True
 
 
 def key(n: Any) -> Any:

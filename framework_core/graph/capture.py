@@ -86,6 +86,11 @@ def _part(x: Any) -> Tensor:
     return part
 
 
+def _is_empty(x: Tensor) -> bool:
+    """Such a tensor has no allocation by which to follow it, but may have a tape."""
+    return not x._block and not x._is_sharded
+
+
 def _viewed(x: Tensor, layout: Layout, shift: int) -> Tensor:
     return x if x._layout == layout and not shift else x._view(layout, shift)
 
@@ -224,7 +229,7 @@ class Capture:
         alive = [y for reference in tracer.made if (y := reference()) is not None]
         alive += [y for reference in tracer.sharded if (y := reference()) is not None]
         alive += [x for x in leaves if isinstance(x, Tensor)]
-        alive = [base_of(x) for x in alive if tracer.owns(x)]
+        alive = [base_of(x) for x in alive if tracer.owns(x) or _is_empty(x)]
         taped = list({id(x): x for x in alive if self._has_tape(x)}.values())
         self._given_gradients = [(leaf, traits(x)) for leaf, x in tracer.given_gradients.items()]
         self._given_scalings = list(tracer.given_scalings.items())
@@ -263,7 +268,8 @@ class Capture:
                 backward.guards = verdict
 
     def _has_tape(self, x: Tensor) -> bool:
-        return x.requires_grad and isinstance(x._tracker, Node) and x._tracker not in self._owners
+        """Whether the function has recorded the last step to `x`."""
+        return x.requires_grad and isinstance(x._tracker, Node) and x._tracker.time > self._since
 
     def _result(self, tracer: Tracer, x: Any) -> Getter:
         """How each run gets what is `x` in the trace."""
@@ -306,7 +312,11 @@ class Capture:
 
     def _getter(self, tracer: Tracer, x: Tensor) -> Getter:
         layout, device, tracker = x._layout, x.device, x._tracker
-        if not x._block and not x._is_sharded:
+        if _is_empty(x):
+            if type(tracker) is _Tracked:
+                return self._view_of(lambda run: run.tracked[tracker.position], layout, 0)
+            if tracker in self._owners:
+                return self._view_of(self._input(_Argument(self._owners[tracker])), layout, 0)
             empty = self._evaluated(layout) if layout.is_symbolic else lambda run: layout
             return lambda run: Tensor._allocate(device, empty(run))
         if type(tracker) is _Tracked:
@@ -344,14 +354,19 @@ class Capture:
             fakes = (b for b in tracer.buffers.values() if b.whole._is_fake)
             return [buffer for buffer in fakes if buffer.whole._sharers > 1]
 
-        def sharded() -> list[Tensor]:
-            return [x for each in tracer.sharded if (x := each()) is not None and tracer.owns(x)]
+        def without_buffers() -> list[Tensor]:
+            """Those that are sharded, or empty with a tape."""
+            made = (x for each in tracer.made if (x := each()) is not None and _is_empty(x))
+            parted = (x for each in tracer.sharded if (x := each()) is not None)
+            taped = (x for x in made if x._base is None and type(x._tracker) is _Tracked)
+            return [*filter(tracer.owns, parted), *taped]
 
-        if shared() or sharded():
+        if shared() or without_buffers():
             gc.collect(0)
         compares = isinstance(request.proof, Proof) and request.proof.reach.compares_tensors
-        for x in (*sharded(), *_living(shared())):
-            if compares and x._base is None and type(tracer.source_of(x)[0]) is _Argument:
+        for x in (*without_buffers(), *_living(shared())):
+            is_whole = x._base is None and not _is_empty(x)
+            if compares and is_whole and type(tracer.source_of(x)[0]) is _Argument:
                 raise CaptureError(_IDENTITY)
             self.once = self.once or "it keeps a tensor that it made in Python state"
             source = x._alias() if type(x._tracker) is Leaf else x  # a leaf stays one
@@ -539,7 +554,10 @@ class Capture:
         if self._new_gradients or self._new_scalings:
             self._leave_gradients(run)
         for fake, real in kept:
-            fake._embody(real)
+            if _is_empty(fake):
+                fake._tracker = real._tracker
+            else:
+                fake._embody(real)
         return result
 
     def _leave_gradients(self, run: _Run) -> None:

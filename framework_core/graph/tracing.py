@@ -164,8 +164,8 @@ class Tracer:
         fake = kind._fake(device, layout)
         if fake._block:
             self.buffers[fake._block] = Buffer(fake._alias(), source)
-            if isinstance(fake, Tensor):
-                self.made.append(weakref.ref(fake))
+        if isinstance(fake, Tensor):
+            self.made.append(weakref.ref(fake))
         return fake
 
     def buffer(self, x: Array) -> Buffer:
