@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx
 
 from device_sdk.host import UnsupportedError
+from framework_core.lowering.checks import require
 from framework_core.onnx import reader
 from framework_core.onnx.graph import TensorSpec
 from framework_core.onnx.packed import BITS
@@ -41,6 +42,8 @@ def _tensor(given: onnx.TypeProto, what: str) -> TensorSpec:
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
         for d in kind.shape.dim
     )
+    damaged = [name for name in extents if isinstance(name, bytes)]
+    require(not damaged, f"{what} has damaged names of axes, which are not UTF-8: {damaged}")
     dtype = reader.dtype_of(kind.elem_type, what)
     return TensorSpec(dtype, extents if kind.HasField("shape") else None)
 

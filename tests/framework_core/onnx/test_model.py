@@ -126,6 +126,13 @@ def test_an_invalid_graph_is_explained(body, text):
         load(parsed(f"(float[2] x) => (y) {{{body}}}")).run({"x": [1, 2]})
 
 
+def test_a_damaged_name_of_an_axis_is_explained(tmp_path):
+    data = parsed("(float[batch] x) => (y) { y = Relu(x) }").SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(data.replace(b"batch", b"b\xfftch"))
+    with pytest.raises(sdk.InvalidArgumentError, match=r"input 'x' .* not UTF-8"):
+        load(tmp_path / "model.onnx")
+
+
 def test_a_missing_extra_is_named():
     source = "import sys; sys.modules['onnx'] = None; import framework_core.onnx"
     assert 'the "onnx" extra' in python(source, status=1).stderr
