@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from bridged import DEVICE, IS_COMPLETE, NAME, assert_same, bridge, on, paddle, paddle_fallbacks
+from bridged import DEVICE, NAME, assert_same, bridge, on, paddle, paddle_fallbacks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -211,9 +211,7 @@ def through_a_sparse_tensor(x):
 )
 def test_a_program_that_leaves_dense_tensors_is_counted_or_forbidden(function, kernel, expected):
     program, x = paddle.jit.to_static(function, full_graph=True), paddle.to_tensor(X)
-    # A new plugin has no kernel for the loop's condition, which comes first.
-    first = "less" if function is through_an_array and not IS_COMPLETE else kernel
-    with sdk.fallback("error"), pytest.raises(NotImplementedError, match=first):
+    with sdk.fallback("error"), pytest.raises(NotImplementedError, match=kernel):
         program(x)
     with sdk.fallback("allow"):
         assert_same([program(x).numpy()], [expected])
