@@ -895,7 +895,7 @@ add(
         "spots[n % 2]; sizes[n % 2] = total; spots[n % 2] = place;",
         "int64_t *places =": "int64_t sizes[2], spots[2], *places =",
     },
-    "between them",
+    "values are mixed up",
 )
 add(
     "outputs taken to be the last values, in order",

@@ -11,7 +11,7 @@ from device_sdk.verify.compare import Mismatch
 BY_LAYOUT = {
     "far": "an offset is cut to 32 bits",
     "aliased": "the output overwrites an input that is still needed",
-    "scalars": "a host scalar is mangled",
+    "scalars": "a host scalar is mangled, or kept from an earlier launch",
     "offset": "an offset is ignored, or another operand's is used",
     "misaligned": "an offset that is not aligned is mishandled",
     "reversed": "negative strides are mishandled",

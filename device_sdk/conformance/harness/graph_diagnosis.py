@@ -42,7 +42,7 @@ def _simplified(graph: Subgraph) -> Iterator[tuple[str, Subgraph]]:
     yield "a constant is packed or folded wrongly", graph
     graph = changed(lambda x: dense(x) if x.scalar else x, graph.outputs)
     yield diagnosis.BY_LAYOUT["scalars"], graph
-    graph = changed(lambda x: x if x.layout.contiguous else dense(x), graph.outputs)
+    graph = changed(lambda x: dense(x)._replace(alignment=x.alignment), graph.outputs)
     yield diagnosis.BY_STRIDES, graph
     ends = [
         x._replace(alignment=0) if graph.layouts[x.value].low == 0 else x for x in graph.outputs
