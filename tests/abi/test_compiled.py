@@ -119,8 +119,8 @@ def test_a_core_table_may_end_before_get_extension(create, tmp_path):
 @pytest.mark.heavy
 def test_the_plugin_of_version_1_0_passes_conformance(library, tmp_path):
     areas = ["abi", "memory", "streams"]
-    if not SAMPLED:
-        areas = [area for area in cases.AREAS if area != "collectives"]  # its ranks are simulated
+    if not SAMPLED:  # its ranks are simulated, and ABI 1.0 has no symbols
+        areas = [area for area in cases.AREAS if area not in ("collectives", "symbolic")]
     ops = ["frozen.scale"] if SAMPLED else OPS
     report = tmp_path / "report.json"
     arguments = (

@@ -167,10 +167,15 @@ def identities(s: Scope) -> Iterator[Wish]:
                 yield Wish(cost * 1.5, (s.rng.choice(both),), {"numbers": "scalar"})
     for cost, b, a in s.cheap(binary, binary):
         for sides in itertools.product((0, 1), repeat=2):
-            for rank, numbers in enumerate(s.rng.sample(_TWO_NUMBERS, 6)):
+            drawn = s.rng.sample(_TWO_NUMBERS, 6)
+            # A quick run may reach only the first pair, and a 0 or a 1 would hide a wrong fold.
+            telling = next(pair for pair in drawn if {0, 1}.isdisjoint(pair))
+            for rank, numbers in enumerate(dict.fromkeys((telling, *drawn))):
                 first, second = (Term(str(k)) for k in numbers)
                 x = _around(b, _around(a, X, [first])[sides[0]], [second])[sides[1]]
-                yield Wish(cost * (1 + rank / 3 + sum(sides) / 8), (x,), s.rng.choice(_SPREAD))
+                # Every compiler folds `(x + B) * C` and its like, with the constants on the right.
+                factor = 1 + rank / 3 + sum(sides) / 8 if rank or any(sides) else 0.85
+                yield Wish(cost * factor, (x,), s.rng.choice(_SPREAD))
         yield Wish(cost * 1.2, (b(a(X, Term("ROW")), Term(s.rng.choice(("ROW2", "COL")))),))
     for cost, b in s.cheap(s.v.of_arity(2), cost=0.8):  # constants that invite a smaller form
         for contents in ("tiny", "large", "level", "like_rows", "whole", "sparse"):
