@@ -63,9 +63,14 @@ def leaf(array, device, requires_grad):
     return x
 
 
+def gradients_of(leaves):
+    """A leaf of which no element was used may have none."""
+    return np.concat([np.zeros(x.shape) if x.grad is None else x.grad.numpy() for x in leaves])
+
+
 def check(steps, pairs, device=None, *, gradients=False):
-    """Counts the pairs of extents at which NumPy has an answer."""
-    function, answered = function_of(steps), 0
+    """Counts the pairs of extents at which NumPy has an answer, and those that reuse a trace."""
+    function, answered, reused = function_of(steps), 0, 0
     static = fc.to_static(lambda x, y: function(fc, x, y), dynamic_axes={"x": [0], "y": [0]})
     for pair in pairs:
         arrays = [np.random.default_rng(pair).normal(size=(n, 3)).astype("f4") for n in pair]
@@ -76,15 +81,16 @@ def check(steps, pairs, device=None, *, gradients=False):
             with pytest.raises(sdk.Error):
                 static(*given)
             continue
-        close = {"rtol": 1e-3, "atol": 1e-3, "strict": True, "err_msg": f"{steps} at {pair}"}
-        result, answered = static(*given), answered + 1
-        np.testing.assert_allclose(result.detach().numpy(), expected, **close)
+        close = {"rtol": 1e-3, "atol": 1e-3, "err_msg": f"{steps} at {pair}"}
+        before, result = static.trace_count, static(*given)
+        answered, reused = answered + 1, reused + (static.trace_count == before)
+        np.testing.assert_allclose(result.detach().numpy(), expected, strict=True, **close)
         if gradients:
             eager = [leaf(x, device, gradients) for x in arrays]
             for value in (result, function(fc, *eager)):
                 fc.sum(fc.sin(value)).backward()
-            np.testing.assert_allclose(given[0].grad.numpy(), eager[0].grad.numpy(), **close)
-    return answered, static.trace_count
+            np.testing.assert_allclose(gradients_of(given), gradients_of(eager), **close)
+    return answered, reused
 
 
 @pytest.mark.parametrize("gradients", [False, True])
@@ -137,6 +143,6 @@ def test_random_functions_give_numpys_answers(route):
         steps = rng.choices(STEPS, k=rng.randint(2, 4))
         pairs = [(rng.randint(1, 6), rng.randint(1, 6)) for _ in range(10)]
         counts.append(check(steps, pairs, device, gradients=route == "gradients"))
-    answered, traces = np.mean(counts, axis=0)
+    answered, reused = np.mean(counts, axis=0)
     assert answered > 5
-    assert traces < 0.8 * answered  # so the guards were put to use
+    assert reused > 0.2 * answered  # so the guards were put to use
