@@ -174,8 +174,8 @@ def identities(s: Scope) -> Iterator[Wish]:
                 first, second = (Term(str(k)) for k in numbers)
                 x = _around(b, _around(a, X, [first])[sides[0]], [second])[sides[1]]
                 # Every compiler folds `(x + B) * C` and its like, with the constants on the right.
-                factor = 1 + rank / 3 + sum(sides) / 8 if rank or any(sides) else 0.85
-                yield Wish(cost * factor, (x,), s.rng.choice(_SPREAD))
+                weight = 1 + rank / 3 + sum(sides) / 8 if rank or any(sides) else 0.85
+                yield Wish(cost * weight, (x,), s.rng.choice(_SPREAD))
         yield Wish(cost * 1.2, (b(a(X, Term("ROW")), Term(s.rng.choice(("ROW2", "COL")))),))
     for cost, b in s.cheap(s.v.of_arity(2), cost=0.8):  # constants that invite a smaller form
         for contents in ("tiny", "large", "level", "like_rows", "whole", "sparse"):
